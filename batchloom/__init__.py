@@ -1,0 +1,49 @@
+"""Fast, reproducible data loading for PyTorch Lightning, from the files that you already have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchloom.datamodules.arrays import HDF5DataModule as HDF5DataModule
+    from batchloom.datamodules.arrays import NPZDataModule as NPZDataModule
+    from batchloom.datamodules.base import DataModule as DataModule
+    from batchloom.datasets.arrays import HDF5Dataset as HDF5Dataset
+    from batchloom.datasets.arrays import NPZDataset as NPZDataset
+    from batchloom.errors import DataError as DataError
+    from batchloom.loading.loader import Loader as Loader
+    from batchloom.loading.streaming import StreamingDataset as StreamingDataset
+
+# Names load on first use: every Hydra app in the environment may import this package, and torch is slow.
+_HOMES = {
+    "DataError": "errors",
+    "DataModule": "datamodules.base",
+    "HDF5DataModule": "datamodules.arrays",
+    "HDF5Dataset": "datasets.arrays",
+    "ClickHistoryDataModule": "datamodules.clicks",
+    "ClickHistoryDataset": "datasets.clicks",
+    "DALIDataModule": "datamodules.dali",
+    "DALILoader": "loading.dali_loader",
+    "DataMonitor": "datamodules.monitor",
+    "LanguageModelDataModule": "datamodules.language_model",
+    "LanguageModelDataset": "datasets.language_model",
+    "SpeechDataModule": "datamodules.speech",
+    "SpeechDataset": "datasets.speech",
+    "SpeechFeatures": "datasets.speech",
+    "Loader": "loading.loader",
+    "NPZDataModule": "datamodules.arrays",
+    "NPZDataset": "datasets.arrays",
+    "StreamingDataset": "loading.streaming",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "transforms":
+        return import_module("batchloom.transforms")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'batchloom' has no attribute {name!r}")
+    return getattr(import_module(f"batchloom.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "transforms"]

@@ -1,0 +1,28 @@
+"""The one exception of our own, and the checks and wording that errors share."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from numbers import Integral
+
+
+class DataError(Exception):
+    """The data is missing, damaged or not what the options say. Bad options raise `ValueError`."""
+
+
+def listed(names: Iterable[object], most: int = 30) -> str:
+    """Names for a message. They come from files, so they are quoted with control codes escaped."""
+    shown = [repr(name) for name in islice(names, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "") or "none"
+
+
+def check_integer(name: str, value: object, least: int | None = 1, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or (least is not None and int(value) < least):
+        bound = "" if least is None else f", {least} or more"
+        raise ValueError(f"{name}={value!r} is not valid. Give a whole number{bound}.")
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        raise ValueError(f"{name}={value!r} is not valid. Choose from {listed(choices)}.")

@@ -1,0 +1,208 @@
+"""HDF5 files: h5py reads the metadata, and each array gets the fastest reader that is sure to be right."""
+
+import os
+from typing import Any
+
+import h5py
+from h5py import h5d, h5g, h5o, h5t
+
+from batchloom.errors import DataError
+from batchloom.storage.array import Array, Container, field_error
+from batchloom.storage.chunk_index import NotIndexable, index_chunks
+from batchloom.storage.chunked import ChunkedArray
+from batchloom.storage.contiguous import ContiguousArray
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.filters import Filter, Pipeline
+from batchloom.storage.h5py_array import H5PY_FAULTS, H5pyArray, filter_available, open_hdf5
+
+_FILTER_NAMES = {
+    1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "n-bit", 6: "scale-offset", 307: "bzip2",
+    32000: "lzf", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "Zstandard", 32026: "Blosc2",
+}  # fmt: skip
+_MAX_VIRTUAL_DEPTH = 8
+
+
+def _encode(path: str) -> bytes:
+    return (path or "/").encode("utf-8", "surrogateescape")
+
+
+class HDF5Container(Container):
+    format = "HDF5"
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._h5 = open_hdf5(file.path)
+        self._last: tuple[str | None, Any] = (None, None)
+
+    def close(self) -> None:
+        self._last = (None, None)
+        self._h5.close()
+
+    def children(self, group: str) -> list[str]:
+        found = self._object(group)
+        try:
+            names = list(found) if isinstance(found, h5g.GroupID) else []
+        except H5PY_FAULTS as error:
+            raise self._damaged(group, error) from error
+        return [name.decode("utf-8", "surrogateescape") for name in names]
+
+    def kind(self, path: str) -> str | None:
+        found = self._object(path)
+        return "array" if isinstance(found, h5d.DatasetID) else "group" if isinstance(found, h5g.GroupID) else None
+
+    def attributes(self, path: str) -> Any:
+        found = self._object(path)
+        return {} if found is None else h5py.AttributeManager(h5py.HLObject(found))
+
+    def _object(self, path: str) -> Any:
+        if path != self._last[0]:  # callers ask for an object's kind and then for the object
+            try:
+                self._last = (path, h5o.open(self._h5.id, _encode(path)))
+            except H5PY_FAULTS as error:
+                self._last = (path, None)
+                if isinstance(self._link(path), h5py.HardLink) and "datatype" not in str(error):
+                    raise self._damaged(path, error) from error
+        return self._last[1]
+
+    def _link(self, path: str) -> object:
+        try:
+            return self._h5.get(path, getlink=True)
+        except H5PY_FAULTS:
+            return None
+
+    def _damaged(self, path: str, error: Exception) -> DataError:
+        return field_error(self.file.path, path, f"its metadata is damaged ({error}). Restore the file")
+
+    def _absence(self, path: str) -> str:
+        parts = path.strip("/").split("/")
+        for prefix in ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1)):
+            link = self._link(prefix) if self.kind(prefix) is None else None
+            if isinstance(link, h5py.ExternalLink):
+                return f"it links to {link.path!r} in {link.filename!r}, which is missing. Restore that file"
+            if isinstance(link, h5py.SoftLink):
+                return f"it links to {link.path!r}, which is missing. Name an array that exists"
+        return super()._absence(path)
+
+    def _array(self, path: str) -> Array:
+        dataset = self._object(path)
+        try:
+            if dataset.shape is None:
+                raise Unreadable("it is an empty dataspace, with no rows. Leave it out of `fields`")
+            # Behind an external link, even a parent group's, addresses belong to another file.
+            home = os.fsdecode(h5py.h5f.get_name(dataset))
+            return _describe(self.file if home == self.file.path else File.at(home), path, dataset)
+        except H5PY_FAULTS as error:
+            raise Unreadable(f"h5py cannot describe it ({error}). Leave it out of `fields`") from error
+
+
+def _describe(file: File, name: str, dataset: h5d.DatasetID) -> Array:
+    creation = dataset.get_create_plist()
+    layout, shape, dtype = creation.get_layout(), dataset.shape, dataset.dtype
+    if layout == h5d.VIRTUAL:
+        sources, chunks = _virtual_sources(file, dataset)
+        return H5pyArray(file, name, dataset, chunks, "virtual storage", sources=sources)
+    if creation.get_external_count():
+        folder, sources = _external_sources(file, dataset)
+        return H5pyArray(file, name, dataset, None, "external storage", (), sources, os.fsencode(folder))
+    # h5py's dtype can differ from what is stored: 12-bit integers, bfloat16, padded strings.
+    plain = not dtype.hasobject and dataset.get_type().equal(h5t.py_create(dtype, logical=True))
+    reason = "variable-length data" if dtype.hasobject else "a type that HDF5 converts"
+    if layout != h5d.CHUNKED:
+        if plain:
+            size = dataset.get_space().get_simple_extent_npoints() * dtype.itemsize
+            if layout == h5d.CONTIGUOUS and dataset.get_storage_size() == size != 0:
+                return ContiguousArray(file, name, shape, dtype, dataset.get_offset())
+            reason = "compact storage" if layout == h5d.COMPACT else "unwritten data"
+        return H5pyArray(file, name, dataset, None, reason)
+
+    chunks = creation.get_chunk()
+    pipeline = Pipeline(tuple(_filter(creation, at) for at in range(creation.get_nfilters())))
+    if plain:
+        try:
+            if obstacle := pipeline.obstacle():
+                raise NotIndexable(obstacle)
+            index = index_chunks(dataset, file, chunks)
+            fill = None if index.sizes.all() else _fill_value(dataset)
+            return ChunkedArray(file, name, shape, dtype, chunks, index, pipeline, fill)
+        except NotIndexable as error:
+            reason = str(error)
+    for step in pipeline.filters:
+        if not filter_available(step.id):
+            raise Unreadable(
+                f"it needs the HDF5 filter {step.name!r} (id {step.id}), which is not installed. "
+                "`pip install hdf5plugin` brings the common ones; for others, set HDF5_PLUGIN_PATH"
+            )
+    return H5pyArray(file, name, dataset, chunks, reason, tuple(step.id for step in pipeline.filters))
+
+
+def _filter(creation: Any, at: int) -> Filter:
+    code, _, parameters, name = creation.get_filter(at)
+    known = _FILTER_NAMES.get(code) or name.decode("ascii", "replace").split(";")[0] or f"number {code}"
+    return Filter(code, tuple(parameters), known)
+
+
+def _fill_value(dataset: h5d.DatasetID) -> object:
+    creation = dataset.get_create_plist()
+    undefined = creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED
+    if undefined or creation.get_fill_time() == h5d.FILL_TIME_NEVER or dataset.dtype.kind not in "biufc":
+        raise NotIndexable("unwritten chunks without a plain fill value")
+    return h5py.Dataset(dataset).fillvalue
+
+
+def _beside_or_here(file: File, name: str, prefix_variable: str) -> str:
+    home = os.path.dirname(file.path)
+    prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", home).split(os.pathsep)
+    tail = os.path.basename(name) if os.path.isabs(name) and not os.path.exists(name) else name
+    for folder in (*filter(None, prefixes), home, os.getcwd()):
+        if os.path.isfile(path := os.path.join(folder, tail)):
+            return path
+    raise Unreadable(f"its data is kept in {name!r}, which is missing. Put that file beside this one")
+
+
+def _virtual_sources(
+    file: File, dataset: h5d.DatasetID, depth: int = 0
+) -> tuple[tuple[File, ...], tuple[int, ...] | None]:
+    """The files behind a virtual array, and their chunks. HDF5 reads a missing source as fill values."""
+    if depth > _MAX_VIRTUAL_DEPTH:
+        raise Unreadable("its virtual sources refer to each other in a loop")
+    creation, files, chunks = dataset.get_create_plist(), [], None
+    mappings = range(creation.get_virtual_count())
+    for name, inner in {(creation.get_virtual_filename(i), creation.get_virtual_dsetname(i)): 0 for i in mappings}:
+        if "%b" in name + inner:  # numbered sources: the array ends where they do
+            continue
+        path = file.path if name == "." else _beside_or_here(file, name.replace("%%", "%"), "HDF5_VDS_PREFIX")
+        with HDF5Container(File.at(path)) as container:
+            if container.kind(inner := inner.replace("%%", "%")) != "array":
+                raise Unreadable(f"its data is kept in {inner!r} of {path}, which is missing. Restore it")
+            source = container._object(inner)
+            files.append(container.file)
+            if source.get_create_plist().get_layout() == h5d.VIRTUAL:
+                files.extend(_virtual_sources(container.file, source, depth + 1)[0])
+                continue
+            array = container.array(inner)
+            for code in getattr(getattr(array, "pipeline", None), "filters", ()):
+                if not filter_available(code.id):
+                    raise Unreadable(f"its source {path} needs the {code.name} filter: `pip install hdf5plugin`")
+            if chunks is None and len(source.shape) == len(dataset.shape):
+                chunks = array.chunks[: len(source.shape)]
+    return tuple(dict.fromkeys(files)), chunks
+
+
+def _external_sources(file: File, dataset: h5d.DatasetID) -> tuple[str, tuple[File, ...]]:
+    """The folder that raw files' names start from, and the files. HDF5 pads a short one with zeros."""
+    creation, folder, files = dataset.get_create_plist(), "", []
+    left = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
+    for at in range(creation.get_external_count()):
+        if left <= 0:
+            break
+        raw_name, offset, size = creation.get_external(at)
+        name = os.fsdecode(raw_name)
+        source = File.at(path := _beside_or_here(file, name, "HDF5_EXTFILE_PREFIX"))
+        if not path.endswith(name):
+            raise Unreadable(f"its data is kept in {name!r}, which is missing. Restore that file")
+        if source.size < offset + min(size, left):
+            raise Unreadable(f"its data is kept in {source.path}, which is truncated. Restore that file")
+        folder = folder or path.removesuffix(name)
+        files.append(source)
+        left -= size
+    return folder, tuple(files)
