@@ -1,0 +1,106 @@
+"""Cutting the data into blocks that suit its chunks and the memory, and choosing a shuffle."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from batchloom.ranges import Ints, cut, distinct, ints, range_of
+from batchloom.sampling.layout import Chunking, Layout
+from batchloom.sizes import KIB, LARGE_SAMPLE, kept_whole
+
+Kind = Literal["global", "blocks", "none"]
+
+_MIN_BLOCK_BYTES = 64 * KIB
+_MAX_BLOCKS = 2**20
+_GOOD_LANES = 24  # with fewer, data sorted by label trains measurably worse
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Block i has the samples from `edges[i]` to `edges[i + 1]`, in stored rows `starts[i]` to `stops[i]`."""
+
+    edges: Ints
+    starts: Ints
+    stops: Ints
+    target_rows: int
+    block_bytes: int  # of the largest, decoded
+    data_bytes: int
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """The settings that an order follows from, once "auto" is resolved. Checkpoints hold them."""
+
+    kind: Kind
+    memory_limit: int = 0
+    block_size: int | None = None
+    lanes: int = 0
+
+
+def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blocks:
+    samples, total = layout.samples, sum(field.nbytes for field in layout.fields)
+    rows = int(samples.stops[-1])
+    fields = layout.fields or (Chunking(ints([0, rows]), ints([1]), KIB, 0, True),)
+    row_bytes = max(1, sum(field.row_bytes for field in fields))
+    wanted = min(total, len(samples) * max(layout.span, samples.stride) * row_bytes)
+    edges, grain, least = _shared_grain(fields, limit)
+    if block_size is None:
+        target = max(_MIN_BLOCK_BYTES, min(limit, wanted) // 1024) // row_bytes
+        # A block also decodes the overlap of its last window: keep that a small part.
+        least = max(least, 8 * max(0, layout.span - samples.stride), int(edges[-1]) // _MAX_BLOCKS)
+        grain = grain * np.maximum(1, -(-least // grain))
+    else:
+        target, grain = max(block_size, int(edges[-1]) // (16 * _MAX_BLOCKS)), np.ones_like(grain)
+    stored = cut(edges, grain, target)
+    sample_edges = distinct(np.concatenate([samples.below(stored), layout.source_edges]))
+    starts, lasts = samples.at(sample_edges[:-1]), samples.at(sample_edges[1:] - 1)
+    stops = np.minimum(lasts + layout.span, edges[range_of(edges, lasts) + 1])
+    block_bytes = int((stops - starts).max()) * row_bytes
+    fits = total <= limit or len(starts) * block_bytes <= limit
+    data_bytes = min(total, int((stops - starts).sum()) * row_bytes) or len(samples) * row_bytes
+    return Blocks(sample_edges, starts, stops, target, block_bytes, data_bytes, fits)
+
+
+def _shared_grain(fields: tuple[Chunking, ...], limit: int) -> tuple[Ints, Ints, int]:
+    """Segments, a grain for each, and the fewest rows in a block, so that no field is decoded much twice."""
+    whole = kept_whole([field.nbytes for field in fields], limit)
+    large = [field for field, kept in zip(fields, whole, strict=True) if not kept]
+    main = max(large or fields, key=lambda field: (int(field.grain.max()) * field.row_bytes, field.nbytes))
+    grain, least = main.grain, 0
+    for other in large:
+        if np.array_equal(other.edges, main.edges):
+            shared = np.lcm(grain, other.grain)
+            aligned = shared <= np.maximum(grain, 8 * other.grain)
+            grain = np.where(aligned, shared, grain)
+            least = max(least, 8 * int(other.grain[~aligned].max(initial=0)))
+        elif other.grain.max() > 1:
+            least = max(least, 8 * int(other.grain.max()))
+    return main.edges, grain, least
+
+
+def choose_shuffle(layout: Layout, blocks: Blocks, asked: object, limit: int, block_size: int | None) -> Shuffle:
+    if asked is False or layout.continuous:
+        return Shuffle("none")
+    if asked == "global" or (asked != "blocks" and (blocks.fits or _reads_singly(layout, limit))):
+        return Shuffle("global")
+    most = min(3 * limit // (8 * blocks.block_bytes), max(8, blocks.data_bytes // (5 * blocks.block_bytes)))
+    # Multiples of 24 divide evenly among 2, 3, 4, 6 and 8 ranks.
+    lanes = 24 << (most // 24).bit_length() - 1 if most >= 24 else 1 << min(3, max(1, most).bit_length() - 1)
+    return Shuffle("blocks", limit, block_size, lanes)
+
+
+def _reads_singly(layout: Layout, limit: int) -> bool:
+    whole = kept_whole([field.nbytes for field in layout.fields], limit)
+    large = [field for field, kept in zip(layout.fields, whole, strict=True) if not kept]
+    return all(field.singly for field in large) and sum(f.row_bytes for f in large) * layout.span >= LARGE_SAMPLE
+
+
+def limit_for_good_shuffle(blocks: Blocks, shuffle: Shuffle) -> int | None:
+    """The `memory_limit` that a poor shuffle needs to become a good one."""
+    if shuffle.kind != "blocks" or shuffle.lanes >= _GOOD_LANES or blocks.fits:
+        return None
+    if blocks.data_bytes < 5 * _GOOD_LANES * blocks.block_bytes:
+        return blocks.data_bytes
+    return 8 * _GOOD_LANES * blocks.block_bytes // 3

@@ -1,0 +1,58 @@
+"""All that sampling knows of the data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from batchloom.ranges import Ints, edges_of, spread
+from batchloom.sampling.hashing import digest
+from batchloom.sampling.runs import Runs
+
+
+@dataclass(frozen=True, eq=False)
+class Chunking:
+    """How one field is stored. Between `edges[i]` and `edges[i + 1]`, each `grain[i]` rows decode together."""
+
+    edges: Ints
+    grain: Ints
+    row_bytes: int
+    nbytes: int
+    singly: bool  # whether a sample can be read without its neighbours
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    samples: Runs  # the first stored row of each sample
+    fields: tuple[Chunking, ...] = ()  # none where reading is not in blocks
+    span: int = 1  # stored rows in a sample
+    sample_bytes: int = 0  # in a batch
+    sources: tuple[tuple[int, float], ...] = ()  # samples and weight of each source, if any is weighted
+    classes: Ints | None = None  # each sample's class, where classes are to be drawn equally often
+    continuous: bool = False  # whether row j of each batch goes on where row j of the last one ended
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def source_edges(self) -> Ints:
+        return edges_of([count for count, _ in self.sources] or [len(self)])
+
+    @property
+    def weights(self) -> list[float]:
+        return [weight for _, weight in self.sources] or [1.0]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for layouts in which a position in an epoch means the same sample."""
+        runs = self.samples
+        return digest(runs.firsts, runs.counts, runs.stride, self.span, self.sources, self.classes, self.continuous)
+
+    def select(self, chosen: Runs) -> "Layout":
+        counts = np.diff(chosen.below(self.source_edges)).tolist()
+        return replace(
+            self,
+            samples=self.samples.select(chosen),
+            sources=tuple(zip(counts, self.weights, strict=True)) if self.sources else (),
+            classes=None if self.classes is None else self.classes[spread(chosen.firsts, chosen.counts)],
+        )
