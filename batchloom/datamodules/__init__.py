@@ -1,0 +1,1 @@
+"""The Lightning face: splits, hooks and checkpoints. Subclasses only build datasets."""

@@ -1,0 +1,317 @@
+"""The DataModule that all others extend."""
+
+import functools
+import inspect
+import logging
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from batchloom.datamodules.hparams import restored, saved
+from batchloom.datamodules.ranks import check_ranks_agree, ranks_of
+from batchloom.datamodules.resume import TrainerProgress
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
+from batchloom.datasets.subset import Subset
+from batchloom.errors import check_choice, check_integer
+from batchloom.loading.adapters import adapted
+from batchloom.loading.feed import Setting
+from batchloom.loading.loader import Loader
+from batchloom.loading.options import Options
+from batchloom.loading.progress import Progress
+from batchloom.sampling.hashing import digest
+from batchloom.sampling.splits import hold_out
+
+# Under Lightning's logger, so that these lines show and hide with its own.
+log = logging.getLogger("lightning.pytorch.batchloom")
+
+SPLITS = ("train", "val", "test", "predict")
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+@dataclass(eq=False, repr=False)
+class DataModule(Options, LightningDataModule):
+    """Serves datasets to Lightning, with seeded order, sharding and exact resume.
+
+    Args:
+        train: A dataset: ours, or any map-style or iterable torch dataset.
+        val: The same, a fraction of `train`, or a mapping of names to several.
+        test: Like `val`.
+        predict: Like `val`, but no fraction.
+        split_seed: Fixes which samples the fractions take.
+        split_by: "row", or "group" or "file" to keep each in one split.
+    """
+
+    train: Any = None
+    val: Any = None
+    test: Any = None
+    predict: Any = None
+    _: KW_ONLY
+    split_seed: int = 0
+    split_by: str = "row"
+
+    _holds_out_tail = False  # whether fractions are the end of the data instead of spread over it
+
+    def __post_init__(self) -> None:
+        LightningDataModule.__init__(self)
+        for field in fields(self):
+            setattr(self, field.name, restored(field.name, getattr(self, field.name)))
+        super().__post_init__()
+        check_integer("split_seed", self.split_seed, least=0)
+        check_choice("split_by", self.split_by, ("row", "group", "file"))
+        self._fractions()
+        self._folder = launch_folder()
+        self._datasets: dict[str, dict[str, Any]] = {}  # by split, then by name; a lone dataset has the name ""
+        self._settings: dict[tuple[str, str], Setting] = {}
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._train_loader: Loader | None = None
+        self._loaded_state: Mapping[str, Any] | None = None
+        accepted = inspect.signature(type(self).__init__).parameters
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        names = [field.name for field in fields(self) if open_ended or field.name in accepted]
+        # Not for loggers: they refuse a name, such as `seed`, that the model has with another value.
+        self._log_hyperparams = False
+        self._set_hparams({name: saved(getattr(self, name)) for name in names})
+        self._hparams_name = "kwargs"
+
+    def _build(self, source: Any, split: str) -> Any:
+        """The dataset for what a split was given. This is what subclasses write."""
+        return source
+
+    def _fractions(self) -> dict[str, float]:
+        fractions = {}
+        for split in SPLITS:
+            if isinstance(share := getattr(self, split), int | float):
+                if split in ("train", "predict") or not 0 <= share < 1 or isinstance(share, bool):
+                    raise ValueError(f"{split}={share!r} is not valid. `val` and `test` can be fractions below 1.")
+                fractions[split] = float(share)
+        fractions = {split: share for split, share in fractions.items() if share}
+        if sum(fractions.values()) >= 1:
+            raise ValueError("The fractions `val` and `test` leave nothing to train on. Lower them.")
+        return fractions
+
+    def _has(self, split: str) -> bool:
+        given = getattr(self, split)
+        return not (given is None or (isinstance(given, int | float) and not given))
+
+    def _overfits(self, split: str) -> bool:
+        return bool(self.overfit) and split in ("val", "test")
+
+    def _split(self, split: str) -> dict[str, Any]:
+        """The datasets of a split by name, built on first use."""
+        if split not in self._datasets:
+            given, fractions = getattr(self, split), self._fractions()
+            with relative_to(self._folder):
+                if not self._has(split):
+                    return {}
+                if split == "train" or split in fractions:
+                    self._datasets |= {name: {"": part} for name, part in self._divide_train(fractions).items()}
+                elif isinstance(given, Mapping) and not is_source_mapping(given):
+                    self._datasets[split] = {str(name): self._build(part, split) for name, part in given.items()}
+                else:
+                    self._datasets[split] = {"": self._build(given, split)}
+        return self._datasets[split]
+
+    def _divide_train(self, fractions: dict[str, float]) -> dict[str, Any]:
+        if not self._has("train"):
+            raise ValueError(f"`{next(iter(fractions))}` is a fraction of `train`, which is not set. Set `train`.")
+        whole = self._build(self.train, "train")
+        if not fractions:
+            return {"train": whole}
+        if not isinstance(whole := adapted(whole), Dataset):
+            raise ValueError("A fraction of an iterable dataset cannot be held out. Give `val` a dataset of its own.")
+        units = None if self.split_by == "row" else whole.units(self.split_by)
+        parts = hold_out(whole.layout, fractions, self.split_seed, units, self._holds_out_tail)
+        how = (whole.identity, sorted(fractions.items()), self.split_seed, self.split_by)
+        return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in parts.items()}
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the splits of this stage, or all, and report whatever their metadata shows to be wrong."""
+        self._install_callback()
+        splits = _SPLITS_OF_STAGE.get(getattr(stage, "value", stage) or "", SPLITS)
+        splits = tuple(dict.fromkeys("train" if self._overfits(split) else split for split in splits))
+        check_ranks_agree(self._running_trainer(), lambda: [self._check_split(split) for split in splits])
+        described = "; ".join(line for split in splits for line in self._describe(split))
+        if described and (self.trainer is None or self.trainer.is_global_zero):
+            log.info("%s: %s", type(self).__name__, described)
+
+    def _check_split(self, split: str) -> list[Any]:
+        """Making the loaders checks the options against the data. Returns what all ranks must agree on."""
+        feeds = [self._loader(split, name)._feed() for name in self._split(split)]
+        return [(split, feed.seed, feed.data_identity(), feed.order_identity(None)) for feed in feeds]
+
+    def _describe(self, split: str) -> Iterator[str]:
+        for name, dataset in self._datasets.get(split, {}).items():
+            shapes = dataset.sample_shapes() if isinstance(dataset, Dataset) else ""
+            count = f"{len(dataset):,} samples" if hasattr(dataset, "__len__") else "a stream"
+            yield f"{split}{f' {name!r}' * bool(name)} has {count}{' of ' * bool(shapes)}{shapes}"
+
+    def _running_trainer(self) -> Trainer | None:
+        running = self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
+        return self.trainer if running else None
+
+    def _fitting_trainer(self) -> Trainer | None:
+        trainer = self._running_trainer()
+        return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
+
+    def _loader(self, split: str, name: str = "") -> Loader:
+        source, trainer = "train" if self._overfits(split) else split, self._running_trainer()
+        setting = self._settings.setdefault((split, name), Setting())
+        if split == "train":
+            self._choose_progress(setting)
+        elif source == "train":
+            setting.kept = self._settings.setdefault(("train", ""), Setting()).kept  # the same rows, one cache
+        if trainer is not None:
+            setting.device, setting.ranks_on_node = trainer.strategy.root_device, trainer.num_devices
+            setting.frozen = trainer.overfit_batches > 0  # type: ignore[attr-defined]
+        loader = _ModuleLoader(
+            self._split(source)[name],
+            training=source == "train",
+            setting=setting,
+            module=weakref.ref(self),
+            **ranks_of(trainer),
+            **self._shared_options(),
+        )
+        self._loaders.add(loader)
+        return loader
+
+    def _choose_progress(self, setting: Setting) -> None:
+        trainer, progress = self._fitting_trainer(), setting.progress
+        if trainer is not None and getattr(progress, "trainer", None) is not trainer:
+            setting.progress, self._loaded_state = TrainerProgress(trainer), None
+        elif trainer is None and isinstance(progress, TrainerProgress) and self._running_trainer() is None:
+            setting.progress = Progress()
+            setting.progress.resume(progress.now())
+            setting.progress.begin()
+
+    def _evaluation_loaders(self, split: str) -> Any:
+        if self._overfits(split):
+            return self._loader(split)
+        if not self._has(split) and (split != "val" or self._fitting_trainer() is None) and self._running_trainer():
+            raise ValueError(f"{type(self).__name__} has no `{split}` data. Set `{split}`.")
+        loaders = {name: self._loader(split, name) for name in self._split(split)}
+        return loaders.get("", loaders) if loaders else []
+
+    def train_dataloader(self) -> Loader:
+        if not self._has("train"):
+            raise ValueError(f"{type(self).__name__} has no `train` data. Set `train`.")
+        self._train_loader = loader = self._loader("train")
+        if self._loaded_state is not None:
+            loader.load_state_dict(self._loaded_state)
+            self._loaded_state = None
+        return loader
+
+    def val_dataloader(self) -> Any:
+        """A Loader, a dict of them for a mapping of names, or an empty list."""
+        return self._evaluation_loaders("val")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_loaders("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluation_loaders("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded_state is not None:
+            return dict(self._loaded_state)
+        if self._train_loader is None and "train" not in self._datasets:
+            return {}
+        return (self._loader("train") if self._train_loader is None else self._train_loader).state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Outside a Trainer, the next `train_dataloader()` goes on from here. In a fit, the callback sees to it."""
+        self._install_callback()
+        if self._running_trainer() is None:
+            self._loaded_state = state_dict or None
+
+    def _install_callback(self) -> None:
+        trainer = self._fitting_trainer()
+        if trainer is not None and not any(isinstance(callback, _Resume) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            trainer.callbacks.insert(0, _Resume())  # type: ignore[attr-defined]
+
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        if self._has("train"):
+            self._train_loader = loader = self._loader("train")
+            progress = loader._setting.progress
+            assert isinstance(progress, TrainerProgress)
+            progress.restore(checkpoint, loader._feed(), self.strict_resume)
+
+    def teardown(self, stage: str | None = None) -> None:
+        """End all threads and close all files. What was learnt of the files is kept."""
+        for loader in list(self._loaders):
+            loader.close()
+        for setting in self._settings.values():
+            setting.kept.clear()
+        for datasets in self._datasets.values():
+            for dataset in datasets.values():
+                if isinstance(dataset, Dataset):
+                    dataset.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        # Lightning warns of a `val_dataloader` without a `validation_step`: hide ours if it has nothing.
+        self._trainer = trainer
+        self.__dict__.pop("val_dataloader", None)
+        model = getattr(trainer, "lightning_module", None)
+        ours = type(self).val_dataloader is DataModule.val_dataloader
+        validates = not isinstance(model, LightningModule) or is_overridden("validation_step", model)
+        if ours and not validates and not self._has("val"):
+            self.__dict__["val_dataloader"] = functools.partial(LightningDataModule.val_dataloader, self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loaders": None, "_train_loader": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _loaders=weakref.WeakSet())
+
+    def __str__(self) -> str:
+        lines = [line for split in SPLITS for line in self._describe(split)] or ["not set up yet"]
+        return "\n  ".join([type(self).__name__, *lines])
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _ModuleLoader(Loader):
+    """A Loader whose place and cache belong to its DataModule."""
+
+    setting: Setting
+    module: Any
+
+    def _new_setting(self) -> Setting:
+        return self.setting
+
+    def __iter__(self) -> Iterator[Any]:
+        module = self.module and self.module()
+        sizes = ("batch_size", "global_batch_size", "eval_batch_size")
+        stale = module is not None and any(getattr(module, size) != getattr(self, size) for size in sizes)
+        if stale and self.training and module._fitting_trainer() and self.setting.first_time("stale size"):
+            warnings.warn(
+                "The DataModule's batch size was changed, but Lightning keeps its old loader. "
+                "Set Trainer(reload_dataloaders_every_n_epochs=1) for the change to take effect.",
+                stacklevel=2,
+            )
+        return super().__iter__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"module": None}
+
+
+class _Resume(Callback):
+    """Its hook is the one that sees a checkpoint before Lightning restores its loops from it."""
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        module = trainer.datamodule  # type: ignore[attr-defined]
+        if trainer.state.fn == TrainerFn.FITTING and isinstance(module, DataModule):
+            module._restore(checkpoint)

@@ -1,0 +1,50 @@
+"""Constructor arguments as plain values, so that checkpoints load with `weights_only=True`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from batchloom import transforms
+from batchloom.datasets.sources import plain
+
+_TRANSFORM, _SLICE, _UNSAVED = "batchloom_transform", "batchloom_slice", "batchloom_unsaved"
+_MAX_SAVED_NUMBERS = 4096  # a checkpoint stays small
+
+
+def saved(value: Any) -> Any:
+    """What cannot be saved leaves a mark, so that it is asked for again instead of silently missing."""
+    value = plain(value)
+    if isinstance(value, np.ndarray) and value.size <= _MAX_SAVED_NUMBERS:
+        value = value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is list and (len(value) <= _MAX_SAVED_NUMBERS or isinstance(value[0], str)):
+        return [saved(item) for item in value]
+    if type(value) is dict:
+        return {key: saved(item) for key, item in value.items()}
+    if isinstance(value, slice):
+        return {_SLICE: saved([value.start, value.stop, value.step])}
+    name = type(value).__name__
+    if name in transforms.__all__ and type(value) is getattr(transforms, name):
+        arguments = {field.name: saved(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
+        return {_TRANSFORM: name, "arguments": arguments}
+    return {_UNSAVED: getattr(value, "__name__", name)}
+
+
+def restored(name: str, value: Any) -> Any:
+    value = plain(value)
+    if type(value) is list:
+        return [restored(name, item) for item in value]
+    if type(value) is not dict:
+        return value
+    if _UNSAVED in value:
+        raise ValueError(
+            f"`{name}` held a {value[_UNSAVED]}, which checkpoints do not store. "
+            f"Pass it again: load_from_checkpoint(path, {name}=...)."
+        )
+    if _SLICE in value:
+        return slice(*value[_SLICE])
+    if value.get(_TRANSFORM) in transforms.__all__:
+        return getattr(transforms, value[_TRANSFORM])(**restored(name, value["arguments"]))
+    return {key: restored(name, item) for key, item in value.items()}

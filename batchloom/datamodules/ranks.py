@@ -1,0 +1,60 @@
+"""The Trainer's ranks: which share of the data is ours, and whether all see the same."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed
+from lightning.pytorch import Trainer
+
+from batchloom.errors import DataError
+from batchloom.loading.machine import distributed
+
+
+def ranks_of(trainer: Trainer | None) -> dict[str, Any]:
+    """Model-parallel strategies count only the ranks that get different data."""
+    if trainer is None:
+        return {}
+    sampler = trainer.distributed_sampler_kwargs or {}
+    return {"rank": sampler.get("rank", 0), "world_size": sampler.get("num_replicas", 1)}
+
+
+def check_ranks_agree(trainer: Trainer | None, look: Callable[[], list[Any]]) -> None:
+    """Run `look` on every rank. If it fails on one or the results differ, raise on all, so that none hangs."""
+    if trainer is None or trainer.world_size == 1 or not distributed() or not _in_lightnings_setup():
+        look()
+        return
+    failure: Exception | None = None
+    try:
+        seen: Any = look()
+    except Exception as error:
+        failure, seen = error, str(error)
+    reports: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(reports, seen)
+    if failure is not None:
+        raise failure
+    for rank, report in enumerate(reports):
+        if isinstance(report, str):
+            raise DataError(f"Rank {rank} cannot read the data: {report}")
+    for rank, report in enumerate(reports):
+        if report != reports[0]:
+            raise DataError(
+                f"The ranks see different data or seeds: rank 0 has {_summary(reports[0])}, and rank {rank} has "
+                f"{_summary(report)}. Give every rank the same files and the same seed."
+            )
+
+
+def _in_lightnings_setup() -> bool:
+    """A user's own call, from `prepare_data` or a callback, may be on one rank alone."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_call_setup_hook":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _summary(report: list[Any]) -> str:
+    parts = [part for split in report for part in split]
+    return ", ".join(
+        f"{data['samples']} {split} samples (fingerprint {data['fingerprint']}, seed {seed})"
+        for split, seed, data, _ in parts
+    )

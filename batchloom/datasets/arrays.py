@@ -1,0 +1,257 @@
+"""Samples that are rows, or windows of rows, of named arrays."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from batchloom.datasets.attributes import stack_attributes
+from batchloom.datasets.base import Dataset, Location, chunking_of
+from batchloom.datasets.catalog import Axes, Catalog, catalog_of
+from batchloom.datasets.samples import Samples
+from batchloom.datasets.sources import parse_source
+from batchloom.datasets.windows import Windows
+from batchloom.errors import check_choice, check_integer, listed
+from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
+from batchloom.sampling.draws import Draws
+from batchloom.sampling.hashing import digest
+from batchloom.sampling.layout import Layout
+from batchloom.sampling.runs import Runs
+from batchloom.sampling.splits import Units
+from batchloom.storage.array import Array, field_error
+from batchloom.storage.cache import BlockCache, Need
+from batchloom.storage.column import Column
+from batchloom.storage.dtypes import describe
+from batchloom.storage.files import OpenFiles
+
+_LABELS_AT_A_TIME = 2**16
+
+
+def check_array_options(
+    row_axis: object, ragged: object, window: object, stride: object, window_axis: object, window_pad: object
+) -> None:
+    check_integer("row_axis", row_axis, least=None, optional=True)
+    check_choice("ragged", ragged, (None, "pad", "list"))
+    check_integer("window", window, optional=True)
+    check_integer("stride", stride)
+    check_integer("window_axis", window_axis, least=None)
+    check_choice("window_pad", window_pad, (None, "edge"))
+    if window is None and (stride, window_axis, window_pad) != (1, 0, None):
+        raise ValueError("`stride`, `window_axis` and `window_pad` describe windows. Set `window` too.")
+
+
+class ArrayDataset(Dataset):
+    """Rows of arrays in HDF5, NPZ or NPY files. `dataset[i]` is a dict of NumPy values.
+
+    Args:
+        source: A path, folder, glob, list file, list of sources, or mapping with `path` or `join`.
+        fields: Array paths, or a mapping of batch key to path. By default, every top-level array.
+        row_axis: The axis of the samples. None makes each file or match of `*` one sample.
+        ragged: "pad" or "list" allows samples that differ in shape.
+        window: Makes a sample of this many consecutive steps along `window_axis`, every `stride`.
+        window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
+        split: What `{split}` stands for in paths.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        fields: Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        row_axis: int | None = 0,
+        ragged: Literal["pad", "list"] | None = None,
+        window: int | None = None,
+        stride: int = 1,
+        window_axis: int = 0,
+        window_pad: Literal["edge"] | None = None,
+        split: str = "train",
+    ) -> None:
+        check_array_options(row_axis, ragged, window, stride, window_axis, window_pad)
+        parsed = parse_source(source, split, fields)
+        self.ragged = ragged
+        self._axes = Axes(row_axis, window_axis if window and window_axis != row_axis else None)
+        catalog = catalog_of(parsed, self._axes, split)
+        self._keys = list(catalog.fields)
+        if window_pad and "window_mask" in self._keys:
+            raise ValueError("window_pad adds 'window_mask', which is also a field. Rename it in `fields`.")
+        self._stepped: list[str] = []  # the keys of the fields that have a value for each step
+        self._build_fields(catalog)
+
+        # A row has several steps if windows run along another axis; otherwise rows are the steps.
+        steps = self._count_steps(catalog)
+        self._row_edges = None if steps is None else edges_of(steps)
+        self._stepped = self._stepped or list(self._columns)
+        self._windows, samples = None, catalog.chosen
+        if window:
+            if steps is None:
+                episodes = samples.split_at(np.concatenate([catalog.edges(key) for key in self._stepped]))
+            else:
+                rows = spread(samples.firsts, samples.counts)
+                episodes = Runs(self._first_step(rows), steps[rows])
+            self._windows = Windows(episodes, window, stride, bool(window_pad))
+            samples = self._windows.starts(parsed)
+
+        main = max(self._stepped, key=lambda key: len(catalog.fields[key]))
+        self._places = [(found.file, found.group) for found in catalog.fields[main]]
+        self._place_edges = catalog.edges(main)
+        self.columns = list(self._columns.values())
+        self.layout = self._lay_out(samples, catalog, window or 1)
+        shapes = [(self._keys.index(key), c.row_shape, c.edges) for key, c in self._columns.items()]
+        self.identity = digest(*(part for shape in shapes for part in shape), samples.firsts, samples.counts, window)
+
+    def _build_fields(self, catalog: Catalog) -> None:
+        self._columns: dict[str, Column] = {}
+        self._attributes: dict[str, tuple[Ints, np.ndarray]] = {}
+        self._window_at: dict[str, int] = {}  # where the window's axis lies in a sample
+        for key, found in catalog.fields.items():
+            arrays = [item.value for item in found if isinstance(item.value, Array)]
+            if not arrays:
+                self._attributes[key] = catalog.edges(key), stack_attributes(found, bool(self.ragged))
+                continue
+            row, step = self._axes.of(next((array for array in arrays if array.nbytes), arrays[0]))
+            axes = tuple(axis for axis in (row, step) if axis is not None)
+            self._columns[key] = Column(arrays, axes, bool(self.ragged))
+            if step is not None:
+                self._stepped.append(key)
+                self._window_at[key] = step - (row is not None and row < step)
+            elif self._axes.step is None:
+                self._window_at[key] = row or 0
+
+    def _count_steps(self, catalog: Catalog) -> Ints | None:
+        if self._axes.step is None:
+            return None
+        if not self._stepped:
+            array = next(iter(self._columns.values())).arrays[0]
+            raise array.error(f"its shape {array.shape} has no axis {self._axes.step} for steps. Check `window_axis`")
+        counted = []
+        for key in self._stepped:
+            found, axis = catalog.fields[key], self._columns[key].axes[-1]
+            counted.append(np.repeat(ints([item.value.shape[axis] for item in found]), catalog.counts[key]))
+            if len(differing := np.flatnonzero(counted[-1] != counted[0])):
+                row = differing[0]
+                item = found[range_of(catalog.edges(key), row)]
+                raise field_error(
+                    item.file,
+                    item.name,
+                    f"it has {counted[-1][row]} steps along window_axis but {self._stepped[0]!r} has "
+                    f"{counted[0][row]}. Set `fields` to arrays with equal numbers of steps",
+                )
+        return counted[0]
+
+    def _lay_out(self, samples: Runs, catalog: Catalog, span: int) -> Layout:
+        sources: list[tuple[int, float]] = []
+        if any(weight != 1 for _, weight in catalog.weights):
+            ends, weights = zip(*catalog.weights, strict=True)
+            counts = np.diff(samples.below(self._first_step(ints(ends))), prepend=0)
+            sources = list(zip(counts.tolist(), weights, strict=True))
+        stepped = [self._columns[key] for key in self._stepped]
+        sample_bytes = sum(column.row_bytes * (span if column in stepped else 1) for column in self.columns)
+        return Layout(samples, tuple(chunking_of(c, span) for c in stepped), span, sample_bytes, tuple(sources))
+
+    def _first_step(self, rows: Ints) -> Ints:
+        return rows if self._row_edges is None else self._row_edges[rows]
+
+    def _row_of(self, steps: Ints) -> Ints:
+        return steps if self._row_edges is None else range_of(self._row_edges, steps)
+
+    def needs(self, rows: Ints, rng: Draws) -> Iterable[Need]:
+        starts = self.layout.samples.at(rows)
+        if self._windows is None:
+            return [Need(column, starts) for column in self.columns]
+        length, valid = self._windows.length, self._windows.valid(starts)
+        return [
+            Need(column, starts, length, valid) if key in self._window_at else Need(column, self._row_of(starts))
+            for key, column in self._columns.items()
+        ]
+
+    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
+        samples = {}
+        for key, need in zip(self._columns, self.needs(rows, rng), strict=True):
+            values = cache.take(need)
+            if need.length is not None and self._window_at[key] and not need.column.ragged:
+                values = np.ascontiguousarray(np.moveaxis(values, 1, 1 + self._window_at[key]))
+            elif need.length is not None and need.column.ragged:
+                values = _stack_steps(values, self._window_at[key])
+            samples[key] = values
+        if self._attributes:
+            stored = self._row_of(self.layout.samples.at(rows))
+            samples |= {key: values[range_of(edges, stored)] for key, (edges, values) in self._attributes.items()}
+            samples = {key: samples[key] for key in self._keys}
+        if self._windows and (valid := self._windows.valid(self.layout.samples.at(rows))) is not None:
+            samples["window_mask"] = np.arange(self._windows.length) < valid[:, None]
+        return samples
+
+    def locate(self, index: int) -> Location:
+        step = self.layout.samples.at(self._checked([index]))
+        row = self._row_of(step)
+        place = int(range_of(self._place_edges, row)[0])
+        within = step - self._first_step(row) if self._axes.row is None else row - self._place_edges[place]
+        return Location(*self._places[place], int(within[0]))
+
+    def units(self, split_by: str) -> Units:
+        edges, names = self._place_edges, [place[: 1 + (split_by == "group")] for place in self._places]
+        numbers: dict[tuple[str | None, ...], int] = {}
+        owners = ints([numbers.setdefault(name, len(numbers)) for name in names])
+        if split_by == "group" and not any(group for _, group in self._places):
+            if self._row_edges is None:
+                raise ValueError("split_by='group' needs a `*` in `fields`, or windows along trajectories.")
+            owners = np.arange(len(self._row_edges) - 1)
+            edges = np.append(owners, len(owners))
+        edges = self.layout.samples.below(self._first_step(edges))
+        return Units(distinct(edges), np.unique(owners[np.diff(edges) > 0], return_inverse=True)[1])
+
+    def _balance(self, key: str) -> None:
+        """Draw each value of this field equally often in training. A window counts by its first step."""
+        if key not in self._keys:
+            raise ValueError(f"balance={key!r} is not among the fields: {listed(self._keys)}.")
+        if self.layout.sources:
+            raise ValueError("`balance` and a source's `weight` both say how often rows are drawn. Keep one.")
+        steps, parts = self.layout.samples.at(np.arange(len(self))), []
+        if key in self._attributes:
+            edges, values = self._attributes[key]
+            parts.append(_class_labels(key, values[range_of(edges, self._row_of(steps))]))
+        else:
+            rows = steps if key in self._stepped else self._row_of(steps)
+            with OpenFiles() as files:
+                for some in np.split(rows, np.flatnonzero(np.diff(rows // _LABELS_AT_A_TIME)) + 1):
+                    values = self._columns[key].read(int(some[0]), int(some[-1]) + 1, files)
+                    parts.append(_class_labels(key, values[some - some[0]]))
+        self.layout = replace(self.layout, classes=np.unique(np.concatenate(parts), return_inverse=True)[1])
+
+    def sample_shapes(self) -> str:
+        shapes = {}
+        for key, column in self._columns.items():
+            shape = list(column.row_shape)
+            if self._windows and key in self._window_at:
+                shape.insert(self._window_at[key], self._windows.length)
+            shapes[key] = f"{describe(column.value_dtype)} {'ragged, as ' * column.ragged}{tuple(shape)}"
+        shapes |= {key: f"{describe(v.dtype)} {v.shape[1:]}" for key, (_, v) in self._attributes.items()}
+        return ", ".join(f"{key!r} {shapes[key]}" for key in self._keys)
+
+
+def _stack_steps(steps: np.ndarray, axis: int) -> np.ndarray:
+    """One object for each window instead of one for each step. A window's steps share a shape."""
+    windows = np.empty(len(steps), object)
+    for at, window in enumerate(steps):
+        windows[at] = np.stack(list(window), axis)
+    return windows
+
+
+def _class_labels(key: str, values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(len(values), -1)
+    several = flat.shape[1] > 1 and flat.dtype.kind in "biuf"
+    if several and (flat == 1).any(1).all() and np.count_nonzero(flat) == len(flat):
+        return flat.argmax(1)
+    text = flat.dtype.kind in "SU" or isinstance(flat.flat[0], str | bytes)
+    if flat.shape[1] == 1 and (text or flat.dtype.kind in "biu" or (flat.dtype.kind == "f" and not (flat % 1).any())):
+        return flat[:, 0]
+    raise ValueError(f"balance={key!r} needs one class for each sample: a whole number, a string or a one-hot row.")
+
+
+class HDF5Dataset(ArrayDataset):
+    __doc__ = ArrayDataset.__doc__
+
+
+class NPZDataset(ArrayDataset):
+    __doc__ = ArrayDataset.__doc__

@@ -1,0 +1,169 @@
+"""Opening the files of a source once, to learn which arrays make up each field and that they line up."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from batchloom.datasets.fields import FieldFinder, Found, default_fields, parse_fields
+from batchloom.datasets.sources import Source, choose_rows
+from batchloom.errors import DataError, listed
+from batchloom.ranges import Ints, edges_of, ints
+from batchloom.sampling.runs import Runs
+from batchloom.storage.array import Array, field_error
+from batchloom.storage.formats import open_container
+
+T = TypeVar("T")
+
+
+def with_progress(items: Sequence[T], what: str = "file") -> Iterable[T]:
+    """Shows a progress bar once the work has taken a few seconds."""
+    if len(items) < 16:
+        return items
+    return _QuietBar(items, desc="Reading metadata", unit=what, delay=3, leave=False)
+
+
+class _QuietBar(tqdm):
+    monitor_interval = 0  # no thread that outlives the bar
+
+
+class Axes(NamedTuple):
+    """The stored axis of the rows, and that of the steps if windows run along another."""
+
+    row: int | None
+    step: int | None = None
+
+    def of(self, array: Array) -> tuple[int | None, int | None]:
+        """Each axis counted from the front. A field with no step axis has one value for all steps."""
+        count = len(array.shape)
+        if self.row is not None and not -count <= self.row < count:
+            raise array.error(
+                f"its shape {array.shape} has no axis {self.row} to take rows from. "
+                "Leave it out of `fields`, or change `row_axis`"
+            )
+        row = None if self.row is None else self.row % count
+        step = self.step % count if self.step is not None and -count <= self.step < count else None
+        return row, None if step == row else step
+
+    def rows(self, found: Found) -> int:
+        assert isinstance(found.value, Array)
+        row = self.of(found.value)[0]
+        return 1 if row is None else found.value.shape[row]
+
+
+@dataclass
+class Catalog:
+    """The rows of all sources, end to end."""
+
+    fields: dict[str, list[Found]] = field(default_factory=dict)
+    counts: dict[str, list[int]] = field(default_factory=dict)  # the rows that each `Found` covers
+    rows: int = 0
+    weights: list[tuple[int, float]] = field(default_factory=list)  # each source's end row and weight
+    chosen: Runs = field(default_factory=lambda: Runs([], []))
+
+    def edges(self, key: str) -> Ints:
+        return edges_of(self.counts[key])
+
+    def array_keys(self) -> list[str]:
+        return [key for key, found in self.fields.items() if isinstance(found[0].value, Array)]
+
+
+def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
+    catalog = Catalog()
+    leaves = list(source.leaves())
+    # Many plain paths in a list are one job, for one progress bar and one check of `groups`.
+    jobs = [(leaf, file) for leaf in leaves for file in leaf.files or [None]]  # type: ignore[list-item]
+    finders = {id(leaf.groups): (FieldFinder(leaf.groups, split), leaf) for leaf in leaves}
+    ends: dict[int, int] = {}
+    for leaf, file in with_progress(jobs):
+        finder, fields = finders[id(leaf.groups)][0], parse_fields(leaf.fields, split)
+        if file is None:
+            _add(catalog, _find_joined(leaf, finder, fields), axes)
+        else:
+            with open_container(file) as container:
+                _add(catalog, finder.find(container, fields or default_fields(container)), axes)
+        ends[id(leaf)] = catalog.rows
+    for finder, leaf in finders.values():
+        finder.finish(leaf)
+    catalog.weights = [(ends[id(leaf)], leaf.weight) for leaf in leaves]
+    starts = dict(zip(ends, [0, *ends.values()], strict=False))
+
+    def chosen_in(node: Source) -> Runs:
+        if node.children:
+            inner = [chosen_in(child) for child in node.children]
+            runs = Runs(np.concatenate([r.firsts for r in inner]), np.concatenate([r.counts for r in inner]))
+        else:
+            runs = Runs([starts[id(node)]], [ends[id(node)] - starts[id(node)]])
+        return runs if node.rows is None else runs.select(choose_rows(node.rows, len(runs), node))
+
+    catalog.chosen = chosen_in(source).merged()
+    if not len(catalog.chosen):
+        raise DataError(f"{source}: there are no rows to read. Check the files, `rows` and `groups`.")
+    return catalog
+
+
+def _find_joined(leaf: Source, finder: FieldFinder, fields: dict[str, str] | None) -> dict[str, list[Found]]:
+    if missing := [key for key in fields or () if key not in leaf.join]:
+        raise ValueError(f"`fields` has {listed(missing)}, but `join` gives files only for {listed(leaf.join)}.")
+    found: dict[str, list[Found]] = {}
+    for key in fields or leaf.join:
+        found[key] = []
+        for file in with_progress(leaf.join[key]):
+            with open_container(file) as container:
+                path = fields[key] if fields else key
+                if not fields and container.kind(key) is None and len(only := list(container.walk())) == 1:
+                    path = only[0]
+                found[key] += finder.find(container, {key: path})[key]
+    return found
+
+
+def _add(catalog: Catalog, found: dict[str, list[Found]], axes: Axes) -> None:
+    if not any(found.values()):  # `groups` names nothing in this file
+        return
+    arrays = {key: parts for key, parts in found.items() if parts and isinstance(parts[0].value, Array)}
+    if not arrays:
+        raise ValueError(f"`fields` needs at least one array, but {listed(found)} are all attributes.")
+    counts = {key: [axes.rows(part) for part in parts] for key, parts in arrays.items()}
+    first = max(arrays, key=lambda key: len(arrays[key]))
+    total = sum(counts[first])
+    for key, parts in found.items():
+        if key in arrays:
+            _check_rows(arrays[first], counts[first], parts, counts[key])
+        elif len(parts) in (1, len(arrays[first])):
+            counts[key] = counts[first] if len(parts) > 1 else [total]
+        else:
+            raise field_error(
+                arrays[first][0].file,
+                key,
+                f"there are {len(parts)} values of this attribute for {len(arrays[first])} arrays. Give one each",
+            )
+    if catalog.fields and found.keys() != catalog.fields.keys():
+        raise DataError(
+            f"{arrays[first][0].file}: it has the fields {listed(found)}, but "
+            f"{next(iter(catalog.fields.values()))[0].file} has {listed(catalog.fields)}. "
+            "Set `fields` to those that all files have."
+        )
+    for key, parts in found.items():
+        known = catalog.fields.setdefault(key, [])
+        if known and isinstance(known[0].value, Array) != (key in arrays):
+            raise ValueError(f"The field {key!r} is an array in one source and an attribute in another.")
+        known += parts
+        catalog.counts.setdefault(key, []).extend(counts[key])
+    catalog.rows += total
+
+
+def _check_rows(first: list[Found], expected: list[int], parts: list[Found], counts: list[int]) -> None:
+    if len(counts) == len(expected):  # then they pair up, and equal totals would hide a shift
+        for ours, count, theirs, wanted in zip(parts, counts, first, expected, strict=True):
+            if count != wanted:
+                raise _disagreement(ours, count, theirs, wanted)
+    elif sum(counts) != sum(expected):
+        raise _disagreement(parts[0], int(ints(counts).sum()), first[0], sum(expected), " in all")
+
+
+def _disagreement(ours: Found, count: int, theirs: Found, wanted: int, scope: str = "") -> DataError:
+    other = repr(theirs.name) if theirs.file == ours.file else f"{theirs.name!r} in {theirs.file}"
+    cause = f"it has {count} rows{scope} but {other} has {wanted}. Set `fields` to arrays of equal length"
+    return field_error(ours.file, ours.name, cause)

@@ -1,0 +1,76 @@
+"""Samples as they are read, one array for each key, and their two uses: one sample, or a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchloom.storage.dtypes import native
+
+# The first axis numbers the samples. Variable-length values are objects, and tables are records.
+Samples = dict[str, np.ndarray]
+
+
+def is_numeric(values: np.ndarray) -> bool:
+    return values.dtype.kind in "biufc"
+
+
+def is_ragged(values: np.ndarray) -> bool:
+    return values.dtype.kind == "O" and values.size > 0 and isinstance(values.flat[0], np.ndarray)
+
+
+def one_sample(samples: Samples, at: int) -> dict[str, Any]:
+    return {key: _one_value(values, at) for key, values in samples.items()}
+
+
+def _one_value(values: np.ndarray, at: int) -> Any:
+    if is_numeric(values):
+        return values[at]
+    if values.dtype.names:
+        return {
+            name: _one_value(values[name], at).copy() if is_numeric(values[name]) else _one_value(values[name], at)
+            for name in values.dtype.names
+        }
+    return _as_lists(values[at : at + 1])[0]
+
+
+def _as_lists(values: Any) -> Any:
+    """Strings, or copies of variable-length rows, in nested lists."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        if isinstance(value, np.ndarray):
+            return value.astype(native(value.dtype))
+        # Bytes that are not UTF-8 survive, and `encode` with the same handler gives them back.
+        return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+    return convert(values.tolist())
+
+
+def as_batch(samples: Samples, ragged: str | None) -> dict[str, Any]:
+    """Numeric arrays, lists of strings and dicts of columns. Ragged rows are padded, or listed on request."""
+    batch: dict[str, Any] = {}
+    for key, values in samples.items():
+        if is_numeric(values):
+            batch[key] = values
+        elif values.dtype.names:
+            batch[key] = as_batch({name: values[name].copy() for name in values.dtype.names}, ragged)
+        elif is_ragged(values) and ragged != "list":
+            for name, value in padded(key, list(values.flat)).items():
+                if name != key and name in samples:
+                    raise ValueError(f"Padding {key!r} adds {name!r}, which is also a field. Rename it in `fields`.")
+                batch[name] = value.reshape(*values.shape, *value.shape[1:])
+        else:
+            batch[key] = _as_lists(values)
+    return batch
+
+
+def padded(key: str, rows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """The rows padded with zeros, their lengths, and their full shapes if they have several axes."""
+    shapes = np.array([row.shape for row in rows], np.int64)
+    out = np.zeros((len(rows), *shapes.max(0)), native(rows[0].dtype))
+    for target, row in zip(out, rows, strict=True):
+        target[tuple(map(slice, row.shape))] = row
+    described = {key: out, f"{key}_lengths": shapes[:, 0].copy()}
+    return described | {f"{key}_shapes": shapes} if shapes.shape[1] > 1 else described

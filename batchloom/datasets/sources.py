@@ -1,0 +1,176 @@
+"""Reading the description of a source: paths, lists, and mappings with options."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from batchloom.errors import DataError, listed
+from batchloom.sampling.runs import Runs
+from batchloom.storage.paths import find_files, is_array_file
+
+SOURCE_KEYS = ("path", "join", "weight", "fields", "rows", "groups")
+
+_folder: ContextVar[str] = ContextVar("folder", default="")
+
+
+def launch_folder() -> str:
+    """Where relative paths start: the working folder, or the one from which Hydra moved away."""
+    if folder := _folder.get():
+        return folder
+    if "hydra" in sys.modules:
+        from hydra.utils import to_absolute_path
+
+        return os.path.abspath(to_absolute_path("."))
+    return os.getcwd()
+
+
+@contextlib.contextmanager
+def relative_to(folder: str) -> Iterator[None]:
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
+def plain(value: Any) -> Any:
+    """Config containers, paths and NumPy scalars as built-ins. Anything else stays as it is."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple) or type(value).__name__ == "ListConfig":
+        return [plain(item) for item in value]
+    if type(value) is dict or type(value).__name__ in ("DictConfig", "AttributeDict", "OrderedDict"):
+        return {key: plain(item) for key, item in value.items()}
+    return value
+
+
+@dataclass
+class Source:
+    """One of `files`, `join` and `children` is set. `fields` and `groups` are inherited from above."""
+
+    files: list[str] = field(default_factory=list)
+    join: dict[str, list[str]] = field(default_factory=dict)
+    children: list["Source"] = field(default_factory=list)
+    weight: float = 1.0  # times that of the sources above it
+    fields: Any = None
+    groups: Any = None
+    rows: Any = None
+
+    def leaves(self) -> Iterator["Source"]:
+        if not self.children:
+            yield self
+        for child in self.children:
+            yield from child.leaves()
+
+    def __str__(self) -> str:
+        leaf = next(self.leaves())
+        files = leaf.files or next(iter(leaf.join.values()))
+        return files[0] + " and the files after it" * (len(files) > 1 or len(self.children) > 1)
+
+
+def is_source_mapping(value: object) -> bool:
+    """Whether a mapping is one source, not names of several."""
+    return isinstance(value, Mapping) and ("path" in value or "join" in value)
+
+
+def parse_source(
+    source: Any,
+    split: str,
+    fields: Any = None,
+    keys: Collection[str] = SOURCE_KEYS,
+    is_data: Callable[[str], bool] = is_array_file,
+) -> Source:
+    """Find the files of a source. `keys` are those that its mappings may have."""
+    folder = launch_folder()
+
+    def parse(value: Any, above: Source) -> Source:
+        node = Source(weight=above.weight, fields=above.fields, groups=above.groups)
+        if isinstance(value, str) and value:
+            node.files = find_files(value.replace("{split}", split), is_data, folder)
+        elif isinstance(value, list) and value:
+            node.children = [parse(item, node) for item in value]
+        elif isinstance(value, Mapping):
+            _check_mapping(value, keys)
+            node.weight *= float(1 if value.get("weight") is None else value["weight"])
+            node.rows = value.get("rows")
+            node.fields = node.fields if value.get("fields") is None else value["fields"]
+            node.groups = node.groups if value.get("groups") is None else value["groups"]
+            if value.get("path") is not None:
+                node.children = [parse(value["path"], node)]
+            else:
+                node.join = {key: joined(key, part) for key, part in value["join"].items()}
+        else:
+            raise ValueError(
+                f"{value!r} is not a source. Give a path, folder, glob, list file, list of sources, "
+                "or a mapping with `path`."
+            )
+        return node
+
+    def joined(key: str, part: Any) -> list[str]:
+        paths = part if isinstance(part, list) else [part]
+        if not all(isinstance(path, str) for path in paths):
+            raise ValueError(f"join[{key!r}] must be paths. Put other keys beside `join`, and arrays in `fields`.")
+        return [file for leaf in parse(part, Source()).leaves() for file in leaf.files]
+
+    root = parse(plain(source), Source(fields=plain(fields)))
+    if not any(leaf.weight for leaf in root.leaves()):
+        raise ValueError("Every source has weight 0. Give at least one a positive `weight`.")
+    return root
+
+
+def _check_mapping(value: Mapping[str, Any], keys: Collection[str]) -> None:
+    if unknown := [key for key in value if key not in keys]:
+        raise ValueError(f"A source has the unknown key {listed(unknown)}. Its keys can be {listed(keys)}.")
+    if (value.get("path") is None) == (value.get("join") is None):
+        raise ValueError(f"A source needs either `path` or `join`, but has {listed(value)}.")
+    if value.get("join") is not None and not (isinstance(value["join"], Mapping) and value["join"]):
+        raise ValueError("`join` must map each field to its files, as in {'x': 'images.h5', 'y': 'labels.npy'}.")
+    weight = value.get("weight")
+    if weight is not None and not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+        raise ValueError(f"A source has weight={weight!r}. Give a number that is 0 or more.")
+
+
+def choose_rows(rows: Any, total: int, source: Source) -> Runs:
+    """The rows that a source's `rows` names among its `total`, in file order."""
+    if isinstance(rows, str):
+        try:
+            if ":" not in rows:
+                raise ValueError
+            rows = slice(*(int(part) if part.strip() else None for part in rows.split(":")))
+        except (ValueError, TypeError):
+            raise ValueError(f"rows={rows!r} is not a slice like '0:5000'.") from None
+    if isinstance(rows, slice):
+        if any(end is not None and not -total <= end <= total for end in (rows.start, rows.stop)):
+            asked = f"{rows.start or 0}:{'' if rows.stop is None else rows.stop}"
+            raise DataError(f"{source}: `rows` {asked} is out of range for its {total} rows. Shorten it.")
+        start, stop, step = rows.indices(total)
+        if step == 1:
+            return Runs([start], [stop - start])
+        rows = np.arange(start, stop, step)
+    if not isinstance(rows, Sequence) and not hasattr(rows, "__array__"):
+        # YAML reads an unquoted 10:50 as a number in base 60.
+        raise ValueError(f"rows={rows!r} must be a slice, a quoted '0:5000', indices or a boolean mask.")
+    indices = np.asarray(rows)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "biu"):
+        raise ValueError(f"`rows` must be flat integers or booleans, not {indices.dtype} of shape {indices.shape}.")
+    if indices.dtype.kind == "b":
+        if len(indices) != total:
+            raise DataError(f"{source}: the mask in `rows` has {len(indices)} entries for {total} rows. Match them.")
+        return Runs.of(np.flatnonzero(indices))
+    indices = indices.astype(np.int64)
+    if (outside := indices[(indices < -total) | (indices >= total)]).size:
+        raise DataError(f"{source}: `rows` has {outside[0]}, out of range for its {total} rows. Remove it.")
+    indices = np.sort(np.where(indices < 0, indices + total, indices))
+    if (twice := indices[1:][np.diff(indices) == 0]).size:
+        raise ValueError(f"`rows` names row {twice[0]} twice. To repeat rows, give the source a `weight`.")
+    return Runs.of(indices)

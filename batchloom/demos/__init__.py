@@ -1,0 +1,1 @@
+"""Data for the experiments: the embedded digits, converters and synthetic files."""

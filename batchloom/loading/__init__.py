@@ -1,0 +1,1 @@
+"""From a dataset and an order to batches: threads, memory, resuming and statistics."""

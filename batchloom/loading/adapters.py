@@ -1,0 +1,52 @@
+"""Users' own torch datasets, seen as ours."""
+
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.samples import Samples
+from batchloom.datasets.subset import Subset
+from batchloom.ranges import Ints
+from batchloom.sampling.draws import Draws
+from batchloom.sampling.hashing import digest
+from batchloom.sampling.layout import Layout
+from batchloom.sampling.runs import Runs
+from batchloom.storage.cache import BlockCache
+
+
+class TorchDataset(Dataset):
+    """Gives a map-style dataset an order. Its samples are fetched by the per-sample stage."""
+
+    read_together = False
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.layout, self.identity = Layout(Runs([0], [len(dataset)])), digest(len(dataset))
+        if not len(self):
+            raise ValueError(f"The {type(dataset).__name__} has no samples.")
+
+    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
+        return {"row": rows}
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def adapted(dataset: Any) -> Any:
+    """One of our datasets, or an iterable."""
+    if isinstance(dataset, Dataset):
+        return dataset
+    if isinstance(dataset, str | bytes | dict) or not (hasattr(dataset, "__len__") or hasattr(dataset, "__iter__")):
+        raise ValueError(
+            f"{dataset!r:.100} is not a dataset. For files, use HDF5Dataset, NPZDataset or their DataModules."
+        )
+    return dataset if is_stream(dataset) else TorchDataset(dataset)
+
+
+def users_dataset(dataset: Dataset) -> Any:
+    """The user's dataset behind this one, if any."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return dataset.dataset if isinstance(dataset, TorchDataset) else None

@@ -1,0 +1,28 @@
+"""Fitting a block cache to an order."""
+
+import os
+from typing import Any
+
+from batchloom.datasets.base import Dataset
+from batchloom.sampling.blocks import Shuffle
+from batchloom.sampling.plan import Plan
+from batchloom.storage.cache import Access, BlockCache
+
+
+def cache_for(dataset: Dataset, plan: Plan, shuffle: Shuffle, kept: dict[str, Any]) -> BlockCache:
+    """The cache in `kept` if it still suits, so that data which fits is decoded once; else a new one."""
+    layout, blocks = dataset.layout, plan.blocks_for(shuffle)
+    scattered = shuffle.kind == "global" and not blocks.fits
+    access = Access(
+        plan.limit,
+        layout.span,
+        blocks.fits,
+        in_order=shuffle.kind == "none" and not layout.continuous,
+        block_rows=blocks.target_rows,
+        blocks=None if scattered else (blocks.starts, blocks.stops),
+        rows=int(layout.fields[0].edges[-1]) if layout.fields else 0,
+    )
+    key = (layout, access, scattered, shuffle.memory_limit, shuffle.block_size, os.getpid())
+    if kept.get("cache key") != key:
+        kept |= {"cache": BlockCache(dataset.columns, access), "cache key": key}
+    return kept["cache"]

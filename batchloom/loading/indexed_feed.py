@@ -1,0 +1,197 @@
+"""Batches from a dataset with random access: order, then rows, then tensors."""
+
+import contextlib
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.samples import Samples, as_batch, is_numeric, is_ragged, one_sample
+from batchloom.loading.adapters import users_dataset
+from batchloom.loading.caching import cache_for
+from batchloom.loading.feed import Counted, Feed, Setting
+from batchloom.loading.finishing import as_tensors, with_index
+from batchloom.loading.jobs import Job, jobs_of
+from batchloom.loading.options import Options
+from batchloom.loading.per_sample import SampleStage, SampleTask
+from batchloom.loading.prefetch import Prefetcher
+from batchloom.loading.progress import Pass, Place
+from batchloom.sampling.blocks import Shuffle
+from batchloom.sampling.plan import Plan
+from batchloom.sizes import MIB, format_bytes
+from batchloom.storage.cache import BlockCache, Lease
+
+_JOB_BYTES = 2 * MIB  # handing a job to a thread and back costs as much as copying about 100 KiB
+_JOB_ROWS = 2**15
+_MAX_HORIZON = 1024
+
+Built = tuple[list[Any], Exception | None]  # a job's batches up to the first that failed, and why it did
+
+
+class IndexedFeed(Feed):
+    def __init__(
+        self, dataset: Dataset, options: Options, training: bool, rank: int, world_size: int, setting: Setting
+    ) -> None:
+        super().__init__(options, training, rank, world_size, setting)
+        self.dataset = dataset
+        self.plan = Plan(
+            dataset.layout,
+            training=training,
+            shuffle=options.shuffle,
+            block_size=options.block_size,
+            limit=self.limit,
+            step_size=self.step_size,
+            rank=rank,
+            world_size=world_size,
+            drop_last=self.drop_last,
+            most_steps=self.most_steps,
+        )
+        self.stage = SampleStage(options, training, users_dataset(dataset), dataset.ragged)
+        self._batch_rows = min(self.plan.length, -(-self.step_size // world_size))
+        self._batch_bytes = max(1, self._batch_rows * dataset.layout.sample_bytes)
+        self._under_way: list[tuple[BlockCache, Counter[str]]] = []
+        cache_for(
+            dataset, self.plan, self.plan.shuffle, setting.kept
+        )  # so that a block too large for the limit is refused now
+        if (enough := self.plan.limit_for_good_shuffle()) and setting.first_time("poor shuffle"):
+            warnings.warn(
+                f"The shuffle is poor: memory_limit={format_bytes(self.limit)} lets batches mix only "
+                f"{self.plan.shuffle.lanes} of the data's blocks at a time, which hurts if the rows are sorted. "
+                f"Set memory_limit={format_bytes(enough)} or more.",
+                stacklevel=2,
+            )
+
+    def steps_from(self, place: Place) -> int:
+        steps, first = self.plan.steps(place.position)
+        return 0 if place.finished else len(steps) - first
+
+    def shuffle_kind(self) -> str | bool:
+        return self.plan.shuffle.kind != "none" and self.plan.shuffle.kind
+
+    def data_identity(self) -> dict[str, Any]:
+        return {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
+
+    def order_identity(self, shuffle: Shuffle | None) -> dict[str, Any]:
+        own = self.plan.identity(shuffle or self.plan.shuffle)
+        return super().order_identity(shuffle) | own | {"overfit": bool(self.options.overfit)}
+
+    def work_under_way(self) -> Counter[str]:
+        return sum((cache.files.totals() - before for cache, before in self._under_way), Counter())
+
+    def batches(self, run: Pass, totals: Counter[str]) -> Generator[Counted, None, None]:
+        origin, plan = run.origin, self.plan
+        # An epoch under way is finished in the order it began with, whatever the options are now.
+        shuffle = origin.shuffle if origin.position and origin.shuffle else plan.shuffle
+        (steps, first), left = plan.steps(origin.position), self.steps_from(origin)
+        run.after = lambda n: Place(origin.epoch, plan.position_after(origin.position, n), n >= left, shuffle)
+        if not left:
+            return
+        cache, epoch = cache_for(self.dataset, plan, shuffle, self.setting.kept), self.epoch_of(origin)
+        together, prefetcher = self._prefetcher(cache)
+        order = plan.order(shuffle, self.seed, epoch)
+        jobs = jobs_of(steps, first, order, self._batch_rows, together, self.seed, epoch, self.training)
+        counted = (cache, cache.files.totals())
+        self._under_way.append(counted)
+        try:
+            with cache.opened(), contextlib.closing(prefetcher.run(jobs)) as built:
+                if not self.stage.needed:
+                    yield from _unpacked(built)
+                    return
+                with contextlib.closing(self.stage.run(_unpacked(built))) as collated:
+                    for batch, draws in collated:
+                        yield (
+                            self.finisher.prepare(batch, draws) if self.finisher.transforms else batch,
+                            len(draws),
+                        )
+        finally:
+            self._under_way = [other for other in self._under_way if other is not counted]
+            totals.update(cache.files.totals() - counted[1])
+
+    def _prefetcher(self, cache: BlockCache) -> tuple[int, Prefetcher[Job, Built]]:
+        """The batches in a job, and the threads to do the jobs, within the memory that the cache leaves."""
+        threads = self.threads if self.stage.dataset is None else 0
+        budget, asked = max(self.limit // 16, self.limit - cache.nbytes), self.options.prefetch
+        window, together = 2 * threads + 1, 1
+        if self.dataset.read_together and not (self.finisher.transforms or self.stage.needed):
+            size = min(_JOB_BYTES, budget // (window + 1))
+            together = max(1, min(size // self._batch_bytes, _JOB_ROWS // self._batch_rows))
+        if asked is not None:
+            together = max(1, min(together, asked // window))
+            window = asked // together
+
+        def fit(job_bytes: int) -> int:
+            return max(1, min(window, budget // job_bytes - 1))  # one more is with the caller
+
+        def build(job: Job) -> Built:
+            built = self._build(job, cache)
+            if self.finisher.transforms and built[0] and not self.stage.needed:  # they may enlarge a batch
+                prefetcher.window = fit(max(self._batch_bytes, _tensor_bytes(built[0][0][0])))
+            return built
+
+        def reserve(job: Job) -> Lease | None:
+            return Lease() if cache.warm else cache.reserve(self.dataset.needs(job.rows, job.draws))
+
+        job_bytes = together * self._batch_bytes
+        horizon = 0 if cache.warm else min(_MAX_HORIZON, fit(job_bytes) + threads * cache.block_bytes // job_bytes)
+        prefetcher = Prefetcher(build, threads, fit(job_bytes), self.options.timeout, reserve, horizon)
+        return together, prefetcher
+
+    def _build(self, job: Job, cache: BlockCache) -> Built:
+        made: list[Any] = []
+        try:
+            started = time.perf_counter()
+            samples = self.dataset.read(job.rows, cache, job.draws[:])
+            made += self._tasks(job, samples) if self.stage.needed else self._tensors(job, samples)
+            cache.files.count(gather_seconds=time.perf_counter() - started)
+            if self.finisher.transforms and not self.stage.needed:
+                return [(self.finisher.prepare(made[0][0], job.draws), len(job.rows))], None
+            return made, None
+        except Exception as error:
+            if len(job.edges) == 2:
+                return [], error
+        made = []
+        for single in job.batches():  # to find the batch that the error belongs to
+            batches, failure = self._build(single, cache)
+            made += batches
+            if failure is not None:
+                return made, failure
+        return made, None
+
+    def _tensors(self, job: Job, samples: Samples) -> list[Counted]:
+        convert: Callable[[Samples], Any]
+        if all(map(is_numeric, samples.values())):
+            convert = lambda part: {key: torch.from_numpy(values) for key, values in part.items()}  # noqa: E731
+        else:
+            convert = lambda part: as_tensors(as_batch(part, self.dataset.ragged))  # noqa: E731
+        index = self.dataset.index_of(job.rows) if self.options.return_index else None
+        made = []
+        for start, stop in pairwise(job.edges):
+            batch = convert({key: values[start:stop] for key, values in samples.items()})
+            made.append((batch if index is None else with_index(batch, index[start:stop]), stop - start))
+        return made
+
+    def _tasks(self, job: Job, samples: Samples) -> list[SampleTask]:
+        index = self.dataset.index_of(job.rows) if self.options.return_index else None
+        if self.stage.dataset is not None:
+            return [SampleTask(samples["row"].tolist(), job.draws, index)]
+        items = [one_sample(samples, at) for at in range(len(job.rows))]
+        ragged = [key for key, values in samples.items() if values.ndim == 1 and is_ragged(values)]
+        return [SampleTask(items, job.draws, index, ragged)]
+
+
+def _unpacked(built: Iterator[Built]) -> Iterator[Any]:
+    for batches, error in built:
+        yield from batches
+        if error is not None:
+            raise error
+
+
+def _tensor_bytes(batch: Any) -> int:
+    if isinstance(batch, dict):
+        return sum(map(_tensor_bytes, batch.values()))
+    return sum(map(_tensor_bytes, batch)) if isinstance(batch, list | tuple) else getattr(batch, "nbytes", 0)

@@ -1,0 +1,111 @@
+"""A dataset's samples one at a time, for code that wants an `IterableDataset`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.samples import one_sample
+from batchloom.errors import check_integer
+from batchloom.loading.adapters import adapted, users_dataset
+from batchloom.loading.caching import cache_for
+from batchloom.loading.machine import distributed, resolve_ranks
+from batchloom.loading.options import Options, resolve_seed
+from batchloom.sampling.draws import Draws
+from batchloom.sampling.plan import Plan
+from batchloom.sizes import MIB, parse_bytes
+
+_READ_BYTES, _READ_ROWS = 1 * MIB, 1024
+
+
+class StreamingDataset(IterableDataset):
+    """Samples in the Loader's order, split over ranks and over the workers of torch's DataLoader.
+
+    Call `set_epoch` before each epoch; it reaches persistent workers too. Shuffled, all ranks get equally
+    many samples, so up to `world_size - 1` are repeated. With `shuffle=False` it evaluates: each rank gets
+    one range and nothing is repeated. `memory_limit` is for each worker.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        shuffle: bool | str = True,
+        seed: int | None = None,
+        *,
+        block_size: int | None = None,
+        memory_limit: int | str = "1GiB",
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        Options(shuffle=shuffle, seed=seed, block_size=block_size, memory_limit=memory_limit)
+        self._unsharded = adapted(dataset)
+        if not isinstance(self._unsharded, Dataset):
+            raise ValueError(f"StreamingDataset needs a map-style dataset, not a {type(dataset).__name__}.")
+        self.dataset, self.shuffle, self.seed = dataset, shuffle, resolve_seed(seed)
+        self.block_size, self.memory_limit = block_size, memory_limit
+        self.rank, self.world_size = rank, world_size
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._kept: dict[str, Any] = {}
+        self._plan()
+
+    def set_epoch(self, epoch: int) -> None:
+        check_integer("epoch", epoch, least=0)
+        self._epoch.fill_(epoch)
+
+    def _plan(self) -> Plan:
+        rank, world_size = resolve_ranks(self.rank, self.world_size)
+        return Plan(
+            self._unsharded.layout,
+            training=bool(self.shuffle),
+            shuffle=self.shuffle,
+            block_size=self.block_size,
+            limit=parse_bytes(self.memory_limit),
+            step_size=world_size,  # a step is one sample on each rank
+            rank=rank,
+            world_size=world_size,
+        )
+
+    def __len__(self) -> int:
+        """The samples of this rank."""
+        return len(self._plan().steps()[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        plan, epoch, dataset = self._plan(), int(self._epoch), self._unsharded
+        order, cache = (
+            plan.order(plan.shuffle, self.seed, epoch),
+            cache_for(dataset, plan, plan.shuffle, self._kept),
+        )
+        theirs = users_dataset(dataset)
+        with cache.opened(), contextlib.closing(self._positions(plan)) as runs:
+            for positions in runs:
+                rows = order(positions)
+                samples = dataset.read(rows, cache, Draws(self.seed, epoch, positions, plan.training))
+                for at in range(len(rows)):
+                    yield one_sample(samples, at) if theirs is None else theirs[int(samples["row"][at])]
+
+    def _positions(self, plan: Plan) -> Any:
+        """This worker's positions, a read at a time."""
+        info, steps = get_worker_info(), plan.steps()[0]
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        size = max(1, min(_READ_ROWS, _READ_BYTES // max(1, plan.layout.sample_bytes)))
+        # Shuffled, workers take turns, which keeps each on its own lanes. In file order, each takes a range.
+        turns = workers if plan.training else 1
+        start, stop = (0, len(steps)) if plan.training else (len(steps) * np.array([worker, worker + 1]) // workers)
+        for first in range(start, stop, size * turns):
+            positions = steps.positions(first, min(stop, first + size * turns))[0][worker % turns :: turns]
+            if len(positions):
+                yield positions
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = self.__dict__ | {"_kept": {}}
+        if distributed():  # a spawned worker is not part of the process group
+            state["rank"], state["world_size"] = resolve_ranks(self.rank, self.world_size)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._epoch.share_memory_()

@@ -1,0 +1,1 @@
+"""Small LightningModules for `train.py`."""

@@ -1,0 +1,5 @@
+"""Transforms of whole batches."""
+
+from batchloom.transforms.geometry import RandomFlip
+
+__all__ = ["RandomFlip"]
