@@ -1,0 +1,29 @@
+# What train.py and `batchloom train` share. Its name is long because every Hydra app can see it.
+defaults:
+  - _self_
+  - datamodule: digits
+  - model: classifier
+  - trainer: default
+
+seed: 0
+ckpt_path: null  # a checkpoint to resume from
+data_dir: data  # where experiments keep the files that they make
+prepare: null  # a `_target_` to call before the data is opened
+
+# Given to the Trainer. Set one to null to leave it out.
+callbacks:
+  checkpoint:
+    _target_: batchloom.models.checkpoint.LastCheckpoint
+    path: ${hydra:runtime.output_dir}/checkpoints/last.ckpt
+    every_n_steps: 1000
+
+hydra:
+  job:
+    name: train
+  job_logging:
+    formatters:
+      message:
+        format: "%(message)s"
+    handlers:
+      console:
+        formatter: message

@@ -1,0 +1,16 @@
+defaults: [common, _self_]
+
+_target_: batchloom.NPZDataModule
+train: null
+val: null
+test: null
+predict: null
+
+fields: null
+row_axis: 0
+ragged: null
+balance: null
+window: null
+stride: 1
+window_axis: 0
+window_pad: null

@@ -1,0 +1,47 @@
+"""The checkpoint that a stopped run resumes from."""
+
+import logging
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from batchloom.errors import check_integer
+
+log = logging.getLogger("lightning.pytorch.batchloom")
+
+
+class LastCheckpoint(Checkpoint):
+    """Rewrites one file after each epoch, every so many optimizer steps, and on SIGTERM.
+
+    `ModelCheckpoint` takes one of these triggers at a time. It also saves on either all exceptions or none, and
+    saving waits for every rank, so an error on one rank would become a hang.
+    """
+
+    def __init__(self, path: str, every_n_steps: int | None = 1000) -> None:
+        check_integer("every_n_steps", every_n_steps, optional=True)
+        self.path, self.every_n_steps = path, every_n_steps
+        self._step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        before, self._step = self._step, trainer.global_step
+        if self.every_n_steps and before // self.every_n_steps != self._step // self.every_n_steps:
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException) and trainer.state.fn == TrainerFn.FITTING:
+            self._save(trainer)
+            if trainer.is_global_zero:
+                log.info("Stopped by SIGTERM. To go on, add ckpt_path=%s", self.path)
+
+    def _save(self, trainer: Trainer) -> None:
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            trainer.save_checkpoint(self.path, weights_only=False)

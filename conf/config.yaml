@@ -1,0 +1,6 @@
+# The config of train.py. Copy this folder and train.py to start a project of your own.
+# Settings added here override batchloom's base config, and an experiment overrides both.
+defaults:
+  - batchloom_base
+  - _self_
+  - experiment: null
