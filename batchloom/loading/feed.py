@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class Setting:
     frozen: bool = False  # every epoch like the first, for the Trainer's `overfit_batches`
     kept: dict[str, Any] = field(default_factory=dict)  # what outlives a feed, such as its cache
     said: set[str] = field(default_factory=set)  # warnings and log lines that are given once
+    training_data: Callable[[], Any] | None = None  # gives the training split, for `Normalize` to measure
+    shared: dict[str, Any] = field(default_factory=dict)  # one for all splits of a DataModule; it pickles
 
     def first_time(self, topic: str) -> bool:
         new = topic not in self.said
@@ -35,7 +37,7 @@ class Setting:
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"kept": {}}
+        return self.__dict__ | {"kept": {}, "training_data": None}
 
 
 class Feed(ABC):
