@@ -1,9 +1,10 @@
-"""Train a model from the configs in conf/. `python train.py --help` lists the choices."""
+"""`batchloom train` with the configs in conf/. `python train.py --help` lists the choices."""
 
 import sys
 from pathlib import Path
 
-from batchloom.cli.train import main
+from batchloom.cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:], Path(__file__).parent / "conf", "config"))
+    folder = Path(__file__).resolve().parent / "conf"
+    sys.exit(main(["train", f"--config-path={folder}", "--config-name=config", *sys.argv[1:]]))

@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,10 @@ _FULL_ERROR = "HYDRA_FULL_ERROR"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs=argparse.REMAINDER, help="Hydra's overrides and flags")
-    parser.prefix_chars = "\0"  # flags such as --multirun and --help are Hydra's too
+    parser.add_argument("overrides", nargs="*", help="Hydra's overrides and flags")
 
 
 def run(args: argparse.Namespace) -> int:
-    return main(args.overrides, Path(__file__).parents[1] / "conf", "batchloom_train")
-
-
-def main(arguments: Sequence[str], config_folder: Path, config_name: str) -> int:
-    """Run Hydra on these command-line arguments. Returns the exit status."""
     import hydra
 
     argv, full_error = list(sys.argv), os.environ.get(_FULL_ERROR)
@@ -34,16 +29,18 @@ def main(arguments: Sequence[str], config_folder: Path, config_name: str) -> int
         with _process_as(argv, full_error):  # under ddp, Lightning starts the other ranks from these
             fit_and_test(config)
 
-    app = hydra.main(str(config_folder.resolve()), config_name, version_base="1.3")(task)
+    app = hydra.main(str(Path(__file__).resolve().parents[1] / "conf"), "batchloom_train", version_base="1.3")(task)
     try:
         # Hydra reads `sys.argv`, and prints a traceback itself unless told to raise.
-        with _process_as([argv[0], *arguments], "1"):
+        with _process_as([argv[0], *args.overrides], "1"):
             app()
     except Exception as error:
-        if full_error == "1" or (message := _explain(error)) is None:
+        if full_error == "1":
+            traceback.print_exc()
+            return 1
+        if (message := _explain(error)) is None:
             raise
-        print(f"error: {message}", file=sys.stderr)
-        return 1
+        raise ValueError(message) from error
     return 0
 
 
@@ -65,11 +62,18 @@ def _process_as(argv: list[str], full_error: str | None) -> Iterator[None]:
 
 def _explain(error: BaseException) -> str | None:
     """The message for a user's mistake, or None for what may be a bug and needs its traceback."""
-    from hydra.errors import HydraException, InstantiationException
+    from hydra.errors import HydraException, InstantiationException, OverrideParseException
     from omegaconf.errors import OmegaConfBaseException
 
     if isinstance(error, InstantiationException) and error.__cause__ is not None:
         return _explain(error.__cause__) or str(error)
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Hydra cannot parse {error.override!r}: {str(error).splitlines()[0]}. Write NAME=VALUE. A value with "
+            "braces, brackets, commas or = as text needs two levels of quotes: \"datamodule.train='d/{split}.h5'\"."
+        )
     mistakes = (DataError, ValueError, ImportError, OSError, HydraException, OmegaConfBaseException)
     # By name, so that a mistake in an override need not wait for Lightning to load.
-    return str(error) if isinstance(error, mistakes) or type(error).__name__ == "MisconfigurationException" else None
+    if isinstance(error, mistakes) or type(error).__name__ == "MisconfigurationException":
+        return str(error).partition("\nConfig search path:")[0].replace("\t", "  ").strip()
+    return None

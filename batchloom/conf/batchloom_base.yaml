@@ -6,7 +6,7 @@ defaults:
   - trainer: default
 
 seed: 0
-ckpt_path: null  # a checkpoint to resume from
+ckpt_path: null  # a checkpoint to resume from; `last` is this run folder's own, if it has one yet
 data_dir: data  # where experiments keep the files that they make
 prepare: null  # a `_target_` to call before the data is opened
 
@@ -16,6 +16,10 @@ callbacks:
     _target_: batchloom.models.checkpoint.LastCheckpoint
     path: ${hydra:runtime.output_dir}/checkpoints/last.ckpt
     every_n_steps: 1000
+  monitor:
+    _target_: batchloom.DataMonitor
+    every_n_steps: null
+    warn_above: 0.25
 
 hydra:
   job:
