@@ -3,24 +3,24 @@
 import functools
 import inspect
 import logging
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from batchloom.datamodules.hparams import restored, saved
+from batchloom.datamodules.module_loader import ModuleLoader
 from batchloom.datamodules.ranks import check_ranks_agree, ranks_of
-from batchloom.datamodules.resume import TrainerProgress
+from batchloom.datamodules.resume import Resume, TrainerProgress
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
 from batchloom.datasets.subset import Subset
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.adapters import adapted
+from batchloom.loading.copying import LoadsInPlace
 from batchloom.loading.feed import Setting
 from batchloom.loading.loader import Loader
 from batchloom.loading.options import Options
@@ -36,7 +36,7 @@ _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("tes
 
 
 @dataclass(eq=False, repr=False)
-class DataModule(Options, LightningDataModule):
+class DataModule(Options, LoadsInPlace, LightningDataModule):
     """Serves datasets to Lightning, with seeded order, sharding and exact resume.
 
     Args:
@@ -69,6 +69,7 @@ class DataModule(Options, LightningDataModule):
         self._folder = launch_folder()
         self._datasets: dict[str, dict[str, Any]] = {}  # by split, then by name; a lone dataset has the name ""
         self._settings: dict[tuple[str, str], Setting] = {}
+        self._shared: dict[str, Any] = {}  # what the loaders of all splits work out once
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._train_loader: Loader | None = None
         self._loaded_state: Mapping[str, Any] | None = None
@@ -167,10 +168,13 @@ class DataModule(Options, LightningDataModule):
             self._choose_progress(setting)
         elif source == "train":
             setting.kept = self._settings.setdefault(("train", ""), Setting()).kept  # the same rows, one cache
+        module = weakref.proxy(self)
+        setting.shared = self._shared
+        setting.training_data = (lambda: module._split("train")[""]) if self._has("train") else None
         if trainer is not None:
             setting.device, setting.ranks_on_node = trainer.strategy.root_device, trainer.num_devices
             setting.frozen = trainer.overfit_batches > 0  # type: ignore[attr-defined]
-        loader = _ModuleLoader(
+        loader = ModuleLoader(
             self._split(source)[name],
             training=source == "train",
             setting=setting,
@@ -232,10 +236,10 @@ class DataModule(Options, LightningDataModule):
 
     def _install_callback(self) -> None:
         trainer = self._fitting_trainer()
-        if trainer is not None and not any(isinstance(callback, _Resume) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            trainer.callbacks.insert(0, _Resume())  # type: ignore[attr-defined]
+        if trainer is not None and not any(isinstance(callback, Resume) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            trainer.callbacks.insert(0, Resume())  # type: ignore[attr-defined]
 
-    def _restore(self, checkpoint: dict[str, Any]) -> None:
+    def _resume_fit(self, checkpoint: dict[str, Any]) -> None:
         if self._has("train"):
             self._train_loader = loader = self._loader("train")
             progress = loader._setting.progress
@@ -262,13 +266,12 @@ class DataModule(Options, LightningDataModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        # Lightning warns of a `val_dataloader` without a `validation_step`: hide ours if it has nothing.
+        # Lightning warns of a `val_dataloader` that is empty or unused, so a fit without `val` sees none.
         self._trainer = trainer
         self.__dict__.pop("val_dataloader", None)
-        model = getattr(trainer, "lightning_module", None)
+        fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
         ours = type(self).val_dataloader is DataModule.val_dataloader
-        validates = not isinstance(model, LightningModule) or is_overridden("validation_step", model)
-        if ours and not validates and not self._has("val"):
+        if fitting and ours and not (self._has("val") or self.overfit):
             self.__dict__["val_dataloader"] = functools.partial(LightningDataModule.val_dataloader, self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -280,38 +283,3 @@ class DataModule(Options, LightningDataModule):
     def __str__(self) -> str:
         lines = [line for split in SPLITS for line in self._describe(split)] or ["not set up yet"]
         return "\n  ".join([type(self).__name__, *lines])
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class _ModuleLoader(Loader):
-    """A Loader whose place and cache belong to its DataModule."""
-
-    setting: Setting
-    module: Any
-
-    def _new_setting(self) -> Setting:
-        return self.setting
-
-    def __iter__(self) -> Iterator[Any]:
-        module = self.module and self.module()
-        sizes = ("batch_size", "global_batch_size", "eval_batch_size")
-        stale = module is not None and any(getattr(module, size) != getattr(self, size) for size in sizes)
-        if stale and self.training and module._fitting_trainer() and self.setting.first_time("stale size"):
-            warnings.warn(
-                "The DataModule's batch size was changed, but Lightning keeps its old loader. "
-                "Set Trainer(reload_dataloaders_every_n_epochs=1) for the change to take effect.",
-                stacklevel=2,
-            )
-        return super().__iter__()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"module": None}
-
-
-class _Resume(Callback):
-    """Its hook is the one that sees a checkpoint before Lightning restores its loops from it."""
-
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        module = trainer.datamodule  # type: ignore[attr-defined]
-        if trainer.state.fn == TrainerFn.FITTING and isinstance(module, DataModule):
-            module._restore(checkpoint)

@@ -45,6 +45,9 @@ def restored(name: str, value: Any) -> Any:
         )
     if _SLICE in value:
         return slice(*value[_SLICE])
+    module, _, kind = str(value.get("class_path")).rpartition(".")
+    if module.startswith(transforms.__name__) and kind in transforms.__all__:  # LightningCLI's way to name one
+        return getattr(transforms, kind)(**restored(name, value.get("init_args", {})))
     if value.get(_TRANSFORM) in transforms.__all__:
         return getattr(transforms, value[_TRANSFORM])(**restored(name, value["arguments"]))
     return {key: restored(name, item) for key, item in value.items()}

@@ -3,12 +3,14 @@
 This leans on `fit_loop`'s counters and their layout in checkpoints, which are not Lightning's public API.
 """
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 
 from batchloom.loading.feed import Feed
 from batchloom.loading.progress import Pass, Place, Progress
@@ -94,8 +96,32 @@ class TrainerProgress(Progress):
         self._trained_at_origin, self._index_at_origin = train["total"]["processed"], index
 
     def _batch_limit(self, feed: Feed) -> float:
-        limit = self.trainer.limit_train_batches
-        return max(1, limit if isinstance(limit, int) else (feed.steps_from(Place()) or float("inf")) * limit // 1)
+        limit, steps = self.trainer.limit_train_batches, feed.steps_from(Place())
+        if isinstance(limit, float):
+            limit = math.inf if steps is None else int(steps * limit)
+        return max(1, limit)
+
+
+class Resume(Callback):
+    """Its hook is the one that sees a checkpoint before Lightning restores its loops from it."""
+
+    def __init__(self) -> None:
+        self._bar_lacks_total = False
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        restore = getattr(getattr(trainer, "datamodule", None), "_resume_fit", None)
+        if trainer.state.fn == TrainerFn.FITTING and restore is not None:
+            restore(checkpoint)
+            self._bar_lacks_total = True
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar_lacks_total = False
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # In mid-epoch Lightning skips the hook in which a progress bar learns its total.
+        if self._bar_lacks_total and trainer.progress_bar_callback is not None:
+            trainer.progress_bar_callback.on_train_epoch_start(trainer, pl_module)
+        self._bar_lacks_total = False
 
 
 def _is_known_layout(loop: Any) -> bool:
@@ -112,7 +138,9 @@ def _rewrite_counters(loop: dict[str, Any], epoch: int, index: int) -> None:
     """Lightning asks for `len(loader) - index` more batches, and its own count can be off after many stops."""
     train, val = loop[_TRAIN], loop[_VAL]
     # Batches of an unfinished accumulation come again, and must not count twice.
-    again = max(0, train["current"]["processed"] - index) if index else 0
+    epochs = loop[_EPOCHS]["current"]
+    under_way = epochs["started"] > epochs["processed"] == epoch
+    again = max(0, train["current"]["processed"] - index) if under_way else 0
     train["total"] = dict.fromkeys(_COUNTERS, train["total"]["processed"] - again)
     train["current"] = dict.fromkeys(_COUNTERS, index)
     train["is_last_batch"] = val["is_last_batch"] = False

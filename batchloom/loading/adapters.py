@@ -36,6 +36,8 @@ def is_stream(dataset: Any) -> bool:
 
 def adapted(dataset: Any) -> Any:
     """One of our datasets, or an iterable."""
+    # A StreamingDataset shards itself. The Loader does that, and can resume, with what it wraps.
+    dataset = getattr(dataset, "_unsharded", dataset)
     if isinstance(dataset, Dataset):
         return dataset
     if isinstance(dataset, str | bytes | dict) or not (hasattr(dataset, "__len__") or hasattr(dataset, "__iter__")):

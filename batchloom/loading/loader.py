@@ -10,23 +10,22 @@ from dataclasses import KW_ONLY, dataclass
 from types import SimpleNamespace
 from typing import Any, Self
 
-from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
 from batchloom.loading.adapters import adapted
+from batchloom.loading.copying import LoadsInPlace
 from batchloom.loading.feed import Feed, Setting
-from batchloom.loading.indexed_feed import IndexedFeed
+from batchloom.loading.feeds import make_feed
 from batchloom.loading.machine import resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.loading.progress import Place
 from batchloom.loading.state import restore_state, save_state
-from batchloom.loading.stream_feed import StreamFeed
 
 _COUNTS = ("samples", "batches", "bytes_read", "bytes_decoded")
 _TIMES = ("wait_seconds", "read_seconds", "decode_seconds", "gather_seconds", "transform_seconds")
 
 
 @dataclass(eq=False, repr=False)
-class Loader(Options):
+class Loader(Options, LoadsInPlace):
     """An iterable of batches. Each pass is one epoch, and its threads and files end with it.
 
     Args:
@@ -45,8 +44,7 @@ class Loader(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.seed = resolve_seed(self.seed)
-        # A StreamingDataset shards itself; the Loader does that, and can resume, with what it wraps.
-        self._source = adapted(getattr(self.dataset, "_unsharded", self.dataset))
+        self._source = adapted(self.dataset)
         self._setting = self._new_setting()
         self._totals: Counter[str] = Counter()
         self._forget_process()
@@ -66,8 +64,7 @@ class Loader(Options):
         marks = [v if isinstance(v, plain_types) else id(getattr(self, k)) for k, v in values.items()]
         key = (os.getpid(), self.training, *ranks, *marks)
         if self._made is None or self._made[0] != key:
-            kind = IndexedFeed if isinstance(self._source, Dataset) else StreamFeed
-            feed = kind(self._source, Options(**values), self.training, *ranks, self._setting)
+            feed = make_feed(self._source, Options(**values), self.training, *ranks, self._setting)
             self._count_transforms()
             self._made = key, feed
         return self._made[1]

@@ -1,0 +1,26 @@
+import logging
+import os
+
+import pytest
+import torch
+
+# The models are tiny, and several tests start processes of their own.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def restore_process_state():
+    """`seed_everything` and Lightning's launchers write to the environment."""
+    before, level = dict(os.environ), logging.getLogger("lightning.pytorch").level
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+    logging.getLogger("lightning.pytorch").setLevel(level)

@@ -1,0 +1,257 @@
+"""The Loader's threads, errors, memory and statistics."""
+
+import gc
+import os
+import pickle
+import signal
+import threading
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from support import joined, numbered_h5, numbered_x, open_files, reader_threads, values_of, write_h5
+from torch.utils.data import DataLoader
+
+from batchloom import DataError, HDF5Dataset, Loader, StreamingDataset
+from batchloom.loading.machine import cpu_quota, default_threads
+from batchloom.sizes import format_bytes, parse_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor", "ignore:This DataLoader will create")
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return HDF5Dataset([numbered_h5(tmp_path / "a.h5", 300, chunk=10), numbered_h5(tmp_path / "b.h5", 203, 300)])
+
+
+def test_batches_run_across_files_and_take_the_asked_form(dataset):
+    batches = list(Loader(dataset, batch_size=200, shuffle=False, return_index=True, as_tuple=["index", "x"]))
+    assert [len(index) for index, _ in batches] == [200, 200, 103]
+    for index, x in batches:
+        np.testing.assert_array_equal(x, numbered_x(index))
+    with pytest.raises(ValueError, match=r"as_tuple names 'z'.*'x', 'y'"):
+        list(Loader(dataset, as_tuple=["z"]))
+
+
+@pytest.mark.parametrize("memory_limit", ["1GiB", 3000])
+def test_a_batch_belongs_to_its_receiver(dataset, memory_limit):
+    loader = Loader(dataset, batch_size=16, memory_limit=memory_limit, block_size=10, return_index=True)
+    kept = list(loader)
+    for batch in kept[::2]:
+        for values in batch.values():
+            values.fill_(-1)
+    for batch in [*kept[1::2], *loader]:
+        np.testing.assert_array_equal(batch["x"], numbered_x(batch["index"]))
+
+
+@pytest.mark.parametrize("threads", [0, 3])
+@pytest.mark.parametrize("memory_limit", ["1GiB", 5000])
+def test_a_damaged_chunk_is_raised_at_its_batch(tmp_path, threads, memory_limit):
+    path = numbered_h5(tmp_path / "a.h5", 400, chunk=10)
+    with h5py.File(path) as file:
+        chunk = file["x"].id.get_chunk_info_by_coord((250, 0))
+    with open(path, "r+b") as stream:
+        stream.seek(chunk.byte_offset + 9)
+        stream.write(b"\xff" * 8)
+    loader = Loader(HDF5Dataset(path), batch_size=20, shuffle=False, num_threads=threads, memory_limit=memory_limit)
+    seen = []
+    with pytest.raises(DataError, match=r"a\.h5: field 'x'.*row 2[45]0.*damaged"):
+        seen.extend(row for batch in loader for row in batch["y"].tolist())
+    assert seen == list(range(240))
+    assert not reader_threads() + open_files(tmp_path)
+
+
+def test_a_transforms_error_is_raised_at_its_batch(dataset):
+    def failing(batch):
+        return batch | {"ratio": 1 // (100 - int(batch["y"][0]))}
+
+    batches = iter(Loader(dataset, batch_size=20, shuffle=False, num_threads=4, transform=failing))
+    assert [int(next(batches)["y"][0]) for _ in range(5)] == [0, 20, 40, 60, 80]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+
+@pytest.mark.parametrize("ending", ["break", "close", "dropped", "ctrl_c", "last_batch_without_asking_again"])
+def test_no_thread_or_file_is_left(dataset, tmp_path, ending):
+    loader = Loader(dataset, batch_size=8, num_threads=3, prefetch=4)
+    if ending == "break":
+        for _ in loader:
+            assert reader_threads() and open_files(tmp_path)
+            break
+    elif ending == "ctrl_c":
+        with pytest.raises(KeyboardInterrupt):
+            for _ in loader:
+                signal.raise_signal(signal.SIGINT)
+    else:
+        batches = iter(loader)
+        for _ in range(1 if ending in ("close", "dropped") else len(loader)):
+            next(batches)
+        if ending == "close":
+            loader.close()
+        elif ending == "dropped":
+            del loader, batches
+    assert not reader_threads() + open_files(tmp_path)
+
+
+def test_a_pass_that_was_broken_off_starts_again(dataset):
+    loader = Loader(dataset, memory_limit=4000, block_size=10, prefetch=4)
+    first = next(iter(loader))["y"].tolist()
+    again = values_of(loader)
+    assert again[0] == first
+    assert again == values_of(Loader(dataset, memory_limit=4000, block_size=10))
+
+
+def test_two_passes_at_once_do_not_disturb_each_other(dataset):
+    loader = Loader(dataset, batch_size=8, memory_limit=4000, block_size=10, num_threads=2)
+    for one, other in zip(loader, loader, strict=True):
+        assert torch.equal(one["y"], other["y"])
+        np.testing.assert_array_equal(other["x"], numbered_x(one["y"]))
+
+
+def test_timeout_says_what_it_waited_for(dataset):
+    released = threading.Event()
+    loader = Loader(dataset, timeout=0.2, num_threads=1, transform=lambda batch: released.wait() and batch)
+    with pytest.raises(TimeoutError, match=r"0.2 s while waiting for batch 0 of epoch 0"):
+        next(iter(loader))
+    released.set()
+    for thread in reader_threads():
+        thread.join()
+
+
+def test_prefetch_bounds_the_batches_made_ahead(dataset):
+    made, ahead = [], []
+    loader = Loader(dataset, batch_size=4, num_threads=4, prefetch=3, transform=lambda batch: made.append(1) or batch)
+    ahead.extend(len(made) - taken for taken, _ in enumerate(loader, 1))
+    assert max(ahead) <= 3
+
+
+def stored_bytes(path, *fields):
+    with h5py.File(path) as file:
+        return sum(file[field].id.get_storage_size() for field in fields)
+
+
+def test_data_that_fits_is_read_once(tmp_path):
+    path = numbered_h5(tmp_path / "a.h5", 5000, width=64, chunk=50)
+    loader = Loader(HDF5Dataset(path, ["x"]))
+    for _ in range(3):
+        list(loader)
+    stats = loader.stats()
+    assert (stats["samples"], stats["shuffle"], stats["backend"]) == (15_000, "global", "torch")
+    assert stats["bytes_decoded"] == 5000 * 64 * 4
+    assert stats["bytes_read"] == pytest.approx(stored_bytes(path, "x"), rel=0.1)
+    assert min(stats["wait_seconds"], stats["read_seconds"], stats["decode_seconds"], stats["gather_seconds"]) > 0
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 4, 8])
+def test_a_block_shuffle_decodes_each_chunk_about_once_over_all_ranks(tmp_path, world_size):
+    values = np.zeros((120_000, 128), "u1")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=values, chunks=(64, 128), compression="gzip")
+        file.create_dataset("b", data=values, chunks=(48, 32), compression="gzip")
+    dataset, decoded = HDF5Dataset(tmp_path / "a.h5"), 0
+    for rank in range(world_size):
+        loader = Loader(dataset, global_batch_size=250, memory_limit="4MiB", rank=rank, world_size=world_size)
+        list(loader)
+        decoded += loader.stats()["bytes_decoded"]
+    assert loader.stats()["shuffle"] == "blocks"
+    assert 1 <= decoded / (2 * values.nbytes) < 1.15
+
+
+def test_a_block_larger_than_the_limit_is_refused_with_one_that_does(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"chunks": (1000, 100), "compression": "gzip"}, x=np.ones((3000, 100)))
+    with pytest.raises(DataError, match=r"a\.h5: field 'x'.*more than memory_limit") as refusal:
+        Loader(HDF5Dataset(path), memory_limit=100_000)
+    loader = Loader(HDF5Dataset(path), memory_limit=str(refusal.value).split("memory_limit=")[1].split()[0])
+    assert joined(loader, "x").sum() == 300_000
+
+
+def test_many_epochs_leave_nothing_behind(dataset):
+    loader = Loader(dataset, memory_limit=4000, block_size=10)
+    counts = []
+    for _ in range(2):
+        for _ in range(10):
+            list(loader)
+        gc.collect()
+        counts.append((len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()))
+    assert counts[1][0] - counts[0][0] < 10
+    assert counts[1][1:] == counts[0][1:]
+
+
+def test_a_loader_pickles_at_its_place(dataset):
+    loader = Loader(dataset)
+    list(loader)
+    assert values_of(pickle.loads(pickle.dumps(loader))) == values_of(loader)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 0}, {"batch_size": 2.5}, {"shuffle": "yes"}, {"memory_limit": "lots"}, {"num_threads": -1},
+        {"timeout": 0}, {"as_tuple": "x"}, {"overfit": True}, {"drop_last": "no"}, {"backend": "jax"},
+        {"rank": 2, "world_size": 2}, {"global_batch_size": 1, "rank": 0, "world_size": 2},
+    ],
+    ids=lambda options: next(iter(options)),
+)  # fmt: skip
+def test_a_bad_option_is_named(dataset, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Loader(dataset, **options)
+
+
+def test_sizes():
+    assert [parse_bytes(size) for size in (5, 1e3, "1KiB", "1.5 MB", "2g", "64")] == [
+        5,
+        1000,
+        1024,
+        1_500_000,
+        2**31,
+        64,
+    ]
+    assert all(size <= parse_bytes(format_bytes(size)) < 1.1 * size + 1 for size in (1, 1025, 10**6, 7 * 10**12))
+
+
+def test_threads_follow_affinity_quota_and_ranks(tmp_path, monkeypatch):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/cpu.max").write_text("300000 100000\n")
+    (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
+    (tmp_path / "member").write_text("0::/job/step\n")
+    assert cpu_quota(tmp_path, tmp_path / "member") == 3
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu/cpu.cfs_quota_us").write_text("150000\n")
+    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
+    assert cpu_quota(tmp_path, tmp_path / "member") == 1.5
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12))
+    monkeypatch.setattr("batchloom.loading.machine.cpu_quota", lambda: 100)
+    assert [default_threads(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
+    monkeypatch.setattr("batchloom.loading.machine.cpu_quota", lambda: 4)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert default_threads() == 2
+
+
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (2, "fork"), (1, "spawn")])
+def test_datasets_work_under_torchs_dataloader(dataset, workers, start):
+    assert dataset[-1]["y"] == 502  # opens files that the workers then inherit
+    options = {"batch_size": 50, "num_workers": workers, "multiprocessing_context": start}
+    batches = list(DataLoader(dataset, shuffle=True, **options))
+    assert sorted(joined(batches, "y")) == list(range(503))
+    np.testing.assert_array_equal(joined(batches, "x"), numbered_x(joined(batches, "y")))
+    stream = StreamingDataset(dataset, seed=3)
+    stream.set_epoch(1)
+    assert sorted(joined(DataLoader(stream, **options), "y")) == list(range(503))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("shuffle", ["global", "blocks", False])
+def test_a_stream_is_split_over_ranks_and_workers(dataset, shuffle, workers):
+    streams = [StreamingDataset(dataset, shuffle, rank=rank, world_size=3) for rank in range(3)]
+    ranks = [joined(DataLoader(stream, 16, num_workers=workers), "y").tolist() for stream in streams]
+    assert [len(rows) for rows in ranks] == [len(s) for s in streams] == ([168] * 3 if shuffle else [167, 168, 168])
+    assert {row for rows in ranks for row in rows} == set(range(503))
+
+
+def test_set_epoch_reaches_persistent_workers(dataset):
+    stream, reference = StreamingDataset(dataset, seed=5), Loader(dataset, seed=5)
+    loader = DataLoader(stream, 32, num_workers=1, persistent_workers=True)
+    for epoch in range(2):
+        stream.set_epoch(epoch)
+        assert values_of(loader) == values_of(reference)

@@ -1,0 +1,50 @@
+"""A model that records what it is given, and a quiet Trainer."""
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from batchloom import HDF5DataModule
+from batchloom.transforms import RandomFlip
+
+SHUFFLES = {"global": {"shuffle": "global"}, "blocks": {"shuffle": "blocks", "block_size": 4, "memory_limit": 4000}}
+
+
+class Recorder(LightningModule):
+    def __init__(self, estimate_steps=False):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.linspace(-1, 1, 6))
+        self.estimate_steps, self.trained, self.validated = estimate_steps, [], []
+
+    def training_step(self, batch, batch_idx):
+        self.trained.append((self.current_epoch, batch_idx, batch["y"].tolist(), batch["x"][:, 0].tolist()))
+        return ((batch["x"] / 500 @ self.weight - batch["y"] / 50) ** 2).mean()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.validated.append((self.global_step, dataloader_idx, batch["y"].tolist()))
+        self.log(
+            "val/accuracy", (batch["y"] % 3 == 0).double().mean(), batch_size=float(len(batch["y"])), sync_dist=True
+        )
+
+    test_step = validation_step
+
+    def predict_step(self, batch, batch_idx):
+        return batch["y"]
+
+    def configure_optimizers(self):
+        if self.estimate_steps:
+            assert self.trainer.estimated_stepping_batches
+        optimizer = torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)]
+
+    def rows(self, epoch):
+        return [row for at, _, rows, _ in self.trained if at == epoch for row in rows]
+
+
+def quiet_trainer(**options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    return Trainer(**quiet | {"enable_checkpointing": False, "num_sanity_val_steps": 0} | options)
+
+
+def flipping_data(path, shuffle="global", **options):
+    options = {"val": 0.2, "batch_size": 6, "transform": RandomFlip("x")} | SHUFFLES[shuffle] | options
+    return HDF5DataModule(train=path, **options)
