@@ -1,0 +1,219 @@
+"""The token arrays of a source: all that is known of them before they are cut into windows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from batchloom.datasets.catalog import with_progress
+from batchloom.datasets.language_model.finding import find_token_files
+from batchloom.datasets.language_model.vocabulary import Vocabulary, byte_vocabulary, read_vocabulary, widest
+from batchloom.errors import DataError, listed
+from batchloom.ranges import Ints, edges_of, ints, range_of
+from batchloom.storage.array import Array, Container, field_error
+from batchloom.storage.column import Column
+from batchloom.storage.files import OpenFiles
+from batchloom.storage.formats import format_of, open_container
+from batchloom.storage.paths import DATA_SUFFIXES
+from batchloom.storage.tokens import Flattened, TextArray, open_tokens, suffix_of
+
+_SPLITS = ("train", "val", "test")
+_SCAN_TOKENS = 2**22
+
+
+@dataclass
+class Shard:
+    """One file's tokens, in one dimension. `width` is that of its packed rows, or its whole length."""
+
+    tokens: Array
+    width: int
+    mask: Array | None = None
+    other_splits: Sequence[Array] = ()
+
+    @property
+    def packed(self) -> bool:
+        return self.width < self.tokens.shape[0]
+
+
+class Corpus:
+    """The files of one split, end to end. Opening reads only their metadata."""
+
+    def __init__(self, source: Any, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str) -> None:
+        found = find_token_files(source, split)
+        self.place, self.shards = str(found), list[Shard]()
+        self.vocabulary: Vocabulary | None = None
+        leaves = list(found.leaves())
+        for file in with_progress([file for leaf in leaves for file in leaf.files]):
+            shard, vocabulary = _open_shard(file, split, field, dtype, mask)
+            self.shards.append(shard)
+            self.vocabulary = widest([self.vocabulary, vocabulary])
+        self._check_text_is_alone()
+        self.edges = edges_of([shard.tokens.shape[0] for shard in self.shards])
+        self.widths = np.maximum(1, ints([shard.width for shard in self.shards]))
+        self.weights = [leaf.weight for leaf in leaves]
+        self.source_edges = self.edges[edges_of([len(leaf.files) for leaf in leaves])]
+        self.tokens = Column([shard.tokens for shard in self.shards])
+        self.mask = Column([shard.mask for shard in self.shards if shard.mask]) if mask else None
+
+    @property
+    def weighted(self) -> bool:
+        return any(weight != 1 for weight in self.weights)
+
+    def shard_of(self, positions: Ints) -> Ints:
+        return range_of(self.edges[:-1], positions)
+
+    def row_starts(self, positions: Ints) -> Ints:
+        """The start of the packed row, or else of the file, that each position lies in."""
+        shards = self.shard_of(positions)
+        return positions - (positions - self.edges[shards]) % self.widths[shards]
+
+    def _check_text_is_alone(self) -> None:
+        texts = [shard.tokens for shard in self.shards if isinstance(shard.tokens, TextArray)]
+        others = [shard.tokens for shard in self.shards if not isinstance(shard.tokens, TextArray)]
+        if texts and others:
+            raise texts[0].error(
+                f"it is text, to be read as bytes, but {others[0].file.path} holds token ids. "
+                "Name one kind only, with a glob such as `*.bin`"
+            )
+
+
+def _open_shard(
+    path: str, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str
+) -> tuple[Shard, Vocabulary | None]:
+    if suffix_of(path) in DATA_SUFFIXES or format_of(path):
+        with open_container(path) as container:
+            return _shard_in(container, split, field, mask), read_vocabulary(path, container.attributes(""))
+    tokens = open_tokens(path, dtype)
+    if mask:
+        raise _no_mask(path)
+    vocabulary = byte_vocabulary(path) if isinstance(tokens, TextArray) else read_vocabulary(path, {})
+    return Shard(tokens, tokens.shape[0]), vocabulary
+
+
+def _no_mask(path: str) -> DataError:
+    return DataError(f"{path}: it holds one array and so no mask. Set mask=False, or use HDF5 or NPZ.")
+
+
+def _shard_in(container: Container, split: str, field: str | None, mask: bool | str) -> Shard:
+    single = container.format == "NPY"
+    if single and mask:
+        raise _no_mask(container.file.path)
+    mask_name = mask.replace("{split}", split) if isinstance(mask, str) else None
+    if field is None and container.kind(split) != "array":
+        name = _only_integer_array(container, split, mask_name)
+    else:
+        name = (field or split).replace("{split}", split)
+    tokens = _array(container, name, "Set `field`")
+    if tokens.dtype.kind not in "iu":
+        raise tokens.error(f"it holds {tokens.dtype}, and tokens are integers. Check `field`, or store it as integers")
+    if len(tokens.shape) not in (1, 2):
+        raise tokens.error(f"its shape is {tokens.shape}, not one run of tokens or packed rows. Check `field`")
+    flat = _flat(tokens)
+    # A column, as MATLAB writes vectors, is one run.
+    shard = Shard(flat, tokens.shape[-1] if tokens.shape[-1] > 1 else flat.shape[0])
+    if mask:
+        weights = _array(container, mask_name or f"{name}_mask", "Set `mask` to False or")
+        if weights.shape != tokens.shape:
+            raise weights.error(
+                f"the mask has the shape {weights.shape} but {name!r} has {tokens.shape}. Store one value for each token"
+            )
+        if weights.dtype.kind not in "biuf":
+            raise weights.error(f"a mask holds numbers, not {weights.dtype}. Check `mask`")
+        shard.mask = _flat(weights)
+    if not single:
+        names = {(field or "{split}").replace("{split}", other) for other in _SPLITS} - {name}
+        others = [container.array(other) for other in sorted(names) if container.kind(other) == "array"]
+        shard.other_splits = [_flat(a) for a in others if a.dtype.kind in "iu" and len(a.shape) in (1, 2)]
+    return shard
+
+
+def _array(container: Container, name: str, remedy: str) -> Array:
+    if container.kind(name) != "array":
+        cause = f"there is no such array. {remedy} to one that exists: {listed(container.walk())}"
+        raise field_error(container.file.path, name, cause)
+    return container.array(name)
+
+
+def _flat(array: Array) -> Array:
+    return Flattened(array) if len(array.shape) == 2 else array
+
+
+def _only_integer_array(container: Container, split: str, mask_name: str | None) -> str:
+    names = [name for name in container.walk() if name != mask_name and not name.endswith("_mask")]
+    if len(names) == 1:
+        return names[0]
+    integers = []
+    for name in names:
+        try:
+            array = container.array(name)
+        except DataError:  # a pickled or empty neighbour does not stand in the way
+            continue
+        if array.dtype.kind in "iu" and array.shape:
+            integers.append(name)
+    if len(integers) != 1:
+        raise DataError(
+            f"{container.file.path}: it has no array {split!r}, and {len(integers)} arrays of integers. "
+            f"Set `field` to the one with the tokens. Its arrays: {listed(names)}."
+        )
+    return integers[0]
+
+
+class Ids:
+    """What the ids of some corpora are, found with as little reading as can be. Other splits in their files count."""
+
+    def __init__(self, corpora: Sequence[Corpus]) -> None:
+        self.vocabulary = widest(corpus.vocabulary for corpus in corpora)
+        shards = [shard for corpus in corpora for shard in corpus.shards]
+        arrays = [array for shard in shards for array in (shard.tokens, *shard.other_splits)]
+        self._arrays = list({(array.file, array.name): array for array in arrays}.values())
+        self._has_zero: bool | None = None
+        self._largest: int | None = None
+
+    def one_based(self) -> bool:
+        if self.vocabulary is not None and self.vocabulary.first is not None:
+            return self.vocabulary.first == 1
+        if self._has_zero is None:
+            self._scan(until_zero=True)
+        return not self._has_zero
+
+    def size(self, shift: int) -> int:
+        if self.vocabulary is not None:
+            return self.vocabulary.size_after(shift)
+        if self._largest is None:
+            self._scan(until_zero=False)
+        return (self._largest or 0) + 1 - shift
+
+    def decode(self, ids: Any, shift: int) -> str:
+        if self.vocabulary is None or self.vocabulary.first is None:
+            raise ValueError(f"{self._arrays[0].file.path} has no vocabulary. Decode with the tokenizer that wrote it.")
+        values = ints(ids.tolist() if hasattr(ids, "tolist") else ids)
+        if values.ndim > 1:
+            raise ValueError(f"`decode` takes one row of ids, not the shape {values.shape}.")
+        return self.vocabulary.decode((values.reshape(-1) + shift).tolist())
+
+    def _scan(self, until_zero: bool) -> None:
+        largest, self._has_zero = 0, None
+        for piece in self._pieces():
+            largest = max(largest, int(piece.max()))
+            if not (self._has_zero or piece.all()):
+                self._has_zero = True
+                if until_zero:
+                    return
+        self._largest, self._has_zero = largest, bool(self._has_zero)
+
+    def _pieces(self) -> Iterator[np.ndarray]:
+        total = sum(array.shape[0] for array in self._arrays)
+        bar = _ScanBar(total=total, desc="Scanning the ids", unit="token", unit_scale=True, delay=3, leave=False)
+        with bar, OpenFiles() as files:
+            for array in self._arrays:
+                step = max(1, array.chunks[0])
+                step *= max(1, _SCAN_TOKENS // step)
+                for start in range(0, array.shape[0], step):
+                    yield (piece := array.read((slice(start, min(array.shape[0], start + step)),), files))
+                    bar.update(len(piece))
+
+
+class _ScanBar(tqdm):
+    monitor_interval = 0  # no thread that outlives the bar

@@ -1,0 +1,111 @@
+"""Where the windows of a corpus start."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+
+from batchloom.datasets.language_model.corpus import Corpus
+from batchloom.errors import DataError
+from batchloom.ranges import Ints, ints, spread
+from batchloom.sampling.hashing import key_of, permute
+from batchloom.sampling.layout import Layout
+from batchloom.sampling.runs import Runs
+from batchloom.sampling.splits import Units, hold_out
+
+
+class TokenWindows:
+    """Windows of `length` tokens, `seq_len` apart, that stay within a file or packed row.
+
+    A random offset moves them all by less than their file's `room`. `span` covers every such move, so that
+    the same blocks serve each epoch.
+    """
+
+    def __init__(self, corpus: Corpus, seq_len: int, offset: int | str, preinputs: bool) -> None:
+        self.corpus, self.seq_len = corpus, seq_len
+        self.length = seq_len * (1 + preinputs) + 1
+        first = 0 if isinstance(offset, str) else offset
+        spare = corpus.widths - first - self.length
+        self._check_lengths(spare, first + self.length)
+        counts, self.room = spare // seq_len + 1, np.ones_like(spare)
+        if offset == "random":
+            counts = np.where(spare < 0, 0, np.maximum(1, (spare + 1) // seq_len))
+            self.room = np.clip(spare + 1, 1, seq_len)
+        rooms = self.room[spare >= 0]
+        self._even = bool((rooms == rooms[0]).all())
+        self._most_room = int(rooms.max())
+        self.span = self.length + self._most_room - 1
+        rows = np.where(counts > 0, np.diff(corpus.edges) // corpus.widths, 0)
+        firsts, widths = corpus.edges[:-1] + first, corpus.widths[rows > 0]
+        if counts.max() == 1 and rows.max() > 1 and (widths == widths[0]).all():
+            self.starts = Runs(firsts, rows, int(widths[0]))  # no table with an entry for each row
+        else:
+            self.starts = Runs(spread(firsts, rows, corpus.widths), np.repeat(counts, rows), seq_len)
+
+    def _check_lengths(self, spare: Ints, needed: int) -> None:
+        shards = self.corpus.shards
+        short = [shard for shard, left in zip(shards, spare, strict=True) if left < 0]
+        why = f"one window takes {needed} with seq_len={self.seq_len}"
+        for shard in short:
+            if shard.packed:
+                most = self.seq_len + (shard.width - needed) // ((self.length - 1) // self.seq_len)
+                remedy = f"Set seq_len={most} or less" if most > 0 else "Store longer rows"
+                raise shard.tokens.error(f"its packed rows have {shard.width} tokens, and {why}. {remedy}")
+        if len(short) == len(shards):
+            longest = max(shards, key=lambda shard: shard.tokens.shape[0]).tokens
+            among = ", the most of any file" * (len(shards) > 1)
+            raise longest.error(f"it is too short: it has {longest.shape[0]} tokens{among}, and {why}. Lower `seq_len`")
+        if short := [shard for shard in short if shard.tokens.shape[0]]:
+            warnings.warn(
+                f"{len(short)} of {len(shards)} files are too short and are left out, first "
+                f"{short[0].tokens.file.path}: {why}.",
+                stacklevel=2,
+            )
+
+    def valid(self, starts: Ints) -> Ints | None:
+        """How much of each span lies within its file, if any can reach past it."""
+        return None if self._even else self.length + self.room[self.corpus.shard_of(starts)] - 1
+
+    def moves(self, starts: Ints, seed: int, epoch: int) -> int | Ints:
+        """How far this epoch's windows lie from `starts`."""
+        move = _move(self._most_room, seed, epoch) if self._most_room > 1 else 0
+        return move if self._even else move % self.room[self.corpus.shard_of(starts)]
+
+    def hold_out(self, fractions: Mapping[str, float], seed: int, by_file: bool) -> dict[str, Runs]:
+        """The samples of each fraction and of "train". Which tokens are held out does not depend on `seq_len`."""
+        parts = {}
+        for split, (starts, stops) in (self._files(fractions, seed) if by_file else self._tails(fractions)).items():
+            firsts = self.starts.below(starts)
+            ends = self.starts.below(np.maximum(stops - self.span + 1, self.corpus.row_starts(stops)))
+            parts[split] = Runs(firsts, ends - firsts)
+            if not len(parts[split]):
+                remedy = "Change the fractions" if split == "train" else f"Raise {split}={fractions[split]}"
+                raise DataError(
+                    f"{self.corpus.place}: the {int((stops - starts).sum())} tokens of `{split}` are too short for "
+                    f"a whole window with seq_len={self.seq_len}. {remedy}, or lower `seq_len`."
+                )
+        return parts
+
+    def _files(self, fractions: Mapping[str, float], seed: int) -> dict[str, tuple[Ints, Ints]]:
+        edges = np.unique(self.corpus.edges)
+        files = np.arange(len(edges))
+        parts = hold_out(Layout(Runs([0], [files[-1]])), fractions, seed, Units(files, files[:-1]))
+        return {split: (edges[runs.firsts], edges[runs.stops]) for split, runs in parts.items()}
+
+    def _tails(self, fractions: Mapping[str, float]) -> dict[str, tuple[Ints, Ints]]:
+        """train | val | test, in each source if they are weighted: else a small last one would be all held out."""
+        corpus = self.corpus
+        edges = corpus.source_edges if corpus.weighted else corpus.edges[[0, -1]]
+        packed, stops, parts = np.array([shard.packed for shard in corpus.shards]), edges[1:], {}
+        for split in sorted(fractions):
+            starts = np.maximum(edges[:-1], stops - ints(np.round(np.diff(edges) * fractions[split])))
+            starts = np.where(packed[corpus.shard_of(starts)], corpus.row_starts(starts), starts)
+            parts[split], stops = (starts, stops), starts
+        return parts | {"train": (edges[:-1], stops)}
+
+
+@functools.lru_cache(maxsize=64)
+def _move(room: int, seed: int, epoch: int) -> int:
+    """Every offset comes once before any comes again."""
+    return int(permute(ints([epoch % room]), room, key_of(seed, "offset"))[0])
