@@ -1,9 +1,11 @@
 """What a Loader draws batches from, for one setting of its options."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from batchloom.loading.options import Options, resolve_seed
 from batchloom.loading.progress import Pass, Place, Progress
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sizes import parse_bytes
+
+log = logging.getLogger("lightning.pytorch.batchloom")
 
 Counted = tuple[Any, int]  # a batch, and the samples in it
 
@@ -36,6 +40,13 @@ class Setting:
         self.said.add(topic)
         return new
 
+    def say(self, rank: int, line: str) -> None:
+        """Log a line once for all splits, on the first rank."""
+        lines = self.shared.setdefault("lines", set())
+        if not rank and line not in lines:
+            lines.add(line)
+            log.info("%s", line)
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"kept": {}, "training_data": None}
 
@@ -54,7 +65,7 @@ class Feed(ABC):
         limits = [limit for limit in (options.overfit, options.max_batches) if limit and training]
         self.most_steps = min(limits, default=None)
         self.drop_last = options.drop_last and training
-        self.finisher = Finisher(options, training, setting.device)
+        self.finisher = Finisher(options, training, setting.device, self.threads, partial(setting.say, rank))
 
     def epoch_of(self, place: Place) -> int:
         """The epoch whose order and draws are used."""

@@ -1,17 +1,21 @@
 """The last steps of a batch: tensors, transforms, the hand-over to the device, and its final form."""
 
+import functools
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from batchloom.errors import listed
+from batchloom.loading.handover import Deferred, Handover
 from batchloom.loading.options import Options
 from batchloom.ranges import Ints
-from batchloom.sampling.draws import Draws
+from batchloom.transforms import torch_backend
+from batchloom.transforms.backends import Unsupported, choose_backend, refusal
 from batchloom.transforms.chain import Chain
+from batchloom.transforms.planning import Origin, Work
 
 
 def as_tensors(value: Any) -> Any:
@@ -31,30 +35,70 @@ def with_index(batch: Any, index: Ints) -> Any:
 
 
 class Finisher:
-    """`prepare` runs wherever a batch was made, often on a reader thread; `deliver` runs in the caller."""
+    """`prepare` runs wherever a batch was made, often on a reader thread; `deliver` runs in the caller.
 
-    backend = "torch"
+    `say` is given each choice of back end, with its reason, for the log.
+    """
 
-    def __init__(self, options: Options, training: bool, device: torch.device | None) -> None:
-        own = training or options.eval_transform is None
-        self.chain = Chain(options.transform if own else options.eval_transform)
-        self.keys, self.device = options.as_tuple, device
-        self.seconds = 0.0
+    def __init__(
+        self, options: Options, training: bool, device: torch.device | None, threads: int, say: Callable[[str], None]
+    ) -> None:
+        self.chain = Chain(options._transform_for(training))
+        self.keys, self.seconds = options.as_tuple, 0.0
+        self._handover = Handover(device) if device is not None and device.type == "cuda" else None
+        self.backend, reason = choose_backend(options.backend, self.chain.steps, device)
+        self._insists, self._say = options.backend == "dali", say
+        self._dali = None
+        if self.backend == "dali":
+            from batchloom.transforms.dali_backend import DALIBackend  # DALI is optional
+
+            self._dali = DALIBackend(self._handover.device.index or 0 if self._handover else None, threads)
+        self._place = device if self._handover else "cpu"
+        self.reduce: Callable[[Any, Origin], Any] | None = None  # replaces each transformed batch on the host
+        if device is not None or (self.transforms and options.backend != "torch"):
+            self._announce(reason)
+
+    def _announce(self, reason: object) -> None:
+        self._say(f"batchloom uses the {self.backend} back end on {self._place}: {reason}.")
 
     @property
     def transforms(self) -> bool:
-        return bool(self.chain.steps)
+        return bool(self.chain.steps or self.reduce)
 
-    def prepare(self, batch: Any, draws: Draws) -> Any:
-        """Only called if there are `transforms`. Safe from any thread."""
-        started = time.perf_counter()
-        batch = self.chain(batch, draws)
+    @property
+    def prepares(self) -> bool:
+        """Whether `prepare` has anything to do."""
+        return self.transforms or self._handover is not None
+
+    def prepare(self, batch: Any, origin: Origin) -> Any:
+        """Safe from any thread."""
+        started, apply = time.perf_counter(), functools.partial(self._apply, threads=origin.threads)
+        if self._handover is None:
+            batch = self.chain(batch, origin, apply)
+            batch = batch if self.reduce is None else self.reduce(batch, origin)
+        else:
+            with self._handover.beside():
+                batch = self._handover.pinned(self.chain(batch, origin, apply))
         self.seconds += time.perf_counter() - started
         return batch
 
+    def _apply(self, work: Work, last: bool, threads: int) -> Any:
+        if (dali := self._dali) is not None and work.ops:
+            try:
+                return dali.run(work)
+            except Unsupported as obstacle:
+                if self._insists:
+                    raise refusal(obstacle) from obstacle.__cause__
+                self.backend, self._dali = "torch", None
+                self._announce(obstacle)
+        # Users' functions always get host tensors, so that they run the same with and without a GPU.
+        later = torch_backend.device_ops(work) if self._handover and last else []
+        values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.ragged is None, threads)
+        return Deferred(values, later) if later and isinstance(values, torch.Tensor) else values
+
     def deliver(self, batches: Generator[tuple[Any, int], None, None]) -> Generator[tuple[Any, int], None, None]:
         """Each batch comes and goes with the number of its samples. Closing the result closes `batches`."""
-        return batches
+        return batches if self._handover is None else self._handover.deliver(batches)
 
     def final_form(self, batch: Any) -> Any:
         if self.keys is None:

@@ -21,10 +21,13 @@ from batchloom.loading.options import Options
 from batchloom.loading.per_sample import SampleStage, SampleTask
 from batchloom.loading.prefetch import Prefetcher
 from batchloom.loading.progress import Pass, Place
+from batchloom.ranges import Ints
 from batchloom.sampling.blocks import Shuffle
+from batchloom.sampling.draws import Draws
 from batchloom.sampling.plan import Plan
 from batchloom.sizes import MIB, format_bytes
 from batchloom.storage.cache import BlockCache, Lease
+from batchloom.transforms.planning import Origin
 
 _JOB_BYTES = 2 * MIB  # handing a job to a thread and back costs as much as copying about 100 KiB
 _JOB_ROWS = 2**15
@@ -55,9 +58,8 @@ class IndexedFeed(Feed):
         self._batch_rows = min(self.plan.length, -(-self.step_size // world_size))
         self._batch_bytes = max(1, self._batch_rows * dataset.layout.sample_bytes)
         self._under_way: list[tuple[BlockCache, Counter[str]]] = []
-        cache_for(
-            dataset, self.plan, self.plan.shuffle, setting.kept
-        )  # so that a block too large for the limit is refused now
+        # So that a block too large for the limit is refused now.
+        cache_for(dataset, self.plan, self.plan.shuffle, setting.kept)
         if (enough := self.plan.limit_for_good_shuffle()) and setting.first_time("poor shuffle"):
             warnings.warn(
                 f"The shuffle is poor: memory_limit={format_bytes(self.limit)} lets batches mix only "
@@ -103,11 +105,11 @@ class IndexedFeed(Feed):
                     yield from _unpacked(built)
                     return
                 with contextlib.closing(self.stage.run(_unpacked(built))) as collated:
-                    for batch, draws in collated:
-                        yield (
-                            self.finisher.prepare(batch, draws) if self.finisher.transforms else batch,
-                            len(draws),
-                        )
+                    for batch, task in collated:
+                        if self.finisher.prepares:
+                            padded = task.ragged if self.stage.collate is None else []
+                            batch = self.finisher.prepare(batch, self._origin(task.rows, task.draws, padded, 1))
+                        yield batch, len(task.draws)
         finally:
             self._under_way = [other for other in self._under_way if other is not counted]
             totals.update(cache.files.totals() - counted[1])
@@ -124,12 +126,14 @@ class IndexedFeed(Feed):
             together = max(1, min(together, asked // window))
             window = asked // together
 
+        enlarges = self.finisher.transforms and not self.stage.needed  # by how much, the first batch shows
+
         def fit(job_bytes: int) -> int:
             return max(1, min(window, budget // job_bytes - 1))  # one more is with the caller
 
         def build(job: Job) -> Built:
-            built = self._build(job, cache)
-            if self.finisher.transforms and built[0] and not self.stage.needed:  # they may enlarge a batch
+            built = self._build(job, cache, prefetcher.window)
+            if enlarges and built[0]:
                 prefetcher.window = fit(max(self._batch_bytes, _tensor_bytes(built[0][0][0])))
             return built
 
@@ -138,29 +142,46 @@ class IndexedFeed(Feed):
 
         job_bytes = together * self._batch_bytes
         horizon = 0 if cache.warm else min(_MAX_HORIZON, fit(job_bytes) + threads * cache.block_bytes // job_bytes)
-        prefetcher = Prefetcher(build, threads, fit(job_bytes), self.options.timeout, reserve, horizon)
+        ahead = 1 if enlarges else fit(job_bytes)
+        prefetcher = Prefetcher(build, threads, ahead, self.options.timeout, reserve, horizon)
         return together, prefetcher
 
-    def _build(self, job: Job, cache: BlockCache) -> Built:
+    def _build(self, job: Job, cache: BlockCache, side_by_side: int) -> Built:
         made: list[Any] = []
         try:
             started = time.perf_counter()
             samples = self.dataset.read(job.rows, cache, job.draws[:])
             made += self._tasks(job, samples) if self.stage.needed else self._tensors(job, samples)
             cache.files.count(gather_seconds=time.perf_counter() - started)
-            if self.finisher.transforms and not self.stage.needed:
-                return [(self.finisher.prepare(made[0][0], job.draws), len(job.rows))], None
+            if self.finisher.prepares and not self.stage.needed:  # with transforms, a job is one batch
+                origin = self._origin(job.rows, job.draws, _ragged_keys(samples), side_by_side)
+                return [(self.finisher.prepare(batch, origin), count) for batch, count in made], None
             return made, None
         except Exception as error:
             if len(job.edges) == 2:
                 return [], error
         made = []
         for single in job.batches():  # to find the batch that the error belongs to
-            batches, failure = self._build(single, cache)
+            batches, failure = self._build(single, cache, side_by_side)
             made += batches
             if failure is not None:
                 return made, failure
         return made, None
+
+    def _origin(self, rows: Ints | None, draws: Draws, ragged: list[str], side_by_side: int) -> Origin:
+        """Batches too large to be made side by side share out their samples among the threads instead."""
+
+        def locate(sample: int) -> str:
+            if rows is None or sample >= len(rows):
+                return f"sample {sample} of the batch"
+            index = int(self.dataset.index_of(rows[sample : sample + 1])[0])
+            try:
+                file, group, row = self.dataset.locate(index)
+            except TypeError:
+                return f"sample {index}"
+            return f"{file}, {f'group {group!r}, ' * bool(group)}row {row}"
+
+        return Origin(draws, locate, ragged, self.dataset.ragged, -(-self.threads // side_by_side))
 
     def _tensors(self, job: Job, samples: Samples) -> list[Counted]:
         convert: Callable[[Samples], Any]
@@ -178,10 +199,13 @@ class IndexedFeed(Feed):
     def _tasks(self, job: Job, samples: Samples) -> list[SampleTask]:
         index = self.dataset.index_of(job.rows) if self.options.return_index else None
         if self.stage.dataset is not None:
-            return [SampleTask(samples["row"].tolist(), job.draws, index)]
+            return [SampleTask(samples["row"].tolist(), job.draws, index, rows=job.rows)]
         items = [one_sample(samples, at) for at in range(len(job.rows))]
-        ragged = [key for key, values in samples.items() if values.ndim == 1 and is_ragged(values)]
-        return [SampleTask(items, job.draws, index, ragged)]
+        return [SampleTask(items, job.draws, index, _ragged_keys(samples), job.rows)]
+
+
+def _ragged_keys(samples: Samples) -> list[str]:
+    return [key for key, values in samples.items() if values.ndim == 1 and is_ragged(values)]
 
 
 def _unpacked(built: Iterator[Built]) -> Iterator[Any]:

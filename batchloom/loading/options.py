@@ -80,7 +80,7 @@ class Options:
         for name in ("drop_last", "return_index", "strict_resume"):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("shuffle", self.shuffle, ("auto", "global", "blocks", True, False))
-        check_choice("backend", self.backend, ("auto", "torch"))
+        check_choice("backend", self.backend, ("auto", "torch", "dali"))
         parse_bytes(self.memory_limit)
         if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
             raise ValueError(f"timeout={self.timeout!r} is not valid. Give seconds, or None to wait for ever.")
@@ -91,6 +91,9 @@ class Options:
         if keys is not None and not (isinstance(keys, list) and keys and all(isinstance(k, str) for k in keys)):
             raise ValueError(f"as_tuple={keys!r} is not valid. Give a list of batch keys, like ['x', 'y'].")
         Chain(self.transform), Chain(self.eval_transform)
+
+    def _transform_for(self, training: bool) -> Any:
+        return self.transform if training or self.eval_transform is None else self.eval_transform
 
     def _shared_options(self) -> dict[str, Any]:
         """These options as they stand, with the seed settled."""

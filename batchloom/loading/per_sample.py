@@ -55,6 +55,7 @@ class SampleTask:
     draws: Draws
     index: Ints | None
     ragged: list[str] = field(default_factory=list)  # keys whose samples differ in shape
+    rows: Ints | None = None  # in one of our datasets
 
     def __str__(self) -> str:
         return f"the batch from position {self.draws.positions[0]} of epoch {self.draws.epoch}"
@@ -80,7 +81,7 @@ class SampleStage:
     def needed(self) -> bool:
         return not (self.dataset is None and self.transform is None and self.collate is None)
 
-    def run(self, tasks: Iterator[SampleTask]) -> Generator[tuple[Any, Draws], None, None]:
+    def run(self, tasks: Iterator[SampleTask]) -> Generator[tuple[Any, SampleTask], None, None]:
         if self.workers:
             yield from self._in_workers(tasks)
             return
@@ -94,9 +95,9 @@ class SampleStage:
         for task in tasks:
             with borrowed_generators():
                 batch = self._make(task, seed_generators)
-            yield batch, task.draws
+            yield batch, task
 
-    def _probe(self, task: SampleTask) -> tuple[tuple[Any, Draws], bool]:
+    def _probe(self, task: SampleTask) -> tuple[tuple[Any, SampleTask], bool]:
         marks: list[tuple[Any, ...]] = []
 
         def seed_and_mark(seed: int) -> None:
@@ -107,10 +108,10 @@ class SampleStage:
         with borrowed_generators():
             batch = self._make(task, seed_and_mark)
             marks.append(_generator_mark())
-        return (batch, task.draws), marks[1::2] != marks[2::2]
+        return (batch, task), marks[1::2] != marks[2::2]
 
-    def _unseeded(self, task: SampleTask) -> tuple[Any, Draws]:
-        return self._make(task, lambda seed: None), task.draws
+    def _unseeded(self, task: SampleTask) -> tuple[Any, SampleTask]:
+        return self._make(task, lambda seed: None), task
 
     def __getitem__(self, task: SampleTask) -> Any:
         """What a worker process runs."""
@@ -139,7 +140,7 @@ class SampleStage:
                 batch[key] = default_collate(values)
         return batch
 
-    def _in_workers(self, tasks: Iterator[SampleTask]) -> Generator[tuple[Any, Draws], None, None]:
+    def _in_workers(self, tasks: Iterator[SampleTask]) -> Generator[tuple[Any, SampleTask], None, None]:
         sent: deque[SampleTask] = deque()
         failures: list[Exception] = []
 
@@ -164,7 +165,7 @@ class SampleStage:
         results = iter(pool)
         try:
             for batch in results:
-                yield batch, sent.popleft().draws
+                yield batch, sent.popleft()
         except RuntimeError as error:
             if str(error).startswith("DataLoader timed out"):
                 raise TimeoutError(

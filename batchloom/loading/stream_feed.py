@@ -20,6 +20,7 @@ from batchloom.loading.progress import Pass, Place
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.steps import SharedSteps
+from batchloom.transforms.planning import Origin
 
 _PLACES_KEPT = 1024  # Lightning lags behind the batches handed over, by an accumulation window at most
 
@@ -80,8 +81,16 @@ class StreamFeed(Feed):
         places = {0: origin if origin.stream is not None else replace(origin, stream=self._snapshot())}
         run.after = lambda steps: places[steps]
         with contextlib.closing(self.stage.run(self._tasks(origin, places))) as collated:
-            for batch, draws in collated:
-                yield self.finisher.prepare(batch, draws) if self.finisher.transforms else batch, len(draws)
+            for batch, task in collated:
+                if self.finisher.prepares:
+                    batch = self.finisher.prepare(batch, self._origin(task.draws))
+                yield batch, len(task.draws)
+
+    def _origin(self, draws: Draws) -> Origin:
+        def locate(sample: int) -> str:
+            return f"sample {draws.positions[min(sample, len(draws) - 1)]} of the stream"
+
+        return Origin(draws, locate, threads=self.threads)
 
     def _tasks(self, origin: Place, places: dict[int, Place]) -> Iterator[SampleTask]:
         """Reads one step ahead, to know which is the last. Notes the place after each."""

@@ -1,35 +1,64 @@
 """What the built-in transforms share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import ClassVar
 
-import torch
-
-from batchloom.errors import listed
+from batchloom.datasets.sources import plain
 from batchloom.sampling.draws import Draws
+from batchloom.transforms.ops import Form, Op
 
-Batch = dict[str, Any]
+Key = str | int  # a number is a place in a batch that is a tuple
 
 
-@dataclass
+@dataclass(eq=False)
 class Transform(ABC):
-    """Draws its parameters once, and applies them to each of its fields."""
+    """Checks a field and draws parameters for it. It touches no values: a back end does."""
 
-    field: str | list[str]
+    field: Key | list[Key]
+
+    random: ClassVar[bool] = False  # whether it draws for each sample
+    aligned: ClassVar[bool] = False  # whether its fields must agree in height and width to be treated alike
+
+    def __post_init__(self) -> None:
+        for argument in fields(self):
+            setattr(self, argument.name, plain(getattr(self, argument.name)))
+        keys = self.fields
+        if not keys or any(type(key) not in (str, int) for key in keys) or len(set(keys)) < len(keys):
+            raise self.invalid("field", "a batch key, or a list of different ones")
+        self.check()
+
+    def check(self) -> None:  # noqa: B027 - not every transform has arguments
+        """Refuse bad arguments."""
 
     @property
-    def fields(self) -> list[str]:
-        return [self.field] if isinstance(self.field, str) else list(self.field)
+    def fields(self) -> list[Key]:
+        return self.field if isinstance(self.field, list) else [self.field]
+
+    @property
+    def settles_size(self) -> bool:
+        """Whether images of mixed sizes leave it with one size."""
+        return False
 
     @abstractmethod
-    def draw(self, draws: Draws) -> Any: ...
+    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
+        """The operations for one field. Each field gets the same `draws`."""
 
-    @abstractmethod
-    def apply(self, values: torch.Tensor, drawn: Any) -> torch.Tensor: ...
+    def invalid(self, argument: str, wanted: str) -> ValueError:
+        given = getattr(self, argument)
+        return ValueError(f"{type(self).__name__}'s {argument}={given!r:.200} is not valid. Give {wanted}.")
 
-    def run(self, batch: Batch, draws: Draws) -> Batch:
-        if missing := [field for field in self.fields if field not in batch]:
-            raise ValueError(f"{self} needs {listed(missing)}, but batches have {listed(batch)}.")
-        drawn = self.draw(draws)
-        return batch | {field: self.apply(batch[field], drawn) for field in self.fields}
+    def unfit(self, key: Key, form: Form, problem: str, sample: int = 0) -> "Unfit":
+        dtype = str(form.dtype).removeprefix("torch.")
+        return Unfit(f"{self} cannot take {key!r}, a {dtype} sample of shape {form.shape(sample)}: {problem}.", sample)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self.field!r})"
+
+
+class Unfit(Exception):
+    """A sample that a transform cannot take. Whoever knows where the sample came from reports it."""
+
+    def __init__(self, message: str, sample: int) -> None:
+        super().__init__(message)
+        self.sample = sample

@@ -1,13 +1,17 @@
 """Running a list of transforms, ours and users' own, each with draws of its own."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any
 
 import torch
 
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Transform
+from batchloom.transforms.planning import Origin, Values, Work, located, plan, store
+
+Backend = Callable[[Work, bool], Values]  # the flag says that no function of the user's follows
 
 
 class Rng:
@@ -36,21 +40,51 @@ def _takes_rng(function: Callable[..., Any]) -> bool:
     return len(positional) > 1 and (positional[1].default is inspect.Parameter.empty or positional[1].name == "rng")
 
 
+def name_of(step: Any) -> str:
+    return str(step) if isinstance(step, Transform) else getattr(step, "__name__", type(step).__name__)
+
+
+def by_key(batch: Any, step: Transform) -> dict[Any, Any]:
+    """A new dict of a batch's fields. Those of a tuple go by their places."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, list | tuple):
+        return dict(enumerate(batch))
+    raise ValueError(f"{step} needs batches that are dicts or tuples, but they are {type(batch).__name__}.")
+
+
+def shaped_like(batch: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(batch, Mapping):
+        return fields
+    return getattr(batch, "_make", type(batch))(fields.values())
+
+
 class Chain:
     def __init__(self, transforms: Any) -> None:
         self.steps = [] if transforms is None else transforms if isinstance(transforms, list) else [transforms]
         for step in self.steps:
-            if not (isinstance(step, Transform) or callable(step)):
-                raise ValueError(f"{step!r} is not a transform. Give a function of a batch, or a list of them.")
+            if isinstance(step, type) or not (isinstance(step, Transform) or callable(step)):
+                raise ValueError(
+                    f"{step!r} is not a transform. Give one like RandomFlip('x'), a function of a batch, or a list."
+                )
         self._with_rng = [not isinstance(step, Transform) and _takes_rng(step) for step in self.steps]
+        runs = groupby(range(len(self.steps)), lambda place: isinstance(self.steps[place], Transform))
+        self._runs = [(built_in, list(places)) for built_in, places in runs]
 
-    def __call__(self, batch: Any, draws: Draws) -> Any:
-        for place, (step, with_rng) in enumerate(zip(self.steps, self._with_rng, strict=True)):
-            own = draws.child("transform").child(place)
-            if isinstance(step, Transform):
-                batch = step.run(batch, own)
-            else:
-                batch = step(batch, Rng(own)) if with_rng else step(batch)
-            if batch is None:
-                raise ValueError(f"The transform {step!r} returned None. It must return the batch.")
+    def __call__(self, batch: Any, origin: Origin, backend: Backend) -> Any:
+        draws = origin.draws.child("transform")
+        for built_in, places in self._runs:
+            if not built_in:
+                for place in places:
+                    step = self.steps[place]
+                    batch = step(batch, Rng(draws.child(place))) if self._with_rng[place] else step(batch)
+                    if batch is None:
+                        raise ValueError(f"The transform {name_of(step)} returned None. It must return the batch.")
+                continue
+            fields = by_key(batch, self.steps[places[0]])
+            for work in plan([(self.steps[place], draws.child(place)) for place in places], fields, origin):
+                if work.ops or isinstance(work.values, list):
+                    with located(work.key, origin):
+                        store(fields, work, backend(work, places[-1] == len(self.steps) - 1), origin)
+            batch = shaped_like(batch, fields)
         return batch

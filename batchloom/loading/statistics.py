@@ -1,0 +1,125 @@
+"""The means and standard deviations that `Normalize` measures on the training split."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.subset import Subset
+from batchloom.errors import DataError
+from batchloom.sampling.runs import Runs
+from batchloom.transforms import Normalize, Scale, SubtractMean
+from batchloom.transforms.base import Key
+from batchloom.transforms.chain import by_key
+from batchloom.transforms.ops import Form
+from batchloom.transforms.planning import Origin, located, work_on
+from batchloom.transforms.values import Statistics
+
+_RUNS = 1000  # of consecutive samples, so that a few samples do not decode all of a compressed file
+_BATCH_VALUES = 2**22
+
+
+def is_unmeasured(step: Any) -> bool:
+    return isinstance(step, Normalize) and step.mean is None
+
+
+def with_statistics(step: Normalize, statistics: Statistics) -> Normalize:
+    """A copy for one loader's use: the user's own may go on to serve other data."""
+    step.statistics = statistics
+    copy = dataclasses.replace(step)
+    copy.statistics = statistics
+    return copy
+
+
+def counterpart(steps: list[Any], place: int, training_steps: list[Any]) -> int | None:
+    """The place of the training Normalize that measures the same values, whatever crops come before each."""
+
+    def units(chain: list[Any], stop: int) -> list[str]:
+        fields = set(steps[place].fields)
+        changing = (step for step in chain[: stop + 1] if isinstance(step, Normalize | Scale | SubtractMean))
+        return [repr(step) for step in changing if fields.intersection(step.fields)]
+
+    places = (at for at, step in enumerate(training_steps) if is_unmeasured(step))
+    return next((at for at in places if units(training_steps, at) == units(steps, place)), None)
+
+
+def thinned(dataset: Dataset, most: int | None) -> Dataset:
+    """At most so many samples, spread evenly over the data."""
+    if most is None or len(dataset) <= most:
+        return dataset
+    runs = min(_RUNS, most)
+    firsts = np.arange(runs) * len(dataset) // runs
+    return Subset(dataset, Runs(firsts, np.full(runs, most // runs)), dataset.identity)
+
+
+class Moments:
+    """Counts, means and summed squared deviations for each channel, of the values that are finite."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        """`values` has a row for each channel."""
+        finite = np.isfinite(values)
+        values = np.where(finite, values, 0).astype(np.float64)
+        self.count = finite.sum(1)
+        self.mean = values.sum(1) / np.maximum(1, self.count)
+        self.squares = np.square((values - self.mean[:, None]) * finite).sum(1)
+
+    def add(self, other: "Moments") -> None:
+        """Chan's update, which does not lose a small spread beside a large mean."""
+        gap, share = other.mean - self.mean, other.count / np.maximum(1, self.count + other.count)
+        self.squares = self.squares + other.squares + gap**2 * self.count * share
+        self.mean, self.count = self.mean + gap * share, self.count + other.count
+
+    def result(self) -> tuple[list[float], list[float]]:
+        std = np.sqrt(self.squares / np.maximum(1, self.count))
+        constant = std <= 1e-14 * np.abs(self.mean)  # but for rounding
+        return self.mean.tolist(), np.where(constant, 1.0, std).tolist()
+
+
+def moments_of(step: Normalize) -> Callable[[Any, Origin], dict[Key, list[Moments]]]:
+    """A last stage for the reader threads, which reduces a batch to its moments."""
+
+    def reduce(batch: Any, origin: Origin) -> dict[Key, list[Moments]]:
+        moments = {}
+        for key in step.fields:
+            work = work_on(by_key(batch, step), key, step, origin)
+            with located(key, origin):
+                axis = _measured_axis(step, key, work.form, ragged=work.ragged is not None)
+            if isinstance(work.values, torch.Tensor):
+                parts: Iterable[torch.Tensor] = work.values.split(max(1, _BATCH_VALUES // work.values[0].numel()))
+            else:
+                parts = (sample[None] for sample in work.values)
+            moments[key] = [Moments(_by_channel(part, axis)) for part in parts]
+        return moments
+
+    return reduce
+
+
+def _measured_axis(step: Normalize, key: Key, form: Form, ragged: bool) -> int | None:
+    axis = step.channel_axis(key, form)
+    one_channel = form.ndim in (0, 2) or (form.ndim == 1 and ragged)  # a number, a grey image or a waveform
+    return None if one_channel and step.axis is None else axis
+
+
+def _by_channel(samples: torch.Tensor, axis: int | None) -> np.ndarray:
+    values = (samples.float() if samples.dtype == torch.bfloat16 else samples).numpy(force=True)
+    return (
+        values.reshape(1, -1) if axis is None else np.moveaxis(values, axis + 1, 0).reshape(values.shape[axis + 1], -1)
+    )
+
+
+def combined(step: Normalize, batches: Iterable[dict[Key, list[Moments]]]) -> Statistics:
+    totals: dict[Key, Moments] = {}
+    for batch in batches:
+        for key, parts in batch.items():
+            for part in parts:
+                if len(part.count) != len(totals.setdefault(key, part).count):
+                    raise DataError(
+                        f"{step} measures each channel, but samples of {key!r} have {len(totals[key].count)} and "
+                        f"{len(part.count)}. Set `axis` to the axis of the channels."
+                    )
+                if part is not totals[key]:
+                    totals[key].add(part)
+    return {key: total.result() for key, total in totals.items()}

@@ -1,0 +1,183 @@
+"""Transforms that change values and leave them in their places."""
+
+import dataclasses
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.datasets.sources import launch_folder
+from batchloom.errors import DataError, check_integer
+from batchloom.sampling.draws import Draws
+from batchloom.storage.files import OpenFiles
+from batchloom.storage.formats import open_container
+from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.ops import Affine, Convert, Form, Op
+
+Statistics = dict[Key, tuple[list[float], list[float]]]  # each field's means and standard deviations
+
+_CAST_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+
+
+def _finite_numbers(value: Any) -> np.ndarray | None:
+    try:
+        numbers = np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    valid = numbers.dtype.kind in "iuf" and numbers.size and np.isfinite(numbers).all()
+    return numbers.astype(np.float64) if valid else None
+
+
+def _affine(form: Form, offset: Any, factor: Any, dtype: torch.dtype | None = None) -> list[Op]:
+    """By default floats keep their type, and integers become float32."""
+    if dtype is None:
+        dtype = form.dtype if form.dtype.is_floating_point or form.dtype.is_complex else torch.float32
+    # Wide values, such as timestamps, would lose their differences in float32.
+    wide = form.dtype.itemsize > (4 if form.dtype.is_floating_point else 2)
+    work = np.float64 if wide else np.float32
+    constants = [np.array(value, work, ndmin=form.ndim) for value in (offset, factor)]
+    return [Affine(form, form.typed(dtype), *constants)]
+
+
+def _along(values: np.ndarray, axis: int, ndim: int) -> np.ndarray:
+    return values.reshape([-1 if other == axis else 1 for other in range(ndim)])
+
+
+@dataclass(eq=False)
+class Normalize(Transform):
+    """`(x - mean) / std` for each channel, in stored units, as float32.
+
+    Without `mean` and `std` they are measured on the training split, and then found in `statistics`.
+
+    Args:
+        axis: The axis of the channels. By default the first; a sample of two axes is measured as one channel.
+        max_samples: The most samples that are measured. None measures all.
+    """
+
+    mean: Any = None
+    std: Any = None
+    _: KW_ONLY
+    axis: int | None = None
+    max_samples: int | None = 100_000
+    statistics: Statistics = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def check(self) -> None:
+        check_integer("Normalize's axis", self.axis, least=None, optional=True)
+        check_integer("Normalize's max_samples", self.max_samples, optional=True)
+        if self.mean is None and self.std is None:
+            return
+        for name in ("mean", "std"):
+            numbers = _finite_numbers(getattr(self, name))
+            if numbers is None or numbers.ndim > 1:
+                raise self.invalid(name, "a number, or one for each channel; or neither mean nor std, to measure both")
+            setattr(self, name, numbers.tolist())
+        if np.min(self.std) <= 0:
+            raise self.invalid("std", "numbers above 0")
+
+    def channel_axis(self, key: Key, form: Form) -> int:
+        if form.dtype.is_complex:
+            raise self.unfit(key, form, "it is for real numbers")
+        if self.axis is not None and not -form.ndim <= self.axis < form.ndim:
+            raise self.unfit(key, form, f"it has no axis={self.axis}. Leave out the batch axis")
+        return (self.axis or 0) % max(1, form.ndim)
+
+    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
+        axis, given = self.channel_axis(key, form), self.statistics[key] if self.mean is None else (self.mean, self.std)
+        mean, std = (np.array(values, ndmin=1) for values in given)
+        channels = form.shapes[:, axis] if form.ndim else np.ones(1, np.int64)
+        for name, values in (("mean", mean), ("std", std)):
+            if len(values) > 1 and len(wrong := np.flatnonzero(channels != len(values))):
+                problem = (
+                    f"`{name}` has {len(values)} values, but axis {axis} has {channels[wrong[0]]} channels. "
+                    "Give one value, or one for each channel; if the channels are another axis, set `axis`"
+                )
+                raise self.unfit(key, form, problem, wrong[0])
+        return _affine(form, _along(mean, axis, form.ndim), _along(1 / std, axis, form.ndim), torch.float32)
+
+
+@dataclass(eq=False)
+class Scale(Transform):
+    """Multiplies by `factor`. Integers become float32."""
+
+    factor: float
+
+    def check(self) -> None:
+        if type(self.factor) not in (int, float) or _finite_numbers(self.factor) is None:
+            raise self.invalid("factor", "a number")
+
+    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
+        return _affine(form, 0, self.factor)
+
+
+@dataclass(eq=False)
+class SubtractMean(Transform):
+    """Subtracts a number, one for each channel, or an array of a sample's shape. Integers become float32.
+
+    Args:
+        mean: Those values, or the path of an HDF5, NPZ or NPY file that holds them.
+        name: The array in that file.
+    """
+
+    mean: Any
+    _: KW_ONLY
+    name: str = "mean"
+
+    def check(self) -> None:
+        self._values: np.ndarray | None = None
+        if isinstance(self.mean, str):  # read at first use, since `prepare_data` may yet write it
+            self.mean = os.path.join(launch_folder(), os.path.expanduser(self.mean))
+            return
+        self._values = _finite_numbers(self.mean)
+        if self._values is None:
+            raise self.invalid("mean", "finite numbers, or the path of a file")
+        self.mean = self._values.tolist() if self._values.ndim < 2 else self._values
+
+    def values(self) -> np.ndarray:
+        if self._values is None:
+            with open_container(self.mean) as container, OpenFiles() as files:
+                array = container.array(next(container.walk()) if container.format == "NPY" else self.name)
+                self._values = _finite_numbers(array.read(array.whole, files))
+            if self._values is None:
+                raise DataError(f"{self.mean}: field {self.name!r} is no mean: it must hold finite numbers.")
+        return self._values
+
+    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
+        mean = self.values()
+        while mean.ndim > form.ndim and mean.shape[0] == 1:  # Caffe stores it as a batch of one
+            mean = mean[0]
+        if mean.ndim == 1 and form.ndim:
+            mean = _along(mean, 0, form.ndim)
+        mean = np.array(mean, ndmin=form.ndim)
+        lengths = np.array(mean.shape)
+        fits = mean.ndim == form.ndim and ((form.shapes == lengths) | (lengths == 1)).all(1)
+        if not np.all(fits):
+            problem = (
+                f"the mean has shape {self.values().shape}. Give one number, one for each channel, or an array "
+                "of a sample's shape; subtract a mean image before cropping"
+            )
+            raise self.unfit(key, form, problem, int(np.argmin(fits)))
+        return _affine(form, mean, 1)
+
+
+@dataclass(eq=False)
+class Cast(Transform):
+    """Converts to `dtype`. To integers, it drops the fraction and stops at the ends of the type's range."""
+
+    dtype: Any
+
+    def check(self) -> None:
+        if isinstance(self.dtype, np.dtype) or (isinstance(self.dtype, type) and issubclass(self.dtype, np.generic)):
+            self.dtype = np.dtype(self.dtype).name
+        name = str(self.dtype).removeprefix("torch.")
+        name = {"long": "int64", "float": "float32", "double": "float64", "half": "float16"}.get(name, name)
+        if name not in _CAST_TYPES:
+            raise self.invalid("dtype", f"one of {', '.join(_CAST_TYPES)}")
+        self.dtype = name
+
+    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
+        if form.dtype.is_complex:
+            raise self.unfit(key, form, "its imaginary part would be lost")
+        dtype = getattr(torch, self.dtype)
+        return [] if dtype == form.dtype else [Convert(form, form.typed(dtype))]
