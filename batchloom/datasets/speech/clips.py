@@ -1,0 +1,126 @@
+"""One recording as it is stored, from which any run of samples can be read."""
+
+import contextlib
+import io
+import time
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from batchloom.datasets.speech.libraries import library
+from batchloom.datasets.speech.signals import Signal
+from batchloom.sizes import KIB
+from batchloom.storage.array import Array
+from batchloom.storage.files import OpenFiles
+
+CODECS = ("pcm", "flac", "vorbis")
+_FULL_SCALE = np.float32(32767)  # DeepFilterNet's; soundfile's is 32768
+_MOST_CHANNELS = 64
+_MOST_SAMPLES = 2**36  # FLAC's limit. libsndfile reports a length that it does not know as 2**63 - 1
+_BUFFER_BYTES = 64 * KIB
+
+
+class Clip(Protocol):
+    array: Array
+    length: int  # the `n_samples` attribute can be wrong, so it is never read
+    rate: int | None  # if the clip itself says
+
+    def read(self, start: int, stop: int) -> Signal:
+        """A new array of these samples of channel 0."""
+
+
+@contextlib.contextmanager
+def opened_clip(array: Array, codec: str, files: OpenFiles) -> Iterator[Clip]:
+    if codec == "pcm":
+        yield _PlainClip(array, files)
+        return
+    if len(array.shape) != 1 or array.dtype != np.uint8:
+        raise array.error(
+            f"the file's codec is {codec!r}, so it must be 1-D uint8, but it is {array.dtype} of shape "
+            f"{array.shape}. Correct the file's `codec` attribute"
+        )
+    soundfile, stored = library("soundfile"), _StoredBytes(array, files)
+    try:
+        with soundfile.SoundFile(io.BufferedReader(stored, _BUFFER_BYTES)) as decoder:
+            yield _EncodedClip(array, decoder, files)
+    except (soundfile.SoundFileError, _Undecodable) as error:
+        cause = getattr(error, "error_string", str(error)).rstrip(".")
+        raise array.error(f"it does not decode as {codec} ({cause}). Encode it again or remove it") from error
+    finally:
+        if stored.failure is not None:
+            raise stored.failure
+
+
+class _PlainClip:
+    rate: int | None = None
+
+    def __init__(self, array: Array, files: OpenFiles) -> None:
+        self.array, self._files, shape = array, files, array.shape
+        if array.dtype != np.int16 and array.dtype.kind != "f":
+            raise array.error(
+                f"PCM audio must be int16 or floating point, but it is {array.dtype}. "
+                "If it holds FLAC or Vorbis, set the file's `codec` attribute"
+            )
+        if len(shape) not in (1, 2) or (len(shape) == 2 and shape[0] > max(_MOST_CHANNELS, shape[1])):
+            raise array.error(f"its shape is {shape}. Store audio as (channels, samples) or (samples,)")
+        self.length = shape[-1] if shape[0] else 0
+
+    def read(self, start: int, stop: int) -> Signal:
+        box = (slice(0, 1), slice(start, stop))[-len(self.array.shape) :]
+        values = self.array.read(box, self._files).reshape(-1)
+        return values / _FULL_SCALE if values.dtype == np.int16 else values.astype(np.float32, copy=False)
+
+
+class _Undecodable(Exception):
+    pass
+
+
+class _EncodedClip:
+    def __init__(self, array: Array, decoder: Any, files: OpenFiles) -> None:
+        self.array, self._decoder, self._files = array, decoder, files
+        self.length, self.rate = decoder.frames, decoder.samplerate
+        if self.length > _MOST_SAMPLES:
+            raise _Undecodable("its length is unknown: it is cut short, or was encoded to a pipe")
+
+    def read(self, start: int, stop: int) -> Signal:
+        started, decoder = time.perf_counter(), self._decoder
+        if start:
+            decoder.seek(start)
+        # As floats, since libsndfile wraps around where Vorbis overshoots the range of int16.
+        values = decoder.read(stop - start, dtype="float32", always_2d=True)
+        if len(values) < stop - start:
+            raise _Undecodable(f"it ends after {start + len(values)} of its {self.length} samples")
+        self._files.count(bytes_decoded=values.nbytes, decode_seconds=time.perf_counter() - started)
+        signal = values[:, 0] * np.float32(32768)
+        np.clip(signal, -32768, 32767, out=signal)
+        signal /= _FULL_SCALE
+        return signal
+
+
+class _StoredBytes(io.RawIOBase):
+    """A uint8 array as a file, so that the decoder reads only what it needs."""
+
+    def __init__(self, array: Array, files: OpenFiles) -> None:
+        self._array, self._files, self._at = array, files, 0
+        self.failure: Exception | None = None  # kept for later, as it cannot cross the decoder's C code
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._array.shape[0])[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._array.shape[0] - self._at))
+        try:
+            self._array.read((slice(self._at, self._at + count),), self._files, np.frombuffer(buffer, np.uint8, count))
+        except Exception as error:
+            self.failure = error
+            return 0
+        self._at += count
+        return count
