@@ -82,14 +82,14 @@ class ClickHistoryDataset(ArrayDataset):
             warnings.warn(f"search_mode={search_mode!r} searches nothing until `long_seq_split` is set.", stacklevel=2)
         self.layout = replace(self.layout, sample_bytes=sum(np.asarray(v).nbytes for v in self._blank().values()))
 
-    def _build_fields(self, catalog: Catalog) -> None:
+    def _build_fields(self, catalog: Catalog, *options: Any) -> None:
         for key in HISTORIES:
             arrays = [found.value for found in catalog.fields[key] if isinstance(found.value, Array)]
             if self._seq_len:
                 arrays = [Trimmed(array, self._seq_len) for array in arrays]
             _check_widths([array for array in arrays if array.shape[0]])
             catalog.fields[key] = [f._replace(value=a) for f, a in zip(catalog.fields[key], arrays, strict=True)]
-        super()._build_fields(catalog)
+        super()._build_fields(catalog, *options)
 
     def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
         stored = super().read(rows, cache, rng)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.catalog import with_progress
+from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import launch_folder, parse_source, plain
 from batchloom.errors import DataError, listed
 from batchloom.storage.array import Array, Box
