@@ -20,9 +20,10 @@ class Reporting(Recorder):
         self.predicted += batch["y"].tolist()
 
     def teardown(self, stage):
-        accuracy = self.trainer.callback_metrics.get("val/accuracy")
+        sums = self.trainer.callback_metrics
+        accuracy = sums["correct"].item() / sums["rows"].item() if "rows" in sums else None
         report = {"trained": self.trained, "predicted": self.predicted, "weight": self.weight.tolist()}
-        report |= {"accuracy": None if accuracy is None else accuracy.item(), "validated": self.validated}
+        report |= {"accuracy": accuracy, "validated": self.validated}
         Path(f"{self.stem}.{self.global_rank}.json").write_text(json.dumps(report))
 
 

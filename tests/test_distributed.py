@@ -92,8 +92,7 @@ def test_the_same_ranks_end_with_the_same_weights(folder, job):
 
 def test_accuracy_is_the_same_number_on_any_ranks(folder):
     accuracies = {rank["accuracy"] for size in (1, 2, 3) for rank in reports(folder, f"resume{size}:global:device")}
-    assert len(accuracies) == 1
-    assert accuracies.pop() == pytest.approx(334 / 1001, abs=1e-7)
+    assert accuracies == {334 / 1001}
 
 
 def test_prediction_gives_each_row_once_in_order(folder):

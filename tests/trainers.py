@@ -21,9 +21,8 @@ class Recorder(LightningModule):
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.validated.append((self.global_step, dataloader_idx, batch["y"].tolist()))
-        self.log(
-            "val/accuracy", (batch["y"] % 3 == 0).double().mean(), batch_size=float(len(batch["y"])), sync_dist=True
-        )
+        for name, count in (("correct", (batch["y"] % 3 == 0).sum()), ("rows", len(batch["y"]))):
+            self.log(name, float(count), reduce_fx="sum", sync_dist=True, batch_size=1)
 
     test_step = validation_step
 
