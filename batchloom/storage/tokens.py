@@ -18,7 +18,7 @@ _HEAD_BYTES = 4096
 
 # llm.c: 256 int32, of which the first three are the magic number, the version and the count of tokens.
 _LLMC_HEADER_BYTES = 1024
-_LLMC_KINDS = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
+_LLMC_KINDS: dict[int, tuple[int, np.dtype]] = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
 _LLMC_EVALUATION = 20240522
 
 # Megatron's index: this header, then an int32 length and an int64 byte offset for each sequence,

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from batchloom.datasets.catalog import with_progress
 from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.vocabulary import Vocabulary, byte_vocabulary, read_vocabulary, widest
+from batchloom.datasets.metadata_progress import with_progress
 from batchloom.errors import DataError, listed
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.storage.array import Array, Container, field_error
@@ -117,7 +117,7 @@ def _shard_in(container: Container, split: str, field: str | None, mask: bool | 
         weights = _array(container, mask_name or f"{name}_mask", "Set `mask` to False or")
         if weights.shape != tokens.shape:
             raise weights.error(
-                f"the mask has the shape {weights.shape} but {name!r} has {tokens.shape}. Store one value for each token"
+                f"the mask has the shape {weights.shape} but {name!r} has {tokens.shape}. Store one for each token"
             )
         if weights.dtype.kind not in "biuf":
             raise weights.error(f"a mask holds numbers, not {weights.dtype}. Check `mask`")

@@ -40,7 +40,7 @@ def read_text(path: str, encoding: str, progress: Progress) -> Iterator[str]:
             raise DataError(f"{path}: it is a Git LFS pointer, not the text. Run `git lfs pull`.")
         mark, encoding = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", encoding))
         decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, True)
-        data, line = data[len(mark) :], 1
+        data, line, first = data[len(mark) :], 1, True
         while True:
             try:
                 text = newlines.decode(decoder.decode(data, not data), not data)
@@ -48,13 +48,13 @@ def read_text(path: str, encoding: str, progress: Progress) -> Iterator[str]:
                 good = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
                 line += newlines.decode(good.decode(encoding, "ignore"), True).count("\n")
                 raise _not_text(path, line, f"it is not {encoding.upper()}") from None
-            if (zero := text.find("\0")) >= 0:
-                raise _not_text(path, line + text.count("\n", 0, zero), "it holds a zero byte, as UTF-16 text does")
+            if first and 8 * text.count("\0") > len(text):  # a stray one is a character like any other
+                raise _not_text(path, line, "it is full of zero bytes, as UTF-16 text is")
             line += text.count("\n")
             yield text
             if not data:
                 return
-            data = next(blocks, b"")
+            data, first = next(blocks, b""), False
 
 
 def _not_text(path: str, line: int, cause: str) -> DataError:
@@ -88,8 +88,10 @@ def read_documents(path: str, encoding: str, key: str, progress: Progress) -> It
             raise DataError(f"{place}: it is not JSON ({cause}). JSON Lines has one whole object a line.") from None
         if not isinstance(record, dict):
             raise DataError(f"{place}: it is no JSON object. Write each document as {json.dumps({key: '...'})}.")
-        if not isinstance(text := record.get(key), str):
-            raise DataError(f"{place}: it has no text under {key!r}. Set --key to one of {listed(record)}.")
+        if key not in record:
+            raise DataError(f"{place}: it has no {key!r}. Set --key to one of {listed(record)}.")
+        if not isinstance(text := "" if record[key] is None else record[key], str):
+            raise DataError(f"{place}: {key!r} holds {type(text).__name__}, not text. Check --key.")
         try:
             text.encode()
         except UnicodeEncodeError as error:

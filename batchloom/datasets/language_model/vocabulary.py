@@ -141,7 +141,7 @@ def _parse(path: str, text: str) -> Vocabulary | None:
 
 
 def _id(key: Any) -> int:
-    return int(str(key))  # through text, so that 1.5 and true are refused
+    return int(str(key).removesuffix(".0"))  # through text, so that 1.5 and true are refused
 
 
 def _bytes(token: Any) -> bytes:

@@ -55,7 +55,8 @@ class TokenWindows:
         if len(short) == len(shards):
             longest = max(shards, key=lambda shard: shard.tokens.shape[0]).tokens
             among = ", the most of any file" * (len(shards) > 1)
-            raise longest.error(f"it is too short: it has {longest.shape[0]} tokens{among}, and {why}. Lower `seq_len`")
+            remedy = "Lower `seq_len`" if longest.shape[0] else "Leave this split out, or write it again"
+            raise longest.error(f"it is too short: it has {longest.shape[0]} tokens{among}, and {why}. {remedy}")
         if short := [shard for shard in short if shard.tokens.shape[0]]:
             warnings.warn(
                 f"{len(short)} of {len(shards)} files are too short and are left out, first "
@@ -82,8 +83,8 @@ class TokenWindows:
             if not len(parts[split]):
                 remedy = "Change the fractions" if split == "train" else f"Raise {split}={fractions[split]}"
                 raise DataError(
-                    f"{self.corpus.place}: the {int((stops - starts).sum())} tokens of `{split}` are too short for "
-                    f"a whole window with seq_len={self.seq_len}. {remedy}, or lower `seq_len`."
+                    f"{self.corpus.place}: the {int((stops - starts).sum())} tokens of `{split}` are too short to "
+                    f"hold one of the file's windows with seq_len={self.seq_len}. {remedy}, or lower `seq_len`."
                 )
         return parts
 

@@ -1,0 +1,229 @@
+"""Raw, llm.c, Megatron and text files and their vocabularies: clean, as people save them, and damaged."""
+
+import contextlib
+import json
+import random
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import write_h5
+
+from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
+
+TOKENS = np.arange(41) * 700 + 5
+
+
+def raw(folder, tokens=TOKENS, dtype="<u2", name="a.bin"):
+    tokens.astype(dtype).tofile(folder / name)
+    return folder / name
+
+
+def llmc(folder, tokens=TOKENS, magic=20240520, version=1, dtype="<u2"):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(tokens)
+    (folder / "a.bin").write_bytes(header.tobytes() + tokens.astype(dtype).tobytes())
+    return folder / "a.bin"
+
+
+def megatron(folder, tokens=TOKENS, code=8, dtype="<u2", modes=False):
+    lengths = np.array([10, 1, len(tokens) - 11], "<i4")
+    pointers = np.array([0, 10, 11], "<i8") * np.dtype(dtype).itemsize
+    tables = lengths.tobytes() + pointers.tobytes() + np.arange(4, dtype="<i8").tobytes() + bytes(3 * modes)
+    (folder / "a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, 4) + tables)
+    return raw(folder, tokens, dtype)
+
+
+def read(source, **options):
+    """Every token of the source."""
+    with LanguageModelDataset(source, 1, **options) as dataset:
+        samples = dataset.__getitems__(range(len(dataset)))
+    return [int(samples[0]["inputs"][0]), *(int(sample["targets"][0]) for sample in samples)]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32", ">u2", np.uint32])
+def test_raw(tmp_path, dtype):
+    assert read(raw(tmp_path, dtype=dtype), dtype=dtype) == TOKENS.tolist()
+
+
+def test_raw_tokens_may_look_like_a_pickle(tmp_path):
+    assert read(raw(tmp_path, np.array([640, 1]), name="tokens"), dtype="uint16") == [640, 1]
+
+
+@pytest.mark.parametrize("dtype", [None, "uint8"])
+def test_a_header_gives_the_type_whatever_dtype_says(tmp_path, dtype):
+    assert read(llmc(tmp_path), dtype=dtype) == TOKENS.tolist()
+    assert read(llmc(tmp_path, TOKENS * 4, 20240801, 7, "<u4"), dtype=dtype) == (TOKENS * 4).tolist()
+    assert read(megatron(tmp_path, TOKENS * 4, 4, "<i4", modes=True), dtype=dtype) == (TOKENS * 4).tolist()
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.idx", "a", "a.*", "."])
+def test_a_megatron_pair_is_read_once_by_any_name(tmp_path, name):
+    megatron(tmp_path)
+    assert read(tmp_path / name) == TOKENS.tolist()
+
+
+def test_a_folder_gives_its_token_files_only(tmp_path):
+    raw(tmp_path, TOKENS[:2], name="10.bin"), raw(tmp_path, TOKENS[2:4], name="9.bin")
+    for name in ("meta.pkl", "prepare.py", "readme.md", "tokenizer.model"):
+        (tmp_path / name).write_bytes(b"12345678")
+    assert read(tmp_path, dtype="uint16") == TOKENS[[2, 3, 1]].tolist()
+    (tmp_path / "input.txt").write_text("To be")
+    with pytest.raises(DataError, match=r"input\.txt: it is text.*9\.bin holds token ids"):
+        read(tmp_path, dtype="uint16")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "enwik8", "a.py"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_text_is_bytes(tmp_path, name, encoding):
+    text = "# Café\nsee a.bin\n.\nfor more\n"
+    (tmp_path / name).write_text(text, encoding)
+    assert bytes(read(tmp_path / name, one_based="auto")) == text.encode()
+    dataset = LanguageModelDataset(tmp_path / name, 8)
+    assert (dataset.vocab_size, dataset.decode(dataset[0]["inputs"])) == (256, "# Café\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_of_files_is_no_corpus(tmp_path, encoding):
+    llmc(tmp_path)
+    (tmp_path / "list.txt").write_text('# shards\r\n\r\n"a.bin"  # first\r\n', encoding)
+    assert read(tmp_path / "list.txt") == TOKENS.tolist()
+    (tmp_path / "a.bin").unlink()
+    with pytest.raises(DataError, match=r"list\.txt, line 3"):
+        read(tmp_path / "list.txt")
+
+
+def cut(path, count):
+    path.write_bytes(path.read_bytes()[:-count])
+    return path
+
+
+def holding(path, data):
+    path.write_bytes(data)
+    return path
+
+
+BAD_FILES = {
+    "no_dtype": (raw, {}, "no header.*Set `dtype`"),
+    "odd_size": (lambda at: cut(raw(at), 1), {"dtype": "uint16"}, "81 bytes, is no multiple of the 2 bytes"),
+    "no_mask": (raw, {"dtype": "uint16", "mask": True}, "no mask"),
+    "empty": (lambda at: holding(at / "a.bin", b""), {"dtype": "uint16"}, "has 0 tokens"),
+    "lfs": (lambda at: holding(at / "a.bin", b"version https://git-lfs.x"), {"dtype": "uint8"}, "git lfs pull"),
+    "llmc_cut": (lambda at: cut(llmc(at), 2), {"dtype": "uint16"}, "claims 41 tokens.*truncated"),
+    "llmc_version": (lambda at: llmc(at, version=2), {}, "version 2"),
+    "llmc_questions": (lambda at: llmc(at, magic=20240522), {}, "multiple-choice"),
+    "megatron_cut": (lambda at: cut(megatron(at), 2), {}, "describes 82 bytes.*has 80"),
+    "megatron_floats": (lambda at: megatron(at, code=7, dtype="<f4"), {}, "floats"),
+    "utf_16": (lambda at: holding(at / "a.txt", "To be".encode("utf-16")), {}, "UTF-16"),
+    "json_lines": (lambda at: holding(at / "a.jsonl", b'{"text": "a"}'), {}, "batchloom tokenize"),
+}
+
+
+@pytest.mark.parametrize(("write", "options", "cause"), BAD_FILES.values(), ids=BAD_FILES)
+def test_bad_files_are_named(tmp_path, write, options, cause):
+    path = write(tmp_path)
+    with pytest.raises(DataError, match=f"{path.name}: .*{cause}"):
+        read(path, **options)
+
+
+TORCH_RNN = {"token_to_idx": {"a": 1, "[195]": 2, "[169]": 3}, "idx_to_token": {"3": "[169]", "1": "a", "2": "[195]"}}
+PYTORCH_RNN = {"idx_to_token": ["z", "a", [195], [169]]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(("vocabulary", "size", "first"), [(TORCH_RNN, 3, 0), (PYTORCH_RNN, 4, 1)])
+def test_a_vocabulary_says_where_ids_start(tmp_path, encoding, vocabulary, size, first):
+    path = write_h5(tmp_path / "a.h5", train=[1, 2, 3, 1])
+    (tmp_path / "a.json").write_text(json.dumps(vocabulary, indent=1), encoding, newline="\r\n")
+    dataset = LanguageModelDataset(path, 3, one_based="auto")
+    assert (dataset.vocab_size, dataset[0]["inputs"][0], dataset.decode(dataset[0]["inputs"])) == (size, first, "aé")
+    assert LanguageModelDataset(path, 3).vocab_size == 4
+
+
+def test_json_about_something_else_is_passed_over(tmp_path):
+    (tmp_path / "a.json").write_text('{"text": "a"}\n{"text": "b"}\n')
+    assert LanguageModelDataset(llmc(tmp_path), 4).vocab_size == TOKENS.max() + 1
+
+
+def test_splits_with_different_vocabularies_are_refused(tmp_path):
+    for name, tokens in {"a": "xy", "b": "yx"}.items():
+        write_h5(tmp_path / f"{name}.h5", ids=[0, 1, 0])
+        (tmp_path / f"{name}.json").write_text(json.dumps({"idx_to_token": list(tokens)}))
+    with pytest.raises(DataError, match=r"json: its vocabulary differs from that of .*json"):
+        LanguageModelDataModule(tmp_path / "a.h5", tmp_path / "b.h5", seq_len=2).setup("fit")
+
+
+def damaged(rng, data, header):
+    """`data` with its first `header` bytes spoilt, or with another length."""
+    data, at = bytearray(data), rng.randrange(header)
+    match rng.randrange(5):
+        case 0:
+            data[at] ^= 1 << rng.randrange(8)
+        case 1:
+            data[at] = rng.randrange(256)
+        case 2:
+            for place in range(at, min(header, at + rng.choice([2, 4, 8]))):
+                data[place] = rng.choice([0, 127, 255, 255])
+        case 3:
+            del data[rng.randrange(len(data)) :]
+        case 4:
+            data[at:at] = rng.randbytes(rng.randint(1, 16))
+    return bytes(data)
+
+
+@contextlib.contextmanager
+def allocating_at_most(limit):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < limit
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("write", "name", "header"), [(llmc, "a.bin", 16), (megatron, "a.idx", 102)])
+def test_fuzzed_headers_give_the_right_tokens_or_a_data_error(tmp_path, write, name, header):
+    source, rng, refused = write(tmp_path), random.Random(0), 0
+    clean = (tmp_path / name).read_bytes()
+    with allocating_at_most(2**23):
+        for _ in range(300):
+            (tmp_path / name).write_bytes(damaged(rng, clean, header))
+            try:
+                assert read(source) == TOKENS.tolist()
+            except DataError as error:
+                assert name in str(error)
+                refused += 1
+    assert 100 < refused < 300
+
+
+def test_fuzzed_vocabularies_give_the_right_tokens_or_a_data_error(tmp_path):
+    source, rng, refused = raw(tmp_path, np.array([1, 2, 3, 1])), random.Random(0), 0
+    odd = [None, True, -1, 1.5, 10**30, float("nan"), "", "\ud800", [], {}, [[]], [256], {"x": 1}, {"2": "a"}, [None]]
+    texts = [json.dumps({key: value}) for key in (*TORCH_RNN, "vocab_size") for value in odd]
+    texts += [json.dumps({key: {"1": value}}) for key in TORCH_RNN for value in odd]
+    texts += ['{"idx_to_token":' + "[" * 10**5, '{"vocab_size":' + "9" * 10**4 + "}", '["vocab_size"]']
+    clean = json.dumps(TORCH_RNN).encode()
+    with allocating_at_most(2**23):
+        for data in [*map(str.encode, texts), *(damaged(rng, clean, len(clean)) for _ in range(300))]:
+            (tmp_path / "a.json").write_bytes(data)
+            try:
+                assert read(source, dtype="uint16", one_based="auto") == [0, 1, 2, 0]
+            except DataError:
+                refused += 1
+    assert refused > 200
+
+
+def test_a_sparse_200_gb_file_gives_shuffled_batches_within_the_limit(tmp_path):
+    with open(tmp_path / "a.bin", "wb") as stream:
+        stream.truncate(200 * 10**9)
+    try:
+        with allocating_at_most(2**30):
+            dataset = LanguageModelDataset(tmp_path / "a.bin", 1024, dtype="uint16")
+            with Loader(dataset, memory_limit="1GiB", return_index=True) as loader:
+                batch = next(iter(loader))
+    finally:
+        (tmp_path / "a.bin").unlink()
+    assert len(dataset) == (10**11 - 1) // 1024
+    assert batch["inputs"].shape == (32, 1024)
+    assert batch["index"].max() - batch["index"].min() > len(dataset) // 2
