@@ -72,6 +72,8 @@ def _explain(error: BaseException) -> str | None:
             f"Hydra cannot parse {error.override!r}: {str(error).splitlines()[0]}. Write NAME=VALUE. A value with "
             "braces, brackets, commas or = as text needs two levels of quotes: \"datamodule.train='d/{split}.h5'\"."
         )
+    if isinstance(error, HydraException) and str(error).startswith("Could not override"):
+        return f"{error}\nIf it is misspelt: `--cfg job` lists the options that exist."
     mistakes = (DataError, ValueError, ImportError, OSError, HydraException, OmegaConfBaseException)
     # By name, so that a mistake in an override need not wait for Lightning to load.
     if isinstance(error, mistakes) or type(error).__name__ == "MisconfigurationException":

@@ -34,6 +34,8 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Reading the metrics syncs them. Rank 0's progress bar is doing that now, and waits for the other ranks.
+        _ = trainer.callback_metrics
         self._save(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

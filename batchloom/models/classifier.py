@@ -11,10 +11,15 @@ from torch import nn
 from batchloom.datamodules.base import DataModule
 from batchloom.errors import DataError, check_integer
 from batchloom.models.base import Model
-from batchloom.models.classifier_data import Key, find_classes, first_samples
+from batchloom.models.classifier_data import Key, check_evaluation_splits, find_classes, first_samples
 
 log = logging.getLogger("lightning.pytorch.batchloom")
 
+_OTHER_MODELS = {
+    "LanguageModelDataModule": "model=lstm or model=transformer",
+    "SpeechDataModule": "model=denoiser",
+    "ClickHistoryDataModule": "model=clicks",
+}
 _LEAST_SIDE = 4  # anything narrower is a table of features rather than an image
 _LAST_SIDE = 8  # stages halve the image until it is no larger than this
 _WARM_UP = 0.2  # the share of the steps in which the learning rate rises
@@ -52,6 +57,9 @@ class Classifier(Model):
         super().__init__()
         check_integer("width", width)
         check_integer("hidden", hidden)
+        for name, value in (("lr", lr), ("weight_decay", weight_decay)):
+            if not (isinstance(value, int | float) and value >= 0):
+                raise ValueError(f"{name}={value!r} is not valid. Give a number, 0 or more.")
         self.save_hyperparameters()
         self.shape, self.classes, self.input_key, self.label_key = tuple(shape), list(classes), input_key, label_key
         self.axes = _image_axes(self.shape)
@@ -73,7 +81,10 @@ class Classifier(Model):
         cls, data: DataModule, input_key: Key | None = None, label_key: Key | None = None, **options: Any
     ) -> Self:
         """Takes the input's shape and scale from the first training batches, and the classes from all labels."""
+        if (kind := type(data).__name__) in _OTHER_MODELS and input_key is None and label_key is None:
+            raise ValueError(f"The default model, a classifier, does not suit {kind}. Add {_OTHER_MODELS[kind]}.")
         input_key, label_key, inputs = first_samples(data, input_key, label_key)
+        check_evaluation_splits(data, input_key, label_key, inputs.shape[1:])
         model = cls(list(inputs.shape[1:]), find_classes(data, label_key), input_key, label_key, **options)
         values = model._arranged(inputs).transpose(0, 1).flatten(1)
         if not values.isfinite().all():
@@ -91,8 +102,7 @@ class Classifier(Model):
         """A batch as floats: NCHW for images, else flat."""
         if tuple(x.shape[1:]) != self.shape:
             raise DataError(
-                f"The input {self.input_key!r} has shape {tuple(x.shape[1:])} here but {self.shape} in training. "
-                "Give all splits one shape, with datamodule.transform and eval_transform if need be."
+                f"The input {self.input_key!r} has shape {tuple(x.shape[1:])}, not the model's {self.shape}."
             )
         x = x.to(self.dtype)
         if self.axes is None:

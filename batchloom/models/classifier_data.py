@@ -1,6 +1,7 @@
 """What the classifier learns from the data before it is built: the keys, the input's scale and the classes."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,25 @@ def first_samples(data: DataModule, input_key: Key | None, label_key: Key | None
     if not inputs or input_key is None or label_key is None:
         raise DataError("The training split has no samples. Check datamodule.train.")
     return input_key, label_key, torch.cat(inputs)
+
+
+def check_evaluation_splits(data: DataModule, input_key: Key, label_key: Key, shape: Sequence[int]) -> None:
+    """Look at one batch of each, so that a misfit does not wait for the end of training."""
+    for split in ("val", "test"):
+        for dataset in data._split(split).values():
+            with _one_pass(data, dataset) as loader:
+                for batch in itertools.islice(loader, 1):
+                    _choose_keys(batch, input_key, label_key)
+                    if (found := tuple(np.shape(batch[input_key])[1:])) != tuple(shape):
+                        raise DataError(
+                            f"The input {input_key!r} has shape {found} in `{split}` but {tuple(shape)} in `train`. "
+                            "Give all splits one shape, with datamodule.transform and eval_transform if need be."
+                        )
+
+
+def _one_pass(data: DataModule, dataset: Any) -> Loader:
+    """Every sample once, on each rank."""
+    return Loader(dataset, training=False, rank=0, world_size=1, **data._shared_options() | {"overfit": 0})
 
 
 def _choose_keys(batch: Any, input_key: Key | None, label_key: Key | None) -> tuple[Key, Key]:
@@ -91,8 +111,7 @@ def _labels_of(data: DataModule, dataset: Any, key: Key) -> Iterator[Any]:
                 needs = dataset.needs(rows, Draws(0, 0, rows, training=False))
                 yield dataset._own_cache().take(next(n for n in needs if n.column is whole._columns[field]))
     else:
-        options = data._shared_options() | {"overfit": 0}
-        with Loader(dataset, training=False, rank=0, world_size=1, **options) as loader:
+        with _one_pass(data, dataset) as loader:
             yield from (batch[key] for batch in loader)
 
 
