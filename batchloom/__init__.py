@@ -7,31 +7,41 @@ if TYPE_CHECKING:
     from batchloom.datamodules.arrays import HDF5DataModule as HDF5DataModule
     from batchloom.datamodules.arrays import NPZDataModule as NPZDataModule
     from batchloom.datamodules.base import DataModule as DataModule
+    from batchloom.datamodules.clicks import ClickHistoryDataModule as ClickHistoryDataModule
+    from batchloom.datamodules.dali import DALIDataModule as DALIDataModule
+    from batchloom.datamodules.language_model import LanguageModelDataModule as LanguageModelDataModule
+    from batchloom.datamodules.monitor import DataMonitor as DataMonitor
+    from batchloom.datamodules.speech import SpeechDataModule as SpeechDataModule
     from batchloom.datasets.arrays import HDF5Dataset as HDF5Dataset
     from batchloom.datasets.arrays import NPZDataset as NPZDataset
+    from batchloom.datasets.clicks import ClickHistoryDataset as ClickHistoryDataset
+    from batchloom.datasets.language_model import LanguageModelDataset as LanguageModelDataset
+    from batchloom.datasets.speech import SpeechDataset as SpeechDataset
+    from batchloom.datasets.speech import SpeechFeatures as SpeechFeatures
     from batchloom.errors import DataError as DataError
+    from batchloom.loading.dali_loader import DALILoader as DALILoader
     from batchloom.loading.loader import Loader as Loader
     from batchloom.loading.streaming import StreamingDataset as StreamingDataset
 
 # Names load on first use: every Hydra app in the environment may import this package, and torch is slow.
 _HOMES = {
-    "DataError": "errors",
-    "DataModule": "datamodules.base",
-    "HDF5DataModule": "datamodules.arrays",
-    "HDF5Dataset": "datasets.arrays",
     "ClickHistoryDataModule": "datamodules.clicks",
     "ClickHistoryDataset": "datasets.clicks",
     "DALIDataModule": "datamodules.dali",
     "DALILoader": "loading.dali_loader",
+    "DataError": "errors",
+    "DataModule": "datamodules.base",
     "DataMonitor": "datamodules.monitor",
+    "HDF5DataModule": "datamodules.arrays",
+    "HDF5Dataset": "datasets.arrays",
     "LanguageModelDataModule": "datamodules.language_model",
     "LanguageModelDataset": "datasets.language_model",
-    "SpeechDataModule": "datamodules.speech",
-    "SpeechDataset": "datasets.speech",
-    "SpeechFeatures": "datasets.speech",
     "Loader": "loading.loader",
     "NPZDataModule": "datamodules.arrays",
     "NPZDataset": "datasets.arrays",
+    "SpeechDataModule": "datamodules.speech",
+    "SpeechDataset": "datasets.speech",
+    "SpeechFeatures": "datasets.speech",
     "StreamingDataset": "loading.streaming",
 }
 __all__ = list(_HOMES)

@@ -50,6 +50,13 @@ def test_all_four_splits(tmp_path):
     assert not reader_threads() + open_files(tmp_path)
 
 
+def test_a_split_that_is_assigned_is_read_anew(path, tmp_path):
+    data, trainer = HDF5DataModule(predict=path), quiet_trainer()
+    trainer.predict(Recorder(), data)
+    data.predict = numbered_h5(tmp_path / "b.h5", 3, 100)
+    assert torch.cat(trainer.predict(Recorder(), data)).tolist() == [100, 101, 102]
+
+
 def test_fractions_are_disjoint_and_follow_only_split_seed(path):
     def splits(**options):
         data = HDF5DataModule(train=path, val=0.2, test=0.1, return_index=True, **options)

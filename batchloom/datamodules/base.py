@@ -81,6 +81,15 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         self._set_hparams({name: saved(getattr(self, name)) for name in names})
         self._hparams_name = "kwargs"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Datasets are kept between stages, but not once what they were built from is replaced.
+        if name in self.__dataclass_fields__ and name not in Options.__dataclass_fields__ and "_datasets" in vars(self):
+            if name == "predict":
+                self._datasets.pop(name, None)
+            elif value is not vars(self).get(name):
+                self._datasets = {}
+        super().__setattr__(name, value)
+
     def _build(self, source: Any, split: str) -> Any:
         """The dataset for what a split was given. This is what subclasses write."""
         return source

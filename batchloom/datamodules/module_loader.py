@@ -20,16 +20,21 @@ class ModuleLoader(Loader):
         return self.setting
 
     def __iter__(self) -> Iterator[Any]:
-        module = self.module and self.module()
-        sizes = ("batch_size", "global_batch_size", "eval_batch_size")
-        stale = module is not None and any(getattr(module, size) != getattr(self, size) for size in sizes)
-        if stale and self.training and module._fitting_trainer() and self.setting.first_time("stale size"):
+        if self.training and self._outdated() and self.setting.first_time("outdated"):
             warnings.warn(
-                "The DataModule's batch size was changed, but Lightning keeps its old loader. "
+                "The DataModule's batch size or data was changed, but Lightning keeps its old loader. "
                 "Set Trainer(reload_dataloaders_every_n_epochs=1) for the change to take effect.",
                 stacklevel=2,
             )
         return super().__iter__()
+
+    def _outdated(self) -> bool:
+        module = self.module and self.module()
+        trainer = module and module._fitting_trainer()
+        if not trainer or trainer.reload_dataloaders_every_n_epochs:
+            return False
+        resized = (module.batch_size, module.global_batch_size) != (self.batch_size, self.global_batch_size)
+        return resized or module._split("train").get("") is not self.dataset
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"module": None}
