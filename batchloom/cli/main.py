@@ -83,6 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _MISTAKES as error:
         if given != arguments:
             raise
-        message = "\n".join(map(printable, str(error).split("\n")))
+        # Hydra's messages have several lines. In one about data, a line break is part of a name.
+        lines = [str(error)] if isinstance(error, DataError) else str(error).expandtabs(2).split("\n")
+        message = "\n".join(map(printable, lines))
         print(f"batchloom {arguments[0]}: {message}", file=sys.stderr)
         return FAILED

@@ -18,6 +18,7 @@ FIELDS = ("item", "cate", "shop", "node", "product", "brand")
 HISTORIES = tuple(f"{kind}_{field}" for kind in ("history", "neg_history") for field in FIELDS)
 ARRAYS = {key: f"{key}_array" for key in ("source", "target", *HISTORIES)}  # by the keys that they are read under
 
+SHARD_ENDING = "_processed.npz"
 _SHARD_NAME = re.compile(r"(.*?)(\d+)_processed\.npz", re.DOTALL)
 
 
@@ -59,7 +60,7 @@ def _named(files: list[str]) -> dict[str, re.Match[str]]:
 
 def _shards_in_folder(folder: str, files: list[str]) -> list[str]:
     """A folder often holds vocabularies too, or the test shards, which must not end up in training."""
-    shards = [file for file in files if file.endswith("_processed.npz")]
+    shards = [file for file in files if file.endswith(SHARD_ENDING)]
     if len(series := dict.fromkeys(match[1] for match in _named(shards).values())) > 1:
         raise DataError(
             f"{folder}: its shards start with different names: {listed(series)}. "

@@ -1,0 +1,201 @@
+"""List the fields of a source, say how each would be read and shuffled, and print a config to paste.
+
+Only metadata is read. `batchloom check` reads the values.
+
+  batchloom inspect train.h5
+  batchloom inspect 'shards/*.npz' --fields x,y memory_limit=4GiB
+"""
+
+import argparse
+import json
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from batchloom.cli.request import Request, add_source_arguments, request_of
+from batchloom.cli.suggestion import as_yaml, suggest
+from batchloom.cli.survey import Survey, survey_of, why_no_tensor
+from batchloom.cli.text import counted, printable, table
+from batchloom.datasets.base import chunking_of
+from batchloom.errors import DataError, check_choice, check_integer
+from batchloom.sampling.layout import Layout
+from batchloom.sampling.plan import Plan
+from batchloom.sampling.runs import Runs
+from batchloom.sizes import LARGE_SAMPLE, format_bytes, parse_bytes
+from batchloom.storage.array import Array, Member
+from batchloom.storage.chunked import ChunkedArray
+from batchloom.storage.column import Column
+from batchloom.storage.dtypes import describe
+from batchloom.storage.h5py_array import H5pyArray
+from batchloom.storage.hdf5 import _FILTER_NAMES
+from batchloom.storage.npz import CompressedMember
+
+_MOST_LINES = 50
+_JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument("--all", action="store_true", help=f"list more than the first {_MOST_LINES} fields")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print everything as JSON")
+    form.add_argument("--yaml", action="store_true", help="print the config alone")
+
+
+def run(args: argparse.Namespace) -> int:
+    request = request_of(args)
+    survey = survey_of(request)
+    if survey.faults and (not survey.fields or request.options.get("fields")):
+        raise DataError(survey.faults[0].message)
+    if args.yaml:
+        print(as_yaml(suggest(request, survey).config))
+    else:
+        report = _report(request, survey)
+        print(json.dumps(report, indent=2) if args.json else _as_text(report, None if args.all else _MOST_LINES))
+    return 0
+
+
+def _report(request: Request, survey: Survey) -> dict[str, Any]:
+    report: dict[str, Any] = {
+        "version": _JSON_VERSION,
+        "kind": survey.kind,
+        "files": [
+            {"path": path, "format": kind, "bytes": os.path.getsize(path)} for path, kind in survey.formats.items()
+        ],
+        "fields": [_field(name, arrays, request.options, survey.kind) for name, arrays in survey.fields.items()],
+        "faults": [{"file": fault.file, "field": fault.field, "message": fault.message} for fault in survey.faults],
+    }
+    try:
+        suggestion = suggest(request, survey)
+    except DataError as error:
+        empty = dict.fromkeys(("samples", "sample", "shuffle", "config", "yaml"))
+        return report | empty | {"notes": [f"There is no config to offer. {error}"]}
+    return report | {
+        "samples": len(suggestion.dataset),
+        "sample": suggestion.dataset.sample_shapes(),
+        "shuffle": _shuffle(suggestion.dataset.layout, suggestion.arguments),
+        "config": suggestion.config,
+        "yaml": as_yaml(suggestion.config),
+        "notes": suggestion.notes,
+    }
+
+
+def _field(name: str, arrays: list[Array], options: dict[str, Any], kind: str) -> dict[str, Any]:
+    """`shape` has the rows of all arrays together, and None along an axis where they differ."""
+    shapes = [array.shape for array in arrays if len(array.shape) == len(arrays[0].shape)]
+    shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes, strict=True)]
+    axis = options.get("row_axis", 0)
+    has_rows = isinstance(axis, int) and -len(shape) <= axis < len(shape)
+    if has_rows:
+        shape[axis] = sum(one[axis] for one in shapes)
+    storage = [_storage(array) for array in arrays]
+    sized = not any(array.dtype.hasobject for array in arrays)  # only reading tells the size of variable-length values
+    obstacle, shuffle = why_no_tensor(arrays[0]), None
+    if not obstacle and kind != "tokens" and (has_rows or axis is None):
+        try:
+            column = Column(arrays, (axis % len(shape),) if has_rows else (), ragged=True)
+            if len(column):
+                shuffle = _shuffle(Layout(Runs([0], [len(column)]), (chunking_of(column),)), options)
+        except DataError as error:
+            obstacle = str(error)
+    return {
+        "name": name,
+        "arrays": len(arrays),
+        "shape": shape,
+        "dtype": _joined(str(a.dtype) if why_no_tensor(a) else describe(a.dtype) for a in arrays),
+        "chunks": storage[0][0],
+        "compression": _joined(compression for _, compression, _ in storage) or None,
+        "bytes": sum(array.nbytes for array in arrays) if sized else None,
+        "stored_bytes": sum(size for _, _, size in storage) if sized else None,
+        "read_path": _joined(array.method for array in arrays),
+        "shuffle": shuffle,
+        "obstacle": obstacle,
+    }
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return " / ".join(dict.fromkeys(filter(None, texts)))
+
+
+def _storage(array: Array) -> tuple[tuple[int, ...] | None, str, int]:
+    """Chunks, filters and bytes on disk."""
+    if isinstance(array, Member):
+        chunks, filters, size = _storage(array.table)
+        return chunks, filters, size * array.nbytes // max(1, array.table.nbytes)
+    if isinstance(array, ChunkedArray):
+        return array.tile, "+".join(step.name for step in array.pipeline.filters), int(array.index.sizes.sum())
+    if isinstance(array, H5pyArray):
+        filters = "+".join(_FILTER_NAMES.get(code, f"filter {code}") for code in array.filters)
+        chunked = filters or max(array.chunks[: array.axes], default=1) > 1
+        return array.chunks if chunked else None, filters, round(array.stored_share * array.nbytes)
+    if isinstance(array, CompressedMember):
+        method = {zipfile.ZIP_DEFLATED: "deflate", zipfile.ZIP_BZIP2: "bzip2"}.get(array.info.compress_type, "LZMA")
+        return None, method, array.info.compress_size
+    return None, "", array.nbytes
+
+
+def _shuffle(layout: Layout, options: dict[str, Any]) -> dict[str, Any]:
+    asked, block_size = options.get("shuffle", "auto"), options.get("block_size")
+    check_choice("shuffle", asked, ("auto", "global", "blocks", True, False))
+    check_integer("block_size", block_size, optional=True)
+    check_integer("batch_size", options.get("batch_size"), optional=True)
+    limit = parse_bytes(options.get("memory_limit", "1GiB"))
+    plan = Plan(layout, training=True, shuffle=asked, block_size=block_size, limit=limit, step_size=1)
+    kind, blocks = plan.shuffle.kind, plan.blocks_for(plan.shuffle)
+    size, room = f"the data ({format_bytes(blocks.data_bytes)})", f"memory_limit ({format_bytes(limit)})"
+    if layout.continuous:
+        reason = "continuous=True keeps the order"
+    elif asked not in ("auto", True):
+        reason = f"shuffle={asked} was asked for"
+    elif blocks.fits:
+        reason = f"{size} fits {room}"
+    elif kind == "global":
+        reason = f"{size} exceeds {room}, but samples are {format_bytes(LARGE_SAMPLE)} or more and can be read singly"
+    else:
+        singly = all(field.singly for field in layout.fields)
+        why = f"under {format_bytes(LARGE_SAMPLE)}, too small to read singly" if singly else "decoded many at a time"
+        reason = f"{size} exceeds {room}, and samples are {why}"
+    if kind == "blocks":
+        reason += f"; a batch mixes {plan.shuffle.lanes} of {counted(len(blocks.starts), 'block')}"
+    if enough := plan.limit_for_good_shuffle():
+        reason += f". That is a poor shuffle: set memory_limit={format_bytes(enough)} or more"
+    return {"kind": kind, "reason": reason}
+
+
+def _as_text(report: dict[str, Any], most: int | None) -> str:
+    files, fields = report["files"], report["fields"]
+    formats = ", ".join(counted(n, f"{kind} file") for kind, n in Counter(file["format"] for file in files).items())
+    place = os.path.commonpath([file["path"] for file in files])
+    lines = [printable(f"{place}: {formats}, {format_bytes(sum(file['bytes'] for file in files))} on disk"), ""]
+    head = ["field", "shape", "dtype", "chunks", "compression", "size", "stored", "shuffle", "read path"]
+    lines.append(table([head, *map(_row, fields[:most])]))
+    problems = [f"Field {field['name']!r}: {field['obstacle']}" for field in fields if field["obstacle"]]
+    problems += [fault["message"] for fault in report["faults"]]
+    lines += [f"  ... and {len(fields) - most:,} more: see --all"] if most and len(fields) > most else []
+    lines += ["", "Not usable:", *(f"  {printable(text)}" for text in problems[:most])] if problems else []
+    lines += [f"  ... and {len(problems) - most:,} more: see --all"] if most and len(problems) > most else []
+    lines.append("")
+    if report["config"]:
+        lines.append(printable(f"{counted(report['samples'], 'sample')} of {report['sample']}"))
+        lines.append("Shuffle: {kind}, because {reason}.".format(**report["shuffle"]))
+    lines += map(printable, report["notes"])
+    lines += ["", "# A config for Hydra's `instantiate`:", report["yaml"]] if report["config"] else []
+    return "\n".join(lines)
+
+
+def _row(field: dict[str, Any]) -> list[str]:
+    def sides(lengths: Iterable[int | None]) -> str:
+        return "x".join("?" if length is None else str(length) for length in lengths)
+
+    return [
+        field["name"] + f" ({field['arrays']:,} arrays)" * ("*" in field["name"] and field["arrays"] > 1),
+        sides(field["shape"]) or "scalar",
+        field["dtype"] if len(field["dtype"]) <= 40 else field["dtype"][:37] + "...",
+        sides(field["chunks"] or ()) or "-",
+        field["compression"] or "-",
+        *("?" if field[size] is None else format_bytes(field[size]) for size in ("bytes", "stored_bytes")),
+        field["shuffle"]["kind"] if field["shuffle"] else "-",
+        field["read_path"],
+    ]

@@ -1,0 +1,118 @@
+"""The Dataset that people write by hand, for `batchloom bench` to race: one h5py or NumPy read for each sample."""
+
+import bisect
+import os
+import time
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+
+from batchloom.datasets.base import Dataset
+from batchloom.sampling.draws import Draws
+from batchloom.storage.array import Array, Member
+from batchloom.storage.column import Column
+from batchloom.storage.contiguous import ContiguousArray
+from batchloom.storage.formats import format_of
+from batchloom.storage.tokens import Flattened
+
+_MOST_SAMPLES = 2**20  # a race is short, so of more it visits a random part
+_MOST_OPEN = 256
+
+
+class Recipe(torch.utils.data.Dataset[Any]):
+    """The stored values of a dataset's samples. After `deadline`, by `time.monotonic`, samples are None.
+
+    Files stay open, and NPZ members stay loaded as far as `memory_limit` allows.
+    """
+
+    def __init__(self, dataset: Dataset, memory_limit: int) -> None:
+        count, self.limit, self.deadline = len(dataset), memory_limit, float("inf")
+        rows = (
+            np.arange(count) if count <= _MOST_SAMPLES else np.random.default_rng(0).integers(count, size=_MOST_SAMPLES)
+        )
+        self.needs, self.count = list(dataset.needs(rows, Draws(0, 0, rows, training=False))), len(rows)
+        self.edges = [need.column.edges.tolist() for need in self.needs]
+        self._open: dict[Array, Any] = {}
+        self._files: dict[str, h5py.File] = {}
+        self._pid = os.getpid()
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, at: int) -> list[Any] | None:
+        if time.monotonic() > self.deadline:
+            return None
+        values = []
+        for need, edges in zip(self.needs, self.edges, strict=True):
+            row = int(need.starts[at])
+            part = bisect.bisect_right(edges, row) - 1
+            values.append(self._read(need.column, need.column.arrays[part], row - edges[part], need.length))
+        return values
+
+    def _read(self, column: Column, array: Array, row: int, length: int | None) -> Any:
+        if isinstance(array, Flattened):
+            row, step = divmod(row, array.width)
+            stop = step + (length or 1)
+            if stop <= array.width:
+                return self._opened(array.rows)[row, step:stop]
+            return self._opened(array.rows)[row : row - -stop // array.width].ravel()[step:stop]
+        places: list[Any] = [row] if len(column.axes) < 2 else list(divmod(row, array.shape[column.axes[1]]))
+        if length is not None:
+            places[-1] = slice(places[-1], places[-1] + length)
+        index = dict(zip(column.axes, places, strict=False))
+        return self._indexed(array, tuple(index.get(axis, slice(None)) for axis in range(max(index, default=-1) + 1)))
+
+    def _indexed(self, array: Array, index: tuple[Any, ...]) -> Any:
+        if isinstance(array, Member):
+            return self._indexed(array.table, index)[array.column]
+        return self._opened(array)[index]
+
+    def _opened(self, array: Array) -> Any:
+        if self._pid != os.getpid():  # h5py's handles do not survive a fork
+            self._open, self._files, self._pid = {}, {}, os.getpid()
+        if array not in self._open:
+            self._open[array] = _open(array, self._files)
+            while len(self._open) > _MOST_OPEN or (len(self._open) > len(self.needs) and self._loaded() > self.limit):
+                del self._open[next(iter(self._open))]
+        return self._open[array]
+
+    def _loaded(self) -> int:
+        return sum(values.nbytes for values in self._open.values() if type(values) is np.ndarray)
+
+    def close(self) -> None:
+        self._open, self._files = {}, {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_open": {}, "_files": {}}
+
+
+def _open(array: Array, files: dict[str, h5py.File]) -> Any:
+    path = array.file.path
+    if (found := "HDF5" if path in files else format_of(path)) == "HDF5":
+        if path not in files:
+            files[path] = h5py.File(path, "r")
+            if len(files) > _MOST_OPEN:
+                del files[next(iter(files))]
+        name = getattr(array, "address", array.name)
+        if name not in files[path]:
+            raise array.error("it is behind an external link, which the race does not follow. Name this file itself")
+        return files[path][name]
+    if found == "NPZ":
+        with np.load(path) as archive:
+            return archive[array.name]
+    assert isinstance(array, ContiguousArray)
+    return np.memmap(path, array.stored, "r", array.offset, array.shape, "F" if array.fortran else "C")
+
+
+def collate(samples: list[Any]) -> tuple[int, list[Any]]:
+    """The number of samples, and a tensor for each field. What does not stack stays a list."""
+    samples = [sample for sample in samples if sample is not None]
+    fields = []
+    for values in zip(*samples, strict=True):
+        try:
+            fields.append(torch.from_numpy(np.stack(values)))
+        except (TypeError, ValueError):
+            fields.append(list(values))  # type: ignore[arg-type]
+    return len(samples), fields
