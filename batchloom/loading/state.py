@@ -81,7 +81,7 @@ def _compare(state: Mapping[str, Any], place: Place, feed: Feed) -> None:
 
 
 _CHANGES = {
-    "samples": "the samples, their weights or their balance have changed",
+    "samples": "the samples (as by `seq_len`), their weights or their balance have changed",
     "blocks": "the data's chunking has changed",
     "lanes": "the global batch size, which fixes the lanes of continuous=True, has changed",
     "evaluation": "the batch size or the number of ranks of this evaluation has changed",

@@ -48,8 +48,9 @@ def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blo
     edges, grain, least = _shared_grain(fields, limit)
     if block_size is None:
         target = max(_MIN_BLOCK_BYTES, min(limit, wanted) // 1024) // row_bytes
+        most = min(_MAX_BLOCKS, max(2**14, limit // KIB))  # their table takes memory too
         # A block also decodes the overlap of its last window: keep that a small part.
-        least = max(least, 8 * max(0, layout.span - samples.stride), int(edges[-1]) // _MAX_BLOCKS)
+        least = max(least, 8 * max(0, layout.span - samples.stride), int(edges[-1]) // most)
         grain = grain * np.maximum(1, -(-least // grain))
     else:
         target, grain = max(block_size, int(edges[-1]) // (16 * _MAX_BLOCKS)), np.ones_like(grain)

@@ -14,6 +14,7 @@ from batchloom.storage.files import Bytes, File, OpenFiles, Unreadable
 from batchloom.storage.filters import Buffer, Pipeline
 
 _PIECE_BYTES = 1 * MIB  # decoded at a time, so that the steps after the codec find it in the CPU's cache
+_TINY_CHUNK_BYTES = 4 * KIB
 _GAP_BYTES = 16 * KIB  # reading through a gap this long costs no more than another call
 
 
@@ -120,7 +121,9 @@ class ChunkedArray(Array):
         chunks: list[Buffer] = []
         for first, last in pairwise([0, *breaks.tolist(), len(offsets)]):
             base = int(offsets[first])
-            data = files.read(self.file, base, int(ends[last - 1]) - base).data
+            data: Buffer = files.read(self.file, base, int(ends[last - 1]) - base).data
+            if self.tile_bytes < _TINY_CHUNK_BYTES:  # a copy is cheaper than a view that the collector tracks
+                data = bytes(data)
             spans = map(slice, (offsets[first:last] - base).tolist(), (ends[first:last] - base).tolist())
             chunks.extend(map(data.__getitem__, spans))
         return chunks
