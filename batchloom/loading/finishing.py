@@ -77,8 +77,8 @@ class Finisher:
             batch = self.chain(batch, origin, apply)
             batch = batch if self.reduce is None else self.reduce(batch, origin)
         else:
-            with self._handover.beside():
-                batch = self._handover.pinned(self.chain(batch, origin, apply))
+            torch.cuda.set_device(self._handover.device)  # or a new thread would start CUDA on device 0
+            batch = self._handover.pinned(self.chain(batch, origin, apply))
         self.seconds += time.perf_counter() - started
         return batch
 

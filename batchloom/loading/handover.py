@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from batchloom.transforms import tensor_ops
 from batchloom.transforms.ops import Op
@@ -34,8 +33,15 @@ class Deferred:
         return self.values.nbytes
 
 
-def _each(batch: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
-    return apply_to_collection(batch, kind, function, allow_frozen=True)
+def _each(batch: Any, function: Callable[[Any], Any]) -> Any:
+    """Maps dense tensors and `Deferred`s. What has its own `to`, like a PackedSequence, is left to Lightning."""
+    if isinstance(batch, Deferred) or (isinstance(batch, torch.Tensor) and batch.layout == torch.strided):
+        return function(batch)
+    if type(batch) is dict:
+        return {key: _each(value, function) for key, value in batch.items()}
+    if type(batch) in (list, tuple) or (hasattr(batch, "_make") and not hasattr(batch, "to")):
+        return getattr(batch, "_make", type(batch))(_each(value, function) for value in batch)
+    return batch
 
 
 def finished_on(device: torch.device, batch: Any) -> Any:
@@ -44,7 +50,7 @@ def finished_on(device: torch.device, batch: Any) -> Any:
             return tensor_ops.apply_all(value.ops, finish(value.values))
         return value.to(device, non_blocking=True)
 
-    return _each(batch, (torch.Tensor, Deferred), finish)
+    return _each(batch, finish)
 
 
 def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
@@ -71,33 +77,31 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 class Handover:
     device: torch.device
 
-    @contextlib.contextmanager
-    def beside(self) -> Iterator[None]:
-        """Makes the device and its side stream current. A new thread would otherwise start CUDA on device 0."""
-        torch.cuda.set_device(self.device)
-        with torch.cuda.stream(_side_stream(self.device)):
-            yield
-
     def pinned(self, batch: Any) -> Any:
         def pin(value: torch.Tensor | Deferred) -> Any:
             if isinstance(value, Deferred):
                 return Deferred(pin(value.values), value.ops)
-            return value.pin_memory() if value.is_cpu and value.layout == torch.strided else value
+            return value.pin_memory() if value.is_cpu else value
 
-        return _each(batch, (torch.Tensor, Deferred), pin)
+        return _each(batch, pin)
 
     def deliver(self, batches: Generator[tuple[Any, int], None, None]) -> Generator[tuple[Any, int], None, None]:
         with contextlib.closing(batches):
             for batch, count, ready in one_ahead(self._send(batch, count) for batch, count in batches):
-                torch.cuda.current_stream(self.device).wait_event(ready)
-                _each(batch, torch.Tensor, self._claim)
-                yield batch, count
+                yield self._receive(batch, ready), count
 
-    def _send(self, batch: Any, count: int) -> tuple[Any, int, Any]:
-        with self.beside():
-            return finished_on(self.device, batch), count, torch.cuda.current_stream(self.device).record_event()
+    def _send(self, batch: Any, count: int) -> tuple[Any, int, torch.cuda.Event]:
+        side = _side_stream(self.device)
+        with torch.cuda.stream(side):
+            return finished_on(self.device, batch), count, side.record_event()
 
-    def _claim(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cuda and tensor.layout == torch.strided:
-            tensor.record_stream(torch.cuda.current_stream(self.device))
-        return tensor
+    def _receive(self, batch: Any, ready: torch.cuda.Event) -> Any:
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_event(ready)
+        stream.wait_stream(torch.cuda.default_stream(self.device))  # where a reader thread's own kernels went
+
+        def claim(tensor: torch.Tensor) -> torch.Tensor:
+            tensor.record_stream(stream)
+            return tensor
+
+        return _each(batch, claim)

@@ -1,6 +1,7 @@
 """Users' per-sample Python code, with the global generators seeded for each sample."""
 
 import contextlib
+import os
 import random
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from batchloom.datasets.samples import padded
+from batchloom.loading.albumentations import use_global_generators
 from batchloom.loading.finishing import as_tensors, with_index
 from batchloom.loading.options import Options
 from batchloom.loading.prefetch import Prefetcher
@@ -69,11 +71,8 @@ class SampleStage:
         self.transform = options.sample_transform if own else options.eval_sample_transform
         self.collate: Callable[[list[Any]], Any] | None = options.collate_fn
         self.dataset, self.ragged = dataset, ragged
-        self.workers, self.timeout, self.prefetch = (
-            options.num_workers or 0,
-            options.timeout,
-            options.prefetch,
-        )
+        self.workers, self.timeout, self.prefetch = options.num_workers or 0, options.timeout, options.prefetch
+        self._seeded_in: int | None = None  # the process
         # A user's code may not be safe on threads, so it gets them only by asking.
         self.threads = options.num_threads or 0 if dataset is not None else 0
 
@@ -118,6 +117,9 @@ class SampleStage:
         return self._make(task, seed_generators)
 
     def _make(self, task: SampleTask, seed: Callable[[int], None]) -> Any:
+        if self._seeded_in != os.getpid():
+            use_global_generators(self.transform, self.collate, self.dataset)
+            self._seeded_in = os.getpid()
         samples = []
         for item, sample_seed in zip(task.items, task.draws.child("sample").bits().tolist(), strict=True):
             seed(sample_seed)

@@ -56,7 +56,7 @@ def by_key(batch: Any, step: Transform) -> dict[Any, Any]:
 def shaped_like(batch: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(batch, Mapping):
         return fields
-    return getattr(batch, "_make", type(batch))(fields.values())
+    return getattr(batch, "_make", tuple if isinstance(batch, tuple) else list)(fields.values())
 
 
 class Chain:

@@ -17,7 +17,11 @@ Node = Any
 # Each input is a function of its operation, so that one graph serves every batch.
 Input = Callable[[Any], Any]
 
-_FILTERS = {"nearest": types.INTERP_NN, "bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}
+_FILTERS = {
+    "nearest": types.DALIInterpType.INTERP_NN,
+    "bilinear": types.DALIInterpType.INTERP_LINEAR,
+    "bicubic": types.DALIInterpType.INTERP_CUBIC,
+}
 
 
 def encoded_rows(op: Decode, rows: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -73,7 +77,7 @@ class Graph:
                 return fn.decoders.image(
                     node,
                     device="mixed" if self._on_gpu else "cpu",
-                    output_type=types.RGB if op.mode == "RGB" else types.GRAY,
+                    output_type=types.DALIImageType.RGB if op.mode == "RGB" else types.DALIImageType.GRAY,
                     adjust_orientation=False,
                     jpeg_fancy_upsampling=True,  # as libjpeg does
                 )
@@ -105,7 +109,9 @@ class Graph:
             return move(node)
         size = op.before.dtype.itemsize
         shapes = self._input(lambda op: _ints(np.pad(_planes(op.before), ((0, 0), (0, 1)), constant_values=size)))
-        return self._reshaped(move(fn.reinterpret(node, shapes, dtype=types.UINT8, layout="FHWC")), op.after.dtype)
+        return self._reshaped(
+            move(fn.reinterpret(node, shapes, dtype=DALI_TYPES[torch.uint8], layout="FHWC")), op.after.dtype
+        )
 
     def _crop(self, node: Node) -> Node:
         corners, sizes = (
@@ -136,7 +142,7 @@ class Graph:
         node = fn.reshape(node, self._input(lambda op: _ints(_planes(op.before))), layout="CHW")
         if dtype in (torch.uint8, torch.float32):
             return self._reshaped(self._resize(node, op.interpolation), dtype)
-        node = self._resize(fn.cast(node, dtype=types.FLOAT), op.interpolation)
+        node = self._resize(fn.cast(node, dtype=DALI_TYPES[torch.float32]), op.interpolation)
         return self._reshaped(fn.cast(node, dtype=DALI_TYPES[dtype]), dtype)
 
     def _affine(self, op: Affine, node: Node) -> Node:
@@ -156,7 +162,7 @@ def _converted(op: Convert, node: Node) -> Node:
     before, after = op.before.dtype, op.after.dtype
     if after != torch.bool and (after.is_floating_point or not before.is_floating_point):
         return fn.cast(node, dtype=DALI_TYPES[after])
-    node = fn.cast(node, dtype=types.FLOAT64)
+    node = fn.cast(node, dtype=DALI_TYPES[torch.float64])
     if after == torch.bool:
         return node != 0
     whole = math.floor(math.max(node, 0)) + math.ceil(math.min(node, 0))  # DALI's cast would round

@@ -62,7 +62,8 @@ class CenterCrop(_Sized):
     aligned = True
 
     def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
-        return [Crop(form, form.sized(self.sides), self.room(key, form) // 2)]
+        corners = self.room(key, form) // 2
+        return [Crop(form, form.sized(self.sides), corners)]
 
 
 @dataclass(eq=False)

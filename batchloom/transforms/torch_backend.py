@@ -24,7 +24,7 @@ _THREAD_VALUES = 2 * MIB  # less work than this does not pay for starting a thre
 def device_ops(work: Work) -> list[Op]:
     """The last operations, from where the samples have one shape and so a device can take them all at once."""
     ops: list[Op] = []
-    for op in reversed(work.ops if work.ragged is None else []):
+    for op in reversed(work.ops if work.ragged is None and work.ops and work.values[0].is_cpu else []):
         if isinstance(op, Decode) or not (op.before.uniform and op.after.uniform):
             break
         ops.insert(0, op)
@@ -99,9 +99,9 @@ def _apply(op: Op, values: np.ndarray, rows: slice, out: np.ndarray | None) -> n
         case Flip():
             flipped = op.flipped[rows]
             if len(values) == 1:
-                return _reversed(values) if flipped[0] else values
+                return values[..., ::-1] if flipped[0] else values
             values = values.copy()
-            values[flipped] = _reversed(values[flipped])
+            values[flipped] = values[flipped, ..., ::-1]
             return values
         case Resample(interpolation="nearest"):
             for axis in (-2, -1):
@@ -117,10 +117,6 @@ def _apply(op: Op, values: np.ndarray, rows: slice, out: np.ndarray | None) -> n
     return tensor_ops.apply(op, torch.from_numpy(forwards), rows).numpy()
 
 
-def _reversed(values: np.ndarray) -> np.ndarray:
-    return values[..., ::-1]
-
-
 def _cropped(values: np.ndarray, corners: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     height, width = values.shape[-2:]
     (least_top, least_left), (top, left) = corners.min(0).tolist(), corners.max(0).tolist()
@@ -130,5 +126,5 @@ def _cropped(values: np.ndarray, corners: np.ndarray, size: tuple[int, ...]) -> 
         values, corners, top, left = padded, corners + margin, top + margin, left + margin
     if len(values) == 1:
         return values[..., top : top + size[0], left : left + size[1]]
-    windows = np.moveaxis(sliding_window_view(values, size, (-2, -1)), (-4, -3), (1, 2))  # type: ignore[call-overload]
+    windows = np.moveaxis(sliding_window_view(values, size, (-2, -1)), (-4, -3), (1, 2))
     return windows[np.arange(len(values)), corners[:, 0], corners[:, 1]]
