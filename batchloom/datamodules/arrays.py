@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from batchloom.datamodules.base import DataModule
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
+from batchloom.errors import DataError
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -42,10 +43,22 @@ class ArrayDataModule(DataModule):
         return {name: getattr(self, name) for name in names}
 
     def _build(self, source: Any, split: str) -> ArrayDataset:
-        dataset = self._dataset_class(source, self.fields, split=split, **self._shape_options())
+        like_train = self._ragged_in_train() if self.ragged and split != "train" else []
+        dataset = self._dataset_class(
+            source, self.fields, split=split, ragged_fields=like_train, **self._shape_options()
+        )
         if self.balance is not None and split == "train":
             dataset._balance(self.balance)
         return dataset
+
+    def _ragged_in_train(self) -> list[str]:
+        """A small split may hold one shape by chance, and its batches must still have the keys of training."""
+        try:
+            train = self._split("train").get("")
+        except DataError:  # evaluating does not need the training files; fitting reports them itself
+            return []
+        train = getattr(train, "dataset", train)
+        return train._ragged_keys() if isinstance(train, ArrayDataset) else []
 
 
 class HDF5DataModule(ArrayDataModule):

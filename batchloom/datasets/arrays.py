@@ -1,6 +1,6 @@
 """Samples that are rows, or windows of rows, of named arrays."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,7 +9,8 @@ import numpy as np
 from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.base import Dataset, Location, chunking_of
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
-from batchloom.datasets.samples import Samples
+from batchloom.datasets.labels import as_labels, read_labels
+from batchloom.datasets.samples import Samples, is_ragged
 from batchloom.datasets.sources import parse_source
 from batchloom.datasets.windows import Windows
 from batchloom.errors import check_choice, check_integer, listed
@@ -23,9 +24,8 @@ from batchloom.storage.array import Array, field_error
 from batchloom.storage.cache import BlockCache, Need
 from batchloom.storage.column import Column
 from batchloom.storage.dtypes import describe
-from batchloom.storage.files import OpenFiles
 
-_LABELS_AT_A_TIME = 2**16
+MAX_BALANCED = 2**30  # each sample's class is kept in memory
 
 
 def check_array_options(
@@ -49,6 +49,7 @@ class ArrayDataset(Dataset):
         fields: Array paths, or a mapping of batch key to path. By default, every top-level array.
         row_axis: The axis of the samples. None makes each file or match of `*` one sample.
         ragged: "pad" or "list" allows samples that differ in shape.
+        ragged_fields: Keys to pad or list even where their shapes agree, so that batches match another source's.
         window: Makes a sample of this many consecutive steps along `window_axis`, every `stride`.
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
         split: What `{split}` stands for in paths.
@@ -61,6 +62,7 @@ class ArrayDataset(Dataset):
         *,
         row_axis: int | None = 0,
         ragged: Literal["pad", "list"] | None = None,
+        ragged_fields: Collection[str] = (),
         window: int | None = None,
         stride: int = 1,
         window_axis: int = 0,
@@ -68,15 +70,19 @@ class ArrayDataset(Dataset):
         split: str = "train",
     ) -> None:
         check_array_options(row_axis, ragged, window, stride, window_axis, window_pad)
+        if ragged_fields and not ragged:
+            raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
         parsed = parse_source(source, split, fields)
         self.ragged = ragged
         self._axes = Axes(row_axis, window_axis if window and window_axis != row_axis else None)
         catalog = catalog_of(parsed, self._axes, split)
         self._keys = list(catalog.fields)
+        if all(self._axes.coincide(catalog.fields[key][0]) for key in catalog.array_keys()):
+            self._axes = Axes(row_axis)
         if window_pad and "window_mask" in self._keys:
             raise ValueError("window_pad adds 'window_mask', which is also a field. Rename it in `fields`.")
         self._stepped: list[str] = []  # the keys of the fields that have a value for each step
-        self._build_fields(catalog)
+        self._build_fields(catalog, ragged_fields)
 
         # A row has several steps if windows run along another axis; otherwise rows are the steps.
         steps = self._count_steps(catalog)
@@ -100,23 +106,28 @@ class ArrayDataset(Dataset):
         shapes = [(self._keys.index(key), c.row_shape, c.edges) for key, c in self._columns.items()]
         self.identity = digest(*(part for shape in shapes for part in shape), samples.firsts, samples.counts, window)
 
-    def _build_fields(self, catalog: Catalog) -> None:
+    def _build_fields(self, catalog: Catalog, ragged_fields: Collection[str]) -> None:
         self._columns: dict[str, Column] = {}
         self._attributes: dict[str, tuple[Ints, np.ndarray]] = {}
         self._window_at: dict[str, int] = {}  # where the window's axis lies in a sample
         for key, found in catalog.fields.items():
             arrays = [item.value for item in found if isinstance(item.value, Array)]
             if not arrays:
-                self._attributes[key] = catalog.edges(key), stack_attributes(found, bool(self.ragged))
+                values = stack_attributes(found, bool(self.ragged), key in ragged_fields)
+                self._attributes[key] = catalog.edges(key), values
                 continue
             row, step = self._axes.of(next((array for array in arrays if array.nbytes), arrays[0]))
             axes = tuple(axis for axis in (row, step) if axis is not None)
-            self._columns[key] = Column(arrays, axes, bool(self.ragged))
+            self._columns[key] = Column(arrays, axes, bool(self.ragged), key in ragged_fields)
             if step is not None:
                 self._stepped.append(key)
                 self._window_at[key] = step - (row is not None and row < step)
             elif self._axes.step is None:
                 self._window_at[key] = row or 0
+
+    def _ragged_keys(self) -> list[str]:
+        attributes = [key for key, (_, values) in self._attributes.items() if is_ragged(values)]
+        return [key for key, column in self._columns.items() if column.ragged] + attributes
 
     def _count_steps(self, catalog: Catalog) -> Ints | None:
         if self._axes.step is None:
@@ -207,17 +218,15 @@ class ArrayDataset(Dataset):
             raise ValueError(f"balance={key!r} is not among the fields: {listed(self._keys)}.")
         if self.layout.sources:
             raise ValueError("`balance` and a source's `weight` both say how often rows are drawn. Keep one.")
-        steps, parts = self.layout.samples.at(np.arange(len(self))), []
+        if len(self) > MAX_BALANCED:
+            raise ValueError(f"`balance` supports {MAX_BALANCED} samples, not {len(self)}. Use `weight` on sources.")
+        steps = self.layout.samples.at(np.arange(len(self)))
         if key in self._attributes:
             edges, values = self._attributes[key]
-            parts.append(_class_labels(key, values[range_of(edges, self._row_of(steps))]))
+            labels = as_labels(key, values[range_of(edges, self._row_of(steps))])
         else:
-            rows = steps if key in self._stepped else self._row_of(steps)
-            with OpenFiles() as files:
-                for some in np.split(rows, np.flatnonzero(np.diff(rows // _LABELS_AT_A_TIME)) + 1):
-                    values = self._columns[key].read(int(some[0]), int(some[-1]) + 1, files)
-                    parts.append(_class_labels(key, values[some - some[0]]))
-        self.layout = replace(self.layout, classes=np.unique(np.concatenate(parts), return_inverse=True)[1])
+            labels = read_labels(key, self._columns[key], steps if key in self._stepped else self._row_of(steps))
+        self.layout = replace(self.layout, classes=np.unique(labels, return_inverse=True)[1])
 
     def sample_shapes(self) -> str:
         shapes = {}
@@ -226,7 +235,9 @@ class ArrayDataset(Dataset):
             if self._windows and key in self._window_at:
                 shape.insert(self._window_at[key], self._windows.length)
             shapes[key] = f"{describe(column.value_dtype)} {'ragged, as ' * column.ragged}{tuple(shape)}"
-        shapes |= {key: f"{describe(v.dtype)} {v.shape[1:]}" for key, (_, v) in self._attributes.items()}
+        for key, (_, values) in self._attributes.items():
+            first = values[0] if is_ragged(values) else values[0, ...]
+            shapes[key] = f"{describe(first.dtype)} {'ragged, as ' * is_ragged(values)}{first.shape}"
         return ", ".join(f"{key!r} {shapes[key]}" for key in self._keys)
 
 
@@ -236,17 +247,6 @@ def _stack_steps(steps: np.ndarray, axis: int) -> np.ndarray:
     for at, window in enumerate(steps):
         windows[at] = np.stack(list(window), axis)
     return windows
-
-
-def _class_labels(key: str, values: np.ndarray) -> np.ndarray:
-    flat = values.reshape(len(values), -1)
-    several = flat.shape[1] > 1 and flat.dtype.kind in "biuf"
-    if several and (flat == 1).any(1).all() and np.count_nonzero(flat) == len(flat):
-        return flat.argmax(1)
-    text = flat.dtype.kind in "SU" or isinstance(flat.flat[0], str | bytes)
-    if flat.shape[1] == 1 and (text or flat.dtype.kind in "biu" or (flat.dtype.kind == "f" and not (flat % 1).any())):
-        return flat[:, 0]
-    raise ValueError(f"balance={key!r} needs one class for each sample: a whole number, a string or a one-hot row.")
 
 
 class HDF5Dataset(ArrayDataset):

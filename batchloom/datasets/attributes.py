@@ -9,12 +9,14 @@ from batchloom.storage.array import field_error
 from batchloom.storage.dtypes import common
 
 
-def stack_attributes(found: Sequence[Found], ragged: bool) -> np.ndarray:
+def stack_attributes(found: Sequence[Found], ragged: bool, always_ragged: bool = False) -> np.ndarray:
     """The values along a new first axis; as objects, if they differ in shape."""
     values = [np.asarray(item.value) for item in found]
-    dtype, uneven = values[0].dtype, False
+    dtype, seen = values[0].dtype, {values[0].dtype}
+    uneven = always_ragged and values[0].ndim > 0 and dtype.kind in "biufc"
     for item, value in zip(found, values, strict=True):
-        shared = dtype if value.dtype == dtype else None
+        shared = dtype if value.dtype in seen else None
+        seen.add(value.dtype)
         if shared is None and not (dtype.hasobject or value.dtype.hasobject):
             shared = _holding_exactly(dtype, value.dtype, values)
         paddable = ragged and value.ndim == values[0].ndim and value.dtype.kind in "biufc"

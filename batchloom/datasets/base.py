@@ -40,6 +40,7 @@ class Dataset(ABC):
     read_together = True  # whether several batches may be one `read`, which suits cheap samples
 
     _cache: BlockCache | None = None
+    _unchecked = 0  # samples indexed since the files were last checked
 
     @abstractmethod
     def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
@@ -76,7 +77,12 @@ class Dataset(ABC):
         rows = self._checked(indices)
         if not len(rows):
             return []
-        samples = self.read(rows, self._own_cache(), Draws(0, 0, rows, training=False))
+        cache = self._own_cache()
+        if self._unchecked >= len(self):  # indexing has no epochs, so check after as many samples as one has
+            cache.files.recheck()
+            self._unchecked = 0
+        self._unchecked += len(rows)
+        samples = self.read(rows, cache, Draws(0, 0, rows, training=False))
         return [one_sample(samples, at) for at in range(len(rows))]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -1,32 +1,21 @@
 """Opening the files of a source once, to learn which arrays make up each field and that they line up."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from batchloom.datasets.fields import FieldFinder, Found, default_fields, parse_fields
+from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, choose_rows
 from batchloom.errors import DataError, listed
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling.runs import Runs
 from batchloom.storage.array import Array, field_error
 from batchloom.storage.formats import open_container
-
-T = TypeVar("T")
-
-
-def with_progress(items: Sequence[T], what: str = "file") -> Iterable[T]:
-    """Shows a progress bar once the work has taken a few seconds."""
-    if len(items) < 16:
-        return items
-    return _QuietBar(items, desc="Reading metadata", unit=what, delay=3, leave=False)
-
-
-class _QuietBar(tqdm):
-    monitor_interval = 0  # no thread that outlives the bar
 
 
 class Axes(NamedTuple):
@@ -46,6 +35,13 @@ class Axes(NamedTuple):
         row = None if self.row is None else self.row % count
         step = self.step % count if self.step is not None and -count <= self.step < count else None
         return row, None if step == row else step
+
+    def coincide(self, found: Found) -> bool:
+        """Whether both name one axis of this array, from its two ends."""
+        if self.row is None or self.step is None:
+            return False
+        low, high = sorted((self.row, self.step))
+        return low < 0 <= high == low + len(found.value.shape)
 
     def rows(self, found: Found) -> int:
         assert isinstance(found.value, Array)
@@ -87,6 +83,7 @@ def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
         ends[id(leaf)] = catalog.rows
     for finder, leaf in finders.values():
         finder.finish(leaf)
+    _warn_of_repeats(leaves)
     catalog.weights = [(ends[id(leaf)], leaf.weight) for leaf in leaves]
     starts = dict(zip(ends, [0, *ends.values()], strict=False))
 
@@ -104,6 +101,17 @@ def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
     return catalog
 
 
+def _warn_of_repeats(leaves: list[Source]) -> None:
+    for leaf in leaves:
+        for file, count in Counter(leaf.files).most_common(1):
+            if count > 1:
+                warnings.warn(
+                    f"{file} is listed {count} times, so its rows repeat, and a fraction held out by row may share "
+                    "them with training. To draw rows more often, give their source a `weight`.",
+                    stacklevel=4,
+                )
+
+
 def _find_joined(leaf: Source, finder: FieldFinder, fields: dict[str, str] | None) -> dict[str, list[Found]]:
     if missing := [key for key in fields or () if key not in leaf.join]:
         raise ValueError(f"`fields` has {listed(missing)}, but `join` gives files only for {listed(leaf.join)}.")
@@ -113,7 +121,7 @@ def _find_joined(leaf: Source, finder: FieldFinder, fields: dict[str, str] | Non
         for file in with_progress(leaf.join[key]):
             with open_container(file) as container:
                 path = fields[key] if fields else key
-                if not fields and container.kind(key) is None and len(only := list(container.walk())) == 1:
+                if not fields and container.kind(key) is None and len(only := list(islice(container.walk(), 2))) == 1:
                     path = only[0]
                 found[key] += finder.find(container, {key: path})[key]
     return found
@@ -122,7 +130,10 @@ def _find_joined(leaf: Source, finder: FieldFinder, fields: dict[str, str] | Non
 def _add(catalog: Catalog, found: dict[str, list[Found]], axes: Axes) -> None:
     if not any(found.values()):  # `groups` names nothing in this file
         return
-    arrays = {key: parts for key, parts in found.items() if parts and isinstance(parts[0].value, Array)}
+    if lacking := [key for key, parts in found.items() if not parts]:
+        file = next(parts[0].file for parts in found.values() if parts)
+        raise DataError(f"{file}: `groups` names nothing in the files joined to it for {listed(lacking)}.")
+    arrays = {key: parts for key, parts in found.items() if isinstance(parts[0].value, Array)}
     if not arrays:
         raise ValueError(f"`fields` needs at least one array, but {listed(found)} are all attributes.")
     counts = {key: [axes.rows(part) for part in parts] for key, parts in arrays.items()}
@@ -131,7 +142,8 @@ def _add(catalog: Catalog, found: dict[str, list[Found]], axes: Axes) -> None:
     for key, parts in found.items():
         if key in arrays:
             _check_rows(arrays[first], counts[first], parts, counts[key])
-        elif len(parts) in (1, len(arrays[first])):
+        elif len(parts) == len(arrays[first]) or (len(parts) == 1 and not parts[0].texts):
+            _check_pairs(arrays[first], parts)
             counts[key] = counts[first] if len(parts) > 1 else [total]
         else:
             raise field_error(
@@ -156,11 +168,20 @@ def _add(catalog: Catalog, found: dict[str, list[Found]], axes: Axes) -> None:
 
 def _check_rows(first: list[Found], expected: list[int], parts: list[Found], counts: list[int]) -> None:
     if len(counts) == len(expected):  # then they pair up, and equal totals would hide a shift
+        _check_pairs(first, parts)
         for ours, count, theirs, wanted in zip(parts, counts, first, expected, strict=True):
             if count != wanted:
                 raise _disagreement(ours, count, theirs, wanted)
     elif sum(counts) != sum(expected):
         raise _disagreement(parts[0], int(ints(counts).sum()), first[0], sum(expected), " in all")
+
+
+def _check_pairs(first: list[Found], parts: list[Found]) -> None:
+    """Joined files are searched apart, and their matches of `*` must not pair up merely by number."""
+    for ours, theirs in zip(parts, first, strict=False):
+        if ours.texts and theirs.texts and ours.texts != theirs.texts:
+            cause = f"it would be paired with {theirs.name!r} in {theirs.file}. `*` must match the same names in both"
+            raise field_error(ours.file, ours.name, cause)
 
 
 def _disagreement(ours: Found, count: int, theirs: Found, wanted: int, scope: str = "") -> DataError:

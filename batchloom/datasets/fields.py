@@ -1,18 +1,24 @@
 """Finding the arrays and attributes that `fields` names in one file."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom.datasets.samples import one_sample
+from batchloom.datasets.metadata_progress import with_progress
+from batchloom.datasets.samples import as_text
 from batchloom.errors import DataError, listed
 from batchloom.storage.array import Array, Container, field_error
 from batchloom.storage.dtypes import check_deliverable, native
 from batchloom.storage.files import OpenFiles, Unreadable
 from batchloom.storage.h5py_array import H5PY_FAULTS
 from batchloom.storage.paths import naturally_sorted
+
+MAX_GROUP_NAMES = 2**26
+
+Texts = tuple[str, ...]  # what each `*` of a path stands for
 
 
 class Found(NamedTuple):
@@ -22,6 +28,7 @@ class Found(NamedTuple):
     group: str | None
     name: str
     value: Array | np.ndarray  # an attribute is its value
+    texts: Texts = ()
 
 
 def parse_fields(fields: Any, split: str) -> dict[str, str] | None:
@@ -37,98 +44,116 @@ def parse_fields(fields: Any, split: str) -> dict[str, str] | None:
 
 
 def default_fields(container: Container) -> dict[str, str]:
-    names = naturally_sorted(name for name in container.children("") if container.kind(name) == "array")
+    # A broken link is kept, to be reported: it may be an array whose file was left behind.
+    names = [name for name in container.children("") if container.kind(name) == "array" or container.dangles(name)]
     if not names:
         raise DataError(
             f"{container.file.path}: there is no array at its top level. "
             f"Set `fields` from those that exist: {listed(container.walk())}."
         )
-    return {name: name for name in names}
+    return {name: name for name in naturally_sorted(names)}
 
 
 class FieldFinder:
     """Finds fields file after file, and remembers which of the names in `groups` turned up."""
 
     def __init__(self, groups: Any, split: str) -> None:
-        self.groups = groups.replace("{split}", split) if isinstance(groups, str) else groups
-        self._unseen = set() if groups is None or isinstance(groups, str) else set(map(str, groups))
+        self._listing = groups.replace("{split}", split) if isinstance(groups, str) else None
+        if groups is not None and not isinstance(groups, Iterable):
+            raise ValueError(f"groups={groups!r} must be a list of names, or the path of an array that lists them.")
+        self._allowed = None if groups is None else set() if self._listing else set(map(as_text, groups))
+        self._unseen = set(self._allowed or ())
         self._used = False
 
     def find(self, container: Container, fields: Mapping[str, str]) -> dict[str, list[Found]]:
-        file, allowed = container.file.path, self._allowed(container)
+        """Each field's parts. None has any, if `groups` names nothing in this file."""
         places = {key: _split_attribute(container, path) for key, path in fields.items()}
         patterns = {
             key: path[: (path + "/").index("/", path.rindex("*"))]
             for key, (path, _) in places.items()
             if "*" in path and (container.format == "NPY" or container.kind(path) is None)
         }
-        # A match for one field must exist for all, so that a group which lacks a field is an error.
-        matches: dict[tuple[str, ...], None] = {}
-        for pattern, inner in {(pattern, pattern != places[key][0]) for key, pattern in patterns.items()}:
-            matches |= self._match(container, pattern, inner, allowed)
-        if isinstance(self.groups, str) and patterns:
-            self.finish(file)
-        ordered = [tuple(joined.split("\0")) for joined in naturally_sorted(map("\0".join, matches))]
-        self._used |= bool(patterns)
         found: dict[str, list[Found]] = {key: [] for key in fields}
-        for key in fields.keys() - patterns.keys():
-            found[key].append(_get(container, None, *places[key]))
-        for texts in ordered:
+        matches = self._matches(container, patterns, places) if patterns else []
+        if patterns and not matches:
+            return found
+        for key in fields:
+            if key not in patterns:
+                found[key].append(_get(container, None, *places[key]))
+        for match in with_progress(matches, "group"):
             for key, pattern in patterns.items():
-                path, attribute = places[key]
-                if pattern.count("*") != len(texts):
-                    raise ValueError(f"The paths in `fields` have different numbers of `*`: {listed(fields.values())}.")
-                found[key].append(_get(container, _fill(pattern, texts), _fill(path, texts), attribute))
+                (path, attribute), texts = places[key], match[: pattern.count("*")]
+                found[key].append(_get(container, _fill(pattern, texts), _fill(path, texts), attribute, match))
         return found
 
     def finish(self, place: object) -> None:
-        if self.groups is not None and not self._used and not isinstance(self.groups, str):
+        if self._allowed is not None and not self._used:
             raise ValueError("`groups` names what `*` may match, but no path in `fields` has a `*`.")
         if self._unseen:
             missing = listed(naturally_sorted(self._unseen))
             raise DataError(f"{place}: `groups` names {missing}, which `*` does not match. Check the names.")
 
-    def _allowed(self, container: Container) -> set[str] | None:
-        if not isinstance(self.groups, str):
-            return None if self.groups is None else set(map(str, self.groups))
-        array = container.array(self.groups)
-        with OpenFiles() as files:
-            names = one_sample({"names": array.read(array.whole, files).reshape(1, -1)}, 0)["names"]
-        self._unseen = set(map(str, names))
-        return set(self._unseen)
+    def _matches(
+        self, container: Container, patterns: Mapping[str, str], places: Mapping[str, tuple[str, str | None]]
+    ) -> list[Texts]:
+        """A match for one array must exist for all fields, so that a group which lacks one is an error."""
+        self._used = True
+        leading = [key for key in patterns if places[key][1] is None] or list(patterns)
+        # An attribute may have fewer: it then belongs to a group above the arrays.
+        most = max(pattern.count("*") for pattern in patterns.values())
+        if any(patterns[key].count("*") != most for key in leading):
+            raise ValueError(f"The paths in `fields` have different numbers of `*`: {listed(patterns.values())}.")
+        if self._listing:
+            self._allowed = _names_in(container.array(self._listing))
+            self._unseen = set(self._allowed)
+        matches: set[Texts] = set()
+        for pattern, inner in dict.fromkeys((patterns[key], patterns[key] != places[key][0]) for key in leading):
+            matches.update(self._match(container, pattern, inner))
+        if self._listing:
+            self.finish(container.file.path)
+        return [tuple(joined.split("\0")) for joined in naturally_sorted(map("\0".join, matches))]
 
-    def _match(
-        self, container: Container, pattern: str, inner: bool, allowed: set[str] | None
-    ) -> dict[tuple[str, ...], None]:
-        """For each match, the text that each `*` stands for. With `inner`, only groups match."""
-        level: list[tuple[str, tuple[str, ...], tuple[str, ...]]] = [("", (), ())]  # path, texts, names
-        for part in pattern.strip("/").split("/"):
+    def _match(self, container: Container, pattern: str, inner: bool) -> list[Texts]:
+        """With `inner`, the path goes on after the pattern, so only groups match."""
+        level: list[tuple[str, Texts, Texts]] = [("", (), ())]  # path, texts, and the names that hold them
+        parts = pattern.strip("/").split("/")
+        for depth, part in enumerate(parts):
             if "*" not in part:
                 level = [(f"{path}/{part}".lstrip("/"), texts, names) for path, texts, names in level]
                 continue
             wildcard = re.compile("(.*)".join(map(re.escape, part.split("*"))), re.DOTALL)
-            level = [
-                (f"{path}/{child}".lstrip("/"), texts + match.groups(), (*names, child))
-                for path, texts, names in level
-                for child in container.children(path)
-                if (match := wildcard.fullmatch(child))
-            ]
-        if not level:
-            parent = pattern[: pattern.index("*")].rpartition("/")[0]
-            there = listed(container.children(parent.strip("/")) or container.walk())
-            raise field_error(container.file.path, pattern, f"`*` matches nothing. The file has {there}")
-        matches: dict[tuple[str, ...], None] = {}
+            groups_only, above, level = inner or depth < len(parts) - 1, level, []
+            for path, texts, names in above:
+                children = container.children(path)
+                here = [
+                    (f"{path}/{child}".lstrip("/"), texts + match.groups(), (*names, child))
+                    for child in children
+                    if (match := wildcard.fullmatch(child))
+                ]
+                kept = [entry for entry in here if container.kind(entry[0]) != "array"] if groups_only else here
+                if not kept and (not names or self._allowed is None or self._allowed & {*texts, *names}):
+                    cause = "only arrays, and no group. End the path there" if here else "nothing"
+                    there = "" if here else f". There is {listed(children or container.walk())}"
+                    raise field_error(container.file.path, f"{path}/{part}".lstrip("/"), f"`*` matches {cause}{there}")
+                level += kept
+        if self._allowed is None:
+            return [texts for _, texts, _ in level]
+        matches = []
         for path, texts, names in level:
-            spellings = {path, *texts, *names}
-            if (allowed is None or allowed & spellings) and not (inner and container.kind(path) == "array"):
+            if self._allowed & (spellings := {path, f"/{path}", *texts, *names}):
                 self._unseen -= spellings
-                matches[texts] = None
-        if not matches and allowed is None:
-            raise field_error(container.file.path, pattern, "`*` matches only arrays, and no group. End the path there")
+                matches.append(texts)
         return matches
 
 
-def _fill(pattern: str, texts: tuple[str, ...]) -> str:
+def _names_in(array: Array) -> set[str]:
+    if math.prod(array.shape) > MAX_GROUP_NAMES or array.nbytes > 64 * MAX_GROUP_NAMES:
+        raise array.error(f"its shape {array.shape} is too large for a list of groups. Check `groups`")
+    with OpenFiles() as files:
+        return set(map(as_text, array.read(array.whole, files).ravel().tolist()))
+
+
+def _fill(pattern: str, texts: Texts) -> str:
     return "".join(part + text for part, text in zip(pattern.split("*"), (*texts, ""), strict=True))
 
 
@@ -139,10 +164,10 @@ def _split_attribute(container: Container, path: str) -> tuple[str, str | None]:
     return owner.rstrip("/"), attribute
 
 
-def _get(container: Container, group: str | None, path: str, attribute: str | None) -> Found:
+def _get(container: Container, group: str | None, path: str, attribute: str | None, texts: Texts = ()) -> Found:
     file = container.file.path
     if attribute is None:
-        return Found(file, group, path, container.array(path))
+        return Found(file, group, path, container.array(path), texts)
     name = f"{path}@{attribute}"
     try:
         if container.kind(path) is None:
@@ -152,8 +177,8 @@ def _get(container: Container, group: str | None, path: str, attribute: str | No
             raise Unreadable(f"there is no such attribute. Those that exist: {listed(attributes)}")
         value = np.asarray(attributes[attribute])
         if value.dtype.kind in "SUO" and all(isinstance(item, str | bytes) for item in value.flat):
-            return Found(file, group, name, value.astype(object))
+            return Found(file, group, name, value.astype(object), texts)
         check_deliverable(value.dtype)
     except (Unreadable, *H5PY_FAULTS) as error:
         raise field_error(file, name, error) from error
-    return Found(file, group, name, value.astype(native(value.dtype)))
+    return Found(file, group, name, value.astype(native(value.dtype)), texts)

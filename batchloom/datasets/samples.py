@@ -34,6 +34,11 @@ def _one_value(values: np.ndarray, at: int) -> Any:
     return _as_lists(values[at : at + 1])[0]
 
 
+def as_text(value: object) -> str:
+    """Bytes that are not UTF-8 survive, and `encode` with the same handler gives them back."""
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else str(value)
+
+
 def _as_lists(values: Any) -> Any:
     """Strings, or copies of variable-length rows, in nested lists."""
 
@@ -42,8 +47,7 @@ def _as_lists(values: Any) -> Any:
             return [convert(item) for item in value]
         if isinstance(value, np.ndarray):
             return value.astype(native(value.dtype))
-        # Bytes that are not UTF-8 survive, and `encode` with the same handler gives them back.
-        return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+        return as_text(value)
 
     return convert(values.tolist())
 

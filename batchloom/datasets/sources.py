@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -150,6 +150,8 @@ def choose_rows(rows: Any, total: int, source: Source) -> Runs:
         except (ValueError, TypeError):
             raise ValueError(f"rows={rows!r} is not a slice like '0:5000'.") from None
     if isinstance(rows, slice):
+        if rows.step == 0 or not all(isinstance(n, Integral | None) for n in (rows.start, rows.stop, rows.step)):
+            raise ValueError(f"rows={rows!r} needs whole numbers, and a step that is not 0.")
         if any(end is not None and not -total <= end <= total for end in (rows.start, rows.stop)):
             asked = f"{rows.start or 0}:{'' if rows.stop is None else rows.stop}"
             raise DataError(f"{source}: `rows` {asked} is out of range for its {total} rows. Shorten it.")

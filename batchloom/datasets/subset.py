@@ -30,5 +30,9 @@ class Subset(Dataset):
     def locate(self, index: int) -> Location:
         return self.dataset.locate(index)
 
+    def close(self) -> None:
+        super().close()
+        self.dataset.close()
+
     def sample_shapes(self) -> str:
         return self.dataset.sample_shapes()

@@ -44,8 +44,7 @@ def hold_out(
         elif tail:
             held[name] = rest.select(Runs([len(rest) - count], [count]))
         else:
-            overlap = (layout.span - 1) // layout.samples.stride
-            held[name] = rest.select(_spread_runs(len(rest), count, overlap, key_of(seed, name)))
+            held[name] = rest.select(_spread_runs(layout, len(rest), count, key_of(seed, name)))
         rest = rest.without(*_reach(layout, held[name]))
     if not len(rest):
         raise _too_small(fractions, len(layout), False)
@@ -58,10 +57,11 @@ def _too_small(fractions: Mapping[str, float], count: int, grouped: bool) -> Val
     return ValueError(f"{asked} leaves nothing to train on among {count} {what}. Use {remedy} or more data.")
 
 
-def _spread_runs(total: int, count: int, overlap: int, key: int) -> Runs:
+def _spread_runs(layout: Layout, total: int, count: int, key: int) -> Runs:
     """`count` of `total` places: one run at a random spot in each of several equal stretches."""
     runs = min(_MAX_RUNS, max(_MIN_RUNS, count // _RUN_SAMPLES), count)
-    if overlap:  # each run costs the windows that overlap its ends
+    if layout.span > 1:  # each run costs the windows that overlap its ends
+        overlap = (layout.span - 1) // layout.samples.stride
         runs = max(1, min(runs, min(count, total - count) // (_RUN_WINDOWS * (overlap + 1))))
     held, kept = (np.diff(ints([at * size // runs for at in range(runs + 1)])) for size in (count, total - count))
     offsets = (keys_of(key, np.arange(runs)) % (kept + 1).astype(np.uint64)).astype(np.int64)

@@ -2,13 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from batchloom.errors import DataError, listed
-from batchloom.sizes import GIB, format_bytes
+from batchloom.sizes import GIB, MIB, format_bytes
 from batchloom.storage.dtypes import native
 from batchloom.storage.files import File, OpenFiles, Unreadable
 
@@ -17,6 +17,9 @@ Box = tuple[slice, ...]  # one slice for each axis, with start and stop given an
 # Bounds on what a header may claim, far above real data.
 MAX_ARRAY_BYTES = 2**56
 MAX_BLOCK_BYTES = 256 * GIB
+MAX_AXES = 30  # NumPy 1 allows 32, and batches of windows add two
+
+_TABLE_PIECE_BYTES = 4 * MIB
 
 
 class Array(ABC):
@@ -34,9 +37,12 @@ class Array(ABC):
         self.chunks = chunks + stored.shape  # the least that can be read at a time
         self.stored = stored.base
         self.dtype = native(self.stored)
-        if min(self.shape, default=0) < 0 or math.prod(filter(None, self.shape)) > MAX_ARRAY_BYTES // max(
-            1, self.stored.itemsize
-        ):
+        if len(self.shape) > MAX_AXES:
+            raise Unreadable(f"it has {len(self.shape)} axes, and at most {MAX_AXES} are supported")
+        if not self.stored.itemsize:
+            raise Unreadable(f"its type {self.stored} takes no bytes: the file is damaged")
+        claimed = math.prod(filter(None, self.shape)) * self.stored.itemsize
+        if min(self.shape, default=0) < 0 or claimed > MAX_ARRAY_BYTES:
             raise Unreadable(f"its header claims the shape {self.shape}: the file is damaged")
         if (size := math.prod(self.chunks) * self.stored.itemsize) > MAX_BLOCK_BYTES:
             raise Unreadable(
@@ -87,7 +93,21 @@ class Member(Array):
 
     def _read(self, box: Box, files: OpenFiles, out: np.ndarray) -> None:
         axes = len(self.table.shape)
-        out[...] = self.table.read(box[:axes], files)[self.column][(slice(None),) * axes + box[axes:]]
+        chosen = (slice(None),) * axes + box[axes:]
+        if not axes:
+            out[...] = self.table.read((), files)[self.column][box]
+            return
+        # Whole records are read, and they may be far wider than the column: so a few chunks at a time.
+        chunk, rows = self.table.chunks[0], box[0]
+        chunk_bytes = chunk * math.prod(out.shape[1:axes]) * self.table.dtype.itemsize
+        step = chunk * max(1, _TABLE_PIECE_BYTES // chunk_bytes)
+        for edge in range(rows.start - rows.start % chunk, rows.stop, step):
+            start, stop = max(edge, rows.start), min(edge + step, rows.stop)
+            records = self.table.read((slice(start, stop), *box[1:axes]), files)
+            out[start - rows.start : stop - rows.start] = records[self.column][chosen]
+
+    def verify(self, files: OpenFiles) -> None:
+        self.table.verify(files)
 
 
 def field_error(path: str, name: str, cause: object) -> DataError:
@@ -114,6 +134,10 @@ class Container(ABC):
     @abstractmethod
     def _array(self, path: str) -> Array: ...
 
+    def dangles(self, path: str) -> bool:
+        """Whether `path` is a link that leads nowhere."""
+        return False
+
     def attributes(self, path: str) -> Any:
         """A mapping of the attributes of a group or array."""
         return {}
@@ -133,15 +157,23 @@ class Container(ABC):
         except Unreadable as error:
             raise field_error(self.file.path, path, error) from error
 
-    def walk(self, group: str = "", depth: int = 16) -> Iterator[str]:
-        """The path of every array under `group`. Links can form loops, hence the depth."""
-        for child in self.children(group):
-            path = f"{group}/{child}" if group else child
-            kind = self.kind(path)
+    def walk(self, group: str = "") -> Iterator[str]:
+        """The path of every array under `group`. Links can form loops, so each group is entered once."""
+        entered = {self._identity(group)}
+        pending = self._paths_under(group)[::-1]
+        while pending:
+            kind = self.kind(path := pending.pop())
             if kind == "array":
                 yield path
-            elif kind == "group" and depth:
-                yield from self.walk(path, depth - 1)
+            elif kind == "group" and (identity := self._identity(path)) not in entered:
+                entered.add(identity)
+                pending += self._paths_under(path)[::-1]
+
+    def _paths_under(self, group: str) -> list[str]:
+        return [f"{group}/{child}" if group else child for child in self.children(group)]
+
+    def _identity(self, group: str) -> Hashable:
+        return group
 
     def _column(self, table: Array, column: str) -> Array:
         names = table.dtype.names or ()

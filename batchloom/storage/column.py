@@ -12,6 +12,7 @@ from batchloom.storage.array import MAX_BLOCK_BYTES, Array, Box
 from batchloom.storage.files import OpenFiles, Unreadable, maps_allowed
 
 MAX_ROWS = 2**48
+MAX_TRAJECTORIES = 2**26  # each takes a few numbers in memory
 _OBJECT_BYTES = 112  # what Python and NumPy spend on each variable-length value
 
 
@@ -35,10 +36,13 @@ def gather(store: np.ndarray, starts: Ints, length: int | None = None, valid: In
 class Column:
     """`axes` are the axes of each array that number its rows: none, one, or trajectory and step.
 
-    Rows that differ in shape between arrays are held as objects, if `ragged` allows them.
+    Rows that differ in shape between arrays are held as objects, if `ragged` allows them. With
+    `always_ragged` they are held so even where they agree.
     """
 
-    def __init__(self, arrays: Sequence[Array], axes: tuple[int, ...] = (0,), ragged: bool = False) -> None:
+    def __init__(
+        self, arrays: Sequence[Array], axes: tuple[int, ...] = (0,), ragged: bool = False, always_ragged: bool = False
+    ) -> None:
         self.axes = axes
         for array in arrays:
             if any(axis >= len(array.shape) for axis in axes):
@@ -49,14 +53,16 @@ class Column:
         self.counts = ints([math.prod(array.shape[axis] for axis in axes) for array in arrays])
         if self.counts.sum(dtype=float) > MAX_ROWS:
             raise arrays[int(self.counts.argmax())].error(f"it claims more than the {MAX_ROWS} rows supported")
+        if len(axes) == 2 and (count := sum(array.shape[axes[0]] for array in arrays)) > MAX_TRAJECTORIES:
+            raise arrays[0].error(f"it claims {count} trajectories, and at most {MAX_TRAJECTORIES} are supported")
         # An array with no rows has no say in shape or type.
         self.arrays = [array for array, count in zip(arrays, self.counts, strict=True) if count] or [arrays[0]]
         self.edges = edges_of(self.counts[self.counts > 0] if self.counts.any() else [0])
         self.rows = int(self.edges[-1])
         self.value_dtype = self._common_dtype()
         shapes = {self._row_shape(array): array for array in reversed(self.arrays)}
-        self.ragged = len(shapes) > 1
         self.row_shape = self._row_shape(self.arrays[0])
+        self.ragged = len(shapes) > 1 or (always_ragged and bool(self.row_shape) and self.value_dtype.kind in "biufc")
         if self.ragged:
             self._check_ragged(shapes, ragged)
         self.dtype = np.dtype(object) if self.ragged else self.value_dtype
@@ -137,7 +143,7 @@ class Column:
         if self.ragged:
             for row in range(len(rows)):
                 out[row] = rows[row]
-        elif self.dtype.kind == "O" and array.dtype.kind == "O" and self._element is not None:
+        elif self._element is not None and dtypes.element_of(array.dtype) != self._element:
             for at_row, value in np.ndenumerate(out):
                 out[at_row] = value.astype(self._element, copy=False)
 
@@ -192,10 +198,20 @@ class Column:
         """For variable-length values, an estimate from a few of them."""
         if not self.value_dtype.hasobject or not self.rows:
             return self.value_dtype.itemsize
-        probes = np.unique(np.linspace(0, self.rows - 1, 32).astype(np.int64))
+        probed, fractions = [], np.linspace(0, 1, 32, endpoint=False)
         with OpenFiles() as files:
-            values = np.concatenate([self.read(row, row + 1, files).ravel() for row in probes.tolist()])
-        return values.itemsize + _OBJECT_BYTES + dtypes.content_bytes(values) // max(1, values.size)
+            for row in np.unique((fractions * self.rows).astype(np.int64)).tolist():
+                part = int(range_of(self.edges, row))
+                array = self.arrays[part]
+                # Only the first few values of a row, whose claimed size nothing has checked yet.
+                box = [slice(0, min(1, length)) for length in array.shape]
+                box[-1:] = [slice(0, min(64, length)) for length in array.shape[-1:]]
+                row -= int(self.edges[part])
+                for axis, side in zip(self.axes, next(self._boxes(array, row, row + 1)), strict=True):
+                    box[axis] = side
+                probed.append(array.read(tuple(box), files).ravel())
+        content = sum(map(dtypes.content_bytes, probed)) // max(1, sum(map(len, probed)))
+        return self.value_dtype.itemsize + _OBJECT_BYTES + content
 
     def _measure_chunks(self) -> None:
         """Set `segments` and `grain`: in segment i, each `grain[i]` rows decode together."""

@@ -53,7 +53,8 @@ def content_bytes(values: np.ndarray) -> int:
         return sum(content_bytes(values[name]) for name in values.dtype.names)
     if not values.dtype.hasobject:
         return 0
-    return sum(value.nbytes if isinstance(value, np.ndarray) else len(value) for value in values.flat)
+    sized = (value for value in values.flat if isinstance(value, np.ndarray | bytes | str))  # not references
+    return sum(value.nbytes if isinstance(value, np.ndarray) else len(value) for value in sized)
 
 
 def _is_text(dtype: np.dtype) -> bool:

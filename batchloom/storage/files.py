@@ -135,6 +135,11 @@ class OpenFiles:
         del evicted  # closes outside the lock
         return opened
 
+    def watch(self, *files: File) -> None:
+        """Have `recheck` cover files that were read by other means."""
+        with self._lock:
+            self._seen.update(files)
+
     def recheck(self) -> None:
         """Raise if any file read so far has changed, even one whose contents are all in the cache."""
         with self._lock:

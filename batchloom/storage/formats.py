@@ -22,11 +22,11 @@ _LOOKALIKES = {
 }
 
 
-def _head(path: str, offset: int = 0) -> bytes:
+def _head(path: str, offset: int = 0, size: int = 32) -> bytes:
     try:
         with open(path, "rb", buffering=0) as stream:
             stream.seek(offset)
-            return stream.read(32)
+            return stream.read(size)
     except OSError as error:
         raise DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.") from None
 
@@ -42,6 +42,12 @@ def format_of(path: str) -> str | None:
     while head and not head.startswith(_HDF5_MAGIC):  # a user block is 512 bytes times a power of two
         head = _head(path, offset := 2 * offset)
     return "HDF5" if head else None
+
+
+def holds_arrays(path: str) -> bool:
+    """Unlike `format_of`, False for other ZIP archives, such as checkpoints, spreadsheets and downloads."""
+    found = format_of(path)
+    return found is not None and (found != "NPZ" or b".npy" in _head(path, size=1024))
 
 
 def lookalike(path: str) -> str | None:

@@ -2,22 +2,39 @@
 
 import contextlib
 import errno
+import os
 import time
 
 import h5py
 import numpy as np
 
 from batchloom.storage.array import Array, Box
-from batchloom.storage.dtypes import content_bytes
+from batchloom.storage.dtypes import content_bytes, element_of
 from batchloom.storage.files import File, OpenFiles, Unreadable
 
 H5PY_FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
+_FLAG_CLASHES = (
+    ("SWMR read access flag", "swmr", True),
+    ("locking flag", "locking", False),
+    ("'ignore disabled locks' flag", "locking", True),
+)
+
+
+def _open_like_this_process(path: str, **flags: bool) -> h5py.File:
+    """HDF5 opens a file twice in one process only with the same flags, and the user may have chosen others."""
+    try:
+        # Without HDF5's own cache of chunks, which would sit outside `memory_limit`.
+        return h5py.File(path, "r", rdcc_nbytes=0, **flags)
+    except OSError as error:
+        for clash, flag, value in _FLAG_CLASHES:
+            if clash in str(error) and flag not in flags:
+                return _open_like_this_process(path, **flags, **{flag: value})
+        raise
 
 
 def open_hdf5(path: str) -> h5py.File:
     try:
-        # Without HDF5's own cache of chunks, which would sit outside `memory_limit`.
-        opened = h5py.File(path, "r", rdcc_nbytes=0)
+        opened = _open_like_this_process(path)
     except H5PY_FAULTS as error:
         text = str(error)
         if getattr(error, "errno", None) == errno.EAGAIN or "already open" in text or "SWMR" in text:
@@ -31,6 +48,15 @@ def open_hdf5(path: str) -> h5py.File:
     return opened
 
 
+def encode_path(path: str) -> bytes:
+    return (path or "/").encode("utf-8", "surrogateescape")
+
+
+def home_of(dataset: h5py.h5d.DatasetID) -> str:
+    """The file that holds an array. Behind an external link, even a parent group's, it is another."""
+    return os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset)))
+
+
 def filter_available(code: int) -> bool:
     if not h5py.h5z.filter_avail(code):
         with contextlib.suppress(ImportError):
@@ -42,11 +68,13 @@ class _OpenDataset:
     def __init__(self, array: "H5pyArray") -> None:
         for code in array.filters:
             filter_available(code)  # a spawned worker has no plugins yet
-        self.file = open_hdf5(array.file.path)
+        self.file = open_hdf5(array.entry.path)
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
         if array.external_folder:
             access.set_efile_prefix(array.external_folder)
-        self.dataset = h5py.Dataset(h5py.h5d.open(self.file.id, array.address, access), readonly=True)
+        self.dataset = h5py.Dataset(h5py.h5d.open(self.file.id, encode_path(array.name), access), readonly=True)
+        if home_of(self.dataset.id) != array.file.path:
+            raise Unreadable("its link now leads to another file. Leave files and the working folder alone")
 
     def close(self) -> None:
         self.file.close()
@@ -66,23 +94,25 @@ class H5pyArray(Array):
     ) -> None:
         super().__init__(file, name, dataset.shape, dataset.dtype, chunks or (1,) * len(dataset.shape))
         self.method = f"h5py: {reason}"
-        self.address, self.axes = h5py.h5i.get_name(dataset), len(dataset.shape)
+        # Where `name` starts. After a link, the name that HDF5 reports may belong to another array.
+        self.entry, self.axes = file, len(dataset.shape)
         self.filters, self.sources, self.external_folder = filters, sources, external_folder
-        self.stored_share = dataset.get_storage_size() / self.nbytes if filters and self.nbytes else 1.0
+        self.stored_share = dataset.get_storage_size() / self.nbytes if filters and self.nbytes and not sources else 1.0
 
     def _read(self, box: Box, files: OpenFiles, out: np.ndarray) -> None:
         started = time.perf_counter()
         self._check_unchanged()
+        files.watch(self.file, *self.sources)
         try:
-            dataset = files.held(self.file, self.address, lambda: _OpenDataset(self)).dataset
+            dataset = files.held(self.entry, self.name, lambda: _OpenDataset(self)).dataset
             values = dataset[box[: self.axes]] if self.axes else dataset[...]
         except (*H5PY_FAULTS, MemoryError) as error:
             self._check_unchanged()
             row = f" at or after row {box[0].start}" if box else ""
             raise Unreadable(f"it is damaged{row} ({error}). Restore the file from a good copy") from error
         self._check_unchanged()
-        if out.dtype.kind == "O" and values.shape != out.shape and values.dtype.kind != "O":
-            out[(0,) * out.ndim] = values  # h5py unwraps a lone variable-length row
+        if not self.axes and element_of(self.stored) is not None and values.dtype.kind != "O":
+            out[()] = values  # h5py unwraps a scalar's variable-length row
         else:
             out[...] = values[(..., *box[self.axes :])]
         size = content_bytes(out) + out.size * self.stored.itemsize
@@ -94,7 +124,7 @@ class H5pyArray(Array):
 
     def _check_unchanged(self) -> None:
         self.file.check()
-        for source in self.sources:  # HDF5 reads a vanished source as fill values
+        for source in {self.entry, *self.sources} - {self.file}:  # HDF5 reads a vanished source as fill values
             try:
                 source.check()
             except Unreadable as error:

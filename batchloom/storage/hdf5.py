@@ -1,10 +1,15 @@
 """HDF5 files: h5py reads the metadata, and each array gets the fastest reader that is sure to be right."""
 
+import math
+import operator
 import os
+import resource
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
-from h5py import h5d, h5g, h5o, h5t
+from h5py import h5d, h5g, h5o, h5s, h5t
 
 from batchloom.errors import DataError
 from batchloom.storage.array import Array, Container, field_error
@@ -13,17 +18,13 @@ from batchloom.storage.chunked import ChunkedArray
 from batchloom.storage.contiguous import ContiguousArray
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.filters import Filter, Pipeline
-from batchloom.storage.h5py_array import H5PY_FAULTS, H5pyArray, filter_available, open_hdf5
+from batchloom.storage.h5py_array import H5PY_FAULTS, H5pyArray, encode_path, filter_available, home_of, open_hdf5
 
 _FILTER_NAMES = {
     1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "n-bit", 6: "scale-offset", 307: "bzip2",
     32000: "lzf", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "Zstandard", 32026: "Blosc2",
 }  # fmt: skip
 _MAX_VIRTUAL_DEPTH = 8
-
-
-def _encode(path: str) -> bytes:
-    return (path or "/").encode("utf-8", "surrogateescape")
 
 
 class HDF5Container(Container):
@@ -54,10 +55,16 @@ class HDF5Container(Container):
         found = self._object(path)
         return {} if found is None else h5py.AttributeManager(h5py.HLObject(found))
 
+    def dangles(self, path: str) -> bool:
+        return self._object(path) is None and self._link(path) is not None
+
+    def _identity(self, group: str) -> Hashable:
+        return self._object(group)  # equal for every path to one group
+
     def _object(self, path: str) -> Any:
         if path != self._last[0]:  # callers ask for an object's kind and then for the object
             try:
-                self._last = (path, h5o.open(self._h5.id, _encode(path)))
+                self._last = (path, h5o.open(self._h5.id, encode_path(path)))
             except H5PY_FAULTS as error:
                 self._last = (path, None)
                 if isinstance(self._link(path), h5py.HardLink) and "datatype" not in str(error):
@@ -88,19 +95,21 @@ class HDF5Container(Container):
         try:
             if dataset.shape is None:
                 raise Unreadable("it is an empty dataspace, with no rows. Leave it out of `fields`")
-            # Behind an external link, even a parent group's, addresses belong to another file.
-            home = os.fsdecode(h5py.h5f.get_name(dataset))
-            return _describe(self.file if home == self.file.path else File.at(home), path, dataset)
+            home = home_of(dataset)
+            array = _describe(self.file if home == self.file.path else File.at(home), path, dataset)
         except H5PY_FAULTS as error:
             raise Unreadable(f"h5py cannot describe it ({error}). Leave it out of `fields`") from error
+        if isinstance(array, H5pyArray):
+            array.entry = self.file
+        return array
 
 
 def _describe(file: File, name: str, dataset: h5d.DatasetID) -> Array:
     creation = dataset.get_create_plist()
     layout, shape, dtype = creation.get_layout(), dataset.shape, dataset.dtype
     if layout == h5d.VIRTUAL:
-        sources, chunks = _virtual_sources(file, dataset)
-        return H5pyArray(file, name, dataset, chunks, "virtual storage", sources=sources)
+        behind = _virtual_sources(file, dataset)
+        return H5pyArray(file, name, dataset, behind.chunks, "virtual storage", (*behind.filters,), (*behind.files,))
     if creation.get_external_count():
         folder, sources = _external_sources(file, dataset)
         return H5pyArray(file, name, dataset, None, "external storage", (), sources, os.fsencode(folder))
@@ -126,13 +135,17 @@ def _describe(file: File, name: str, dataset: h5d.DatasetID) -> Array:
             return ChunkedArray(file, name, shape, dtype, chunks, index, pipeline, fill)
         except NotIndexable as error:
             reason = str(error)
-    for step in pipeline.filters:
+    _check_installed(pipeline.filters)
+    return H5pyArray(file, name, dataset, chunks, reason, tuple(step.id for step in pipeline.filters))
+
+
+def _check_installed(filters: Iterable[Filter]) -> None:
+    for step in filters:
         if not filter_available(step.id):
             raise Unreadable(
                 f"it needs the HDF5 filter {step.name!r} (id {step.id}), which is not installed. "
                 "`pip install hdf5plugin` brings the common ones; for others, set HDF5_PLUGIN_PATH"
             )
-    return H5pyArray(file, name, dataset, chunks, reason, tuple(step.id for step in pipeline.filters))
 
 
 def _filter(creation: Any, at: int) -> Filter:
@@ -153,39 +166,83 @@ def _beside_or_here(file: File, name: str, prefix_variable: str) -> str:
     home = os.path.dirname(file.path)
     prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", home).split(os.pathsep)
     tail = os.path.basename(name) if os.path.isabs(name) and not os.path.exists(name) else name
-    for folder in (*filter(None, prefixes), home, os.getcwd()):
+    for folder in (*filter(None, prefixes), home, os.getcwd(), os.path.dirname(os.path.realpath(file.path))):
         if os.path.isfile(path := os.path.join(folder, tail)):
             return path
     raise Unreadable(f"its data is kept in {name!r}, which is missing. Put that file beside this one")
 
 
-def _virtual_sources(
-    file: File, dataset: h5d.DatasetID, depth: int = 0
-) -> tuple[tuple[File, ...], tuple[int, ...] | None]:
-    """The files behind a virtual array, and their chunks. HDF5 reads a missing source as fill values."""
+@dataclass
+class _Behind:
+    """What lies behind a virtual array."""
+
+    files: set[File] = field(default_factory=set)
+    filters: set[int] = field(default_factory=set)
+    chunks: tuple[int, ...] | None = None
+
+
+def _virtual_sources(file: File, dataset: h5d.DatasetID, depth: int = 0) -> _Behind:
+    """Check every source, since HDF5 reads one that it cannot open as fill values."""
     if depth > _MAX_VIRTUAL_DEPTH:
         raise Unreadable("its virtual sources refer to each other in a loop")
-    creation, files, chunks = dataset.get_create_plist(), [], None
-    mappings = range(creation.get_virtual_count())
-    for name, inner in {(creation.get_virtual_filename(i), creation.get_virtual_dsetname(i)): 0 for i in mappings}:
+    creation, behind = dataset.get_create_plist(), _Behind()
+    mappings: dict[tuple[str, str], list[int]] = {}
+    for at in range(creation.get_virtual_count()):
+        mappings.setdefault((creation.get_virtual_filename(at), creation.get_virtual_dsetname(at)), []).append(at)
+    for (name, inner), uses in mappings.items():
         if "%b" in name + inner:  # numbered sources: the array ends where they do
             continue
         path = file.path if name == "." else _beside_or_here(file, name.replace("%%", "%"), "HDF5_VDS_PREFIX")
-        with HDF5Container(File.at(path)) as container:
-            if container.kind(inner := inner.replace("%%", "%")) != "array":
-                raise Unreadable(f"its data is kept in {inner!r} of {path}, which is missing. Restore it")
-            source = container._object(inner)
-            files.append(container.file)
-            if source.get_create_plist().get_layout() == h5d.VIRTUAL:
-                files.extend(_virtual_sources(container.file, source, depth + 1)[0])
-                continue
-            array = container.array(inner)
-            for code in getattr(getattr(array, "pipeline", None), "filters", ()):
-                if not filter_available(code.id):
-                    raise Unreadable(f"its source {path} needs the {code.name} filter: `pip install hdf5plugin`")
-            if chunks is None and len(source.shape) == len(dataset.shape):
-                chunks = array.chunks[: len(source.shape)]
-    return tuple(dict.fromkeys(files)), chunks
+        inner = inner.replace("%%", "%")
+        try:
+            with HDF5Container(File.at(path)) as container:
+                if container.kind(inner) != "array":
+                    raise Unreadable("it is missing. Restore it")
+                source = container._object(inner)
+                for at in uses:
+                    _check_mapping_fits(creation, at, source.shape)
+                _note_source(behind, container, inner, len(dataset.shape), depth)
+        except Unreadable as error:
+            raise Unreadable(f"its data is kept in {inner!r} of {path}, but {error}") from error
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= allowed < 2 * len(behind.files):
+        raise Unreadable(
+            f"HDF5 keeps its {len(behind.files)} source files open, and this process may open only {allowed}. "
+            f"Run `ulimit -n {2 * len(behind.files)}`, or name those files as the source"
+        )
+    return behind
+
+
+def _check_mapping_fits(creation: Any, at: int, shape: tuple[int, ...]) -> None:
+    target = creation.get_virtual_vspace(at)
+    if h5s.UNLIMITED in (target.get_simple_extent_dims(True) or ()):
+        return  # the array may follow its sources' sizes
+    selection = creation.get_virtual_srcspace(at)
+    if selection.get_select_type() == h5s.SEL_ALL:
+        fits = math.prod(shape) == target.get_select_npoints()
+    else:
+        last = (selection.get_select_bounds() or ((), ()))[1]
+        fits = not last or (len(last) == len(shape) and all(map(operator.lt, last, shape)))
+    if not fits:
+        raise Unreadable(f"its shape {shape} is not what the virtual array maps. Make the virtual array again")
+
+
+def _note_source(behind: _Behind, container: HDF5Container, path: str, axes: int, depth: int) -> None:
+    source = container._object(path)
+    creation = source.get_create_plist()
+    behind.files.add(container.file)
+    if creation.get_layout() == h5d.VIRTUAL:
+        deeper = _virtual_sources(container.file, source, depth + 1)
+        behind.files |= deeper.files
+        behind.filters |= deeper.filters
+        return
+    array = container._array(path)
+    behind.files.update((array.file, *getattr(array, "sources", ())))
+    filters = [_filter(creation, at) for at in range(creation.get_nfilters())]
+    _check_installed(filters)
+    behind.filters.update(step.id for step in filters)
+    if behind.chunks is None and len(source.shape) == axes:
+        behind.chunks = array.chunks[:axes]
 
 
 def _external_sources(file: File, dataset: h5d.DatasetID) -> tuple[str, tuple[File, ...]]:

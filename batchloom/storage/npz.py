@@ -12,7 +12,7 @@ from typing import Literal
 import deflate
 import numpy as np
 
-from batchloom.sizes import MIB
+from batchloom.sizes import GIB, MIB
 from batchloom.storage.array import Array, Box, Container
 from batchloom.storage.contiguous import ContiguousArray
 from batchloom.storage.files import File, OpenFiles, Unreadable
@@ -55,7 +55,7 @@ class CompressedMember(Array):
 
     def _read(self, box: Box, files: OpenFiles, out: np.ndarray) -> None:
         try:
-            if self.deflated and self.info.file_size + self.info.compress_size <= files.scratch:
+            if self.deflated and self.info.file_size + self.info.compress_size <= min(files.scratch, 2 * GIB):
                 out[...] = self._shaped(self._inflate(files))[box]
             elif not self.header.fortran and self.shape and out.shape[1:] == self.shape[1:]:
                 self._stream_rows(box[0], files, out)
@@ -93,6 +93,7 @@ class CompressedMember(Array):
     def _stream(self, files: OpenFiles, piece_bytes: int) -> Iterator[bytes]:
         started, left = time.perf_counter(), self.nbytes
         self.file.check()
+        files.watch(self.file)
         with zipfile.ZipFile(self.file.path) as archive, archive.open(self.info) as member:
             member.read(self.header.size)
             while piece := member.read(piece_bytes):  # zipfile checks the CRC at the end
@@ -116,6 +117,9 @@ class NPZContainer(Container):
         # Of two members with one name the last counts, as in NumPy.
         members = (info for info in self._zip.infolist() if info.filename.endswith(".npy"))
         self._members = {info.filename.removesuffix(".npy"): info for info in members}
+        if self._zip.namelist() and not self._members:
+            self.close()
+            raise Unreadable("it is a ZIP archive with no NPY arrays, so no NPZ file. Unpack or convert it")
         self._groups: dict[str, dict[str, None]] = {"": {}}
         for path in self._members:
             while path:
@@ -137,8 +141,8 @@ class NPZContainer(Container):
             header = read_header(lambda size: self._first_bytes(info, size))
             with OpenFiles() as files:
                 _, *lengths = _LOCAL_HEADER.unpack(files.read(self.file, info.header_offset, _LOCAL_HEADER.size).data)
-        except _ZIP_FAULTS as error:
-            raise Unreadable(f"it is damaged or encrypted ({error}). Restore the file") from error
+        except (*_ZIP_FAULTS, MemoryError) as error:  # an LZMA stream names the size of its own dictionary
+            raise Unreadable(f"it is damaged or encrypted ({error!r}). Restore the file") from error
         # The local header's extra field differs from the directory's, so only it gives the start.
         start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
         stored = info.compress_type == zipfile.ZIP_STORED

@@ -1,0 +1,36 @@
+"""The class of each sample, for drawing classes equally often."""
+
+import numpy as np
+
+from batchloom.datasets.samples import as_text
+from batchloom.ranges import Ints
+from batchloom.sizes import MIB
+from batchloom.storage.column import Column
+from batchloom.storage.files import OpenFiles
+
+_PIECE_BYTES = 16 * MIB
+
+
+def read_labels(key: str, column: Column, rows: Ints) -> np.ndarray:
+    """The labels in `rows`, which are in order, without holding many one-hot rows at once."""
+    grain = int(column.grain.max())
+    step = grain * max(1, _PIECE_BYTES // max(1, grain * column.row_bytes))
+    parts = []
+    with OpenFiles() as files:
+        for some in np.split(rows, np.flatnonzero(np.diff(rows // step)) + 1):
+            values = column.read(int(some[0]), int(some[-1]) + 1, files)
+            parts.append(as_labels(key, values[some - some[0]]))
+    return np.concatenate(parts)
+
+
+def as_labels(key: str, values: np.ndarray) -> np.ndarray:
+    """One whole number or string for each row."""
+    flat, kind = values.reshape(len(values), -1), values.dtype.kind
+    if flat.shape[1] > 1 and kind in "biuf" and (flat == 1).any(1).all() and np.count_nonzero(flat) == len(flat):
+        return flat.argmax(1)
+    if flat.shape[1] == 1:
+        if kind in "biuSU" or (kind == "f" and np.isfinite(flat).all() and not (flat % 1).any()):
+            return flat[:, 0]
+        if isinstance(flat[0, 0], str | bytes):
+            return np.array([as_text(value) for value in flat[:, 0]])
+    raise ValueError(f"balance={key!r} needs one class for each sample: a whole number, a string or a one-hot row.")
