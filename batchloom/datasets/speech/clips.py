@@ -9,16 +9,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from batchloom.datasets.speech.libraries import library
+from batchloom.datasets.speech.ogg import samples_in_last_page
 from batchloom.datasets.speech.signals import Signal
 from batchloom.sizes import KIB
 from batchloom.storage.array import Array
-from batchloom.storage.files import OpenFiles
+from batchloom.storage.files import OpenFiles, Unreadable
 
 CODECS = ("pcm", "flac", "vorbis")
 _FULL_SCALE = np.float32(32767)  # DeepFilterNet's; soundfile's is 32768
 _MOST_CHANNELS = 64
 _MOST_SAMPLES = 2**36  # FLAC's limit. libsndfile reports a length that it does not know as 2**63 - 1
 _BUFFER_BYTES = 64 * KIB
+_LONGEST_VORBIS_BLOCK = 8192
 
 
 class Clip(Protocol):
@@ -44,7 +46,7 @@ def opened_clip(array: Array, codec: str, files: OpenFiles) -> Iterator[Clip]:
     try:
         with soundfile.SoundFile(io.BufferedReader(stored, _BUFFER_BYTES)) as decoder:
             yield _EncodedClip(array, decoder, files)
-    except (soundfile.SoundFileError, _Undecodable) as error:
+    except (soundfile.SoundFileError, Unreadable) as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise array.error(f"it does not decode as {codec} ({cause}). Encode it again or remove it") from error
     finally:
@@ -69,11 +71,10 @@ class _PlainClip:
     def read(self, start: int, stop: int) -> Signal:
         box = (slice(0, 1), slice(start, stop))[-len(self.array.shape) :]
         values = self.array.read(box, self._files).reshape(-1)
-        return values / _FULL_SCALE if values.dtype == np.int16 else values.astype(np.float32, copy=False)
-
-
-class _Undecodable(Exception):
-    pass
+        signal = values.astype(np.float32, copy=False)
+        if values.dtype == np.int16:
+            signal /= _FULL_SCALE
+        return signal
 
 
 class _EncodedClip:
@@ -81,18 +82,24 @@ class _EncodedClip:
         self.array, self._decoder, self._files = array, decoder, files
         self.length, self.rate = decoder.frames, decoder.samplerate
         if self.length > _MOST_SAMPLES:
-            raise _Undecodable("its length is unknown: it is cut short, or was encoded to a pipe")
+            raise Unreadable("its length is unknown: it is cut short, or was encoded to a pipe")
+        self._last_seek = self.length
+        if decoder.format == "OGG":  # libsndfile 1.2.2 lands in the wrong place when it seeks into the last page
+            last_page = samples_in_last_page(array, files) or self.length
+            self._last_seek = max(0, self.length - abs(last_page) - _LONGEST_VORBIS_BLOCK)
 
     def read(self, start: int, stop: int) -> Signal:
         started, decoder = time.perf_counter(), self._decoder
-        if start:
-            decoder.seek(start)
+        if first := min(start, self._last_seek):
+            decoder.seek(first)
         # As floats, since libsndfile wraps around where Vorbis overshoots the range of int16.
-        values = decoder.read(stop - start, dtype="float32", always_2d=True)
-        if len(values) < stop - start:
-            raise _Undecodable(f"it ends after {start + len(values)} of its {self.length} samples")
+        values = decoder.read(stop - first, dtype="float32", always_2d=True)
+        if len(values) < stop - first:
+            raise Unreadable(f"it ends after {first + len(values)} of its {self.length} samples")
+        if "reports a hole" in decoder.extra_info:  # libsndfile only logs it, and goes on with the next page
+            raise Unreadable("a page of it is damaged")
         self._files.count(bytes_decoded=values.nbytes, decode_seconds=time.perf_counter() - started)
-        signal = values[:, 0] * np.float32(32768)
+        signal = values[start - first :, 0] * np.float32(32768)
         np.clip(signal, -32768, 32767, out=signal)
         signal /= _FULL_SCALE
         return signal

@@ -152,7 +152,7 @@ class SpeechDataset(Dataset):
         return Location(file.file.path, file.path_of(number), number)
 
     def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        samples = {key: np.zeros((len(rows), *shape), kind) for key, (shape, kind) in self._forms().items()}
+        samples = {key: np.empty((len(rows), *shape), kind) for key, (shape, kind) in self._forms().items()}
         mixer = Mixer(self._recipe, self._speech, self._noise, self._rooms, cache.files, rng.training)
         seeds = rng.child("speech").child(self.split).bits((STREAMS,)).tolist()
         for at, row in enumerate(rows.tolist()):
@@ -175,6 +175,9 @@ class SpeechDataset(Dataset):
             features._transform(mixture.noisy, spectrum)
         for key, values in features._features_of(spectrum).items():
             samples[key][at, 0, :frames] = values
+            samples[key][at, 0, frames:] = 0
+        for key in _SIGNALS:
+            samples[key][at, 0, len(noisy) :] = 0
         samples["lengths"][at] = len(noisy)
         for key in ("max_freq", "snr", "gain"):
             samples[key][at] = getattr(mixture, key)

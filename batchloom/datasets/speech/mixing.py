@@ -38,7 +38,8 @@ class Recipe:
         chances = probabilities(plain(distortions))
         self.sr, self.length, self.augment = sr, math.floor(seconds * sr + 0.5), augment
         self.snrs, self.gains = _decibels("snrs", snrs), _decibels("gains", gains)
-        self.p_reverb, self.distortions = (p_reverb, chances) if augment else (0, {})
+        self.p_reverb = p_reverb if augment else 0.0
+        self.distortions = chances if augment else {}
 
 
 def _decibels(name: str, given: Any) -> list[float]:
@@ -125,8 +126,9 @@ class Mixer:
         return Crop(np.concatenate([crop.signal for crop in crops]), min(crop.max_freq for crop in crops))
 
     def _noises(self, length: int, chance: Chance) -> Signal:
-        total = np.zeros(length, np.float32)
-        for _ in range(chance.between(2, 5)):
+        total, wanted, drawn = np.zeros(length, np.float32), chance.between(2, 5), 0
+        # Two crops of one steady hum can cancel, and silence cannot be brought to an SNR.
+        while (drawn := drawn + 1) <= wanted or (signals.is_silent(total) and drawn < _MOST_DRAWS):
             if self.training and self.recipe.augment and chance.hits(_P_GENERATED_NOISE):
                 total += augmentations.generated_noise(length, self.recipe.sr, chance)
             else:

@@ -67,7 +67,7 @@ class AudioFile:
             needed = clip.length if length is None else min(clip.length, -(-length * rate // self.sr))
             start = chance.below(clip.length - needed + 1)
             signal = clip.read(start, start + needed) if needed else np.zeros(0, np.float32)
-        if not -_LOUDEST < signal.min(initial=0) <= signal.max(initial=0) < _LOUDEST:
+        if array.dtype.kind == "f" and not -_LOUDEST < signal.min(initial=0) <= signal.max(initial=0) < _LOUDEST:
             raise array.error("it holds NaN, infinity or values far beyond full scale. Repair or remove it")
         max_freq = min(self.max_freq or rate, rate // 2, self.sr // 2)
         return Crop(resampled(signal, rate, self.sr)[:length], max_freq)
