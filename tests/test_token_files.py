@@ -218,9 +218,9 @@ def test_a_sparse_200_gb_file_gives_shuffled_batches_within_the_limit(tmp_path):
     with open(tmp_path / "a.bin", "wb") as stream:
         stream.truncate(200 * 10**9)
     try:
-        with allocating_at_most(2**30):
+        with allocating_at_most(256 * 2**20):
             dataset = LanguageModelDataset(tmp_path / "a.bin", 1024, dtype="uint16")
-            with Loader(dataset, memory_limit="1GiB", return_index=True) as loader:
+            with Loader(dataset, memory_limit="256MiB", return_index=True) as loader:
                 batch = next(iter(loader))
     finally:
         (tmp_path / "a.bin").unlink()
