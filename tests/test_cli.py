@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import h5py
+import lightning  # noqa: F401 - first, or its log would hold on to one test's captured stream
 import numpy as np
 import pytest
 from hydra.utils import instantiate
@@ -153,7 +154,7 @@ def test_names_are_only_ever_text(run, name, nested):
     (batch,) = pasted(run, file, "shuffle=false").train_dataloader()
     assert next(iter(batch.values()))[0] == 1
     inside = OmegaConf.create({"datamodule": OmegaConf.create(run("inspect", file, "--yaml").out)})
-    assert len(instantiate(inside).datamodule.train_dataloader().dataset) == 2
+    assert len(instantiate(inside, _convert_="all")["datamodule"].train_dataloader().dataset) == 2
 
 
 @needs_public_data
@@ -227,7 +228,7 @@ def test_check_reports_every_file_that_disagrees(run, tmp_path):
 
 def test_check_pairs_groups_up_when_fields_are_named(run):
     write_h5("a.h5", **{"0/x": np.zeros(3), "0/y": np.zeros(4), "1/x": np.zeros(4), "1/y": np.zeros(3)})
-    assert "3 rows" in run("check", "a.h5", "--fields", "*/x,*/y").out
+    assert "'0/y': it has 4 rows but '0/x' has 3" in run("check", "a.h5", "--fields", "*/x,*/y").out
 
 
 def test_the_recipe_reads_the_same_samples(tmp_path):

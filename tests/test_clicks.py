@@ -1,5 +1,6 @@
 """Click histories: SIM's worked examples, masks and crosses against plain loops, and bad input."""
 
+import csv
 import pickle
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from support import joined, open_files, values_of
 
 from batchloom import ClickHistoryDataModule, ClickHistoryDataset, DataError, Loader
+from batchloom.cli.main import main
 
 FIELDS = ("item", "cate", "shop", "node", "product", "brand")
 
@@ -262,3 +264,15 @@ def test_bad_sources(tmp_path):
 def test_bad_options_are_refused_before_any_file_is_opened(option, value):
     with pytest.raises(ValueError, match=option):
         ClickHistoryDataModule("absent", val=0.1, **{option: value})
+
+
+def test_the_experiment_gains_a_tenth_of_auc_from_the_history(tmp_path):
+    def auc(use_history):
+        run = tmp_path / f"run_{use_history}"
+        small = ["+prepare.train_shards=2", "+prepare.rows=3000", "trainer.enable_progress_bar=false"]
+        places = [f"data_dir={tmp_path}", f"hydra.run.dir={run}", "trainer.accelerator=cpu"]
+        assert main(["train", "experiment=click_history", f"model.use_history={use_history}", *small, *places]) == 0
+        with open(run / "metrics.csv") as file:
+            return float(list(csv.DictReader(file))[-1]["test/auc"])
+
+    assert auc(True) >= auc(False) + 0.1

@@ -94,5 +94,5 @@ def _leaves(value: Any, key: str, count: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping) or (isinstance(value, list | tuple) and not key):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{key}.{name}" if key else str(name), count)
-    elif isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    elif isinstance(value, list | tuple) or len(getattr(value, "shape", ())):
         yield key or "batch", [as_array(item) for item in value[:count]]

@@ -1,9 +1,10 @@
 """What the files of a source hold. Unlike a dataset, a survey notes each fault and goes on."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -35,19 +36,19 @@ class Fault:
     file: str
     field: str | None
     message: str  # whole, with the file and the field
-    rows: list[tuple[int, int]] = field(default_factory=list)  # first and last, both included
+    rows: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # first and last, both included
 
 
 @dataclass
 class Survey:
     kind: str = "arrays"
-    formats: dict[str, str] = field(default_factory=dict)  # by the path of each file that opened
-    fields: dict[str, list[Array]] = field(default_factory=dict)  # by path, with `*` for a series
-    faults: list[Fault] = field(default_factory=list)
+    formats: dict[str, str] = dataclasses.field(default_factory=dict)  # by the path of each file that opened
+    fields: dict[str, list[Array]] = dataclasses.field(default_factory=dict)  # by path, with `*` for a series
+    faults: list[Fault] = dataclasses.field(default_factory=list)
 
 
 def survey_of(request: Request) -> Survey:
-    survey, found = Survey(), {}
+    survey, found = Survey(), dict[str, list[tuple[str, Array]]]()
     files, are_tokens = _find_files(request)
     for file in with_progress(files):
         try:

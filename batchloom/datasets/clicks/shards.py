@@ -64,7 +64,7 @@ def _shards_in_folder(folder: str, files: list[str]) -> list[str]:
     if len(series := dict.fromkeys(match[1] for match in _named(shards).values())) > 1:
         raise DataError(
             f"{folder}: its shards start with different names: {listed(series)}. "
-            f"Choose with a glob, like {next(iter(series)) + '*_processed.npz'!r}."
+            f"Choose with a glob, like {str(next(iter(series))) + '*' + SHARD_ENDING!r}."
         )
     return shards or files
 
