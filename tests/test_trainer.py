@@ -72,6 +72,15 @@ def test_a_fraction_of_a_users_dataset():
     assert sorted([*joined(data.train_dataloader(), 0), *joined(data.val_dataloader(), 0)]) == list(range(50))
 
 
+def test_printing_shows_splits_fields_and_choices(path):
+    shown = str(HDF5DataModule(train=path, val=0.2, test="absent.h5", num_threads=3)).splitlines()
+    assert shown[1:3] == [
+        "  train has 48 samples of 'x' float32 (6,), 'y' int64 ()",
+        "    2 batches of 32, shuffle=global, backend=torch, num_threads=3, memory_limit=1GiB, seed=0",
+    ]
+    assert ("val has 12" in shown[3], "not shuffled" in shown[4], "absent.h5" in shown[5]) == (True, True, True)
+
+
 def test_setup_reports_what_metadata_shows(path, tmp_path):
     with pytest.raises(DataError, match=r"missing\.h5"):
         HDF5DataModule(train=path, val=tmp_path / "missing.h5").setup("fit")

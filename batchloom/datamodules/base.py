@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -12,13 +12,13 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from batchloom.datamodules.hparams import restored, saved
-from batchloom.datamodules.module_loader import ModuleLoader
+from batchloom.datamodules.module_loader import ModuleLoader, describe_split
 from batchloom.datamodules.ranks import check_ranks_agree, ranks_of
 from batchloom.datamodules.resume import Resume, TrainerProgress
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
 from batchloom.datasets.subset import Subset
-from batchloom.errors import check_choice, check_integer
+from batchloom.errors import DataError, check_choice, check_integer
 from batchloom.loading.adapters import adapted
 from batchloom.loading.copying import LoadsInPlace
 from batchloom.loading.feed import Setting
@@ -147,7 +147,7 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         splits = _SPLITS_OF_STAGE.get(getattr(stage, "value", stage) or "", SPLITS)
         splits = tuple(dict.fromkeys("train" if self._overfits(split) else split for split in splits))
         check_ranks_agree(self._running_trainer(), lambda: [self._check_split(split) for split in splits])
-        described = "; ".join(line for split in splits for line in self._describe(split))
+        described = "; ".join(describe_split(split, *each) for split in splits for each in self._split(split).items())
         if described and (self.trainer is None or self.trainer.is_global_zero):
             log.info("%s: %s", type(self).__name__, described)
 
@@ -155,12 +155,6 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         """Making the loaders checks the options against the data. Returns what all ranks must agree on."""
         feeds = [self._loader(split, name)._feed() for name in self._split(split)]
         return [(split, feed.seed, feed.data_identity(), feed.order_identity(None)) for feed in feeds]
-
-    def _describe(self, split: str) -> Iterator[str]:
-        for name, dataset in self._datasets.get(split, {}).items():
-            shapes = dataset.sample_shapes() if isinstance(dataset, Dataset) else ""
-            count = f"{len(dataset):,} samples" if hasattr(dataset, "__len__") else "a stream"
-            yield f"{split}{f' {name!r}' * bool(name)} has {count}{' of ' * bool(shapes)}{shapes}"
 
     def _running_trainer(self) -> Trainer | None:
         running = self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
@@ -170,7 +164,7 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         trainer = self._running_trainer()
         return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
 
-    def _loader(self, split: str, name: str = "") -> Loader:
+    def _loader(self, split: str, name: str = "") -> ModuleLoader:
         source, trainer = "train" if self._overfits(split) else split, self._running_trainer()
         setting = self._settings.setdefault((split, name), Setting())
         if split == "train":
@@ -290,5 +284,15 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         self.__dict__.update(state, _loaders=weakref.WeakSet())
 
     def __str__(self) -> str:
-        lines = [line for split in SPLITS for line in self._describe(split)] or ["not set up yet"]
-        return "\n  ".join([type(self).__name__, *lines])
+        """The splits, their fields and the choices made. This opens the files, if `setup` has not."""
+        lines = [type(self).__name__]
+        for split in SPLITS:
+            try:
+                for name, dataset in self._split(split).items():
+                    lines += [
+                        f"  {describe_split(split, name, dataset)}",
+                        f"    {self._loader(split, name)._choices()}",
+                    ]
+            except (DataError, ValueError) as error:
+                lines.append(f"  {split} cannot be read: {error}")
+        return "\n".join(lines)
