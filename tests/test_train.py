@@ -125,6 +125,14 @@ def test_a_crash_leaves_the_periodic_checkpoint_and_a_run_can_be_extended(monkey
     assert saved("run")["global_step"] == 2 * 40
 
 
+def test_a_run_resumed_with_fewer_steps_an_epoch_still_learns():
+    assert train("trainer.max_epochs=1") == 0
+    before = saved("run")["state_dict"]["net.0.weight"]
+    assert train("trainer.max_epochs=2", "datamodule.batch_size=256", "ckpt_path=last") == 0
+    assert saved("run")["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(0.005 * 0.05 / 0.8)
+    assert not torch.equal(saved("run")["state_dict"]["net.0.weight"], before)
+
+
 def test_two_ranks_log_the_exact_means():
     """With the progress bar on: it syncs metrics from rank 0 alone, which a checkpoint's barrier can strand."""
     ddp = ["trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_epochs=1"]

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         if full_error == "1":
             traceback.print_exc()
             return 1
-        if (message := _explain(error)) is None:
+        if isinstance(error, BrokenPipeError) or (message := _explain(error)) is None:
             raise
         raise ValueError(message) from error
     return 0

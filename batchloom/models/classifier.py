@@ -1,19 +1,18 @@
 """A small classifier that fits itself to the data: a CNN for images, and an MLP for anything else."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from batchloom.datamodules.base import DataModule
 from batchloom.errors import DataError, check_integer
 from batchloom.models.base import Model
 from batchloom.models.classifier_data import Key, check_evaluation_splits, find_classes, first_samples
-
-log = logging.getLogger("lightning.pytorch.batchloom")
 
 _OTHER_MODELS = {
     "LanguageModelDataModule": "model=lstm or model=transformer",
@@ -92,9 +91,9 @@ class Classifier(Model):
         std, mean = torch.std_mean(values, 1, correction=0)
         model.mean.copy_(mean.view_as(model.mean))
         model.std.copy_(torch.where(std > 1e-6 * mean.abs(), std, 1).view_as(model.std))
-        kind = "a vector" if model.axes is None else f"an image ({model.axes})"
-        log.info(
-            "Classifier: %r is %s of %s; %r has %d classes", input_key, kind, model.shape, label_key, len(model.classes)
+        form = "a vector" if model.axes is None else f"an image ({model.axes})"
+        rank_zero_info(
+            f"Classifier: {input_key!r} is {form} of {model.shape}; {label_key!r} has {len(model.classes)} classes"
         )
         return model
 
@@ -141,19 +140,26 @@ class Classifier(Model):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> torch.Tensor:
         return self(batch[self.input_key])
 
-    def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
-        steps = self.trainer.estimated_stepping_batches
-        # Not OneCycleLR: its state fixes the length, so that a run resumed with more epochs would fail.
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _one_cycle(step, steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # Not a scheduler: its count of steps goes wrong when a run resumes with other ranks or more epochs.
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self.hparams["lr"] * _one_cycle(self.trainer, batch_idx)
 
 
-def _one_cycle(step: int, steps: float) -> float:
-    if not 0 < steps < math.inf:
-        return 1.0
-    done = (step + 0.5) / steps
-    return max(0.0, min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)))
+def _one_cycle(trainer: Trainer, batch_idx: int) -> float:
+    """The share of the peak learning rate: up, then down to zero at the end of the run, if it has one."""
+    shares_done = []
+    if trainer.max_steps > 0:
+        shares_done.append((trainer.global_step + 0.5) / trainer.max_steps)
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        batches = trainer.num_training_batches
+        within = (batch_idx + 0.5) / batches if batches < math.inf else 0.5
+        shares_done.append((trainer.current_epoch + within) / trainer.max_epochs)
+    done = max(shares_done, default=_WARM_UP)
+    return min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
 
 
 def _image_axes(shape: tuple[int, ...]) -> str | None:

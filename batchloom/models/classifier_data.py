@@ -60,7 +60,8 @@ def check_evaluation_splits(data: DataModule, input_key: Key, label_key: Key, sh
 
 def _one_pass(data: DataModule, dataset: Any) -> Loader:
     """Every sample once, on each rank."""
-    return Loader(dataset, training=False, rank=0, world_size=1, **data._shared_options() | {"overfit": 0})
+    options: dict[str, Any] = data._shared_options() | {"overfit": 0}
+    return Loader(dataset, training=False, rank=0, world_size=1, **options)
 
 
 def _choose_keys(batch: Any, input_key: Key | None, label_key: Key | None) -> tuple[Key, Key]:
