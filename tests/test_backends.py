@@ -17,6 +17,7 @@ from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from batchloom.cli.main import main
 from batchloom.loading import handover
 from batchloom.loading.feed import Setting
+from batchloom.models.classifier import Classifier
 from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip, Scale
 from batchloom.transforms.backends import choose_backend
 
@@ -143,13 +144,28 @@ def test_overfit_and_ranks(path, backend):
 
 
 @needs_dali
-def test_train_command_with_dali(tmp_path, monkeypatch):
+def test_train_command_with_dali_learns_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    overrides = ["experiment=augmented_digits", "datamodule.backend=dali", "trainer=cpu", "trainer.max_epochs=3"]
-    assert main(["train", *overrides, "trainer.enable_progress_bar=false", "hydra.run.dir=run"]) == 0
-    with open("run/metrics.csv") as file:
+    step, seen = Classifier.training_step, []
+
+    def training_step(self, batch, batch_idx):
+        seen.append(batch)
+        return step(self, batch, batch_idx)
+
+    def train(*overrides):
+        seen.clear()
+        common = ["experiment=augmented_digits", "datamodule.backend=dali", "trainer=cpu", "trainer.max_epochs=3"]
+        assert main(["train", *common, "trainer.enable_progress_bar=false", *overrides]) == 0
+        return list(seen)
+
+    monkeypatch.setattr(Classifier, "training_step", training_step)
+    whole = train("hydra.run.dir=whole")
+    with open("whole/metrics.csv") as file:
         (accuracy,) = [row["test/accuracy"] for row in csv.DictReader(file) if row["test/accuracy"]]
-    assert float(accuracy) > 0.9
+    assert float(accuracy) > 0.9 and len(whole) == 120
+    first = train("hydra.run.dir=parts", "trainer.max_steps=53")
+    assert len(first) == 53
+    assert_same(first + train("hydra.run.dir=parts", "ckpt_path=last"), whole)
 
 
 class CudaLoader(Loader):

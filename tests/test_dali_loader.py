@@ -43,9 +43,9 @@ def labels(loader):
 
 
 @pytest.mark.parametrize("reading", [{}, {"pad_last_batch": True}], ids=["plain", "padded"])
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [None, "random_shuffle", "shuffle_after_epoch"])
 def test_each_epoch_has_every_sample_once(folder, reading, shuffle):
-    loader = DALILoader(numbers(folder, reading=reading | {"shuffle_after_epoch": shuffle}))
+    loader = DALILoader(numbers(folder, reading=reading | ({shuffle: True} if shuffle else {})))
     for _ in range(4):
         epoch = labels(loader)
         assert len(loader) == 3 and list(map(len, epoch)) == [4, 4, 2]

@@ -255,6 +255,42 @@ def test_random_resized_crop_of_an_image_and_its_mask(load):
     assert 0.07 < min(areas) < 0.2 and max(areas) > 0.7 and 0.7 < min(ratios) < 0.85 and 1.2 < max(ratios) < 1.42
 
 
+def random_step(rng):
+    """A transform, and what it does to a batch in NumPy."""
+    dims, dtype = rng.permutation(3), str(rng.choice(["uint8", "int16", "int64", "float16", "float32", "float64"]))
+    limits = np.iinfo(dtype) if "int" in dtype else np.finfo(dtype)
+
+    def floats(x):
+        return x if x.dtype.kind == "f" else x.astype("f4")
+
+    def centre(x):
+        top, left = (x.shape[2] - 2) // 2, (x.shape[3] - 2) // 2
+        return x[..., top : top + 2, left : left + 2]
+
+    steps = [
+        (CenterCrop("x", 2), centre),
+        (RandomFlip("x", p=1), lambda x: x[..., ::-1]),
+        (Permute("x", dims.tolist()), lambda x: x.transpose(0, *dims + 1)),
+        (Reshape("x", [2, -1, 2]), lambda x: x.reshape(len(x), 2, -1, 2)),
+        (Scale("x", 0.5), lambda x: floats(x) / 2),
+        (SubtractMean("x", 100), lambda x: floats(x) - 100),
+        (Normalize("x", 3, 2), lambda x: (x.astype("f4") - 3) / 2),
+        (Cast("x", dtype), lambda x: x.astype("f8").clip(limits.min, limits.max).astype(dtype)),
+    ]
+    return steps[rng.integers(len(steps))]
+
+
+def test_random_chains(load):
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        x = expected = noise(6, *2 * rng.integers(1, 4, 3), dtype=rng.choice(["u1", "u2", "u4", "i8", "f4", "f8"]))
+        steps = [random_step(rng) for _ in range(4)]
+        for _, function in steps:
+            expected = function(expected)
+        got = joined(load({"x": x}, chain := [step for step, _ in steps]), "x")
+        np.testing.assert_array_equal(got, expected, err_msg=f"{x.dtype} {x.shape} {chain}", strict=True)
+
+
 def encode(image, kind, mode="RGB"):
     picture, file = Image.fromarray(image.transpose(1, 2, 0)), io.BytesIO()
     picture = Image.fromarray(image[0].astype("u2") * 257) if mode == "I;16" else picture.convert(mode)

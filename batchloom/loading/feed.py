@@ -43,7 +43,7 @@ class Setting:
     def say(self, rank: int, line: str) -> None:
         """Log a line once for all splits, on the first rank."""
         lines = self.shared.setdefault("lines", set())
-        if not rank and line not in lines:
+        if not rank and line not in lines and log.isEnabledFor(logging.INFO):
             lines.add(line)
             log.info("%s", line)
 

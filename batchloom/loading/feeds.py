@@ -40,10 +40,14 @@ class _Measurer:
     setting: Setting
 
     def resolve(self, steps: list[Any]) -> list[Any]:
-        return [
-            with_statistics(step, self._statistics(steps, place)) if is_unmeasured(step) else step
-            for place, step in enumerate(steps)
-        ]
+        return [self._resolved(steps, place) if is_unmeasured(step) else step for place, step in enumerate(steps)]
+
+    def _resolved(self, steps: list[Any], place: int) -> Normalize:
+        statistics = self._statistics(steps, place)
+        for key, numbers in statistics.items():
+            mean, std = (np.array2string(np.array(values), separator=", ", threshold=8) for values in numbers)
+            self.setting.say(self.rank, f"Normalize measured {key!r} on the training data: mean={mean}, std={std}")
+        return with_statistics(steps[place], statistics)
 
     def _statistics(self, steps: list[Any], place: int) -> Statistics:
         training_steps = Chain(self.options.transform).steps
@@ -64,9 +68,6 @@ class _Measurer:
             )
         statistics = self._measure(adapted(getattr(data, "_unsharded", data)), self.resolve(steps[:place]), step)
         known.append((recipe, statistics))
-        for key, (mean, std) in statistics.items():
-            shown = (np.array2string(np.array(values), separator=", ", threshold=8) for values in (mean, std))
-            self.setting.say(self.rank, "Normalize measured {!r} in training: mean={}, std={}".format(key, *shown))
         return statistics
 
     def _measure(self, data: Any, earlier: list[Any], step: Normalize) -> Statistics:

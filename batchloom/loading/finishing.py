@@ -34,6 +34,13 @@ def with_index(batch: Any, index: Ints) -> Any:
     return (*batch, torch.tensor(index)) if isinstance(batch, tuple | list) else (batch, torch.tensor(index))
 
 
+def _followed_by(clean_up: Callable[[], None], batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    try:
+        yield from batches
+    finally:
+        clean_up()
+
+
 class Finisher:
     """`prepare` runs wherever a batch was made, often on a reader thread; `deliver` runs in the caller.
 
@@ -55,7 +62,7 @@ class Finisher:
             self._dali = DALIBackend(self._handover.device.index or 0 if self._handover else None, threads)
         self._place = device if self._handover else "cpu"
         self.reduce: Callable[[Any, Origin], Any] | None = None  # replaces each transformed batch on the host
-        if device is not None or (self.transforms and options.backend != "torch"):
+        if device is not None:  # before a Trainer is attached, the choice is not final
             self._announce(reason)
 
     def _announce(self, reason: object) -> None:
@@ -98,6 +105,8 @@ class Finisher:
 
     def deliver(self, batches: Generator[tuple[Any, int], None, None]) -> Generator[tuple[Any, int], None, None]:
         """Each batch comes and goes with the number of its samples. Closing the result closes `batches`."""
+        if self._dali is not None:
+            batches = _followed_by(self._dali.release, batches)
         return batches if self._handover is None else self._handover.deliver(batches)
 
     def final_form(self, batch: Any) -> Any:

@@ -40,7 +40,7 @@ class DALIBackend:
             try:
                 (output,) = pipeline.run(values=values, **inputs)
             except (RuntimeError, ValueError) as error:
-                del self._built[key]  # a pipeline that has failed stays so
+                self._built.pop(key, None)  # a pipeline that has failed stays so
                 if isinstance(first, Decode):  # DALI does not say which image it was
                     for sample, row in enumerate(values):
                         decoded(row, first.mode, sample)
@@ -49,8 +49,13 @@ class DALIBackend:
                 raise Unsupported(f"DALI gave other shapes than expected for {_names(work)}")
             return copied(output, self._device_id, stacked=work.ragged is None)
 
+    def release(self) -> None:
+        """End DALI's threads and free its buffers. The next batch builds its pipelines anew."""
+        self._built = {}
+
     def _pipeline(self, key: Hashable, work: Work) -> tuple[Pipeline, Graph]:
-        if key not in self._built or self._built[key][0].max_batch_size < len(work.values):
+        built = self._built.get(key)
+        if built is None or built[0].max_batch_size < len(work.values):
             try:
                 pipeline = Pipeline(
                     len(work.values), self._threads, self._device_id, prefetch_queue_depth=1, exec_dynamic=True
@@ -61,8 +66,8 @@ class DALIBackend:
                 pipeline.build()
             except (RuntimeError, ValueError) as error:
                 raise Unsupported(f"DALI could not build a pipeline for {_names(work)}: {error}") from error
-            self._built[key] = pipeline, graph
-        return self._built[key]
+            self._built[key] = built = pipeline, graph
+        return built
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
