@@ -44,7 +44,8 @@ class _Measurer:
 
     def _resolved(self, steps: list[Any], place: int) -> Normalize:
         statistics = self._statistics(steps, place)
-        for key, numbers in statistics.items():
+        own = any(statistics is known for _, known in self.setting.shared["statistics"])  # not another loader's
+        for key, numbers in statistics.items() if own else ():
             mean, std = (np.array2string(np.array(values), separator=", ", threshold=8) for values in numbers)
             self.setting.say(self.rank, f"Normalize measured {key!r} on the training data: mean={mean}, std={std}")
         return with_statistics(steps[place], statistics)
