@@ -499,6 +499,23 @@ def test_one_large_batch_is_shared_among_threads(tmp_path):
     np.testing.assert_array_equal(batch["x"], x[..., ::-1])
 
 
+@pytest.mark.parametrize("threads", [0, 2])
+def test_large_buffers_are_reused_only_when_no_view_is_left(tmp_path, threads):
+    x = noise(30, 3, 600, 600)
+    dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=x))
+    views = [lambda t: t[0, 1], lambda t: t.numpy()[0][1], lambda t: np.from_dlpack(t)[0, 1]]
+    kept, addresses = {}, []
+    for row, batch in enumerate(
+        Loader(dataset, transform=Scale("x", 2), batch_size=1, shuffle=False, num_threads=threads)
+    ):
+        addresses.append(batch["x"].data_ptr())
+        if row % 4 == 0:
+            kept[row] = views[row % 3](batch["x"])
+    assert len(set(addresses)) < 30
+    for row, view in kept.items():
+        np.testing.assert_array_equal(view, x[row, 1] * 2.0)
+
+
 def test_every_transform_survives_a_checkpoint_and_a_pickle(tmp_path):
     chain = [
         *(Resize("x", 12, {"x": "bicubic"}), RandomResizedCrop("x", 10, scale=(0.5, 1)), RandomCrop("x", (8, 8), 1)),

@@ -14,6 +14,7 @@ from batchloom.loading.options import Options
 from batchloom.ranges import Ints
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import Unsupported, choose_backend, refusal
+from batchloom.transforms.buffers import Buffers
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.planning import Origin, Work
 
@@ -34,13 +35,6 @@ def with_index(batch: Any, index: Ints) -> Any:
     return (*batch, torch.tensor(index)) if isinstance(batch, tuple | list) else (batch, torch.tensor(index))
 
 
-def _followed_by(clean_up: Callable[[], None], batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    try:
-        yield from batches
-    finally:
-        clean_up()
-
-
 class Finisher:
     """`prepare` runs wherever a batch was made, often on a reader thread; `deliver` runs in the caller.
 
@@ -55,7 +49,7 @@ class Finisher:
         self._handover = Handover(device) if device is not None and device.type == "cuda" else None
         self.backend, reason = choose_backend(options.backend, self.chain.steps, device)
         self._insists, self._say = options.backend == "dali", say
-        self._dali = None
+        self._dali, self._buffers = None, Buffers()
         if self.backend == "dali":
             from batchloom.transforms.dali_backend import DALIBackend  # DALI is optional
 
@@ -100,14 +94,23 @@ class Finisher:
                 self._announce(obstacle)
         # Users' functions always get host tensors, so that they run the same with and without a GPU.
         later = torch_backend.device_ops(work) if self._handover and last else []
-        values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.ragged is None, threads)
+        now = work.ops[: len(work.ops) - len(later)]
+        values = torch_backend.run(work.values, now, work.ragged is None, threads, self._buffers)
         return Deferred(values, later) if later and isinstance(values, torch.Tensor) else values
 
     def deliver(self, batches: Generator[tuple[Any, int], None, None]) -> Generator[tuple[Any, int], None, None]:
         """Each batch comes and goes with the number of its samples. Closing the result closes `batches`."""
-        if self._dali is not None:
-            batches = _followed_by(self._dali.release, batches)
+        if self.transforms:
+            batches = self._released_after(batches)
         return batches if self._handover is None else self._handover.deliver(batches)
+
+    def _released_after(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        try:
+            yield from batches
+        finally:
+            self._buffers = Buffers()
+            if self._dali is not None:
+                self._dali.release()
 
     def final_form(self, batch: Any) -> Any:
         if self.keys is None:

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from batchloom.sizes import MIB
 from batchloom.transforms import tensor_ops
+from batchloom.transforms.buffers import Buffers
 from batchloom.transforms.decoding import decoded
 from batchloom.transforms.ops import Affine, Crop, Decode, Flip, Op, Resample
 from batchloom.transforms.planning import Values, Work
@@ -31,7 +32,7 @@ def device_ops(work: Work) -> list[Op]:
     return ops
 
 
-def run(values: Values, ops: Sequence[Op], stacked: bool, threads: int = 1) -> Values:
+def run(values: Values, ops: Sequence[Op], stacked: bool, threads: int = 1, buffers: Buffers | None = None) -> Values:
     """One tensor if `stacked`, else one for each sample. The input is left as it is."""
     if not ops:
         return values if isinstance(values, torch.Tensor) == stacked else _regrouped(values)
@@ -46,8 +47,8 @@ def run(values: Values, ops: Sequence[Op], stacked: bool, threads: int = 1) -> V
     piece = max(1, _PIECE_VALUES // largest) if together else 1
     arrays = _array(values) if isinstance(values, torch.Tensor) else [_array(value) for value in values]
     dtype = torch.empty(0, dtype=last.dtype).numpy().dtype
-    # NumPy asks for huge pages, which makes a large batch much cheaper to touch for the first time.
-    out = np.empty((count, *last.shape()), dtype) if stacked else [np.empty(shape, dtype) for shape in last.shapes]
+    empty = np.empty if buffers is None else buffers.empty
+    out = empty((count, *last.shape()), dtype) if stacked else [np.empty(shape, dtype) for shape in last.shapes]
 
     def do_piece(start: int) -> None:
         rows = slice(start, start + piece)
@@ -119,8 +120,9 @@ def _apply(op: Op, values: np.ndarray, rows: slice, out: np.ndarray | None) -> n
 
 def _cropped(values: np.ndarray, corners: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     height, width = values.shape[-2:]
-    (least_top, least_left), (top, left) = corners.min(0).tolist(), corners.max(0).tolist()
-    if margin := max(0, -least_top, -least_left, top + size[0] - height, left + size[1] - width):
+    tops, lefts = corners.T.tolist()
+    top, left = max(tops), max(lefts)
+    if margin := max(0, -min(tops), -min(lefts), top + size[0] - height, left + size[1] - width):
         padded = np.zeros((*values.shape[:-2], height + 2 * margin, width + 2 * margin), values.dtype)
         padded[..., margin:-margin, margin:-margin] = values
         values, corners, top, left = padded, corners + margin, top + margin, left + margin
