@@ -19,6 +19,7 @@ from stored import assert_reads_as
 from support import write_h5
 
 from batchloom import DataError, HDF5Dataset, Loader
+from batchloom.storage.h5py_array import make_room_for_names
 
 VALUES = np.arange(40 * 30, dtype="i4").reshape(40, 30) % 101
 
@@ -194,7 +195,7 @@ def test_virtual_array_that_is_its_own_source(path):
 @pytest.mark.parametrize("field", ["soft", "array", "group/x", "soft_to_group/x", "group/alias", "chain"])
 def test_links(path, options, field):
     (path.parent / "sub").mkdir()
-    with h5py.File(path.parent / "sub" / "target.h5", "w") as file:
+    with h5py.File(path.parent / "sub" / "target.h5", "w", userblock_size=512) as file:
         file.create_dataset("deep/inner/x", data=VALUES, **options)
         file["deep/inner/alias"] = h5py.SoftLink("/deep/inner/x")
         # Decoys at the paths that a confused reader would try.
@@ -295,6 +296,28 @@ def test_chunk_that_decodes_short(path):
         file["x"].id.write_direct_chunk((10, 0), zlib.compress(VALUES[:9].tobytes()))
     with pytest.raises(DataError, match="damaged"):
         HDF5Dataset(path)[10]
+
+
+def test_shuffle_of_an_absurd_width(path):
+    write_h5(path, {"chunks": (10, 30), "shuffle": True}, x=VALUES)
+    data = path.read_bytes()
+    assert data.count(b"shuffle\0\4\0\0\0") == 1
+    path.write_bytes(data.replace(b"shuffle\0\4\0\0\0", b"shuffle\0\4\0\0\x7f"))
+    assert_like_h5py(path, method="h5py")
+
+
+def test_names_of_a_huge_group_are_not_read_again_for_each_member(path):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    with h5py.File(path, "w") as file:
+        make_room_for_names(file, 2**26)
+        for n in range(40):  # as many bytes as the names of a million traces
+            file.create_dataset(f"data/{n}" + "a" * 10**6, data=[n], compression="lzf")
+    before = bytes_read()
+    with HDF5Dataset(path, {"x": "data/*"}) as dataset:
+        assert [sample["x"] for sample in dataset] == list(range(40))
+    assert bytes_read() - before < 5 * path.stat().st_size
 
 
 def twelve_bits():

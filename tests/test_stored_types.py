@@ -131,6 +131,19 @@ def test_one_column_of_a_table(tmp_path, column, kind):
     assert_reads_as(path, f"table.{column}", expected)
 
 
+@pytest.mark.parametrize("storage", STORAGES)
+def test_table_whose_columns_are_stored_out_of_order(tmp_path, storage):
+    inner = np.dtype({"names": ["p", "q"], "formats": ["i2", "i2"], "offsets": [2, 0]})
+    table = np.zeros(9, {"names": ["a", "b", "c"], "formats": ["i4", inner, "i4"], "offsets": [8, 4, 0]})
+    table["a"], table["b"]["p"], table["b"]["q"], table["c"] = 1, 2, 3, 4
+    path = write_h5(tmp_path / "a.h5", STORAGES[storage], table=table)
+    dataset = HDF5Dataset(path)
+    with h5py.File(path) as file:
+        array = file["table"]
+        array.astype([("c", "i8"), ("b", [("q", "i8"), ("p", "i8")]), ("a", "i8")])[...]
+        assert dataset[0]["table"] == {"a": 1, "b": {"p": 2, "q": 3}, "c": 4}
+
+
 def test_narrow_column_of_a_wide_table_is_read_in_pieces(tmp_path):
     table = np.zeros(100, [("label", "i4"), ("image", "u1", (2**17,))])
     table["label"] = np.arange(100)

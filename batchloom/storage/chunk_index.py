@@ -26,7 +26,7 @@ class ChunkIndex:
     skipped: np.ndarray | None  # each chunk's mask of filters that were not applied, if any has one
 
 
-def index_chunks(dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...]) -> ChunkIndex:
+def index_chunks(dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: int) -> ChunkIndex:
     space = dataset.get_space()
     shape, unlimited = space.shape, [n == h5py.h5s.UNLIMITED for n in space.get_simple_extent_dims(True)]
     if sum(unlimited) == 1 and not unlimited[0]:
@@ -40,14 +40,16 @@ def index_chunks(dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...
         raise NotIndexable("most chunks are unwritten")
     if ((corners < 0) | (corners >= shape) | (corners % chunks != 0)).any():
         raise NotIndexable("its index lists chunks outside the array")
-    if len(records):
-        offsets = offsets + _base_address(dataset, file, records[0])
+    if user_block and len(records):
+        offsets = offsets + _base_address(dataset, file, records[0], user_block)
     if ((offsets < 0) | (sizes <= 0) | (sizes > file.size) | (offsets > file.size - sizes)).any():
         raise Unreadable("its chunks lie past the end of the file, which is truncated or damaged")
 
+    cells = tuple((corners // chunks).T)
+
     def on_grid(values: Ints, dtype: type) -> np.ndarray:
         placed: np.ndarray = np.zeros(grid, dtype)
-        placed[tuple((corners // chunks).T)] = values
+        placed[cells] = values
         return placed
 
     index = ChunkIndex(
@@ -79,11 +81,8 @@ def _list_chunks(dataset: h5py.h5d.DatasetID, axes: int) -> Ints:
     return ints(np.concatenate(parts).view(np.int64).reshape(-1, axes + 3))
 
 
-def _base_address(dataset: h5py.h5d.DatasetID, file: File, record: Ints) -> int:
+def _base_address(dataset: h5py.h5d.DatasetID, file: File, record: Ints, user_block: int) -> int:
     """Some HDF5 releases count chunk addresses from the end of the user block: see which this is."""
-    user_block = h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
-    if not user_block:
-        return 0
     *corner, _, offset, size = record.tolist()
     if not 0 < size <= file.size:
         raise Unreadable("its index of chunks is damaged")

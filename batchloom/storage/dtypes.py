@@ -18,6 +18,14 @@ def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.kind in "OV" else np.dtype(dtype.str).newbyteorder("=")
 
 
+def assign_by_name(out: np.ndarray, values: np.ndarray) -> None:
+    """NumPy pairs columns by position, and HDF5 reorders those of an open table when it first reads it."""
+    for name in out.dtype.names or ():
+        assign_by_name(out[name], values[name])
+    if not out.dtype.names:
+        out[...] = values
+
+
 def check_deliverable(dtype: np.dtype, column: str = "") -> None:
     """Raise unless every value can become a tensor or a string."""
     dtype = dtype.base

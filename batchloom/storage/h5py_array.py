@@ -8,11 +8,13 @@ import time
 import h5py
 import numpy as np
 
+from batchloom.sizes import MIB
 from batchloom.storage.array import Array, Box
-from batchloom.storage.dtypes import content_bytes, element_of
+from batchloom.storage.dtypes import assign_by_name, content_bytes, element_of
 from batchloom.storage.files import File, OpenFiles, Unreadable
 
 H5PY_FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
+_MOST_METADATA = 128 * MIB  # HDF5 allows no more
 _FLAG_CLASHES = (
     ("SWMR read access flag", "swmr", True),
     ("locking flag", "locking", False),
@@ -48,6 +50,16 @@ def open_hdf5(path: str) -> h5py.File:
     return opened
 
 
+def make_room_for_names(file: h5py.File, size: int) -> None:
+    """A group's names are one entry in HDF5's cache of metadata. If it does not fit, every look-up reads it anew."""
+    config = file.id.get_mdc_config()
+    size = min(_MOST_METADATA, 2 * size + 8 * MIB)  # the entry grows by doubling
+    if size > config.max_size:
+        config.set_initial_size = 1
+        config.min_size = config.initial_size = config.max_size = size
+        file.id.set_mdc_config(config)
+
+
 def encode_path(path: str) -> bytes:
     return (path or "/").encode("utf-8", "surrogateescape")
 
@@ -69,6 +81,7 @@ class _OpenDataset:
         for code in array.filters:
             filter_available(code)  # a spawned worker has no plugins yet
         self.file = open_hdf5(array.entry.path)
+        make_room_for_names(self.file, array.name_bytes)
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
         if array.external_folder:
             access.set_efile_prefix(array.external_folder)
@@ -96,6 +109,7 @@ class H5pyArray(Array):
         self.method = f"h5py: {reason}"
         # Where `name` starts. After a link, the name that HDF5 reports may belong to another array.
         self.entry, self.axes = file, len(dataset.shape)
+        self.name_bytes = 0  # of the largest group on the way there
         self.filters, self.sources, self.external_folder = filters, sources, external_folder
         self.stored_share = dataset.get_storage_size() / self.nbytes if filters and self.nbytes and not sources else 1.0
 
@@ -114,7 +128,7 @@ class H5pyArray(Array):
         if not self.axes and element_of(self.stored) is not None and values.dtype.kind != "O":
             out[()] = values  # h5py unwraps a scalar's variable-length row
         else:
-            out[...] = values[(..., *box[self.axes :])]
+            assign_by_name(out, values[(..., *box[self.axes :])])
         size = content_bytes(out) + out.size * self.stored.itemsize
         files.count(
             bytes_read=round(size * self.stored_share),

@@ -12,13 +12,22 @@ import h5py
 from h5py import h5d, h5g, h5o, h5s, h5t
 
 from batchloom.errors import DataError
+from batchloom.sizes import MIB
 from batchloom.storage.array import Array, Container, field_error
 from batchloom.storage.chunk_index import NotIndexable, index_chunks
 from batchloom.storage.chunked import ChunkedArray
 from batchloom.storage.contiguous import ContiguousArray
 from batchloom.storage.files import File, Unreadable
-from batchloom.storage.filters import Filter, Pipeline
-from batchloom.storage.h5py_array import H5PY_FAULTS, H5pyArray, encode_path, filter_available, home_of, open_hdf5
+from batchloom.storage.filters import SHUFFLE, Filter, Pipeline
+from batchloom.storage.h5py_array import (
+    H5PY_FAULTS,
+    H5pyArray,
+    encode_path,
+    filter_available,
+    home_of,
+    make_room_for_names,
+    open_hdf5,
+)
 
 _FILTER_NAMES = {
     1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "n-bit", 6: "scale-offset", 307: "bzip2",
@@ -33,6 +42,8 @@ class HDF5Container(Container):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._h5 = open_hdf5(file.path)
+        self._user_block = self._h5.userblock_size
+        self._name_bytes = 0
         self._last: tuple[str | None, Any] = (None, None)
 
     def close(self) -> None:
@@ -45,6 +56,9 @@ class HDF5Container(Container):
             names = list(found) if isinstance(found, h5g.GroupID) else []
         except H5PY_FAULTS as error:
             raise self._damaged(group, error) from error
+        if (size := sum(map(len, names)) + 8 * len(names)) > max(self._name_bytes, MIB):
+            make_room_for_names(self._h5, size)
+            self._name_bytes = size
         return [name.decode("utf-8", "surrogateescape") for name in names]
 
     def kind(self, path: str) -> str | None:
@@ -95,16 +109,19 @@ class HDF5Container(Container):
         try:
             if dataset.shape is None:
                 raise Unreadable("it is an empty dataspace, with no rows. Leave it out of `fields`")
-            home = home_of(dataset)
-            array = _describe(self.file if home == self.file.path else File.at(home), path, dataset)
+            if (home := home_of(dataset)) == self.file.path:
+                array = _describe(self.file, path, dataset, self._user_block)
+            else:
+                user_block = h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
+                array = _describe(File.at(home), path, dataset, user_block)
         except H5PY_FAULTS as error:
             raise Unreadable(f"h5py cannot describe it ({error}). Leave it out of `fields`") from error
         if isinstance(array, H5pyArray):
-            array.entry = self.file
+            array.entry, array.name_bytes = self.file, self._name_bytes
         return array
 
 
-def _describe(file: File, name: str, dataset: h5d.DatasetID) -> Array:
+def _describe(file: File, name: str, dataset: h5d.DatasetID, user_block: int) -> Array:
     creation = dataset.get_create_plist()
     layout, shape, dtype = creation.get_layout(), dataset.shape, dataset.dtype
     if layout == h5d.VIRTUAL:
@@ -130,7 +147,9 @@ def _describe(file: File, name: str, dataset: h5d.DatasetID) -> Array:
         try:
             if obstacle := pipeline.obstacle():
                 raise NotIndexable(obstacle)
-            index = index_chunks(dataset, file, chunks)
+            if any(step.id == SHUFFLE and step.parameters[0] != dtype.itemsize for step in pipeline.filters):
+                raise NotIndexable("a shuffle of another width than its type's")
+            index = index_chunks(dataset, file, chunks, user_block)
             fill = None if index.sizes.all() else _fill_value(dataset)
             return ChunkedArray(file, name, shape, dtype, chunks, index, pipeline, fill)
         except NotIndexable as error:

@@ -180,6 +180,7 @@ def _spellings(name: str) -> Iterator[str]:
     yield name
     name = name.replace("\\", "/")
     yield name
+    yield os.fsdecode(name.encode("utf-8", "surrogateescape"))  # where the locale is not UTF-8
     if re.search("[\udc80-\udcff]", name):  # bytes that are not UTF-8
         name = name.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
     yield from (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
