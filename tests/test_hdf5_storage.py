@@ -100,6 +100,7 @@ def test_unwritten_contiguous_array_behind_a_user_block(path):
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip"}], ids=["plain", "gzip"])
 @pytest.mark.parametrize(("fill_time", "gap"), [("ifset", 7), ("never", 0)])
 @pytest.mark.parametrize("written", [16, 0])
+@pytest.mark.skipif(h5py.version.version_tuple[:2] < (3, 12), reason="this h5py cannot write with `fill_time`")
 def test_unwritten_chunks(path, options, fill_time, gap, written):
     with h5py.File(path, "w") as file:
         array = file.create_dataset("x", (40, 30), ">i4", chunks=(8, 30), fillvalue=7, fill_time=fill_time, **options)

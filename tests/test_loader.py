@@ -80,9 +80,11 @@ def test_no_thread_or_file_is_left(dataset, tmp_path, ending):
             assert reader_threads() and open_files(tmp_path)
             break
     elif ending == "ctrl_c":
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         with pytest.raises(KeyboardInterrupt):
             for _ in loader:
                 signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, before)
     else:
         batches = iter(loader)
         for _ in range(1 if ending in ("close", "dropped") else len(loader)):

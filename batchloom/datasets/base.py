@@ -3,7 +3,7 @@
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -38,6 +38,7 @@ class Dataset(ABC):
     columns: Sequence[Column] = ()  # all that `read` takes from the cache
     ragged: str | None = None  # "list" keeps variable-length rows apart; otherwise batches pad them
     read_together = True  # whether several batches may be one `read`, which suits cheap samples
+    widened: Collection[str] = ()  # keys that batches hold as int64, several times their stored size
 
     _cache: BlockCache | None = None
     _unchecked = 0  # samples indexed since the files were last checked
@@ -45,6 +46,10 @@ class Dataset(ABC):
     @abstractmethod
     def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
         """New arrays for these samples, each independent of the others. Safe from any thread."""
+
+    def read_narrow(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
+        """As `read`, but the keys in `widened` may be views in their stored type, for the caller to cast."""
+        return self.read(rows, cache, rng)
 
     def needs(self, rows: Ints, rng: Draws) -> Iterable[Need]:
         """What `read` is going to take, so that it is decoded ahead. A hint: leaving it out is only slower."""

@@ -43,6 +43,8 @@ def relative_to(folder: str) -> Iterator[None]:
 
 def plain(value: Any) -> Any:
     """Config containers, paths and NumPy scalars as built-ins. Anything else stays as it is."""
+    if value is None or type(value) in (int, float, bool, str):
+        return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, np.generic):

@@ -17,9 +17,13 @@ class Subset(Dataset):
         self.dataset, self.chosen, self.identity = dataset, chosen, identity
         self.layout = dataset.layout.select(chosen)
         self.columns, self.ragged, self.read_together = dataset.columns, dataset.ragged, dataset.read_together
+        self.widened = dataset.widened
 
     def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
         return self.dataset.read(self.chosen.at(rows), cache, rng)
+
+    def read_narrow(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
+        return self.dataset.read_narrow(self.chosen.at(rows), cache, rng)
 
     def needs(self, rows: Ints, rng: Draws) -> Iterable[Need]:
         return self.dataset.needs(self.chosen.at(rows), rng)

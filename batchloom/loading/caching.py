@@ -6,6 +6,7 @@ from typing import Any
 from batchloom.datasets.base import Dataset
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.plan import Plan
+from batchloom.sizes import MIB
 from batchloom.storage.cache import Access, BlockCache
 
 
@@ -13,14 +14,18 @@ def cache_for(dataset: Dataset, plan: Plan, shuffle: Shuffle, kept: dict[str, An
     """The cache in `kept` if it still suits, so that data which fits is decoded once; else a new one."""
     layout, blocks = dataset.layout, plan.blocks_for(shuffle)
     scattered = shuffle.kind == "global" and not blocks.fits
+    rows, block_rows = int(layout.fields[0].edges[-1]) if layout.fields else 0, blocks.target_rows
+    if shuffle.kind != "blocks" and 2 * len(layout) * min(layout.span, layout.samples.stride) > rows:
+        # Nearly all rows are wanted, in any order or none, so what is kept whole may as well fill in large steps.
+        block_rows = max(block_rows, MIB // max(1, sum(field.row_bytes for field in layout.fields)))
     access = Access(
         plan.limit,
         layout.span,
         blocks.fits,
         in_order=shuffle.kind == "none" and not layout.continuous,
-        block_rows=blocks.target_rows,
+        block_rows=block_rows,
         blocks=None if scattered else (blocks.starts, blocks.stops),
-        rows=int(layout.fields[0].edges[-1]) if layout.fields else 0,
+        rows=rows,
     )
     key = (layout, access, scattered, shuffle.memory_limit, shuffle.block_size, os.getpid())
     if kept.get("cache key") != key:

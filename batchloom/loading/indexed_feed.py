@@ -4,15 +4,18 @@ import contextlib
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from itertools import pairwise
+from collections.abc import Generator, Iterator
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
+import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.samples import Samples, as_batch, is_numeric, is_ragged, one_sample
 from batchloom.loading.adapters import users_dataset
+from batchloom.loading.allocator import reuse_freed_memory
 from batchloom.loading.caching import cache_for
 from batchloom.loading.feed import Counted, Feed, Setting
 from batchloom.loading.finishing import as_tensors, with_index
@@ -29,11 +32,11 @@ from batchloom.sizes import MIB, format_bytes
 from batchloom.storage.cache import BlockCache, Lease
 from batchloom.transforms.planning import Origin
 
-_JOB_BYTES = 2 * MIB  # handing a job to a thread and back costs as much as copying about 100 KiB
+_JOB_BYTES = 4 * MIB  # handing a job to a thread and back costs as much as copying about 100 KiB
 _JOB_ROWS = 2**15
 _MAX_HORIZON = 1024
 
-Built = tuple[list[Any], Exception | None]  # a job's batches up to the first that failed, and why it did
+Built = tuple[Any, Exception | None]  # a job's batches up to the first that failed, and why it did
 
 
 class IndexedFeed(Feed):
@@ -56,7 +59,11 @@ class IndexedFeed(Feed):
         )
         self.stage = SampleStage(options, training, users_dataset(dataset), dataset.ragged)
         self._batch_rows = min(self.plan.length, -(-self.step_size // world_size))
-        self._batch_bytes = max(1, self._batch_rows * dataset.layout.sample_bytes)
+        # Widening in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
+        self._widens_late = bool(dataset.widened) and not (self.finisher.prepares or self.stage.needed)
+        layout = dataset.layout
+        stored_bytes = layout.span * sum(field.row_bytes for field in layout.fields)
+        self._batch_bytes = max(1, self._batch_rows * (stored_bytes if self._widens_late else layout.sample_bytes))
         self._under_way: list[tuple[BlockCache, Counter[str]]] = []
         # So that a block too large for the limit is refused now.
         cache_for(dataset, self.plan, self.plan.shuffle, setting.kept)
@@ -120,7 +127,8 @@ class IndexedFeed(Feed):
         budget, asked = max(self.limit // 16, self.limit - cache.nbytes), self.options.prefetch
         window, together = 2 * threads + 1, 1
         if self.dataset.read_together and not (self.finisher.transforms or self.stage.needed):
-            size = min(_JOB_BYTES, budget // (window + 1))
+            # Each column costs a job the same few calls, whatever its size.
+            size = min(_JOB_BYTES * max(1, len(self.dataset.columns) // 3), budget // (window + 1))
             together = max(1, min(size // self._batch_bytes, _JOB_ROWS // self._batch_rows))
         if asked is not None:
             together = max(1, min(together, asked // window))
@@ -142,6 +150,7 @@ class IndexedFeed(Feed):
 
         job_bytes = together * self._batch_bytes
         horizon = 0 if cache.warm else min(_MAX_HORIZON, fit(job_bytes) + threads * cache.block_bytes // job_bytes)
+        reuse_freed_memory(min(budget // 2, 4 * (window + 1) * job_bytes))
         ahead = 1 if enlarges else fit(job_bytes)
         prefetcher = Prefetcher(build, threads, ahead, self.options.timeout, reserve, horizon)
         return together, prefetcher
@@ -150,9 +159,13 @@ class IndexedFeed(Feed):
         made: list[Any] = []
         try:
             started = time.perf_counter()
-            samples = self.dataset.read(job.rows, cache, job.draws[:])
-            made += self._tasks(job, samples) if self.stage.needed else self._tensors(job, samples)
+            with cache.files.one_use():
+                read = self.dataset.read_narrow if self._widens_late else self.dataset.read
+                samples = read(job.rows, cache, job.draws[:])
             cache.files.count(gather_seconds=time.perf_counter() - started)
+            if self._widens_late:
+                return self._tensors(job, samples), None
+            made += self._tasks(job, samples) if self.stage.needed else self._tensors(job, samples)
             if self.finisher.prepares and not self.stage.needed:  # with transforms, a job is one batch
                 origin = self._origin(job.rows, job.draws, _ragged_keys(samples), side_by_side)
                 return [(self.finisher.prepare(batch, origin), count) for batch, count in made], None
@@ -183,18 +196,22 @@ class IndexedFeed(Feed):
 
         return Origin(draws, locate, ragged, self.dataset.ragged, -(-self.threads // side_by_side))
 
-    def _tensors(self, job: Job, samples: Samples) -> list[Counted]:
-        convert: Callable[[Samples], Any]
-        if all(map(is_numeric, samples.values())):
-            convert = lambda part: {key: torch.from_numpy(values) for key, values in part.items()}  # noqa: E731
+    def _tensors(self, job: Job, samples: Samples) -> Iterator[Counted]:
+        """Lazy, so that the work is done by whoever iterates."""
+        parts = list(map(slice, job.edges, job.edges[1:]))
+        batches: Iterator[Any]
+        if all(map(is_numeric, samples.values())):  # the usual case, with as little Python as can be
+            columns = {key: map(values.__getitem__, parts) for key, values in samples.items()}
+            for key in columns.keys() & self.dataset.widened if self._widens_late else ():
+                columns[key] = map(methodcaller("astype", np.int64), columns[key])
+            rows = zip(*(map(torch.from_numpy, column) for column in columns.values()), strict=True)
+            batches = map(dict, map(partial(zip, list(columns)), rows))
         else:
-            convert = lambda part: as_tensors(as_batch(part, self.dataset.ragged))  # noqa: E731
-        index = self.dataset.index_of(job.rows) if self.options.return_index else None
-        made = []
-        for start, stop in pairwise(job.edges):
-            batch = convert({key: values[start:stop] for key, values in samples.items()})
-            made.append((batch if index is None else with_index(batch, index[start:stop]), stop - start))
-        return made
+            pieces = ({key: values[part] for key, values in samples.items()} for part in parts)
+            batches = (as_tensors(as_batch(piece, self.dataset.ragged)) for piece in pieces)
+        if self.options.return_index:
+            batches = map(with_index, batches, map(self.dataset.index_of(job.rows).__getitem__, parts))
+        return zip(batches, [part.stop - part.start for part in parts], strict=True)
 
     def _tasks(self, job: Job, samples: Samples) -> list[SampleTask]:
         index = self.dataset.index_of(job.rows) if self.options.return_index else None

@@ -47,7 +47,10 @@ def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blo
     wanted = min(total, len(samples) * max(layout.span, samples.stride) * row_bytes)
     edges, grain, least = _shared_grain(fields, limit)
     if block_size is None:
-        target = max(_MIN_BLOCK_BYTES, min(limit, wanted) // 1024) // row_bytes
+        room = min(limit, wanted)
+        # Each field of a block is a read of its own, so many fields want larger blocks, while lanes stay plenty.
+        many = min(_MIN_BLOCK_BYTES * sum(16 * field.row_bytes >= row_bytes for field in fields), room // 128)
+        target = max(_MIN_BLOCK_BYTES, room // 1024, many) // row_bytes
         most = min(_MAX_BLOCKS, max(2**14, limit // KIB))  # their table takes memory too
         # A block also decodes the overlap of its last window: keep that a small part.
         least = max(least, 8 * max(0, layout.span - samples.stride), int(edges[-1]) // most)

@@ -1,16 +1,14 @@
 """Where the chunks of an HDF5 array lie in its file."""
 
+import array
 import math
 from dataclasses import dataclass
-from itertools import chain
 
 import h5py
 import numpy as np
 
-from batchloom.ranges import Ints, ints
+from batchloom.ranges import Ints
 from batchloom.storage.files import File, OpenFiles, Unreadable
-
-_RECORDS_AT_A_TIME = 2**16  # as Python objects, a chunk's record takes ten times the memory
 
 
 class NotIndexable(Exception):
@@ -64,21 +62,10 @@ def index_chunks(dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...
 
 def _list_chunks(dataset: h5py.h5d.DatasetID, axes: int) -> Ints:
     """One row for each chunk: its corner, filter mask, address and stored size."""
-    parts: list[np.ndarray] = []
-    pending: list[tuple[int, ...]] = []
-
-    def flush() -> None:
-        parts.append(np.fromiter(chain.from_iterable(pending), np.uint64, len(pending) * (axes + 3)))
-        pending.clear()
-
-    def note(info: tuple) -> None:  # any result but None would end the walk
-        pending.append(info[0] + info[1:])
-        if len(pending) == _RECORDS_AT_A_TIME:
-            flush()
-
-    dataset.chunk_iter(note)
-    flush()
-    return ints(np.concatenate(parts).view(np.int64).reshape(-1, axes + 3))
+    numbers = array.array("Q")  # as Python objects, the records would take ten times the memory
+    extend = numbers.extend
+    dataset.chunk_iter(lambda info: extend(info[0] + info[1:]))  # any result but None would end the walk
+    return np.frombuffer(numbers, np.int64).reshape(-1, axes + 3)
 
 
 def _base_address(dataset: h5py.h5d.DatasetID, file: File, record: Ints, user_block: int) -> int:

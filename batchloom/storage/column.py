@@ -96,6 +96,8 @@ class Column:
         mapped = self.mappable and maps_allowed()
         if mapped and len(self.arrays) == 1:
             return self._from_map(self.arrays[0], starts, length, valid, files)
+        if mapped and length is None and self.axes == (0,):
+            return self._rows_from_maps(starts, files)
         out = self.empty(len(starts)) if length is None else self.empty(len(starts), length)
         parts = range_of(self.edges, starts)
         firsts = self.edges[parts]
@@ -111,6 +113,24 @@ class Column:
                 start = int(starts[chosen].min())
                 rows = self.read(start, int(stops[chosen].max()), files)
                 out[chosen] = gather(rows, starts[chosen] - start, length, some)
+        return out
+
+    def _rows_from_maps(self, starts: Ints, files: OpenFiles) -> np.ndarray:
+        """The common case, kept lean: with many files, each gives only a row or two of a batch."""
+        order = starts.argsort()
+        ordered = starts[order]
+        bounds = ordered.searchsorted(self.edges)
+        parts = (bounds[1:] > bounds[:-1]).nonzero()[0].tolist()
+        if len(parts) == 1:
+            return self._from_map(self.arrays[parts[0]], starts - self.edges[parts[0]], None, None, files)
+        out = self.empty(len(starts))
+        for part in parts:
+            view, first, end = self.arrays[part].view(files), bounds[part], bounds[part + 1]
+            if end - first == 1:
+                out[order[first]] = view[ordered[first] - self.edges[part]]
+            else:
+                out[order[first:end]] = gather(view, ordered[first:end] - self.edges[part])
+        files.count(bytes_read=out.nbytes)
         return out
 
     def _from_map(

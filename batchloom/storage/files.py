@@ -8,7 +8,7 @@ import resource
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -90,6 +90,7 @@ class OpenFiles:
         self.scratch = scratch  # what one decode may allocate beside its output
         self._lock = threading.Lock()
         self._open: OrderedDict[Hashable, Any] = OrderedDict()
+        self._local = threading.local()
         self._seen: set[File] = set()
         self._totals: Counter[str] = Counter()
         # A mapped file takes two descriptors, and several loaders run at once.
@@ -114,11 +115,26 @@ class OpenFiles:
 
     def mapped(self, file: File) -> Bytes:
         """The whole file, read-only. Ask anew for each use: touching a map of a shrunk file is fatal."""
+        checked = getattr(self._local, "maps", None)
+        if checked is not None and (data := checked.get(file)) is not None:
+            return data
         handle = self._handle(file)
         file.check(handle.fileno())
         if handle.map is None:
             handle.map = mmap.mmap(handle.fileno(), file.size, access=mmap.ACCESS_READ)
-        return np.frombuffer(handle.map, np.uint8)
+        data = np.frombuffer(handle.map, np.uint8)
+        if checked is not None and len(checked) < self._most:
+            checked[file] = data
+        return data
+
+    @contextlib.contextmanager
+    def one_use(self) -> Iterator[None]:
+        """In this block and thread a mapped file is checked once, however many of its fields are read."""
+        self._local.maps = {}
+        try:
+            yield
+        finally:
+            self._local.maps = None
 
     def held(self, file: File, key: Hashable, opener: Callable[[], Any]) -> Any:
         """What `opener` returned for this file and key. It must close on `close()` and when dropped."""

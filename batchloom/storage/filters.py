@@ -13,6 +13,8 @@ from batchloom.storage.files import Bytes, Unreadable
 GZIP, SHUFFLE, FLETCHER32, BLOSC, LZ4, ZSTD = 1, 2, 3, 32001, 32004, 32015
 _BLOSC_SNAPPY = 3  # not built into numcodecs
 
+_LARGE_CHUNK_BYTES = 32 * 1024  # smaller ones are joined first: a second copy costs less than a call for each
+
 Buffer = Any  # anything that a memoryview can wrap
 
 
@@ -133,11 +135,14 @@ class Pipeline:
             raise Unreadable(f"{step.name}: {error}") from error
         if set(map(len, chunks)) != {size}:
             raise Unreadable(f"it does not decode to {size} bytes")
-        decoded = np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)
-        if width > 1:
-            unshuffle(decoded.reshape(out.shape), width, out)
-        else:
-            out[...] = decoded.reshape(out.shape)
+        together = 1 if size >= _LARGE_CHUNK_BYTES else len(chunks)
+        for at in range(0, len(chunks), together):
+            joined = chunks[at] if together == 1 else b"".join(chunks)
+            decoded = np.frombuffer(joined, np.uint8).reshape(together, size)
+            if width > 1:
+                unshuffle(decoded, width, out[at : at + together])
+            else:
+                out[at : at + together] = decoded
 
 
 def _undo(step: Filter, chunks: list[Buffer], size: int) -> list[Buffer]:

@@ -13,7 +13,7 @@ from batchloom.storage.column import Column, gather, window_rows
 from batchloom.storage.files import OpenFiles
 
 _EMPTY, _LOADING, _READY, _FAILED = range(4)
-_LOAD_BYTES = 1 * MIB  # enough work to outweigh handing it to a thread
+_LOAD_BYTES = 2 * MIB  # enough work to outweigh handing it to a thread
 
 
 @dataclass(eq=False)

@@ -90,6 +90,8 @@ class LanguageModelDataset(Dataset):
         split: What `{split}` stands for.
     """
 
+    widened = frozenset({"inputs", "targets", "preinputs", "input_ids", "labels"})
+
     def __init__(
         self,
         source: Any,
@@ -177,6 +179,10 @@ class LanguageModelDataset(Dataset):
         return [Need(column, starts, self.layout.span, valid) for column in self.columns]
 
     def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
+        samples = self.read_narrow(rows, cache, rng)
+        return {key: values.astype(np.int64) if key in self.widened else values for key, values in samples.items()}
+
+    def read_narrow(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
         needs = list(self.needs(rows, rng))
         starts, options = needs[0].starts, self._options
         moves = self._windows.moves(starts, rng.seed, rng.epoch) if rng.training else 0
@@ -184,20 +190,20 @@ class LanguageModelDataset(Dataset):
         self._check_ids(tokens, starts, moves)
         if self._shift:
             tokens = tokens - 1
-        # Each `astype` copies, so that no two values share memory.
         if options.batch_format == "hf":
-            samples = {"input_ids": tokens.astype(np.int64), "labels": tokens.astype(np.int64)}
-            inputs = samples["input_ids"]
+            samples = {"input_ids": tokens, "labels": tokens}
+            inputs = tokens
             if masks:
+                samples["labels"] = tokens.astype(np.int64)
                 samples["labels"][masks[0] == 0] = IGNORED_LABEL
         else:
             length = options.seq_len
-            inputs = tokens[:, -length - 1 : -1].astype(np.int64)
-            samples = {"inputs": inputs, "targets": tokens[:, -length:].astype(np.int64)}
+            inputs = tokens[:, -length - 1 : -1]
+            samples = {"inputs": inputs, "targets": tokens[:, -length:]}
             if masks:
                 samples["mask"] = masks[0][:, -length:].copy()
             if options.preinputs:
-                samples["preinputs"] = tokens[:, :length].astype(np.int64)
+                samples["preinputs"] = tokens[:, :length]
         if options.eos_token_id is not None:
             samples["position_ids"] = _positions(inputs, options.eos_token_id)
         return samples
@@ -251,7 +257,7 @@ def _moved(spans: np.ndarray, moves: int | Ints, length: int) -> np.ndarray:
 def _positions(tokens: Ints, eos_token_id: int) -> Ints:
     """Counts from the start of the window, and afresh after each end of a document."""
     steps = np.arange(tokens.shape[1])
-    document_starts = np.zeros_like(tokens)
+    document_starts = np.zeros(tokens.shape, np.int64)
     np.multiply(tokens[:, :-1] == eos_token_id, steps[1:], out=document_starts[:, 1:])
     np.maximum.accumulate(document_starts, axis=1, out=document_starts)
     return np.subtract(steps, document_starts, out=document_starts)
