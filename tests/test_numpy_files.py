@@ -1,6 +1,7 @@
 """NPZ archives and NPY files, as NumPy and other writers store them."""
 
 import io
+import os
 import re
 import struct
 import zipfile
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from numpy.lib import format as npy_format
 from stored import assert_reads_as
+from support import joined
 
 from batchloom import DataError, Loader, NPZDataset
 from batchloom.storage.files import OpenFiles
@@ -156,3 +158,27 @@ def test_several_arrays_saved_to_one_npy_file(tmp_path):
     (tmp_path / "a.npy").write_bytes(2 * npy_bytes(VALUES))
     with pytest.raises(DataError, match="several arrays"):
         NPZDataset(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("stored", [np.asarray, np.asfortranarray, lambda rows: rows.astype(">i4")])
+def test_large_uncompressed_samples(tmp_path, stored, window):
+    parts = np.split(np.arange(15 * 9000, dtype="i4").reshape(15, 90, 100), [4, 9])
+    np.save(tmp_path / "0.npy", parts[0])
+    np.savez(tmp_path / "1.npz", other=np.arange(3), x=stored(parts[1]))
+    np.save(tmp_path / "2.npy", parts[2])
+    expected = np.concatenate(parts)
+    if window:
+        expected = np.stack([part[at : at + window] for part in parts for at in range(len(part) - window + 1)])
+    batches = list(Loader(NPZDataset(tmp_path, ["x"], window=window), batch_size=4, return_index=True))
+    assert sorted(index := joined(batches, "index")) == list(range(len(expected)))
+    assert np.array_equal(joined(batches, "x"), expected[index])
+
+
+def test_large_samples_of_a_file_that_shrinks(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.ones((8, 9000), "i4"))
+    batches = iter(Loader(NPZDataset(path, ["x"]), batch_size=1, shuffle=False, num_threads=0, prefetch=1))
+    next(batches)
+    os.truncate(path, 40_000)
+    with pytest.raises(DataError, match=r"a\.npy: field 'x'.*truncated"):
+        list(batches)

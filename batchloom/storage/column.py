@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from batchloom.ranges import Ints, edges_of, grouped, ints, range_of
-from batchloom.sizes import LARGE_SAMPLE, format_bytes
+from batchloom.sizes import KIB, LARGE_SAMPLE, format_bytes
 from batchloom.storage import dtypes
 from batchloom.storage.array import MAX_BLOCK_BYTES, Array, Box
+from batchloom.storage.contiguous import ContiguousArray
 from batchloom.storage.files import OpenFiles, Unreadable, maps_allowed
 
 MAX_ROWS = 2**48
 MAX_TRAJECTORIES = 2**26  # each takes a few numbers in memory
+_READ_NOT_MAPPED_BYTES = 32 * KIB  # from here on, a read for each sample costs less than mapping its pages
 _OBJECT_BYTES = 112  # what Python and NumPy spend on each variable-length value
 
 
@@ -73,6 +75,7 @@ class Column:
             self.nbytes = sum(array.nbytes for array in self.arrays) + self.rows * _OBJECT_BYTES
         self.encoded = any(array.encoded for array in self.arrays)
         self.mappable = not self.ragged and all(array.mappable for array in self.arrays)
+        self._verbatim = self._verbatim_arrays()
         self._measure_chunks()
 
     def __len__(self) -> int:
@@ -93,6 +96,8 @@ class Column:
 
     def fetch(self, starts: Ints, length: int | None, valid: Ints | None, files: OpenFiles) -> np.ndarray:
         """As `gather`, straight from the files, decoding only the chunks that hold these rows."""
+        if self._verbatim and valid is None and (length or 1) * self.row_bytes >= _READ_NOT_MAPPED_BYTES:
+            return self._read_runs(starts, length, files)
         mapped = self.mappable and maps_allowed()
         if mapped and len(self.arrays) == 1:
             return self._from_map(self.arrays[0], starts, length, valid, files)
@@ -113,6 +118,17 @@ class Column:
                 start = int(starts[chosen].min())
                 rows = self.read(start, int(stops[chosen].max()), files)
                 out[chosen] = gather(rows, starts[chosen] - start, length, some)
+        return out
+
+    def _read_runs(self, starts: Ints, length: int | None, files: OpenFiles) -> np.ndarray:
+        out = self.empty(len(starts)) if length is None else self.empty(len(starts), length)
+        targets, parts = (
+            list(out.reshape(len(out), math.prod(out.shape[1:])).view(np.uint8)),
+            range_of(self.edges, starts),
+        )
+        for chosen in grouped(parts):
+            part = parts[chosen[0]]
+            self._verbatim[part].read_runs(starts[chosen] - self.edges[part], files, [targets[at] for at in chosen])
         return out
 
     def _rows_from_maps(self, starts: Ints, files: OpenFiles) -> np.ndarray:
@@ -179,6 +195,11 @@ class Column:
             count = min(steps - step, stop - start)
             yield slice(trajectory, trajectory + max(1, whole)), slice(step, step + count)
             start += max(1, whole) * count
+
+    def _verbatim_arrays(self) -> list[ContiguousArray]:
+        """All the arrays if each row is one run of bytes in its file, just as a batch holds it; else none."""
+        plain = [a for a in self.arrays if isinstance(a, ContiguousArray) and not a.fortran and a.stored == self.dtype]
+        return plain if self.axes == (0,) and len(plain) == len(self.arrays) else []
 
     def _row_shape(self, array: Array) -> tuple[int, ...]:
         return tuple(length for axis, length in enumerate(array.shape) if axis not in self.axes)

@@ -1,12 +1,14 @@
 """Arrays stored as plain bytes in one run: contiguous HDF5, NPY, stored NPZ members and raw binary."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from batchloom.ranges import Ints
 from batchloom.sizes import MIB
 from batchloom.storage.array import Array, Box
-from batchloom.storage.files import File, OpenFiles, Unreadable, maps_allowed
+from batchloom.storage.files import Bytes, File, OpenFiles, Unreadable, maps_allowed
 
 _PIECE_BYTES = 4 * MIB
 
@@ -39,6 +41,14 @@ class ContiguousArray(Array):
         except (Unreadable, OSError) as error:
             raise self.error(error) from error
         return np.ndarray(self.shape, self.stored, data, self.offset, order="F" if self.fortran else "C")
+
+    def read_runs(self, starts: Ints, files: OpenFiles, targets: Sequence[Bytes]) -> None:
+        """Fill each target with the stored bytes from its row on. Not for Fortran order."""
+        offsets = self.offset + starts * (self.nbytes // self.shape[0])
+        try:
+            files.read_each(self.file, offsets.tolist(), targets)
+        except (Unreadable, OSError) as error:
+            raise self.error(error) from error
 
     def _read(self, box: Box, files: OpenFiles, out: np.ndarray) -> None:
         shape, target = (self.shape[::-1], out.T) if self.fortran else (self.shape, out)

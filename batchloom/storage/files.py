@@ -8,7 +8,7 @@ import resource
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -105,13 +105,20 @@ class OpenFiles:
 
     def read_into(self, file: File, offset: int, out: Bytes) -> None:
         self._check_bounds(file, offset, len(out))
-        started, handle, done = time.perf_counter(), self._handle(file), 0
-        while done < len(out) and (got := os.preadv(handle.fileno(), [out[done:].data], offset + done)):
-            done += got
+        self.read_each(file, [offset], [out])
+
+    def read_each(self, file: File, offsets: Sequence[int], targets: Sequence[Bytes]) -> None:
+        """Fill each target from its offset. The loop is lean, since threads take turns at the GIL for each read."""
+        started, handle = time.perf_counter(), self._handle(file)
+        for offset, out in zip(offsets, targets, strict=True):
+            done = os.preadv(handle.fileno(), [out], offset)  # type: ignore[list-item]
+            while done < len(out):
+                if not (got := os.preadv(handle.fileno(), [out[done:].data], offset + done)):
+                    file.check(handle.fileno())
+                    raise Unreadable(f"the file ends before byte {offset + len(out)}: it is truncated")
+                done += got
         file.check(handle.fileno())
-        if done < len(out):
-            raise Unreadable(f"the file ends before byte {offset + len(out)}: it is truncated")
-        self.count(bytes_read=done, read_seconds=time.perf_counter() - started)
+        self.count(bytes_read=sum(map(len, targets)), read_seconds=time.perf_counter() - started)
 
     def mapped(self, file: File) -> Bytes:
         """The whole file, read-only. Ask anew for each use: touching a map of a shrunk file is fatal."""
