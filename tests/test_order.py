@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import joined, numbered_h5, numbered_x, values_of
 
-from batchloom import HDF5Dataset, Loader
+from batchloom import HDF5Dataset, Loader, StreamingDataset
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import key_of, permute
 from batchloom.sampling.layout import Chunking, Layout
@@ -216,3 +216,11 @@ def test_a_poor_shuffle_warns_with_a_limit_that_is_enough(tmp_path):
     with pytest.warns(UserWarning, match="The shuffle is poor") as caught:
         Loader(dataset, memory_limit="1MiB")
     Loader(dataset, memory_limit=str(caught[0].message).split("Set memory_limit=")[1].split()[0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_poorly_shuffled_stream_warns_once(tmp_path):
+    dataset = HDF5Dataset(numbered_h5(tmp_path / "a.h5", 40_000, width=64, chunk=256))
+    with pytest.warns(UserWarning, match="The shuffle is poor"):
+        stream = StreamingDataset(dataset, memory_limit="1MiB")
+    assert len(list(stream)) == 40_000

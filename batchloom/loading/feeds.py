@@ -67,7 +67,7 @@ class _Measurer:
                 f"{step} has no `mean` and `std`, and there is no training data to measure them on. Give both, "
                 "or set `train`; without a DataModule, make the training Loader with this same transform first."
             )
-        statistics = self._measure(adapted(getattr(data, "_unsharded", data)), self.resolve(steps[:place]), step)
+        statistics = self._measure(adapted(data), self.resolve(steps[:place]), step)
         known.append((recipe, statistics))
         return statistics
 

@@ -28,7 +28,7 @@ from batchloom.ranges import Ints
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.plan import Plan
-from batchloom.sizes import MIB, format_bytes
+from batchloom.sizes import MIB
 from batchloom.storage.cache import BlockCache, Lease
 from batchloom.transforms.planning import Origin
 
@@ -67,13 +67,8 @@ class IndexedFeed(Feed):
         self._under_way: list[tuple[BlockCache, Counter[str]]] = []
         # So that a block too large for the limit is refused now.
         cache_for(dataset, self.plan, self.plan.shuffle, setting.kept)
-        if (enough := self.plan.limit_for_good_shuffle()) and setting.first_time("poor shuffle"):
-            warnings.warn(
-                f"The shuffle is poor: memory_limit={format_bytes(self.limit)} lets batches mix only "
-                f"{self.plan.shuffle.lanes} of the data's blocks at a time, which hurts if the rows are sorted. "
-                f"Set memory_limit={format_bytes(enough)} or more.",
-                stacklevel=2,
-            )
+        if (warning := self.plan.poor_shuffle_warning()) and setting.first_time("poor shuffle"):
+            warnings.warn(warning, stacklevel=2)
 
     def steps_from(self, place: Place) -> int:
         steps, first = self.plan.steps(place.position)

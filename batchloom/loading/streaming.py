@@ -1,6 +1,7 @@
 """A dataset's samples one at a time, for code that wants an `IterableDataset`."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,7 +51,8 @@ class StreamingDataset(IterableDataset):
         self.rank, self.world_size = rank, world_size
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._kept: dict[str, Any] = {}
-        self._plan()
+        if warning := self._plan().poor_shuffle_warning():
+            warnings.warn(warning, stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
         check_integer("epoch", epoch, least=0)

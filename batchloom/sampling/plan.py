@@ -8,6 +8,7 @@ from batchloom.sampling.layout import Layout
 from batchloom.sampling.listing import epoch_length
 from batchloom.sampling.orders import Order, lane_order, training_order
 from batchloom.sampling.steps import RangeSteps, SharedSteps, Steps
+from batchloom.sizes import format_bytes
 
 
 class Plan:
@@ -65,6 +66,15 @@ class Plan:
 
     def limit_for_good_shuffle(self) -> int | None:
         return limit_for_good_shuffle(self.blocks_for(self.shuffle), self.shuffle)
+
+    def poor_shuffle_warning(self) -> str | None:
+        if not (enough := self.limit_for_good_shuffle()):
+            return None
+        return (
+            f"The shuffle is poor: memory_limit={format_bytes(self.limit)} lets batches mix only "
+            f"{self.shuffle.lanes} of the data's blocks at a time, which hurts if the rows are sorted. "
+            f"Set memory_limit={format_bytes(enough)} or more."
+        )
 
     def order(self, shuffle: Shuffle, seed: int, epoch: int) -> Order:
         listed: Order = lambda positions: positions  # noqa: E731
