@@ -56,8 +56,6 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
     split_seed: int = 0
     split_by: str = "row"
 
-    _holds_out_tail = False  # whether fractions are the end of the data instead of spread over it
-
     def __post_init__(self) -> None:
         LightningDataModule.__init__(self)
         for field in fields(self):
@@ -137,7 +135,7 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         if not isinstance(whole := adapted(whole), Dataset):
             raise ValueError("A fraction of an iterable dataset cannot be held out. Give `val` a dataset of its own.")
         units = None if self.split_by == "row" else whole.units(self.split_by)
-        parts = hold_out(whole.layout, fractions, self.split_seed, units, self._holds_out_tail)
+        parts = hold_out(whole.layout, fractions, self.split_seed, units)
         how = (whole.identity, sorted(fractions.items()), self.split_seed, self.split_by)
         return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in parts.items()}
 

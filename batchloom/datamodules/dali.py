@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
+from batchloom.datamodules.base import SPLITS
 from batchloom.datamodules.ranks import ranks_of
 from batchloom.datasets.sources import plain
 from batchloom.errors import check_choice, check_integer
@@ -15,8 +16,6 @@ from batchloom.loading.machine import default_threads, resolve_ranks
 from batchloom.loading.options import resolve_seed
 from batchloom.sampling.hashing import key_of
 from batchloom.transforms.backends import require_dali
-
-_SPLITS = ("train", "val", "test", "predict")
 
 
 @dataclass(eq=False, repr=False)
@@ -58,9 +57,9 @@ class DALIDataModule(LightningDataModule):
         check_integer("num_threads", self.num_threads, optional=True)
         check_integer("seed", self.seed, least=0, optional=True)
         for split, size in self._sizes().items():
-            check_choice("size's key", split, _SPLITS)
+            check_choice("size's key", split, SPLITS)
             check_integer("size", size, optional=True)
-        for split in _SPLITS:
+        for split in SPLITS:
             if (factory := getattr(self, split)) is not None and not callable(factory):
                 raise ValueError(f"{split}={factory!r} is not valid. Give the function that makes the pipeline.")
         self._training: DALILoader | None = None

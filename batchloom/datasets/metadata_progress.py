@@ -1,7 +1,7 @@
 """A progress bar for set-up that takes long."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -9,11 +9,15 @@ T = TypeVar("T")
 
 
 def with_progress(items: Sequence[T], what: str = "file") -> Iterable[T]:
-    """Shows a progress bar once the work has taken a few seconds."""
     if len(items) < 16:
         return items
-    return _QuietBar(items, desc="Reading metadata", unit=what, delay=3, leave=False)
+    return LateBar(items, desc="Reading metadata", unit=what)
 
 
-class _QuietBar(tqdm):
+class LateBar(tqdm):
+    """Appears once the work has taken a few seconds, and leaves no line behind."""
+
     monitor_interval = 0  # no thread that outlives the bar
+
+    def __init__(self, items: Iterable[Any] | None = None, **options: Any) -> None:
+        super().__init__(items, delay=3, leave=False, **options)

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 from batchloom.datasets.sources import launch_folder
-from batchloom.demos.writing import atomically
 from batchloom.errors import DataError
+from batchloom.storage.writing import atomically
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _CHUNK_ROWS = 256

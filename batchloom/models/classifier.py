@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from batchloom.datamodules.base import DataModule
 from batchloom.errors import DataError, check_integer
 from batchloom.models.base import Model
-from batchloom.models.classifier_data import Key, check_evaluation_splits, find_classes, first_samples
+from batchloom.models.classifier_data import check_evaluation_splits, find_classes, first_samples
+from batchloom.models.schedule import follow_one_cycle
+from batchloom.transforms.base import Key
 
 _OTHER_MODELS = {
     "LanguageModelDataModule": "model=lstm or model=transformer",
@@ -144,22 +145,7 @@ class Classifier(Model):
         return torch.optim.AdamW(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        # Not a scheduler: its count of steps goes wrong when a run resumes with other ranks or more epochs.
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.hparams["lr"] * _one_cycle(self.trainer, batch_idx)
-
-
-def _one_cycle(trainer: Trainer, batch_idx: int) -> float:
-    """The share of the peak learning rate: up, then down to zero at the end of the run, if it has one."""
-    shares_done = []
-    if trainer.max_steps > 0:
-        shares_done.append((trainer.global_step + 0.5) / trainer.max_steps)
-    if trainer.max_epochs is not None and trainer.max_epochs > 0:
-        batches = trainer.num_training_batches
-        within = (batch_idx + 0.5) / batches if batches < math.inf else 0.5
-        shares_done.append((trainer.current_epoch + within) / trainer.max_epochs)
-    done = max(shares_done, default=_WARM_UP)
-    return min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+        follow_one_cycle(self.trainer, batch_idx, self.hparams["lr"], _WARM_UP)
 
 
 def _image_axes(shape: tuple[int, ...]) -> str | None:

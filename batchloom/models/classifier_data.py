@@ -15,9 +15,8 @@ from batchloom.errors import DataError, listed
 from batchloom.loading.loader import Loader
 from batchloom.sampling.draws import Draws
 from batchloom.sizes import MIB
+from batchloom.transforms.base import Key
 from batchloom.transforms.chain import Chain
-
-Key = str | int  # a number for batches that are tuples
 
 _SAMPLES_FOR_SCALE, _BYTES_FOR_SCALE = 2048, 32 * MIB
 _LABELS_AT_A_TIME = 2**14

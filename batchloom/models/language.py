@@ -1,6 +1,5 @@
 """What the language models share: the loss, the schedule and a sample of their writing."""
 
-import math
 from typing import Any, Self
 
 import torch
@@ -10,6 +9,7 @@ from batchloom.datamodules.language_model import LanguageModelDataModule
 from batchloom.datasets.language_model.dataset import IGNORED_LABEL
 from batchloom.errors import check_integer
 from batchloom.models.base import Model
+from batchloom.models.schedule import follow_one_cycle
 
 _WARM_UP = 0.05  # the share of the steps in which the learning rate rises
 _TEMPERATURE = 0.7
@@ -86,19 +86,11 @@ class LanguageModel(Model):
         shown = "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
         print(f"\nA sample of generated text:\n{shown}\n")
 
-    def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
-        steps = self.trainer.estimated_stepping_batches
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
 
-        def factor(step: int) -> float:
-            if not 0 < steps < math.inf:
-                return 1.0
-            done = (step + 0.5) / steps
-            # With a floor, since a changed `seq_len` or batch size adds steps that were not counted.
-            return min(done / _WARM_UP, max(0.02, (1 - done) / (1 - _WARM_UP)))
-
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        follow_one_cycle(self.trainer, batch_idx, self.hparams["lr"], _WARM_UP)
 
 
 def _shifted(batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -23,13 +23,8 @@ class Units(NamedTuple):
     owners: Ints  # numbered from 0 without gaps
 
 
-def hold_out(
-    layout: Layout, fractions: Mapping[str, float], seed: int, units: Units | None = None, tail: bool = False
-) -> dict[str, Runs]:
-    """Disjoint samples for each named fraction, and the rest under `"train"`.
-
-    With `tail`, the fractions are the end of the data instead of being spread over it.
-    """
+def hold_out(layout: Layout, fractions: Mapping[str, float], seed: int, units: Units | None = None) -> dict[str, Runs]:
+    """Disjoint samples for each named fraction, and the rest under `"train"`."""
     rest, held, taken = Runs([0], [len(layout)]), {}, 0
     total = len(layout) if units is None else int(units.owners.max()) + 1
     # `test` first, so that it stays the same when `val` is changed.
@@ -41,8 +36,6 @@ def hold_out(
             turn = permute(units.owners, total, key_of(seed, "units"))
             chosen = (taken <= turn) & (turn < (taken := taken + count))
             held[name] = Runs(units.edges[:-1][chosen], np.diff(units.edges)[chosen])
-        elif tail:
-            held[name] = rest.select(Runs([len(rest) - count], [count]))
         else:
             held[name] = rest.select(_spread_runs(layout, len(rest), count, key_of(seed, name)))
         rest = rest.without(*_reach(layout, held[name]))

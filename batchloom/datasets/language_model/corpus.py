@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.vocabulary import Vocabulary, byte_vocabulary, read_vocabulary, widest
-from batchloom.datasets.metadata_progress import with_progress
+from batchloom.datasets.metadata_progress import LateBar, with_progress
 from batchloom.errors import DataError, listed
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.storage.array import Array, Container, field_error
@@ -205,7 +204,7 @@ class Ids:
 
     def _pieces(self) -> Iterator[np.ndarray]:
         total = sum(array.shape[0] for array in self._arrays)
-        bar = _ScanBar(total=total, desc="Scanning the ids", unit="token", unit_scale=True, delay=3, leave=False)
+        bar = LateBar(total=total, desc="Scanning the ids", unit="token", unit_scale=True)
         with bar, OpenFiles() as files:
             for array in self._arrays:
                 step = max(1, array.chunks[0])
@@ -213,7 +212,3 @@ class Ids:
                 for start in range(0, array.shape[0], step):
                     yield (piece := array.read((slice(start, min(array.shape[0], start + step)),), files))
                     bar.update(len(piece))
-
-
-class _ScanBar(tqdm):
-    monitor_interval = 0  # no thread that outlives the bar
