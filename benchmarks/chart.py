@@ -12,7 +12,7 @@ def main(source: str, target: str) -> None:
     figure = Figure(figsize=(7.5, 3.8), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(list(speeds), [row["batchloom"] / row["tuned"] for row in speeds.values()], color="#2f6f9f")
-    axes.bar_label(bars, fmt="%.1f", padding=3)
+    axes.bar_label(bars, fmt="%.1f", padding=-20, color="white")
     axes.axvline(1, color="#444444", linestyle="--", linewidth=1)
     axes.set_xlabel("batchloom's first epoch, as a multiple of the best hand-written reader (dashed)")
     axes.invert_yaxis()
