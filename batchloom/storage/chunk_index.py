@@ -8,7 +8,10 @@ import h5py
 import numpy as np
 
 from batchloom.ranges import Ints
+from batchloom.storage.chunk_tree import list_from_tree
 from batchloom.storage.files import File, OpenFiles, Unreadable
+
+_MANY_CHUNKS = 512  # h5py lists fewer than this as fast as the tree is found
 
 
 class NotIndexable(Exception):
@@ -31,9 +34,11 @@ def index_chunks(dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...
         raise NotIndexable("HDF5 mislabels chunks when the only unlimited axis is not the first")
     if not hasattr(dataset, "chunk_iter"):
         raise NotIndexable("this h5py cannot list chunks")
-    records = _list_chunks(dataset, len(shape))
-    corners, (skipped, offsets, sizes) = records[:, :-3], records[:, -3:].T
     grid = tuple(-(-length // side) for length, side in zip(shape, chunks, strict=True))
+    records = list_from_tree(dataset, file) if math.prod(grid) >= _MANY_CHUNKS else None
+    if records is None:
+        records = _list_chunks(dataset, len(shape))
+    corners, (skipped, offsets, sizes) = records[:, :-3], records[:, -3:].T
     if math.prod(grid) > 4 * len(records) + 2**16:
         raise NotIndexable("most chunks are unwritten")
     if ((corners < 0) | (corners >= shape) | (corners % chunks != 0)).any():
