@@ -11,6 +11,7 @@ import numpy as np
 
 from batchloom.ranges import Ints, cut
 from batchloom.sizes import LARGE_SAMPLE, MIB, format_bytes, kept_whole
+from batchloom.storage.block_table import BlockTable
 from batchloom.storage.column import Column
 from batchloom.storage.files import OpenFiles, maps_allowed
 from batchloom.storage.slab import Hold, Load, Slab
@@ -80,20 +81,20 @@ class BlockCache:
             if small:
                 rows = max(access.block_rows, LARGE_SAMPLE // column.row_bytes)
                 edges = cut(column.segments, column.grain, rows)
-                self._add(Slab(column, edges[:-1], edges[1:], self.files), column.nbytes)
+                self._add(Slab(column, BlockTable(edges[:-1], edges[1:]), self.files), column.nbytes)
             else:
                 passing.append(column)
         room = access.limit - self.nbytes if access.fits else 3 * access.limit // 4
-        tables = {column: self._blocks_of(column) for column in passing}
-        sizes = {column: int((stops - starts).max()) * column.row_bytes for column, (starts, stops) in tables.items()}
+        shared = None if access.blocks is None else BlockTable(*access.blocks)
+        tables = {column: shared if shared and self._follows_blocks(column) else _chunks(column) for column in passing}
+        sizes = {column: int((table.stops - table.starts).max()) * column.row_bytes for column, table in tables.items()}
         together = max(1, sum(sizes.values()))
         if access.in_order and not access.fits:  # nothing is read twice, so only decoding ahead needs room
             room = min(room, max(64 * MIB, 8 * together))
         slots = max(room // together, int(together <= access.limit))
-        for column, (starts, stops) in tables.items():
-            if slots and len(starts):
-                count = min(slots, len(starts))
-                slab = Slab(column, starts, stops, self.files, count, overlapping=self._follows_blocks(column))
+        for column, table in tables.items():
+            if count := min(slots, len(table.starts)):
+                slab = Slab(column, table, self.files, count, overlapping=self._follows_blocks(column))
                 self._add(slab, count * sizes[column])
 
     def _better_uncached(self, column: Column, small: bool) -> bool:
@@ -109,12 +110,6 @@ class BlockCache:
 
     def _follows_blocks(self, column: Column) -> bool:
         return self.access.blocks is not None and len(column) == self.access.rows
-
-    def _blocks_of(self, column: Column) -> tuple[Ints, Ints]:
-        if self.access.blocks is not None and self._follows_blocks(column):
-            return self.access.blocks
-        edges = cut(column.segments, column.grain, len(column) // _MAX_BLOCKS)
-        return edges[:-1], edges[1:]
 
     def _add(self, slab: Slab, size: int) -> None:
         self._slabs[slab.column] = slab
@@ -163,3 +158,8 @@ class BlockCache:
                     self._users -= 1
                 if not self._users:
                     self.files.close()
+
+
+def _chunks(column: Column) -> BlockTable:
+    edges = cut(column.segments, column.grain, len(column) // _MAX_BLOCKS)
+    return BlockTable(edges[:-1], edges[1:])

@@ -10,7 +10,7 @@ from batchloom.sizes import KIB, LARGE_SAMPLE, format_bytes
 from batchloom.storage import dtypes
 from batchloom.storage.array import MAX_BLOCK_BYTES, Array, Box
 from batchloom.storage.contiguous import ContiguousArray
-from batchloom.storage.files import OpenFiles, Unreadable, maps_allowed
+from batchloom.storage.files import Bytes, OpenFiles, Unreadable, maps_allowed
 
 MAX_ROWS = 2**48
 MAX_TRAJECTORIES = 2**26  # each takes a few numbers in memory
@@ -97,7 +97,9 @@ class Column:
     def fetch(self, starts: Ints, length: int | None, valid: Ints | None, files: OpenFiles) -> np.ndarray:
         """As `gather`, straight from the files, decoding only the chunks that hold these rows."""
         if self._verbatim and valid is None and (length or 1) * self.row_bytes >= _READ_NOT_MAPPED_BYTES:
-            return self._read_runs(starts, length, files)
+            out = self.empty(len(starts)) if length is None else self.empty(len(starts), length)
+            self.read_runs(starts, files, list(out.reshape(len(out), math.prod(out.shape[1:])).view(np.uint8)))
+            return out
         mapped = self.mappable and maps_allowed()
         if mapped and len(self.arrays) == 1:
             return self._from_map(self.arrays[0], starts, length, valid, files)
@@ -120,16 +122,16 @@ class Column:
                 out[chosen] = gather(rows, starts[chosen] - start, length, some)
         return out
 
-    def _read_runs(self, starts: Ints, length: int | None, files: OpenFiles) -> np.ndarray:
-        out = self.empty(len(starts)) if length is None else self.empty(len(starts), length)
-        targets, parts = (
-            list(out.reshape(len(out), math.prod(out.shape[1:])).view(np.uint8)),
-            range_of(self.edges, starts),
-        )
+    def reads_as_runs(self, starts: Ints, stops: Ints) -> bool:
+        """Whether each of these ranges of rows is one run of bytes in one file."""
+        return bool(self._verbatim) and bool((stops <= self.edges[range_of(self.edges, starts) + 1]).all())
+
+    def read_runs(self, starts: Ints, files: OpenFiles, targets: Sequence[Bytes]) -> None:
+        """Fill each target with the bytes from its row on. Only where `reads_as_runs`."""
+        parts = range_of(self.edges, starts)
         for chosen in grouped(parts):
             part = parts[chosen[0]]
             self._verbatim[part].read_runs(starts[chosen] - self.edges[part], files, [targets[at] for at in chosen])
-        return out
 
     def _rows_from_maps(self, starts: Ints, files: OpenFiles) -> np.ndarray:
         """The common case, kept lean: with many files, each gives only a row or two of a batch."""

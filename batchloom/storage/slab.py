@@ -9,6 +9,7 @@ import numpy as np
 from batchloom.errors import DataError
 from batchloom.ranges import Ints, distinct, range_of, spread
 from batchloom.sizes import MIB
+from batchloom.storage.block_table import BlockTable
 from batchloom.storage.column import Column, gather, window_rows
 from batchloom.storage.files import OpenFiles
 
@@ -47,7 +48,7 @@ class Hold:
 
 
 class Slab:
-    """Block i holds rows `starts[i]` to `stops[i]`. Safe from any thread.
+    """The blocks of `table`, from one column. Safe from any thread.
 
     With `slots`, that many blocks are kept, and the one unused for longest makes way. Without, the
     blocks tile the column and each has its own place. `overlapping` blocks hold every window that
@@ -55,15 +56,10 @@ class Slab:
     """
 
     def __init__(
-        self,
-        column: Column,
-        starts: Ints,
-        stops: Ints,
-        files: OpenFiles,
-        slots: int | None = None,
-        overlapping: bool = False,
+        self, column: Column, table: BlockTable, files: OpenFiles, slots: int | None = None, overlapping: bool = False
     ) -> None:
-        self.column, self.starts, self.stops, self.files = column, starts, stops, files
+        starts, stops = table.starts, table.stops
+        self.column, self.table, self.starts, self.stops, self.files = column, table, starts, stops, files
         self.whole, self.overlapping = slots is None, overlapping
         self.block_rows = int((stops - starts).max())
         self.complete = False  # every row is there for good, so nothing needs holding
@@ -77,9 +73,9 @@ class Slab:
         self._used = np.zeros(len(self._block_in), np.int64)
 
     def blocks_of(self, starts: Ints, length: int | None, valid: Ints | None = None) -> Ints:
-        first = range_of(self.starts, starts)
+        first, _, blocks = self.table.find(starts)
         if length is None or self.overlapping:
-            return distinct(first)
+            return blocks
         last = range_of(self.starts, starts + (length if valid is None else valid) - 1)
         return distinct(spread(first, last - first + 1))
 
@@ -119,24 +115,43 @@ class Slab:
                     self._state[load.blocks] = _EMPTY
 
     def load(self, blocks: Ints) -> None:
-        # Neighbours are one read where they are neighbours in the slab too.
-        breaks = np.flatnonzero(np.diff(blocks) != 1) + 1 if self.whole else np.arange(1, len(blocks))
         outcome = np.full(len(blocks), _EMPTY)
         try:
-            for first, last in pairwise([0, *breaks.tolist(), len(blocks)]):
-                start, stop = int(self.starts[blocks[first]]), int(self.stops[blocks[last - 1]])
-                at = start if self.whole else int(self._slot_of[blocks[first]]) * self.block_rows
-                try:
-                    self.column.read(start, stop, self.files, self._values[at : at + stop - start])
-                    outcome[first:last] = _READY
-                except DataError:
-                    # `take` goes to the file for these rows, so the error reaches just the batches it spoils.
-                    outcome[first:last] = _FAILED
+            if self._copy_in(blocks):
+                outcome[:] = _READY
+            else:
+                self._decode_in(blocks, outcome)
         finally:
             with self._lock:
                 self._state[blocks] = outcome
                 self._absent -= int((outcome == _READY).sum())
                 self.complete = self.whole and not self._absent
+
+    def _copy_in(self, blocks: Ints) -> bool:
+        """Fill slots with plain bytes in one lean loop. False if that is not possible, or fails."""
+        starts, stops, size = self.starts[blocks], self.stops[blocks], self.column.row_bytes
+        if self.whole or not self.column.reads_as_runs(starts, stops):
+            return False
+        firsts = self._slot_of[blocks] * self.block_rows * size
+        spans = map(slice, firsts.tolist(), (firsts + (stops - starts) * size).tolist())
+        try:
+            self.column.read_runs(starts, self.files, list(map(self._values.ravel().view(np.uint8).__getitem__, spans)))
+        except DataError:
+            return False
+        return True
+
+    def _decode_in(self, blocks: Ints, outcome: Ints) -> None:
+        # Neighbours are one read where they are neighbours in the slab too.
+        breaks = np.flatnonzero(np.diff(blocks) != 1) + 1 if self.whole else np.arange(1, len(blocks))
+        for first, last in pairwise([0, *breaks.tolist(), len(blocks)]):
+            start, stop = int(self.starts[blocks[first]]), int(self.stops[blocks[last - 1]])
+            at = start if self.whole else int(self._slot_of[blocks[first]]) * self.block_rows
+            try:
+                self.column.read(start, stop, self.files, self._values[at : at + stop - start])
+                outcome[first:last] = _READY
+            except DataError:
+                # `take` goes to the file for these rows, so the error reaches just the batches it spoils.
+                outcome[first:last] = _FAILED
 
     def take(self, starts: Ints, length: int | None, valid: Ints | None) -> np.ndarray:
         if self.complete:
@@ -144,8 +159,9 @@ class Slab:
         if length is not None and not (self.whole or self.overlapping):
             rows = window_rows(starts, length, valid)
             return self.take(rows.ravel(), None, None).reshape(*rows.shape, *self.column.cell_shape)
-        block_of_row = range_of(self.starts, starts)
-        blocks = self.blocks_of(starts, length, valid) if length and self.whole else distinct(block_of_row)
+        block_of_row, row_in_block, blocks = self.table.find(starts)
+        if length and self.whole:
+            blocks = self.blocks_of(starts, length, valid)
         hold = self.hold(blocks)
         if hold is not None:
             try:
@@ -153,7 +169,7 @@ class Slab:
                     load()
                 if (self._state[blocks] == _READY).all():
                     if not self.whole:
-                        starts = starts + self._slot_of[block_of_row] * self.block_rows - self.starts[block_of_row]
+                        starts = self._slot_of[block_of_row] * self.block_rows + row_in_block
                     return gather(self._values, starts, length, valid)
             finally:
                 hold.release()
