@@ -81,7 +81,9 @@ class Column:
     def __len__(self) -> int:
         return self.rows
 
-    def empty(self, *shape: int) -> np.ndarray:
+    def empty(self, count: int, length: int | None = None) -> np.ndarray:
+        """Room for `count` rows, or windows of `length` rows."""
+        shape = (count,) if length is None else (count, length)
         return np.empty((*shape, *self.cell_shape), self.dtype)
 
     def read(self, start: int, stop: int, files: OpenFiles, out: np.ndarray | None = None) -> np.ndarray:
@@ -97,7 +99,7 @@ class Column:
     def fetch(self, starts: Ints, length: int | None, valid: Ints | None, files: OpenFiles) -> np.ndarray:
         """As `gather`, straight from the files, decoding only the chunks that hold these rows."""
         if self._verbatim and valid is None and (length or 1) * self.row_bytes >= _READ_NOT_MAPPED_BYTES:
-            out = self.empty(len(starts)) if length is None else self.empty(len(starts), length)
+            out = self.empty(len(starts), length)
             self.read_runs(starts, files, list(out.reshape(len(out), math.prod(out.shape[1:])).view(np.uint8)))
             return out
         mapped = self.mappable and maps_allowed()
@@ -105,7 +107,7 @@ class Column:
             return self._from_map(self.arrays[0], starts, length, valid, files)
         if mapped and length is None and self.axes == (0,):
             return self._rows_from_maps(starts, files)
-        out = self.empty(len(starts)) if length is None else self.empty(len(starts), length)
+        out = self.empty(len(starts), length)
         parts = range_of(self.edges, starts)
         firsts = self.edges[parts]
         stops = starts + (valid if valid is not None else length or 1)

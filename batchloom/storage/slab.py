@@ -30,7 +30,7 @@ class Load:
         self.slab.load(self.blocks)
 
     def __str__(self) -> str:
-        column, row = self.slab.column, self.slab.starts[self.blocks[0]]
+        column, row = self.slab.column, self.slab.table.starts[self.blocks[0]]
         array = column.arrays[range_of(column.edges, row)]
         return f"decoding field {array.name!r} of {array.file.path}"
 
@@ -59,7 +59,7 @@ class Slab:
         self, column: Column, table: BlockTable, files: OpenFiles, slots: int | None = None, overlapping: bool = False
     ) -> None:
         starts, stops = table.starts, table.stops
-        self.column, self.table, self.starts, self.stops, self.files = column, table, starts, stops, files
+        self.column, self.table, self.files = column, table, files
         self.whole, self.overlapping = slots is None, overlapping
         self.block_rows = int((stops - starts).max())
         self.complete = False  # every row is there for good, so nothing needs holding
@@ -76,7 +76,7 @@ class Slab:
         first, _, blocks = self.table.find(starts)
         if length is None or self.overlapping:
             return blocks
-        last = range_of(self.starts, starts + (length if valid is None else valid) - 1)
+        last = range_of(self.table.starts, starts + (length if valid is None else valid) - 1)
         return distinct(spread(first, last - first + 1))
 
     def hold(self, blocks: Ints) -> Hold | None:
@@ -129,7 +129,7 @@ class Slab:
 
     def _copy_in(self, blocks: Ints) -> bool:
         """Fill slots with plain bytes in one lean loop. False if that is not possible, or fails."""
-        starts, stops, size = self.starts[blocks], self.stops[blocks], self.column.row_bytes
+        starts, stops, size = self.table.starts[blocks], self.table.stops[blocks], self.column.row_bytes
         if self.whole or not self.column.reads_as_runs(starts, stops):
             return False
         firsts = self._slot_of[blocks] * self.block_rows * size
@@ -144,7 +144,7 @@ class Slab:
         # Neighbours are one read where they are neighbours in the slab too.
         breaks = np.flatnonzero(np.diff(blocks) != 1) + 1 if self.whole else np.arange(1, len(blocks))
         for first, last in pairwise([0, *breaks.tolist(), len(blocks)]):
-            start, stop = int(self.starts[blocks[first]]), int(self.stops[blocks[last - 1]])
+            start, stop = int(self.table.starts[blocks[first]]), int(self.table.stops[blocks[last - 1]])
             at = start if self.whole else int(self._slot_of[blocks[first]]) * self.block_rows
             try:
                 self.column.read(start, stop, self.files, self._values[at : at + stop - start])
@@ -179,7 +179,7 @@ class Slab:
             first = block_of_row < blocks[len(blocks) // 2]
         if first.all() or not first.any():
             return self.column.fetch(starts, length, valid, self.files)
-        out = self.column.empty(len(starts)) if length is None else self.column.empty(len(starts), length)
+        out = self.column.empty(len(starts), length)
         for chosen in (first, ~first):
             out[chosen] = self.take(starts[chosen], length, None if valid is None else valid[chosen])
         return out
