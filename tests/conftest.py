@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from transform_support import backend, load  # noqa: F401 - fixtures
 
 # The models are tiny, and several tests start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

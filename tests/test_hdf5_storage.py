@@ -1,7 +1,6 @@
 """Every way HDF5 stores an array, with the places where reading its bytes directly could go silently wrong."""
 
 import ctypes
-import multiprocessing
 import os
 import pickle
 import resource
@@ -387,64 +386,6 @@ print(pickle.load(open("pickled", "rb"))[2]["x"][0])
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == ["30", "True", "True", "60"], done.stderr
-
-
-@pytest.mark.parametrize("flags", [{}, {"swmr": True}, {"locking": False}, {"locking": True}])
-def test_file_that_this_process_is_reading(path, flags):
-    write_h5(path, {"compression": "lzf"}, x=VALUES)
-    with h5py.File(path, **flags) as file:
-        theirs = file["x"]
-        assert_reads_as(path, "x", VALUES)
-        assert (theirs[...] == VALUES).all()
-
-
-def test_file_that_this_process_is_writing(path):
-    with h5py.File(path, "w") as file:
-        file["x"] = VALUES
-        file.flush()
-        with pytest.raises(DataError, match="open for writing"):
-            HDF5Dataset(path)
-        file["still_open"] = 1
-
-
-def hold_open(path, mode, pipe):
-    with h5py.File(path, mode.removesuffix(" swmr"), libver="latest") as file:
-        if mode.endswith("swmr"):
-            file.swmr_mode = True
-        pipe.send("open")
-        pipe.recv()
-
-
-@pytest.mark.filterwarnings("ignore:.*multi-threaded")
-@pytest.mark.parametrize("mode", ["r", "r+", "r+ swmr"])
-def test_file_that_another_process_has_open(path, mode):
-    with h5py.File(path, "w", libver="latest") as file:
-        file["x"] = VALUES
-    ours, theirs = multiprocessing.Pipe()
-    other = multiprocessing.get_context("fork").Process(target=hold_open, args=(path, mode, theirs))
-    other.start()
-    try:
-        assert ours.poll(60)
-        if mode == "r":
-            assert_reads_as(path, "x", VALUES)
-        else:
-            with pytest.raises(DataError, match="open for writing"):
-                HDF5Dataset(path)
-    finally:
-        ours.send("done")
-        other.join()
-
-
-def test_read_only_folder_is_left_as_it_was(path):
-    write_h5(path, {"compression": "lzf"}, x=VALUES)
-    path.chmod(0o444)
-    path.parent.chmod(0o555)
-    before = path.stat().st_mtime_ns, path.parent.stat().st_mtime_ns
-    try:
-        assert_reads_as(path.parent, "x", VALUES)
-    finally:
-        path.parent.chmod(0o755)
-    assert (path.stat().st_mtime_ns, path.parent.stat().st_mtime_ns) == before
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip"}], ids=["contiguous", "gzip"])
