@@ -168,7 +168,8 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         if split == "train":
             self._choose_progress(setting)
         elif source == "train":
-            setting.kept = self._settings.setdefault(("train", ""), Setting()).kept  # the same rows, one cache
+            training = self._settings.setdefault(("train", ""), Setting())
+            setting.kept, setting.cache = training.kept, training.cache  # the same rows, one cache
         module = weakref.proxy(self)
         setting.shared = self._shared
         setting.training_data = (lambda: module._split("train")[""]) if self._has("train") else None
@@ -253,6 +254,7 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
             loader.close()
         for setting in self._settings.values():
             setting.kept.clear()
+            setting.cache.drop()
         for datasets in self._datasets.values():
             for dataset in datasets.values():
                 if isinstance(dataset, Dataset):

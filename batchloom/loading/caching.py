@@ -10,6 +10,22 @@ from batchloom.sizes import MIB
 from batchloom.storage.cache import Access, BlockCache
 
 
+class CacheSlot:
+    """Where a split keeps its cache from one pass to the next. It pickles empty."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Any] = {}
+
+    def cache_for(self, dataset: Dataset, plan: Plan, shuffle: Shuffle) -> BlockCache:
+        return cache_for(dataset, plan, shuffle, self._kept)
+
+    def drop(self) -> None:
+        self._kept.clear()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return CacheSlot, ()
+
+
 def cache_for(dataset: Dataset, plan: Plan, shuffle: Shuffle, kept: dict[str, Any]) -> BlockCache:
     """The cache in `kept` if it still suits, so that data which fits is decoded once; else a new one."""
     layout, blocks = dataset.layout, plan.blocks_for(shuffle)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from batchloom.loading.caching import CacheSlot
 from batchloom.loading.finishing import Finisher
 from batchloom.loading.machine import default_threads
 from batchloom.loading.options import Options, resolve_seed
@@ -30,7 +31,8 @@ class Setting:
     device: torch.device | None = None  # where the Trainer wants batches
     ranks_on_node: int | None = None
     frozen: bool = False  # every epoch like the first, for the Trainer's `overfit_batches`
-    kept: dict[str, Any] = field(default_factory=dict)  # what outlives a feed, such as its cache
+    kept: dict[str, Any] = field(default_factory=dict)  # what outlives a feed
+    cache: CacheSlot = field(default_factory=CacheSlot)
     said: set[str] = field(default_factory=set)  # warnings and log lines that are given once
     training_data: Callable[[], Any] | None = None  # gives the training split, for `Normalize` to measure
     shared: dict[str, Any] = field(default_factory=dict)  # one for all splits of a DataModule; it pickles

@@ -139,6 +139,7 @@ class Loader(Options, LoadsInPlace):
         """End any pass under way and free the cache. The loader can be used again."""
         self._end_passes()
         self._setting.kept.clear()
+        self._setting.cache.drop()
 
     def _end_passes(self) -> None:
         for batches in list(self._passes):

@@ -1,0 +1,27 @@
+"""An order for users' own map-style datasets."""
+
+from typing import Any
+
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.samples import Samples
+from batchloom.ranges import Ints
+from batchloom.sampling.draws import Draws
+from batchloom.sampling.hashing import digest
+from batchloom.sampling.layout import Layout
+from batchloom.sampling.runs import Runs
+from batchloom.storage.cache import BlockCache
+
+
+class TorchDataset(Dataset):
+    """Gives a map-style dataset an order. Its samples are fetched by the per-sample stage."""
+
+    read_together = False
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.layout, self.identity = Layout(Runs([0], [len(dataset)])), digest(len(dataset))
+        if not len(self):
+            raise ValueError(f"The {type(dataset).__name__} has no samples.")
+
+    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
+        return {"row": rows}
