@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from batchloom.datamodules.speech import SpeechDataModule as SpeechDataModule
     from batchloom.datasets.arrays import HDF5Dataset as HDF5Dataset
     from batchloom.datasets.arrays import NPZDataset as NPZDataset
+    from batchloom.datasets.base import Dataset as Dataset
     from batchloom.datasets.clicks import ClickHistoryDataset as ClickHistoryDataset
     from batchloom.datasets.language_model import LanguageModelDataset as LanguageModelDataset
+    from batchloom.datasets.opening import open_field as open_field
     from batchloom.datasets.speech import SpeechDataset as SpeechDataset
     from batchloom.datasets.speech import SpeechFeatures as SpeechFeatures
     from batchloom.errors import DataError as DataError
@@ -32,6 +34,7 @@ _HOMES = {
     "DataError": "errors",
     "DataModule": "datamodules.base",
     "DataMonitor": "datamodules.monitor",
+    "Dataset": "datasets.base",
     "HDF5DataModule": "datamodules.arrays",
     "HDF5Dataset": "datasets.arrays",
     "LanguageModelDataModule": "datamodules.language_model",
@@ -43,17 +46,20 @@ _HOMES = {
     "SpeechDataset": "datasets.speech",
     "SpeechFeatures": "datasets.speech",
     "StreamingDataset": "loading.streaming",
+    "open_field": "datasets.opening",
 }
+_MODULES = ("testing", "transforms")
 __all__ = list(_HOMES)
+__version__ = "0.2.0"  # here, so that a checkout needs no package metadata
 
 
 def __getattr__(name: str) -> Any:
-    if name == "transforms":
-        return import_module("batchloom.transforms")
+    if name in _MODULES:
+        return import_module(f"batchloom.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'batchloom' has no attribute {name!r}")
     return getattr(import_module(f"batchloom.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "transforms"]
+    return [*__all__, *_MODULES, "__version__"]

@@ -6,7 +6,18 @@ from numbers import Integral
 
 
 class DataError(Exception):
-    """The data is missing, damaged or not what the options say. Bad options raise `ValueError`."""
+    """The data is missing, damaged or not what the options say. Bad options raise `ValueError`.
+
+    `file`, `field` and `rows` say where. Each is None if it is not known.
+    """
+
+    def __init__(
+        self, *message: object, file: str | None = None, field: str | None = None, rows: range | None = None
+    ) -> None:
+        super().__init__(*message)
+        self.file = file
+        self.field = field
+        self.rows = rows
 
 
 def listed(names: Iterable[object], most: int = 30) -> str:

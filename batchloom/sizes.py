@@ -1,14 +1,10 @@
-"""Amounts of memory: reading them, printing them, and the shares that order and cache agree on."""
+"""Amounts of memory: reading them and printing them."""
 
 import math
 import re
-from collections.abc import Sequence
 from numbers import Real
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-
-# From this size on, a seek for each sample costs little beside reading it.
-LARGE_SAMPLE = 64 * KIB
 
 _PREFIXES = "kmgt"
 
@@ -32,14 +28,3 @@ def format_bytes(size: float) -> str:
     if power == 0:
         return f"{int(size)}B"
     return f"{math.ceil(10 * size / 1024**power) / 10:g}{_PREFIXES[power - 1].upper()}iB"
-
-
-def kept_whole(sizes: Sequence[int], limit: int) -> list[bool]:
-    """Which fields stay decoded in full: all if they fit, else the smallest, up to an eighth of the limit."""
-    if sum(sizes) <= limit:
-        return [True] * len(sizes)
-    kept, room = [False] * len(sizes), limit // 8
-    for field in sorted(range(len(sizes)), key=sizes.__getitem__):
-        room -= sizes[field]
-        kept[field] = room >= 0
-    return kept

@@ -75,7 +75,7 @@ def _first_epoch(path: Path, limit: int) -> tuple[float, float, float, str]:
     return (
         rate,
         (peak - before) / limit,
-        stats["bytes_decoded"] / sum(c.nbytes for c in dataset.columns),
+        stats["bytes_decoded"] / sum(c.nbytes for c in dataset._fields()),
         stats["shuffle"],
     )
 
@@ -105,7 +105,7 @@ def ranks() -> None:
             ) as loader:
                 one_pass(lambda: loader, 60)
                 decoded += loader.stats()["bytes_decoded"]
-        print_row(world_size, f"{decoded / sum(column.nbytes for column in dataset.columns):.2f}")
+        print_row(world_size, f"{decoded / sum(column.nbytes for column in dataset._fields()):.2f}")
 
 
 def _open_and_read(kind: type, files: list[Path]) -> tuple[float, int]:

@@ -20,7 +20,7 @@ import hdf5plugin
 import numpy as np
 
 from batchloom import DataError, HDF5Dataset
-from batchloom.storage.files import OpenFiles
+from batchloom.io.store import Store
 
 VALUES = np.random.default_rng(0).integers(7, size=(48, 50)).astype("<i4")
 NUMBERS = [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\xff\xff\xff\x7f", b"\0\0\0\x40", b"\x40\0\0\0", b"\xff" * 8]
@@ -60,8 +60,8 @@ def pick(rng, options):
 
 def read(path, full_check=False):
     dataset = HDF5Dataset(path, ["x"])
-    with dataset, OpenFiles() as files:
-        for array in dataset.columns[0].arrays if full_check else ():
+    with dataset, Store() as files:
+        for array in dataset._fields()[0].arrays if full_check else ():
             array.verify(files)
         return np.array([sample["x"] for sample in dataset.__getitems__(range(len(dataset)))])
 

@@ -155,7 +155,7 @@ def test_change_before_the_first_read(path, harm):
 def test_change_in_mid_epoch_gives_right_rows_until_the_error(path, harm, no_maps, monkeypatch):
     monkeypatch.setenv("BATCHLOOM_NO_MMAP", no_maps)
     dataset = HDF5Dataset(path, ["x"])
-    limit = max(100_000, dataset.columns[0].least_bytes)
+    limit = max(100_000, dataset._fields()[0].least_bytes)
     loader = Loader(dataset, batch_size=50, shuffle=False, num_threads=0, memory_limit=limit, return_index=True)
     with pytest.raises(DataError, match=f"data: .*{harm}"):
         for step, batch in enumerate(batch for _ in range(2) for batch in loader):

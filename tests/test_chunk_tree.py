@@ -9,9 +9,10 @@ from stored import assert_reads_as
 from support import PUBLIC_DATA, needs_public_data
 
 from batchloom import DataError, HDF5Dataset
-from batchloom.storage import chunk_index
-from batchloom.storage.chunk_tree import list_from_tree
-from batchloom.storage.files import File
+from batchloom.formats.hdf5 import chunk_index
+from batchloom.formats.hdf5.chunk_tree import list_from_tree
+from batchloom.io.files import File
+from batchloom.io.store import Store
 
 VALUES = np.arange(5000 * 6, dtype="i2").reshape(5000, 6)
 ROWS = {"chunks": (1, 6), "compression": "gzip"}
@@ -30,8 +31,11 @@ def from_h5py(dataset):
 
 
 def from_tree(dataset):
-    records = list_from_tree(dataset.id, File.at(dataset.file.filename))
-    return None if records is None else records.tolist()
+    found = []
+    with Store() as store:
+        file = File.at(dataset.file.filename)
+        sure = list_from_tree(dataset.id, file, store, lambda *columns: found.extend(np.column_stack(columns).tolist()))
+    return found if sure else None
 
 
 def assert_listed_alike(path):
@@ -73,8 +77,8 @@ def test_arrays_written_in_any_order_and_cut_short(path, seed):
 def test_many_chunks_are_not_listed_by_h5py(path, monkeypatch):
     with h5py.File(path, "w") as file:
         file.create_dataset("x", data=VALUES, **ROWS)
-    monkeypatch.delattr(chunk_index, "_list_chunks")
-    assert HDF5Dataset(path, ["x"]).columns[0].arrays[0].method.startswith("threads")
+    monkeypatch.delattr(chunk_index, "_list_with_h5py")
+    assert HDF5Dataset(path, ["x"])._fields()[0].arrays[0].method.startswith("threads")
     assert_reads_as(path, "x", VALUES)
 
 

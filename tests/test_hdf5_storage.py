@@ -18,7 +18,7 @@ from stored import assert_reads_as
 from support import write_h5
 
 from batchloom import DataError, HDF5Dataset, Loader
-from batchloom.storage.h5py_array import make_room_for_names
+from batchloom.formats.hdf5.library import make_room_for_names
 
 VALUES = np.arange(40 * 30, dtype="i4").reshape(40, 30) % 101
 
@@ -33,7 +33,7 @@ def assert_like_h5py(path, field="x", method=None):
         expected = file[field][...]
     assert_reads_as(path, field, expected)
     if method:
-        assert HDF5Dataset(path, [field]).columns[0].arrays[0].method.startswith(method)
+        assert HDF5Dataset(path, [field])._fields()[0].arrays[0].method.startswith(method)
     return expected
 
 
@@ -62,7 +62,7 @@ def chunked(shape=(8, 30)):
         (hdf5plugin.Blosc2(), "h5py"),
         (hdf5plugin.Bitshuffle(), "h5py"),
         (hdf5plugin.BZip2(), "h5py"),
-        ({"compression": "lzf"}, "h5py"),
+        ({"compression": "lzf"}, "threads"),
         ({"compression": "szip"}, "h5py"),
         ({"scaleoffset": 0, "compression": "gzip"}, "h5py"),
     ],
@@ -313,7 +313,7 @@ def test_names_of_a_huge_group_are_not_read_again_for_each_member(path):
     with h5py.File(path, "w") as file:
         make_room_for_names(file, 2**26)
         for n in range(40):  # as many bytes as the names of a million traces
-            file.create_dataset(f"data/{n}" + "a" * 10**6, data=[n], compression="lzf")
+            file.create_dataset(f"data/{n}" + "a" * 10**6, data=[n], scaleoffset=0)
     before = bytes_read()
     with HDF5Dataset(path, {"x": "data/*"}) as dataset:
         assert [sample["x"] for sample in dataset] == list(range(40))

@@ -10,7 +10,7 @@ import torch
 from support import PUBLIC_DATA, joined, needs_public_data, open_files, values_of, write_h5
 
 from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
-from batchloom.storage.array import Array
+from batchloom.datasets.language_model import corpus
 
 
 def npy(path, values):
@@ -149,7 +149,7 @@ def test_every_option_against_slicing(tmp_path, seed, monkeypatch):
             samples += [sliced(run, weights, start, **options) for start in starts]
         return list(enumerate(samples))
 
-    small = max(4 * sum(column.least_bytes for column in dataset.columns), 3000)
+    small = max(4 * sum(column.least_bytes for column in dataset._fields()), 3000)
     settings = {
         "batch_size": rng.randint(3, 40),
         "shuffle": rng.choice(["global", "blocks", False]),
@@ -308,8 +308,8 @@ def test_auto_looks_for_a_zero_in_every_split_but_not_in_masks(tmp_path, val_fir
 
 
 def test_vocab_size_is_scanned_for_once_and_only_on_demand(tmp_path, monkeypatch):
-    reads, read = [], Array.read
-    monkeypatch.setattr(Array, "read", lambda array, *args: reads.append(array) or read(array, *args))
+    reads, read = [], corpus.read_range
+    monkeypatch.setattr(corpus, "read_range", lambda field, *args: reads.append(field) or read(field, *args))
     path = counting(tmp_path, 300)
     data = LanguageModelDataModule(path, 0.5, seq_len=8)
     data.setup("fit")

@@ -13,7 +13,8 @@ from stored import assert_reads_as
 from support import joined
 
 from batchloom import DataError, Loader, NPZDataset
-from batchloom.storage.files import OpenFiles
+from batchloom.io.store import Store
+from batchloom.reading.direct import read_range
 
 VALUES = np.random.default_rng(0).integers(99, size=(300, 40), dtype="i4")
 
@@ -51,8 +52,8 @@ def test_members_by_any_method(tmp_path, method, order, streamed):
 @pytest.mark.parametrize("order", "CF")
 def test_member_too_large_to_inflate_in_one_call(tmp_path, order):
     np.savez_compressed(tmp_path / "a.npz", x=VALUES.copy(order))
-    with OpenFiles(scratch=100) as files:
-        assert (NPZDataset(tmp_path / "a.npz").columns[0].read(7, 200, files) == VALUES[7:200]).all()
+    with Store(scratch=100) as files:
+        assert (read_range(NPZDataset(tmp_path / "a.npz")._fields()[0], 7, 200, files) == VALUES[7:200]).all()
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
@@ -106,17 +107,17 @@ def test_crc_is_checked_after_inflating(tmp_path, scratch):
     with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
         archive.writestr("x.npy", npy_bytes(VALUES))
     flip(tmp_path / "a.npz", 30_000)
-    with OpenFiles(scratch) as files, pytest.raises(DataError, match=r"a\.npz: field 'x'.*CRC"):
-        NPZDataset(tmp_path / "a.npz").columns[0].read(0, 1, files)
+    with Store(scratch) as files, pytest.raises(DataError, match=r"a\.npz: field 'x'.*CRC"):
+        read_range(NPZDataset(tmp_path / "a.npz")._fields()[0], 0, 1, files)
 
 
 def test_crc_of_a_mapped_member_is_checked_on_request(tmp_path):
     np.savez(tmp_path / "a.npz", x=VALUES)
-    with OpenFiles() as files:
-        NPZDataset(tmp_path / "a.npz").columns[0].arrays[0].verify(files)
+    with Store() as files:
+        NPZDataset(tmp_path / "a.npz")._fields()[0].arrays[0].verify(files)
     flip(tmp_path / "a.npz", 30_000)
-    with OpenFiles() as files, pytest.raises(DataError, match="CRC"):
-        NPZDataset(tmp_path / "a.npz").columns[0].arrays[0].verify(files)
+    with Store() as files, pytest.raises(DataError, match="CRC"):
+        NPZDataset(tmp_path / "a.npz")._fields()[0].arrays[0].verify(files)
 
 
 def test_member_larger_than_the_limit_is_refused_with_a_limit_that_does(tmp_path):

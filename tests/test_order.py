@@ -8,7 +8,8 @@ from support import joined, numbered_h5, numbered_x, values_of
 
 from batchloom import HDF5Dataset, Loader, StreamingDataset
 from batchloom.sampling.draws import Draws
-from batchloom.sampling.hashing import key_of, permute
+from batchloom.sampling.frozen import permute
+from batchloom.sampling.hashing import key_of
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.runs import Runs

@@ -63,7 +63,7 @@ def random_options(rng):
 
 
 def tight_limit(rng, dataset):
-    least = sum(column.least_bytes for column in dataset.columns)
+    least = sum(column.least_bytes for column in dataset._fields())
     return int(least * pick(rng, [1, 3, 10, 10_000]))
 
 

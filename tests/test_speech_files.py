@@ -15,13 +15,13 @@ from support import PUBLIC_DATA, needs_public_data, open_files
 
 from batchloom import DataError, Loader, SpeechDataModule, SpeechDataset
 from batchloom.datasets.speech.clips import opened_clip
-from batchloom.storage.files import OpenFiles
-from batchloom.storage.formats import open_container
+from batchloom.formats.detection import open_container
+from batchloom.io.store import Store
 
 
 def assert_parts_match_whole(path, role, codec, parts=12):
     rng = np.random.default_rng(0)
-    with h5py.File(path) as file, open_container(str(path)) as container, OpenFiles() as files:
+    with h5py.File(path) as file, open_container(str(path)) as container, Store() as files:
         for name, stored in file[role].items():
             if codec == "pcm":
                 whole = np.atleast_2d(stored[:])[0] / (32767 if stored.dtype.kind == "i" else 1)
@@ -201,7 +201,7 @@ def test_a_clip_that_does_not_decode(tmp_path, codec, damage):
 
 def test_a_crop_never_jumps_over_a_damaged_page(tmp_path):
     config = corpus(tmp_path, [with_hole(encoded(hiss(20), "vorbis"))], factor=1, codec="vorbis")
-    with open_container(str(config.with_name("speech.hdf5"))) as container, OpenFiles() as files:
+    with open_container(str(config.with_name("speech.hdf5"))) as container, Store() as files:
         array = container.array("speech/clip000")
         with pytest.raises(DataError, match="a page of it is damaged"), opened_clip(array, "vorbis", files) as clip:
             clip.read(5 * SR, 13 * SR)

@@ -20,9 +20,9 @@ from batchloom.cli.scanning import Scanner
 from batchloom.cli.survey import Fault, Survey, split_in, survey_of, why_no_tensor
 from batchloom.cli.text import counted, printable
 from batchloom.errors import DataError, check_integer, listed
+from batchloom.formats.array import Array, field_error
+from batchloom.formats.dtypes import common, describe
 from batchloom.sizes import format_bytes
-from batchloom.storage.array import Array, field_error
-from batchloom.storage.dtypes import common, describe
 
 _JSON_VERSION = 1
 

@@ -18,19 +18,21 @@ from batchloom.cli.request import Request, add_source_arguments, request_of
 from batchloom.cli.suggestion import as_yaml, suggest
 from batchloom.cli.survey import Survey, survey_of, why_no_tensor
 from batchloom.cli.text import counted, printable, table
-from batchloom.datasets.base import chunking_of
 from batchloom.errors import DataError, check_choice, check_integer
+from batchloom.formats.array import Array
+from batchloom.formats.dtypes import describe
+from batchloom.formats.hdf5.chunked import ChunkedArray
+from batchloom.formats.hdf5.filters import FILTER_NAMES
+from batchloom.formats.hdf5.library import H5pyArray
+from batchloom.formats.hdf5.variable import VariableArray
+from batchloom.formats.npz import CompressedMember
+from batchloom.formats.views import Member
+from batchloom.reading.field import Field
+from batchloom.sampling.frozen import LARGE_SAMPLE
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.runs import Runs
-from batchloom.sizes import LARGE_SAMPLE, format_bytes, parse_bytes
-from batchloom.storage.array import Array, Member
-from batchloom.storage.chunked import ChunkedArray
-from batchloom.storage.column import Column
-from batchloom.storage.dtypes import describe
-from batchloom.storage.h5py_array import H5pyArray
-from batchloom.storage.hdf5 import _FILTER_NAMES
-from batchloom.storage.npz import CompressedMember
+from batchloom.sizes import format_bytes, parse_bytes
 
 _MOST_LINES = 50
 _JSON_VERSION = 1
@@ -95,9 +97,9 @@ def _field(name: str, arrays: list[Array], options: dict[str, Any], kind: str) -
     obstacle, shuffle = why_no_tensor(arrays[0]), None
     if not obstacle and kind != "tokens" and (has_rows or axis is None):
         try:
-            column = Column(arrays, (axis % len(shape),) if has_rows else (), ragged=True)
+            column = Field(arrays, (axis % len(shape),) if has_rows else (), ragged=True)
             if len(column):
-                shuffle = _shuffle(Layout(Runs([0], [len(column)]), (chunking_of(column),)), options)
+                shuffle = _shuffle(Layout(Runs([0], [len(column)]), (column.chunking(),)), options)
         except DataError as error:
             obstacle = str(error)
     return {
@@ -122,12 +124,14 @@ def _joined(texts: Iterable[str]) -> str:
 def _storage(array: Array) -> tuple[tuple[int, ...] | None, str, int]:
     """Chunks, filters and bytes on disk."""
     if isinstance(array, Member):
-        chunks, filters, size = _storage(array.table)
-        return chunks, filters, size * array.nbytes // max(1, array.table.nbytes)
+        chunks, filters, size = _storage(array.outer)
+        return chunks, filters, size * array.nbytes // max(1, array.outer.nbytes)
+    if isinstance(array, VariableArray):
+        return _storage(array.references)
     if isinstance(array, ChunkedArray):
-        return array.tile, "+".join(step.name for step in array.pipeline.filters), int(array.index.sizes.sum())
+        return array.storage.tile, "+".join(each.name for each in array.filters), int(array.index.sizes.sum())
     if isinstance(array, H5pyArray):
-        filters = "+".join(_FILTER_NAMES.get(code, f"filter {code}") for code in array.filters)
+        filters = "+".join(FILTER_NAMES.get(code, f"filter {code}") for code in array.filters)
         chunked = filters or max(array.chunks[: array.axes], default=1) > 1
         return array.chunks if chunked else None, filters, round(array.stored_share * array.nbytes)
     if isinstance(array, CompressedMember):

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
-from batchloom.sampling.draws import Draws
-from batchloom.storage.array import Array, Member
-from batchloom.storage.column import Column
-from batchloom.storage.contiguous import ContiguousArray
-from batchloom.storage.formats import format_of
-from batchloom.storage.tokens import Flattened
+from batchloom.formats.array import Array
+from batchloom.formats.contiguous import ContiguousArray
+from batchloom.formats.detection import format_of
+from batchloom.formats.views import Flattened, Member
+from batchloom.reading.field import Field
 
 _MOST_SAMPLES = 2**20  # a race is short, so of more it visits a random part
 _MOST_OPEN = 256
@@ -32,8 +31,9 @@ class Recipe(torch.utils.data.Dataset[Any]):
         rows = (
             np.arange(count) if count <= _MOST_SAMPLES else np.random.default_rng(0).integers(count, size=_MOST_SAMPLES)
         )
-        self.needs, self.count = list(dataset.needs(rows, Draws(0, 0, rows, training=False))), len(rows)
-        self.edges = [need.column.edges.tolist() for need in self.needs]
+        self.requests = list(dataset._probe(rows))
+        self.count = len(rows)
+        self.edges = [request.field.edges.tolist() for request in self.requests]
         self._open: dict[Array, Any] = {}
         self._files: dict[str, h5py.File] = {}
         self._pid = os.getpid()
@@ -45,28 +45,28 @@ class Recipe(torch.utils.data.Dataset[Any]):
         if time.monotonic() > self.deadline:
             return None
         values = []
-        for need, edges in zip(self.needs, self.edges, strict=True):
-            row = int(need.starts[at])
+        for request, edges in zip(self.requests, self.edges, strict=True):
+            row = int(request.starts[at])
             part = bisect.bisect_right(edges, row) - 1
-            values.append(self._read(need.column, need.column.arrays[part], row - edges[part], need.length))
+            values.append(self._read(request.field, request.field.arrays[part], row - edges[part], request.length))
         return values
 
-    def _read(self, column: Column, array: Array, row: int, length: int | None) -> Any:
+    def _read(self, field: Field, array: Array, row: int, length: int | None) -> Any:
         if isinstance(array, Flattened):
             row, step = divmod(row, array.width)
             stop = step + (length or 1)
             if stop <= array.width:
-                return self._opened(array.rows)[row, step:stop]
-            return self._opened(array.rows)[row : row - -stop // array.width].ravel()[step:stop]
-        places: list[Any] = [row] if len(column.axes) < 2 else list(divmod(row, array.shape[column.axes[1]]))
+                return self._opened(array.outer)[row, step:stop]
+            return self._opened(array.outer)[row : row - -stop // array.width].ravel()[step:stop]
+        places: list[Any] = [row] if len(field.axes) < 2 else list(divmod(row, array.shape[field.axes[1]]))
         if length is not None:
             places[-1] = slice(places[-1], places[-1] + length)
-        index = dict(zip(column.axes, places, strict=False))
+        index = dict(zip(field.axes, places, strict=False))
         return self._indexed(array, tuple(index.get(axis, slice(None)) for axis in range(max(index, default=-1) + 1)))
 
     def _indexed(self, array: Array, index: tuple[Any, ...]) -> Any:
         if isinstance(array, Member):
-            return self._indexed(array.table, index)[array.column]
+            return self._indexed(array.outer, index)[array.column]
         return self._opened(array)[index]
 
     def _opened(self, array: Array) -> Any:
@@ -74,7 +74,9 @@ class Recipe(torch.utils.data.Dataset[Any]):
             self._open, self._files, self._pid = {}, {}, os.getpid()
         if array not in self._open:
             self._open[array] = _open(array, self._files)
-            while len(self._open) > _MOST_OPEN or (len(self._open) > len(self.needs) and self._loaded() > self.limit):
+            while len(self._open) > _MOST_OPEN or (
+                len(self._open) > len(self.requests) and self._loaded() > self.limit
+            ):
                 del self._open[next(iter(self._open))]
         return self._open[array]
 

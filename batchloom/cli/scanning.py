@@ -13,10 +13,11 @@ import numpy as np
 from batchloom.cli.survey import Fault
 from batchloom.cli.text import counted
 from batchloom.errors import DataError
+from batchloom.formats.array import Array, Box
+from batchloom.formats.dtypes import element_of
+from batchloom.io.store import Store
+from batchloom.reading import engine
 from batchloom.sizes import MIB
-from batchloom.storage.array import Array, Box
-from batchloom.storage.dtypes import element_of
-from batchloom.storage.files import OpenFiles
 
 _PIECE_BYTES = 8 * MIB
 _OBJECTS_IN_A_PIECE = 4096  # their size is unknown until they are read
@@ -36,14 +37,14 @@ class Scanner(contextlib.AbstractContextManager["Scanner"]):
     def __init__(self, row_axis: int | None, allow_nan: bool, advance: Callable[[int], object]) -> None:
         self._row_axis, self._allow_nan, self._advance = row_axis or 0, allow_nan, advance
         self._threads = min(8, os.cpu_count() or 1)
-        self._files, self._pool = OpenFiles(), ThreadPoolExecutor(self._threads, "batchloom-check")
+        self._store, self._pool = Store(), ThreadPoolExecutor(self._threads, "batchloom-check")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self._files.close()
+        self._store.close()
 
     def faults_in(self, array: Array) -> list[Fault]:
         findings: list[_Finding] = []
@@ -57,7 +58,7 @@ class Scanner(contextlib.AbstractContextManager["Scanner"]):
             faults.append(_fault(array, damaged, "cannot be read", f" The first error: {damaged[0].damage}"))
         else:
             try:
-                array.verify(self._files)
+                array.verify(self._store)
             except DataError as error:  # one checksum covers all rows
                 faults.append(Fault(array.file.path, array.name, str(error)))
         if not_finite := [finding for finding in findings if not finding.damage]:
@@ -72,7 +73,7 @@ class Scanner(contextlib.AbstractContextManager["Scanner"]):
             box = pending.pop()
             rows = box[axis] if box else slice(0, 1)
             try:
-                values = array.read(box, self._files)
+                values = engine.read(array, box, self._store)
             except DataError as error:
                 chunk = array.chunks[axis] if box else 1
                 middle = rows.start + -(-(rows.stop - rows.start) // chunk) // 2 * chunk
@@ -80,9 +81,8 @@ class Scanner(contextlib.AbstractContextManager["Scanner"]):
                     halves = slice(middle, rows.stop), slice(rows.start, middle)
                     pending += [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
                 else:
-                    findings.append(
-                        _Finding(rows.start, rows.stop - 1, str(error.__cause__ or error).rstrip(".") + ".")
-                    )
+                    cause = str(error).removeprefix(str(array.error("")).rstrip("."))
+                    findings.append(_Finding(rows.start, rows.stop - 1, cause))
                 continue
             if not self._allow_nan:
                 bad = _not_finite(np.moveaxis(np.atleast_1d(values), axis, 0))

@@ -12,8 +12,8 @@ from batchloom.cli.request import KINDS, Request, open_dataset
 from batchloom.cli.survey import Survey, split_in, why_no_tensor, with_split
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DataError, listed
+from batchloom.formats.array import Array
 from batchloom.sizes import GIB, format_bytes
-from batchloom.storage.array import Array
 
 _MOST_TRIES = 20
 _SPEECH_GROUPS = ("speech/", "noise/", "rir/")
@@ -48,7 +48,7 @@ def suggest(request: Request, survey: Survey) -> Suggestion:
             continue
         options = guess | request.options
         arguments = {"train": source, **_other_splits(survey, source, options), **options}
-        piece = max((column.least_bytes for column in dataset.columns if column.encoded), default=0)
+        piece = max((field.least_bytes for field in dataset._fields() if field.encoded), default=0)
         if piece > GIB and "memory_limit" not in options:
             arguments["memory_limit"] = format_bytes(4 * piece // 3)
             notes.append(f"memory_limit is raised, since one piece decodes to {format_bytes(piece)}.")

@@ -17,13 +17,15 @@ from batchloom.datasets.language_model.vocabulary import read_vocabulary
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, parse_source
 from batchloom.errors import DataError
-from batchloom.storage.array import Array, Container
-from batchloom.storage.dtypes import check_deliverable
-from batchloom.storage.files import Unreadable
-from batchloom.storage.formats import open_container
-from batchloom.storage.h5py_array import H5PY_FAULTS
-from batchloom.storage.paths import is_array_file, naturally_sorted
-from batchloom.storage.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, open_tokens, suffix_of
+from batchloom.formats.array import Array
+from batchloom.formats.container import Container
+from batchloom.formats.detection import open_container
+from batchloom.formats.dtypes import check_deliverable
+from batchloom.formats.hdf5.library import H5PY_FAULTS
+from batchloom.formats.paths import is_array_file
+from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, open_tokens, suffix_of
+from batchloom.io.files import Unreadable
+from batchloom.sampling.frozen import naturally_sorted
 
 # So many names that differ only in their numbers are one field. A few arrays, as in x1 and x2, are more likely columns.
 _SERIES_OF_GROUPS, _SERIES_OF_ARRAYS = 3, 10

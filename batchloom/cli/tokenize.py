@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from batchloom.datasets.language_model.tokenizing import text_files, write_tokens
-    from batchloom.storage.writing import atomically
+    from batchloom.io.writing import atomically
 
     files = text_files(args.text)
     output = _output(args, files)

@@ -134,7 +134,7 @@ def _advice(loader: Loader | None, spent: Mapping[str, float], on_gpu: bool) -> 
     if slowest == "transform":
         use_dali = on_gpu and stats["backend"] == "torch"
         return f"Transforms take the most time: {'set `backend` to dali, or ' * use_dali}{threads}."
-    size = sum(column.nbytes for column in loader.dataset.columns)
+    size = sum(field.nbytes for field in loader.dataset._fields())
     # Gathering includes the reading and decoding that it had to do itself.
     fetching = spent["read_seconds"] + spent["decode_seconds"] > spent["gather_seconds"] / 2
     if fetching and size > parse_bytes(loader.memory_limit):

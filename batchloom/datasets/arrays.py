@@ -1,29 +1,28 @@
 """Samples that are rows, or windows of rows, of named arrays."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from batchloom.datasets.attributes import stack_attributes
-from batchloom.datasets.base import Dataset, Location, chunking_of
+from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
 from batchloom.datasets.labels import as_labels, read_labels
 from batchloom.datasets.samples import Samples, is_ragged
 from batchloom.datasets.sources import parse_source
 from batchloom.datasets.windows import Windows
 from batchloom.errors import check_choice, check_integer, listed
-from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
+from batchloom.formats.array import Array, field_error
+from batchloom.formats.dtypes import describe
+from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
+from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import Units
-from batchloom.storage.array import Array, field_error
-from batchloom.storage.cache import BlockCache, Need
-from batchloom.storage.column import Column
-from batchloom.storage.dtypes import describe
 
 MAX_BALANCED = 2**30  # each sample's class is kept in memory
 
@@ -41,7 +40,7 @@ def check_array_options(
         raise ValueError("`stride`, `window_axis` and `window_pad` describe windows. Set `window` too.")
 
 
-class ArrayDataset(Dataset):
+class ArrayDataset(LaidOutDataset):
     """Rows of arrays in HDF5, NPZ or NPY files. `dataset[i]` is a dict of NumPy values.
 
     Args:
@@ -91,9 +90,11 @@ class ArrayDataset(Dataset):
         self._windows, samples = None, catalog.chosen
         if window:
             if steps is None:
-                episodes = samples.split_at(np.concatenate([catalog.edges(key) for key in self._stepped]))
+                episodes = samples.without_steps().split_at(
+                    np.concatenate([catalog.edges(key) for key in self._stepped])
+                )
             else:
-                rows = spread(samples.firsts, samples.counts)
+                rows = samples.values()
                 episodes = Runs(self._first_step(rows), steps[rows])
             self._windows = Windows(episodes, window, stride, bool(window_pad))
             samples = self._windows.starts(parsed)
@@ -101,13 +102,12 @@ class ArrayDataset(Dataset):
         main = max(self._stepped, key=lambda key: len(catalog.fields[key]))
         self._places = [(found.file, found.group) for found in catalog.fields[main]]
         self._place_edges = catalog.edges(main)
-        self.columns = list(self._columns.values())
         self.layout = self._lay_out(samples, catalog, window or 1)
         shapes = [(self._keys.index(key), c.row_shape, c.edges) for key, c in self._columns.items()]
-        self.identity = digest(*(part for shape in shapes for part in shape), samples.firsts, samples.counts, window)
+        self.identity = digest(*(part for shape in shapes for part in shape), *samples.for_digest(), window)
 
     def _build_fields(self, catalog: Catalog, ragged_fields: Collection[str]) -> None:
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, Field] = {}
         self._attributes: dict[str, tuple[Ints, np.ndarray]] = {}
         self._window_at: dict[str, int] = {}  # where the window's axis lies in a sample
         for key, found in catalog.fields.items():
@@ -118,7 +118,7 @@ class ArrayDataset(Dataset):
                 continue
             row, step = self._axes.of(next((array for array in arrays if array.nbytes), arrays[0]))
             axes = tuple(axis for axis in (row, step) if axis is not None)
-            self._columns[key] = Column(arrays, axes, bool(self.ragged), key in ragged_fields)
+            self._columns[key] = Field(arrays, axes, bool(self.ragged), key in ragged_fields)
             if step is not None:
                 self._stepped.append(key)
                 self._window_at[key] = step - (row is not None and row < step)
@@ -157,8 +157,8 @@ class ArrayDataset(Dataset):
             counts = np.diff(samples.below(self._first_step(ints(ends))), prepend=0)
             sources = list(zip(counts.tolist(), weights, strict=True))
         stepped = [self._columns[key] for key in self._stepped]
-        sample_bytes = sum(column.row_bytes * (span if column in stepped else 1) for column in self.columns)
-        return Layout(samples, tuple(chunking_of(c, span) for c in stepped), span, sample_bytes, tuple(sources))
+        sample_bytes = sum(column.row_bytes * (span if column in stepped else 1) for column in self._columns.values())
+        return Layout(samples, tuple(c.chunking(span) for c in stepped), span, sample_bytes, tuple(sources))
 
     def _first_step(self, rows: Ints) -> Ints:
         return rows if self._row_edges is None else self._row_edges[rows]
@@ -166,32 +166,37 @@ class ArrayDataset(Dataset):
     def _row_of(self, steps: Ints) -> Ints:
         return steps if self._row_edges is None else range_of(self._row_edges, steps)
 
-    def needs(self, rows: Ints, rng: Draws) -> Iterable[Need]:
-        starts = self.layout.samples.at(rows)
+    def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
+        starts = self.layout.samples.at(samples)
         if self._windows is None:
-            return [Need(column, starts) for column in self.columns]
-        length, valid = self._windows.length, self._windows.valid(starts)
-        return [
-            Need(column, starts, length, valid) if key in self._window_at else Need(column, self._row_of(starts))
-            for key, column in self._columns.items()
-        ]
+            return {key: Request(field, starts) for key, field in self._columns.items()}
+        valid = self._windows.valid(starts)
+        rows = self._row_of(starts)
+        return {
+            key: Request(field, starts, self._windows.length, valid) if key in self._window_at else Request(field, rows)
+            for key, field in self._columns.items()
+        }
 
-    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        samples = {}
-        for key, need in zip(self._columns, self.needs(rows, rng), strict=True):
-            values = cache.take(need)
-            if need.length is not None and self._window_at[key] and not need.column.ragged:
-                values = np.ascontiguousarray(np.moveaxis(values, 1, 1 + self._window_at[key]))
-            elif need.length is not None and need.column.ragged:
-                values = _stack_steps(values, self._window_at[key])
-            samples[key] = values
-        if self._attributes:
-            stored = self._row_of(self.layout.samples.at(rows))
-            samples |= {key: values[range_of(edges, stored)] for key, (edges, values) in self._attributes.items()}
-            samples = {key: samples[key] for key in self._keys}
-        if self._windows and (valid := self._windows.valid(self.layout.samples.at(rows))) is not None:
-            samples["window_mask"] = np.arange(self._windows.length) < valid[:, None]
-        return samples
+    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        if self._windows is None and not self._attributes:
+            return values
+        starts = self.layout.samples.at(samples)
+        made = {key: self._with_window_axis(key, stored) for key, stored in values.items()}
+        rows = self._row_of(starts)
+        made |= {key: stored[range_of(edges, rows)] for key, (edges, stored) in self._attributes.items()}
+        made = {key: made[key] for key in self._keys}
+        valid = None if self._windows is None else self._windows.valid(starts)
+        if self._windows is not None and valid is not None:
+            made["window_mask"] = np.arange(self._windows.length) < valid[:, None]
+        return made
+
+    def _with_window_axis(self, key: str, values: np.ndarray) -> np.ndarray:
+        """A window's steps come first as they are read, and go where the file has them."""
+        if self._windows is None or key not in self._window_at:
+            return values
+        if self._columns[key].ragged:
+            return _stack_steps(values, self._window_at[key])
+        return np.ascontiguousarray(np.moveaxis(values, 1, 1 + self._window_at[key]))
 
     def locate(self, index: int) -> Location:
         step = self.layout.samples.at(self._checked([index]))

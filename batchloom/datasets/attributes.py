@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchloom.datasets.fields import Found
-from batchloom.storage.array import field_error
-from batchloom.storage.dtypes import common
+from batchloom.formats.array import field_error
+from batchloom.formats.dtypes import common
 
 
 def stack_attributes(found: Sequence[Found], ragged: bool, always_ragged: bool = False) -> np.ndarray:

@@ -6,16 +6,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-
 from batchloom.datasets.fields import FieldFinder, Found, default_fields, parse_fields
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, choose_rows
 from batchloom.errors import DataError, listed
+from batchloom.formats.array import Array, field_error
+from batchloom.formats.detection import open_container
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling.runs import Runs
-from batchloom.storage.array import Array, field_error
-from batchloom.storage.formats import open_container
 
 
 class Axes(NamedTuple):
@@ -89,8 +87,7 @@ def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
 
     def chosen_in(node: Source) -> Runs:
         if node.children:
-            inner = [chosen_in(child) for child in node.children]
-            runs = Runs(np.concatenate([r.firsts for r in inner]), np.concatenate([r.counts for r in inner]))
+            runs = Runs.joined([chosen_in(child) for child in node.children])
         else:
             runs = Runs([starts[id(node)]], [ends[id(node)] - starts[id(node)]])
         return runs if node.rows is None else runs.select(choose_rows(node.rows, len(runs), node))

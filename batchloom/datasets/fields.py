@@ -10,11 +10,14 @@ import numpy as np
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.samples import as_text
 from batchloom.errors import DataError, listed
-from batchloom.storage.array import Array, Container, field_error
-from batchloom.storage.dtypes import check_deliverable, native
-from batchloom.storage.files import OpenFiles, Unreadable
-from batchloom.storage.h5py_array import H5PY_FAULTS
-from batchloom.storage.paths import naturally_sorted
+from batchloom.formats.array import Array, field_error
+from batchloom.formats.container import Container
+from batchloom.formats.dtypes import check_deliverable, native
+from batchloom.formats.hdf5.library import H5PY_FAULTS
+from batchloom.io.files import Unreadable
+from batchloom.io.store import Store
+from batchloom.reading.engine import read
+from batchloom.sampling.frozen import naturally_sorted
 
 MAX_GROUP_NAMES = 2**26
 
@@ -149,8 +152,8 @@ class FieldFinder:
 def _names_in(array: Array) -> set[str]:
     if math.prod(array.shape) > MAX_GROUP_NAMES or array.nbytes > 64 * MAX_GROUP_NAMES:
         raise array.error(f"its shape {array.shape} is too large for a list of groups. Check `groups`")
-    with OpenFiles() as files:
-        return set(map(as_text, array.read(array.whole, files).ravel().tolist()))
+    with Store() as store:
+        return set(map(as_text, read(array, array.whole, store).ravel().tolist()))
 
 
 def _fill(pattern: str, texts: Texts) -> str:

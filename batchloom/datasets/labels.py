@@ -3,22 +3,23 @@
 import numpy as np
 
 from batchloom.datasets.samples import as_text
+from batchloom.io.store import Store
 from batchloom.ranges import Ints
+from batchloom.reading.direct import read_range
+from batchloom.reading.field import Field
 from batchloom.sizes import MIB
-from batchloom.storage.column import Column
-from batchloom.storage.files import OpenFiles
 
 _PIECE_BYTES = 16 * MIB
 
 
-def read_labels(key: str, column: Column, rows: Ints) -> np.ndarray:
+def read_labels(key: str, field: Field, rows: Ints) -> np.ndarray:
     """The labels in `rows`, which are in order, without holding many one-hot rows at once."""
-    grain = int(column.grain.max())
-    step = grain * max(1, _PIECE_BYTES // max(1, grain * column.row_bytes))
+    grain = int(field.grain.max())
+    step = grain * max(1, _PIECE_BYTES // max(1, grain * field.row_bytes))
     parts = []
-    with OpenFiles() as files:
+    with Store() as store:
         for some in np.split(rows, np.flatnonzero(np.diff(rows // step)) + 1):
-            values = column.read(int(some[0]), int(some[-1]) + 1, files)
+            values = read_range(field, int(some[0]), int(some[-1]) + 1, store)
             parts.append(as_labels(key, values[some - some[0]]))
     return np.concatenate(parts)
 

@@ -1,11 +1,11 @@
 """Samples as they are read, one array for each key, and their two uses: one sample, or a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchloom.storage.dtypes import native
+from batchloom.formats.dtypes import native
 
 # The first axis numbers the samples. Variable-length values are objects, and tables are records.
 Samples = dict[str, np.ndarray]
@@ -17,6 +17,29 @@ def is_numeric(values: np.ndarray) -> bool:
 
 def is_ragged(values: np.ndarray) -> bool:
     return values.dtype.kind == "O" and values.size > 0 and isinstance(values.flat[0], np.ndarray)
+
+
+def checked_samples(made: object, count: int, maker: str) -> Samples:
+    """What a dataset has assembled, as arrays that a batch can own."""
+    if not isinstance(made, Mapping) or not made:
+        raise TypeError(f"{maker} gave {made!r:.100}. Return a dict with an array for each batch key.")
+    samples = {}
+    for key, given in made.items():
+        values = given if isinstance(given, np.ndarray) else _as_array(given)
+        if values.shape[:1] != (count,):
+            raise ValueError(
+                f"{maker} gave {key!r} the shape {values.shape} for {count} samples. Put the samples on the first axis."
+            )
+        usable = values.flags.c_contiguous and values.flags.writeable and values.dtype.isnative
+        samples[key] = values if usable else values.astype(native(values.dtype), order="C")
+    return samples
+
+
+def _as_array(given: Any) -> np.ndarray:
+    """A list of arrays may be ragged, so it stays one object for each sample, whatever their shapes."""
+    if isinstance(given, list) and given and isinstance(given[0], np.ndarray) and given[0].ndim:
+        return np.fromiter(given, object, len(given))
+    return np.asarray(given)
 
 
 def one_sample(samples: Samples, at: int) -> dict[str, Any]:

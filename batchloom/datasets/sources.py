@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from batchloom.errors import DataError, listed
+from batchloom.formats.paths import find_files, is_array_file
 from batchloom.sampling.runs import Runs
-from batchloom.storage.paths import find_files, is_array_file
 
 SOURCE_KEYS = ("path", "join", "weight", "fields", "rows", "groups")
 
@@ -157,10 +157,9 @@ def choose_rows(rows: Any, total: int, source: Source) -> Runs:
         if any(end is not None and not -total <= end <= total for end in (rows.start, rows.stop)):
             asked = f"{rows.start or 0}:{'' if rows.stop is None else rows.stop}"
             raise DataError(f"{source}: `rows` {asked} is out of range for its {total} rows. Shorten it.")
-        start, stop, step = rows.indices(total)
-        if step == 1:
-            return Runs([start], [stop - start])
-        rows = np.arange(start, stop, step)
+        chosen = range(total)[rows]
+        ascending = chosen if chosen.step > 0 else chosen[::-1]
+        return Runs([ascending.start], [len(ascending)], steps=[min(ascending.step, max(1, total))])
     if not isinstance(rows, Sequence) and not hasattr(rows, "__array__"):
         # YAML reads an unquoted 10:50 as a number in base 60.
         raise ValueError(f"rows={rows!r} must be a slice, a quoted '0:5000', indices or a boolean mask.")

@@ -1,32 +1,33 @@
 """A view of some samples of a dataset."""
 
-from collections.abc import Iterable
-
-from batchloom.datasets.base import Dataset, Location
+from batchloom.datasets.base import Dataset, LaidOutDataset, Location
 from batchloom.datasets.samples import Samples
+from batchloom.io.store import Store
 from batchloom.ranges import Ints
+from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.runs import Runs
-from batchloom.storage.cache import BlockCache, Need
 
 
-class Subset(Dataset):
+class Subset(LaidOutDataset):
     """Indices from `return_index` and for `locate` stay those of the whole dataset."""
 
     def __init__(self, dataset: Dataset, chosen: Runs, identity: str) -> None:
-        self.dataset, self.chosen, self.identity = dataset, chosen, identity
+        self.dataset = dataset
+        self.chosen = chosen
+        self.identity = identity
         self.layout = dataset.layout.select(chosen)
-        self.columns, self.ragged, self.read_together = dataset.columns, dataset.ragged, dataset.read_together
-        self.widened = dataset.widened
+        self.ragged = dataset.ragged
+        self.read_together = dataset.read_together
 
-    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        return self.dataset.read(self.chosen.at(rows), cache, rng)
+    def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
+        return dict(self.dataset._requests(self.chosen.at(samples), rng))
 
-    def read_narrow(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        return self.dataset.read_narrow(self.chosen.at(rows), cache, rng)
+    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        return self.dataset.assemble(values, self.chosen.at(samples), rng)
 
-    def needs(self, rows: Ints, rng: Draws) -> Iterable[Need]:
-        return self.dataset.needs(self.chosen.at(rows), rng)
+    def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
+        return self.dataset._assembled(values, self.chosen.at(samples), rng, store)
 
     def index_of(self, rows: Ints) -> Ints:
         return self.dataset.index_of(self.chosen.at(rows))

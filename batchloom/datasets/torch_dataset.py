@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from batchloom.datasets.base import Dataset
+from batchloom.datasets.base import LaidOutDataset
 from batchloom.datasets.samples import Samples
 from batchloom.ranges import Ints
+from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
-from batchloom.storage.cache import BlockCache
 
 
-class TorchDataset(Dataset):
+class TorchDataset(LaidOutDataset):
     """Gives a map-style dataset an order. Its samples are fetched by the per-sample stage."""
 
     read_together = False
@@ -23,5 +23,8 @@ class TorchDataset(Dataset):
         if not len(self):
             raise ValueError(f"The {type(dataset).__name__} has no samples.")
 
-    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        return {"row": rows}
+    def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
+        return {}
+
+    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        return {"row": samples}

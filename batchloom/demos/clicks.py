@@ -7,7 +7,7 @@ import numpy as np
 from batchloom.datasets.clicks.shards import FIELDS
 from batchloom.datasets.sources import launch_folder
 from batchloom.errors import check_integer
-from batchloom.storage.writing import atomically
+from batchloom.io.writing import atomically
 
 _ITEMS, _CATEGORIES, _INTERESTS = 2000, 40, 3
 _STRAY = 0.2  # the share of clicks outside a user's interests

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchloom.datasets.sources import launch_folder
 from batchloom.errors import DataError
-from batchloom.storage.writing import atomically
+from batchloom.io.writing import atomically
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _CHUNK_ROWS = 256

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from batchloom.datasets.language_model.tokenizing import write_tokens
-from batchloom.storage.writing import atomically
+from batchloom.io.writing import atomically
 
 
 def write(target: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from batchloom.storage.writing import atomically
+from batchloom.io.writing import atomically
 
 _VERSION = 1
 _RECORDINGS = {"train": (192, 96, 16), "valid": (48, 24, 4), "test": (48, 24, 4)}  # of speech, noise and rooms

@@ -1,49 +1,92 @@
-"""Fitting a block cache to an order."""
+"""Fitting a cache to an order, and saying when no cache can make that order cheap."""
 
 import os
-from typing import Any
+from functools import partial
 
 from batchloom.datasets.base import Dataset
+from batchloom.errors import DataError
+from batchloom.reading.arrangement import Access, Pattern, arrange, excess_decoding
+from batchloom.reading.cache import Cache
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.plan import Plan
-from batchloom.sizes import MIB
-from batchloom.storage.cache import Access, BlockCache
+from batchloom.sizes import format_bytes, parse_bytes
+
+_TOLERATED_DECODING = 2.5  # times the bytes that the samples need; every other row of a chunk costs 2
+_LIMIT_GROWTH = 1.5  # from one limit that advice tries to the next
+_MOST_LIMITS_TRIED = 48
 
 
 class CacheSlot:
-    """Where a split keeps its cache from one pass to the next. It pickles empty."""
+    """Where a split keeps its cache from one pass to the next, so that data which fits is decoded once.
+
+    It pickles empty.
+    """
 
     def __init__(self) -> None:
-        self._kept: dict[str, Any] = {}
+        self._kept: tuple[object, Cache] | None = None
 
-    def cache_for(self, dataset: Dataset, plan: Plan, shuffle: Shuffle) -> BlockCache:
-        return cache_for(dataset, plan, shuffle, self._kept)
+    def cache_for(self, dataset: Dataset, plan: Plan, shuffle: Shuffle) -> Cache:
+        """The kept cache if it suits and no other pass is using it; else a new one."""
+        key = dataset.layout, plan.limit, plan.training, shuffle, _lanes(plan, shuffle)
+        if self._kept is not None:
+            kept_key, cache = self._kept
+            if kept_key == key and cache.pid == os.getpid() and not cache.in_use:
+                return cache
+        self._kept = key, Cache(access_of(dataset, plan, shuffle))
+        return self._kept[1]
 
     def drop(self) -> None:
-        self._kept.clear()
+        self._kept = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return CacheSlot, ()
 
 
-def cache_for(dataset: Dataset, plan: Plan, shuffle: Shuffle, kept: dict[str, Any]) -> BlockCache:
-    """The cache in `kept` if it still suits, so that data which fits is decoded once; else a new one."""
-    layout, blocks = dataset.layout, plan.blocks_for(shuffle)
-    scattered = shuffle.kind == "global" and not blocks.fits
-    rows, block_rows = int(layout.fields[0].edges[-1]) if layout.fields else 0, blocks.target_rows
-    if shuffle.kind != "blocks" and 2 * len(layout) * min(layout.span, layout.samples.stride) > rows:
-        # Nearly all rows are wanted, in any order or none, so what is kept whole may as well fill in large steps.
-        block_rows = max(block_rows, MIB // max(1, sum(field.row_bytes for field in layout.fields)))
-    access = Access(
+def access_of(dataset: Dataset, plan: Plan, shuffle: Shuffle) -> Access:
+    patterns: dict[str, Pattern] = {"none": "in order", "blocks": "blocks", "global": "scattered"}
+    return Access(
         plan.limit,
-        layout.span,
-        blocks.fits,
-        in_order=shuffle.kind == "none" and not layout.continuous,
-        block_rows=block_rows,
-        blocks=None if scattered else (blocks.starts, blocks.stops),
-        rows=rows,
+        len(dataset.layout),
+        partial(dataset._probe, training=plan.training),
+        patterns[shuffle.kind],
+        _lanes(plan, shuffle),
+        plan.blocks_for(shuffle).edges,
     )
-    key = (layout, access, scattered, shuffle.memory_limit, shuffle.block_size, os.getpid())
-    if kept.get("cache key") != key:
-        kept |= {"cache": BlockCache(dataset.columns, access), "cache key": key}
-    return kept["cache"]
+
+
+def _lanes(plan: Plan, shuffle: Shuffle) -> int:
+    if plan.layout.continuous:
+        return plan.step_size // plan.world_size
+    return max(1, shuffle.lanes)
+
+
+def decoding_warning(dataset: Dataset, plan: Plan, cache: Cache) -> str | None:
+    """A warning if an epoch decodes far more than it needs. Each remedy in it has been tried on the same estimate."""
+    excess = excess_decoding(cache.groups, cache.access)
+    if excess <= _TOLERATED_DECODING:
+        return None
+    remedies = []
+    if plan.shuffle.kind == "global" and _is_cheap(dataset, plan.with_options(shuffle="blocks")):
+        remedies.append('shuffle="blocks"')
+    if plan.shuffle.block_size and _is_cheap(dataset, plan.with_options(block_size=None)):
+        remedies.append("block_size=None")
+    limit = plan.limit
+    for _ in range(_MOST_LIMITS_TRIED):
+        limit = parse_bytes(format_bytes(limit * _LIMIT_GROWTH + 1))
+        if _is_cheap(dataset, plan.with_options(limit=limit)):
+            remedies.append(f"memory_limit={format_bytes(limit)}")
+            break
+    costliest = max((group for group in cache.groups if group.encoded), key=lambda group: group.total_bytes)
+    return (
+        f"Each epoch decodes about {excess:,.0f} times the bytes that its samples need. {costliest.main} is decoded "
+        f"in whole chunks, and memory_limit={format_bytes(plan.limit)} cannot keep them until their other rows "
+        f"are used. Set {' or '.join(remedies) or 'a larger memory_limit'} to avoid that."
+    )
+
+
+def _is_cheap(dataset: Dataset, plan: Plan) -> bool:
+    access = access_of(dataset, plan, plan.shuffle)
+    try:
+        return excess_decoding(arrange(access), access) <= _TOLERATED_DECODING
+    except DataError:
+        return False

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from batchloom.ranges import Ints
+from batchloom.reading.cache import Demand
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.orders import Order
 from batchloom.sampling.steps import Steps
@@ -18,6 +19,7 @@ class Job:
     rows: Ints
     draws: Draws
     edges: list[int]  # of its batches among `rows`
+    demand: Demand | None = None  # once its rows have been requested
 
     def __str__(self) -> str:
         return f"batch {self.step} of epoch {self.draws.epoch} to be read and transformed"

@@ -6,23 +6,37 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
-
-from batchloom.storage.cache import Lease
-from batchloom.storage.slab import Load
+from typing import Any, Generic, Protocol, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Load = Callable[[], None]
 
 _JOIN_SECONDS = 30
+_STUCK_JOIN_SECONDS = 0.2
+_LONGEST_WAIT_SECONDS = 3600  # a lock refuses a timeout far beyond this
+_PLANNED_AHEAD_AT_A_TIME = 2  # more than the one that is handed over, so that planning gains on the caller
+
+
+class Reservations(Protocol):
+    """Room in a cache for the jobs to come."""
+
+    @property
+    def horizon(self) -> int:
+        """The most jobs to reserve for."""
+
+    def reserve(self, job: Any, urgent: bool) -> Sequence[Load] | None:
+        """The loads to run before this job, or None if there is no room for it yet."""
+
+    def release(self) -> None:
+        """The oldest job that was reserved for is done."""
 
 
 @dataclass(eq=False)
 class _Task:
     job: Any
-    lease: Lease
     number: int
     loads_left: int
     done: bool = False
@@ -31,11 +45,11 @@ class _Task:
 
 
 class Prefetcher(Generic[Job, Result]):
-    """Runs `build` on each job, at most `window` ahead of the caller.
+    """Runs `build` on each job, at most `window` ahead of the caller. One instance serves one pass.
 
-    `reserve` holds the blocks that a job needs. Their loads run up to `horizon` jobs ahead, so that threads
-    decode large blocks side by side. A build starts once the loads of all jobs up to its own are done, so no
-    thread ever waits for another. One instance serves one pass.
+    The caller plans, and threads take loads and builds from its lists. Loads run further ahead than builds, so that
+    large blocks are decoded side by side. A build starts once the loads of all jobs up to its own are done, so no
+    thread ever waits for another.
     """
 
     def __init__(
@@ -44,87 +58,118 @@ class Prefetcher(Generic[Job, Result]):
         threads: int,
         window: int,
         timeout: float | None,
-        reserve: Callable[[Job], Lease | None] = lambda job: Lease(),
-        horizon: int = 0,
+        reservations: Reservations | None = None,
     ) -> None:
         self.window = window  # may be changed during the pass
-        self._build, self._reserve, self._horizon = build, reserve, horizon
-        self._count, self._timeout, self._pid = threads, timeout, os.getpid()
+        self._build: Callable[[Job], Result] | None = build
+        self._reservations = reservations
+        self._most_threads = threads
+        self._timeout = timeout
+        self._pid = os.getpid()
         lock = threading.Lock()
-        self._work, self._finished = threading.Condition(lock), threading.Condition(lock)
+        self._work = threading.Condition(lock)
+        self._finished = threading.Condition(lock)
         self._threads: list[threading.Thread] = []
-        self._planned: deque[_Task] = deque()  # the caller's alone
         self._unbuilt: deque[_Task] = deque()
         self._loads: deque[tuple[_Task, Load]] = deque()
-        self._running: dict[int, object] = {}
-        self._next: list[Job] = []  # a job that found no room yet
-        self._taken, self._alone, self._closed = 0, False, False
+        self._running: dict[int, object] = {}  # by thread
+        self._taken = 0
+        self._closed = False
         self._progress_at = 0.0
+        # These are the caller's alone.
+        self._planned: deque[_Task] = deque()
+        self._waiting: list[Job] = []  # a job that found no room yet
+        self._alone = False  # whether the one planned job has the whole cache to itself
 
     def run(self, jobs: Iterator[Job]) -> Generator[Result, None, None]:
-        if not self._count:
-            yield from map(self._build, jobs)
-            return
-        _open.add(self)
+        assert self._build is not None
         try:
+            if not self._most_threads:
+                yield from map(self._build, jobs)
+                return
+            _open.add(self)
             self._plan(jobs)
             while self._planned:
-                task = self._wait()
-                if task.error is not None:
-                    raise task.error
+                result = self._take()
                 self._plan(jobs)
-                yield task.result
+                yield result
+                del result  # so that its memory can serve the next job
         finally:
             self.close()
 
     def _plan(self, jobs: Iterator[Job]) -> None:
-        self._alone = self._alone and bool(self._planned)
-        while not self._alone and (
-            len(self._planned) < self.window or (len(self._planned) < self._horizon and len(self._loads) < self._count)
-        ):
-            if not self._next:
-                try:
-                    self._next.append(next(jobs))
-                except StopIteration:
-                    return
-            lease = self._reserve(self._next[0])
-            if lease is None:
-                if self._planned:
-                    return
-                # It needs more than the whole cache, so it works through its blocks with no job beside it.
-                lease, self._alone = Lease(), True
-            task = _Task(self._next.pop(), lease, self._taken + len(self._planned), len(lease.loads))
-            self._planned.append(task)
-            with self._work:
-                self._unbuilt.append(task)
-                self._loads.extend((task, load) for load in lease.loads)
-                self._work.notify(1 + len(lease.loads))
-            while len(self._threads) < min(self._count, len(self._planned) + len(self._loads)):
-                self._threads.append(threading.Thread(target=self._serve, name="batchloom-reader", daemon=True))
-                self._threads[-1].start()
+        while len(self._planned) < self.window and self._plan_one(jobs, urgent=True):
+            pass
+        horizon = 0 if self._reservations is None else self._reservations.horizon
+        ahead = 0
+        while 0 < len(self._planned) < horizon:
+            # The caller plans a little further with each job, and far ahead only while it and the threads would wait.
+            idle = len(self._loads) < self._most_threads and not self._planned[0].done
+            if (ahead >= _PLANNED_AHEAD_AT_A_TIME and not idle) or not self._plan_one(jobs, urgent=False):
+                return
+            ahead += 1
 
-    def _wait(self) -> _Task:
-        task, asked_at = self._planned[0], time.monotonic()
+    def _plan_one(self, jobs: Iterator[Job], urgent: bool) -> bool:
+        if self._alone:
+            return False
+        if not self._waiting:
+            try:
+                self._waiting.append(next(jobs))
+            except StopIteration:
+                return False
+        loads = () if self._reservations is None else self._reservations.reserve(self._waiting[0], urgent)
+        if loads is None and self._planned:
+            return False
+        if loads is None:  # it needs more than the whole cache, so it works through its blocks with no job beside it
+            self._alone = True
+            loads = ()
+        task = _Task(self._waiting.pop(), self._taken + len(self._planned), len(loads))
+        self._planned.append(task)
+        with self._work:
+            self._unbuilt.append(task)
+            self._loads.extend((task, load) for load in loads)
+            self._work.notify(len(loads) + (1 if self._can_build() else 0))
+        while len(self._threads) < min(self._most_threads, len(self._planned) + len(self._loads)):
+            self._threads.append(threading.Thread(target=self._serve, name="batchloom-reader", daemon=True))
+            self._threads[-1].start()
+        return True
+
+    def _take(self) -> Result:
+        task = self._planned[0]
         with self._finished:
-            while not task.done:
-                idle = time.monotonic() - max(asked_at, self._progress_at)
-                if self._timeout is not None and idle >= self._timeout:
-                    waited_for = "; ".join(sorted(set(map(str, self._running.values())))) or task.job
-                    self._closed = True  # so that `close` does not wait for the stuck thread
-                    raise TimeoutError(
-                        f"No progress for {self._timeout:g} s while waiting for {waited_for}. "
-                        "Check the storage and any transform, or raise `timeout`."
-                    )
-                self._finished.wait(None if self._timeout is None else min(3600, self._timeout - idle))
+            self._wait_for(task)
             self._planned.popleft()
             self._taken += 1
             if self._can_build():
                 self._work.notify()
-        return task
+        if task.error is not None:
+            raise task.error
+        if self._reservations is not None and not self._alone:
+            self._reservations.release()
+        self._alone = False
+        return task.result
+
+    def _wait_for(self, task: _Task) -> None:
+        asked_at = time.monotonic()
+        while not task.done:
+            if self._timeout is None:
+                self._finished.wait()
+                continue
+            idle = time.monotonic() - max(asked_at, self._progress_at)
+            if idle >= self._timeout:
+                waited_for = "; ".join(sorted(set(map(str, self._running.values())))) or task.job
+                self._closed = True  # so that `close` does not wait for the stuck thread
+                raise TimeoutError(
+                    f"No progress for {self._timeout:g} s while waiting for {waited_for}. "
+                    "Check the storage and any transform, or raise `timeout`."
+                )
+            self._finished.wait(min(_LONGEST_WAIT_SECONDS, self._timeout - idle))
 
     def _can_build(self) -> bool:
-        first = self._unbuilt[0] if self._unbuilt else None
-        return first is not None and not first.loads_left and first.number < self._taken + self.window
+        if not self._unbuilt:
+            return False
+        first = self._unbuilt[0]
+        return not first.loads_left and first.number < self._taken + self.window
 
     def _serve(self) -> None:
         while self._serve_one():
@@ -133,7 +178,8 @@ class Prefetcher(Generic[Job, Result]):
     def _serve_one(self) -> bool:
         with self._work:
             self._work.wait_for(lambda: self._closed or self._can_build() or self._loads)
-            if self._closed:
+            build = self._build
+            if self._closed or build is None:
                 return False
             task, load = (self._unbuilt.popleft(), None) if self._can_build() else self._loads.popleft()
             self._running[threading.get_ident()] = load or task.job
@@ -143,37 +189,40 @@ class Prefetcher(Generic[Job, Result]):
             if load is not None:
                 load()
             elif task.error is None:
-                task.result = self._build(task.job)
+                task.result = build(task.job)
         except BaseException as error:  # raised in the caller, when it gets to this job
             task.error = error
-        if load is None:
-            task.lease.release()
         with self._work:
             del self._running[threading.get_ident()]
             self._progress_at = time.monotonic()
-            if load is None:
-                task.done = True
-                self._finished.notify()
-            else:
+            if load is not None:
                 task.loads_left -= 1
+            else:
+                task.done = True
+                if task.number == self._taken:
+                    self._finished.notify()
         return True
+
+    @property
+    def stuck(self) -> bool:
+        """After `close`, whether a thread is still at work."""
+        return bool(self._running)
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child has none of the threads, and maybe a held lock
             return
         with self._work:
-            patience, self._closed = 0.2 if self._closed else _JOIN_SECONDS, True
+            patience = _STUCK_JOIN_SECONDS if self._closed else _JOIN_SECONDS
+            self._closed = True
             self._work.notify_all()
         deadline = time.monotonic() + patience
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
-        # A thread that is stuck may yet write to the blocks it holds, so those stay held.
-        if not self._running:
-            for task in self._planned:
-                task.lease.release()
-        for queue in (self._planned, self._unbuilt, self._loads):
+        for queue in (self._planned, self._waiting, self._unbuilt, self._loads):
             queue.clear()
+        # They may refer back to this object, and such a cycle would keep the cache until the collector runs.
+        self._build = self._reservations = None
 
 
 _open: weakref.WeakSet[Prefetcher[Any, Any]] = weakref.WeakSet()

@@ -13,7 +13,7 @@ from batchloom.datasets.base import Dataset
 from batchloom.datasets.samples import one_sample
 from batchloom.errors import check_integer
 from batchloom.loading.adapters import adapted, users_dataset
-from batchloom.loading.caching import cache_for
+from batchloom.loading.caching import CacheSlot, decoding_warning
 from batchloom.loading.machine import distributed, resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.sampling.draws import Draws
@@ -50,8 +50,10 @@ class StreamingDataset(IterableDataset):
         self.block_size, self.memory_limit = block_size, memory_limit
         self.rank, self.world_size = rank, world_size
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-        self._kept: dict[str, Any] = {}
-        if warning := self._plan().poor_shuffle_warning():
+        self._cache_slot = CacheSlot()
+        plan = self._plan()
+        cache = self._cache_slot.cache_for(self._unsharded, plan, plan.shuffle)
+        for warning in filter(None, [plan.poor_shuffle_warning(), decoding_warning(self._unsharded, plan, cache)]):
             warnings.warn(warning, stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
@@ -77,15 +79,13 @@ class StreamingDataset(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         plan, epoch, dataset = self._plan(), int(self._epoch), self._unsharded
-        order, cache = (
-            plan.order(plan.shuffle, self.seed, epoch),
-            cache_for(dataset, plan, plan.shuffle, self._kept),
-        )
+        order = plan.order(plan.shuffle, self.seed, epoch)
+        cache = self._cache_slot.cache_for(dataset, plan, plan.shuffle)
         theirs = users_dataset(dataset)
         with cache.opened(), contextlib.closing(self._positions(plan)) as runs:
             for positions in runs:
                 rows = order(positions)
-                samples = dataset.read(rows, cache, Draws(self.seed, epoch, positions, plan.training))
+                samples = dataset._read(rows, Draws(self.seed, epoch, positions, plan.training), cache)
                 for at in range(len(rows)):
                     yield one_sample(samples, at) if theirs is None else theirs[int(samples["row"][at])]
 
@@ -103,7 +103,7 @@ class StreamingDataset(IterableDataset):
                 yield positions
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = self.__dict__ | {"_kept": {}}
+        state: dict[str, Any] = self.__dict__.copy()
         if distributed():  # a spawned worker is not part of the process group
             state["rank"], state["world_size"] = resolve_ranks(self.rank, self.world_size)
         return state

@@ -12,7 +12,9 @@ from batchloom.datamodules.base import DataModule
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError, listed
+from batchloom.io.store import Store
 from batchloom.loading.loader import Loader
+from batchloom.reading.direct import read_request
 from batchloom.sampling.draws import Draws
 from batchloom.sizes import MIB
 from batchloom.transforms.base import Key
@@ -105,11 +107,12 @@ def _labels_of(data: DataModule, dataset: Any, key: Key) -> Iterator[Any]:
     whole = dataset.dataset if isinstance(dataset, Subset) else dataset
     field = data.as_tuple[key] if data.as_tuple and isinstance(key, int) else key
     if isinstance(whole, ArrayDataset) and field in whole._columns and not _may_change(data, field):
-        with dataset:  # only the labels are read, not the inputs beside them
-            for first in range(0, len(dataset), _LABELS_AT_A_TIME):
-                rows = np.arange(first, min(first + _LABELS_AT_A_TIME, len(dataset)))
-                needs = dataset.needs(rows, Draws(0, 0, rows, training=False))
-                yield dataset._own_cache().take(next(n for n in needs if n.column is whole._columns[field]))
+        # Only the labels are read, not the inputs beside them.
+        for first in range(0, len(dataset), _LABELS_AT_A_TIME):
+            rows = np.arange(first, min(first + _LABELS_AT_A_TIME, len(dataset)))
+            request = dataset.request(rows, Draws(0, 0, rows, training=False))[field]
+            with Store() as store:
+                yield read_request(request, store)
     else:
         with _one_pass(data, dataset) as loader:
             yield from (batch[key] for batch in loader)

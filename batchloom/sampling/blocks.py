@@ -6,14 +6,11 @@ from typing import Literal
 import numpy as np
 
 from batchloom.ranges import Ints, cut, distinct, ints, range_of
+from batchloom.sampling import frozen
+from batchloom.sampling.frozen import SHARED_CHUNK_FACTOR, kept_whole
 from batchloom.sampling.layout import Chunking, Layout
-from batchloom.sizes import KIB, LARGE_SAMPLE, kept_whole
 
 Kind = Literal["global", "blocks", "none"]
-
-_MIN_BLOCK_BYTES = 64 * KIB
-_MAX_BLOCKS = 2**20
-_GOOD_LANES = 24  # with fewer, data sorted by label trains measurably worse
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +20,6 @@ class Blocks:
     edges: Ints
     starts: Ints
     stops: Ints
-    target_rows: int
     block_bytes: int  # of the largest, decoded
     data_bytes: int
     fits: bool
@@ -42,21 +38,18 @@ class Shuffle:
 def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blocks:
     samples, total = layout.samples, sum(field.nbytes for field in layout.fields)
     rows = int(samples.stops[-1])
-    fields = layout.fields or (Chunking(ints([0, rows]), ints([1]), KIB, 0, True),)
+    fields = layout.fields or (Chunking(ints([0, rows]), ints([1]), frozen.UNKNOWN_ROW_BYTES, 0, True),)
     row_bytes = max(1, sum(field.row_bytes for field in fields))
     wanted = min(total, len(samples) * max(layout.span, samples.stride) * row_bytes)
     edges, grain, least = _shared_grain(fields, limit)
     if block_size is None:
-        room = min(limit, wanted)
-        # Each field of a block is a read of its own, so many fields want larger blocks, while lanes stay plenty.
-        many = min(_MIN_BLOCK_BYTES * sum(16 * field.row_bytes >= row_bytes for field in fields), room // 128)
-        target = max(_MIN_BLOCK_BYTES, room // 1024, many) // row_bytes
-        most = min(_MAX_BLOCKS, max(2**14, limit // KIB))  # their table takes memory too
-        # A block also decodes the overlap of its last window: keep that a small part.
-        least = max(least, 8 * max(0, layout.span - samples.stride), int(edges[-1]) // most)
+        target = frozen.target_block_bytes(min(limit, wanted), [field.row_bytes for field in fields]) // row_bytes
+        overlap = max(0, layout.span - samples.stride)
+        least = max(least, frozen.fewest_block_rows(int(edges[-1]), limit, overlap))
         grain = grain * np.maximum(1, -(-least // grain))
     else:
-        target, grain = max(block_size, int(edges[-1]) // (16 * _MAX_BLOCKS)), np.ones_like(grain)
+        target = frozen.chosen_block_rows(block_size, int(edges[-1]))
+        grain = np.ones_like(grain)
     stored = cut(edges, grain, target)
     sample_edges = distinct(np.concatenate([samples.below(stored), layout.source_edges]))
     starts, lasts = samples.at(sample_edges[:-1]), samples.at(sample_edges[1:] - 1)
@@ -64,7 +57,7 @@ def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blo
     block_bytes = int((stops - starts).max()) * row_bytes
     fits = total <= limit or len(starts) * block_bytes <= limit
     data_bytes = min(total, int((stops - starts).sum()) * row_bytes) or len(samples) * row_bytes
-    return Blocks(sample_edges, starts, stops, target, block_bytes, data_bytes, fits)
+    return Blocks(sample_edges, starts, stops, block_bytes, data_bytes, fits)
 
 
 def _shared_grain(fields: tuple[Chunking, ...], limit: int) -> tuple[Ints, Ints, int]:
@@ -76,11 +69,11 @@ def _shared_grain(fields: tuple[Chunking, ...], limit: int) -> tuple[Ints, Ints,
     for other in large:
         if np.array_equal(other.edges, main.edges):
             shared = np.lcm(grain, other.grain)
-            aligned = shared <= np.maximum(grain, 8 * other.grain)
+            aligned = shared <= np.maximum(grain, SHARED_CHUNK_FACTOR * other.grain)
             grain = np.where(aligned, shared, grain)
-            least = max(least, 8 * int(other.grain[~aligned].max(initial=0)))
+            least = max(least, SHARED_CHUNK_FACTOR * int(other.grain[~aligned].max(initial=0)))
         elif other.grain.max() > 1:
-            least = max(least, 8 * int(other.grain.max()))
+            least = max(least, SHARED_CHUNK_FACTOR * int(other.grain.max()))
     return main.edges, grain, least
 
 
@@ -89,22 +82,18 @@ def choose_shuffle(layout: Layout, blocks: Blocks, asked: object, limit: int, bl
         return Shuffle("none")
     if asked == "global" or (asked != "blocks" and (blocks.fits or _reads_singly(layout, limit))):
         return Shuffle("global")
-    most = min(3 * limit // (8 * blocks.block_bytes), max(8, blocks.data_bytes // (5 * blocks.block_bytes)))
-    # Multiples of 24 divide evenly among 2, 3, 4, 6 and 8 ranks.
-    lanes = 24 << (most // 24).bit_length() - 1 if most >= 24 else 1 << min(3, max(1, most).bit_length() - 1)
-    return Shuffle("blocks", limit, block_size, lanes)
+    return Shuffle("blocks", limit, block_size, frozen.lane_count(limit, blocks.block_bytes, blocks.data_bytes))
 
 
 def _reads_singly(layout: Layout, limit: int) -> bool:
     whole = kept_whole([field.nbytes for field in layout.fields], limit)
     large = [field for field, kept in zip(layout.fields, whole, strict=True) if not kept]
-    return all(field.singly for field in large) and sum(f.row_bytes for f in large) * layout.span >= LARGE_SAMPLE
+    sample_bytes = sum(field.row_bytes for field in large) * layout.span
+    return all(field.singly for field in large) and sample_bytes >= frozen.LARGE_SAMPLE
 
 
 def limit_for_good_shuffle(blocks: Blocks, shuffle: Shuffle) -> int | None:
     """The `memory_limit` that a poor shuffle needs to become a good one."""
-    if shuffle.kind != "blocks" or shuffle.lanes >= _GOOD_LANES or blocks.fits:
+    if shuffle.kind != "blocks" or shuffle.lanes >= frozen.GOOD_LANES or blocks.fits:
         return None
-    if blocks.data_bytes < 5 * _GOOD_LANES * blocks.block_bytes:
-        return blocks.data_bytes
-    return 8 * _GOOD_LANES * blocks.block_bytes // 3
+    return frozen.limit_for_good_lanes(blocks.block_bytes, blocks.data_bytes)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchloom.ranges import Ints, ints
-from batchloom.sampling.hashing import Keys, key_of, keys_of
+from batchloom.sampling.frozen import Keys
+from batchloom.sampling.hashing import key_of, keys_of
 
 
 class Draws:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from batchloom.ranges import Ints, edges_of, spread
+from batchloom.ranges import Ints, edges_of
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.runs import Runs
 
@@ -46,7 +46,7 @@ class Layout:
     def fingerprint(self) -> str:
         """Equal for layouts in which a position in an epoch means the same sample."""
         runs = self.samples
-        return digest(runs.firsts, runs.counts, runs.stride, self.span, self.sources, self.classes, self.continuous)
+        return digest(*runs.for_digest(), runs.stride, self.span, self.sources, self.classes, self.continuous)
 
     def select(self, chosen: Runs) -> "Layout":
         counts = np.diff(chosen.below(self.source_edges)).tolist()
@@ -54,5 +54,5 @@ class Layout:
             self,
             samples=self.samples.select(chosen),
             sources=tuple(zip(counts, self.weights, strict=True)) if self.sources else (),
-            classes=None if self.classes is None else self.classes[spread(chosen.firsts, chosen.counts)],
+            classes=None if self.classes is None else self.classes[chosen.values()],
         )

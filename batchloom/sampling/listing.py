@@ -1,11 +1,11 @@
 """Which samples an epoch holds and how often, before any shuffling."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from batchloom.ranges import Ints, edges_of, ints
+from batchloom.sampling import frozen
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
 
@@ -23,12 +23,10 @@ class Listing:
     drawn: Ints | None = None
 
 
-def _share(count: int, weight: float) -> int:
-    return math.floor(count * weight + 0.5)
-
-
 def epoch_length(layout: Layout) -> int:
-    return sum(_share(count, weight) for count, weight in layout.sources) if layout.sources else len(layout)
+    return (
+        sum(frozen.weighted_count(count, weight) for count, weight in layout.sources) if layout.sources else len(layout)
+    )
 
 
 def list_epoch(layout: Layout, edges: Ints, key: int) -> Listing:
@@ -43,11 +41,11 @@ def list_epoch(layout: Layout, edges: Ints, key: int) -> Listing:
         blocks = np.arange(bounds[source], bounds[source + 1])
         if not (samples := int(sizes[blocks].sum())):
             continue
-        repeats, rest = divmod(_share(samples, weight), samples)
+        repeats, rest = divmod(frozen.weighted_count(samples, weight), samples)
         chosen.append(np.tile(blocks, repeats))
         counts.append(sizes[chosen[-1]])
         if rest:  # whole blocks in this epoch's hashed order, the last one cut
-            blocks = blocks[np.argsort(keys_of(key_of(key, 5, source), blocks), kind="stable")]
+            blocks = blocks[np.argsort(keys_of(key_of(key, frozen.PARTIAL_WEIGHT, source), blocks), kind="stable")]
             taken = np.clip(rest - edges_of(sizes[blocks])[:-1], 0, sizes[blocks])
             back = np.argsort(blocks[taken > 0])
             chosen.append(blocks[taken > 0][back])
@@ -62,8 +60,9 @@ def _balanced(classes: Ints, key: int) -> Ints:
     present = np.flatnonzero(sizes)
     quotas = np.zeros_like(sizes)
     quotas[present] = total // len(present)
-    quotas[present[np.argsort(keys_of(key_of(key, 6), present), kind="stable")[: total % len(present)]]] += 1
-    order = np.lexsort((keys_of(key_of(key, 7), np.arange(total)), classes))
+    turns = np.argsort(keys_of(key_of(key, frozen.CLASS_QUOTAS), present), kind="stable")
+    quotas[present[turns[: total % len(present)]]] += 1
+    order = np.lexsort((keys_of(key_of(key, frozen.ROWS_IN_CLASS), np.arange(total)), classes))
     place_in_class = np.empty(total, np.int64)
     place_in_class[order] = np.arange(total) - np.repeat(edges_of(sizes)[:-1], sizes)
     repeats, rest = np.divmod(quotas, np.maximum(1, sizes))

@@ -1,12 +1,15 @@
 """The order of one epoch: a function from positions to samples, with random access and no state."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from batchloom.kernel.choice import native_kernel
 from batchloom.ranges import Ints, edges_of, range_of
+from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle
-from batchloom.sampling.hashing import key_of, keys_of, permute
+from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.listing import epoch_length, list_epoch
 
@@ -17,22 +20,18 @@ def training_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, 
     key = key_of(seed, epoch)
     if shuffle.kind == "blocks":
         return _block_order(layout, blocks.edges, shuffle.lanes, key)
-    listed, length = _listed_order(layout, key), epoch_length(layout)
-    return listed if shuffle.kind == "none" else lambda positions: listed(permute(positions, length, key))
+    listed = _listed_order(layout, key)
+    if shuffle.kind == "none":
+        return listed
+    length = epoch_length(layout)
+    one_block = np.array([[0, 0, length, key]], np.uint64).view(np.int64)
+    permuted = _shuffled(one_block, length, lanes=1, shift=0)
+    return lambda positions: listed(permuted(positions))
 
 
-def lane_order(length: int, lanes: int) -> Order:
-    """Cut a stream into equal lanes and take one from each in turn.
-
-    10 in 3 lanes: 0 1 2 3 | 4 5 6 | 7 8 9  ->  0 4 7  1 5 8  2 6 9  3
-    """
-    shortest, longer = divmod(length, lanes)
-
-    def order(positions: Ints) -> Ints:
-        step, lane = np.divmod(positions, lanes)
-        return lane * shortest + np.minimum(lane, longer) + step
-
-    return order
+def _shuffled(blocks: Ints, length: int, lanes: int, shift: int) -> Order:
+    kernel = native_kernel()
+    return partial(frozen.shuffled_places if kernel is None else kernel.order, blocks, length, lanes, shift)
 
 
 def _listed_order(layout: Layout, key: int) -> Order:
@@ -45,10 +44,11 @@ def _listed_order(layout: Layout, key: int) -> Order:
         entry = range_of(edges, positions)
         offsets = positions - edges[entry]
         # The fractional part of a weight takes other samples each epoch.
-        partial = np.flatnonzero((listing.counts < listing.sizes)[entry])
-        if len(partial):
-            some = entry[partial]
-            offsets[partial] = permute(offsets[partial], listing.sizes[some], keys_of(key_of(key, 4), some))
+        cut_short = np.flatnonzero((listing.counts < listing.sizes)[entry])
+        if len(cut_short):
+            some = entry[cut_short]
+            keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), some)
+            offsets[cut_short] = frozen.permute(offsets[cut_short], listing.sizes[some], keys)
         places = listing.firsts[entry] + offsets
         return places if listing.drawn is None else listing.drawn[places]
 
@@ -57,20 +57,17 @@ def _listed_order(layout: Layout, key: int) -> Order:
 
 def _block_order(layout: Layout, block_edges: Ints, lanes: int, key: int) -> Order:
     """Shuffled blocks form a stream that is read in lanes, so that only a few are in memory at a time."""
-    listing, length = list_epoch(layout, block_edges, key), epoch_length(layout)
+    listing = list_epoch(layout, block_edges, key)
+    length = epoch_length(layout)
     entries = np.arange(len(listing.counts))
     # Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted.
     strata = edges_of(listing.counts)[:-1] * lanes // length
-    entries = entries[np.lexsort((keys_of(key_of(key, 2), entries), keys_of(key_of(key, 1), strata)))]
-    edges, firsts, sizes = edges_of(listing.counts[entries]), listing.firsts[entries], listing.sizes[entries]
-    keys = keys_of(key_of(key, 4), entries)
-    in_lanes = lane_order(length, lanes)
-    shift = key_of(key, 3) % length  # so that `drop_last` drops all rows equally often
-
-    def order(positions: Ints) -> Ints:
-        offsets = (in_lanes(positions) + shift) % length
-        block = range_of(edges, offsets)
-        places = firsts[block] + permute(offsets - edges[block], sizes[block], keys[block])
-        return places if listing.drawn is None else listing.drawn[places]
-
-    return order
+    stratum_keys = keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
+    entries = np.lexsort((keys_of(key_of(key, frozen.BLOCK_ORDER), entries), stratum_keys))
+    starts = edges_of(listing.counts[entries])[:-1]
+    keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), entries).view(np.int64)
+    stream = np.column_stack([starts, listing.firsts[entries], listing.sizes[entries], keys])
+    shift = key_of(key, frozen.STREAM_SHIFT) % length  # so that `drop_last` drops all rows equally often
+    places = _shuffled(stream, length, lanes, shift)
+    drawn = listing.drawn
+    return places if drawn is None else lambda positions: drawn[places(positions)]

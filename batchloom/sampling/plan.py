@@ -3,10 +3,11 @@
 from typing import Any
 
 from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks, limit_for_good_shuffle
+from batchloom.sampling.frozen import in_lanes
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.listing import epoch_length
-from batchloom.sampling.orders import Order, lane_order, training_order
+from batchloom.sampling.orders import Order, training_order
 from batchloom.sampling.steps import RangeSteps, SharedSteps, Steps
 from batchloom.sizes import format_bytes
 
@@ -31,6 +32,7 @@ class Plan:
         self.layout, self.training, self.limit = layout, training, limit
         self.step_size, self.rank, self.world_size = step_size, rank, world_size
         self.drop_last, self.most_steps = drop_last, most_steps
+        self._asked: dict[str, Any] = {"shuffle": shuffle, "block_size": block_size, "limit": limit}
         self.length = epoch_length(layout) if training else len(layout)
         self._check()
         self._blocks: dict[tuple[int, int | None], Blocks] = {(limit, None): cut_blocks(layout, limit)}
@@ -38,6 +40,11 @@ class Plan:
         if self.shuffle.kind == "blocks" and block_size is not None:
             blocks = self.blocks_for(Shuffle("blocks", limit, block_size))
             self.shuffle = choose_shuffle(layout, blocks, "blocks", limit, block_size)
+
+    def with_options(self, **changes: Any) -> "Plan":
+        """The plan under another `shuffle`, `block_size` or `limit`."""
+        ranks: dict[str, Any] = {"step_size": self.step_size, "rank": self.rank, "world_size": self.world_size}
+        return Plan(self.layout, training=self.training, **ranks, **self._asked | changes)
 
     def _check(self) -> None:
         if not self.length:
@@ -82,8 +89,7 @@ class Plan:
             listed = training_order(self.layout, self.blocks_for(shuffle), shuffle, seed, epoch)
         if not self.layout.continuous:
             return listed
-        in_lanes = lane_order(self.length, self.step_size)
-        return lambda positions: listed(in_lanes(positions))
+        return lambda positions: listed(in_lanes(positions, self.length, self.step_size))
 
     def steps(self, position: int = 0) -> tuple[Steps, int]:
         """This rank's steps, and the first of them to take, once all ranks have taken `position` samples."""

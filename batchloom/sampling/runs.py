@@ -1,21 +1,36 @@
 """Increasing integers stored as runs, so that ten billion rows need no table."""
 
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
+from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
+from batchloom.sampling.hashing import InPieces
+
+_DIGESTED_AT_A_TIME = 2**16
 
 
 class Runs:
-    """Run r holds `counts[r]` integers from `firsts[r]`, `stride` apart."""
+    """Run r holds `counts[r]` integers from `firsts[r]`, `stride` apart.
 
-    def __init__(self, firsts: ArrayLike, counts: ArrayLike, stride: int = 1) -> None:
+    A run may have its own distance in `steps`, as `rows="::2"` does. That only saves memory: it stands for as many
+    runs of one integer each.
+    """
+
+    def __init__(self, firsts: ArrayLike, counts: ArrayLike, stride: int = 1, steps: ArrayLike | None = None) -> None:
         kept = ints(counts) > 0
-        self.firsts, self.counts, self.stride = ints(firsts)[kept], ints(counts)[kept], stride
+        self.firsts = ints(firsts)[kept]
+        self.counts = ints(counts)[kept]
+        self.stride = stride
         self.edges = edges_of(self.counts)
-        self._unbroken = stride == 1 and np.array_equal(self.firsts, self.edges[:-1])
+        self._stepped = steps is not None and bool((ints(steps)[kept] != stride).any())
+        self.steps = ints(steps)[kept] if steps is not None and self._stepped else self._even_steps()
+        self._unbroken = stride == 1 and not self._stepped and np.array_equal(self.firsts, self.edges[:-1])
+
+    def _even_steps(self) -> Ints:
+        return np.broadcast_to(np.int64(self.stride), self.firsts.shape)
 
     @classmethod
     def of(cls, values: Ints) -> Self:
@@ -23,45 +38,87 @@ class Runs:
         breaks = np.flatnonzero(np.diff(values, prepend=-2) != 1)
         return cls(values[breaks], np.diff(breaks, append=len(values)))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Runs"]) -> Self:
+        """One part after the other. Each has a stride of one."""
+        firsts = np.concatenate([part.firsts for part in parts])
+        counts = np.concatenate([part.counts for part in parts])
+        return cls(firsts, counts, steps=np.concatenate([part.steps for part in parts]))
+
     def __len__(self) -> int:
         return int(self.edges[-1])
 
     @property
     def stops(self) -> Ints:
-        return self.firsts + (self.counts - 1) * self.stride + 1
+        return self.firsts + (self.counts - 1) * self.steps + 1
+
+    def values(self) -> Ints:
+        return spread(self.firsts, self.counts, self.steps)
 
     def at(self, places: Ints) -> Ints:
         if self._unbroken:
             return places
         if len(self.firsts) == 1:
-            return self.firsts[0] + places * self.stride
+            return self.firsts[0] + places * self.steps[0]
         run = range_of(self.edges, places)
-        return self.firsts[run] + (places - self.edges[run]) * self.stride
+        return self.firsts[run] + (places - self.edges[run]) * (self.steps[run] if self._stepped else self.stride)
 
     def below(self, values: ArrayLike) -> Ints:
         """How many of the integers are less than each value."""
         if not len(self):
             return np.zeros_like(ints(values))
         run = np.maximum(0, range_of(self.firsts, values))
-        within = -((self.firsts[run] - ints(values)) // self.stride)
+        within = -((self.firsts[run] - ints(values)) // self.steps[run])
         return self.edges[run] + np.clip(within, 0, self.counts[run])
 
     def split_at(self, values: Ints) -> "Runs":
         """The same integers, with no run reaching across any of the values."""
         edges = distinct(np.concatenate([self.edges, self.below(values)]))
-        return Runs(self.at(edges[:-1]), np.diff(edges), self.stride)
+        return Runs(self.at(edges[:-1]), np.diff(edges), self.stride, self._steps_at(edges[:-1]))
+
+    def _steps_at(self, places: Ints) -> Ints:
+        return self.steps[range_of(self.edges, places)]
 
     def merged(self) -> "Runs":
-        """The same integers, in as few runs as can be. The stride must be one."""
-        kept = np.flatnonzero(self.firsts != np.append(-1, self.stops)[:-1])
-        return Runs(self.firsts[kept], np.diff(self.edges[kept], append=len(self)))
+        """The same integers, with all neighbours in one run. The stride must be one."""
+        runs = self
+        if self._stepped:  # only the ends of a stepped run can have neighbours
+            stepped = self.steps > 1
+            runs = self.split_at(np.concatenate([self.firsts[stepped] + 1, self.stops[stepped] - 1]))
+        kept = np.flatnonzero(runs.firsts != np.append(-1, runs.stops)[:-1])
+        steps = np.where(runs.counts > 1, runs.steps, 1)
+        return Runs(runs.firsts[kept], np.diff(runs.edges[kept], append=len(runs)), steps=steps[kept])
+
+    def without_steps(self) -> "Runs":
+        """The same integers, with each stepped run spelt out."""
+        return (
+            self.split_at(self.values()[np.repeat(self.steps != self.stride, self.counts)]) if self._stepped else self
+        )
 
     def select(self, places: "Runs") -> "Runs":
         """The integers at `places`, which have a stride of one."""
         pieces = places.split_at(self.edges)
-        return Runs(self.at(pieces.firsts), pieces.counts, self.stride)
+        return Runs(self.at(pieces.firsts), pieces.counts, self.stride, self._steps_at(pieces.firsts) * pieces.steps)
 
     def without(self, starts: Ints, stops: Ints) -> "Runs":
         """The integers outside the given ranges, which are in order and may overlap."""
-        firsts, ends = np.append(0, self.below(stops)), np.append(self.below(starts), len(self))
+        firsts = np.append(0, self.below(stops))
+        ends = np.append(self.below(starts), len(self))
         return self.select(Runs(firsts, ends - firsts))
+
+    def for_digest(self) -> tuple[Ints | InPieces, Ints | InPieces]:
+        """The `firsts` and `counts` of `without_steps()`, in little memory."""
+        if not self._stepped:
+            return self.firsts, self.counts
+        stepped = self.steps != self.stride
+        edges = edges_of(np.where(stepped, self.counts, 1))
+        total = int(edges[-1])
+
+        def pieces() -> Iterator[tuple[Ints, Ints]]:
+            for start in range(0, total, _DIGESTED_AT_A_TIME):
+                numbers = np.arange(start, min(total, start + _DIGESTED_AT_A_TIME))
+                run = range_of(edges, numbers)
+                firsts = self.firsts[run] + (numbers - edges[run]) * self.steps[run]
+                yield firsts, np.where(stepped[run], 1, self.counts[run])
+
+        return InPieces(total, (firsts for firsts, _ in pieces())), InPieces(total, (counts for _, counts in pieces()))

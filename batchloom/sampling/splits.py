@@ -6,14 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.ranges import Ints, edges_of, ints
-from batchloom.sampling.hashing import key_of, keys_of, permute
+from batchloom.sampling.frozen import held_count, held_runs, permute
+from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
-
-_MAX_RUNS = 1000
-_MIN_RUNS = 100  # where there are samples enough: fewer would miss classes in sorted data
-_RUN_SAMPLES = 16
-_RUN_WINDOWS = 4
 
 
 class Units(NamedTuple):
@@ -29,7 +25,7 @@ def hold_out(layout: Layout, fractions: Mapping[str, float], seed: int, units: U
     total = len(layout) if units is None else int(units.owners.max()) + 1
     # `test` first, so that it stays the same when `val` is changed.
     for name in sorted(fractions):
-        count = max(1, round(fractions[name] * total))
+        count = held_count(fractions[name], total)
         if count >= (len(rest) if units is None else total - taken):
             raise _too_small(fractions, total, units is not None)
         if units is not None:
@@ -52,10 +48,7 @@ def _too_small(fractions: Mapping[str, float], count: int, grouped: bool) -> Val
 
 def _spread_runs(layout: Layout, total: int, count: int, key: int) -> Runs:
     """`count` of `total` places: one run at a random spot in each of several equal stretches."""
-    runs = min(_MAX_RUNS, max(_MIN_RUNS, count // _RUN_SAMPLES), count)
-    if layout.span > 1:  # each run costs the windows that overlap its ends
-        overlap = (layout.span - 1) // layout.samples.stride
-        runs = max(1, min(runs, min(count, total - count) // (_RUN_WINDOWS * (overlap + 1))))
+    runs = held_runs(count, total, layout.span, layout.samples.stride)
     held, kept = (np.diff(ints([at * size // runs for at in range(runs + 1)])) for size in (count, total - count))
     offsets = (keys_of(key, np.arange(runs)) % (kept + 1).astype(np.uint64)).astype(np.int64)
     return Runs(edges_of(held + kept)[:-1] + offsets, held)

@@ -10,9 +10,9 @@ import torch
 
 from batchloom.datasets.sources import launch_folder
 from batchloom.errors import DataError, check_integer
+from batchloom.formats.detection import open_container
+from batchloom.reading.engine import read
 from batchloom.sampling.draws import Draws
-from batchloom.storage.files import OpenFiles
-from batchloom.storage.formats import open_container
 from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.ops import Affine, Convert, Form, Op
 
@@ -136,9 +136,9 @@ class SubtractMean(Transform):
 
     def values(self) -> np.ndarray:
         if self._values is None:
-            with open_container(self.mean) as container, OpenFiles() as files:
+            with open_container(self.mean) as container:
                 array = container.array(next(container.walk()) if container.format == "NPY" else self.name)
-                self._values = _finite_numbers(array.read(array.whole, files))
+                self._values = _finite_numbers(read(array, array.whole, container.store))
             if self._values is None:
                 raise DataError(f"{self.mean}: field {self.name!r} is no mean: it must hold finite numbers.")
         return self._values

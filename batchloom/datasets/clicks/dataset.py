@@ -9,13 +9,12 @@ import numpy as np
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.catalog import Catalog
 from batchloom.datasets.clicks.features import SEARCHED, parse_crosses, parse_ranges, product_modulo, search_mask
-from batchloom.datasets.clicks.shards import ARRAYS, FIELDS, HISTORIES, Trimmed, find_shards, parse_shard_range
+from batchloom.datasets.clicks.shards import ARRAYS, FIELDS, HISTORIES, find_shards, parse_shard_range, trimmed
 from batchloom.datasets.samples import Samples
 from batchloom.errors import check_choice, check_integer
+from batchloom.formats.array import Array, field_error
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
-from batchloom.storage.array import Array, field_error
-from batchloom.storage.cache import BlockCache
 
 _CANDIDATE_POSITION = 1024  # SIM's constant: past the end of its longest histories
 
@@ -86,16 +85,16 @@ class ClickHistoryDataset(ArrayDataset):
         for key in HISTORIES:
             arrays = [found.value for found in catalog.fields[key] if isinstance(found.value, Array)]
             if self._seq_len:
-                arrays = [Trimmed(array, self._seq_len) for array in arrays]
+                arrays = [trimmed(array, self._seq_len) for array in arrays]
             _check_widths([array for array in arrays if array.shape[0]])
             catalog.fields[key] = [f._replace(value=a) for f, a in zip(catalog.fields[key], arrays, strict=True)]
         super()._build_fields(catalog, *options)
 
-    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        stored = super().read(rows, cache, rng)
+    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        stored = super().assemble(values, samples, rng)
         for cross in self._crosses.values():
-            self._check_whole(stored["source"][:, 1 + FIELDS.index(cross.candidate), None], "source", rows)
-            self._check_whole(stored[f"history_{cross.history}"], f"history_{cross.history}", rows)
+            self._check_whole(stored["source"][:, 1 + FIELDS.index(cross.candidate), None], "source", samples)
+            self._check_whole(stored[f"history_{cross.history}"], f"history_{cross.history}", samples)
         return self._derive(stored)
 
     def _derive(self, stored: Samples) -> Samples:

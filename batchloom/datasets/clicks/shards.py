@@ -5,14 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import launch_folder, parse_source, plain
 from batchloom.errors import DataError, listed
-from batchloom.storage.array import Array, Box
-from batchloom.storage.files import OpenFiles
-from batchloom.storage.formats import open_container
+from batchloom.formats.array import Array
+from batchloom.formats.detection import open_container
+from batchloom.formats.views import Sliced
 
 FIELDS = ("item", "cate", "shop", "node", "product", "brand")
 HISTORIES = tuple(f"{kind}_{field}" for kind in ("history", "neg_history") for field in FIELDS)
@@ -105,18 +103,9 @@ def _check_layout(file: str) -> None:
             raise array.error(f"its shape is {array.shape}, but must be {(rows, width)}: {reason}. Write it again")
 
 
-class Trimmed(Array):
-    """The first `seq_len` columns of a history, or if it is negative the last. The others are never copied."""
-
-    def __init__(self, history: Array, seq_len: int) -> None:
-        rows, width = history.shape
-        kept = min(abs(seq_len), width)
-        super().__init__(history.file, history.name, (rows, kept), history.stored, history.chunks)
-        self.history, self.first = history, 0 if seq_len > 0 else width - kept
-        self.method, self.encoded, self.mappable = history.method, history.encoded, history.mappable
-
-    def view(self, files: OpenFiles) -> np.ndarray:
-        return self.history.view(files)[:, self.first : self.first + self.shape[1]]
-
-    def _read(self, box: Box, files: OpenFiles, out: np.ndarray) -> None:
-        self.history.read((box[0], slice(self.first + box[1].start, self.first + box[1].stop)), files, out)
+def trimmed(history: Array, seq_len: int) -> Array:
+    """The first `seq_len` columns of a history, or if it is negative the last."""
+    width = history.shape[1]
+    kept = min(abs(seq_len), width)
+    first = 0 if seq_len > 0 else width - kept
+    return Sliced(history, 1, first, first + kept)

@@ -10,13 +10,16 @@ from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.vocabulary import Vocabulary, byte_vocabulary, read_vocabulary, widest
 from batchloom.datasets.metadata_progress import LateBar, with_progress
 from batchloom.errors import DataError, listed
+from batchloom.formats.array import Array, field_error
+from batchloom.formats.container import Container
+from batchloom.formats.detection import format_of, open_container
+from batchloom.formats.paths import DATA_SUFFIXES
+from batchloom.formats.tokens import TextArray, open_tokens, suffix_of
+from batchloom.formats.views import Flattened
+from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints, range_of
-from batchloom.storage.array import Array, Container, field_error
-from batchloom.storage.column import Column
-from batchloom.storage.files import OpenFiles
-from batchloom.storage.formats import format_of, open_container
-from batchloom.storage.paths import DATA_SUFFIXES
-from batchloom.storage.tokens import Flattened, TextArray, open_tokens, suffix_of
+from batchloom.reading.direct import read_range
+from batchloom.reading.field import Field
 
 _SPLITS = ("train", "val", "test")
 _SCAN_TOKENS = 2**22
@@ -53,8 +56,8 @@ class Corpus:
         self.widths = np.maximum(1, ints([shard.width for shard in self.shards]))
         self.weights = [leaf.weight for leaf in leaves]
         self.source_edges = self.edges[edges_of([len(leaf.files) for leaf in leaves])]
-        self.tokens = Column([shard.tokens for shard in self.shards])
-        self.mask = Column([shard.mask for shard in self.shards if shard.mask]) if mask else None
+        self.tokens = Field([shard.tokens for shard in self.shards])
+        self.mask = Field([shard.mask for shard in self.shards if shard.mask]) if mask else None
 
     @property
     def weighted(self) -> bool:
@@ -205,10 +208,12 @@ class Ids:
     def _pieces(self) -> Iterator[np.ndarray]:
         total = sum(array.shape[0] for array in self._arrays)
         bar = LateBar(total=total, desc="Scanning the ids", unit="token", unit_scale=True)
-        with bar, OpenFiles() as files:
+        with bar, Store() as store:
             for array in self._arrays:
+                field = Field([array])
                 step = max(1, array.chunks[0])
                 step *= max(1, _SCAN_TOKENS // step)
                 for start in range(0, array.shape[0], step):
-                    yield (piece := array.read((slice(start, min(array.shape[0], start + step)),), files))
+                    piece = read_range(field, start, min(array.shape[0], start + step), store)
+                    yield piece
                     bar.update(len(piece))

@@ -1,21 +1,20 @@
 """Samples that are windows of a run of tokens."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from batchloom.datasets.base import Dataset, Location, chunking_of
+from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.language_model.corpus import Corpus, Ids
 from batchloom.datasets.language_model.windows import TokenWindows
 from batchloom.datasets.samples import Samples
 from batchloom.errors import DataError, check_choice, check_integer
 from batchloom.ranges import Ints
+from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
-from batchloom.storage.cache import BlockCache, Need
 
 IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over
 
@@ -70,7 +69,7 @@ class TokenOptions:
         return Corpus(source, split, self.field, self._raw_dtype(), self.mask)
 
 
-class LanguageModelDataset(Dataset):
+class LanguageModelDataset(LaidOutDataset):
     """Windows of tokens. Sample i of a file is the `seq_len + 1` tokens from `offset + i * seq_len`.
 
     Args:
@@ -89,8 +88,6 @@ class LanguageModelDataset(Dataset):
         eos_token_id: Add `position_ids`, which restart after each of these tokens.
         split: What `{split}` stands for.
     """
-
-    widened = frozenset({"inputs", "targets", "preinputs", "input_ids", "labels"})
 
     def __init__(
         self,
@@ -141,11 +138,11 @@ class LanguageModelDataset(Dataset):
         self._limit = options.vocab_size or (ids.size(self._shift) if ids.vocabulary else None)
         if self._limit and (options.eos_token_id or 0) >= self._limit:
             raise ValueError(f"eos_token_id={options.eos_token_id} is outside vocab_size={self._limit}.")
-        self.columns = [corpus.tokens] if corpus.mask is None else [corpus.tokens, corpus.mask]
+        self._columns = {"tokens": corpus.tokens} | ({} if corpus.mask is None else {"mask": corpus.mask})
         counts = np.diff(windows.starts.below(corpus.source_edges)).tolist()
         self.layout = Layout(
             windows.starts,
-            tuple(chunking_of(column, windows.span) for column in self.columns),
+            tuple(field.chunking(windows.span) for field in self._columns.values()),
             windows.span,
             sum(dtype.itemsize for dtype in self._dtypes().values()) * self._sample_length,
             tuple(zip(counts, corpus.weights, strict=True)) if corpus.weighted else (),
@@ -173,40 +170,36 @@ class LanguageModelDataset(Dataset):
         """The text of a row of ids, by the files' vocabulary."""
         return self._ids.decode(ids, self._shift)
 
-    def needs(self, rows: Ints, rng: Draws) -> Iterable[Need]:
-        starts = self.layout.samples.at(rows)
+    def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
+        starts = self.layout.samples.at(samples)
         valid = self._windows.valid(starts)
-        return [Need(column, starts, self.layout.span, valid) for column in self.columns]
+        return {key: Request(field, starts, self.layout.span, valid) for key, field in self._columns.items()}
 
-    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        samples = self.read_narrow(rows, cache, rng)
-        return {key: values.astype(np.int64) if key in self.widened else values for key, values in samples.items()}
-
-    def read_narrow(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        needs = list(self.needs(rows, rng))
-        starts, options = needs[0].starts, self._options
+    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        options = self._options
+        starts = self.layout.samples.at(samples)
         moves = self._windows.moves(starts, rng.seed, rng.epoch) if rng.training else 0
-        tokens, *masks = (_moved(cache.take(need), moves, self._windows.length) for need in needs)
+        tokens = _moved(values["tokens"], moves, self._windows.length)
+        mask = _moved(values["mask"], moves, self._windows.length) if "mask" in values else None
         self._check_ids(tokens, starts, moves)
         if self._shift:
             tokens = tokens - 1
         if options.batch_format == "hf":
-            samples = {"input_ids": tokens, "labels": tokens}
             inputs = tokens
-            if masks:
-                samples["labels"] = tokens.astype(np.int64)
-                samples["labels"][masks[0] == 0] = IGNORED_LABEL
+            made = {"input_ids": tokens.astype(np.int64), "labels": tokens.astype(np.int64)}
+            if mask is not None:
+                made["labels"][mask == 0] = IGNORED_LABEL
         else:
             length = options.seq_len
             inputs = tokens[:, -length - 1 : -1]
-            samples = {"inputs": inputs, "targets": tokens[:, -length:]}
-            if masks:
-                samples["mask"] = masks[0][:, -length:].copy()
+            made = {"inputs": inputs.astype(np.int64), "targets": tokens[:, -length:].astype(np.int64)}
+            if mask is not None:
+                made["mask"] = mask[:, -length:].copy()
             if options.preinputs:
-                samples["preinputs"] = tokens[:, :length]
+                made["preinputs"] = tokens[:, :length].astype(np.int64)
         if options.eos_token_id is not None:
-            samples["position_ids"] = _positions(inputs, options.eos_token_id)
-        return samples
+            made["position_ids"] = _positions(inputs, options.eos_token_id)
+        return made
 
     def _check_ids(self, tokens: np.ndarray, starts: Ints, moves: int | Ints) -> None:
         end = (self._limit or 2**63 - 1) + self._shift

@@ -18,7 +18,7 @@ from batchloom.datasets.language_model.vocabulary import (
     tokenizers_library,
 )
 from batchloom.errors import DataError
-from batchloom.storage.paths import decode_text
+from batchloom.formats.paths import decode_text
 
 _CONTEXT = 64  # characters
 _LONGEST_UNCUT = 2**20

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from batchloom.datasets.sources import Source, launch_folder, parse_source, plain
-from batchloom.storage.paths import DATA_SUFFIXES, decode_text, is_array_file
-from batchloom.storage.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, suffix_of
+from batchloom.formats.paths import DATA_SUFFIXES, decode_text, is_array_file
+from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, suffix_of
 
 _TOKEN_SUFFIXES = DATA_SUFFIXES | RAW_SUFFIXES | {".idx"}
 _HEAD_BYTES = 8192

@@ -15,8 +15,8 @@ from batchloom.datasets.language_model.encoders import ByteEncoder, CharacterEnc
 from batchloom.datasets.language_model.text import Progress, check_encoding, read_documents, read_text
 from batchloom.datasets.language_model.vocabulary import attributes_of
 from batchloom.errors import DataError
-from batchloom.storage.paths import find_files
-from batchloom.storage.tokens import JSON_SUFFIXES, TEXT_SUFFIXES, suffix_of
+from batchloom.formats.paths import find_files
+from batchloom.formats.tokens import JSON_SUFFIXES, TEXT_SUFFIXES, suffix_of
 
 _TOKENS_AT_A_TIME = 2**20
 _CHARACTERS_AT_A_TIME = 2**18

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from batchloom.errors import DataError
+from batchloom.formats.paths import decode_text
 from batchloom.sizes import MIB
-from batchloom.storage.paths import decode_text
 
 FORMAT_KEY, FORMAT = "batchloom_format", 1
 END_OF_DOCUMENT = b"<|endoftext|>"

@@ -9,7 +9,8 @@ import numpy as np
 from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.errors import DataError
 from batchloom.ranges import Ints, ints, spread
-from batchloom.sampling.hashing import key_of, permute
+from batchloom.sampling.frozen import permute
+from batchloom.sampling.hashing import key_of
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import Units, hold_out

@@ -11,9 +11,11 @@ import numpy as np
 from batchloom.datasets.speech.libraries import library
 from batchloom.datasets.speech.ogg import samples_in_last_page
 from batchloom.datasets.speech.signals import Signal
+from batchloom.formats.array import Array
+from batchloom.io.files import Unreadable
+from batchloom.io.store import Store
+from batchloom.reading import engine
 from batchloom.sizes import KIB
-from batchloom.storage.array import Array
-from batchloom.storage.files import OpenFiles, Unreadable
 
 CODECS = ("pcm", "flac", "vorbis")
 _FULL_SCALE = np.float32(32767)  # DeepFilterNet's; soundfile's is 32768
@@ -33,19 +35,19 @@ class Clip(Protocol):
 
 
 @contextlib.contextmanager
-def opened_clip(array: Array, codec: str, files: OpenFiles) -> Iterator[Clip]:
+def opened_clip(array: Array, codec: str, store: Store) -> Iterator[Clip]:
     if codec == "pcm":
-        yield _PlainClip(array, files)
+        yield _PlainClip(array, store)
         return
     if len(array.shape) != 1 or array.dtype != np.uint8:
         raise array.error(
             f"the file's codec is {codec!r}, so it must be 1-D uint8, but it is {array.dtype} of shape "
             f"{array.shape}. Correct the file's `codec` attribute"
         )
-    soundfile, stored = library("soundfile"), _StoredBytes(array, files)
+    soundfile, stored = library("soundfile"), _StoredBytes(array, store)
     try:
         with soundfile.SoundFile(io.BufferedReader(stored, _BUFFER_BYTES)) as decoder:
-            yield _EncodedClip(array, decoder, files)
+            yield _EncodedClip(array, decoder, store)
     except (soundfile.SoundFileError, Unreadable) as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise array.error(f"it does not decode as {codec} ({cause}). Encode it again or remove it") from error
@@ -57,8 +59,8 @@ def opened_clip(array: Array, codec: str, files: OpenFiles) -> Iterator[Clip]:
 class _PlainClip:
     rate: int | None = None
 
-    def __init__(self, array: Array, files: OpenFiles) -> None:
-        self.array, self._files, shape = array, files, array.shape
+    def __init__(self, array: Array, store: Store) -> None:
+        self.array, self._store, shape = array, store, array.shape
         if array.dtype != np.int16 and array.dtype.kind != "f":
             raise array.error(
                 f"PCM audio must be int16 or floating point, but it is {array.dtype}. "
@@ -70,7 +72,7 @@ class _PlainClip:
 
     def read(self, start: int, stop: int) -> Signal:
         box = (slice(0, 1), slice(start, stop))[-len(self.array.shape) :]
-        values = self.array.read(box, self._files).reshape(-1)
+        values = engine.read(self.array, box, self._store).reshape(-1)
         signal = values.astype(np.float32, copy=False)
         if values.dtype == np.int16:
             signal /= _FULL_SCALE
@@ -78,14 +80,14 @@ class _PlainClip:
 
 
 class _EncodedClip:
-    def __init__(self, array: Array, decoder: Any, files: OpenFiles) -> None:
-        self.array, self._decoder, self._files = array, decoder, files
+    def __init__(self, array: Array, decoder: Any, store: Store) -> None:
+        self.array, self._decoder, self._store = array, decoder, store
         self.length, self.rate = decoder.frames, decoder.samplerate
         if self.length > _MOST_SAMPLES:
             raise Unreadable("its length is unknown: it is cut short, or was encoded to a pipe")
         self._last_seek = self.length
         if decoder.format == "OGG":  # libsndfile 1.2.2 lands in the wrong place when it seeks into the last page
-            last_page = samples_in_last_page(array, files) or self.length
+            last_page = samples_in_last_page(array, store) or self.length
             self._last_seek = max(0, self.length - abs(last_page) - _LONGEST_VORBIS_BLOCK)
 
     def read(self, start: int, stop: int) -> Signal:
@@ -98,7 +100,7 @@ class _EncodedClip:
             raise Unreadable(f"it ends after {first + len(values)} of its {self.length} samples")
         if "reports a hole" in decoder.extra_info:  # libsndfile only logs it, and goes on with the next page
             raise Unreadable("a page of it is damaged")
-        self._files.count(bytes_decoded=values.nbytes, decode_seconds=time.perf_counter() - started)
+        self._store.count(bytes_decoded=values.nbytes, decode_seconds=time.perf_counter() - started)
         signal = values[start - first :, 0] * np.float32(32768)
         np.clip(signal, -32768, 32767, out=signal)
         signal /= _FULL_SCALE
@@ -108,8 +110,8 @@ class _EncodedClip:
 class _StoredBytes(io.RawIOBase):
     """A uint8 array as a file, so that the decoder reads only what it needs."""
 
-    def __init__(self, array: Array, files: OpenFiles) -> None:
-        self._array, self._files, self._at = array, files, 0
+    def __init__(self, array: Array, store: Store) -> None:
+        self._array, self._store, self._at = array, store, 0
         self.failure: Exception | None = None  # kept for later, as it cannot cross the decoder's C code
 
     def readable(self) -> bool:
@@ -125,7 +127,9 @@ class _StoredBytes(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._array.shape[0] - self._at))
         try:
-            self._array.read((slice(self._at, self._at + count),), self._files, np.frombuffer(buffer, np.uint8, count))
+            engine.read(
+                self._array, (slice(self._at, self._at + count),), self._store, np.frombuffer(buffer, np.uint8, count)
+            )
         except Exception as error:
             self.failure = error
             return 0

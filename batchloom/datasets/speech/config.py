@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchloom.errors import DataError, listed
+from batchloom.formats.detection import format_of
+from batchloom.formats.paths import decode_text
 from batchloom.sizes import MIB
-from batchloom.storage.formats import format_of
-from batchloom.storage.paths import decode_text
 
 SPLITS = ("train", "valid", "test")
 _MAX_BYTES = 64 * MIB

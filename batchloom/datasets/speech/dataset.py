@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.base import Dataset, Location
+from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.samples import Samples
 from batchloom.datasets.sources import launch_folder
 from batchloom.datasets.speech.config import SPLITS, read_config
@@ -16,12 +16,13 @@ from batchloom.datasets.speech.libraries import library
 from batchloom.datasets.speech.mixing import GAINS, P_REVERB, SNRS, STREAMS, Mixer, Mixture, Recipe
 from batchloom.datasets.speech.recordings import ROLES, AudioFile, Pool
 from batchloom.errors import DataError, check_choice
+from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, range_of
+from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
-from batchloom.storage.cache import BlockCache
 
 _SIGNALS = ("speech", "noise", "noisy")
 
@@ -41,7 +42,7 @@ def check_path(name: str, value: object) -> None:
         raise ValueError(f"{name}={value!r} is not valid. Give a path.")
 
 
-class SpeechDataset(Dataset):
+class SpeechDataset(LaidOutDataset):
     """Speech mixed with noise. A Loader mixes anew each training epoch; `dataset[i]` is always the same.
 
     `split` is "train", "valid" (or "val") or "test". The other arguments are those of `SpeechDataModule`.
@@ -151,13 +152,21 @@ class SpeechDataset(Dataset):
         file, number = self._recording(int(self._checked([index])[0]))
         return Location(file.file.path, file.path_of(number), number)
 
-    def read(self, rows: Ints, cache: BlockCache, rng: Draws) -> Samples:
-        samples = {key: np.empty((len(rows), *shape), kind) for key, (shape, kind) in self._forms().items()}
-        mixer = Mixer(self._recipe, self._speech, self._noise, self._rooms, cache.files, rng.training)
+    def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
+        """Nothing: which recordings a mixture needs depends on the lengths of those before."""
+        return {}
+
+    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        with Store() as store:
+            return self._assembled(values, samples, rng, store)
+
+    def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
+        made = {key: np.empty((len(samples), *shape), kind) for key, (shape, kind) in self._forms().items()}
+        mixer = Mixer(self._recipe, self._speech, self._noise, self._rooms, store, rng.training)
         seeds = rng.child("speech").child(self.split).bits((STREAMS,)).tolist()
-        for at, row in enumerate(rows.tolist()):
-            self._store(mixer.mixture(self._recording(row), seeds[at]), samples, at)
-        return samples
+        for at, sample in enumerate(samples.tolist()):
+            self._store(mixer.mixture(self._recording(sample), seeds[at]), made, at)
+        return made
 
     def _store(self, mixture: Mixture, samples: Samples, at: int) -> None:
         features, length = self.features, len(mixture.speech)

@@ -15,7 +15,7 @@ from batchloom.datasets.speech.distortions import check_probability, distorted, 
 from batchloom.datasets.speech.recordings import AudioFile, Crop, Pool
 from batchloom.datasets.speech.signals import Signal
 from batchloom.errors import DataError, check_choice
-from batchloom.storage.files import OpenFiles
+from batchloom.io.store import Store
 
 SNRS, GAINS, P_REVERB = (-5, 0, 5, 10, 20, 40), (-6, 0, 6), 0.2
 STREAMS = 5  # one for each stage, so that turning a stage off leaves the others' draws as they were
@@ -81,7 +81,7 @@ class Mixer:
     speech: Pool
     noise: Pool
     rooms: Pool
-    files: OpenFiles
+    store: Store
     training: bool
 
     def mixture(self, recording: tuple[AudioFile, int], seeds: Sequence[int]) -> Mixture:
@@ -105,7 +105,7 @@ class Mixer:
     def _crop(self, recording: tuple[AudioFile, int], length: int, chance: Chance) -> Crop:
         file, number = recording
         changes = augmentations.OF_SPEECH if file.role == "speech" else augmentations.OF_NOISE
-        read = functools.partial(file.crop, number, chance=chance, files=self.files)
+        read = functools.partial(file.crop, number, chance=chance, store=self.store)
         return (
             changes.applied(read, length, self.recipe.sr, chance, self.training)
             if self.recipe.augment
@@ -163,7 +163,7 @@ class Mixer:
     def _response(self, chance: Chance) -> Signal:
         for _ in range(_MOST_DRAWS):
             file, number = self.rooms.draw(chance)
-            if signals.peak(response := file.crop(number, None, chance, self.files).signal):
+            if signals.peak(response := file.crop(number, None, chance, self.store).signal):
                 return response
         raise _nothing_usable(self.rooms, "room responses were all silent or empty")
 

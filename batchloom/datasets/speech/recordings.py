@@ -15,9 +15,11 @@ from batchloom.datasets.speech.clips import CODECS, opened_clip
 from batchloom.datasets.speech.config import Entry, hertz
 from batchloom.datasets.speech.signals import Signal, resampled
 from batchloom.errors import DataError, listed
-from batchloom.storage.array import Array, Container
-from batchloom.storage.files import File, OpenFiles
-from batchloom.storage.formats import open_container
+from batchloom.formats.array import Array
+from batchloom.formats.container import Container
+from batchloom.formats.detection import open_container
+from batchloom.io.files import File
+from batchloom.io.store import Store
 
 ROLES = ("speech", "noise", "rir")
 _KEPT_DESCRIPTIONS = 1024  # for each open file
@@ -50,17 +52,17 @@ class AudioFile:
             self.rate = hertz(path, "its `sr`", _attribute(container, "sr")) or entry.fallback_sr
             self.max_freq = hertz(path, "its `max_freq`", _attribute(container, "max_freq")) or entry.fallback_max_freq
             # A wrong codec or a missing library shows in any clip, so say it now.
-            with OpenFiles() as files, opened_clip(container.array(self.path_of(0)), self.codec, files):
+            with opened_clip(container.array(self.path_of(0)), self.codec, container.store):
                 pass
         self.entries = max(1, math.floor(len(self.names) * entry.factor + 0.5))
 
     def path_of(self, number: int) -> str:
         return f"{self.role}/{self.names[number]}"
 
-    def crop(self, number: int, length: int | None, chance: Chance, files: OpenFiles) -> Crop:
+    def crop(self, number: int, length: int | None, chance: Chance, store: Store) -> Crop:
         """`length` samples at the loader's rate from a random place, or the whole recording if it has fewer."""
-        array = files.held(self.file, "recordings", lambda: _Descriptions(self.file)).of(self.path_of(number))
-        with opened_clip(array, self.codec, files) as clip:
+        array = store.held(self.file, "recordings", lambda: _Descriptions(self.file)).of(self.path_of(number))
+        with opened_clip(array, self.codec, store) as clip:
             rate = clip.rate or self.rate or self.sr
             if self.rate not in (None, rate):
                 raise array.error(f"it is encoded at {rate} Hz, but the file's `sr` is {self.rate}. Correct `sr`")

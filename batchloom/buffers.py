@@ -1,0 +1,48 @@
+"""Memory for batches, used again once nothing refers to it.
+
+The system clears fresh memory page by page, which can cost more than gathering or normalizing into it.
+"""
+
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+
+from batchloom.sizes import MIB
+
+_MOST_SIZES = 8
+
+
+class Buffers:
+    """Safe from any thread. It keeps up to `most_spare` blocks of each size, which are freed with this object."""
+
+    def __init__(self, least_bytes: int = 4 * MIB, most_spare: int = 3) -> None:
+        self._least_bytes = least_bytes
+        self._most_spare = most_spare
+        self._spare: dict[int, deque[np.ndarray]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size < self._least_bytes or dtype.hasobject or not self._most_spare:
+            return np.empty(shape, dtype)
+        spare = self._spare_of(size)
+        try:
+            memory = spare.pop()  # the last one returned is the likeliest to be in the CPU's cache
+        except IndexError:
+            memory = np.empty(size, np.uint8)
+        # Through a memoryview, so that every view and tensor keeps `lent` alive, not just `memory`.
+        lent = np.frombuffer(memory.data, dtype)
+        weakref.finalize(lent, _give_back, weakref.ref(spare), memory).atexit = False
+        return lent.reshape(shape)
+
+    def _spare_of(self, size: int) -> deque[np.ndarray]:
+        if size not in self._spare and len(self._spare) >= _MOST_SIZES:  # sizes that keep changing gain nothing
+            self._spare = {}
+        return self._spare.setdefault(size, deque(maxlen=self._most_spare))
+
+
+def _give_back(owner: weakref.ref[deque[np.ndarray]], memory: np.ndarray) -> None:
+    spare = owner()
+    if spare is not None:
+        spare.append(memory)

@@ -1,0 +1,110 @@
+"""Which stored types can be in a batch, and as what."""
+
+import h5py
+import numpy as np
+
+from batchloom.errors import listed
+from batchloom.io.files import Unreadable
+
+_WIDEST = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    """The same values in this machine's byte order, records without gaps."""
+    if dtype.subdtype:
+        return np.dtype((native(dtype.base), dtype.shape))
+    if dtype.names:
+        return np.dtype([(name, native(dtype[name])) for name in dtype.names], align=True)
+    return dtype if dtype.kind in "OV" else np.dtype(dtype.str).newbyteorder("=")
+
+
+def assign_by_name(out: np.ndarray, values: np.ndarray) -> None:
+    """NumPy pairs columns by position, and HDF5 reorders those of an open table when it first reads it."""
+    for name in out.dtype.names or ():
+        assign_by_name(out[name], values[name])
+    if not out.dtype.names:
+        out[...] = values
+
+
+def check_deliverable(dtype: np.dtype, column: str = "") -> None:
+    """Raise unless every value can become a tensor or a string."""
+    dtype = dtype.base
+    if dtype.names:
+        for name in dtype.names:
+            check_deliverable(dtype[name], f"{column}.{name}" if column else name)
+        return
+    if dtype.kind in "SU" or dtype.itemsize <= _WIDEST.get(dtype.kind, -1):
+        return
+    element = h5py.check_vlen_dtype(dtype)
+    if element in (str, bytes):
+        return
+    if element is not None and np.dtype(element).itemsize <= _WIDEST.get(np.dtype(element).kind, -1):
+        return
+    kind = f"variable-length {element}" if element is not None else str(dtype)
+    kind = "HDF5 reference" if h5py.check_ref_dtype(dtype) else kind
+    if column:
+        raise Unreadable(
+            f"column {column!r} has type {kind}, which torch cannot hold. Select the other columns, as 'table.column'"
+        )
+    raise Unreadable(f"it has type {kind}, which torch cannot hold. Leave it out of `fields`")
+
+
+def element_of(dtype: np.dtype) -> np.dtype | None:
+    """The type of the numbers in a variable-length row; None for any other type."""
+    element = h5py.check_vlen_dtype(dtype)
+    return None if element is None or element in (str, bytes) else native(np.dtype(element))
+
+
+def cast_rows(values: np.ndarray, stored: np.dtype, wanted: np.dtype) -> None:
+    """Give variable-length rows the type of number that `wanted` has, in place."""
+    element = element_of(wanted)
+    if element is not None and element_of(stored) != element:
+        for place, row in np.ndenumerate(values):
+            values[place] = row.astype(element)
+
+
+def content_bytes(values: np.ndarray) -> int:
+    """The size of the variable-length values in an array."""
+    if values.dtype.names:
+        return sum(content_bytes(values[name]) for name in values.dtype.names)
+    if not values.dtype.hasobject:
+        return 0
+    sized = (value for value in values.flat if isinstance(value, np.ndarray | bytes | str))  # not references
+    return sum(value.nbytes if isinstance(value, np.ndarray) else len(value) for value in sized)
+
+
+def _is_text(dtype: np.dtype) -> bool:
+    return dtype.kind in "SU" or h5py.check_vlen_dtype(dtype) in (str, bytes)
+
+
+def common(left: np.dtype, right: np.dtype) -> np.dtype | None:
+    """A type that holds both without loss, if there is one."""
+    if left == right and not left.hasobject:
+        return left
+    if left.subdtype or right.subdtype:
+        base = common(left.base, right.base) if left.shape == right.shape else None
+        return None if base is None else np.dtype((base, left.shape))
+    if left.names or right.names:
+        if left.names != right.names:
+            return None
+        columns = [(name, common(left[name], right[name])) for name in left.names or ()]
+        return None if any(dtype is None for _, dtype in columns) else np.dtype(columns, align=True)
+    if _is_text(left) and _is_text(right):
+        return np.promote_types(left, right) if left.kind == right.kind != "O" else h5py.string_dtype()
+    if _is_text(left) or _is_text(right) or left.hasobject != right.hasobject:
+        return None
+    if left.hasobject:
+        element = common(*(native(np.dtype(h5py.check_vlen_dtype(side))) for side in (left, right)))
+        return None if element is None else h5py.vlen_dtype(element)
+    promoted = np.promote_types(left, right)
+    # NumPy calls int64 to float64 safe, though it rounds above 2**53.
+    rounds = promoted.kind in "fc" and any(side.kind in "iu" and side.itemsize == 8 for side in (left, right))
+    return None if rounds else promoted
+
+
+def describe(dtype: np.dtype) -> str:
+    if dtype.names:
+        return f"table of {listed(dtype.names)}"
+    if (element := element_of(dtype)) is not None:
+        return f"variable-length {element}"
+    return "str" if dtype.kind in "SUO" else dtype.name

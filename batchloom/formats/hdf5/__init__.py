@@ -1,0 +1,1 @@
+"""HDF5 files. h5py reads the metadata, and the values only where nothing else is sure to be right."""

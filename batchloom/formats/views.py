@@ -1,0 +1,108 @@
+"""Arrays that are parts of stored ones, or other shapes of them."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchloom.formats.array import Array, Box
+from batchloom.formats.storage import in_one_piece, strides_of
+from batchloom.io.store import Store
+from batchloom.sampling.frozen import flattened_chunk
+
+
+class _Part(Array):
+    """Some of the values of `outer`."""
+
+    outer: Array
+
+    def _adopt(self, outer: Array) -> None:
+        self.outer = outer
+        self.method = outer.method
+        self.encoded = outer.encoded
+
+    @property
+    def base(self) -> Array:
+        return self.outer.base
+
+    def verify(self, store: Store) -> None:
+        self.outer.verify(store)
+
+
+class Member(_Part):
+    """One column of a compound table."""
+
+    def __init__(self, table: Array, column: str) -> None:
+        assert table.stored.fields is not None
+        kind, offset, *_ = table.stored.fields[column]
+        super().__init__(table.file, f"{table.name}.{column}", table.shape, kind, table.chunks)
+        self._adopt(table)
+        self.column = column
+        if table.storage is not None:
+            self.storage = replace(
+                table.storage,
+                tile=table.storage.tile + kind.shape,
+                strides=table.storage.strides + strides_of(kind.shape, kind.base.itemsize),
+                origin=table.storage.origin + (0,) * len(kind.shape),
+                start=table.storage.start + offset,
+            )
+
+    @property
+    def key(self) -> Hashable:
+        return self.outer.key, self.column
+
+    def base_box(self, box: Box) -> Box:
+        return self.outer.base_box(box[: len(self.outer.shape)])
+
+    def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
+        axes = len(self.outer.shape)
+        inner: Any = ..., *box[axes:]
+        return self.outer.pick(base_values, box[:axes])[self.column][inner]
+
+
+class Sliced(_Part):
+    """The elements from `start` to `stop` along one axis. The others are never copied."""
+
+    def __init__(self, outer: Array, axis: int, start: int, stop: int) -> None:
+        shape = (*outer.shape[:axis], stop - start, *outer.shape[axis + 1 :])
+        super().__init__(outer.file, outer.name, shape, outer.stored, outer.chunks)
+        self._adopt(outer)
+        self.axis = axis
+        self.start = start
+        if outer.storage is not None:
+            origin = list(outer.storage.origin)
+            origin[axis] += start
+            self.storage = replace(outer.storage, origin=tuple(origin))
+
+    @property
+    def key(self) -> Hashable:
+        return self.outer.key, self.axis, self.start, self.shape[self.axis]
+
+    def _outer_box(self, box: Box) -> Box:
+        side = box[self.axis]
+        moved = slice(self.start + side.start, self.start + side.stop)
+        return (*box[: self.axis], moved, *box[self.axis + 1 :])
+
+    def base_box(self, box: Box) -> Box:
+        return self.outer.base_box(self._outer_box(box))
+
+    def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
+        return self.outer.pick(base_values, self._outer_box(box))
+
+
+class Flattened(_Part):
+    """The rows of a two-dimensional array, end to end. Unless they are one run of bytes, only a `Field` reads it."""
+
+    def __init__(self, rows: Array) -> None:
+        count, self.width = rows.shape
+        one_run = rows.base is rows and rows.run_of(rows.whole) is not None
+        chunk = flattened_chunk(rows.shape, rows.chunks, one_run)
+        super().__init__(rows.file, rows.name, (count * self.width,), rows.stored, (chunk,))
+        self._adopt(rows)
+        if one_run:
+            self.storage = in_one_piece(self.shape, self.stored.itemsize, rows.run_of(rows.whole) or 0)
+
+    @property
+    def key(self) -> Hashable:
+        return self.outer.key, "flattened"

@@ -1,0 +1,238 @@
+"""The one door for bytes: a bounded set of open files, and totals of the work done on them."""
+
+import contextlib
+import io
+import mmap
+import os
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchloom.errors import DataError
+from batchloom.io.files import File, Unreadable
+from batchloom.sizes import MIB
+
+Bytes = NDArray[np.uint8]
+
+_MOST_HANDLES = 512
+_HANDLES_SHARE = 16  # of the process's descriptors: a mapped file takes two, and several loaders run at once
+_MOST_HELD = 64
+_HELD_BYTES = 1 * MIB  # about what the HDF5 library spends on each open file
+_PAGES_PROBED = 64
+
+
+def maps_allowed() -> bool:
+    return os.environ.get("BATCHLOOM_NO_MMAP", "") in ("", "0")
+
+
+def open_file_limit() -> int | None:
+    """How many files this process may open, if that is limited and known."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return None
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return allowed if allowed >= 0 else None
+
+
+def peek(path: str, offset: int, size: int) -> bytes:
+    """Up to `size` bytes of a file that is not yet known to hold data."""
+    try:
+        with open(path, "rb", buffering=0) as stream:
+            stream.seek(offset)
+            return stream.read(size)
+    except OSError as error:
+        raise DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.") from None
+
+
+class Handle:
+    """An open file. It closes with its last reference, so that eviction never pulls it from under a reading thread."""
+
+    _stream: io.FileIO | None = None
+    _map: mmap.mmap | None = None
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.size = file.size
+        self._seek_lock = threading.Lock()
+        file.check()
+        self._stream = io.FileIO(file.path)
+
+    def _opened(self) -> io.FileIO:
+        if self._stream is None:
+            raise Unreadable("the file was closed during the read")
+        return self._stream
+
+    def fileno(self) -> int:
+        return self._opened().fileno()
+
+    def check(self) -> None:
+        self.file.check(self.fileno())
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        """Fill `out`, or raise `EOFError`."""
+        done = 0
+        while done < len(out):
+            got = self._read_some(offset + done, out[done:].data)
+            if not got:
+                raise EOFError
+            done += got
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.fileno(), [out], offset)
+        with self._seek_lock:  # Windows
+            self._opened().seek(offset)
+            return self._opened().readinto(out) or 0
+
+    def mapped(self) -> Bytes:
+        """The whole file, read-only. Ask anew for each use: touching a map of a shrunk file is fatal."""
+        self.check()
+        if self._map is None:
+            self._map = mmap.mmap(self.fileno(), self.size, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._map, np.uint8)
+
+    def in_page_cache(self) -> bool:
+        """Whether the file can be read without waiting for its storage, judged by a few of its pages."""
+        if not (hasattr(os, "RWF_NOWAIT") and hasattr(os, "preadv")):
+            return False
+        if self.size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # holes and fast disks never make a read wait
+            return False
+        byte = bytearray(1)
+        try:
+            for offset in np.random.default_rng().integers(self.size, size=_PAGES_PROBED).tolist():
+                os.preadv(self.fileno(), [byte], offset, os.RWF_NOWAIT)
+        except OSError:  # it would wait, or this file system cannot tell
+            return False
+        return True
+
+    def close(self) -> None:
+        if self._map is not None:
+            with contextlib.suppress(BufferError):  # a view is still alive, and the map goes with it
+                self._map.close()
+        if self._stream is not None:
+            self._stream.close()
+        self._map = self._stream = None
+
+    __del__ = close
+
+
+class _LRU:
+    """Open things, of which the one unused for longest is dropped. Safe from any thread."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._lock = threading.Lock()
+        self._items: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def get(self, key: Hashable, opener: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key in self._items:
+                self._items.move_to_end(key)
+                return self._items[key]
+        opened = opener()
+        with self._lock:
+            opened = self._items.setdefault(key, opened)
+            evicted = self._items.popitem(last=False) if len(self._items) > self._most else None
+        del evicted  # closes outside the lock
+        return opened
+
+    def close(self) -> None:
+        with self._lock:
+            items = list(self._items.values())
+            self._items.clear()
+        for item in items:
+            item.close()
+
+
+class Store:
+    """Safe from any thread. `scratch` is what one decode may allocate beside its output."""
+
+    def __init__(self, scratch: int = 256 * MIB) -> None:
+        self.scratch = scratch
+        allowed = open_file_limit()
+        handles = _MOST_HANDLES if allowed is None else min(_MOST_HANDLES, max(4, allowed // _HANDLES_SHARE))
+        self._handles = _LRU(handles)
+        self._held = _LRU(min(handles, _MOST_HELD, max(1, scratch // _HELD_BYTES)))
+        self._lock = threading.Lock()
+        self._seen: set[File] = set()
+        self._totals: Counter[str] = Counter()
+
+    def handle(self, file: File) -> Handle:
+        return self._handles.get(file, lambda: Handle(self._watched(file)))
+
+    def stream(self, file: File) -> BinaryIO:
+        """The file for a library such as `zipfile`. The caller closes it."""
+        self._watched(file).check()
+        return open(file.path, "rb")
+
+    def held(self, file: File, key: Hashable, opener: Callable[[], Any]) -> Any:
+        """What a library has opened for this file and key. It must close on `close()` and when dropped."""
+        return self._held.get((self._watched(file), key), opener)
+
+    def read(self, file: File, offset: int, size: int) -> Bytes:
+        _check_bounds(file, offset, size)
+        out = np.empty(size, np.uint8)
+        self.read_into(file, offset, out)
+        return out
+
+    def read_into(self, file: File, offset: int, out: Bytes) -> None:
+        _check_bounds(file, offset, len(out))
+        started = time.perf_counter()
+        handle = self.handle(file)
+        try:
+            handle.read_into(offset, out)
+        except EOFError:
+            raise Unreadable(f"the file ends before byte {offset + len(out)}: it is truncated") from None
+        finally:
+            handle.check()
+        self.count(bytes_read=len(out), read_seconds=time.perf_counter() - started)
+
+    def watch(self, *files: File) -> None:
+        """Have `recheck` cover files that were read by other means."""
+        with self._lock:
+            self._seen.update(files)
+
+    def _watched(self, file: File) -> File:
+        self.watch(file)
+        return file
+
+    def recheck(self) -> None:
+        """Raise if any file read so far has changed, even one whose contents are all in the cache."""
+        with self._lock:
+            seen = list(self._seen)
+        for file in seen:
+            try:
+                file.check()
+            except (Unreadable, OSError) as error:
+                raise DataError(f"{file.path}: {error}.", file=file.path) from None
+
+    def count(self, **amounts: float) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._totals[name] += amount  # type: ignore[assignment]
+
+    def totals(self) -> Counter[str]:
+        with self._lock:
+            return self._totals.copy()
+
+    def close(self) -> None:
+        """Close everything. Files open again on their next use."""
+        self._handles.close()
+        self._held.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _check_bounds(file: File, offset: int, size: int) -> None:
+    if offset < 0 or size < 0 or offset + size > file.size:
+        raise Unreadable(f"it needs bytes up to {offset + size} of {file.size}: the file is truncated")

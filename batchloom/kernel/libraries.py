@@ -1,0 +1,82 @@
+"""Finding C functions in the extension modules of our dependencies.
+
+None of them promises to export these. So each is looked up at run time and tried on a known stream before use.
+"""
+
+import ctypes
+import functools
+import importlib
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchloom.kernel.tables import Step
+
+KNOWN_TEXT = b"abc" * 40
+KNOWN_CRC = zlib.crc32(KNOWN_TEXT)
+_KNOWN_LZF = b"\x02abc\xe0\x6c\x02"
+
+
+class Library(NamedTuple):
+    module: str
+    functions: dict[str, str]  # the kernel's name for each, and the library's
+    known_streams: Callable[[Any], dict[Step, bytes]]  # `KNOWN_TEXT`, compressed with the module
+
+
+def _deflated(module: Any) -> dict[Step, bytes]:
+    return {Step.ZLIB: zlib.compress(KNOWN_TEXT), Step.DEFLATE: zlib.compress(KNOWN_TEXT, wbits=-15)}
+
+
+def _as_hdf5_lz4(module: Any) -> dict[Step, bytes]:
+    block = module.compress(KNOWN_TEXT)[4:]  # numcodecs puts the size in front
+    sizes = len(KNOWN_TEXT).to_bytes(8) + len(KNOWN_TEXT).to_bytes(4) + len(block).to_bytes(4)
+    return {Step.LZ4: sizes + block}
+
+
+_LIBDEFLATE = Library(
+    "deflate._deflate",
+    {
+        "new_inflater": "libdeflate_alloc_decompressor",
+        "free_inflater": "libdeflate_free_decompressor",
+        "inflate_zlib": "libdeflate_zlib_decompress",
+        "inflate_raw": "libdeflate_deflate_decompress",
+        "crc32": "libdeflate_crc32",
+    },
+    _deflated,
+)
+LIBRARIES = {
+    Step.ZLIB: _LIBDEFLATE,
+    Step.DEFLATE: _LIBDEFLATE,
+    Step.ZSTD: Library(
+        "numcodecs.zstd",
+        {"new_zstd": "ZSTD_createDCtx", "free_zstd": "ZSTD_freeDCtx", "decompress_zstd": "ZSTD_decompressDCtx"},
+        lambda module: {Step.ZSTD: module.compress(KNOWN_TEXT)},
+    ),
+    Step.LZ4: Library("numcodecs.lz4", {"decompress_lz4": "LZ4_decompress_safe"}, _as_hdf5_lz4),
+    Step.BLOSC: Library(
+        "numcodecs.blosc",
+        {"decompress_blosc": "blosc_decompress_ctx"},
+        lambda module: {Step.BLOSC: module.compress(KNOWN_TEXT, b"lz4", 5)},
+    ),
+}
+
+
+def exported(module: str, name: str) -> Any:
+    """A C function of an extension module, or None."""
+    try:
+        return getattr(ctypes.CDLL(importlib.import_module(module).__file__), name)
+    except (ImportError, OSError, AttributeError):
+        return None
+
+
+@functools.cache
+def lzf_of_h5py() -> Callable[[bytes, int, int, int], int] | None:
+    """The decoder behind h5py's own lzf filter. Called directly, it needs neither h5py's lock nor the GIL."""
+    decompress = exported("h5py.h5z", "lzf_decompress")
+    if decompress is None:
+        return None
+    decompress.argtypes = [ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p, ctypes.c_uint]
+    decompress.restype = ctypes.c_uint
+    out = ctypes.create_string_buffer(len(KNOWN_TEXT))
+    decompress(_KNOWN_LZF, len(_KNOWN_LZF), out, len(out))
+    return decompress if out.raw == KNOWN_TEXT else None

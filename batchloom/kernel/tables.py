@@ -1,0 +1,108 @@
+"""What the kernel is given and what it gives back. Its tables are int64 arrays with the columns named here."""
+
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+
+class Entry:
+    """A row of a read plan: which bytes decode to where.
+
+    After these columns come an extent, a source stride and a target stride for each axis of the box that is copied.
+    Neighbouring entries with the same chunk share its decoding.
+    """
+
+    SOURCE = 0  # the file
+    OFFSET = 1
+    SIZE = 2
+    CODEC = 3  # see `codec_of`; 0 for plain bytes
+    DECODED_SIZE = 4
+    ELEMENT_SIZE = 5  # for unshuffling
+    CHECKSUM = 6  # the CRC of a ZIP member
+    SOURCE_START = 7  # of the box among the decoded bytes
+    TARGET = 8  # the buffer
+    TARGET_START = 9
+    RUN = 10  # bytes in one element of the box
+    AXES = 11
+
+
+EXTENTS = slice(Entry.AXES, None, 3)
+SOURCE_STRIDES = slice(Entry.AXES + 1, None, 3)
+TARGET_STRIDES = slice(Entry.AXES + 2, None, 3)
+
+
+class Span:
+    """Rows `FIRST` to `STOP` of a field lie in an array in memory, from its row `POSITION`. Sorted by `FIRST`."""
+
+    FIRST = 0
+    STOP = 1
+    SOURCE = 2
+    POSITION = 3
+    COLUMNS = 4
+    ABSENT = -1  # the position of rows that are not loaded
+
+
+class Step(IntEnum):
+    """One filter to undo."""
+
+    ZLIB = 1
+    SHUFFLE = 2
+    FLETCHER32 = 3
+    LZF = 4
+    DEFLATE = 5
+    ZSTD = 6
+    LZ4 = 7
+    BLOSC = 8
+
+
+MAX_STEPS = 7  # a byte each, in a signed 64-bit number
+CHECKSUM_BYTES = 4
+COMPRESSORS = frozenset(Step) - {Step.SHUFFLE, Step.FLETCHER32}
+
+
+def codec_of(steps: Iterable[Step]) -> int:
+    """The steps in the order that they are to be undone, as one number."""
+    return int.from_bytes(bytes(steps), "little")
+
+
+def steps_of(codec: int) -> Iterator[Step]:
+    return map(Step, codec.to_bytes(MAX_STEPS, "little").rstrip(b"\0"))
+
+
+class OpenFile(Protocol):
+    size: int
+
+    def fileno(self) -> int: ...
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        """Fill `out`, or raise `EOFError`."""
+
+
+Source = OpenFile | Bytes
+
+
+class Work(NamedTuple):
+    bytes_read: int
+    bytes_decoded: int
+    read_seconds: float
+    decode_seconds: float
+
+
+BAD_STREAM = "the compressed stream is broken"
+WRONG_SIZE = "it decodes to another size than a chunk's"
+BAD_CHECKSUM = "its checksum does not match"
+BAD_CRC = "its CRC does not match"
+
+
+class LoadError(Exception):
+    """An entry of a plan failed. `cause` is an `OSError`, an `EOFError`, or words for the damage."""
+
+    def __init__(self, entry: int, cause: Exception | str) -> None:
+        super().__init__(entry, cause)
+        self.entry = entry
+        self.cause = cause

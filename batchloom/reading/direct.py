@@ -1,0 +1,83 @@
+"""Answering requests from the files, with nothing kept: only the chunks that they touch are decoded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchloom.formats import dtypes
+from batchloom.formats.hdf5.variable import VariableArray
+from batchloom.io.store import Store
+from batchloom.ranges import Ints, grouped, ints, range_of
+from batchloom.reading.field import Field, Request
+from batchloom.reading.heap import Heap
+from batchloom.reading.rows import Ranges, read_rows
+
+
+def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray], store: Store) -> None:
+    """Fill these runs of each `out`, which has the shape (runs, length, *held shape).
+
+    The requests are for the same rows of fields with one `base_key`.
+    """
+    request = requests[0]
+    length = request.length or 1
+    starts = request.starts.reshape(-1)[runs]
+    stops = request.stops.reshape(-1)[runs]
+    if not 0 <= starts.min() < stops.max() <= len(request.field):
+        raise IndexError(f"{request.field}: a request reaches outside its {len(request.field)} rows.")
+    order = starts.argsort(kind="stable")
+    ranges = Ranges(starts, stops, runs * length).select(order)
+    targets = [out.reshape(len(out) * length, *out.shape[2:]) for out in outs]
+    read_rows([each.field for each in requests], ranges, targets, store)
+    if request.valid is not None:
+        short = np.flatnonzero(stops - starts < length)
+        for run, real in zip(runs[short].tolist(), (stops - starts)[short].tolist(), strict=True):
+            for out in outs:
+                out[run, real:] = out[run, real - 1 : real]
+
+
+def finished(request: Request, held: np.ndarray, heap: Heap) -> np.ndarray:
+    """A request's values, from its runs as they are held."""
+    field = request.field
+    if field.in_heap:
+        values = _from_heap(request, held, heap)
+    elif held.dtype == field.dtype:
+        values = held
+    else:
+        values = np.empty(held.shape, field.dtype)
+        dtypes.assign_by_name(values, held)
+    steps = () if request.length is None else (request.length,)
+    return values.reshape((*request.starts.shape, *steps, *field.held_shape))
+
+
+def _from_heap(request: Request, references: np.ndarray, heap: Heap) -> np.ndarray:
+    field = request.field
+    values = np.empty(references.shape, field.dtype)
+    if not values.size:
+        return values
+    starts = request.starts.reshape(-1)
+    parts = range_of(field.edges, starts)
+    if request.length is not None and (request.stops.reshape(-1) > field.edges[parts + 1]).any():
+        raise NotImplementedError(f"{field}: a run of variable-length rows must lie in one array.")
+    run_values = values[0].size
+    for runs in grouped(parts):
+        part = parts[runs[0]]
+        array = field.arrays[part]
+        assert isinstance(array, VariableArray)
+        rows = (starts[runs] - field.edges[part]).repeat(run_values)
+        found = heap.values(array, references[runs].reshape(-1), rows, request.length or 1)
+        dtypes.cast_rows(found, array.dtype, field.dtype)
+        values[runs] = found.reshape(len(runs), *values.shape[1:])
+    return values
+
+
+def read_request(request: Request, store: Store) -> np.ndarray:
+    held = request.field.empty(request.starts.size, request.length or 1)
+    read_runs([request], np.arange(len(held)), [held], store)
+    return finished(request, held, Heap(store, room=0))
+
+
+def read_range(field: Field, start: int, stop: int, store: Store) -> np.ndarray:
+    """The values of the rows from `start` to `stop`."""
+    if field.in_heap:
+        return read_request(Request(field, np.arange(start, stop)), store)
+    return read_request(Request(field, ints([start]), stop - start), store)[0]

@@ -1,0 +1,133 @@
+"""Running read plans: their files are opened through the store, and the kernel does the rest."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchloom.errors import DataError
+from batchloom.formats.array import Array, Box
+from batchloom.formats.dtypes import assign_by_name
+from batchloom.formats.hdf5.variable import VariableArray
+from batchloom.io.store import Handle, Store, maps_allowed
+from batchloom.kernel.choice import kernel
+from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, Entry, LoadError
+from batchloom.kernel.twin import copy_box
+from batchloom.ranges import ints
+from batchloom.reading.heap import Heap
+from batchloom.reading.plan import Boxes, Planner, ReadPlan
+
+_FILES_AT_A_TIME = 4  # each thread keeps so many open, whatever the store's own bound
+
+
+def as_bytes(values: np.ndarray) -> Bytes:
+    """A view of the memory of a C-contiguous array."""
+    return values.reshape(-1).view(np.uint8)
+
+
+def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
+    """Carry out a plan. Safe from any thread."""
+    written = plan.entries[:, Entry.SIZE] > 0
+    if not written.all():
+        _fill(plan.select(~written), targets)
+        plan = plan.select(written)
+    if not len(plan.entries):
+        return
+    plan = plan.in_file_order()
+    files = plan.entries[:, Entry.SOURCE]
+    starts = [0] if files[0] == files[-1] else np.flatnonzero(np.diff(files, prepend=-1)).tolist()
+    edges = [*starts, len(files)]
+    for first in range(0, len(starts), _FILES_AT_A_TIME):
+        _load_files(plan, edges[first : first + _FILES_AT_A_TIME + 1], targets, store)
+
+
+def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], store: Store) -> None:
+    """Load the entries from `edges[0]` to `edges[-1]`. Each of the other edges starts another file."""
+    arrays = [plan.planner.arrays[plan.arrays[start]] for start in edges[:-1]]
+    handles = [_handle(array, store) for array in arrays]
+    for number in range(len(handles)):
+        plan.entries[edges[number] : edges[number + 1], Entry.SOURCE] = number
+    sources = [mapped(array, store) for array in arrays] if plan.through_map else handles
+    try:
+        work = kernel().load(plan.entries[edges[0] : edges[-1]], sources, targets)
+    except LoadError as failure:
+        raise _error(plan, edges[0] + failure.entry, failure.cause) from None
+    finally:  # a change explains a failure, and spoils a success
+        for array, handle in zip(arrays, handles, strict=True):
+            _check(array, handle)
+    store.count(**work._asdict())
+
+
+def _handle(array: Array, store: Store) -> Handle:
+    with array.blamed():
+        return store.handle(array.file)
+
+
+def _check(array: Array, handle: Handle) -> None:
+    with array.blamed():
+        handle.check()
+
+
+def mapped(array: Array, store: Store) -> Bytes:
+    """All of an array's file, for one use."""
+    with array.blamed():
+        return store.handle(array.file).mapped()
+
+
+def _error(plan: ReadPlan, entry: int, cause: Exception | str) -> DataError:
+    number = int(plan.arrays[entry])
+    array = plan.planner.arrays[number]
+    rows = plan.planner.rows_at(number, int(plan.entries[entry, Entry.OFFSET]))
+    if isinstance(cause, OSError):
+        error = array.error(f"the data from row {rows[0]} to row {rows[-1]} cannot be read: {cause}", rows)
+        error.__cause__ = cause
+        return error
+    return array.damage("the file ends inside it: it is truncated" if isinstance(cause, EOFError) else cause, rows)
+
+
+def _fill(plan: ReadPlan, targets: Sequence[Bytes]) -> None:
+    plan.entries[:, SOURCE_STRIDES] = 0
+    for number, entry in zip(plan.arrays.tolist(), plan.entries.tolist(), strict=True):
+        storage = plan.planner.arrays[number].storage
+        assert storage is not None
+        copy_box(np.frombuffer(storage.fill, np.uint8), targets[entry[Entry.TARGET]], entry)
+
+
+def is_plannable(array: Array, store: Store) -> bool:
+    return array.storage is not None and array.base.scratch_bytes <= store.scratch
+
+
+def read(array: Array, box: Box, store: Store, out: np.ndarray | None = None) -> np.ndarray:
+    """The values in one box of any array, in `out` if given, which may be strided or wider. Safe from any thread."""
+    if out is None:
+        out = np.empty([side.stop - side.start for side in box], array.dtype)
+    if not out.size:
+        return out
+    if is_plannable(array, store):
+        in_place = out.dtype == array.stored and out.flags.c_contiguous
+        stored = out if in_place else np.empty(out.shape, array.stored)
+        _read_planned(array, box, store, stored)
+        if not in_place:
+            assign_by_name(out, stored)
+    elif isinstance(array, VariableArray):
+        references = read(array.references, box, store).reshape(-1)
+        rows = range(box[0].start, box[0].stop) if box else range(1)
+        values = Heap(store, room=0).values(array, references, np.full(out.size, rows.start), len(rows))
+        out[...] = values.reshape(out.shape)
+    elif array.base is array:
+        with array.blamed():
+            array.read_with_library(box, store, out)
+    else:
+        assign_by_name(out, array.pick(read(array.base, array.base_box(box), store), box))
+    return out
+
+
+def _read_planned(array: Array, box: Box, store: Store, out: np.ndarray) -> None:
+    offset = array.run_of(box)
+    if offset is not None:  # many small reads, as of audio, cannot afford a plan each
+        with array.blamed():
+            store.read_into(array.file, offset, as_bytes(out))
+        return
+    corner = ints([[side.start for side in box]])
+    boxes = Boxes(ints([0]), corner, ints([out.shape]), ints([0]), ints(out.strides))
+    for plan in Planner([array], [range(len(box))]).plans(boxes, 0, maps_allowed()):
+        load(plan, [as_bytes(out)], store)

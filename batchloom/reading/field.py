@@ -1,0 +1,265 @@
+"""A field: stored arrays laid end to end and seen as one run of rows. And requests for those rows."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from batchloom.formats import dtypes
+from batchloom.formats.array import MAX_BLOCK_BYTES, Array
+from batchloom.formats.hdf5.variable import VariableArray
+from batchloom.formats.views import Flattened
+from batchloom.io.files import Unreadable
+from batchloom.io.store import Store
+from batchloom.ranges import Ints, edges_of, ints, range_of
+from batchloom.reading import engine
+from batchloom.reading.plan import Planner
+from batchloom.sampling import frozen
+from batchloom.sampling.layout import Chunking
+from batchloom.sizes import format_bytes
+
+MAX_ROWS = 2**48
+MAX_TRAJECTORIES = 2**26  # each takes a few numbers in memory
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Rows of a field, or runs of `length` rows. Past its `valid` rows, a run repeats the last of them.
+
+    The values have the shape of `starts`, then `length` if there is one, then that of a row.
+    """
+
+    field: "Field"
+    starts: Ints
+    length: int | None = None
+    valid: Ints | None = None  # shaped like `starts`
+
+    @property
+    def stops(self) -> Ints:
+        return self.starts + ((self.length or 1) if self.valid is None else self.valid)
+
+
+class Part(NamedTuple):
+    """What is read for one of a field's arrays, and the axes that number its rows."""
+
+    array: Array
+    axes: tuple[int, ...]
+
+
+class Field:
+    """Rows of one or more stored arrays. It holds no open file and no values.
+
+    `axes` are the axes of each array that number its rows: none, one, or trajectory and step. Rows that differ in
+    shape between arrays are objects, if `ragged` allows them. With `always_ragged` they are so even where they agree.
+    """
+
+    def __init__(
+        self, arrays: Sequence[Array], axes: tuple[int, ...] = (0,), ragged: bool = False, always_ragged: bool = False
+    ) -> None:
+        self.axes = axes
+        counts = self._count_rows(arrays)
+        # An array with no rows has no say in shape or type.
+        self.arrays = [array for array, count in zip(arrays, counts, strict=True) if count] or [arrays[0]]
+        self.edges = edges_of(counts[counts > 0] if counts.any() else [0])
+        self.value_dtype = self._common_dtype()
+        shapes = {self.row_shape_of(array): array for array in reversed(self.arrays)}
+        self.row_shape = self.row_shape_of(self.arrays[0])
+        self.ragged = len(shapes) > 1 or (always_ragged and bool(self.row_shape) and self.value_dtype.kind in "biufc")
+        if self.ragged:
+            self._check_ragged(shapes, ragged)
+        self.dtype = np.dtype(object) if self.ragged else self.value_dtype
+        self.encoded = any(array.encoded for array in self.arrays)
+        self._measure_rows(max(map(math.prod, shapes)))
+        self._measure_chunks()
+        self._choose_parts()
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.row_shape
+
+    def rows(self, rows: ArrayLike) -> Request:
+        """Ask for these rows, in any order and with any repeats. The values have their shape, then a row's."""
+        wanted = np.asarray(rows)
+        if wanted.size and wanted.dtype.kind not in "iu":
+            raise TypeError(f"{self}: rows are whole numbers, not {wanted.dtype}.")
+        if wanted.size and not 0 <= wanted.min() <= wanted.max() < len(self):
+            outside = wanted[(wanted < 0) | (wanted >= len(self))]
+            raise IndexError(f"{self}: row {outside[0]} is out of range for {len(self)} rows. Check `request`.")
+        return Request(self, wanted.astype(np.int64))  # a copy, as it is read later
+
+    def __repr__(self) -> str:
+        return f"{self.arrays[0].file.path}: field {self.arrays[0].name!r}"
+
+    def empty(self, *shape: int) -> np.ndarray:
+        """Room for rows as they are held: as stored, where all arrays store them alike."""
+        return np.empty((*shape, *self.held_shape), self.held_dtype)
+
+    def chunking(self, span: int = 1) -> Chunking:
+        """What an order knows of this field, if a sample is `span` rows."""
+        singly = frozen.reads_singly(int(self.grain.max()), self.row_bytes, span)
+        return Chunking(self.segments, self.grain, self.row_bytes, self.nbytes, singly)
+
+    def band_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The first and the end of the rows that decode together with each row."""
+        segment = range_of(self.segments[:-1], rows)
+        firsts = rows - (rows - self.segments[segment]) % self.grain[segment]
+        return firsts, np.minimum(firsts + self.grain[segment], self.segments[segment + 1])
+
+    def row_shape_of(self, array: Array) -> tuple[int, ...]:
+        return tuple(length for axis, length in enumerate(array.shape) if axis not in self.axes)
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for fields with the same values."""
+        return self.ragged, tuple((part.array.key, part.axes) for part in self.parts)
+
+    @cached_property
+    def base_key(self) -> Hashable:
+        """Equal for fields whose rows lie in the same chunks, as the columns of a table do."""
+        if any(max(part.axes, default=-1) >= len(part.array.base.shape) for part in self.parts):
+            return self.key
+        return tuple((part.array.base.key, part.axes) for part in self.parts)
+
+    @cached_property
+    def planner(self) -> Planner:
+        """For boxes whose axes are the trajectory if any part has one, the row, and those of a row."""
+        leading = max(1, *(len(part.axes) for part in self.parts))
+        axes = []
+        for array, own in self.parts:
+            others = [axis for axis in range(len(array.shape)) if axis not in own]
+            axes.append([None] * (leading - len(own)) + [*own, *others])
+        return Planner([part.array for part in self.parts], axes)
+
+    @cached_property
+    def scratch_needed(self) -> np.ndarray:
+        """For each part, what a plan needs to read it into rows as they are held. Infinite where none can."""
+        needs = np.full(len(self.parts), np.inf)
+        for number, (array, _) in enumerate(self.parts):
+            if array.storage is not None and array.stored == self.held_dtype and not self.ragged:
+                needs[number] = array.base.scratch_bytes
+        return needs
+
+    @cached_property
+    def steps(self) -> Ints:
+        """For each part, the rows in a trajectory; all its rows, if it has none."""
+        return ints([array.shape[axes[-1]] if axes else 1 for array, axes in self.parts])
+
+    def _count_rows(self, arrays: Sequence[Array]) -> Ints:
+        axes = self.axes
+        for array in arrays:
+            if any(axis >= len(array.shape) for axis in axes):
+                raise array.error(
+                    f"its shape {array.shape} has no axis {max(axes)} to take rows from. "
+                    "Leave it out of `fields`, or change `row_axis`"
+                )
+        counts = ints([math.prod(array.shape[axis] for axis in axes) for array in arrays])
+        if counts.sum(dtype=float) > MAX_ROWS:
+            raise arrays[int(counts.argmax())].error(f"it claims more than the {MAX_ROWS} rows supported")
+        trajectories = sum(array.shape[axes[0]] for array in arrays) if len(axes) == 2 else 0
+        if trajectories > MAX_TRAJECTORIES:
+            raise arrays[0].error(
+                f"it claims {trajectories} trajectories, and at most {MAX_TRAJECTORIES} are supported"
+            )
+        return counts
+
+    def _common_dtype(self) -> np.dtype:
+        first = self.arrays[0]
+        shared = first.dtype
+        unlike = {(array.dtype, str(array.dtype.metadata)): array for array in reversed(self.arrays)}
+        for array in filter(set(unlike.values()).__contains__, self.arrays):
+            try:
+                dtypes.check_deliverable(array.dtype)
+            except Unreadable as error:
+                raise array.error(error) from None
+            promoted = dtypes.common(shared, array.dtype)
+            if promoted is None:
+                raise array.error(
+                    f"it has type {array.dtype} but {first.file.path} has {first.dtype}, and no type holds "
+                    "both without loss. Store them alike"
+                )
+            shared = promoted
+        return shared
+
+    def _check_ragged(self, shapes: dict[tuple[int, ...], Array], allowed: bool) -> None:
+        first = self.arrays[0]
+        for shape, array in shapes.items():
+            paddable = len(shape) == len(self.row_shape) and self.value_dtype.kind in "biufc"
+            if shape != self.row_shape and not (allowed and paddable):
+                remedy = "Set `ragged` to 'pad' or 'list'" if paddable else "Read them as separate sources"
+                raise array.error(
+                    f"its rows have the shape {shape}, but those of {first.name!r} in {first.file.path} "
+                    f"have {self.row_shape}. {remedy}"
+                )
+
+    def _measure_rows(self, most_values: int) -> None:
+        """Set `row_bytes` and `nbytes`, as orders count them."""
+        self.row_bytes = most_values * self._value_bytes()
+        self.nbytes = len(self) * self.row_bytes
+        if self.ragged:
+            self.row_bytes += frozen.OBJECT_BYTES
+            self.nbytes = sum(array.nbytes for array in self.arrays) + len(self) * frozen.OBJECT_BYTES
+
+    def _value_bytes(self) -> int:
+        if not self.value_dtype.hasobject or not len(self):
+            return self.value_dtype.itemsize
+        probed = []
+        with Store() as store:
+            for row in frozen.probed_rows(len(self)):
+                number = int(range_of(self.edges, row))
+                array = self.arrays[number]
+                box = frozen.probed_box(array.shape, self.axes, row - int(self.edges[number]))
+                probed.append(engine.read(array, box, store).ravel())
+        content = sum(map(dtypes.content_bytes, probed))
+        return frozen.object_bytes(self.value_dtype.itemsize, content, sum(map(len, probed)))
+
+    def _measure_chunks(self) -> None:
+        """Set `segments` and `grain`: in segment i, each `grain[i]` rows decode together."""
+        segments: list[int] = []
+        grains: list[int] = []
+        self.least_bytes = 0  # the most that one row forces us to decode
+        self.coarsest = self.arrays[0]
+        for array in self.arrays:
+            lengths = [array.shape[axis] for axis in self.axes]
+            sides = [max(1, min(array.chunks[axis], array.shape[axis])) for axis in self.axes]
+            rows, grain = frozen.segments_of(lengths, sides)
+            segments += rows
+            grains += [grain] * len(rows)
+            least = max(math.prod(sides) * self.row_bytes, math.prod(array.chunks) * array.stored.itemsize)
+            if least > self.least_bytes:
+                self.least_bytes = least
+                self.coarsest = array
+        if self.least_bytes > MAX_BLOCK_BYTES:
+            raise self.coarsest.error(
+                f"one row takes decoding {format_bytes(self.least_bytes)}, and at most "
+                f"{format_bytes(MAX_BLOCK_BYTES)} is supported. Check `row_axis`"
+            )
+        self.segments = edges_of(segments)
+        self.grain = ints(grains)
+
+    def _choose_parts(self) -> None:
+        """Set what is read and held. Of variable-length values in a heap, that is only their references."""
+        self.in_heap = all(isinstance(array, VariableArray) for array in self.arrays) and not self.ragged
+        self.parts = []
+        for array in self.arrays:
+            if self.in_heap and isinstance(array, VariableArray):
+                self.parts.append(Part(array.references, self.axes))
+            elif isinstance(array, Flattened) and array.storage is None:
+                self.parts.append(Part(array.outer, (0, 1)))
+            else:
+                self.parts.append(Part(array, self.axes))
+        stored = self.parts[0].array.stored
+        alike = not (self.ragged or stored.hasobject) and all(part.array.stored == stored for part in self.parts)
+        self.held_dtype = stored if alike else self.dtype
+        self.held_shape = () if self.ragged else self.row_shape
+        self.held_row_bytes = self.row_bytes
+        self.held_bytes = self.nbytes
+        if not self.held_dtype.hasobject:
+            self.held_row_bytes = math.prod(self.held_shape) * self.held_dtype.itemsize
+            self.held_bytes = len(self) * self.held_row_bytes

@@ -1,0 +1,290 @@
+"""Every constant and rule that an order or a split depends on. Users' seeds and checkpoints rely on each bit.
+
+Nothing here may change, and nothing here is for tuning: the cache, the jobs and the reads have numbers of their own.
+`tests/released_orders.py` pins the result.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchloom.ranges import Ints, distinct, range_of
+
+Keys = NDArray[np.uint64]
+
+# The hash
+
+# SplitMix64's.
+INCREMENT = 0x9E3779B97F4A7C15
+FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9
+SECOND_MULTIPLIER = 0x94D049BB133111EB
+MASK = 2**64 - 1
+
+# What is hashed with an epoch's key for each of its uses.
+STRATUM_ORDER = 1
+BLOCK_ORDER = 2
+STREAM_SHIFT = 3
+ROWS_IN_BLOCK = 4
+PARTIAL_WEIGHT = 5
+CLASS_QUOTAS = 6
+ROWS_IN_CLASS = 7
+
+# The permutation. kernel/order.c does the same.
+
+_ROUNDS = 8
+_U = np.uint64
+
+
+def permute(values: Ints, size: int | Ints, key: int | Keys) -> Ints:
+    """Where each value goes in a random permutation of `range(size)`. Size and key may be one for each value.
+
+    A Feistel network over a domain a little larger than `size`, repeated on results that fall outside.
+    """
+    sizes = np.array(size, _U, ndmin=1)
+    keys = np.array(key, _U, ndmin=1)
+    low_bits = np.maximum(2, np.frexp((sizes - _U(1)).astype(float))[1] // 2).astype(_U)
+    high_size = np.maximum(_U(4), ((sizes - _U(1)) >> low_bits) + _U(1))
+    out = _feistel(values.astype(_U), low_bits, high_size, keys)
+    outside = np.flatnonzero(out >= sizes)
+    while len(outside):
+        bounds, *rest = (each[outside] if len(each) > 1 else each for each in (sizes, low_bits, high_size, keys))
+        again = _feistel(out[outside], *rest)
+        out[outside] = again
+        outside = outside[again >= bounds]
+    return out.view(np.int64)
+
+
+def _feistel(values: Keys, low_bits: Keys, high_size: Keys, keys: Keys) -> Keys:
+    low_mask = (_U(1) << low_bits) - _U(1)
+    high = values >> low_bits
+    low = values & low_mask
+    for step in range(0, _ROUNDS, 2):
+        low ^= _round(high, keys, step) & low_mask
+        high += _round(low, keys, step + 1) * high_size >> _U(32)
+        np.minimum(high, high - high_size, out=high)  # a remainder, as the difference wraps when too small
+    return high << low_bits | low
+
+
+def _round(half: Keys, keys: Keys, step: int) -> Keys:
+    mixed = half + (keys + _U(step * INCREMENT & MASK))
+    mixed *= _U(FIRST_MULTIPLIER)
+    mixed ^= mixed >> _U(32)
+    mixed *= _U(SECOND_MULTIPLIER)
+    mixed >>= _U(32)
+    return mixed
+
+
+def in_lanes(positions: Ints, length: int, lanes: int) -> Ints:
+    """Cut a stream into equal lanes and take one from each in turn.
+
+    10 in 3 lanes: 0 1 2 3 | 4 5 6 | 7 8 9  ->  0 4 7  1 5 8  2 6 9  3
+    """
+    shortest, longer = divmod(length, lanes)
+    step, lane = np.divmod(positions, lanes)
+    return lane * shortest + np.minimum(lane, longer) + step
+
+
+def shuffled_places(blocks: Ints, length: int, lanes: int, shift: int, positions: Ints) -> Ints:
+    """The stream of `length` places is turned by `shift` and cut into lanes, and each block in it is permuted.
+
+    A row of `blocks` has the block's start in the stream, its first place, its size and its key.
+    """
+    offsets = positions if (lanes, shift) == (1, 0) else (in_lanes(positions, length, lanes) + shift) % length
+    found = blocks if len(blocks) == 1 else blocks.take(range_of(blocks[:, 0], offsets), 0)
+    starts, firsts, sizes, keys = found.T
+    return firsts + permute(offsets - starts, sizes, keys.view(_U))
+
+
+# The order of files, groups and default fields
+
+
+def naturally_sorted(names: Iterable[str]) -> list[str]:
+    """`2` before `10`. Names such as `1` and `01` tie, so they are put in plain order first."""
+    return sorted(sorted(names), key=_natural_key)
+
+
+def _natural_key(name: str) -> list[str | int]:
+    """Text and numbers in turn. A digit such as `²` is a number of its own."""
+    if name.isascii():
+        pieces: list[str | int] = list(re.split(r"(\d+)", name))
+        pieces[1::2] = map(int, pieces[1::2])
+        return pieces
+    key: list[str | int] = [""]
+    for decimal, characters in groupby(unicodedata.normalize("NFD", name), str.isdecimal):
+        if decimal:
+            key += int("".join(characters)), ""
+            continue
+        for character in characters:
+            if character.isdigit():
+                key += unicodedata.digit(character), ""
+            else:
+                key[-1] = f"{key[-1]}{character}"
+    return key
+
+
+# How a field's storage counts
+
+LARGE_SAMPLE = 2**16  # from this size on, a seek for each sample costs little beside reading it
+OBJECT_BYTES = 112  # what Python and NumPy spend on each variable-length value
+_PROBED_ROWS = 32
+_PROBED_VALUES = 64
+_PROBED_SAMPLES = 256
+
+
+def probed_rows(rows: int) -> list[int]:
+    """The rows from which the size of variable-length values is estimated."""
+    fractions = np.linspace(0, 1, _PROBED_ROWS, endpoint=False)
+    return np.unique((fractions * rows).astype(np.int64)).tolist()
+
+
+def probed_box(shape: tuple[int, ...], axes: tuple[int, ...], row: int) -> tuple[slice, ...]:
+    """Only the first few values of a row, whose claimed size nothing has checked yet."""
+    box = [slice(0, min(1, length)) for length in shape]
+    box[-1:] = [slice(0, min(_PROBED_VALUES, length)) for length in shape[-1:]]
+    places = divmod(row, shape[axes[1]]) if len(axes) == 2 else (row,)
+    for axis, place in zip(axes, places, strict=False):
+        box[axis] = slice(place, place + 1)
+    return tuple(box)
+
+
+def object_bytes(itemsize: int, probed_bytes: int, probed_values: int) -> int:
+    return itemsize + OBJECT_BYTES + probed_bytes // max(1, probed_values)
+
+
+def probed_samples(length: int) -> Ints:
+    """The samples whose requests show how a user's own dataset lies in its fields."""
+    return distinct(np.arange(_PROBED_SAMPLES + 1) * (length - 1) // _PROBED_SAMPLES)
+
+
+def plain_chunks(tile: tuple[int, ...], shape: tuple[int, ...], all_written: bool) -> tuple[int, ...]:
+    """What counts as a chunk of an unfiltered array that is read without h5py: a row, if that is a run of bytes."""
+    return (1, *tile[1:]) if all_written and tile[1:] == shape[1:] else tile
+
+
+def flattened_chunk(shape: tuple[int, ...], chunks: tuple[int, ...], one_run: bool) -> int:
+    """What counts as a chunk when the rows of a two-dimensional array are laid end to end."""
+    rows, width = shape
+    if one_run:
+        return 1
+    return max(1, chunks[1] if rows == 1 else min(rows, chunks[0]) * width)
+
+
+def segments_of(lengths: Sequence[int], sides: Sequence[int]) -> tuple[list[int], int]:
+    """The rows in each segment of an array, and how many decode together: the grain.
+
+    `lengths` and `sides` are the array's and its chunks', along the axes that number rows.
+    """
+    rows = math.prod(lengths)
+    if len(sides) < 2:
+        return [rows], sides[0] if sides else 1
+    trajectories, steps = lengths
+    if sides[0] > 1:
+        return [rows], max(1, sides[0] * steps)
+    if steps % sides[1]:  # chunks start afresh with each trajectory
+        return [steps] * trajectories, sides[1]
+    return [rows], sides[1]
+
+
+def reads_singly(grain: int, row_bytes: int, span: int) -> bool:
+    """Whether a sample of `span` rows can be read without decoding much of its neighbours."""
+    spare = (grain - 1) * row_bytes
+    return spare == 0 or 4 * spare <= span * row_bytes >= LARGE_SAMPLE
+
+
+def kept_whole(sizes: Sequence[int], limit: int) -> list[bool]:
+    """Which fields have no say in the blocks: all if they fit, else the smallest, up to an eighth of the limit."""
+    if sum(sizes) <= limit:
+        return [True] * len(sizes)
+    kept = [False] * len(sizes)
+    room = limit // 8
+    for field in sorted(range(len(sizes)), key=sizes.__getitem__):
+        room -= sizes[field]
+        kept[field] = room >= 0
+    return kept
+
+
+# Blocks and lanes
+
+UNKNOWN_ROW_BYTES = 2**10  # for a dataset that says nothing of its storage
+SHARED_CHUNK_FACTOR = 8  # a block is this many times what it shares with the next, so that little is decoded twice
+GOOD_LANES = 24  # with fewer, data sorted by label trains measurably worse
+
+_MIN_BLOCK_BYTES = 2**16
+_MAX_BLOCKS = 2**20
+_BLOCKS_IN_MEMORY = 1024
+_FEWEST_BLOCKS_IN_MEMORY = 128
+_BLOCKS_ALWAYS_ALLOWED = 2**14
+_LIMIT_PER_LISTED_BLOCK = 2**10  # their table takes memory too
+_MAX_CHOSEN_BLOCKS = 16 * _MAX_BLOCKS
+_MINOR_FIELD_SHARE = 16
+_FEW_LANES = 8
+_BLOCKS_IN_A_LANE = 5  # with fewer, too many are shared by two lanes
+
+
+def target_block_bytes(room: int, field_row_bytes: Sequence[int]) -> int:
+    """Each field of a block is a read of its own, so many fields want larger blocks, while lanes stay plenty."""
+    row_bytes = max(1, sum(field_row_bytes))
+    major_fields = sum(_MINOR_FIELD_SHARE * size >= row_bytes for size in field_row_bytes)
+    for_many_fields = min(_MIN_BLOCK_BYTES * major_fields, room // _FEWEST_BLOCKS_IN_MEMORY)
+    return max(_MIN_BLOCK_BYTES, room // _BLOCKS_IN_MEMORY, for_many_fields)
+
+
+def fewest_block_rows(rows: int, limit: int, overlap: int) -> int:
+    """A block also decodes the `overlap` of its last window, and there must not be too many blocks."""
+    most_blocks = min(_MAX_BLOCKS, max(_BLOCKS_ALWAYS_ALLOWED, limit // _LIMIT_PER_LISTED_BLOCK))
+    return max(SHARED_CHUNK_FACTOR * overlap, rows // most_blocks)
+
+
+def chosen_block_rows(block_size: int, rows: int) -> int:
+    return max(block_size, rows // _MAX_CHOSEN_BLOCKS)
+
+
+def lane_count(limit: int, block_bytes: int, data_bytes: int) -> int:
+    """The largest of 1, 2, 4, 8, 24, 48, 96, ... that suits. Multiples of 24 divide among 2, 3, 4, 6 and 8 ranks."""
+    by_memory = 3 * limit // (8 * block_bytes)  # two blocks a lane, in three quarters of the limit
+    by_data = max(_FEW_LANES, data_bytes // (_BLOCKS_IN_A_LANE * block_bytes))
+    most = min(by_memory, by_data)
+    if most >= GOOD_LANES:
+        return GOOD_LANES * _largest_power_of_two(most // GOOD_LANES)
+    return min(_FEW_LANES, _largest_power_of_two(max(1, most)))
+
+
+def limit_for_good_lanes(block_bytes: int, data_bytes: int) -> int:
+    """The least limit at which `lane_count` gives a good shuffle, or the data fits."""
+    if data_bytes < _BLOCKS_IN_A_LANE * GOOD_LANES * block_bytes:
+        return data_bytes
+    return 8 * GOOD_LANES * block_bytes // 3
+
+
+def _largest_power_of_two(most: int) -> int:
+    return 1 << (most.bit_length() - 1)
+
+
+def weighted_count(samples: int, weight: float) -> int:
+    return math.floor(samples * weight + 0.5)
+
+
+# Held-out fractions
+
+_MAX_HELD_RUNS = 1000
+_MIN_HELD_RUNS = 100  # where there are samples enough: fewer would miss classes in sorted data
+_SAMPLES_IN_A_RUN = 16
+_WINDOWS_IN_A_RUN = 4
+
+
+def held_count(fraction: float, total: int) -> int:
+    return max(1, round(fraction * total))
+
+
+def held_runs(count: int, total: int, span: int, stride: int) -> int:
+    """In how many runs `count` of `total` samples are held out."""
+    runs = min(_MAX_HELD_RUNS, max(_MIN_HELD_RUNS, count // _SAMPLES_IN_A_RUN), count)
+    if span == 1:
+        return runs
+    overlap = (span - 1) // stride  # each run costs the windows that overlap its ends
+    return max(1, min(runs, min(count, total - count) // (_WINDOWS_IN_A_RUN * (overlap + 1))))

@@ -1,1 +1,0 @@
-"""From bytes to arrays: file formats, and the cache of decoded blocks. No torch."""
