@@ -20,6 +20,14 @@ class DataError(Exception):
         self.rows = rows
 
 
+class Damaged(DataError):
+    """The bytes of some rows were read, and are wrong. They will be wrong on every rank and in every run."""
+
+
+class Unavailable(DataError):
+    """The storage does not give the bytes. What could be retried has been, so reading again is of no use."""
+
+
 def listed(names: Iterable[object], most: int = 30) -> str:
     """Names for a message. They come from files, so they are quoted with control codes escaped."""
     shown = [repr(name) for name in islice(names, most + 1)]

@@ -1,7 +1,7 @@
 """What a format's reader provides: a container of named arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
 from batchloom.errors import listed
@@ -19,6 +19,8 @@ class Container(ABC):
     def __init__(self, file: File) -> None:
         self.file = file
         self.store = Store()
+        self.store.keep_metadata(file)
+        self.stand_in: Callable[[Array], Array] = lambda array: array  # gives what is read in a stored array's place
 
     @abstractmethod
     def children(self, group: str) -> list[str]:
@@ -43,13 +45,13 @@ class Container(ABC):
         """The array at `path`, or the column of a table that `table.column` names."""
         try:
             if self.kind(path) == "array":
-                return self._array(path)
+                return self.stand_in(self._array(path))
             table, dot, column = path.rpartition(".")
             while dot and self.kind(table) != "array":
                 table, dot, outer = table.rpartition(".")
                 column = f"{outer}.{column}"
             if dot:
-                return self._column(self._array(table), column)
+                return self._column(self.stand_in(self._array(table)), column)
             raise Unreadable(self._absence(path))
         except Unreadable as error:
             raise field_error(self.file.path, path, error) from error

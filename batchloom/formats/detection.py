@@ -1,6 +1,5 @@
 """Telling formats apart by their first bytes, since names prove nothing."""
 
-import os
 from collections.abc import Callable
 
 from batchloom.errors import DataError
@@ -8,11 +7,15 @@ from batchloom.formats import npy
 from batchloom.formats.array import field_error
 from batchloom.formats.container import Container
 from batchloom.formats.hdf5.container import HDF5Container
+from batchloom.formats.hdf5.remote import RemoteHDF5Container
 from batchloom.formats.npz import NPZContainer
 from batchloom.io.files import File, Unreadable
-from batchloom.io.store import peek
+from batchloom.io.locations import suffix_of
+from batchloom.io.store import Store, peek
+from batchloom.io.urls import Url
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_HEAD_BYTES = 32
 _READERS: dict[str, Callable[[File], Container]] = {"HDF5": HDF5Container, "NPZ": NPZContainer, "NPY": npy.NPYContainer}
 _LOOKALIKES = {
     (b"version https://git-lfs",): "a Git LFS pointer, not the data. Run `git lfs pull`",
@@ -24,12 +27,23 @@ _LOOKALIKES = {
 }
 
 
-def _head(path: str, offset: int = 0, size: int = 32) -> bytes:
+def _head(path: str, offset: int = 0, size: int = _HEAD_BYTES) -> bytes:
     return peek(path, offset, size)
 
 
 def format_of(path: str) -> str | None:
     """`"HDF5"`, `"NPZ"`, `"NPY"` or None."""
+    if not isinstance(path, Url):
+        return _format_by_magic(path)
+    file = File.at(path)
+    with Store() as store:
+        store.keep_metadata(file)
+        if not _head(path).startswith((npy.MAGIC, b"PK", _HDF5_MAGIC)):
+            store.expect(file, [(1 << power, _HEAD_BYTES) for power in range(file.size.bit_length())])
+        return _format_by_magic(path)
+
+
+def _format_by_magic(path: str) -> str | None:
     head = _head(path)
     if head.startswith(npy.MAGIC):
         return "NPY"
@@ -57,13 +71,21 @@ def lookalike(path: str) -> str | None:
 
 def open_container(path: str) -> Container:
     file = File.at(path)
+    if not file.remote:
+        return _open(path, file)
+    with Store() as store:
+        store.keep_metadata(file)  # so that the container finds the first bytes still there
+        return _open(path, file)
+
+
+def _open(path: str, file: File) -> Container:
     found = format_of(path)
     if found is None:
         what = lookalike(path) or "not an HDF5, NPZ or NPY file. Check the path"
-        if os.path.splitext(path)[1].lower() == ".mat" and not lookalike(path):
+        if suffix_of(path) == ".mat" and not lookalike(path):
             what = "not HDF5: a MATLAB file older than v7.3, perhaps. Save it with `save(..., '-v7.3')`"
         raise DataError(f"{path}: it is {what}.")
     try:
-        return _READERS[found](file)
+        return RemoteHDF5Container(file) if found == "HDF5" and file.remote else _READERS[found](file)
     except Unreadable as error:
         raise field_error(path, "", error) from error

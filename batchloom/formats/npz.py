@@ -22,7 +22,7 @@ from batchloom.io.store import Store
 from batchloom.kernel.tables import Step
 from batchloom.sizes import MIB
 
-_ZIP_FAULTS = (
+ZIP_FAULTS = (
     zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error,
     OSError, EOFError, ValueError, RuntimeError, OverflowError,
 )  # fmt: skip
@@ -78,7 +78,7 @@ class CompressedMember(Array):
                 self._stream_box(self.shape[::-1], box[::-1], store, out.T)
             else:
                 self._stream_box(self.shape, box, store, out)
-        except _ZIP_FAULTS as error:
+        except ZIP_FAULTS as error:
             self.file.check()
             raise self.damage(error, range(self.shape[0] if self.shape else 1)) from error
         store.count(bytes_decoded=self.nbytes)
@@ -87,7 +87,7 @@ class CompressedMember(Array):
         row_bytes = math.prod(shape[1:]) * self.stored.itemsize
         rows = box[0]
         first = 0
-        for piece in self._stream(store, max(1, _PIECE_BYTES // row_bytes) * row_bytes):
+        for piece in self.stream(store, max(1, _PIECE_BYTES // row_bytes) * row_bytes):
             values = np.frombuffer(piece, self.stored).reshape(-1, *shape[1:])
             start = max(rows.start, first)
             stop = min(rows.stop, first + len(values))
@@ -95,14 +95,16 @@ class CompressedMember(Array):
                 out[start - rows.start : stop - rows.start] = values[(slice(start - first, stop - first), *box[1:])]
             first += len(values)
 
-    def _stream(self, store: Store, piece_bytes: int) -> Iterator[bytes]:
+    def stream(self, store: Store, piece_bytes: int) -> Iterator[bytes]:
+        """The decoded bytes, as they are stored. It may raise any of `ZIP_FAULTS`."""
         started, left = time.perf_counter(), self.nbytes
         with store.stream(self.file) as stream, zipfile.ZipFile(stream) as archive, archive.open(self.info) as member:
             member.read(self.header.size)
             while piece := member.read(piece_bytes):  # zipfile checks the CRC at the end
                 left -= len(piece)
                 yield piece
-        self.file.check()
+        if not self.file.remote:  # there, each reply was checked
+            self.file.check()
         if left:
             raise Unreadable("it ends early: it is damaged. Restore the file from a good copy")
         store.count(bytes_read=self.info.compress_size, decode_seconds=time.perf_counter() - started)
@@ -116,7 +118,7 @@ class NPZContainer(Container):
         self._stream = self.store.stream(file)
         try:
             self._zip = zipfile.ZipFile(self._stream)
-        except _ZIP_FAULTS as error:
+        except ZIP_FAULTS as error:
             self._stream.close()
             raise Unreadable(f"it is a truncated or damaged NPZ archive ({error}). Copy it again") from error
         # Of two members with one name the last counts, as in NumPy.
@@ -147,7 +149,7 @@ class NPZContainer(Container):
         try:
             header = read_header(lambda size: self._first_bytes(info, size))
             _, *lengths = _LOCAL_HEADER.unpack(self.store.read(self.file, info.header_offset, _LOCAL_HEADER.size).data)
-        except (*_ZIP_FAULTS, MemoryError) as error:  # an LZMA stream names the size of its own dictionary
+        except (*ZIP_FAULTS, MemoryError) as error:  # an LZMA stream names the size of its own dictionary
             raise Unreadable(f"it is damaged or encrypted ({error!r}). Restore the file") from error
         # The local header's extra field differs from the directory's, so only it gives the start.
         start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)

@@ -6,11 +6,18 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from itertools import islice, takewhile
+from dataclasses import replace
+from itertools import compress, islice, takewhile
 
 from batchloom.errors import DataError
 from batchloom.formats.detection import format_of, holds_arrays, lookalike
+from batchloom.io.files import info_at
+from batchloom.io.listing import has_wildcard, listed_in, matches_of
+from batchloom.io.locations import located, size_of, suffix_of
+from batchloom.io.overlap import overlapped, overlapped_if_slow
+from batchloom.io.requests import Missing
 from batchloom.io.store import peek
+from batchloom.io.urls import Url, is_url, is_web
 from batchloom.sampling.frozen import naturally_sorted
 from batchloom.sizes import MIB
 
@@ -19,6 +26,7 @@ MAX_LIST_BYTES = 256 * MIB
 _MAX_LIST_DEPTH = 8
 _MAX_LINE = 2**16
 _INVISIBLE = "\ufeff\u200b\u202a\u202c"  # marks that come along when paths are pasted
+_QUOTES = "\"'"
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -28,7 +36,7 @@ _BYTE_ORDER_MARKS = (
 
 
 def is_array_file(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in DATA_SUFFIXES or holds_arrays(path)
+    return suffix_of(path) in DATA_SUFFIXES or holds_arrays(path)
 
 
 def find_files(
@@ -38,8 +46,9 @@ def find_files(
 
     `is_data` picks a folder's files, and tells a data file from a list of them.
     """
-    source = os.path.expanduser(source)
-    path = os.path.abspath(os.path.join(folder, source))
+    path = located(source, folder)
+    if isinstance(path, Url):
+        return _find_remote(path, is_data, depth)
     if os.path.isdir(path):
         try:
             names = os.listdir(path)
@@ -61,10 +70,58 @@ def find_files(
     return [file for match in inner for file in find_files(match, is_data, folder, depth + 1)]
 
 
+def _find_remote(url: Url, is_data: Callable[[str], bool], depth: int) -> list[str]:
+    """The same rules as for a disk, so that the same files come in the same order."""
+    if not has_wildcard(url):
+        if not (url.endswith("/") or info_at(url).is_folder):
+            return [url] if is_data(url) else _read_list(url, is_data, "", depth)
+        found = _remote_data_among(listed_in(url), is_data)
+        if not found:
+            raise DataError(f"{url}: the folder holds no data files. For subfolders, use a glob with `**`.")
+        return found
+    matches = [match for match in matches_of(url) if not _is_clutter(os.path.basename(match.path))]
+    if not matches:
+        raise DataError(f"{url}: no file matches this pattern. Check the folder and the pattern.")
+    files = _remote_data_among(matches, is_data)
+    if files:
+        return files
+    inner = _in_order(list(filter(_is_folder, matches)) or matches)  # folders, or else lists
+    return [file for match in inner for file in _find_named(match, is_data, depth + 1)]
+
+
+def _find_named(url: Url, is_data: Callable[[str], bool], depth: int) -> list[str]:
+    """For a URL from a listing, where brackets are no pattern."""
+    if _is_folder(url):
+        return _remote_data_among(listed_in(url), is_data) or _find_remote(url, is_data, depth)
+    return _read_list(url, is_data, "", depth)
+
+
+def _is_folder(url: Url) -> bool:
+    return url.known is not None and url.known.is_folder
+
+
+def _in_order(urls: list[Url]) -> list[Url]:
+    by_path = {url.path: url for url in urls}
+    return [by_path[path] for path in naturally_sorted(by_path)]
+
+
+def _remote_data_among(urls: list[Url], is_data: Callable[[str], bool]) -> list[str]:
+    files = _in_order([url for url in urls if not (_is_folder(url) or _is_clutter(os.path.basename(url.path)))])
+    return _with_their_families([*files], list(overlapped(is_data, files)))
+
+
 def _data_among(paths: list[str], is_data: Callable[[str], bool]) -> list[str]:
+    def verdict(path: str) -> bool | None:
+        return is_data(path) if os.path.isfile(path) or not os.path.exists(path) else None  # broken links too
+
+    verdicts = overlapped_if_slow(verdict, paths)
+    files = [path for path, found in zip(paths, verdicts, strict=True) if found is not None]
+    return _with_their_families(files, [found for found in verdicts if found is not None])
+
+
+def _with_their_families(files: list[str], are_data: list[bool]) -> list[str]:
     """The data files, and those named like them: a damaged shard must be an error, not be passed over."""
-    files = [path for path in paths if os.path.isfile(path) or not os.path.exists(path)]  # broken links too
-    known = set(filter(is_data, files))
+    known = set(compress(files, are_data))
     if len(known) == len(files):
         return files
     families = set(map(_family, known))
@@ -109,7 +166,7 @@ def _read_list(path: str, is_data: Callable[[str], bool], folder: str, depth: in
     if what := "a ZIP archive with no NPY arrays. Unpack it" if format_of(path) == "NPZ" else lookalike(path):
         raise DataError(f"{path}: it is {what}.")
     foreign = DataError(f"{path}: it is not an HDF5, NPZ or NPY file, nor a text list of files. Check the path.")
-    size = os.path.getsize(path)
+    size = size_of(path)
     if size > MAX_LIST_BYTES:
         raise foreign
     try:
@@ -120,17 +177,40 @@ def _read_list(path: str, is_data: Callable[[str], bool], folder: str, depth: in
         raise foreign
     if depth > _MAX_LIST_DEPTH:
         raise DataError(f"{path}: lists of files name each other in a loop. Name data files in it.")
-    files = []
+    lines = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if len(line) > _MAX_LINE:
             raise foreign
         line = line.strip().strip(_INVISIBLE).strip()
         if line and not line.startswith("#"):
-            for named in _resolve_line(path, number, line, folder):
-                files += find_files(named, is_data, folder, depth + 1)
+            lines.append((number, line))
+
+    def files_on(numbered: tuple[int, str]) -> list[str]:
+        if isinstance(path, Url) or is_url(numbered[1].lstrip(_QUOTES)):
+            return _remote_files_on(path, *numbered, is_data, depth + 1)
+        names = _resolve_line(path, *numbered, folder)
+        return [file for name in names for file in find_files(name, is_data, folder, depth + 1)]
+
+    # Only the outermost list gets threads, or lists that name each other would multiply them.
+    found = map(files_on, lines) if depth else overlapped_if_slow(files_on, lines)
+    files = [file for on_line in found for file in on_line]
     if not files:
         raise DataError(f"{path}: this list names no files. Put one path on each line.")
     return files
+
+
+def _remote_files_on(list_path: str, number: int, line: str, is_data: Callable[[str], bool], depth: int) -> list[str]:
+    """A line that is a URL, or any line of a remote list: there, names start beside the list."""
+    name = re.split(r"(?<=\s)#", line)[0].strip().strip(_QUOTES)
+    if not isinstance(list_path, Url):
+        return find_files(name, is_data, depth=depth)
+    url = Url(name, list_path.settings) if is_url(name) else list_path.parent.child(name.replace("\\", "/"))
+    if url.origin != list_path.origin and (is_web(url) or url.partition(":")[0] != list_path.partition(":")[0]):
+        url = Url(name, replace(url.settings, storage_options={}))  # a list must not send our login elsewhere
+    try:
+        return _find_remote(url, is_data, depth)
+    except Missing as error:
+        raise DataError(f"{list_path}, line {number}: {error}", file=error.file) from None
 
 
 def _resolve_line(list_path: str, number: int, line: str, folder: str) -> list[str]:

@@ -1,10 +1,16 @@
 """What identifies a version of a file."""
 
+import io
 import os
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from batchloom.errors import DataError
+from batchloom.io import requests
+from batchloom.io.clients.base import Info
+from batchloom.io.mounts import is_network_device
+from batchloom.io.retries import Count, count_nothing, is_transient, retried
+from batchloom.io.urls import Url
 
 
 class Unreadable(Exception):
@@ -19,18 +25,28 @@ class File:
     size: int
     mtime_ns: int
     inode: int
+    distant: bool = field(default=False, compare=False)  # its bytes cross a network, so reads wait and may fail
 
-    @classmethod
-    def at(cls, path: str) -> Self:
+    remote: ClassVar[bool] = False  # it has a URL, and no descriptor
+
+    @staticmethod
+    def at(path: str) -> "File":
+        if isinstance(path, Url):
+            return RemoteFile.of(path)
         try:
-            stat = os.stat(path)
+            stat = stat_of(path)
         except OSError as error:
-            raise DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.") from None
-        return cls(os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ino)
+            raise DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.", file=path) from None
+        return File(os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ino, is_network_device(stat.st_dev))
 
-    def check(self, descriptor: int | None = None) -> None:
+    def open(self) -> io.FileIO:
+        self.check()
+        return io.FileIO(self.path)
+
+    def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
         try:
-            stat = os.stat(self.path if descriptor is None else descriptor)
+            # A stale descriptor stays stale, so its owner has to open the file again.
+            stat = stat_of(self.path, count) if descriptor is None else os.stat(descriptor)
         except FileNotFoundError:
             change = "deleted"
         else:
@@ -38,3 +54,41 @@ class File:
                 return
             change = "truncated" if stat.st_size < self.size else "changed or replaced"
         raise Unreadable(f"the file was {change} after it was opened. Leave files alone during a run")
+
+
+def stat_of(path: str, count: Count = count_nothing) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if not is_transient(error):
+            raise
+    count(retries=1)
+    return retried(lambda: os.stat(path), path, count)
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteFile(File):
+    path: Url
+    version: str = ""
+
+    remote: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, url: Url) -> "RemoteFile":
+        found = info_at(url)
+        if found.is_folder:
+            raise DataError(f"{url}: it is a folder. Name a file.", file=str(url))
+        return cls(url, found.size, mtime_ns=0, inode=0, distant=True, version=found.version)
+
+    @property
+    def info(self) -> Info:
+        return Info(self.size, self.version)
+
+    def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
+        requests.check_unchanged(self.path, self.info, count)
+
+
+def info_at(url: Url) -> Info:
+    if url.known is None:
+        url.known = requests.info(url)
+    return url.known

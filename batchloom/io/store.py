@@ -7,17 +7,23 @@ import os
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, BinaryIO, Self
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchloom.errors import DataError
-from batchloom.io.files import File, Unreadable
+from batchloom.io.fetching import Fetcher, pieces_of
+from batchloom.io.files import File, RemoteFile, Unreadable
+from batchloom.io.overlap import overlapped, overlapped_if_slow
+from batchloom.io.retries import count_nothing, retried
+from batchloom.io.streams import LARGE_READ_BYTES, Blocks, PatientFile, RemoteStream, blocks_for_stream, shared_blocks
+from batchloom.io.urls import Url
 from batchloom.sizes import MIB
 
 Bytes = NDArray[np.uint8]
+Result = TypeVar("Result")
 
 _MOST_HANDLES = 512
 _HANDLES_SHARE = 16  # of the process's descriptors: a mapped file takes two, and several loaders run at once
@@ -42,16 +48,22 @@ def open_file_limit() -> int | None:
 
 def peek(path: str, offset: int, size: int) -> bytes:
     """Up to `size` bytes of a file that is not yet known to hold data."""
-    try:
+    if isinstance(path, Url):
+        return shared_blocks(RemoteFile.of(path)).read(offset, size, count_nothing)
+
+    def read() -> bytes:
         with open(path, "rb", buffering=0) as stream:
             stream.seek(offset)
             return stream.read(size)
+
+    try:
+        return retried(read, path)
     except OSError as error:
-        raise DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.") from None
+        raise DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.", file=path) from None
 
 
 class Handle:
-    """An open file. It closes with its last reference, so that eviction never pulls it from under a reading thread."""
+    """An open local file. It closes with its last reference, so eviction never takes it from a reading thread."""
 
     _stream: io.FileIO | None = None
     _map: mmap.mmap | None = None
@@ -60,8 +72,7 @@ class Handle:
         self.file = file
         self.size = file.size
         self._seek_lock = threading.Lock()
-        file.check()
-        self._stream = io.FileIO(file.path)
+        self._stream = file.open()
 
     def _opened(self) -> io.FileIO:
         if self._stream is None:
@@ -142,12 +153,32 @@ class _LRU:
         del evicted  # closes outside the lock
         return opened
 
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            evicted = self._items.pop(key, None)
+        del evicted
+
     def close(self) -> None:
         with self._lock:
             items = list(self._items.values())
             self._items.clear()
         for item in items:
             item.close()
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._amounts: Counter[str] = Counter()
+
+    def count(self, **amounts: float) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._amounts[name] += amount  # type: ignore[assignment]
+
+    def copy(self) -> Counter[str]:
+        with self._lock:
+            return self._amounts.copy()
 
 
 class Store:
@@ -161,15 +192,47 @@ class Store:
         self._held = _LRU(min(handles, _MOST_HELD, max(1, scratch // _HELD_BYTES)))
         self._lock = threading.Lock()
         self._seen: set[File] = set()
-        self._totals: Counter[str] = Counter()
+        self._totals = _Totals()
+        self.count = self._totals.count
+        self.fetcher = Fetcher(scratch, self.count)
+        self.decoders: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # see `limit_decoders`
+        self._metadata: dict[File, Blocks] = {}
+
+    def limit_decoders(self, most: int) -> None:
+        """Many threads may wait for distant files. Only so many of them decode fetched bytes at a time."""
+        self.decoders = threading.Semaphore(most)
 
     def handle(self, file: File) -> Handle:
         return self._handles.get(file, lambda: Handle(self._watched(file)))
 
+    def patiently(self, action: Callable[[], Result], file: File, *others: File) -> Result:
+        """Run something that uses the handles of these files. After a transient error it gets new ones."""
+
+        def forget_handles() -> None:
+            for each in (file, *others):
+                self._handles.forget(each)
+
+        return retried(action, file.path, self.count, forget_handles)
+
     def stream(self, file: File) -> BinaryIO:
         """The file for a library such as `zipfile`. The caller closes it."""
-        self._watched(file).check()
-        return open(file.path, "rb")
+        self.watch(file)
+        if isinstance(file, RemoteFile):
+            return RemoteStream(blocks_for_stream(file), self.count)  # type: ignore[return-value]
+        return io.BufferedReader(retried(lambda: PatientFile(file, self.count), file.path, self.count))
+
+    def keep_metadata(self, file: File) -> None:
+        """Until `close`, small reads of a remote file fetch a little more, and nothing twice."""
+        if isinstance(file, RemoteFile):
+            self._metadata[file] = shared_blocks(file)
+
+    def expect(self, file: File, ranges: Iterable[tuple[int, int]]) -> None:
+        """Offsets and sizes of metadata that is about to be read one piece after another."""
+        if file in self._metadata:
+            self._metadata[file].load(ranges, self.fetcher)
+
+    def forget_held(self, file: File, key: Hashable) -> None:
+        self._held.forget((file, key))
 
     def held(self, file: File, key: Hashable, opener: Callable[[], Any]) -> Any:
         """What a library has opened for this file and key. It must close on `close()` and when dropped."""
@@ -183,6 +246,20 @@ class Store:
 
     def read_into(self, file: File, offset: int, out: Bytes) -> None:
         _check_bounds(file, offset, len(out))
+        if isinstance(file, RemoteFile):
+            self._fetch_into(file, offset, out)
+        else:
+            self.patiently(lambda: self._read_once(file, offset, out), file)
+
+    def _fetch_into(self, file: RemoteFile, offset: int, out: Bytes) -> None:
+        self.watch(file)
+        if file in self._metadata and len(out) < LARGE_READ_BYTES:
+            out.data[:] = self._metadata[file].read(offset, len(out), self.count)
+        elif len(out):
+            self.fetcher.fetch_pieces(list(pieces_of(file, offset, out)))
+        self.count(bytes_read=len(out))
+
+    def _read_once(self, file: File, offset: int, out: Bytes) -> None:
         started = time.perf_counter()
         handle = self.handle(file)
         try:
@@ -206,25 +283,26 @@ class Store:
         """Raise if any file read so far has changed, even one whose contents are all in the cache."""
         with self._lock:
             seen = list(self._seen)
-        for file in seen:
-            try:
-                file.check()
-            except (Unreadable, OSError) as error:
-                raise DataError(f"{file.path}: {error}.", file=file.path) from None
+        if any(file.distant for file in seen):
+            list(overlapped(self._recheck, seen))
+        else:
+            overlapped_if_slow(self._recheck, seen)
 
-    def count(self, **amounts: float) -> None:
-        with self._lock:
-            for name, amount in amounts.items():
-                self._totals[name] += amount  # type: ignore[assignment]
+    def _recheck(self, file: File) -> None:
+        try:
+            file.check(count=self.count)
+        except (Unreadable, OSError) as error:
+            raise DataError(f"{file.path}: {error}.", file=file.path) from None
 
     def totals(self) -> Counter[str]:
-        with self._lock:
-            return self._totals.copy()
+        return self._totals.copy()
 
     def close(self) -> None:
         """Close everything. Files open again on their next use."""
         self._handles.close()
         self._held.close()
+        self.fetcher.close()
+        self._metadata.clear()
 
     def __enter__(self) -> Self:
         return self

@@ -6,9 +6,11 @@ import math
 import h5py
 import numpy as np
 
-from batchloom.formats.hdf5.chunk_tree import list_from_tree
+from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES, list_from_tree
+from batchloom.formats.kept_index import kept_index
 from batchloom.formats.storage import ChunkIndex
 from batchloom.io.files import File, Unreadable
+from batchloom.io.settings import current_settings
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 
@@ -25,6 +27,17 @@ class NotIndexable(Exception):
 def index_chunks(
     dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: int, store: Store
 ) -> ChunkIndex:
+    def make() -> ChunkIndex:
+        return _new_index(dataset, file, chunks, user_block, store)
+
+    if current_settings().cache_dir is None or math.prod(_grid_of(dataset.shape, chunks)) < _MANY_CHUNKS:
+        return make()
+    return kept_index(file, h5py.h5g.get_objinfo(dataset).objno, make)  # by the address of the array's header
+
+
+def _new_index(
+    dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: int, store: Store
+) -> ChunkIndex:
     space = dataset.get_space()
     unlimited = [length == h5py.h5s.UNLIMITED for length in space.get_simple_extent_dims(True)]
     if sum(unlimited) == 1 and not unlimited[0]:
@@ -32,6 +45,9 @@ def index_chunks(
     if not hasattr(dataset, "chunk_iter"):
         raise NotIndexable("this h5py cannot list chunks")
     cells = math.prod(_grid_of(space.shape, chunks))
+    if file.distant and not _MANY_CHUNKS <= cells <= _SPARSE_GRID and cells > NODE_ENTRIES:
+        # HDF5 is about to walk the tree, and would wait for each node in turn. This fetches a level at a time.
+        list_from_tree(dataset, file, store, lambda *chunks: None)
     if cells > _SPARSE_GRID and cells > 4 * dataset.get_num_chunks() + _SPARSE_GRID:
         raise NotIndexable("most chunks are unwritten")
     builder = _IndexBuilder(space.shape, chunks)

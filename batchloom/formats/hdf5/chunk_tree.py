@@ -16,7 +16,7 @@ from batchloom.ranges import Ints
 _LAYOUT, _CONTINUATION = 0x08, 0x10  # types of message in an object header
 _TREE_LAYOUT = b"\x03\x02"  # version 3, chunked. Later versions have other indexes
 _CHUNK_NODE = b"TREE\x01"
-_NODE_ENTRIES = 64  # HDF5's default
+NODE_ENTRIES = 64  # HDF5's default
 _MAX_HEADER_BLOCKS = 64
 _NODES_AT_A_TIME = 256  # so that listing takes little memory beside the index
 
@@ -73,7 +73,7 @@ def _messages(file: File, address: int, store: Store) -> Iterator[tuple[int, byt
 def _leaf_entries(file: File, root: int, axes: int, store: Store) -> Iterator[np.ndarray]:
     entry = [("size", "<u4"), ("skipped", "<u4"), ("corner", "<i8", (axes,)), ("element", "<i8"), ("address", "<i8")]
     head = [("signature", "S5"), ("level", "u1"), ("used", "<u2"), ("siblings", "V16")]
-    node = np.dtype([*head, ("entries", entry, (_NODE_ENTRIES,))])
+    node = np.dtype([*head, ("entries", entry, (NODE_ENTRIES,))])
     addresses = np.array([root])
     level = int(_read_nodes(file, addresses, node, store)["level"][0])
     while level:
@@ -88,20 +88,32 @@ def _entries(file: File, addresses: Ints, node: np.dtype, level: int, store: Sto
     for start in range(0, len(addresses), _NODES_AT_A_TIME):
         nodes = _read_nodes(file, addresses[start : start + _NODES_AT_A_TIME], node, store)
         used = nodes["used"]
-        if (
-            (nodes["signature"] != _CHUNK_NODE) | (nodes["level"] != level) | (used > _NODE_ENTRIES) | (used < 1)
-        ).any():
+        if ((nodes["signature"] != _CHUNK_NODE) | (nodes["level"] != level) | (used > NODE_ENTRIES) | (used < 1)).any():
             raise Unreadable("a node is not what its parent says")
         entries = nodes["entries"]
         as_bytes = entries.view(f"V{entries.itemsize}")  # NumPy copies records field by field, which is slow
-        yield as_bytes[np.arange(_NODE_ENTRIES) < used[:, None]].view(entries.dtype)
+        yield as_bytes[np.arange(NODE_ENTRIES) < used[:, None]].view(entries.dtype)
 
 
 def _read_nodes(file: File, addresses: Ints, node: np.dtype, store: Store) -> np.ndarray:
     if ((addresses < 0) | (addresses > file.size - node.itemsize)).any():
         raise Unreadable("the tree does not fit in the file")
     nodes = np.empty((len(addresses), node.itemsize), np.uint8)
-    handle = store.handle(file)
-    for address, out in zip(addresses.tolist(), nodes, strict=True):
-        handle.read_into(address, out)
+    places = list(zip(addresses.tolist(), nodes, strict=True))
+
+    def read_locally() -> None:
+        handle = store.handle(file)
+        for address, out in places:
+            handle.read_into(address, out)
+
+    if file.remote:
+        # HDF5 reads these nodes too, and with them the key that follows their last entry.
+        size = node.itemsize + node["entries"].base.itemsize
+        store.expect(file, [(address, size) for address, _ in places])
+        for address, out in places:
+            store.read_into(file, address, out)
+    elif file.distant:
+        store.fetcher.for_each(lambda place: store.read_into(file, *place), places)
+    else:
+        store.patiently(read_locally, file)
     return nodes.view(node)[:, 0]

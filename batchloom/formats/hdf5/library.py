@@ -4,14 +4,19 @@ import contextlib
 import errno
 import os
 import time
+from typing import Any
 
 import h5py
 import numpy as np
 
 from batchloom.formats.array import Array, Box
 from batchloom.formats.dtypes import assign_by_name, content_bytes, element_of
-from batchloom.io.files import File, Unreadable
+from batchloom.formats.hdf5.streamed import NamedStream, collector, url_named
+from batchloom.io.files import File, RemoteFile, Unreadable
+from batchloom.io.retries import Count, count_nothing, retried
 from batchloom.io.store import Store
+from batchloom.io.streams import blocks_for_stream
+from batchloom.io.urls import Url
 from batchloom.sizes import MIB
 
 H5PY_FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
@@ -35,9 +40,11 @@ def _open_like_this_process(path: str, **flags: bool) -> h5py.File:
         raise
 
 
-def open_hdf5(path: str) -> h5py.File:
+def open_hdf5(path: str, count: Count = count_nothing) -> h5py.File:
     try:
-        opened = _open_like_this_process(path)
+        if isinstance(path, Url):
+            return h5py.File(NamedStream(blocks_for_stream(RemoteFile.of(path)), count), "r", rdcc_nbytes=0)
+        opened = retried(lambda: _open_like_this_process(path), path, count)
     except H5PY_FAULTS as error:
         text = str(error)
         if getattr(error, "errno", None) == errno.EAGAIN or "already open" in text or "SWMR" in text:
@@ -67,7 +74,8 @@ def encode_path(path: str) -> bytes:
 
 def home_of(dataset: h5py.h5d.DatasetID) -> str:
     """The file that holds an array. Behind an external link, even a parent group's, it is another."""
-    return os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset)))
+    name = os.fsdecode(h5py.h5f.get_name(dataset))
+    return url_named(name) or os.path.abspath(name)
 
 
 def filter_available(code: int) -> bool:
@@ -78,10 +86,10 @@ def filter_available(code: int) -> bool:
 
 
 class _OpenDataset:
-    def __init__(self, array: "H5pyArray") -> None:
+    def __init__(self, array: "H5pyArray", count: Count) -> None:
         for code in array.filters:
             filter_available(code)  # a spawned worker has no plugins yet
-        self.file = open_hdf5(array.entry.path)
+        self.file = open_hdf5(array.entry.path, count)
         make_room_for_names(self.file, array.name_bytes)
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
         if array.external_folder:
@@ -119,8 +127,12 @@ class H5pyArray(Array):
         self._check_unchanged()
         store.watch(self.file, *self.sources)
         try:
-            dataset = store.held(self.entry, self.name, lambda: _OpenDataset(self)).dataset
-            values = dataset[box[: self.axes]] if self.axes else dataset[...]
+            values = retried(
+                lambda: self._values(box, store),
+                self.file.path,
+                store.count,
+                recover=lambda: store.forget_held(self.entry, self.name),
+            )
         except (*H5PY_FAULTS, MemoryError) as error:
             self._check_unchanged()
             raise self.damage(error, range(box[0].start, box[0].stop) if box else range(1)) from error
@@ -136,7 +148,14 @@ class H5pyArray(Array):
             decode_seconds=time.perf_counter() - started,
         )
 
+    def _values(self, box: Box, store: Store) -> Any:
+        with collector.paused_in_turn() if self.file.remote else contextlib.nullcontext():
+            dataset = store.held(self.entry, self.name, lambda: _OpenDataset(self, store.count)).dataset
+            return dataset[box[: self.axes]] if self.axes else dataset[...]
+
     def _check_unchanged(self) -> None:
+        if self.file.remote:  # each reply was checked
+            return
         self.file.check()
         for source in {self.entry, *self.sources} - {self.file}:  # HDF5 reads a vanished source as fill values
             try:

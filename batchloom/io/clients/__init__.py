@@ -1,0 +1,1 @@
+"""Single requests to remote stores. Only these modules know fsspec."""

@@ -1,0 +1,65 @@
+"""How files are reached and cached. The settings apply to the files that are opened inside `with_settings`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchloom.errors import check_choice
+from batchloom.sizes import parse_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    cache_dir: str | None = None
+    cache_limit: int | None = None
+    cache_decoded: bool = False
+
+
+_DEFAULTS = Settings()
+_current: ContextVar[Settings] = ContextVar("storage settings", default=_DEFAULTS)
+
+
+def current_settings() -> Settings:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def with_settings(settings: Settings) -> Iterator[None]:
+    token = _current.set(settings)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def checked_settings(
+    storage_options: Any, cache_dir: Any, cache_limit: Any, cache_decoded: Any, folder: str
+) -> Settings:
+    """From users' options. One that is left out keeps its current value. A relative path starts from `folder`."""
+    outer = current_settings()
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        # Its value may be a secret.
+        raise ValueError(f"`storage_options` is a {type(storage_options).__name__}. Give a mapping for fsspec.")
+    if cache_dir is not None and not (isinstance(cache_dir, str) and cache_dir and "://" not in cache_dir):
+        raise ValueError("`cache_dir` is not valid. Give the path of a local folder.")
+    check_choice("cache_decoded", cache_decoded, (False, True))
+    settings = Settings(
+        outer.storage_options if storage_options is None else storage_options,
+        outer.cache_dir if cache_dir is None else os.path.join(folder, os.path.expanduser(cache_dir)),
+        outer.cache_limit if cache_limit is None else _limit_in_bytes(cache_limit),
+        cache_decoded or outer.cache_decoded,
+    )
+    if settings.cache_dir is None and (settings.cache_decoded or settings.cache_limit):
+        raise ValueError("`cache_limit` and `cache_decoded` describe the cache on disk. Set `cache_dir` too.")
+    return settings
+
+
+def _limit_in_bytes(limit: object) -> int:
+    try:
+        return parse_bytes(limit)
+    except ValueError:
+        raise ValueError(f"cache_limit={limit!r} is not a size. Give bytes or a string like '200GiB'.") from None

@@ -1,0 +1,51 @@
+"""Running read plans on files across a network, where what counts is how many reads wait at once."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from batchloom.io.fetching import join
+from batchloom.io.overlap import IN_FLIGHT
+from batchloom.io.store import Store
+from batchloom.kernel.choice import kernel
+from batchloom.kernel.tables import Bytes, Entry, LoadError
+from batchloom.ranges import distinct, edges_of, range_of
+from batchloom.reading.plan import ReadPlan
+from batchloom.sizes import MIB
+
+_FETCHED_AT_A_TIME = 16 * MIB
+
+
+def load_remote(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
+    """Fetch the bytes of a plan in file order, and decode them from memory. `LoadError` counts entries of `plan`."""
+    entries = plan.entries
+    files = plan.planner.files
+    store.watch(*(files[number] for number in distinct(entries[:, Entry.SOURCE]).tolist()))
+    new_chunk = np.append(True, (entries[1:, : Entry.CODEC] != entries[:-1, : Entry.CODEC]).any(1))
+    chunk_starts = np.flatnonzero(new_chunk)
+    edges = edges_of(entries[chunk_starts, Entry.SIZE])
+    firsts = chunk_starts[distinct(range_of(edges, np.arange(0, edges[-1], _FETCHED_AT_A_TIME)))]
+    for first, stop in pairwise([*firsts.tolist(), len(entries)]):
+        in_memory = entries[first:stop].copy()
+        joined = join(in_memory[:, Entry.SOURCE], in_memory[:, Entry.OFFSET], in_memory[:, Entry.SIZE])
+        in_memory[:, Entry.SOURCE] = 0
+        in_memory[:, Entry.OFFSET] = joined.places
+        with store.fetcher.room_for(int(joined.sizes.sum())):
+            fetched = store.fetcher.fetch(files, joined)
+            try:
+                with store.decoders:
+                    work = kernel().load(in_memory, [fetched], targets)
+            except LoadError as failure:
+                raise LoadError(first + failure.entry, failure.cause) from None
+        store.count(**work._asdict())
+
+
+def load_side_by_side(plan: ReadPlan, load: Callable[[ReadPlan], None], store: Store) -> None:
+    """Share a plan in file order among threads, cutting it only where one read would end anyway."""
+    files, offsets, sizes = plan.entries[:, : Entry.CODEC].T
+    apart = (np.diff(files) != 0) | (offsets[1:] > offsets[:-1] + 2 * sizes[:-1])
+    starts = np.flatnonzero(np.append(True, apart))
+    firsts = distinct(starts[np.arange(IN_FLIGHT) * len(starts) // IN_FLIGHT]).tolist()
+    parts = [plan.select(np.arange(first, stop)) for first, stop in pairwise([*firsts, len(files)])]
+    store.fetcher.for_each(load, parts)
