@@ -16,7 +16,7 @@ from support import joined, reader_threads, write_h5
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from batchloom.cli.main import main
 from batchloom.loading import handover
-from batchloom.loading.feed import Setting
+from batchloom.loading.run_config import Placement
 from batchloom.models.classifier import Classifier
 from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip, Scale
 from batchloom.transforms.backends import choose_backend
@@ -169,8 +169,9 @@ def test_train_command_with_dali_learns_and_resumes(tmp_path, monkeypatch):
 
 
 class CudaLoader(Loader):
-    def _new_setting(self):
-        return Setting(device=CUDA)
+    def _attach(self):
+        super()._attach()
+        self._placement = Placement(device=CUDA)
 
 
 @pytest.fixture

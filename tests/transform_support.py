@@ -9,8 +9,8 @@ from PIL import Image
 from support import write_h5
 
 from batchloom import HDF5Dataset, Loader
-from batchloom.loading.feed import Setting
 from batchloom.loading.handover import Deferred, finished_on
+from batchloom.loading.run_config import Placement
 from batchloom.transforms import (
     torch_backend,
 )
@@ -23,8 +23,9 @@ FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
 
 
 class CudaLoader(Loader):
-    def _new_setting(self):
-        return Setting(device=torch.device("cuda", 0))
+    def _attach(self):
+        super()._attach()
+        self._placement = Placement(device=torch.device("cuda", 0))
 
 
 class DeviceOpsLoader(Loader):
@@ -36,7 +37,7 @@ class DeviceOpsLoader(Loader):
             values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.ragged is None)
             return Deferred(values, later) if later else values
 
-        self._feed().finisher._apply = apply
+        self._source().finisher._apply = apply
         return (finished_on(torch.device("cpu"), batch) for batch in super().__iter__())
 
 

@@ -34,7 +34,8 @@ def from_config(args: argparse.Namespace) -> Any:
     if args.config_name is not None:
         folder = Path(args.config_dir or ".").resolve()
     elif args.config_dir is not None:
-        overrides.append(f"hydra.searchpath=['file://{Path(args.config_dir).resolve()}']")
+        folder = Path(args.config_dir).resolve()  # first, so that the user's configs win over ours
+        overrides.append(f"hydra.searchpath=['file://{CONFIG_FOLDER}']")
     try:
         with initialize_config_dir(str(folder), version_base="1.3"):
             config = compose(args.config_name or "batchloom_train", overrides)

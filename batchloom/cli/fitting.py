@@ -13,8 +13,9 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_every
 from lightning.pytorch.loggers import CSVLogger
 from omegaconf import DictConfig
 
-from batchloom.datamodules.base import DataModule, log
+from batchloom.datamodules.base import DataModule
 from batchloom.errors import check_integer
+from batchloom.loading.announcer import log
 from batchloom.models.checkpoint import LastCheckpoint
 
 # Lightning's warnings that are no concern of the user's here.

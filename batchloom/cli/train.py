@@ -6,12 +6,12 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from batchloom.errors import DataError
 
 _FULL_ERROR = "HYDRA_FULL_ERROR"
+_PLUGIN_SWITCH = "BATCHLOOM_HYDRA_PLUGIN"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +29,11 @@ def run(args: argparse.Namespace) -> int:
         with _process_as(argv, full_error):  # under ddp, Lightning starts the other ranks from these
             fit_and_test(config)
 
-    app = hydra.main(str(Path(__file__).resolve().parents[1] / "conf"), "batchloom_train", version_base="1.3")(task)
+    # Our configs come through the plugin, so that those under `--config-dir` win over them.
+    app = hydra.main(None, "batchloom_train", version_base="1.3")(task)
     try:
         # Hydra reads `sys.argv`, and prints a traceback itself unless told to raise.
-        with _process_as([argv[0], *args.overrides], "1"):
+        with _process_as([argv[0], *args.overrides], "1"), _all_groups_offered():
             app()
     except Exception as error:
         if full_error == "1":
@@ -58,6 +59,19 @@ def _process_as(argv: list[str], full_error: str | None) -> Iterator[None]:
         yield
     finally:
         assign(*before)
+
+
+@contextlib.contextmanager
+def _all_groups_offered() -> Iterator[None]:
+    """This command needs the plugin, also where it is turned off for other apps."""
+    before = os.environ.get(_PLUGIN_SWITCH)
+    os.environ[_PLUGIN_SWITCH] = "all"
+    try:
+        yield
+    finally:
+        del os.environ[_PLUGIN_SWITCH]
+        if before is not None:
+            os.environ[_PLUGIN_SWITCH] = before
 
 
 def _explain(error: BaseException) -> str | None:

@@ -34,9 +34,13 @@ class ArrayDataModule(DataModule):
 
     _dataset_class: ClassVar[type[ArrayDataset]]
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_data_options(self) -> None:
+        super()._check_data_options()
         check_array_options(**self._shape_options())
+
+    def _splits_behind(self, split: str) -> tuple[str, ...]:
+        own = super()._splits_behind(split)
+        return (*own, "train") if self.ragged else own  # see `_ragged_in_train`
 
     def _shape_options(self) -> dict[str, Any]:
         names = ("row_axis", "ragged", "window", "stride", "window_axis", "window_pad")

@@ -2,42 +2,47 @@
 
 import functools
 import inspect
-import logging
 import weakref
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from batchloom.datamodules.hparams import restored, saved
+from batchloom.callers import lightning_caller
+from batchloom.datamodules.hparams import restored, restored_dataset, saved, saved_dataset
 from batchloom.datamodules.module_loader import ModuleLoader, describe_split
-from batchloom.datamodules.ranks import check_ranks_agree, ranks_of
-from batchloom.datamodules.resume import Resume, TrainerProgress
+from batchloom.datamodules.open_splits import OpenSplits
+from batchloom.datamodules.packages import ForOnePackage
+from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, placement_of, ranks_of
+from batchloom.datamodules.resume import Fit
+from batchloom.datamodules.trainer_hooks import TrainerHooks
+from batchloom.datamodules.trainer_progress import is_fitting, is_running
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
 from batchloom.datasets.subset import Subset
-from batchloom.errors import DataError, check_choice, check_integer
+from batchloom.errors import DataError, check_choice, check_integer, listed
 from batchloom.loading.adapters import adapted
-from batchloom.loading.copying import LoadsInPlace
-from batchloom.loading.feed import Setting
+from batchloom.loading.announcer import Announcer, log
+from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.loader import Loader
-from batchloom.loading.options import Options
+from batchloom.loading.open_data import OpenData
+from batchloom.loading.options import OPTION_NAMES, Options, plain_option
 from batchloom.loading.progress import Progress
+from batchloom.loading.run_config import Placement
+from batchloom.loading.snapshot import dataset_snapshot, snapshot
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.splits import hold_out
-
-# Under Lightning's logger, so that these lines show and hide with its own.
-log = logging.getLogger("lightning.pytorch.batchloom")
 
 SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 @dataclass(eq=False, repr=False)
-class DataModule(Options, LoadsInPlace, LightningDataModule):
+class DataModule(Options, ForOnePackage, LightningDataModule):
     """Serves datasets to Lightning, with seeded order, sharding and exact resume.
+
+    Every argument may be assigned later, or changed in place. That takes effect at the next pass.
 
     Args:
         train: A dataset: ours, or any map-style or iterable torch dataset.
@@ -56,46 +61,75 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
     split_seed: int = 0
     split_by: str = "row"
 
+    _hooks_class: ClassVar[type[TrainerHooks]] = TrainerHooks
+
     def __post_init__(self) -> None:
         LightningDataModule.__init__(self)
         for field in fields(self):
-            setattr(self, field.name, restored(field.name, getattr(self, field.name)))
+            restore = restored_dataset if self._holds_dataset(field.name) else restored
+            setattr(self, field.name, restore(field.name, getattr(self, field.name)))
         super().__post_init__()
-        check_integer("split_seed", self.split_seed, least=0)
-        check_choice("split_by", self.split_by, ("row", "group", "file"))
-        self._fractions()
+        self._check_data_options()
         self._folder = launch_folder()
-        self._datasets: dict[str, dict[str, Any]] = {}  # by split, then by name; a lone dataset has the name ""
-        self._settings: dict[tuple[str, str], Setting] = {}
-        self._shared: dict[str, Any] = {}  # what the loaders of all splits work out once
+        self._progress: dict[tuple[str, str], Progress] = {}  # by split and name
+        self._announcer = Announcer()
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._train_loader: Loader | None = None
+        self._fit: Fit | None = None
         self._loaded_state: Mapping[str, Any] | None = None
+        self._torn_down = False
+        self._open_splits = OpenSplits()
+        self._save_arguments()
+
+    def _save_arguments(self) -> None:
         accepted = inspect.signature(type(self).__init__).parameters
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        names = [field.name for field in fields(self) if open_ended or field.name in accepted]
+        arguments = {}
+        for field in fields(self):
+            if open_ended or field.name in accepted:
+                save = saved_dataset if self._holds_dataset(field.name) else saved
+                arguments[field.name] = save(getattr(self, field.name))
         # Not for loggers: they refuse a name, such as `seed`, that the model has with another value.
         self._log_hyperparams = False
-        self._set_hparams({name: saved(getattr(self, name)) for name in names})
+        self._set_hparams(arguments)
         self._hparams_name = "kwargs"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Datasets are kept between stages, but not once what they were built from is replaced.
-        if name in self.__dataclass_fields__ and name not in Options.__dataclass_fields__ and "_datasets" in vars(self):
-            if name == "predict":
-                self._datasets.pop(name, None)
-            elif value is not vars(self).get(name):
-                self._datasets = {}
+        if "_open_splits" in vars(self) and name in self.__dataclass_fields__:
+            if name in SPLITS and value is not getattr(self, name):  # also an equal path: its file may be new
+                self._outdate(name)
+            if not (self._holds_dataset(name) and type(value) in (list, tuple, dict)):
+                value = plain_option(value)
+            if name == "batch_size" and lightning_caller("BatchSizeFinder") is not None:
+                self._pass_on_tuned_size(value)
         super().__setattr__(name, value)
+
+    def _pass_on_tuned_size(self, size: int) -> None:
+        """The Tuner sets `batch_size`, which these options would override. It runs on one device only."""
+        names = ["global_batch_size"] if self._fitting_trainer() else ["global_batch_size", "eval_batch_size"]
+        for name in names:
+            if getattr(self, name) is not None:
+                setattr(self, name, size)
+                if name in self.hparams:
+                    self.hparams[name] = size
 
     def _build(self, source: Any, split: str) -> Any:
         """The dataset for what a split was given. This is what subclasses write."""
         return source
 
+    def _holds_dataset(self, name: str) -> bool:
+        """Whether this argument is a dataset, so that a list is one of samples and not of paths."""
+        return name in SPLITS and type(self)._build is DataModule._build
+
+    def _check_data_options(self) -> None:
+        check_integer("split_seed", self.split_seed, least=0)
+        check_choice("split_by", self.split_by, ("row", "group", "file"))
+        self._fractions()
+
     def _fractions(self) -> dict[str, float]:
         fractions = {}
         for split in SPLITS:
-            if isinstance(share := getattr(self, split), int | float):
+            share = getattr(self, split)
+            if isinstance(share, int | float):
                 if split in ("train", "predict") or not 0 <= share < 1 or isinstance(share, bool):
                     raise ValueError(f"{split}={share!r} is not valid. `val` and `test` can be fractions below 1.")
                 fractions[split] = float(share)
@@ -111,20 +145,82 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
     def _overfits(self, split: str) -> bool:
         return bool(self.overfit) and split in ("val", "test")
 
+    def _source_split(self, split: str) -> str:
+        return "train" if self._overfits(split) else split
+
+    def _named_sources(self, split: str) -> dict[str, Any]:
+        given = getattr(self, split)
+        if split != "train" and isinstance(given, Mapping) and not is_source_mapping(given):
+            return {str(name): part for name, part in given.items()}
+        return {"": given}
+
+    def _splits_behind(self, split: str) -> tuple[str, ...]:
+        """Those whose sources the datasets of this split depend on."""
+        return ("train",) if split in self._fractions() else (split,)
+
+    def _data_options(self) -> dict[str, Any]:
+        """The arguments that say what a dataset is, apart from the sources."""
+        names = [field.name for field in fields(self) if field.name not in (*OPTION_NAMES, *SPLITS)]
+        return {name: getattr(self, name) for name in names}
+
+    def _inputs_of(self, split: str) -> Any:
+        """A snapshot of all that the split is built from. What was derived from it is kept until this differs."""
+        sources = []
+        for other in self._splits_behind(split):
+            take = dataset_snapshot if self._holds_dataset(other) else snapshot
+            parts = self._named_sources(other).items() if self._has(other) else ()
+            sources.append([(name, take(part)) for name, part in parts])
+        fractions = self._fractions()
+        divided = split == "train" or split in fractions
+        return sources, fractions if divided else None, snapshot(self._data_options())
+
+    def _outdate(self, split: str) -> None:
+        """Have the split, and those built from it, opened again when they are next used."""
+        for other in SPLITS:
+            if other in self._open_splits and split in self._splits_behind(other):
+                self._open_splits.outdate(other)
+
+    def _opened(self, split: str) -> dict[str, OpenData]:
+        """The data of a split by name, opened on first use."""
+        if not self._has(split):
+            return {}
+        parts = self._open_splits.get(split, self._inputs_of(split))
+        if parts is None:
+            self._open(split)
+            parts = self._open_splits.get(split, self._inputs_of(split))
+            assert parts is not None
+        return parts
+
+    def _open(self, split: str) -> None:
+        self._check_data_options()
+        fractions = self._fractions()
+        with relative_to(self._folder):
+            if split != "train" and split not in fractions:
+                datasets = {name: self._build(part, split) for name, part in self._named_sources(split).items()}
+                self._open_splits.put(split, self._inputs_of(split), datasets)
+                return
+            parts = self._divide_train(fractions)
+        for name, dataset in parts.items():
+            self._open_splits.put(name, self._inputs_of(name), {"": dataset})
+        if self._fitting_trainer() is not None:
+            self._open_splits.forget_divided()
+        self._open_splits.note_divided(parts["train"])
+
     def _split(self, split: str) -> dict[str, Any]:
-        """The datasets of a split by name, built on first use."""
-        if split not in self._datasets:
-            given, fractions = getattr(self, split), self._fractions()
-            with relative_to(self._folder):
-                if not self._has(split):
-                    return {}
-                if split == "train" or split in fractions:
-                    self._datasets |= {name: {"": part} for name, part in self._divide_train(fractions).items()}
-                elif isinstance(given, Mapping) and not is_source_mapping(given):
-                    self._datasets[split] = {str(name): self._build(part, split) for name, part in given.items()}
-                else:
-                    self._datasets[split] = {"": self._build(given, split)}
-        return self._datasets[split]
+        """The datasets of a split by name."""
+        return {name: data.given for name, data in self._opened(split).items()}
+
+    def _data_of(self, split: str, name: str = "") -> OpenData:
+        parts = self._opened(self._source_split(split))
+        if name not in parts:
+            raise ValueError(
+                f"This loader's data is no longer in `{split}`, which now has {listed(filter(None, parts))} by name. "
+                f"Call {split}_dataloader() again."
+            )
+        return parts[name]
+
+    def _progress_of(self, split: str, name: str = "") -> Progress:
+        return self._progress.setdefault((split, name), Progress())
 
     def _divide_train(self, fractions: dict[str, float]) -> dict[str, Any]:
         if not self._has("train"):
@@ -132,7 +228,8 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         whole = self._build(self.train, "train")
         if not fractions:
             return {"train": whole}
-        if not isinstance(whole := adapted(whole), Dataset):
+        whole = adapted(whole)
+        if not isinstance(whole, Dataset):
             raise ValueError("A fraction of an iterable dataset cannot be held out. Give `val` a dataset of its own.")
         units = None if self.split_by == "row" else whole.units(self.split_by)
         parts = hold_out(whole.layout, fractions, self.split_seed, units)
@@ -141,77 +238,106 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Open the splits of this stage, or all, and report whatever their metadata shows to be wrong."""
-        self._install_callback()
+        self._join_trainer()
         splits = _SPLITS_OF_STAGE.get(getattr(stage, "value", stage) or "", SPLITS)
-        splits = tuple(dict.fromkeys("train" if self._overfits(split) else split for split in splits))
-        check_ranks_agree(self._running_trainer(), lambda: [self._check_split(split) for split in splits])
+        fits = "train" in splits
+        splits = tuple(dict.fromkeys(map(self._source_split, splits)))
+
+        def look() -> list[SplitReport]:
+            self._notice_new_files(splits, fits)
+            return [report for split in splits for report in self._check_split(split)]
+
+        check_ranks_agree(self._running_trainer(), look)
         described = "; ".join(describe_split(split, *each) for split in splits for each in self._split(split).items())
         if described and (self.trainer is None or self.trainer.is_global_zero):
             log.info("%s: %s", type(self).__name__, described)
 
-    def _check_split(self, split: str) -> list[Any]:
+    def _notice_new_files(self, splits: tuple[str, ...], fits: bool) -> None:
+        """A new fit sees the files as they now are. So does an evaluation that has files of its own."""
+        if fits:
+            if self._torn_down or self._open_splits.changed_file("train"):
+                self._forget_files()
+            self._open_splits.forget_divided()
+            self._torn_down = False
+            self._open_splits.note_divided(self._split("train").get(""))
+        for split in splits:
+            if split != "train" and split not in self._fractions() and self._open_splits.changed_file(split):
+                self._outdate(split)
+
+    def _forget_files(self) -> None:
+        self._open_splits.outdate_all()
+
+    def _check_split(self, split: str) -> list[SplitReport]:
         """Making the loaders checks the options against the data. Returns what all ranks must agree on."""
-        feeds = [self._loader(split, name)._feed() for name in self._split(split)]
-        return [(split, feed.seed, feed.data_identity(), feed.order_identity(None)) for feed in feeds]
+        return [SplitReport.of(split, self._loader(split, name)._source()) for name in self._opened(split)]
 
     def _running_trainer(self) -> Trainer | None:
-        running = self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
-        return self.trainer if running else None
+        return self.trainer if is_running(self.trainer) else None
 
     def _fitting_trainer(self) -> Trainer | None:
+        return self.trainer if is_fitting(self.trainer) else None
+
+    def _placement(self) -> Placement:
+        return placement_of(self._running_trainer())
+
+    def _join_trainer(self) -> Fit | None:
+        """Add our callback to a running Trainer. Returns the fit, if that is what it runs."""
         trainer = self._running_trainer()
-        return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
+        if trainer is None:
+            return None
+        hooks = self._hooks_class.install(trainer)
+        if not is_fitting(trainer):
+            return None
+        if self._fit is None or self._fit.trainer is not trainer:
+            self._fit = Fit(trainer, self)
+            self._loaded_state = None
+        hooks.fit = self._fit
+        return self._fit
 
     def _loader(self, split: str, name: str = "") -> ModuleLoader:
-        source, trainer = "train" if self._overfits(split) else split, self._running_trainer()
-        setting = self._settings.setdefault((split, name), Setting())
-        if split == "train":
-            self._choose_progress(setting)
-        elif source == "train":
-            training = self._settings.setdefault(("train", ""), Setting())
-            setting.kept, setting.cache = training.kept, training.cache  # the same rows, one cache
-        module = weakref.proxy(self)
-        setting.shared = self._shared
-        setting.training_data = (lambda: module._split("train")[""]) if self._has("train") else None
-        if trainer is not None:
-            setting.device, setting.ranks_on_node = trainer.strategy.root_device, trainer.num_devices
-            setting.frozen = trainer.overfit_batches > 0  # type: ignore[attr-defined]
+        data = self._data_of(split, name)
+        if self._source_split(split) in self._fractions():
+            self._open_splits.check_held_out(split, data.given)
         loader = ModuleLoader(
-            self._split(source)[name],
-            training=source == "train",
-            setting=setting,
-            module=weakref.ref(self),
-            **ranks_of(trainer),
+            data.given,
+            training=self._source_split(split) == "train",
+            module=self,
+            split=split,
+            name=name,
+            **ranks_of(self._running_trainer()),
             **self._shared_options(),
         )
         self._loaders.add(loader)
         return loader
-
-    def _choose_progress(self, setting: Setting) -> None:
-        trainer, progress = self._fitting_trainer(), setting.progress
-        if trainer is not None and getattr(progress, "trainer", None) is not trainer:
-            setting.progress, self._loaded_state = TrainerProgress(trainer), None
-        elif trainer is None and isinstance(progress, TrainerProgress) and self._running_trainer() is None:
-            setting.progress = Progress()
-            setting.progress.resume(progress.now())
-            setting.progress.begin()
 
     def _evaluation_loaders(self, split: str) -> Any:
         if self._overfits(split):
             return self._loader(split)
         if not self._has(split) and (split != "val" or self._fitting_trainer() is None) and self._running_trainer():
             raise ValueError(f"{type(self).__name__} has no `{split}` data. Set `{split}`.")
-        loaders = {name: self._loader(split, name) for name in self._split(split)}
+        loaders = {name: self._loader(split, name) for name in self._opened(split)}
         return loaders.get("", loaders) if loaders else []
 
     def train_dataloader(self) -> Loader:
         if not self._has("train"):
             raise ValueError(f"{type(self).__name__} has no `train` data. Set `train`.")
-        self._train_loader = loader = self._loader("train")
-        if self._loaded_state is not None:
-            loader.load_state_dict(self._loaded_state)
-            self._loaded_state = None
+        fit = self._join_trainer()
+        loader = self._loader("train")
+        if fit is not None:
+            fit.track_own(loader)
         return loader
+
+    def _tracked_train_dataloader(self, *arguments: Any, **options: Any) -> Any:
+        """Stands in for a subclass's `train_dataloader`, so that the loaders it adds are resumed too."""
+        fit = self._join_trainer()
+        loaders = type(self).train_dataloader(self, *arguments, **options)
+        if fit is not None:
+            fit.track_all(loaders)
+        return loaders
+
+    def _make_training_loaders(self) -> None:
+        if self._has("train") or type(self).train_dataloader is not DataModule.train_dataloader:
+            self.train_dataloader()
 
     def val_dataloader(self) -> Any:
         """A Loader, a dict of them for a mapping of names, or an empty list."""
@@ -224,41 +350,37 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
+        fit = self._fit if self._fitting_trainer() else None
+        saver = lightning_caller("_CheckpointConnector")
+        if fit is None and saver is not None:  # a Trainer saves its last fit, whatever has been read since
+            hooks = TrainerHooks.of(saver.trainer)
+            fit = hooks.fit if hooks else None
+        if fit is not None:
+            return fit.state_dict()
         if self._loaded_state is not None:
             return dict(self._loaded_state)
-        if self._train_loader is None and "train" not in self._datasets:
+        if "train" not in self._open_splits or not self._has("train"):
             return {}
-        return (self._loader("train") if self._train_loader is None else self._train_loader).state_dict()
+        return self._loader("train").state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Outside a Trainer, the next `train_dataloader()` goes on from here. In a fit, the callback sees to it."""
-        self._install_callback()
+        """Outside a Trainer, the next training pass goes on from here. In a fit, the callback sees to it."""
+        self._join_trainer()
         if self._running_trainer() is None:
             self._loaded_state = state_dict or None
 
-    def _install_callback(self) -> None:
-        trainer = self._fitting_trainer()
-        if trainer is not None and not any(isinstance(callback, Resume) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            trainer.callbacks.insert(0, Resume())  # type: ignore[attr-defined]
-
-    def _resume_fit(self, checkpoint: dict[str, Any]) -> None:
-        if self._has("train"):
-            self._train_loader = loader = self._loader("train")
-            progress = loader._setting.progress
-            assert isinstance(progress, TrainerProgress)
-            progress.restore(checkpoint, loader._feed(), self.strict_resume)
+    def _apply_loaded_state(self, progress: Progress, source: BatchSource) -> None:
+        if self._loaded_state is not None:
+            progress.load(self._loaded_state, source)
+            self._loaded_state = None
 
     def teardown(self, stage: str | None = None) -> None:
-        """End all threads and close all files. What was learnt of the files is kept."""
+        """End all threads and close all files. What was learnt of the files is kept until the next fit."""
         for loader in list(self._loaders):
             loader.close()
-        for setting in self._settings.values():
-            setting.kept.clear()
-            setting.cache.drop()
-        for datasets in self._datasets.values():
-            for dataset in datasets.values():
-                if isinstance(dataset, Dataset):
-                    dataset.close()
+        for data in self._open_splits:
+            data.close()
+        self._torn_down = True
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
@@ -269,16 +391,19 @@ class DataModule(Options, LoadsInPlace, LightningDataModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        # Lightning warns of a `val_dataloader` that is empty or unused, so a fit without `val` sees none.
+        self._check_trainer(trainer)
         self._trainer = trainer
         self.__dict__.pop("val_dataloader", None)
-        fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
-        ours = type(self).val_dataloader is DataModule.val_dataloader
-        if fitting and ours and not (self._has("val") or self.overfit):
-            self.__dict__["val_dataloader"] = functools.partial(LightningDataModule.val_dataloader, self)
+        if trainer is None or trainer.state.fn != "fit":
+            return
+        # Lightning warns of a `val_dataloader` that is empty or unused, so a fit without `val` sees none.
+        if type(self).val_dataloader is DataModule.val_dataloader and not (self._has("val") or self.overfit):
+            self.__dict__["val_dataloader"] = functools.partial(super().val_dataloader.__func__, self)  # type: ignore[attr-defined]
+        if type(self).train_dataloader is not DataModule.train_dataloader:
+            self.__dict__.setdefault("train_dataloader", functools.partial(DataModule._tracked_train_dataloader, self))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loaders": None, "_train_loader": None}
+        return self.__dict__ | {"_loaders": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _loaders=weakref.WeakSet())

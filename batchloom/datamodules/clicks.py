@@ -30,8 +30,8 @@ class ClickHistoryDataModule(DataModule):
     cross_feature: str | list[Any] | dict[str, int] | None = None
     legacy_keys: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_data_options(self) -> None:
+        super()._check_data_options()
         check_click_options(**self._click_options())
         if isinstance(self.shard_range, Mapping):
             sources = [split for split in SPLITS if self._has(split) and split not in self._fractions()]

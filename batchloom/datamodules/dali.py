@@ -2,24 +2,28 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule
 
 from batchloom.datamodules.base import SPLITS
+from batchloom.datamodules.packages import ForOnePackage
 from batchloom.datamodules.ranks import ranks_of
+from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datasets.sources import plain
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.dali_loader import DALILoader, check_endings, checked_names, reader_of, shard_size
 from batchloom.loading.machine import default_threads, resolve_ranks
 from batchloom.loading.options import resolve_seed
+from batchloom.loading.snapshot import snapshot
+from batchloom.opaque import hide_fields
 from batchloom.sampling.hashing import key_of
 from batchloom.transforms.backends import require_dali
 
 
 @dataclass(eq=False, repr=False)
-class DALIDataModule(LightningDataModule):
+class DALIDataModule(ForOnePackage, LightningDataModule):
     """Builds one pipeline for each rank. Their order is DALI's, so a resumed epoch does not go on where it stopped.
 
     Each split is a function with `@pipeline_def`, or any that returns a pipeline. It is called with `batch_size`,
@@ -48,7 +52,10 @@ class DALIDataModule(LightningDataModule):
     num_threads: int | None = None
     seed: int | None = None
 
+    _hooks_class: ClassVar[type[TrainerHooks]] = TrainerHooks
+
     def __post_init__(self) -> None:
+        hide_fields(type(self))
         LightningDataModule.__init__(self)
         require_dali("DALIDataModule")
         self.output_map, self.size = checked_names(self.output_map), plain(self.size)
@@ -63,6 +70,12 @@ class DALIDataModule(LightningDataModule):
             if (factory := getattr(self, split)) is not None and not callable(factory):
                 raise ValueError(f"{split}={factory!r} is not valid. Give the function that makes the pipeline.")
         self._training: DALILoader | None = None
+        self._training_inputs: Any = None  # a snapshot of the arguments that it was made from
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.trainer is not None:
+            self._check_trainer(self.trainer)
+            self._hooks_class.install(self.trainer)
 
     def _sizes(self) -> Mapping[str, int | None]:
         return self.size if isinstance(self.size, Mapping) else {"train": self.size}
@@ -99,8 +112,10 @@ class DALIDataModule(LightningDataModule):
         return DALILoader(pipeline, self.output_map, shard_size(size, rank, world_size))
 
     def train_dataloader(self) -> DALILoader:
-        if self._training is None or self._training.batch_size != self.batch_size:
+        inputs = snapshot([getattr(self, field.name) for field in fields(self) if field.name not in SPLITS[1:]])
+        if self._training is None or inputs != self._training_inputs:
             self._training = self._loader("train")
+            self._training_inputs = inputs
         if self.carry_over and self.trainer is not None:
             # Lightning otherwise keeps the first epoch's length, and skips validation after a shorter one.
             self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import numpy as np
 
 from batchloom import transforms
 from batchloom.datasets.sources import plain
+from batchloom.loading.options import plain_option
 
 _TRANSFORM, _SLICE, _UNSAVED = "batchloom_transform", "batchloom_slice", "batchloom_unsaved"
 _MAX_SAVED_NUMBERS = 4096  # a checkpoint stays small
@@ -32,8 +33,39 @@ def saved(value: Any) -> Any:
     return {_UNSAVED: getattr(value, "__name__", name)}
 
 
+def saved_dataset(value: Any) -> Any:
+    """A list of samples is kept only if it is short, and would come back exactly as it is."""
+    if type(value) is dict:
+        return {key: saved_dataset(item) for key, item in value.items()}
+    if type(value) in (list, tuple) and not _is_small_and_plain(value):
+        return {_UNSAVED: "list of samples"}
+    return saved(value)
+
+
+def _is_small_and_plain(samples: Any) -> bool:
+    waiting = [samples]
+    seen = 0
+    while waiting:
+        value = waiting.pop()
+        if type(value) in (list, tuple, dict):
+            seen += len(value)
+            if seen > _MAX_SAVED_NUMBERS:
+                return False
+            waiting += value.values() if type(value) is dict else value
+        elif value is not None and type(value) not in (bool, int, float, str):
+            return False
+    return True
+
+
+def restored_dataset(name: str, value: Any) -> Any:
+    """A list of samples stays the user's own."""
+    if type(value) is dict and _UNSAVED not in value:
+        return {key: restored_dataset(name, item) for key, item in value.items()}
+    return value if type(value) in (list, tuple) else restored(name, value)
+
+
 def restored(name: str, value: Any) -> Any:
-    value = plain(value)
+    value = plain_option(value)
     if type(value) is list:
         return [restored(name, item) for item in value]
     if type(value) is not dict:

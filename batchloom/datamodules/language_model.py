@@ -1,15 +1,14 @@
 """The DataModule over token files."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from batchloom.datamodules.base import DataModule
+from batchloom.datamodules.base import SPLITS, DataModule
 from batchloom.datasets.language_model.corpus import Corpus, Ids
 from batchloom.datasets.language_model.dataset import LanguageModelDataset, TokenOptions
-from batchloom.datasets.sources import is_source_mapping, relative_to
+from batchloom.datasets.sources import relative_to
 from batchloom.datasets.subset import Subset
 from batchloom.sampling.hashing import digest
 
@@ -62,15 +61,36 @@ class LanguageModelDataModule(DataModule):
 
     def __post_init__(self) -> None:
         self._given_size: int | None
-        self._cut_with = self._token_options()
         if self.dtype is not None and not isinstance(self.dtype, str):
             self.dtype = np.dtype(self.dtype).str  # as text, a checkpoint can hold it
         super().__post_init__()
-        if self.split_by == "group":
-            raise ValueError("split_by='group' does not apply to tokens. Use 'row' for the tail, or 'file'.")
         self._corpora: dict[tuple[str, str], Corpus] = {}
         self._ids: dict[tuple[str, ...], Ids] = {}
         self._made = True
+
+    def _check_data_options(self) -> None:
+        super()._check_data_options()
+        self._token_options()
+        if self.split_by == "group":
+            raise ValueError("split_by='group' does not apply to tokens. Use 'row' for the tail, or 'file'.")
+
+    def _data_options(self) -> dict[str, Any]:
+        # Not through `vocab_size`, which may scan the files.
+        return vars(self._token_options()) | {"split_seed": self.split_seed, "split_by": self.split_by}
+
+    def _splits_behind(self, split: str) -> tuple[str, ...]:
+        own = super()._splits_behind(split)
+        return (*own, *self._main_splits()) if self.one_based == "auto" else own
+
+    def _outdate(self, split: str) -> None:
+        super()._outdate(split)
+        self._corpora = {key: corpus for key, corpus in self._corpora.items() if key[0] != split}
+        self._ids = {}
+
+    def _forget_files(self) -> None:
+        super()._forget_files()
+        self._corpora = {}
+        self._ids = {}
 
     def decode(self, ids: Any) -> str:
         """The text of a row of ids, by the files' vocabulary."""
@@ -80,8 +100,16 @@ class LanguageModelDataModule(DataModule):
         given = {option.name: option.name for option in fields(TokenOptions)} | {"vocab_size": "_given_size"}
         return TokenOptions(**{name: getattr(self, attribute) for name, attribute in given.items()})
 
+    def _corpus_key(self, source: Any, split: str) -> tuple[str, str]:
+        return split, repr((source, self.field, self.dtype, self.mask))
+
+    def _corpora_in_use(self) -> list[Corpus]:
+        """Those opened so far, of the sources as they now are."""
+        keys = {self._corpus_key(source, split) for split in SPLITS for source in self._named_sources(split).values()}
+        return [corpus for key, corpus in self._corpora.items() if key in keys]
+
     def _corpus(self, source: Any, split: str) -> Corpus:
-        key = split, repr((source, self.field, self.dtype, self.mask))
+        key = self._corpus_key(source, split)
         if key not in self._corpora:
             with relative_to(self._folder):
                 self._corpora[key] = self._token_options().open(source, split)
@@ -97,9 +125,7 @@ class LanguageModelDataModule(DataModule):
             raise ValueError(f"{type(self).__name__} has no data. Set `train`.")
         corpora = []
         for split in self._main_splits():
-            given = getattr(self, split)
-            named = split != "train" and isinstance(given, Mapping) and not is_source_mapping(given)
-            corpora += [self._corpus(source, split) for source in (given.values() if named else [given])]
+            corpora += [self._corpus(source, split) for source in self._named_sources(split).values()]
         key = tuple(repr(known) for known, corpus in self._corpora.items() if corpus in corpora)
         if key not in self._ids:
             self._ids[key] = Ids(corpora)
@@ -113,13 +139,8 @@ class LanguageModelDataModule(DataModule):
         if split != "train" and options.offset == "random":
             options = replace(options, offset=0)
         # Only "auto" needs the splits that this stage does not read.
-        ids = Ids([corpus, *self._corpora.values()]) if self.one_based != "auto" else self._shared_ids()
+        ids = Ids([corpus, *self._corpora_in_use()]) if self.one_based != "auto" else self._shared_ids()
         return LanguageModelDataset._over(corpus, ids, options)
-
-    def _split(self, split: str) -> dict[str, Any]:
-        if (options := self._token_options()) != self._cut_with:  # `seq_len` was assigned
-            self._datasets, self._cut_with = {}, options
-        return super()._split(split)
 
     def _divide_train(self, fractions: dict[str, float]) -> dict[str, Any]:
         if not fractions or not self._has("train"):

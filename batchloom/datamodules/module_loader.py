@@ -1,57 +1,118 @@
 """The Loader that a DataModule hands out, and the words that describe it."""
 
-import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
+from batchloom.callers import lightning_caller
 from batchloom.datasets.base import Dataset
-from batchloom.loading.feed import Setting
+from batchloom.errors import listed
+from batchloom.loading.batch_source import BatchSource
+from batchloom.loading.cursor import Cursor
 from batchloom.loading.loader import Loader
-from batchloom.loading.progress import Place
+from batchloom.loading.open_data import OpenData
+from batchloom.loading.options import OPTION_NAMES, plain_option
+from batchloom.loading.snapshot import snapshot
+from batchloom.loading.split_state import SplitState
 from batchloom.sizes import format_bytes
 
 
 def describe_split(split: str, name: str, dataset: Any) -> str:
-    shapes = dataset.sample_shapes() if isinstance(dataset, Dataset) else ""
+    title = f"{split} {name!r}" if name else split
     count = f"{len(dataset):,} samples" if hasattr(dataset, "__len__") else "a stream"
-    return f"{split}{f' {name!r}' * bool(name)} has {count}{' of ' * bool(shapes)}{shapes}"
+    shapes = dataset.sample_shapes() if isinstance(dataset, Dataset) else ""
+    return f"{title} has {count} of {shapes}" if shapes else f"{title} has {count}"
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ModuleLoader(Loader):
-    """A Loader whose place and cache belong to its DataModule."""
+    """A Loader whose place and cache belong to its DataModule, and which follows what is assigned there."""
 
-    setting: Setting
-    module: Any  # a weak reference
+    module: Any  # None in a copy
+    split: str
+    name: str
 
-    def _new_setting(self) -> Setting:
-        return self.setting
+    def _attach(self) -> None:
+        module = self.module
+        self._state = SplitState(module._data_of(self.split, self.name), module._progress_of(self.split, self.name))
+        self._placement = module._placement()
+        self._announcer = module._announcer
+        self._followed = self._modules_settings()
+        self._measured_data: OpenData | None = None
+        self._held_back = False
 
-    def __iter__(self) -> Iterator[Any]:
-        if self.training and self._outdated() and self.setting.first_time("outdated"):
-            warnings.warn(
-                "The DataModule's batch size or data was changed, but Lightning keeps its old loader. "
-                "Set Trainer(reload_dataloaders_every_n_epochs=1) for the change to take effect.",
-                stacklevel=2,
-            )
-        return super().__iter__()
+    def _modules_settings(self) -> dict[str, Any]:
+        settings = {name: snapshot(getattr(self.module, name)) for name in OPTION_NAMES}
+        return settings | {self.split: snapshot(self.module._data_of(self.split, self.name))}
 
-    def _outdated(self) -> bool:
-        module = self.module and self.module()
-        trainer = module and module._fitting_trainer()
-        if not trainer or trainer.reload_dataloaders_every_n_epochs:
+    def _training_data(self) -> OpenData | None:
+        if self.training:
+            return self._state.data
+        if self.module is not None and not self._held_back:
+            self._measured_data = self.module._data_of("train") if self.module._has("train") else None
+        return self._measured_data
+
+    def _source(self) -> BatchSource:
+        if self.module is not None:
+            self._follow_module()
+        source = super()._source()
+        if self.module is not None and self.split == "train":
+            self.module._apply_loaded_state(self._progress, source)
+        return source
+
+    def _follow_module(self) -> None:
+        """Take over what has changed there. What was assigned on this loader alone stays."""
+        settings = self._modules_settings()
+        changed = [name for name, value in settings.items() if value != self._followed[name]]
+        self._held_back = bool(changed) and self._trainer_counts_on_old_lengths()
+        if self._held_back:
+            if not self.module.trainer.reload_dataloaders_every_n_epochs:
+                self._state.data.warn_once(
+                    f"The DataModule's {listed(changed)} changed, and with it the number of batches, but Lightning "
+                    "keeps its old loaders. Set Trainer(reload_dataloaders_every_n_epochs=1) for that to take effect."
+                )
+            return
+        for name in changed:
+            if name in OPTION_NAMES:
+                setattr(self, name, plain_option(getattr(self.module, name)))
+        if self.split in changed or "overfit" in changed:
+            data = self.module._data_of(self.split, self.name)
+            self._state = self._state.with_data(data)
+            self.dataset = data.given
+            self.training = self.module._source_split(self.split) == "train"
+        self._followed = settings
+
+    def _trainer_counts_on_old_lengths(self) -> bool:
+        """All its loaders follow or none, or rows could be trained on in one and evaluated in another."""
+        trainer = self.module._fitting_trainer()
+        if trainer is None or lightning_caller("BatchSizeFinder") is not None:  # the Tuner reloads by itself
             return False
-        resized = (module.batch_size, module.global_batch_size) != (self.batch_size, self.global_batch_size)
-        return resized or module._split("train").get("") is not self.dataset
+        loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop)
+        in_use = [
+            each for loop in loops if loop._combined_loader is not None for each in loop._combined_loader.flattened
+        ]
+        siblings = [each for each in in_use if isinstance(each, ModuleLoader) and each.module is self.module]
+        return any(loader._would_change_length() for loader in [self, *siblings])
+
+    def _would_change_length(self) -> bool:
+        if self._latest_source is None:
+            return False
+        settings = self._modules_settings()
+        changed = [name for name in OPTION_NAMES if settings[name] != self._followed[name]]
+        arguments = {field.name: getattr(self, field.name) for field in fields(Loader)}
+        arguments |= {name: getattr(self.module, name) for name in changed}
+        arguments |= {"transform": None, "eval_transform": None}  # no part of the length, and slow to measure
+        arguments |= {"dataset": self.module._data_of(self.split, self.name).given}
+        return Loader(**arguments)._source().steps_from(Cursor()) != self._latest_source.steps_from(Cursor())
 
     def _choices(self) -> str:
-        feed = self._feed()
-        steps, order = feed.steps_from(Place()), feed.shuffle_kind()
+        source = self._source()
+        config = source.config
+        steps = source.steps_from(Cursor())
+        batches = "batches" if steps is None else f"{steps:,} batches"
+        order = f"shuffle={source.shuffle_kind()}" if source.shuffle_kind() else "not shuffled"
         return (
-            f"{'' if steps is None else f'{steps:,} '}batches of {-(-feed.step_size // feed.world_size)}, "
-            f"{f'shuffle={order}' if order else 'not shuffled'}, backend={feed.finisher.backend}, "
-            f"num_threads={feed.threads}, memory_limit={format_bytes(feed.limit)}, seed={feed.seed}"
+            f"{batches} of {config.batch_size}, {order}, backend={source.finisher.backend}, "
+            f"num_threads={config.threads}, memory_limit={format_bytes(config.memory_limit)}, seed={config.seed}"
         )
 
     def __getstate__(self) -> dict[str, Any]:

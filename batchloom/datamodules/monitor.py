@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from batchloom.datamodules.packages import ForOnePackage
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
 from batchloom.loading.loader import Loader
@@ -16,7 +17,7 @@ from batchloom.sizes import format_bytes, parse_bytes
 _SECONDS_TO_JUDGE = 10.0  # over less, starting threads and filling the cache would pass for slow loading
 
 
-class DataMonitor(Callback):
+class DataMonitor(ForOnePackage, Callback):
     """Logs `data/samples_per_second` and `data/wait_share` in training. It works with any loader.
 
     The figures are those of rank 0, the rate multiplied by the ranks. Validation is left out of both.

@@ -2,13 +2,47 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed
 from lightning.pytorch import Trainer
 
 from batchloom.errors import DataError
+from batchloom.loading.batch_source import BatchSource
+from batchloom.loading.file_order import FileOrder
 from batchloom.loading.machine import distributed
+from batchloom.loading.precision import changes_default_dtype
+from batchloom.loading.run_config import Placement
+
+
+@dataclass(frozen=True)
+class SplitReport:
+    """What all ranks must agree on. Their files may have other names, but not the same in another order."""
+
+    split: str
+    seed: int
+    data: dict[str, Any]
+    order: dict[str, Any]
+    files: FileOrder = field(compare=False)
+
+    @classmethod
+    def of(cls, split: str, source: BatchSource) -> "SplitReport":
+        return cls(split, source.config.seed, source.data_identity(), source.order_identity(None), source.file_order())
+
+    def __str__(self) -> str:
+        return f"{self.data['samples']} {self.split} samples (fingerprint {self.data['fingerprint']}, seed {self.seed})"
+
+
+def placement_of(trainer: Any) -> Placement:
+    if trainer is None:
+        return Placement()
+    return Placement(
+        device=trainer.strategy.root_device,
+        ranks_on_node=trainer.num_devices,
+        overfits=trainer.overfit_batches > 0,
+        steps_change_dtype=changes_default_dtype(trainer.precision),
+    )
 
 
 def ranks_of(trainer: Trainer | None) -> dict[str, Any]:
@@ -19,7 +53,7 @@ def ranks_of(trainer: Trainer | None) -> dict[str, Any]:
     return {"rank": sampler.get("rank", 0), "world_size": sampler.get("num_replicas", 1)}
 
 
-def check_ranks_agree(trainer: Trainer | None, look: Callable[[], list[Any]]) -> None:
+def check_ranks_agree(trainer: Trainer | None, look: Callable[[], list[SplitReport]]) -> None:
     """Run `look` on every rank. If it fails on one or the results differ, raise on all, so that none hangs."""
     if trainer is None or trainer.world_size == 1 or not distributed() or not _in_lightnings_setup():
         look()
@@ -28,7 +62,8 @@ def check_ranks_agree(trainer: Trainer | None, look: Callable[[], list[Any]]) ->
     try:
         seen: Any = look()
     except Exception as error:
-        failure, seen = error, str(error)
+        failure = error
+        seen = str(error)
     reports: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(reports, seen)
     if failure is not None:
@@ -42,6 +77,11 @@ def check_ranks_agree(trainer: Trainer | None, look: Callable[[], list[Any]]) ->
                 f"The ranks see different data or seeds: rank 0 has {_summary(reports[0])}, and rank {rank} has "
                 f"{_summary(report)}. Give every rank the same files and the same seed."
             )
+        for own, first in zip(report, reports[0], strict=True):
+            if own.files.contradicts(first.files):
+                raise DataError(
+                    f"Rank {rank} lists the files of `{own.split}` in another order than rank 0. Sort them."
+                )
 
 
 def _in_lightnings_setup() -> bool:
@@ -52,9 +92,5 @@ def _in_lightnings_setup() -> bool:
     return frame is not None
 
 
-def _summary(report: list[Any]) -> str:
-    parts = [part for split in report for part in split]
-    return ", ".join(
-        f"{data['samples']} {split} samples (fingerprint {data['fingerprint']}, seed {seed})"
-        for split, seed, data, _ in parts
-    )
+def _summary(report: list[SplitReport]) -> str:
+    return ", ".join(map(str, report))

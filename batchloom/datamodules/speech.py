@@ -63,8 +63,8 @@ class SpeechDataModule(DataModule):
     nb_spec: int | None = SpeechFeatures.nb_spec
     norm_alpha: float | None = SpeechFeatures.norm_alpha
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_data_options(self) -> None:
+        super()._check_data_options()
         check_path("config", self.config)
         checked_recipe(self.features, **self._values(_MIXING))
 

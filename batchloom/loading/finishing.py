@@ -1,8 +1,12 @@
 """The last steps of a batch: tensors, transforms, the hand-over to the device, and its final form."""
 
+import contextlib
 import functools
+import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,6 +39,14 @@ def with_index(batch: Any, index: Ints) -> Any:
     return (*batch, torch.tensor(index)) if isinstance(batch, tuple | list) else (batch, torch.tensor(index))
 
 
+@dataclass(frozen=True)
+class _Postponed:
+    """A batch that is still to be transformed."""
+
+    batch: Any
+    origin: Origin
+
+
 class Finisher:
     """`prepare` runs wherever a batch was made, often on a reader thread; `deliver` runs in the caller.
 
@@ -56,8 +68,15 @@ class Finisher:
             self._dali = DALIBackend(self._handover.device.index or 0 if self._handover else None, threads)
         self._place = device if self._handover else "cpu"
         self.reduce: Callable[[Any, Origin], Any] | None = None  # replaces each transformed batch on the host
+        self._postpones = False
+        self._callers_thread: int | None = None
+        self._callers_dtype: torch.dtype | None = None  # torch's default, until it is seen to change
         if device is not None:  # before a Trainer is attached, the choice is not final
             self._announce(reason)
+
+    def keep_users_code_in_caller(self) -> None:
+        """Batches are still read ahead, but a chain that has a function of the user's runs in `deliver`."""
+        self._postpones = self.chain.has_users_code
 
     def _announce(self, reason: object) -> None:
         self._say(f"batchloom uses the {self.backend} back end on {self._place}: {reason}.")
@@ -73,6 +92,25 @@ class Finisher:
 
     def prepare(self, batch: Any, origin: Origin) -> Any:
         """Safe from any thread."""
+        if self._postpones:
+            return _Postponed(batch, origin)
+        self._check_default_dtype()
+        batch = self._transformed(batch, origin)
+        self._check_default_dtype()
+        return batch
+
+    def _check_default_dtype(self) -> None:
+        """For a loop of the user's own, whose precision is not known beforehand."""
+        if self._callers_dtype in (None, torch.get_default_dtype()) or threading.get_ident() == self._callers_thread:
+            return
+        self._callers_dtype = None
+        warnings.warn(
+            "torch's default dtype changed while a transform ran on a reader thread, so its results may vary. "
+            "Pass the loader through fabric.setup_dataloaders, or set num_threads=0.",
+            stacklevel=2,
+        )
+
+    def _transformed(self, batch: Any, origin: Origin) -> Any:
         started, apply = time.perf_counter(), functools.partial(self._apply, threads=origin.threads)
         if self._handover is None:
             batch = self.chain(batch, origin, apply)
@@ -100,9 +138,19 @@ class Finisher:
 
     def deliver(self, batches: Generator[tuple[Any, int], None, None]) -> Generator[tuple[Any, int], None, None]:
         """Each batch comes and goes with the number of its samples. Closing the result closes `batches`."""
+        if self._postpones:
+            batches = self._transformed_in_caller(batches)
+        elif self.chain.has_users_code:
+            self._callers_thread = threading.get_ident()
+            self._callers_dtype = torch.get_default_dtype()
         if self.transforms:
             batches = self._released_after(batches)
         return batches if self._handover is None else self._handover.deliver(batches)
+
+    def _transformed_in_caller(self, batches: Generator[Any, None, None]) -> Generator[tuple[Any, int], None, None]:
+        with contextlib.closing(batches):
+            for postponed, count in batches:
+                yield self._transformed(postponed.batch, postponed.origin), count
 
     def _released_after(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         try:

@@ -6,27 +6,45 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
+import torch
+
+from batchloom.callers import lightning_caller
+from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
-from batchloom.loading.adapters import adapted
-from batchloom.loading.copying import LoadsInPlace
-from batchloom.loading.feed import Feed, Setting
-from batchloom.loading.feeds import make_feed
+from batchloom.loading.announcer import Announcer
+from batchloom.loading.batch_source import BatchSource, Pass
+from batchloom.loading.cursor import Cursor
+from batchloom.loading.fabric import FabricReady
+from batchloom.loading.fit_loop import Fetch, load_overlooked_state
+from batchloom.loading.indexed_source import IndexedSource
 from batchloom.loading.machine import resolve_ranks
+from batchloom.loading.measuring import Measurer, Shared, settled
+from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import Options, resolve_seed
-from batchloom.loading.progress import Place
-from batchloom.loading.state import restore_state, save_state
+from batchloom.loading.precision import changes_default_dtype, shielded
+from batchloom.loading.progress import Progress
+from batchloom.loading.run_config import Placement, RunConfig
+from batchloom.loading.snapshot import snapshot
+from batchloom.loading.split_state import SplitState
+from batchloom.loading.state import save_state
+from batchloom.loading.stream_source import StreamSource
+from batchloom.transforms import Normalize
+from batchloom.transforms.chain import Chain
 
 _COUNTS = ("samples", "batches", "bytes_read", "bytes_decoded")
 _TIMES = ("wait_seconds", "read_seconds", "decode_seconds", "gather_seconds", "transform_seconds")
 
 
 @dataclass(eq=False, repr=False)
-class Loader(Options, LoadsInPlace):
+class Loader(Options, FabricReady):
     """An iterable of batches. Each pass is one epoch, and its threads and files end with it.
+
+    The dataset and the options may be assigned, or changed in place. That takes effect at the next pass.
 
     Args:
         dataset: One of ours, or any map-style or iterable torch dataset.
@@ -44,38 +62,64 @@ class Loader(Options, LoadsInPlace):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.seed = resolve_seed(self.seed)
-        self._source = adapted(self.dataset)
-        self._setting = self._new_setting()
         self._totals: Counter[str] = Counter()
+        self._shared_statistics: dict[Normalize, Shared] = {}
+        self._default_dtype = torch.get_default_dtype()
+        self._length_told: tuple[weakref.ref[Any], int | None] | None = None
+        self._attach()
         self._forget_process()
-        self._feed()
+        self._source()
 
-    def _new_setting(self) -> Setting:
-        return Setting()
+    def _attach(self) -> None:
+        """Set what a loader's owner supplies."""
+        self._state = SplitState(OpenData(self.dataset))
+        self._placement = Placement()
+        self._announcer = Announcer()
 
     def _forget_process(self) -> None:
-        self._made: tuple[tuple[Any, ...], Feed] | None = None
+        self._latest_source: BatchSource | None = None
+        self._latest_snapshot: Any = None
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
-    def _feed(self) -> Feed:
-        """Made anew when an option was assigned, or `torch.distributed` has started."""
-        ranks, values = resolve_ranks(self.rank, self.world_size), self._shared_options()
-        plain_types = (int, float, str, type(None))
-        marks = [v if isinstance(v, plain_types) else id(getattr(self, k)) for k, v in values.items()]
-        key = (os.getpid(), self.training, *ranks, *marks)
-        if self._made is None or self._made[0] != key:
-            feed = make_feed(self._source, Options(**values), self.training, *ranks, self._setting)
-            self._count_transforms()
-            self._made = key, feed
-        return self._made[1]
+    @property
+    def _progress(self) -> Progress:
+        return self._state.progress.current()
 
-    def _count_transforms(self) -> None:
-        if self._made is not None:
-            self._totals.update({"transform_seconds": self._made[1].finisher.seconds})
+    def _training_data(self) -> OpenData | None:
+        """What `Normalize` measures."""
+        return self._state.data if self.training else None
+
+    def _source(self) -> BatchSource:
+        """The source for the dataset and the options as they now are."""
+        if not self._state.data.is_of(self.dataset):
+            self._state = self._state.with_data(OpenData(self.dataset))
+        data = self._state.data
+        values = self._shared_options()
+        options = Options(**values)
+        rank, world_size = resolve_ranks(self.rank, self.world_size)
+        say = partial(self._announcer.say, rank)
+        steps = Chain(options._transform_for(self.training)).steps
+        measurer = Measurer(self._training_data, options, self._placement, self._shared_statistics, say)
+        statistics = measurer.statistics_for(steps)
+
+        current = (snapshot([data, values, statistics, self.training]), rank, world_size, self._placement, os.getpid())
+        if self._latest_source is None or current != self._latest_snapshot:
+            options = replace(options, transform=settled(steps, statistics), eval_transform=None)
+            config = RunConfig.resolve(options, self._placement, self.training, int(rank), int(world_size))
+            kind = IndexedSource if isinstance(data.dataset, Dataset) else StreamSource
+            source = kind(data, config, say)
+            if self._latest_source is not None:
+                self._totals.update({"transform_seconds": self._latest_source.finisher.seconds})
+            self._latest_source = source
+            self._latest_snapshot = current
+        return self._latest_source
+
+    def _last_source(self) -> BatchSource:
+        return self._latest_source or self._source()
 
     def __len__(self) -> int:
         """The batches in a whole epoch, also when resuming in the middle of one."""
-        steps = self._feed().steps_from(Place())
+        steps = self._source().steps_from(Cursor())
         if steps is None:
             raise TypeError(f"{type(self.dataset).__name__} has no length, so its Loader has none.")
         return steps
@@ -87,13 +131,19 @@ class Loader(Options, LoadsInPlace):
         return batches
 
     def _iterate(self) -> Generator[Any, None, None]:
-        asked_at, feed, totals = time.perf_counter(), self._feed(), self._totals
-        run = self._setting.progress.begin()
-        left, final_form = feed.steps_from(run.origin), feed.finisher.final_form
-        with contextlib.closing(feed.finisher.deliver(feed.batches(run, totals))) as batches:
+        asked_at = time.perf_counter()
+        source, run = self._begin_pass()
+        hand_over = self._progress.hand_over
+        totals = self._totals
+        left = source.steps_from(run.origin)
+        final_form = source.finisher.final_form
+        batches = source.finisher.deliver(source.batches(run, totals))
+        if source.runs_users_code:
+            batches = shielded(batches, self._default_dtype if self._placement.steps_change_dtype else None)
+        with contextlib.closing(batches):
             for batch, count in batches:
                 batch = final_form(batch)
-                run.handed += 1
+                hand_over(run)
                 if run.handed == left:  # Lightning never asks for more, so clean up before the last batch
                     batches.close()
                 totals["samples"] += count
@@ -102,48 +152,105 @@ class Loader(Options, LoadsInPlace):
                 yield batch
                 asked_at = time.perf_counter()
 
+    def _begin_pass(self) -> tuple[BatchSource, Pass]:
+        loop = lightning_caller("_Loop")
+        if loop is not None:
+            changes_dtype = changes_default_dtype(loop.trainer.precision)
+            self._placement = replace(self._placement, steps_change_dtype=changes_dtype)
+        source = self._source()
+        fetch = Fetch.under_way()
+        if fetch is not None:
+            self._check_length_is_as_told(fetch, source)
+        elif loop is not None:
+            self._check_means_are_exact(loop.trainer, source)
+        run = self._progress.begin(source, fetch)
+        if fetch is not None and (run.origin.position or run.origin.cycle):
+            fetch.catch_up(self, source.steps_before(run.origin), cycled=run.origin.cycle > 0)
+        return source, run
+
+    def _check_length_is_as_told(self, fetch: Fetch, source: BatchSource) -> None:
+        combined = fetch.loop._combined_loader
+        length = source.steps_from(Cursor())
+        if self._length_told is None or self._length_told[0]() is not combined:
+            self._length_told = weakref.ref(combined), length
+        elif length != self._length_told[1]:
+            source.data.warn_once(
+                f"The Loader's `dataset` or batch size was changed, so that it has {length} batches, but Lightning "
+                f"still counts on {self._length_told[1]}. Set Trainer(reload_dataloaders_every_n_epochs=1)."
+            )
+
+    def _check_means_are_exact(self, trainer: Any, source: BatchSource) -> None:
+        """A DataModule's callback makes them exact. A bare Loader can only say how."""
+        if trainer.predicting or any(hasattr(callback, "make_means_exact") for callback in trainer.callbacks):
+            return
+        samples = source.data_identity()["samples"]
+        if samples is not None and samples % source.config.world_size:
+            source.data.warn_once(
+                f"{samples} samples do not divide evenly among {source.config.world_size} ranks, and Lightning then "
+                "gets the mean of self.log(..., sync_dist=True) wrong. Give it batch_size=float(...), "
+                "or use a batchloom DataModule."
+            )
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. If this is never called, each finished pass moves on by one."""
         check_integer("epoch", epoch, least=0)
-        self._setting.progress.set_epoch(int(epoch))
+        self._progress.set_epoch(int(epoch))
+
+    def _set_samplers_epoch(self, epoch: int) -> None:
+        if lightning_caller("_FabricDataLoader") is not None:
+            self._progress.end_pass()  # Fabric counts from 0 again after a resume, so its number is of no use
+            return
+        loop = lightning_caller("_Loop")
+        if loop is None:
+            self.set_epoch(epoch)
+            return
+        training = loop is loop.trainer.fit_loop
+        if training:
+            load_overlooked_state(loop)
+        self._progress.start_epoch(epoch, training)
 
     @property
     def batch_sampler(self) -> Any:
-        """Lightning calls `batch_sampler.sampler.set_epoch`. A `sampler` would break its `overfit_batches`."""
-        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self.set_epoch))
+        """Lightning calls its `sampler.set_epoch`, and the DeepSpeed strategy reads its `batch_size`."""
+        config = self._last_source().config
+        sampler = SimpleNamespace(set_epoch=self._set_samplers_epoch)
+        return SimpleNamespace(sampler=sampler, batch_size=config.batch_size, drop_last=config.drop_last)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over. It is the same on all ranks."""
-        return save_state(self._setting.progress.now(), self._last_feed())
-
-    def _last_feed(self) -> Feed:
-        return self._feed() if self._made is None else self._made[1]
+        for_trainer = lightning_caller("CombinedLoader") is not None
+        fit_pass = self._progress.last_fit_pass() if for_trainer else None
+        place = fit_pass or self._progress
+        cursor = place.now()
+        # A position means something only in the order that it was reached in.
+        if place.source is not None and (cursor.under_way or for_trainer):
+            return save_state(cursor, place.source)
+        source = self._source()
+        if place.source is not None and place.source.data.given is not source.data.given:
+            cursor = replace(cursor, stream=None)
+        return save_state(cursor, source)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from the saved place, on any number of ranks and with any batch size."""
-        self._setting.progress.resume(restore_state(state, self._feed(), self.strict_resume))
+        self._progress.load(state, self._source())
 
     def stats(self) -> dict[str, Any]:
         """Totals so far. `bytes_read` is as stored; the times of the stages are summed over threads."""
-        feed = self._last_feed()
-        totals = self._totals + feed.work_under_way()
-        totals.update({"transform_seconds": feed.finisher.seconds})
+        source = self._last_source()
+        totals = self._totals + source.work_under_way()
+        totals.update({"transform_seconds": source.finisher.seconds})
         amounts = {name: int(totals[name]) for name in _COUNTS} | {name: float(totals[name]) for name in _TIMES}
         return amounts | {
-            "shuffle": feed.shuffle_kind(),
-            "backend": feed.finisher.backend,
-            "threads": feed.threads,
+            "shuffle": source.shuffle_kind(),
+            "backend": source.finisher.backend,
+            "threads": source.config.threads,
         }
 
     def close(self) -> None:
         """End any pass under way and free the cache. The loader can be used again."""
-        self._end_passes()
-        self._setting.kept.clear()
-        self._setting.cache.drop()
-
-    def _end_passes(self) -> None:
         for batches in list(self._passes):
             batches.close()
+        self._state.data.cache.drop()
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +259,7 @@ class Loader(Options, LoadsInPlace):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key not in ("_made", "_passes")}
+        return self.__dict__ | dict.fromkeys(("_latest_source", "_latest_snapshot", "_passes", "_length_told"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

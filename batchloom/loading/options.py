@@ -1,12 +1,13 @@
 """The options that the Loader and every DataModule take, declared once."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from numbers import Real
 from typing import Any
 
 from batchloom.datasets.sources import plain
 from batchloom.errors import check_choice, check_integer
+from batchloom.opaque import hide_fields
 from batchloom.sizes import parse_bytes
 from batchloom.transforms.chain import Chain
 
@@ -66,8 +67,9 @@ class Options:
     strict_resume: bool = True
 
     def __post_init__(self) -> None:
-        for field in fields(Options):
-            setattr(self, field.name, plain(getattr(self, field.name)))
+        hide_fields(type(self))
+        for name in OPTION_NAMES:
+            setattr(self, name, plain_option(getattr(self, name)))
         self._check_options()
 
     def _check_options(self) -> None:
@@ -97,8 +99,28 @@ class Options:
 
     def _shared_options(self) -> dict[str, Any]:
         """These options as they stand, with the seed settled."""
-        values = {field.name: plain(getattr(self, field.name)) for field in fields(Options)}
+        values = {name: plain_option(getattr(self, name)) for name in OPTION_NAMES}
         return values | {"seed": resolve_seed(self.seed)}
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def plain_option(value: Any) -> Any:
+    """As `plain`, but a user's transform or dataset that OmegaConf has made a config of is an object again.
+
+    Without `_convert_`, Hydra does that to each dataclass that it instantiates inside a list or a mapping.
+    """
+    if type(value).__name__ not in ("ListConfig", "DictConfig"):
+        return plain(value)
+    from omegaconf import OmegaConf  # slow to import, and loaded already if a config is given
+
+    kind = OmegaConf.get_type(value)
+    if kind is list:
+        return [plain_option(item) for item in value]
+    if is_dataclass(kind) and {"__call__", "__getitem__", "__iter__"}.intersection(dir(kind)):
+        return OmegaConf.to_object(value)
+    return {key: plain_option(item) for key, item in value.items()}
 
 
 def resolve_seed(seed: int | None) -> int:

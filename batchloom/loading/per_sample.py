@@ -4,16 +4,18 @@ import contextlib
 import os
 import random
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from batchloom.datasets.samples import padded
+from batchloom.loading.adapters import fetches_batches
 from batchloom.loading.albumentations import use_global_generators
 from batchloom.loading.finishing import as_tensors, with_index
 from batchloom.loading.options import Options
@@ -49,6 +51,16 @@ def _generator_mark() -> tuple[Any, ...]:
     return python, numpy[1].tobytes(), numpy[2:], tensor.numpy().tobytes()
 
 
+def default_collate(samples: Any) -> Any:
+    """torch's, which by itself cannot take NumPy's wider unsigned numbers."""
+    return collate(samples, collate_fn_map={np.unsignedinteger: _collate_unsigned, **default_collate_fn_map})
+
+
+def _collate_unsigned(numbers: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
+    values = np.array(numbers)
+    return torch.from_numpy(values.view(values.dtype.name))  # C's `unsigned long long` is another type to torch
+
+
 @dataclass
 class SampleTask:
     """One batch to make. `items` are its samples, or their numbers in the user's dataset."""
@@ -72,6 +84,7 @@ class SampleStage:
         self.collate: Callable[[list[Any]], Any] | None = options.collate_fn
         self.dataset, self.ragged = dataset, ragged
         self.workers, self.timeout, self.prefetch = options.num_workers or 0, options.timeout, options.prefetch
+        self._fetches_batches = fetches_batches(dataset)
         self._seeded_in: int | None = None  # the process
         # A user's code may not be safe on threads, so it gets them only by asking.
         self.threads = options.num_threads or 0 if dataset is not None else 0
@@ -120,13 +133,29 @@ class SampleStage:
         if self._seeded_in != os.getpid():
             use_global_generators(self.transform, self.collate, self.dataset)
             self._seeded_in = os.getpid()
-        samples = []
-        for item, sample_seed in zip(task.items, task.draws.child("sample").bits().tolist(), strict=True):
-            seed(sample_seed)
-            sample = item if self.dataset is None else self.dataset[item]
-            samples.append(sample if self.transform is None else self.transform(sample))
+        samples = self._samples(task, seed)
         batch = self._collate(samples, task) if self.collate is None else self.collate(samples)
         return batch if task.index is None else with_index(batch, task.index)
+
+    def _samples(self, task: SampleTask, seed: Callable[[int], None]) -> Any:
+        items = task.items
+        if self._fetches_batches:
+            seed(int(task.draws.child("batch").bits()[0]))
+            items = self.dataset.__getitems__(items)
+            if self.transform is None:
+                return items  # as under torch's DataLoader, it may be anything that `collate_fn` takes
+            if isinstance(items, Mapping) or len(items) != len(task.items):
+                raise ValueError(
+                    f"`sample_transform` needs {type(self.dataset).__name__}.__getitems__ to return one sample for "
+                    "each index. Return a list of them, or use `transform`, which gets whole batches."
+                )
+        fetches_singly = self.dataset is not None and not self._fetches_batches
+        samples = []
+        for item, sample_seed in zip(items, task.draws.child("sample").bits().tolist(), strict=True):
+            seed(sample_seed)
+            sample = self.dataset[item] if fetches_singly else item
+            samples.append(sample if self.transform is None else self.transform(sample))
+        return samples
 
     def _collate(self, samples: list[Any], task: SampleTask) -> Any:
         if not task.ragged or not isinstance(samples[0], dict):

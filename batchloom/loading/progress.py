@@ -1,67 +1,126 @@
 """Where a loader stands. Prefetch runs ahead; this moves only with the batches handed over."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import weakref
+from dataclasses import replace
 from typing import Any
 
-from batchloom.sampling.blocks import Shuffle
-
-
-@dataclass(frozen=True)
-class Place:
-    epoch: int = 0
-    position: int = 0  # samples of this epoch that all ranks together have taken
-    finished: bool = False
-    shuffle: Shuffle | None = None  # what this epoch's order was made with
-    stream: Any = None  # an iterable dataset's own state
-
-    def onward(self) -> "Place":
-        return Place(self.epoch + 1, stream=self.stream) if self.finished else self
-
-
-@dataclass
-class Pass:
-    """One run through an epoch. `after(n)` is the place n batches from its origin."""
-
-    origin: Place
-    after: Callable[[int], Place] | None = None
-    handed: int = 0
+from batchloom.loading.batch_source import BatchSource, Pass
+from batchloom.loading.cursor import Cursor
+from batchloom.loading.fit_loop import Fetch
+from batchloom.loading.state import restore_state, save_state
 
 
 class Progress:
     def __init__(self) -> None:
-        self._pass = Pass(Place())
+        self.in_fit: Progress | None = None  # stands in for this one while a DataModule's fit runs
+        self._pass = Pass(Cursor())
         self._resuming = False
-        self._pinned = False  # once `set_epoch` is called, epochs move only by it
+        self._pinned = False  # once an epoch has been set, epochs move only that way
+        self._set_by_user = False  # then the passes of a Trainer's epoch are all alike
+        self._fit_pass: Pass | None = None  # the last one that a Trainer has trained on
+        self._iteration: weakref.ref[Any] | None = None  # and what it belonged to
 
-    def now(self) -> Place:
-        return self._place_after(self._pass.handed)
+    def current(self) -> "Progress":
+        """The one in charge. After a fit, this one goes on from where that stopped."""
+        if self.in_fit is not None and not self.in_fit.running:
+            self._pass = Pass(self.in_fit.now(), self.in_fit.source)
+            self._resuming = False
+            self._pinned = False
+            self.in_fit = None
+        return self.in_fit or self
 
-    def _place_after(self, steps: int) -> Place:
-        return self._pass.origin if self._pass.after is None else self._pass.after(steps)
+    @property
+    def running(self) -> bool:
+        return True
 
-    def upcoming(self) -> Place:
-        """Where the next pass starts. One that was broken off starts its epoch again."""
-        place = self.now()
-        if place.finished and not self._pinned:
-            return place.onward()
-        if self._resuming:
-            return place
-        start = self._place_after(0)
-        return Place(place.epoch, stream=None if start.position else start.stream)
+    @property
+    def source(self) -> BatchSource | None:
+        """What the cursor is a place in, if a pass has begun or state was loaded in this process."""
+        return self._pass.source
 
-    def begin(self) -> Pass:
-        self._pass, self._resuming = Pass(self.upcoming()), False
+    def now(self) -> Cursor:
+        return self._pass.now()
+
+    def last_fit_pass(self) -> Pass | None:
+        """For a Trainer's checkpoint, which the passes of others must not move."""
+        return self._fit_pass
+
+    def begin(self, source: BatchSource, fetch: Fetch | None) -> Pass:
+        """Start a pass. `fetch` is given if a Trainer is going to train on it."""
+        if self._fit_pass is not None and self._is_same_iteration(fetch) and self._fit_pass.now().finished:
+            self._pass = self._fit_pass
+            origin = self._upcoming() if self._set_by_user else self.now().next_cycle()
+        else:
+            origin = self._upcoming()
+        self._pass = Pass(self._carried_over(origin, source), source)
+        self._resuming = False
+        if fetch is not None:
+            self._fit_pass = self._pass
+            self._iteration = fetch.iteration
         return self._pass
 
+    def hand_over(self, run: Pass) -> None:
+        run.handed += 1
+
+    def _is_same_iteration(self, fetch: Fetch | None) -> bool:
+        return fetch is not None and self._iteration is not None and self._iteration() is fetch.iteration()
+
+    def _upcoming(self) -> Cursor:
+        """Where the next pass starts. One that was broken off starts its epoch again."""
+        cursor = self.now()
+        if cursor.finished and not self._pinned:
+            return cursor.next_epoch()
+        if self._resuming:
+            return cursor
+        start = self._pass.cursor_after(0)
+        return Cursor(epoch=cursor.epoch, stream=None if start.position else start.stream)
+
+    def _carried_over(self, origin: Cursor, source: BatchSource) -> Cursor:
+        """The origin, if it still holds where data or options were assigned since it was reached or loaded."""
+        earlier = self.source
+        if earlier is None or earlier is source:
+            return origin
+        if origin.under_way:
+            return restore_state(save_state(origin, earlier), source)
+        return origin if earlier.data.given is source.data.given else replace(origin, stream=None)
+
     def set_epoch(self, epoch: int) -> None:
-        place, self._pinned = self.now(), True
-        if epoch != place.epoch or not self._resuming:
-            self._pass = Pass(Place(epoch, stream=place.stream if place.finished else self.upcoming().stream))
+        """The user's choice."""
+        self._pin(epoch)
+        self._set_by_user = True
+
+    def start_epoch(self, epoch: int, training: bool) -> None:
+        """A Trainer's, before it trains on the loader or evaluates it."""
+        fit_pass = self._fit_pass
+        # Without a length, Lightning takes its first batch before it says which epoch that is.
+        begun = fit_pass is self._pass and fit_pass.origin.epoch == epoch and self.now().under_way
+        if training and begun:
+            self._pinned = True
+        else:
+            self._pin(epoch)
+        if training:
+            self._set_by_user = False
+            self._fit_pass = self._pass
+
+    def _pin(self, epoch: int) -> None:
+        cursor = self.now()
+        self._pinned = True
+        if epoch != cursor.epoch or not self._resuming:
+            stream = cursor.stream if cursor.finished else self._upcoming().stream
+            self._pass = Pass(Cursor(epoch=epoch, stream=stream), self.source)
             self._resuming = False
 
-    def resume(self, place: Place) -> None:
-        self._pass, self._resuming, self._pinned = Pass(place), True, False
+    def end_pass(self) -> None:
+        """Make a pass that was broken off count as its whole epoch."""
+        if self._pass.handed and not self._pinned:
+            self._pass = Pass(replace(self.now(), finished=True), self.source)
+
+    def load(self, state: Any, source: BatchSource) -> None:
+        self._pass = Pass(restore_state(state, source), source)
+        self._resuming = True
+        self._pinned = False
+        self._fit_pass = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pass": replace(self._pass, origin=self.now(), after=None, handed=0)}
+        self.current()
+        return self.__dict__ | {"_iteration": None}

@@ -1,6 +1,5 @@
 """The means and standard deviations that `Normalize` measures on the training split."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,14 +23,6 @@ _BATCH_VALUES = 2**22
 
 def is_unmeasured(step: Any) -> bool:
     return isinstance(step, Normalize) and step.mean is None
-
-
-def with_statistics(step: Normalize, statistics: Statistics) -> Normalize:
-    """A copy for one loader's use: the user's own may go on to serve other data."""
-    step.statistics = statistics
-    copy = dataclasses.replace(step)
-    copy.statistics = statistics
-    return copy
 
 
 def counterpart(steps: list[Any], place: int, training_steps: list[Any]) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from batchloom.datasets.sources import plain
+from batchloom.opaque import hide_fields
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.ops import Form, Op
 
@@ -21,6 +22,7 @@ class Transform(ABC):
     aligned: ClassVar[bool] = False  # whether its fields must agree in height and width to be treated alike
 
     def __post_init__(self) -> None:
+        hide_fields(type(self))
         for argument in fields(self):
             setattr(self, argument.name, plain(getattr(self, argument.name)))
         keys = self.fields

@@ -71,6 +71,10 @@ class Chain:
         runs = groupby(range(len(self.steps)), lambda place: isinstance(self.steps[place], Transform))
         self._runs = [(built_in, list(places)) for built_in, places in runs]
 
+    @property
+    def has_users_code(self) -> bool:
+        return not all(built_in for built_in, _ in self._runs)
+
     def __call__(self, batch: Any, origin: Origin, backend: Backend) -> Any:
         draws = origin.draws.child("transform")
         for built_in, places in self._runs:

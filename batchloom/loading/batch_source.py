@@ -1,0 +1,93 @@
+"""What a Loader draws batches from: one dataset under one `RunConfig`."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+from batchloom.loading.cursor import Cursor
+from batchloom.loading.file_order import FileOrder
+from batchloom.loading.finishing import Finisher
+from batchloom.loading.open_data import OpenData
+from batchloom.loading.per_sample import SampleStage
+from batchloom.loading.run_config import RunConfig
+from batchloom.sampling.blocks import Shuffle
+
+Counted = tuple[Any, int]  # a batch, and the samples in it
+
+
+@dataclass
+class Pass:
+    """One run through the data."""
+
+    origin: Cursor
+    source: "BatchSource | None" = None  # what the origin is a place in
+    after: Callable[[int], Cursor] | None = None  # set by the source
+    handed: int = 0  # batches
+
+    def cursor_after(self, batches: int) -> Cursor:
+        return self.origin if self.after is None else self.after(batches)
+
+    def now(self) -> Cursor:
+        return self.cursor_after(self.handed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pass, (self.now(),)
+
+
+class BatchSource(ABC):
+    stage: SampleStage
+
+    def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None]) -> None:
+        self.data = data
+        self.config = config
+        self.finisher = Finisher(config.options, config.training, config.placement.device, config.threads, say)
+        if config.placement.steps_change_dtype:
+            self.finisher.keep_users_code_in_caller()
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.stage.needed or self.finisher.chain.has_users_code
+
+    def epoch_of(self, cursor: Cursor) -> int:
+        """The epoch whose order and draws are used."""
+        return 0 if self.config.repeats else cursor.order_epoch
+
+    def steps_before(self, cursor: Cursor) -> int:
+        """The batches that this rank takes in an epoch up to the cursor, over all its cycles."""
+        whole = self.steps_from(Cursor())
+        left = self.steps_from(cursor)
+        if whole is None or left is None:
+            return -(-cursor.position // self.config.step_size)
+        return (cursor.cycle + 1) * whole - left
+
+    @abstractmethod
+    def steps_from(self, cursor: Cursor) -> int | None:
+        """The batches left in the pass for this rank, if that is known."""
+
+    @abstractmethod
+    def batches(self, run: Pass, totals: Counter[str]) -> Generator[Counted, None, None]:
+        """The batches from `run.origin` on. Sets `run.after`, and adds the work done to `totals`."""
+
+    @abstractmethod
+    def data_identity(self) -> dict[str, Any]:
+        """What must be the same for any resume."""
+
+    def file_order(self) -> FileOrder:
+        return FileOrder()
+
+    def order_identity(self, shuffle: Shuffle | None) -> dict[str, Any]:
+        """What must also be the same in the middle of an epoch."""
+        return {} if self.config.training else {"evaluation": [self.config.step_size, self.config.world_size]}
+
+    def resumable(self, cursor: Cursor) -> Cursor:
+        """The cursor itself, or the nearest before it that can be reached."""
+        return cursor
+
+    def shuffle_kind(self) -> str | bool:
+        return False
+
+    def work_under_way(self) -> Counter[str]:
+        """Work of running passes that `totals` does not have yet."""
+        return Counter()

@@ -1,0 +1,94 @@
+"""Batches from a dataset with random access."""
+
+from collections import Counter
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.provenance import files_of
+from batchloom.loading.adapters import users_dataset
+from batchloom.loading.batch_source import BatchSource, Counted, Pass
+from batchloom.loading.batching import Batcher
+from batchloom.loading.cursor import Cursor
+from batchloom.loading.file_order import FileOrder
+from batchloom.loading.open_data import OpenData
+from batchloom.loading.per_sample import SampleStage
+from batchloom.loading.run_config import RunConfig
+from batchloom.sampling.blocks import Shuffle
+from batchloom.sampling.plan import Plan
+
+
+class IndexedSource(BatchSource):
+    def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None]) -> None:
+        super().__init__(data, config, say)
+        options = config.options
+        self.dataset: Dataset = data.dataset
+        self.plan = Plan(
+            self.dataset.layout,
+            training=config.training,
+            shuffle=options.shuffle,
+            block_size=options.block_size,
+            limit=config.memory_limit,
+            step_size=config.step_size,
+            rank=config.rank,
+            world_size=config.world_size,
+            drop_last=config.drop_last,
+            most_steps=config.most_steps,
+        )
+        self.stage = SampleStage(options, config.training, users_dataset(self.dataset), self.dataset.ragged)
+        if config.placement.steps_change_dtype:
+            self.stage.threads = 0
+        self._batcher = Batcher(
+            self.dataset,
+            self.plan,
+            data.cache,
+            self.stage,
+            self.finisher,
+            threads=config.threads,
+            prefetch=options.prefetch,
+            timeout=options.timeout,
+            return_index=options.return_index,
+        )
+        for warning in self._batcher.warnings():
+            data.warn_once(warning)
+
+    def steps_from(self, cursor: Cursor) -> int:
+        steps, first = self.plan.steps(cursor.position)
+        return 0 if cursor.finished else len(steps) - first
+
+    def shuffle_kind(self) -> str | bool:
+        return self.plan.shuffle.kind != "none" and self.plan.shuffle.kind
+
+    def data_identity(self) -> dict[str, Any]:
+        return {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
+
+    def file_order(self) -> FileOrder:
+        return self._file_order
+
+    @cached_property
+    def _file_order(self) -> FileOrder:
+        return FileOrder.of([file.path for file in files_of(self.dataset)])
+
+    def order_identity(self, shuffle: Shuffle | None) -> dict[str, Any]:
+        own = self.plan.identity(shuffle or self.plan.shuffle)
+        return super().order_identity(shuffle) | own | {"overfit": bool(self.config.options.overfit)}
+
+    def work_under_way(self) -> Counter[str]:
+        return self._batcher.work_under_way()
+
+    def batches(self, run: Pass, totals: Counter[str]) -> Generator[Counted, None, None]:
+        origin = run.origin
+        plan = self.plan
+        # An epoch under way is finished in the order it began with, whatever the options are now.
+        shuffle = origin.shuffle if origin.position and origin.shuffle else plan.shuffle
+        left = self.steps_from(origin)
+
+        def after(steps: int) -> Cursor:
+            position = plan.position_after(origin.position, steps)
+            return replace(origin, position=position, finished=steps >= left, shuffle=shuffle)
+
+        run.after = after
+        if left:
+            yield from self._batcher.batches(shuffle, self.config.seed, self.epoch_of(origin), origin.position, totals)
