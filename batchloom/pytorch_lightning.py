@@ -28,7 +28,7 @@ class _CallbackHooks(pytorch_lightning.Callback, lightning.pytorch.Callback):  #
     pass
 
 
-class _TrainerHooks(trainer_hooks.TrainerHooks, _CallbackHooks):
+class _TrainerHooks(trainer_hooks.TrainerHooks, _CallbackHooks):  # type: ignore[misc]
     pass
 
 

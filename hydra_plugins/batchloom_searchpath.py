@@ -23,6 +23,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 _SWITCH = "BATCHLOOM_HYDRA_PLUGIN"  # "0" turns the plugin off, and "all" offers every group
 _BASE_CONFIG = "batchloom_base"  # an app that includes it has asked for every group
 _OPEN_TO_ALL = ("datamodule", "experiment", "model", "trainer", "batchloom_base", "batchloom_train")  # never add one
+_LOOKUPS = ("_find_object_source", "group_exists")  # they only pass a question on
 
 
 class BatchloomSearchPathPlugin(SearchPathPlugin):
@@ -58,10 +59,12 @@ class BatchloomConfigSource(file_config_source.FileConfigSource):
     def is_group(self, config_path: str) -> bool:
         if not super().is_group(config_path):
             return False
-        parsing = next((frame for frame in _hydra_frames() if frame.f_code.co_qualname == "Overrides.__init__"), None)
-        if parsing is None or parsing.f_back is None or "config_name" not in parsing.f_back.f_locals:
+        asker = next((frame for frame in _hydra_frames() if frame.f_code.co_name not in _LOOKUPS), None)
+        if asker is None or asker.f_back is None or asker.f_code.co_qualname != "Overrides.__init__":
             return self._offers(config_path)
-        return self._chooses_from_group(config_name=parsing.f_back.f_locals["config_name"], frame=parsing)
+        if "config_name" not in asker.f_back.f_locals or not {"override", "repo"} <= asker.f_locals.keys():
+            return self._offers(config_path)
+        return self._chooses_from_group(asker.f_back.f_locals["config_name"], asker)
 
     def list(self, config_path: str, results_filter: Any) -> Any:
         """`--help` and `model=glob(*)` have only the app's own choices in a group of the app's own."""

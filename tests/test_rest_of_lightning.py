@@ -28,7 +28,7 @@ def path(tmp_path):
 def test_the_tuner_tries_and_sets_the_global_batch_size(path, tmp_path):
     trainer = quiet_trainer(max_epochs=1, default_root_dir=tmp_path)
     model = Recorder()
-    data = batchloom.HDF5DataModule(path, global_batch_size=5)
+    data = batchloom.HDF5DataModule(path, val=0.2, global_batch_size=5)
     found = Tuner(trainer).scale_batch_size(model, datamodule=data, max_trials=3, steps_per_trial=1)
     assert [len(step[2]) for step in model.trained] == [2, 4, 8]
     model.trained.clear()
@@ -122,7 +122,7 @@ report = {name: float(value) for name, value in fitted.callback_metrics.items()}
 with warnings.catch_warnings(record=True) as said:
     trainer().validate(Model(), Loader(HDF5Dataset("a.h5"), training=False), verbose=False)
 report["warned"] = sum("batch_size=float" in str(warning.message) for warning in said)
-fabric = Fabric("cpu", "ddp", 2)
+fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
 fabric.launch()
 loader = fabric.setup_dataloaders(Loader(HDF5Dataset("a.h5"), batch_size=2))
 report["rows"] = [row for batch in loader for row in batch["y"].tolist()]

@@ -113,7 +113,9 @@ def test_a_transform_does_not_see_the_precision(tmp_path, model, precision, thre
     options = {"batch_size": 4, "transform": transform, "num_threads": threads}
     data = Loader(HDF5Dataset(path), **options) if bare else HDF5DataModule(path, **options)
     if model is None:
-        list(Fabric("cpu", precision=precision).setup_dataloaders(data if bare else data.train_dataloader()))
+        list(
+            Fabric(accelerator="cpu", precision=precision).setup_dataloaders(data if bare else data.train_dataloader())
+        )
     else:
         quiet_trainer(max_epochs=1, precision=precision).fit(model(), data)
     assert seen == {(torch.float32, torch.float32, threading.current_thread())}

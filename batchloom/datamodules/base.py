@@ -19,6 +19,7 @@ from batchloom.datamodules.resume import Fit
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_progress import is_fitting, is_running
 from batchloom.datasets.base import Dataset
+from batchloom.datasets.provenance import without_held_out_copies
 from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
 from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError, check_choice, check_integer, listed
@@ -232,7 +233,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         if not isinstance(whole, Dataset):
             raise ValueError("A fraction of an iterable dataset cannot be held out. Give `val` a dataset of its own.")
         units = None if self.split_by == "row" else whole.units(self.split_by)
-        parts = hold_out(whole.layout, fractions, self.split_seed, units)
+        parts = without_held_out_copies(whole, hold_out(whole.layout, fractions, self.split_seed, units))
         how = (whole.identity, sorted(fractions.items()), self.split_seed, self.split_by)
         return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in parts.items()}
 

@@ -8,6 +8,7 @@ import numpy as np
 from batchloom.datamodules.base import SPLITS, DataModule
 from batchloom.datasets.language_model.corpus import Corpus, Ids
 from batchloom.datasets.language_model.dataset import LanguageModelDataset, TokenOptions
+from batchloom.datasets.provenance import without_held_out_copies
 from batchloom.datasets.sources import relative_to
 from batchloom.datasets.subset import Subset
 from batchloom.sampling.hashing import digest
@@ -147,5 +148,5 @@ class LanguageModelDataModule(DataModule):
             return super()._divide_train(fractions)
         whole, by_file = self._build(self.train, "train"), self.split_by == "file"
         how = (whole.identity, sorted(fractions.items()), by_file and self.split_seed, self.split_by)
-        parts = whole._windows.hold_out(fractions, self.split_seed, by_file)
+        parts = without_held_out_copies(whole, whole._windows.hold_out(fractions, self.split_seed, by_file))
         return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in parts.items()}

@@ -43,16 +43,22 @@ class TrainerHooks(Callback):
             trainer.progress_bar_callback.on_train_epoch_start(trainer, pl_module)
         self._bar_lacks_total = False
 
-    def make_means_exact(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self.make_means_exact(trainer)
+
+    # An evaluation's means are taken before its epoch's end is announced. Each rank has passed these by then.
+    def on_validation_batch_end(self, trainer: Any, *arguments: Any, **options: Any) -> None:
+        self.make_means_exact(trainer, logged_in="validation_step")
+
+    def on_test_batch_end(self, trainer: Any, *arguments: Any, **options: Any) -> None:
+        self.make_means_exact(trainer, logged_in="test_step")
+
+    def make_means_exact(self, trainer: Any, logged_in: str = "") -> None:
         """Lightning averages each `self.log`'s count of samples over the ranks, and truncates an integer."""
         results = getattr(trainer, "_results", None)
         if trainer.world_size == 1 or results is None:
             return
         for metric in results.values():
             count = getattr(metric, "cumulated_batch_size", None)
-            if count is not None:
+            if count is not None and metric.meta.fx.startswith(logged_in):
                 metric.cumulated_batch_size = count.to(metric.value.dtype)
-
-    on_train_epoch_end = make_means_exact
-    on_validation_epoch_end = make_means_exact
-    on_test_epoch_end = make_means_exact

@@ -99,7 +99,7 @@ class TrainerProgress(Progress):
             return Pass(Cursor(epoch=epoch), source)  # someone looks at the data, which moves nothing
         if self._epoch == epoch and self._is_same_iteration(fetch) and self._pass.now().finished:
             self._begin_cycle(source)
-        elif self._resuming and not self._steps():
+        elif self._resuming and epoch <= self._epoch and not self._steps():
             run = Pass(self._carried_over(self._passes[0][1].origin, source), source)
             self._set_origin(run, epoch=self._epoch, total=self._total_at_origin, index=self._index_at_origin)
         else:
@@ -108,6 +108,8 @@ class TrainerProgress(Progress):
             self._iteration = fetch.iteration
             self._alone = fetch.has_one_loader
             self._step_takes_batches = fetch.step_takes_batches
+        if self._step_takes_batches:
+            self._pass.before_batch = self._note_step
         return self._pass
 
     def _may_be_for_training(self) -> bool:
@@ -132,12 +134,10 @@ class TrainerProgress(Progress):
         self._set_origin(run, epoch=epoch, total=self._counters.total.processed, index=0)
         self._resuming = False
 
-    def hand_over(self, run: Pass) -> None:
-        if self._step_takes_batches and run is self._pass:
-            step = self._steps()
-            if not self._step_starts or self._step_starts[-1][0] != step:
-                self._step_starts.append((step, self._handed()))
-        run.handed += 1
+    def _note_step(self) -> None:
+        step = self._steps()
+        if not self._step_starts or self._step_starts[-1][0] != step:
+            self._step_starts.append((step, self._handed()))
 
     def set_epoch(self, epoch: int) -> None:
         self._chosen_epoch = epoch

@@ -1,5 +1,6 @@
 """Samples that are rows, or windows of rows, of named arrays."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -71,6 +72,10 @@ class ArrayDataset(LaidOutDataset):
         check_array_options(row_axis, ragged, window, stride, window_axis, window_pad)
         if ragged_fields and not ragged:
             raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
+        given_window = window
+        given_stride = stride
+        window = None if window is None else int(window)
+        stride = int(stride)
         parsed = parse_source(source, split, fields)
         self.ragged = ragged
         self._axes = Axes(row_axis, window_axis if window and window_axis != row_axis else None)
@@ -104,7 +109,17 @@ class ArrayDataset(LaidOutDataset):
         self._place_edges = catalog.edges(main)
         self.layout = self._lay_out(samples, catalog, window or 1)
         shapes = [(self._keys.index(key), c.row_shape, c.edges) for key, c in self._columns.items()]
-        self.identity = digest(*(part for shape in shapes for part in shape), *samples.for_digest(), window)
+        described = [*(part for shape in shapes for part in shape), *samples.for_digest()]
+        self.identity = digest(*described, window)
+        if window and not (type(given_window) is type(given_stride) is int):
+            self._note_released_digests(digest(*described, given_window), given_window, given_stride)
+
+    def _note_released_digests(self, identity: str, window: Any, stride: Any) -> None:
+        """Version 1 of the saved state told NumPy's integers from Python's."""
+        samples = copy.copy(self.layout.samples)
+        samples.stride = stride
+        layout = replace(self.layout, samples=samples, span=window)
+        self._released_digests = {identity: self.identity, layout.fingerprint: self.layout.fingerprint}
 
     def _build_fields(self, catalog: Catalog, ragged_fields: Collection[str]) -> None:
         self._columns: dict[str, Field] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from batchloom.datasets.fields import FieldFinder, Found, default_fields, parse_fields
 from batchloom.datasets.metadata_progress import with_progress
-from batchloom.datasets.sources import Source, choose_rows
+from batchloom.datasets.sources import Source, choose_rows, weighted_ends
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.detection import open_container
@@ -82,7 +82,7 @@ def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
     for finder, leaf in finders.values():
         finder.finish(leaf)
     _warn_of_repeats(leaves)
-    catalog.weights = [(ends[id(leaf)], leaf.weight) for leaf in leaves]
+    catalog.weights = [(ends[id(leaves[place])], leaves[place].weight) for place in weighted_ends(leaves)]
     starts = dict(zip(ends, [0, *ends.values()], strict=False))
 
     def chosen_in(node: Source) -> Runs:
@@ -103,8 +103,8 @@ def _warn_of_repeats(leaves: list[Source]) -> None:
         for file, count in Counter(leaf.files).most_common(1):
             if count > 1:
                 warnings.warn(
-                    f"{file} is listed {count} times, so its rows repeat, and a fraction held out by row may share "
-                    "them with training. To draw rows more often, give their source a `weight`.",
+                    f"{file} is listed {count} times, so its rows repeat. "
+                    "To draw rows more often, give their source a `weight`.",
                     stacklevel=4,
                 )
 

@@ -67,6 +67,7 @@ class Source:
     fields: Any = None
     groups: Any = None
     rows: Any = None
+    weighted_as: int | None = None  # the same for all that have their weight from one mapping
 
     def leaves(self) -> Iterator["Source"]:
         if not self.children:
@@ -78,6 +79,20 @@ class Source:
         leaf = next(self.leaves())
         files = leaf.files or next(iter(leaf.join.values()))
         return files[0] + " and the files after it" * (len(files) > 1 or len(self.children) > 1)
+
+
+def weighted_ends(leaves: Sequence[Source]) -> list[int]:
+    """The places of the leaves with which a weighted source ends.
+
+    A fractional weight is rounded, so it must count a list of paths as one. A whole one gives the same rows either
+    way, and saved orders have each of its paths apart.
+    """
+    ends = []
+    for place, leaf in enumerate(leaves):
+        goes_on = place + 1 < len(leaves) and leaves[place + 1].weighted_as == leaf.weighted_as
+        if leaf.weight.is_integer() or not goes_on:
+            ends.append(place)
+    return ends
 
 
 def is_source_mapping(value: object) -> bool:
@@ -94,16 +109,20 @@ def parse_source(
 ) -> Source:
     """Find the files of a source. `keys` are those that its mappings may have."""
     folder = launch_folder()
+    weighted: list[Source] = []
 
     def parse(value: Any, above: Source) -> Source:
-        node = Source(weight=above.weight, fields=above.fields, groups=above.groups)
+        node = Source(weight=above.weight, fields=above.fields, groups=above.groups, weighted_as=above.weighted_as)
         if isinstance(value, str) and value:
             node.files = find_files(value.replace("{split}", split), is_data, folder)
         elif isinstance(value, list) and value:
             node.children = [parse(item, node) for item in value]
         elif isinstance(value, Mapping):
             _check_mapping(value, keys)
-            node.weight *= float(1 if value.get("weight") is None else value["weight"])
+            if value.get("weight") is not None:
+                node.weight *= float(value["weight"])
+                node.weighted_as = len(weighted)
+                weighted.append(node)
             node.rows = value.get("rows")
             node.fields = node.fields if value.get("fields") is None else value["fields"]
             node.groups = node.groups if value.get("groups") is None else value["groups"]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Pass:
     source: "BatchSource | None" = None  # what the origin is a place in
     after: Callable[[int], Cursor] | None = None  # set by the source
     handed: int = 0  # batches
+    before_batch: Callable[[], None] | None = None  # called before each is handed over
 
     def cursor_after(self, batches: int) -> Cursor:
         return self.origin if self.after is None else self.after(batches)
@@ -73,6 +74,10 @@ class BatchSource(ABC):
     @abstractmethod
     def data_identity(self) -> dict[str, Any]:
         """What must be the same for any resume."""
+
+    def released_digests(self) -> Mapping[str, str]:
+        """What version 1 of the state has in place of some of today's digests, mapped to those."""
+        return {}
 
     def file_order(self) -> FileOrder:
         return FileOrder()

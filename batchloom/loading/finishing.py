@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchloom.buffers import Buffers
 from batchloom.errors import listed
 from batchloom.loading.handover import Deferred, Handover
 from batchloom.loading.options import Options
 from batchloom.ranges import Ints
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import Unsupported, choose_backend, refusal
-from batchloom.transforms.buffers import Buffers
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.planning import Origin, Work
 

@@ -1,7 +1,7 @@
 """Batches from a dataset with random access."""
 
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -63,6 +63,9 @@ class IndexedSource(BatchSource):
 
     def data_identity(self) -> dict[str, Any]:
         return {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
+
+    def released_digests(self) -> Mapping[str, str]:
+        return getattr(self.data.given, "_released_digests", {})
 
     def file_order(self) -> FileOrder:
         return self._file_order

@@ -16,6 +16,7 @@ import torch
 from batchloom.callers import lightning_caller
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
+from batchloom.kernel.choice import kernel
 from batchloom.loading.announcer import Announcer
 from batchloom.loading.batch_source import BatchSource, Pass
 from batchloom.loading.cursor import Cursor
@@ -133,7 +134,7 @@ class Loader(Options, FabricReady):
     def _iterate(self) -> Generator[Any, None, None]:
         asked_at = time.perf_counter()
         source, run = self._begin_pass()
-        hand_over = self._progress.hand_over
+        before_batch = run.before_batch
         totals = self._totals
         left = source.steps_from(run.origin)
         final_form = source.finisher.final_form
@@ -143,7 +144,9 @@ class Loader(Options, FabricReady):
         with contextlib.closing(batches):
             for batch, count in batches:
                 batch = final_form(batch)
-                hand_over(run)
+                if before_batch is not None:
+                    before_batch()
+                run.handed += 1
                 if run.handed == left:  # Lightning never asks for more, so clean up before the last batch
                     batches.close()
                 totals["samples"] += count
@@ -244,6 +247,7 @@ class Loader(Options, FabricReady):
             "shuffle": source.shuffle_kind(),
             "backend": source.finisher.backend,
             "threads": source.config.threads,
+            "engine": kernel().name,
         }
 
     def close(self) -> None:

@@ -59,9 +59,6 @@ class Progress:
             self._iteration = fetch.iteration
         return self._pass
 
-    def hand_over(self, run: Pass) -> None:
-        run.handed += 1
-
     def _is_same_iteration(self, fetch: Fetch | None) -> bool:
         return fetch is not None and self._iteration is not None and self._iteration() is fetch.iteration()
 

@@ -98,11 +98,13 @@ def _compare(state: Mapping[str, Any], cursor: Cursor, source: BatchSource) -> N
         raise ValueError("the same files are now listed in another order. List them as they were")
     saved = state["data"]
     current = source.data_identity()
-    if saved["fingerprint"] != current["fingerprint"]:
+    released = source.released_digests()
+    if released.get(saved["fingerprint"], saved["fingerprint"]) != current["fingerprint"]:
         if saved["samples"] != current["samples"]:
             raise ValueError(f"the data has changed from {saved['samples']} samples to {current['samples']}")
         raise ValueError("the data has changed in its fields, shapes, files' row counts or held-out rows")
     if state["order"] is not None:
         for what, value in source.order_identity(cursor.shuffle).items():
-            if state["order"].get(what) != value:
+            was = state["order"].get(what)
+            if was != value and not (isinstance(was, str) and released.get(was, was) == value):
                 raise ValueError(f"the state is from the middle of an epoch, and {_CHANGES[what]} since")

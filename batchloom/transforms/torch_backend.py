@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from batchloom.buffers import Buffers
 from batchloom.sizes import MIB
 from batchloom.transforms import tensor_ops
-from batchloom.transforms.buffers import Buffers
 from batchloom.transforms.decoding import decoded
 from batchloom.transforms.ops import Affine, Crop, Decode, Flip, Op, Resample
 from batchloom.transforms.planning import Values, Work

@@ -1,1 +1,0 @@
-from batchloom.buffers import Buffers as Buffers
