@@ -68,3 +68,59 @@ def test_the_example_project(installed, tmp_path, command):
     run([installed / "bin" / "python", "make_data.py"], project)
     run([installed / "bin" / "python", *command.split()], project)
     assert last("val/accuracy", project) > 0.85
+
+
+ADOPTING_APP = """
+import hydra, numpy as np, torch
+from hydra.utils import instantiate
+from lightning.pytorch import LightningDataModule, LightningModule
+
+class Rows(LightningDataModule):
+    def train_dataloader(self):
+        with np.load("rows.npz") as file:
+            return torch.utils.data.DataLoader(list(zip(file["x"], file["y"])), batch_size=4)
+
+class Net(LightningModule):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, width)
+        self.seen = []
+    def training_step(self, batch):
+        x, y = batch
+        self.seen += y.tolist()
+        return self.layer(x).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+@hydra.main("conf", "config", version_base="1.3")
+def main(config):
+    np.savez("rows.npz", x=np.ones((10, 2), "f4"), y=np.arange(10))
+    made = instantiate(config)
+    made.trainer.fit(made.model, made.datamodule)
+    print(made.experiment, made.model.layer.out_features, sorted(made.model.seen))
+
+if __name__ == "__main__":
+    main()
+"""
+ADOPTING_CONFIGS = {
+    "config": "defaults: [datamodule: rows, model: classifier, trainer: gpu, _self_]\nexperiment: first",
+    "datamodule/rows": "_target_: __main__.Rows",
+    "model/classifier": "{_target_: __main__.Net, width: 1}",
+    "model/transformer": "{_target_: __main__.Net, width: 3}",
+    "trainer/cpu": "{_target_: lightning.pytorch.Trainer, accelerator: cpu, max_epochs: 1, barebones: true}",
+}
+
+
+def test_a_project_with_its_own_groups_changes_only_its_datamodule_config(installed, tmp_path):
+    (tmp_path / "app.py").write_text(ADOPTING_APP)
+    for name, text in ADOPTING_CONFIGS.items():
+        path = tmp_path / "conf" / f"{name}.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    command = [installed / "bin" / "python", "app.py", "model=transformer", "trainer=cpu", "experiment=speech"]
+    before = run(command, tmp_path)
+    (tmp_path / "conf" / "datamodule" / "rows.yaml").write_text(
+        "{_target_: batchloom.NPZDataModule, train: rows.npz, batch_size: 4, as_tuple: [x, y],"
+        " transform: [{_target_: batchloom.transforms.Scale, field: x, factor: 2}]}"
+    )
+    assert run(command, tmp_path).splitlines()[-1] == before.splitlines()[-1] == f"speech 3 {list(range(10))}"
