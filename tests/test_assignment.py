@@ -161,6 +161,15 @@ def test_a_list_of_samples_may_grow():
     assert [torch.cat(list(loader)).tolist() for loader in loaders] == [list(range(6))] * 2
 
 
+def test_an_assigned_list_stays_the_users_own(paths):
+    sources = [paths[0]]
+    data = HDF5DataModule(shuffle=False)
+    data.train = sources
+    loader = data.train_dataloader()
+    sources.append(paths[1])
+    assert joined(loader, "y").tolist() == [*range(20), *range(100, 120)]
+
+
 def test_bad_values_are_refused_by_name(paths):
     data = HDF5DataModule(paths[0], val=0.2, transform=RandomFlip("x"))
     loader = data.train_dataloader()

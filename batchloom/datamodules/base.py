@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar
 
+import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
 from batchloom.callers import lightning_caller
@@ -28,7 +29,7 @@ from batchloom.loading.announcer import Announcer, log
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.loader import Loader
 from batchloom.loading.open_data import OpenData
-from batchloom.loading.options import OPTION_NAMES, Options, plain_option
+from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import Placement
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
@@ -98,8 +99,8 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         if "_open_splits" in vars(self) and name in self.__dataclass_fields__:
             if name in SPLITS and value is not getattr(self, name):  # also an equal path: its file may be new
                 self._outdate(name)
-            if not (self._holds_dataset(name) and type(value) in (list, tuple, dict)):
-                value = plain_option(value)
+            if isinstance(value, np.generic):  # a checkpoint's identity must not depend on the type
+                value = value.item()
             if name == "batch_size" and lightning_caller("BatchSizeFinder") is not None:
                 self._pass_on_tuned_size(value)
         super().__setattr__(name, value)

@@ -6,6 +6,7 @@ Whatever is derived from such values is kept with their snapshot, and made anew 
 import dataclasses
 import functools
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,12 @@ def snapshot(value: Any) -> Any:
     """Compares equal to an earlier one as long as the value means the same. Unknown objects go by identity."""
     if isinstance(value, bool):
         return Same(value)  # True is no valid batch size, though it equals 1
+    if isinstance(value, float) and math.isnan(value):
+        return "nan"  # which would never equal itself
     if isinstance(value, _SCALARS):
         return value
+    if isinstance(value, np.dtype):
+        return str(value)
     if type(value) in (list, tuple):
         return [snapshot(item) for item in value]
     if type(value) is dict:
