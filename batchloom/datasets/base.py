@@ -4,7 +4,7 @@ import operator
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -103,6 +103,14 @@ class Dataset(ABC):
         """`store` is for a dataset that decides what to read as it goes."""
         made = self.assemble(values, samples.copy(), rng)
         return checked_samples(made, len(samples), f"{type(self).__name__}.assemble")
+
+    def _narrow_keys(self) -> Collection[str]:
+        """Keys that batches hold as int64, several times their stored size."""
+        return ()
+
+    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        """As `assemble`, but the `_narrow_keys` may be views in their stored type, for the caller to cast."""
+        return self.assemble(values, samples, rng)
 
     def _read(self, samples: Ints, rng: Draws, cache: Cache) -> Samples:
         """From request to samples, with nothing read ahead."""

@@ -3,9 +3,9 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
-from operator import sub
+from operator import methodcaller, sub
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,11 @@ from batchloom.sampling.plan import Plan
 from batchloom.sizes import MIB
 from batchloom.transforms.planning import Origin
 
-_JOB_BYTES = 4 * MIB  # handing a job to a thread and back costs as much as copying about 100 KiB
+# After a gather the CPU's caches are cold, so the Python around a job holds the GIL for about 0.3 ms.
+_JOB_BYTES = 16 * MIB
+_LEAST_JOB_BYTES = 2 * MIB  # in a short epoch, where larger ones would leave threads idle
+_JOBS_FOR_EACH_THREAD = 3
 _JOB_ROWS = 2**15
-_FIELDS_IN_A_JOB = 3  # each field costs a job the same few calls, so more fields make larger jobs
 _LEAST_PREFETCH_SHARE = 16  # of the limit, however much of it the cache takes
 _MOST_JOBS_AHEAD = 1024
 _PLANNED_SAMPLE_BYTES = 1024  # of the limit for each sample that is planned ahead, which takes about a sixteenth of it
@@ -64,6 +66,8 @@ class Batcher:
         self.timeout = timeout
         self.return_index = return_index
         self._batch_rows = min(plan.length, -(-plan.step_size // plan.world_size))
+        # Widening in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
+        self._widened_late = () if finisher.prepares or stage.needed else dataset._narrow_keys()
         self._batch_bytes = max(1, self._batch_rows * dataset.layout.sample_bytes)
         self._under_way: list[tuple[Cache, Counter[str]]] = []
         cache = cache_slot.cache_for(dataset, plan, plan.shuffle)
@@ -113,11 +117,12 @@ class Batcher:
         """The batches in a job, and the threads to do the jobs, within the memory that the cache leaves."""
         threads = self.threads if self.stage.dataset is None else 0
         budget = max(self.plan.limit // _LEAST_PREFETCH_SHARE, self.plan.limit - cache.nbytes)
-        window = 2 * threads + 1
+        window = threads + 2  # so that a thread finds a job while the first is still being built
         together = 1
         if self.dataset.read_together and not (self.finisher.transforms or self.stage.needed):
-            fields = sum(len(group.fields) for group in cache.groups)
-            size = min(_JOB_BYTES * max(1, fields // _FIELDS_IN_A_JOB), budget // (window + 1))
+            epoch_bytes = self.plan.length // self.plan.step_size * self._batch_bytes
+            size = max(_LEAST_JOB_BYTES, epoch_bytes // (_JOBS_FOR_EACH_THREAD * max(1, threads)))
+            size = min(size, _JOB_BYTES, budget // (window + 1))
             together = max(1, min(size // self._batch_bytes, _JOB_ROWS // self._batch_rows))
         if self.prefetch is not None:
             together = max(1, min(together, self.prefetch // window))
@@ -155,8 +160,10 @@ class Batcher:
                 return made, error
         return made, None
 
-    def _finish(self, job: Job, values: Samples, cache: Cache, side_by_side: int) -> list[Any]:
+    def _finish(self, job: Job, values: Samples, cache: Cache, side_by_side: int) -> Iterable[Any]:
         """A job's batches, or its tasks for the per-sample stage."""
+        if self._widened_late:
+            return self._tensors(job, self.dataset._assembled_narrow(values, job.rows, job.draws))
         started = time.perf_counter()
         samples = self.dataset._assembled(values, job.rows, job.draws, cache.store)
         cache.store.count(gather_seconds=time.perf_counter() - started)
@@ -184,18 +191,22 @@ class Batcher:
 
         return Origin(draws, locate, ragged, self.dataset.ragged, -(-self.threads // side_by_side))
 
-    def _tensors(self, job: Job, samples: Samples) -> list[Counted]:
+    def _tensors(self, job: Job, samples: Samples) -> Iterator[Counted]:
+        """Plain arrays are wrapped by whoever iterates, one batch at a time, which costs the GIL least."""
         parts = list(map(slice, job.edges, job.edges[1:]))
         batches: Iterator[Any]
         if all(map(is_numeric, samples.values())):  # the usual case, with as little Python as can be
-            columns = (map(torch.from_numpy, map(values.__getitem__, parts)) for values in samples.values())
+            arrays = {key: map(values.__getitem__, parts) for key, values in samples.items()}
+            for key in arrays.keys() & self._widened_late:
+                arrays[key] = map(methodcaller("astype", np.int64), arrays[key])
+            columns = [map(torch.from_numpy, each) for each in arrays.values()]
             batches = map(dict, map(partial(zip, list(samples)), zip(*columns, strict=True)))
         else:
             pieces = ({key: values[part] for key, values in samples.items()} for part in parts)
-            batches = (as_tensors(as_batch(piece, self.dataset.ragged)) for piece in pieces)
+            batches = iter([as_tensors(as_batch(piece, self.dataset.ragged)) for piece in pieces])
         if self.return_index:
             batches = map(with_index, batches, map(self.dataset.index_of(job.rows).__getitem__, parts))
-        return list(zip(batches, map(sub, job.edges[1:], job.edges), strict=True))
+        return zip(batches, map(sub, job.edges[1:], job.edges), strict=True)
 
     def _tasks(self, job: Job, samples: Samples) -> list[SampleTask]:
         index = self.dataset.index_of(job.rows) if self.return_index else None
@@ -249,7 +260,7 @@ class _Reservations:
         except Exception:  # it comes again when the job is built, after the batches before it
             job.draws = job.draws[:]
             return None
-        return self._cache.reserve(demand, urgent, self._threads)
+        return self._cache.reserve(demand, urgent, self._job_bytes)
 
     def release(self) -> None:
         self._cache.release()

@@ -154,14 +154,15 @@ class Cache:
                 spans[slab] = np.concatenate([slab.spans_of(alike[0]) for alike in _for_the_same_rows(own)])
         return Demand(requests, homes, spans)
 
-    def reserve(self, demand: Demand, urgent: bool, threads: int) -> list[Load] | None:
+    def reserve(self, demand: Demand, urgent: bool, job_bytes: int) -> list[Load] | None:
         """Make room for a job, and return the loads to run before it. None if there is no room before a `release`."""
         wanted = demand.spans.items()
-        if not all(slab.has_room(spans, self._jobs, self._finished, urgent) for slab, spans in wanted):
+        rooms = [slab.has_room(spans, self._jobs, self._finished, urgent) for slab, spans in wanted]
+        if not all(rooms):
             return None
         loads = []
         for slab, spans in wanted:
-            loads += slab.loads(slab.place(spans, self._jobs, self._finished), threads, self.store)
+            loads += slab.loads(slab.place(spans, self._jobs, self._finished), job_bytes, self.store)
         self._jobs += 1
         demand.reserved = True
         return loads
@@ -172,15 +173,23 @@ class Cache:
 
     def answer(self, demand: Demand) -> Values:
         """The values of a job's requests. Unless it was reserved, no other job may be under way."""
-        answers = {key: _Answer(request, demand.homes, self._buffers) for key, request in demand.requests.items()}
-        self._gather(list(answers.values()))
-        if not demand.reserved:
-            for slab, spans in demand.spans.items():
-                slab.touch(spans, self._jobs)
+        if demand.reserved:
+            answers = self._gathered(demand)
+        else:
+            self._finished = self._jobs
+            for load in self.reserve(demand, urgent=True, job_bytes=self.access.limit) or ():
+                load()
+            answers = self._gathered(demand)
+            for slab in () if demand.reserved else demand.spans:
                 self._load_in_rounds(slab, [a for a in answers.values() if self._keepers.get(a.request.field) is slab])
             self._jobs += 1
             self._finished = self._jobs
         return self._complete(answers)
+
+    def _gathered(self, demand: Demand) -> dict[str, _Answer]:
+        answers = {key: _Answer(request, demand.homes, self._buffers) for key, request in demand.requests.items()}
+        self._gather(list(answers.values()))
+        return answers
 
     def read(self, requests: Mapping[str, Request], samples: Ints) -> Values:
         """All of a job in one thread, with no other under way."""
@@ -219,7 +228,7 @@ class Cache:
             if not len(spans):
                 return
             tried[spans] = True
-            for load in slab.loads(spans, 1, self.store):
+            for load in slab.loads(spans, self.access.limit, self.store):
                 load()
             self._gather(answers)
 

@@ -14,10 +14,10 @@ from batchloom.ranges import Ints, distinct, edges_of, range_of, spread
 from batchloom.reading import engine
 from batchloom.reading.field import Field, Request
 from batchloom.reading.rows import Ranges, read_rows
-from batchloom.sizes import KIB, MIB
+from batchloom.sizes import MIB
 
-_LOAD_BYTES = 4 * MIB  # enough work to outweigh planning it and handing it to a thread
-_LEAST_LOAD_BYTES = 512 * KIB  # where there is too little for every thread to get the above
+_MOST_LOAD_BYTES = 16 * MIB
+_LEAST_LOAD_BYTES = 1 * MIB  # enough work to outweigh planning it and handing it to a thread
 _NEVER_USED = -(2**62)
 
 
@@ -35,21 +35,22 @@ class Mapped:
     by_home = False
 
     def __init__(self, field: Field) -> None:
-        self.field = field
         self.spans = _span_table(field.edges[:-1], field.edges[1:])
         self.spans[:, Span.SOURCE] = np.arange(len(field.parts))
         self.spans[:, Span.POSITION] = 0
-        self._places = [row_layout(field, part) for part in range(len(field.parts))]
+        inner_strides = strides_of(field.held_shape, field.held_dtype.itemsize)
+        self._views = []
+        for part, rows in enumerate(np.diff(field.edges).tolist()):
+            layout = row_layout(field, part)
+            assert layout is not None
+            offset, stride = layout
+            self._views.append((field.parts[part].array, (rows, *field.held_shape), offset, (stride, *inner_strides)))
 
     def sources(self, field: Field, store: Store) -> list[np.ndarray]:
-        row_strides = strides_of(field.held_shape, field.held_dtype.itemsize)
-        views = []
-        for (array, _), rows, place in zip(field.parts, np.diff(field.edges).tolist(), self._places, strict=True):
-            assert place is not None
-            offset, stride = place
-            data = engine.mapped(array, store)
-            views.append(np.ndarray((rows, *field.held_shape), field.held_dtype, data, offset, (stride, *row_strides)))
-        return views
+        return [
+            np.ndarray(shape, field.held_dtype, engine.mapped(array, store), offset, strides)
+            for array, shape, offset, strides in self._views
+        ]
 
 
 def row_layout(field: Field, part: int) -> tuple[int, int] | None:
@@ -132,15 +133,14 @@ class Slab(ABC):
     def place(self, wanted: Ints, job: int, finished: int) -> Ints:
         """Give the spans a position, as far as there is room. Returns those that are now to be loaded, in order."""
 
-    def touch(self, spans: Ints, job: int) -> None:  # noqa: B027 - only some slabs forget
-        """Note that a job uses these spans."""
-
-    def loads(self, spans: Ints, threads: int, store: Store) -> list[Load]:
+    def loads(self, spans: Ints, job_bytes: int, store: Store) -> list[Load]:
+        """Usually one load. A job that needs far more than its own size, as the first does, has it shared out."""
         if not len(spans):
             return []
         self.promised[spans] = True
         total = int((self.spans[spans, Span.STOP] - self.spans[spans, Span.FIRST]).sum()) * self.row_bytes
-        count = max(round(total / _LOAD_BYTES), min(threads, total // _LEAST_LOAD_BYTES), 1)
+        size = min(_MOST_LOAD_BYTES, max(_LEAST_LOAD_BYTES, job_bytes // 2))
+        count = max(1, total // size) if total > 2 * job_bytes else 1
         return [Load(self, part, store) for part in self._divided(spans, count)]
 
     def _divided(self, spans: Ints, count: int) -> list[Ints]:
@@ -216,11 +216,8 @@ class LRUSlab(Slab):
         self._wanted_again[spans] = True
         self._idle_jobs = idle_jobs
 
-    def touch(self, spans: Ints, job: int) -> None:
-        self._last_use[spans] = job
-
     def has_room(self, wanted: Ints, job: int, finished: int, urgent: bool) -> bool:
-        self.touch(wanted, job)
+        self._last_use[wanted] = job
         homeless = distinct(wanted[self.positions[wanted] < 0])
         if not len(homeless):
             return True
@@ -232,7 +229,7 @@ class LRUSlab(Slab):
         return int(np.count_nonzero(free)) >= len(homeless)
 
     def place(self, wanted: Ints, job: int, finished: int) -> Ints:
-        self.touch(wanted, job)
+        self._last_use[wanted] = job
         absent = distinct(wanted[~self.promised[wanted]])
         homeless = absent[self.positions[absent] < 0]
         if not len(homeless):

@@ -1,5 +1,6 @@
 """Samples that are windows of a run of tokens."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -17,6 +18,7 @@ from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 
 IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over
+_TOKEN_KEYS = frozenset({"inputs", "targets", "preinputs", "input_ids", "labels"})
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,14 @@ class LanguageModelDataset(LaidOutDataset):
         return {key: Request(field, starts, self.layout.span, valid) for key, field in self._columns.items()}
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        made = self._assembled_narrow(values, samples, rng)
+        return {key: each.astype(np.int64) if key in _TOKEN_KEYS else each for key, each in made.items()}
+
+    def _narrow_keys(self) -> Collection[str]:
+        # A subclass's own `assemble` must get its int64.
+        return _TOKEN_KEYS if type(self).assemble is LanguageModelDataset.assemble else ()
+
+    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         options = self._options
         starts = self.layout.samples.at(samples)
         moves = self._windows.moves(starts, rng.seed, rng.epoch) if rng.training else 0
@@ -186,17 +196,18 @@ class LanguageModelDataset(LaidOutDataset):
             tokens = tokens - 1
         if options.batch_format == "hf":
             inputs = tokens
-            made = {"input_ids": tokens.astype(np.int64), "labels": tokens.astype(np.int64)}
+            made = {"input_ids": tokens, "labels": tokens}
             if mask is not None:
+                made["labels"] = tokens.astype(np.int64)
                 made["labels"][mask == 0] = IGNORED_LABEL
         else:
             length = options.seq_len
             inputs = tokens[:, -length - 1 : -1]
-            made = {"inputs": inputs.astype(np.int64), "targets": tokens[:, -length:].astype(np.int64)}
+            made = {"inputs": inputs, "targets": tokens[:, -length:]}
             if mask is not None:
                 made["mask"] = mask[:, -length:].copy()
             if options.preinputs:
-                made["preinputs"] = tokens[:, :length].astype(np.int64)
+                made["preinputs"] = tokens[:, :length]
         if options.eos_token_id is not None:
             made["position_ids"] = _positions(inputs, options.eos_token_id)
         return made
