@@ -2,8 +2,10 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+KERNEL := $(wildcard batchloom/kernel/*.c)
+ROUNDS ?= 3000
 
-.PHONY: train test lint bench
+.PHONY: train test lint bench fuzz
 
 train: .venv/.base
 	$(BIN)/python train.py $(ARGS)
@@ -20,7 +22,16 @@ lint: .venv/.lint
 bench: .venv/.base
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
-.venv/.base: pyproject.toml
+# Python itself is not built with the sanitizer, so its runtime is preloaded, and Python's own leaks are no finding.
+fuzz: .venv/.test
+	mkdir -p build
+	$(CC) -std=c11 -O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-shared -fPIC $(KERNEL) -o build/libkernel-sanitized.so
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		$(BIN)/python tests/kernel_fuzzing.py build/libkernel-sanitized.so $(ROUNDS)
+
+.venv/.base: pyproject.toml $(KERNEL) batchloom/kernel/kernel.h
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable .

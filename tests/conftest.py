@@ -5,6 +5,8 @@ import pytest
 import torch
 from transform_support import backend, load  # noqa: F401 - fixtures
 
+from batchloom.kernel.choice import BUILT
+
 # The models are tiny, and several tests start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
@@ -15,6 +17,14 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(params=["native", "numpy"])
+def engine(request, monkeypatch):
+    if request.param == "native" and not BUILT.exists():
+        pytest.skip("the kernel is not built")
+    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1" if request.param == "numpy" else "0")
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,8 @@ from support import write_h5
 from batchloom import DataError, HDF5Dataset, Loader
 from batchloom.formats.hdf5.library import make_room_for_names
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 VALUES = np.arange(40 * 30, dtype="i4").reshape(40, 30) % 101
 
 

@@ -8,7 +8,10 @@ from support import joined
 
 from batchloom import HDF5Dataset, Loader
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The shuffle is poor", "ignore:Each epoch decodes"),
+    pytest.mark.usefixtures("engine"),
+]
 
 DTYPES = ["u1", "i2", ">i2", "u2", "i4", ">u4", "i8", "f2", "f4", ">f4", "f8", "c8", "?"]
 FILTERS = [

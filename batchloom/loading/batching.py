@@ -68,9 +68,9 @@ class Batcher:
         self._batch_rows = min(plan.length, -(-plan.step_size // plan.world_size))
         # Widening in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
         self._widened_late = () if finisher.prepares or stage.needed else dataset._narrow_keys()
-        self._batch_bytes = max(1, self._batch_rows * dataset.layout.sample_bytes)
         self._under_way: list[tuple[Cache, Counter[str]]] = []
         cache = cache_slot.cache_for(dataset, plan, plan.shuffle)
+        self._batch_bytes = max(1, self._batch_rows * (dataset.layout.sample_bytes + cache.heap_sample_bytes))
         self._warnings = [plan.poor_shuffle_warning(), decoding_warning(dataset, plan, cache)]
 
     def warnings(self) -> list[str]:

@@ -6,15 +6,17 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from batchloom.buffers import Buffers
+from batchloom.errors import DataError
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
 from batchloom.ranges import Ints, range_of
 from batchloom.reading.arrangement import Access, Group, arrange
-from batchloom.reading.direct import finished, read_runs
+from batchloom.reading.direct import finished, heap_row_bytes, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
 from batchloom.reading.slabs import Load, LRUSlab, Mapped, ResidentSlab, Slab
@@ -22,6 +24,7 @@ from batchloom.sizes import KIB, MIB
 
 _LEAST_SCRATCH = 32 * MIB
 _LEAST_REUSED_BYTES = 128 * KIB  # the allocator itself reuses smaller blocks
+_HEAP_COPIES = 2  # a value as it is read, and in its batch
 
 Values = dict[str, np.ndarray]
 
@@ -108,6 +111,16 @@ class Cache:
     def span_bytes(self) -> int:
         """Of one span of each slab that is still being filled, together."""
         return sum(slab.span_bytes for slab in self._filling)
+
+    @cached_property
+    def heap_sample_bytes(self) -> int:
+        """What a sample's variable-length values take. The order's estimate is from too few rows to rely on."""
+        fields = [(field, group.sample_rows) for group in self.groups for field in group.fields if field.in_heap]
+        if not fields:
+            return 0
+        with Store() as store, contextlib.suppress(DataError):  # damage is reported at its batch
+            return _HEAP_COPIES * sum(heap_row_bytes(field, store) * rows for field, rows in fields)
+        return 0
 
     @contextlib.contextmanager
     def opened(self, spare_buffers: int = 0) -> Iterator[None]:

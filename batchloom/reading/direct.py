@@ -1,5 +1,6 @@
 """Answering requests from the files, with nothing kept: only the chunks that they touch are decoded."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,10 +8,13 @@ import numpy as np
 from batchloom.formats import dtypes
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.io.store import Store
-from batchloom.ranges import Ints, grouped, ints, range_of
+from batchloom.ranges import Ints, distinct, grouped, ints, range_of
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
 from batchloom.reading.rows import Ranges, read_rows
+
+_RUNS_MEASURED = 64
+_REFERENCES_IN_A_RUN = 256
 
 
 def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray], store: Store) -> None:
@@ -81,3 +85,15 @@ def read_range(field: Field, start: int, stop: int, store: Store) -> np.ndarray:
     if field.in_heap:
         return read_request(Request(field, np.arange(start, stop)), store)
     return read_request(Request(field, ints([start]), stop - start), store)[0]
+
+
+def heap_row_bytes(field: Field, store: Store) -> int:
+    """The mean size of variable-length rows where they are largest, among many runs of their references."""
+    values = max(1, math.prod(field.row_shape))
+    length = min(len(field), max(1, _REFERENCES_IN_A_RUN // values))
+    starts = distinct(np.arange(_RUNS_MEASURED) * (len(field) - length) // (_RUNS_MEASURED - 1))
+    references = field.empty(len(starts), length)
+    read_runs([Request(field, starts, length)], np.arange(len(starts)), [references], store)
+    element = dtypes.element_of(field.dtype)
+    lengths = references["length"].reshape(len(starts), -1).sum(1, dtype=np.int64)
+    return int(lengths.max()) * (1 if element is None else element.itemsize) // length
