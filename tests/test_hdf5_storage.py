@@ -252,6 +252,16 @@ def test_filters_in_any_order(path, order):
     assert_reads_as(path, "x", VALUES.astype("f8"))
 
 
+def test_a_shuffle_of_chunks_that_compression_has_enlarged(path):
+    values = np.random.default_rng(0).integers(2**63, size=(2, 100_000))
+    creation = chunked((1, 100_000))
+    creation.set_deflate(0)
+    creation.set_shuffle()
+    with h5py.File(path, "w") as file:
+        create(file, creation, values)
+    assert_reads_as(path, "x", values)
+
+
 @pytest.mark.parametrize("step", ["set_shuffle", "set_deflate", "set_fletcher32"])
 def test_edge_chunks_stored_without_their_filters(path, step):
     [library] = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if is_hdf5(line)}

@@ -251,7 +251,8 @@ def test_a_virtual_array_that_may_grow_needs_its_whole_source(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
     write_h5(tmp_path / "part.h5", x=np.arange(8))
-    assert HDF5Dataset(tmp_path / "a.h5")[7]["x"] == 7
+    with HDF5Dataset(tmp_path / "a.h5") as dataset:
+        assert dataset[7]["x"] == 7
     write_h5(tmp_path / "part.h5", x=np.arange(4))
     with pytest.raises(DataError, match=r"part\.h5.*shape \(4,\)"):
         HDF5Dataset(tmp_path / "a.h5")

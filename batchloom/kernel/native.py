@@ -114,7 +114,8 @@ class NativeKernel:
     def _run(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> Work:
         plan = _packed(plan)
         window_room = max(_LEAST_WINDOW, int(plan[:, Entry.SIZE].max()))
-        step_room = int(plan[:, Entry.DECODED_SIZE].max()) + CHECKSUM_BYTES * MAX_STEPS
+        # A shuffle that was applied after the compressor is undone on the stored bytes, which may be the larger.
+        step_room = max(window_room, int(plan[:, Entry.DECODED_SIZE].max())) + CHECKSUM_BYTES * MAX_STEPS
         scratch = self._scratch(window_room + 2 * step_room)
         report = _Report()
         status = self._load(
