@@ -25,7 +25,18 @@ if TYPE_CHECKING:
 
 _JSON_VERSION = 1
 # The recipe only reads, so that these would be work for one side alone, or no shuffled epoch of all the data.
-_UNFAIR = {"transform", "sample_transform", "collate_fn", "overfit", "max_batches", "continuous", "val", "test"}
+_UNFAIR = {
+    "transform",
+    "sample_transform",
+    "collate_fn",
+    "overfit",
+    "max_batches",
+    "continuous",
+    "val",
+    "test",
+    "bucket",
+    "epoch_samples",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

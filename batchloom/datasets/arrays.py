@@ -11,6 +11,8 @@ from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
 from batchloom.datasets.labels import as_labels, read_labels
+from batchloom.datasets.lengths import RowSizes, is_padded
+from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.samples import Samples, is_ragged
 from batchloom.datasets.sources import parse_source
 from batchloom.datasets.windows import Windows
@@ -52,6 +54,7 @@ class ArrayDataset(LaidOutDataset):
         ragged_fields: Keys to pad or list even where their shapes agree, so that batches match another source's.
         window: Makes a sample of this many consecutive steps along `window_axis`, every `stride`.
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
+        epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         split: What `{split}` stands for in paths.
     """
 
@@ -67,6 +70,7 @@ class ArrayDataset(LaidOutDataset):
         stride: int = 1,
         window_axis: int = 0,
         window_pad: Literal["edge"] | None = None,
+        epoch_samples: int | None = None,
         split: str = "train",
     ) -> None:
         check_array_options(row_axis, ragged, window, stride, window_axis, window_pad)
@@ -77,6 +81,7 @@ class ArrayDataset(LaidOutDataset):
         window = None if window is None else int(window)
         stride = int(stride)
         parsed = parse_source(source, split, fields)
+        mixture = mixture_of(parsed)
         self.ragged = ragged
         self._axes = Axes(row_axis, window_axis if window and window_axis != row_axis else None)
         catalog = catalog_of(parsed, self._axes, split)
@@ -107,7 +112,8 @@ class ArrayDataset(LaidOutDataset):
         main = max(self._stepped, key=lambda key: len(catalog.fields[key]))
         self._places = [(found.file, found.group) for found in catalog.fields[main]]
         self._place_edges = catalog.edges(main)
-        self.layout = self._lay_out(samples, catalog, window or 1)
+        counts = np.diff(samples.below(self._first_step(catalog.leaf_edges[mixture.leaf_edges])))
+        self.layout = mixture.applied_to(self._lay_out(samples, window or 1), counts, epoch_samples)
         shapes = [(self._keys.index(key), c.row_shape, c.edges) for key, c in self._columns.items()]
         described = [*(part for shape in shapes for part in shape), *samples.for_digest()]
         self.identity = digest(*described, window)
@@ -165,15 +171,12 @@ class ArrayDataset(LaidOutDataset):
                 )
         return counted[0]
 
-    def _lay_out(self, samples: Runs, catalog: Catalog, span: int) -> Layout:
-        sources: list[tuple[int, float]] = []
-        if any(weight != 1 for _, weight in catalog.weights):
-            ends, weights = zip(*catalog.weights, strict=True)
-            counts = np.diff(samples.below(self._first_step(ints(ends))), prepend=0)
-            sources = list(zip(counts.tolist(), weights, strict=True))
+    def _lay_out(self, samples: Runs, span: int) -> Layout:
         stepped = [self._columns[key] for key in self._stepped]
         sample_bytes = sum(column.row_bytes * (span if column in stepped else 1) for column in self._columns.values())
-        return Layout(samples, tuple(c.chunking(span) for c in stepped), span, sample_bytes, tuple(sources))
+        padded = [field for field in stepped if self.ragged or is_padded(field)]
+        length_of = RowSizes(padded) if padded else None
+        return Layout(samples, tuple(c.chunking(span) for c in stepped), span, sample_bytes, length_of=length_of)
 
     def _first_step(self, rows: Ints) -> Ints:
         return rows if self._row_edges is None else self._row_edges[rows]
@@ -237,7 +240,9 @@ class ArrayDataset(LaidOutDataset):
         if key not in self._keys:
             raise ValueError(f"balance={key!r} is not among the fields: {listed(self._keys)}.")
         if self.layout.sources:
-            raise ValueError("`balance` and a source's `weight` both say how often rows are drawn. Keep one.")
+            raise ValueError(
+                "`balance` and a source's `weight` or `share` both say how often rows are drawn. Keep one."
+            )
         if len(self) > MAX_BALANCED:
             raise ValueError(f"`balance` supports {MAX_BALANCED} samples, not {len(self)}. Use `weight` on sources.")
         steps = self.layout.samples.at(np.arange(len(self)))

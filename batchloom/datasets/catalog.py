@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from batchloom.datasets.fields import FieldFinder, Found, default_fields, parse_fields
 from batchloom.datasets.metadata_progress import with_progress
-from batchloom.datasets.sources import Source, choose_rows, weighted_ends
+from batchloom.datasets.sources import Source, choose_rows
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.detection import open_container
@@ -54,7 +54,7 @@ class Catalog:
     fields: dict[str, list[Found]] = field(default_factory=dict)
     counts: dict[str, list[int]] = field(default_factory=dict)  # the rows that each `Found` covers
     rows: int = 0
-    weights: list[tuple[int, float]] = field(default_factory=list)  # each source's end row and weight
+    leaf_edges: Ints = field(default_factory=lambda: edges_of([]))  # among the rows, of the source's leaves
     chosen: Runs = field(default_factory=lambda: Runs([], []))
 
     def edges(self, key: str) -> Ints:
@@ -82,7 +82,7 @@ def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
     for finder, leaf in finders.values():
         finder.finish(leaf)
     _warn_of_repeats(leaves)
-    catalog.weights = [(ends[id(leaves[place])], leaves[place].weight) for place in weighted_ends(leaves)]
+    catalog.leaf_edges = ints([0, *ends.values()])
     starts = dict(zip(ends, [0, *ends.values()], strict=False))
 
     def chosen_in(node: Source) -> Runs:

@@ -16,7 +16,7 @@ from batchloom.errors import DataError, listed
 from batchloom.formats.paths import find_files, is_array_file
 from batchloom.sampling.runs import Runs
 
-SOURCE_KEYS = ("path", "join", "weight", "fields", "rows", "groups")
+SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups")
 
 _folder: ContextVar[str] = ContextVar("folder", default="")
 
@@ -64,6 +64,7 @@ class Source:
     join: dict[str, list[str]] = field(default_factory=dict)
     children: list["Source"] = field(default_factory=list)
     weight: float = 1.0  # times that of the sources above it
+    share: float | None = None  # its own. `mixture_of` works out what that comes to
     fields: Any = None
     groups: Any = None
     rows: Any = None
@@ -123,6 +124,7 @@ def parse_source(
                 node.weight *= float(value["weight"])
                 node.weighted_as = len(weighted)
                 weighted.append(node)
+            node.share = None if value.get("share") is None else float(value["share"])
             node.rows = value.get("rows")
             node.fields = node.fields if value.get("fields") is None else value["fields"]
             node.groups = node.groups if value.get("groups") is None else value["groups"]
@@ -156,9 +158,12 @@ def _check_mapping(value: Mapping[str, Any], keys: Collection[str]) -> None:
         raise ValueError(f"A source needs either `path` or `join`, but has {listed(value)}.")
     if value.get("join") is not None and not (isinstance(value["join"], Mapping) and value["join"]):
         raise ValueError("`join` must map each field to its files, as in {'x': 'images.h5', 'y': 'labels.npy'}.")
-    weight = value.get("weight")
-    if weight is not None and not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
-        raise ValueError(f"A source has weight={weight!r}. Give a number that is 0 or more.")
+    for key in ("weight", "share"):
+        amount = value.get(key)
+        if amount is not None and not (isinstance(amount, Real) and 0 <= float(amount) < math.inf):
+            raise ValueError(f"A source has {key}={amount!r}. Give a number that is 0 or more.")
+    if value.get("weight") is not None and value.get("share") is not None:
+        raise ValueError("A source has both `weight` and `share`. Use one of the two for all sources.")
 
 
 def choose_rows(rows: Any, total: int, source: Source) -> Runs:

@@ -26,7 +26,7 @@ class IndexedSource(BatchSource):
         options = config.options
         self.dataset: Dataset = data.dataset
         self.plan = Plan(
-            self.dataset.layout,
+            self.dataset.layout.with_epoch_samples(options.epoch_samples if config.training else None),
             training=config.training,
             shuffle=options.shuffle,
             block_size=options.block_size,
@@ -36,6 +36,7 @@ class IndexedSource(BatchSource):
             world_size=config.world_size,
             drop_last=config.drop_last,
             most_steps=config.most_steps,
+            bucket=options.bucket,
         )
         self.stage = SampleStage(options, config.training, users_dataset(self.dataset), self.dataset.ragged)
         if config.placement.steps_change_dtype:

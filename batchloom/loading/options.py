@@ -22,10 +22,12 @@ class Options:
         eval_batch_size: Samples in an evaluation batch, on each device. By default, as in training.
         shuffle: "global", "blocks", False, or "auto" (also True) to choose from the data's layout.
         block_size: Rows in a shuffled block. By default it follows from the file's chunks.
+        bucket: Sort each this many training batches by length and cut them again, so that less is padding.
         seed: By default the seed given to `seed_everything`, else 0.
         drop_last: Leave out a short last training batch.
         overfit: Make every epoch, and validation and test, the same this many batches.
         max_batches: End each training epoch after this many batches.
+        epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         transform: A transform of whole batches, or a list of them.
         eval_transform: Replaces `transform` in evaluation.
         sample_transform: A function of one sample, run with the global generators seeded.
@@ -47,10 +49,12 @@ class Options:
     eval_batch_size: int | None = None
     shuffle: bool | str = "auto"
     block_size: int | None = None
+    bucket: int | None = None
     seed: int | None = None
     drop_last: bool = False
     overfit: int = 0
     max_batches: int | None = None
+    epoch_samples: int | None = None
     transform: Any = None
     eval_transform: Any = None
     sample_transform: Any = None
@@ -74,7 +78,7 @@ class Options:
 
     def _check_options(self) -> None:
         check_integer("batch_size", self.batch_size, optional=self.global_batch_size is not None)
-        for name in ("global_batch_size", "eval_batch_size", "block_size", "max_batches"):
+        for name in ("global_batch_size", "eval_batch_size", "block_size", "max_batches", "epoch_samples", "bucket"):
             check_integer(name, getattr(self, name), optional=True)
         for name in ("seed", "num_threads", "prefetch", "num_workers"):
             check_integer(name, getattr(self, name), least=0, optional=True)

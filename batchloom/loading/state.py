@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from batchloom.loading.batch_source import BatchSource
@@ -14,11 +13,12 @@ FORMAT_KEY = "batchloom_format"
 FORMAT = 2
 
 _CHANGES = {
-    "samples": "the samples (as by `seq_len`), their weights or their balance have changed",
+    "samples": "the samples (as by `seq_len`), their weights, shares, `epoch_samples` or balance have changed",
     "blocks": "the data's chunking has changed",
     "lanes": "the global batch size, which fixes the lanes of continuous=True, has changed",
     "evaluation": "the batch size or the number of ranks of this evaluation has changed",
     "overfit": "`overfit` has changed",
+    "bucket": "`bucket` has changed",
 }
 
 
@@ -36,7 +36,7 @@ def save_state(cursor: Cursor, source: BatchSource) -> dict[str, Any]:
         "seed": source.config.seed,
         "data": source.data_identity(),
         "files": dict(source.file_order().digests),
-        "shuffle": asdict(cursor.shuffle) if cursor.under_way and cursor.shuffle else None,
+        "shuffle": cursor.shuffle.saved() if cursor.under_way and cursor.shuffle else None,
         "order": source.order_identity(cursor.shuffle) if cursor.under_way else None,
         "stream": cursor.stream,
     }
@@ -104,7 +104,8 @@ def _compare(state: Mapping[str, Any], cursor: Cursor, source: BatchSource) -> N
             raise ValueError(f"the data has changed from {saved['samples']} samples to {current['samples']}")
         raise ValueError("the data has changed in its fields, shapes, files' row counts or held-out rows")
     if state["order"] is not None:
-        for what, value in source.order_identity(cursor.shuffle).items():
+        # `bucket` is part of an identity only when it is set.
+        for what, value in ({"bucket": None} | source.order_identity(cursor.shuffle)).items():
             was = state["order"].get(what)
             if was != value and not (isinstance(was, str) and released.get(was, was) == value):
                 raise ValueError(f"the state is from the middle of an epoch, and {_CHANGES[what]} since")

@@ -33,6 +33,9 @@ class StreamSource(BatchSource):
         dataset = data.dataset
         if options.shuffle in ("global", "blocks"):
             raise ValueError(f"shuffle={options.shuffle!r} needs a map-style dataset: an iterable sets its own order.")
+        for name in ("bucket", "epoch_samples"):
+            if config.training and getattr(options, name) is not None:
+                raise ValueError(f"`{name}` does not apply to an iterable dataset, which sets its own order. Unset it.")
         self.dataset = dataset
         self.stage = SampleStage(options, config.training)
         self._stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")

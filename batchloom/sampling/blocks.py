@@ -1,7 +1,7 @@
 """Cutting the data into blocks that suit its chunks and the memory, and choosing a shuffle."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,6 +33,10 @@ class Shuffle:
     memory_limit: int = 0
     block_size: int | None = None
     lanes: int = 0
+    bucket_step: int = 0  # the samples in a step that `bucket` cut for
+
+    def saved(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value or name != "bucket_step"}
 
 
 def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blocks:

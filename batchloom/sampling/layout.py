@@ -1,10 +1,12 @@
 """All that sampling knows of the data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from batchloom.errors import check_integer
 from batchloom.ranges import Ints, edges_of
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.runs import Runs
@@ -30,6 +32,9 @@ class Layout:
     sources: tuple[tuple[int, float], ...] = ()  # samples and weight of each source, if any is weighted
     classes: Ints | None = None  # each sample's class, where classes are to be drawn equally often
     continuous: bool = False  # whether row j of each batch goes on where row j of the last one ended
+    by_share: bool = False  # whether the weights in `sources` are shares of an epoch instead
+    epoch_samples: int | None = None  # with shares; by default, all samples
+    length_of: Callable[[Ints], Ints] | None = None  # of samples that batches pad, from their first stored rows
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -46,7 +51,19 @@ class Layout:
     def fingerprint(self) -> str:
         """Equal for layouts in which a position in an epoch means the same sample."""
         runs = self.samples
-        return digest(*runs.for_digest(), runs.stride, self.span, self.sources, self.classes, self.continuous)
+        parts = (*runs.for_digest(), runs.stride, self.span, self.sources, self.classes, self.continuous)
+        return digest(*parts, "shares", self.epoch_samples or len(self)) if self.by_share else digest(*parts)
+
+    def with_epoch_samples(self, count: int | None) -> "Layout":
+        check_integer("epoch_samples", count, optional=True)
+        if count is None:
+            return self
+        if not self.by_share:
+            raise ValueError(
+                f"epoch_samples={count} is for sources with a `share`. Give each one, or shorten epochs with "
+                "`max_batches`."
+            )
+        return replace(self, epoch_samples=int(count))
 
     def select(self, chosen: Runs) -> "Layout":
         counts = np.diff(chosen.below(self.source_edges)).tolist()

@@ -1,40 +1,60 @@
 """Which samples an epoch holds and how often, before any shuffling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.ranges import Ints, edges_of, ints
-from batchloom.sampling import frozen
+from batchloom.ranges import Ints, distinct, edges_of, ints
+from batchloom.sampling import frozen, shares
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
+from batchloom.sampling.runs import Runs
 
 
 @dataclass(frozen=True, eq=False)
 class Listing:
     """Entry i gives `counts[i]` of the `sizes[i]` places from `firsts[i]`.
 
-    A place is a sample, or where `drawn` is given, an index into it.
+    A place is a sample, or where `drawn` is given, what that turns into one.
     """
 
     firsts: Ints
     sizes: Ints
     counts: Ints
-    drawn: Ints | None = None
+    drawn: Callable[[Ints], Ints] | None = None
 
 
 def epoch_length(layout: Layout) -> int:
+    if layout.by_share:
+        return sum(source_quotas(layout))
     return (
         sum(frozen.weighted_count(count, weight) for count, weight in layout.sources) if layout.sources else len(layout)
     )
 
 
-def list_epoch(layout: Layout, edges: Ints, key: int) -> Listing:
+def source_quotas(layout: Layout) -> list[int]:
+    """The samples that each epoch takes from each source with a share."""
+    total = layout.epoch_samples or len(layout)
+    counts = shares.quotas(layout.weights, total)
+    for number, ((samples, share), count) in enumerate(zip(layout.sources, counts, strict=True), 1):
+        source = f"Source {number} of {len(counts)} has share={share:g}"
+        if share and not samples:
+            raise ValueError(f"{source} but no sample to train on. Check its files and the splits, or leave it out.")
+        if share and not count:
+            raise ValueError(f"{source}, which is no sample in an epoch of {total}. Raise it, or `epoch_samples`.")
+    return counts
+
+
+def list_epoch(layout: Layout, edges: Ints, seed: int, epoch: int) -> Listing:
     """List the blocks between `edges`, none of which spans two sources."""
+    key = key_of(seed, epoch)
     if layout.classes is not None:
         drawn = _balanced(layout.classes, key)
         edges = ints(np.searchsorted(drawn, edges))
-        return Listing(edges[:-1], np.diff(edges), np.diff(edges), drawn)
+        return Listing(edges[:-1], np.diff(edges), np.diff(edges), drawn.__getitem__)
+    if layout.by_share:
+        return _by_share(layout, distinct(edges), seed, epoch)
     sizes, chosen, counts = np.diff(edges), [], []
     bounds = np.searchsorted(edges, layout.source_edges)
     for source, weight in enumerate(layout.weights):
@@ -52,6 +72,29 @@ def list_epoch(layout: Layout, edges: Ints, key: int) -> Listing:
             counts.append(taken[taken > 0][back])
     listed = np.concatenate(chosen)
     return Listing(edges[listed], sizes[listed], np.concatenate(counts))
+
+
+def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> Listing:
+    """Each source whole as often as fits its quota, then the samples whose turn it is, at places after all samples."""
+    places = [Runs([0], [len(layout)])]
+    next_place = len(layout)
+    firsts = []
+    sizes = []
+    bounds = np.searchsorted(edges, layout.source_edges)
+    for source, quota in enumerate(source_quotas(layout)):
+        if not quota:
+            continue
+        own = edges[bounds[source] : bounds[source + 1] + 1]
+        samples = int(own[-1] - own[0])
+        turn = shares.turn_of(samples, quota, epoch, key_of(seed, "shares", source))
+        turn = Runs(own[0] + turn.firsts, turn.counts)
+        turn_edges = distinct(turn.below(own))
+        firsts += [np.tile(own[:-1], quota // samples), next_place + turn_edges[:-1]]
+        sizes += [np.tile(np.diff(own), quota // samples), np.diff(turn_edges)]
+        places.append(turn)
+        next_place += len(turn)
+    counts = np.concatenate(sizes)
+    return Listing(np.concatenate(firsts), counts, counts, Runs.joined(places).at)
 
 
 def _balanced(classes: Ints, key: int) -> Ints:

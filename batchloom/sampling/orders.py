@@ -11,7 +11,7 @@ from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
-from batchloom.sampling.listing import epoch_length, list_epoch
+from batchloom.sampling.listing import Listing, epoch_length, list_epoch
 
 Order = Callable[[Ints], Ints]
 
@@ -19,8 +19,8 @@ Order = Callable[[Ints], Ints]
 def training_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, epoch: int) -> Order:
     key = key_of(seed, epoch)
     if shuffle.kind == "blocks":
-        return _block_order(layout, blocks.edges, shuffle.lanes, key)
-    listed = _listed_order(layout, key)
+        return _block_order(layout, list_epoch(layout, blocks.edges, seed, epoch), shuffle.lanes, key)
+    listed = _listed_order(layout, seed, epoch)
     if shuffle.kind == "none":
         return listed
     length = epoch_length(layout)
@@ -34,10 +34,11 @@ def _shuffled(blocks: Ints, length: int, lanes: int, shift: int) -> Order:
     return partial(frozen.shuffled_places if kernel is None else kernel.order, blocks, length, lanes, shift)
 
 
-def _listed_order(layout: Layout, key: int) -> Order:
+def _listed_order(layout: Layout, seed: int, epoch: int) -> Order:
     if not layout.sources and layout.classes is None:
         return lambda positions: positions
-    listing = list_epoch(layout, layout.source_edges, key)
+    key = key_of(seed, epoch)
+    listing = list_epoch(layout, layout.source_edges, seed, epoch)
     edges = edges_of(listing.counts)
 
     def order(positions: Ints) -> Ints:
@@ -50,14 +51,13 @@ def _listed_order(layout: Layout, key: int) -> Order:
             keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), some)
             offsets[cut_short] = frozen.permute(offsets[cut_short], listing.sizes[some], keys)
         places = listing.firsts[entry] + offsets
-        return places if listing.drawn is None else listing.drawn[places]
+        return places if listing.drawn is None else listing.drawn(places)
 
     return order
 
 
-def _block_order(layout: Layout, block_edges: Ints, lanes: int, key: int) -> Order:
+def _block_order(layout: Layout, listing: Listing, lanes: int, key: int) -> Order:
     """Shuffled blocks form a stream that is read in lanes, so that only a few are in memory at a time."""
-    listing = list_epoch(layout, block_edges, key)
     length = epoch_length(layout)
     entries = np.arange(len(listing.counts))
     # Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted.
@@ -70,4 +70,4 @@ def _block_order(layout: Layout, block_edges: Ints, lanes: int, key: int) -> Ord
     shift = key_of(key, frozen.STREAM_SHIFT) % length  # so that `drop_last` drops all rows equally often
     places = _shuffled(stream, length, lanes, shift)
     drawn = listing.drawn
-    return places if drawn is None else lambda positions: drawn[places(positions)]
+    return places if drawn is None else lambda positions: drawn(places(positions))

@@ -1,8 +1,10 @@
 """Everything about the order of one loader on one rank."""
 
+from dataclasses import replace
 from typing import Any
 
 from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks, limit_for_good_shuffle
+from batchloom.sampling.buckets import Buckets
 from batchloom.sampling.frozen import in_lanes
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
@@ -28,6 +30,7 @@ class Plan:
         world_size: int = 1,
         drop_last: bool = False,
         most_steps: int | None = None,
+        bucket: int | None = None,
     ) -> None:
         self.layout, self.training, self.limit = layout, training, limit
         self.step_size, self.rank, self.world_size = step_size, rank, world_size
@@ -40,6 +43,9 @@ class Plan:
         if self.shuffle.kind == "blocks" and block_size is not None:
             blocks = self.blocks_for(Shuffle("blocks", limit, block_size))
             self.shuffle = choose_shuffle(layout, blocks, "blocks", limit, block_size)
+        self.buckets = Buckets(bucket, layout) if bucket and training else None
+        if self.buckets is not None:
+            self.shuffle = replace(self.shuffle, bucket_step=step_size)
 
     def with_options(self, **changes: Any) -> "Plan":
         """The plan under another `shuffle`, `block_size` or `limit`."""
@@ -87,6 +93,8 @@ class Plan:
         listed: Order = lambda positions: positions  # noqa: E731
         if self.training:
             listed = training_order(self.layout, self.blocks_for(shuffle), shuffle, seed, epoch)
+        if self.buckets is not None:
+            return self.buckets.order(listed, self.length, shuffle.bucket_step or self.step_size, seed, epoch)
         if not self.layout.continuous:
             return listed
         return lambda positions: listed(in_lanes(positions, self.length, self.step_size))
@@ -108,7 +116,8 @@ class Plan:
 
     def identity(self, shuffle: Shuffle) -> dict[str, Any]:
         """What a position in an epoch depends on, besides the seed and `shuffle`."""
-        return {
+        bucket = {} if self.buckets is None else {"bucket": self.buckets.steps}
+        return bucket | {
             "samples": self.layout.fingerprint,
             "blocks": digest(self.blocks_for(shuffle).edges) if shuffle.kind == "blocks" else None,
             "lanes": self.step_size if self.layout.continuous else None,

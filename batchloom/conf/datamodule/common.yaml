@@ -6,10 +6,12 @@ global_batch_size: null
 eval_batch_size: null
 shuffle: auto
 block_size: null
+bucket: null
 seed: null
 drop_last: false
 overfit: 0
 max_batches: null
+epoch_samples: null
 transform: null
 eval_transform: null
 sample_transform: null

@@ -44,13 +44,14 @@ class ClickHistoryDataset(ArrayDataset):
     """The rows of SIM's `*_processed.npz` shards. `dataset[i]` is a dict of NumPy values.
 
     Args:
-        source: A shard, folder, glob, list file, list of sources, or mapping with `path`, `weight` and `rows`.
+        source: A shard, folder, glob, list file, list, or mapping with `path`, `weight` or `share`, and `rows`.
         shard_range: The numbers of the first and the last shard to read, both included. By default, all.
         seq_len: Keeps the first this many events of a history, or if negative the last. 0 keeps all.
         long_seq_split: The columns that are searched, counted after `seq_len`: "0:900" or [[0, 900]].
         search_mode: There, "cate" masks events of another category, and "all" those that share no field.
         cross_feature: Adds products of a candidate's id and its history's, modulo a size: "item_cate:1000".
         legacy_keys: SIM's `*_batch_ph` names, and its float64 mask.
+        epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         split: What `{split}` stands for in paths.
     """
 
@@ -64,13 +65,15 @@ class ClickHistoryDataset(ArrayDataset):
         search_mode: Literal["cate", "all"] | None = None,
         cross_feature: Any = None,
         legacy_keys: bool = False,
+        epoch_samples: int | None = None,
         split: str = "train",
     ) -> None:
         check_click_options(seq_len, long_seq_split, search_mode, cross_feature, legacy_keys)
         self._seq_len, self._legacy = int(seq_len), legacy_keys
         self._ranges, self._searched = parse_ranges(long_seq_split), SEARCHED.get(search_mode or "", ())
         self._crosses = parse_crosses(cross_feature)
-        super().__init__(find_shards(source, split, parse_shard_range(shard_range)), ARRAYS, split=split)
+        shards = find_shards(source, split, parse_shard_range(shard_range))
+        super().__init__(shards, ARRAYS, epoch_samples=epoch_samples, split=split)
         width = self._columns["history_item"].row_shape[0]
         if self._ranges and self._ranges[-1].stop > width:
             raise ValueError(

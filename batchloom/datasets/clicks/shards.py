@@ -30,7 +30,7 @@ def parse_shard_range(value: Any) -> range | None:
 
 def find_shards(source: Any, split: str, wanted: range | None) -> Any:
     """The source with each of its paths replaced by the shards there that are wanted, all of them checked."""
-    parse_source(source, split, keys=("path", "weight", "rows"))
+    parse_source(source, split, keys=("path", "weight", "share", "rows"))
 
     def files_of(value: Any) -> list[str]:
         if isinstance(value, list):
