@@ -10,6 +10,8 @@ from batchloom.kernel.choice import BUILT
 # The models are tiny, and several tests start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Or importing netCDF4 would point h5py to filters that are built for another copy of HDF5.
+os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
 
 
 def pytest_collection_modifyitems(items):

@@ -264,18 +264,13 @@ def test_a_shuffle_of_chunks_that_compression_has_enlarged(path):
 
 @pytest.mark.parametrize("step", ["set_shuffle", "set_deflate", "set_fletcher32"])
 def test_edge_chunks_stored_without_their_filters(path, step):
-    [library] = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if is_hdf5(line)}
+    library = h5py.h5p.__file__  # a look-up goes on to the HDF5 that it links, whichever others are loaded
     creation = chunked((16, 30))
     getattr(creation, step)()
     assert ctypes.CDLL(library).H5Pset_chunk_opts(ctypes.c_int64(creation.id), 2) >= 0
     with h5py.File(path, "w", libver="latest") as file:
         create(file, creation)
     assert (assert_like_h5py(path, method="h5py") == VALUES).all()
-
-
-def is_hdf5(line):
-    name = os.path.basename(line.split()[-1])
-    return name.startswith("libhdf5") and "_hl" not in name
 
 
 @pytest.mark.parametrize("value", [0, 255])

@@ -18,7 +18,8 @@ MANIFEST = json.loads((FOLDER / "manifest.json").read_text()) if FOLDER.is_dir()
 
 
 def entries(readable):
-    chosen = [entry for entry in MANIFEST if (entry["kind"] != "other") == readable]
+    interpreted = ("mismatched_dim", "opaque_datetimes")  # these differ from what h5py reads
+    chosen = [e for e in MANIFEST if (e["kind"] != "other") == readable and e["field"] not in interpreted]
     return [pytest.param(FOLDER / e["file"], e["field"] or "data", id=f"{e['file']}:{e['field']}") for e in chosen]
 
 
@@ -58,6 +59,17 @@ def test_unreadable_field_is_refused_on_opening(file, field, cause):
     with pytest.raises(DataError, match=cause) as error:
         HDF5Dataset(FOLDER / file, [field])
     assert file in str(error.value) and field in str(error.value)
+
+
+def test_conventions_in_public_files():
+    times = FOLDER / "pyfive/opaque_datetime.hdf5"
+    assert_reads_as(times, "opaque_datetimes", stored_values(times, "opaque_datetimes").view("i8"))
+    shadowed = FOLDER / "pyfive/h5netcdf_test.hdf5"
+    [sample] = HDF5Dataset(shadowed, ["mismatched_dim"], row_axis=None)
+    assert sample["mismatched_dim"] == stored_values(shadowed, "_nc4_non_coord_mismatched_dim")
+    cells = FOLDER / "anndata/adata.h5ad"  # of version 0.7, which stored categories apart from their codes
+    names = stored_values(cells, "obs/__categories/obs_cat")
+    assert HDF5Dataset(cells, {"y": "obs/obs_cat"}).categories == {"y": [name.decode() for name in names]}
 
 
 def test_caffes_own_samples():

@@ -166,7 +166,7 @@ def test_table_with_variable_length_and_reference_columns(tmp_path):
         HDF5Dataset(tmp_path / "a.h5", ["table.nam"])
 
 
-@pytest.mark.parametrize("dtype", ["M8[s]", "m8[s]", "V3", np.longdouble, np.clongdouble], ids=str)
+@pytest.mark.parametrize("dtype", [np.longdouble, np.clongdouble], ids=str)
 def test_types_that_torch_lacks(tmp_path, dtype):
     np.savez(tmp_path / "a.npz", x=np.zeros(3, dtype))
     with pytest.raises(DataError, match=r"a\.npz: field 'x'.*torch cannot hold"):

@@ -1,11 +1,12 @@
 """DataModules over arrays in HDF5, NPZ and NPY files."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from batchloom.datamodules.base import DataModule
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
-from batchloom.errors import DataError
+from batchloom.errors import DataError, check_choice, listed
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -21,6 +22,7 @@ class ArrayDataModule(DataModule):
         stride: Steps from the start of one window to the next.
         window_axis: The stored axis of the steps.
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
+        decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
     """
 
     fields: list[str] | dict[str, str] | None = None
@@ -31,16 +33,26 @@ class ArrayDataModule(DataModule):
     stride: int = 1
     window_axis: int = 0
     window_pad: Literal["edge"] | None = None
+    decode: bool | None = None
 
     _dataset_class: ClassVar[type[ArrayDataset]]
+    _shares_categories = False  # whether a split with files of its own has taken the codes of training
+    _warned_of_decode = False
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """For each field of categoricals or enums in `train`, the names that its codes index in every split."""
+        train = self._split("train").get("")
+        return getattr(getattr(train, "dataset", train), "categories", {})
 
     def _check_data_options(self) -> None:
         super()._check_data_options()
         check_array_options(**self._shape_options())
+        check_choice("decode", self.decode, (None, True, False))
 
     def _splits_behind(self, split: str) -> tuple[str, ...]:
         own = super()._splits_behind(split)
-        return (*own, "train") if self.ragged else own  # see `_ragged_in_train`
+        return (*own, "train") if self.ragged or self._shares_categories else own  # see `_build`
 
     def _shape_options(self) -> dict[str, Any]:
         names = ("row_axis", "ragged", "window", "stride", "window_axis", "window_pad")
@@ -48,21 +60,39 @@ class ArrayDataModule(DataModule):
 
     def _build(self, source: Any, split: str) -> ArrayDataset:
         like_train = self._ragged_in_train() if self.ragged and split != "train" else []
+        decode = False if self.decode is None and self._warned_of_decode else self.decode
         dataset = self._dataset_class(
-            source, self.fields, split=split, ragged_fields=like_train, **self._shape_options()
+            source, self.fields, split=split, ragged_fields=like_train, decode=decode, **self._shape_options()
         )
+        if any(array.meaning.unapplied for field in dataset._fields() for array in field.arrays):
+            self._warned_of_decode = True
+        if dataset.categories and split != "train":
+            self._shares_categories = True
+            train = self._train_if_there()
+            if train is not None:
+                dataset._continue_categories(train.categories)
+            elif self._has("train"):
+                warnings.warn(
+                    f"`train` cannot be opened, so the codes of {listed(dataset.categories)} in `{split}` follow its "
+                    "own files, and may differ from those in training. Compare its dataset's `categories`.",
+                    stacklevel=2,
+                )
         if self.balance is not None and split == "train":
             dataset._balance(self.balance)
         return dataset
 
     def _ragged_in_train(self) -> list[str]:
         """A small split may hold one shape by chance, and its batches must still have the keys of training."""
+        train = self._train_if_there()
+        return [] if train is None else train._ragged_keys()
+
+    def _train_if_there(self) -> ArrayDataset | None:
         try:
             train = self._split("train").get("")
         except DataError:  # evaluating does not need the training files; fitting reports them itself
-            return []
+            return None
         train = getattr(train, "dataset", train)
-        return train._ragged_keys() if isinstance(train, ArrayDataset) else []
+        return train if isinstance(train, ArrayDataset) else None
 
 
 class HDF5DataModule(ArrayDataModule):

@@ -10,6 +10,7 @@ import numpy as np
 from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
+from batchloom.datasets.gaps import Gaps, fill_values_of
 from batchloom.datasets.labels import as_labels, read_labels
 from batchloom.datasets.lengths import RowSizes, is_padded
 from batchloom.datasets.mixture import mixture_of
@@ -55,6 +56,7 @@ class ArrayDataset(LaidOutDataset):
         window: Makes a sample of this many consecutive steps along `window_axis`, every `stride`.
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
         epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
+        decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
         split: What `{split}` stands for in paths.
     """
 
@@ -71,6 +73,7 @@ class ArrayDataset(LaidOutDataset):
         window_axis: int = 0,
         window_pad: Literal["edge"] | None = None,
         epoch_samples: int | None = None,
+        decode: bool | None = None,
         split: str = "train",
     ) -> None:
         check_array_options(row_axis, ragged, window, stride, window_axis, window_pad)
@@ -84,7 +87,7 @@ class ArrayDataset(LaidOutDataset):
         mixture = mixture_of(parsed)
         self.ragged = ragged
         self._axes = Axes(row_axis, window_axis if window and window_axis != row_axis else None)
-        catalog = catalog_of(parsed, self._axes, split)
+        catalog = catalog_of(parsed, self._axes, split, decode)
         self._keys = list(catalog.fields)
         if all(self._axes.coincide(catalog.fields[key][0]) for key in catalog.array_keys()):
             self._axes = Axes(row_axis)
@@ -115,7 +118,9 @@ class ArrayDataset(LaidOutDataset):
         counts = np.diff(samples.below(self._first_step(catalog.leaf_edges[mixture.leaf_edges])))
         self.layout = mixture.applied_to(self._lay_out(samples, window or 1), counts, epoch_samples)
         shapes = [(self._keys.index(key), c.row_shape, c.edges) for key, c in self._columns.items()]
-        described = [*(part for shape in shapes for part in shape), *samples.for_digest()]
+        described: list[Any] = [*(part for shape in shapes for part in shape), *samples.for_digest()]
+        if decode:
+            described.append("decoded")
         self.identity = digest(*described, window)
         if window and not (type(given_window) is type(given_stride) is int):
             self._note_released_digests(digest(*described, given_window), given_window, given_stride)
@@ -126,6 +131,15 @@ class ArrayDataset(LaidOutDataset):
         samples.stride = stride
         layout = replace(self.layout, samples=samples, span=window)
         self._released_digests = {identity: self.identity, layout.fingerprint: self.layout.fingerprint}
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """For each field of categoricals or enums, the names that its codes index. The code -1 is missing."""
+        return {key: field.categories for key, field in self._columns.items() if field.categories is not None}
+
+    def _continue_categories(self, known: Mapping[str, list[Any]]) -> None:
+        for key in known.keys() & self.categories.keys():
+            self._columns[key].continue_categories(known[key])
 
     def _build_fields(self, catalog: Catalog, ragged_fields: Collection[str]) -> None:
         self._columns: dict[str, Field] = {}
@@ -145,6 +159,13 @@ class ArrayDataset(LaidOutDataset):
                 self._window_at[key] = step - (row is not None and row < step)
             elif self._axes.step is None:
                 self._window_at[key] = row or 0
+
+    def _gaps(self, key: str) -> Gaps:
+        fill_values = fill_values_of(self._columns[key]) if key in self._columns else ()
+        if self._windows is None or key not in self._window_at:
+            return Gaps(fill_values=fill_values)
+        axis = self._window_at[key]
+        return Gaps(axis, "window_mask" if self._windows.pad else None, fill_values, window_first=axis == 0)
 
     def _ragged_keys(self) -> list[str]:
         attributes = [key for key, (_, values) in self._attributes.items() if is_ragged(values)]

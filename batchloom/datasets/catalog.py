@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+from batchloom.datasets.conventions.opening import warn_of_undecoded
 from batchloom.datasets.fields import FieldFinder, Found, default_fields, parse_fields
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, choose_rows
-from batchloom.errors import DataError, listed
+from batchloom.errors import DataError, check_choice, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.detection import open_container
 from batchloom.ranges import Ints, edges_of, ints
@@ -64,12 +65,13 @@ class Catalog:
         return [key for key, found in self.fields.items() if isinstance(found[0].value, Array)]
 
 
-def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
+def catalog_of(source: Source, axes: Axes, split: str, decode: bool | None = None) -> Catalog:
+    check_choice("decode", decode, (None, True, False))
     catalog = Catalog()
     leaves = list(source.leaves())
     # Many plain paths in a list are one job, for one progress bar and one check of `groups`.
     jobs = [(leaf, file) for leaf in leaves for file in leaf.files or [None]]  # type: ignore[list-item]
-    finders = {id(leaf.groups): (FieldFinder(leaf.groups, split), leaf) for leaf in leaves}
+    finders = {id(leaf.groups): (FieldFinder(leaf.groups, split, decode), leaf) for leaf in leaves}
     ends: dict[int, int] = {}
     for leaf, file in with_progress(jobs):
         finder, fields = finders[id(leaf.groups)][0], parse_fields(leaf.fields, split)
@@ -82,6 +84,7 @@ def catalog_of(source: Source, axes: Axes, split: str) -> Catalog:
     for finder, leaf in finders.values():
         finder.finish(leaf)
     _warn_of_repeats(leaves)
+    warn_of_undecoded(item.value for found in catalog.fields.values() for item in found)
     catalog.leaf_edges = ints([0, *ends.values()])
     starts = dict(zip(ends, [0, *ends.values()], strict=False))
 

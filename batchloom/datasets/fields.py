@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.datasets.conventions.opening import open_array, variables_among
+from batchloom.datasets.conventions.sparse import is_scipy_file
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.samples import as_text
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
-from batchloom.formats.dtypes import check_deliverable, native
+from batchloom.formats.dtypes import as_numeric, check_deliverable, native
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.io.files import Unreadable
 from batchloom.io.store import Store
@@ -47,8 +49,11 @@ def parse_fields(fields: Any, split: str) -> dict[str, str] | None:
 
 
 def default_fields(container: Container) -> dict[str, str]:
+    if is_scipy_file(container):
+        return {"data": "/"}
     # A broken link is kept, to be reported: it may be an array whose file was left behind.
     names = [name for name in container.children("") if container.kind(name) == "array" or container.dangles(name)]
+    names = variables_among(container, names)
     if not names:
         raise DataError(
             f"{container.file.path}: there is no array at its top level. "
@@ -60,7 +65,8 @@ def default_fields(container: Container) -> dict[str, str]:
 class FieldFinder:
     """Finds fields file after file, and remembers which of the names in `groups` turned up."""
 
-    def __init__(self, groups: Any, split: str) -> None:
+    def __init__(self, groups: Any, split: str, decode: bool | None = None) -> None:
+        self._decode = decode
         self._listing = groups.replace("{split}", split) if isinstance(groups, str) else None
         if groups is not None and not isinstance(groups, Iterable):
             raise ValueError(f"groups={groups!r} must be a list of names, or the path of an array that lists them.")
@@ -82,11 +88,12 @@ class FieldFinder:
             return found
         for key in fields:
             if key not in patterns:
-                found[key].append(_get(container, None, *places[key]))
+                found[key].append(_get(container, self._decode, None, *places[key]))
         for match in with_progress(matches, "group"):
             for key, pattern in patterns.items():
                 (path, attribute), texts = places[key], match[: pattern.count("*")]
-                found[key].append(_get(container, _fill(pattern, texts), _fill(path, texts), attribute, match))
+                group = _fill(pattern, texts)
+                found[key].append(_get(container, self._decode, group, _fill(path, texts), attribute, match))
         return found
 
     def finish(self, place: object) -> None:
@@ -167,10 +174,12 @@ def _split_attribute(container: Container, path: str) -> tuple[str, str | None]:
     return owner.rstrip("/"), attribute
 
 
-def _get(container: Container, group: str | None, path: str, attribute: str | None, texts: Texts = ()) -> Found:
+def _get(
+    container: Container, decode: bool | None, group: str | None, path: str, attribute: str | None, texts: Texts = ()
+) -> Found:
     file = container.file.path
     if attribute is None:
-        return Found(file, group, path, container.array(path), texts)
+        return Found(file, group, path, open_array(container, path, decode), texts)
     name = f"{path}@{attribute}"
     try:
         if container.kind(path) is None:
@@ -181,6 +190,7 @@ def _get(container: Container, group: str | None, path: str, attribute: str | No
         value = np.asarray(attributes[attribute])
         if value.dtype.kind in "SUO" and all(isinstance(item, str | bytes) for item in value.flat):
             return Found(file, group, name, value.astype(object), texts)
+        value = as_numeric(value)
         check_deliverable(value.dtype)
     except (Unreadable, *H5PY_FAULTS) as error:
         raise field_error(file, name, error) from error

@@ -8,6 +8,7 @@ import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.dtypes import native
+from batchloom.formats.meaning import Meaning
 from batchloom.formats.storage import Storage
 from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
@@ -21,12 +22,18 @@ MAX_BLOCK_BYTES = 256 * GIB
 MAX_AXES = 30  # NumPy 1 allows 32, and batches of windows add two
 
 
+def within(values: np.ndarray, box: Box) -> np.ndarray:
+    """The values in a box, as an array even if it has no axes."""
+    return values[box] if box else values
+
+
 class Array:
     """It holds no open file, so it pickles and survives a fork. `reading.engine.read` gives its values."""
 
     method: str  # how it is read and why, in words for people
     encoded = True  # whether reading takes more than copying bytes
     storage: Storage | None = None  # None where only a library knows how to read it
+    meaning = Meaning()  # what the file says that the stored numbers stand for
 
     def __init__(
         self, file: File, name: str, shape: tuple[int, ...], stored: np.dtype, chunks: tuple[int, ...]

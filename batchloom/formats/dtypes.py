@@ -18,6 +18,39 @@ def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.kind in "OV" else np.dtype(dtype.str).newbyteorder("=")
 
 
+def numeric(dtype: np.dtype) -> np.dtype:
+    """The same bytes as a type that torch has: times as int64, and opaque data as an axis of uint8."""
+    if dtype.subdtype:
+        element = numeric(dtype.base)
+        return np.dtype((element.base, dtype.shape + element.shape))
+    if dtype.names and dtype.fields:
+        formats = [numeric(dtype[name]) for name in dtype.names]
+        offsets = [dtype.fields[name][1] for name in dtype.names]
+        return np.dtype(
+            {"names": list(dtype.names), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+        )
+    if dtype.kind in "mM":
+        return np.dtype(np.int64).newbyteorder(dtype.byteorder)
+    return np.dtype((np.uint8, (dtype.itemsize,))) if dtype.kind == "V" else dtype
+
+
+def leaves(dtype: np.dtype) -> list[np.dtype]:
+    """The type of each column, however deeply tables nest; or the type itself."""
+    base = dtype.base
+    return [leaf for name in base.names for leaf in leaves(base[name])] if base.names else [base]
+
+
+def as_numeric(values: np.ndarray) -> np.ndarray:
+    """The values as the `numeric` type."""
+    if not values.dtype.names:
+        kind = numeric(values.dtype)
+        return np.ascontiguousarray(values).view(kind.base).reshape(values.shape + kind.shape)
+    converted = np.empty(values.shape, native(numeric(values.dtype)))
+    for name in values.dtype.names:
+        converted[name] = as_numeric(values[name])
+    return converted
+
+
 def assign_by_name(out: np.ndarray, values: np.ndarray) -> None:
     """NumPy pairs columns by position, and HDF5 reorders those of an open table when it first reads it."""
     for name in out.dtype.names or ():
@@ -73,7 +106,7 @@ def content_bytes(values: np.ndarray) -> int:
     return sum(value.nbytes if isinstance(value, np.ndarray) else len(value) for value in sized)
 
 
-def _is_text(dtype: np.dtype) -> bool:
+def is_text(dtype: np.dtype) -> bool:
     return dtype.kind in "SU" or h5py.check_vlen_dtype(dtype) in (str, bytes)
 
 
@@ -89,9 +122,9 @@ def common(left: np.dtype, right: np.dtype) -> np.dtype | None:
             return None
         columns = [(name, common(left[name], right[name])) for name in left.names or ()]
         return None if any(dtype is None for _, dtype in columns) else np.dtype(columns, align=True)
-    if _is_text(left) and _is_text(right):
+    if is_text(left) and is_text(right):
         return np.promote_types(left, right) if left.kind == right.kind != "O" else h5py.string_dtype()
-    if _is_text(left) or _is_text(right) or left.hasobject != right.hasobject:
+    if is_text(left) or is_text(right) or left.hasobject != right.hasobject:
         return None
     if left.hasobject:
         element = common(*(native(np.dtype(h5py.check_vlen_dtype(side))) for side in (left, right)))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
-from batchloom.formats.storage import in_one_piece, strides_of
+from batchloom.formats.storage import Storage, in_one_piece, strides_of
 from batchloom.io.store import Store
 from batchloom.sampling.frozen import flattened_chunk
 
@@ -21,6 +22,7 @@ class _Part(Array):
         self.outer = outer
         self.method = outer.method
         self.encoded = outer.encoded
+        self.meaning = outer.meaning
 
     @property
     def base(self) -> Array:
@@ -28,6 +30,19 @@ class _Part(Array):
 
     def verify(self, store: Store) -> None:
         self.outer.verify(store)
+
+
+def _inside_elements(storage: Storage | None, kind: np.dtype, offset: int) -> Storage | None:
+    """The storage of values of this type, which may add axes, that lie at an offset in each element."""
+    if storage is None:
+        return None
+    return replace(
+        storage,
+        tile=storage.tile + kind.shape,
+        strides=storage.strides + strides_of(kind.shape, kind.base.itemsize),
+        origin=storage.origin + (0,) * len(kind.shape),
+        start=storage.start + offset,
+    )
 
 
 class Member(_Part):
@@ -39,14 +54,7 @@ class Member(_Part):
         super().__init__(table.file, f"{table.name}.{column}", table.shape, kind, table.chunks)
         self._adopt(table)
         self.column = column
-        if table.storage is not None:
-            self.storage = replace(
-                table.storage,
-                tile=table.storage.tile + kind.shape,
-                strides=table.storage.strides + strides_of(kind.shape, kind.base.itemsize),
-                origin=table.storage.origin + (0,) * len(kind.shape),
-                start=table.storage.start + offset,
-            )
+        self.storage = _inside_elements(table.storage, kind, offset)
 
     @property
     def key(self) -> Hashable:
@@ -59,6 +67,33 @@ class Member(_Part):
         axes = len(self.outer.shape)
         inner: Any = ..., *box[axes:]
         return self.outer.pick(base_values, box[:axes])[self.column][inner]
+
+
+class _AsNumbers(_Part):
+    def __init__(self, outer: Array) -> None:
+        kind = dtypes.numeric(outer.stored)
+        super().__init__(outer.file, outer.name, outer.shape, kind, outer.chunks)
+        self._adopt(outer)
+        self.storage = _inside_elements(outer.storage, kind, 0)
+        times = [leaf.name for leaf in dtypes.leaves(outer.stored) if leaf.kind in "mM"]
+        self.meaning = replace(outer.meaning, time_unit=", ".join(times))
+
+    @property
+    def key(self) -> Hashable:
+        return self.outer.key, "as numbers"
+
+    def base_box(self, box: Box) -> Box:
+        return self.outer.base_box(box[: len(self.outer.shape)])
+
+    def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
+        axes = len(self.outer.shape)
+        inner: Any = ..., *box[axes:]
+        return dtypes.as_numeric(self.outer.pick(base_values, box[:axes]))[inner]
+
+
+def as_numbers(array: Array) -> Array:
+    """The array with its times as int64, and its opaque elements as a further axis of uint8."""
+    return _AsNumbers(array) if any(leaf.kind in "mMV" for leaf in dtypes.leaves(array.stored)) else array
 
 
 class Sliced(_Part):

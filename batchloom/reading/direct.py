@@ -7,6 +7,7 @@ import numpy as np
 
 from batchloom.formats import dtypes
 from batchloom.formats.hdf5.variable import VariableArray
+from batchloom.formats.sparse import densified
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, distinct, grouped, ints, range_of
 from batchloom.reading.field import Field, Request
@@ -44,13 +45,26 @@ def finished(request: Request, held: np.ndarray, heap: Heap) -> np.ndarray:
     field = request.field
     if field.in_heap:
         values = _from_heap(request, held, heap)
+    elif field.sparse:
+        values = densified(held, field.row_shape, field.dtype)
+    elif field.conversion.changes_values:
+        values = _converted(request, held)
     elif held.dtype == field.dtype:
         values = held
     else:
         values = np.empty(held.shape, field.dtype)
         dtypes.assign_by_name(values, held)
     steps = () if request.length is None else (request.length,)
-    return values.reshape((*request.starts.shape, *steps, *field.held_shape))
+    return values.reshape((*request.starts.shape, *steps, *values.shape[2:]))
+
+
+def _converted(request: Request, held: np.ndarray) -> np.ndarray:
+    """Each row as its own array says, since a run may go on from one file into the next."""
+    field = request.field
+    runs, length, *row_shape = held.shape
+    rows = np.minimum(request.starts.reshape(-1, 1) + np.arange(length), request.stops.reshape(-1, 1) - 1)
+    parts = range_of(field.edges, rows.ravel())
+    return field.conversion(held.reshape(runs * length, *row_shape), parts).reshape(held.shape)
 
 
 def _from_heap(request: Request, references: np.ndarray, heap: Heap) -> np.ndarray:

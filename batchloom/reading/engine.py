@@ -6,6 +6,7 @@ import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, Box
+from batchloom.formats.composed import ComposedArray
 from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.io.store import Handle, Store, maps_allowed
@@ -113,6 +114,8 @@ def read(array: Array, box: Box, store: Store, out: np.ndarray | None = None) ->
         rows = range(box[0].start, box[0].stop) if box else range(1)
         values = Heap(store, room=0).values(array, references, np.full(out.size, rows.start), len(rows))
         out[...] = values.reshape(out.shape)
+    elif isinstance(array, ComposedArray):
+        array.compose(box, lambda inner, inner_box: read(inner, inner_box, store), out)
     elif array.base is array:
         with array.blamed():
             array.read_with_library(box, store, out)

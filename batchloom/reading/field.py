@@ -12,11 +12,15 @@ from numpy.typing import ArrayLike
 from batchloom.formats import dtypes
 from batchloom.formats.array import MAX_BLOCK_BYTES, Array
 from batchloom.formats.hdf5.variable import VariableArray
+from batchloom.formats.meaning import Name
+from batchloom.formats.references import targets_as_rows
+from batchloom.formats.sparse import SparseRows, has_sparse_rows
 from batchloom.formats.views import Flattened
 from batchloom.io.files import Unreadable
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.reading import engine
+from batchloom.reading.conversion import Conversion
 from batchloom.reading.plan import Planner
 from batchloom.sampling import frozen
 from batchloom.sampling.layout import Chunking
@@ -55,6 +59,8 @@ class Field:
 
     `axes` are the axes of each array that number its rows: none, one, or trajectory and step. Rows that differ in
     shape between arrays are objects, if `ragged` allows them. With `always_ragged` they are so even where they agree.
+
+    Requests get the values that the arrays' `meaning` gives them, and dense rows of sparse matrices.
     """
 
     def __init__(
@@ -62,16 +68,24 @@ class Field:
     ) -> None:
         self.axes = axes
         counts = self._count_rows(arrays)
+        targets = targets_as_rows(arrays, axes)
+        if targets is not None:
+            arrays = targets
+            self.axes = ()
+            counts = np.ones(len(targets), np.int64)
+            ragged = True
         # An array with no rows has no say in shape or type.
         self.arrays = [array for array, count in zip(arrays, counts, strict=True) if count] or [arrays[0]]
         self.edges = edges_of(counts[counts > 0] if counts.any() else [0])
-        self.value_dtype = self._common_dtype()
+        self.read_dtype = self._common_dtype()  # before any conversion
+        self.conversion = Conversion(self.arrays, self.read_dtype)
+        self.sparse = has_sparse_rows(self.arrays, self.axes)  # whether its rows are held so
         shapes = {self.row_shape_of(array): array for array in reversed(self.arrays)}
         self.row_shape = self.row_shape_of(self.arrays[0])
         self.ragged = len(shapes) > 1 or (always_ragged and bool(self.row_shape) and self.value_dtype.kind in "biufc")
         if self.ragged:
             self._check_ragged(shapes, ragged)
-        self.dtype = np.dtype(object) if self.ragged else self.value_dtype
+            self.sparse = False
         self.encoded = any(array.encoded for array in self.arrays)
         self._measure_rows(max(map(math.prod, shapes)))
         self._measure_chunks()
@@ -83,6 +97,24 @@ class Field:
     @property
     def shape(self) -> tuple[int, ...]:
         return len(self), *self.row_shape
+
+    @property
+    def value_dtype(self) -> np.dtype:
+        """The type of the numbers that requests get."""
+        return self.conversion.dtype
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(object) if self.ragged else self.value_dtype
+
+    @property
+    def categories(self) -> list[Name | None] | None:
+        """The name of each code, if the values are codes. None stands for a code that is not used."""
+        return self.conversion.categories
+
+    def continue_categories(self, known: Sequence[Name | None]) -> None:
+        """Give these names their place in the list as their code, as another dataset does. Call it before reading."""
+        self.conversion = Conversion(self.arrays, self.read_dtype, known)
 
     def rows(self, rows: ArrayLike) -> Request:
         """Ask for these rows, in any order and with any repeats. The values have their shape, then a row's."""
@@ -103,8 +135,8 @@ class Field:
 
     def chunking(self, span: int = 1) -> Chunking:
         """What an order knows of this field, if a sample is `span` rows."""
-        singly = frozen.reads_singly(int(self.grain.max()), self.row_bytes, span)
-        return Chunking(self.segments, self.grain, self.row_bytes, self.nbytes, singly)
+        singly = frozen.reads_singly(int(self.grain.max()), self._counted_row_bytes, span)
+        return Chunking(self.segments, self.grain, self._counted_row_bytes, self.nbytes, singly)
 
     def band_of(self, rows: Ints) -> tuple[Ints, Ints]:
         """The first and the end of the rows that decode together with each row."""
@@ -205,10 +237,14 @@ class Field:
         if self.ragged:
             self.row_bytes += frozen.OBJECT_BYTES
             self.nbytes = sum(array.nbytes for array in self.arrays) + len(self) * frozen.OBJECT_BYTES
+        self._counted_row_bytes = self.row_bytes  # in a cache, where `row_bytes` is in a batch
+        if self.sparse:
+            self.nbytes = sum(SparseRows(array, *self.axes).held_bytes for array in self.arrays)
+            self._counted_row_bytes = -(-self.nbytes // max(1, len(self)))
 
     def _value_bytes(self) -> int:
-        if not self.value_dtype.hasobject or not len(self):
-            return self.value_dtype.itemsize
+        if not self.read_dtype.hasobject or not len(self):
+            return self.read_dtype.itemsize
         probed = []
         with Store() as store:
             for row in frozen.probed_rows(len(self)):
@@ -232,6 +268,8 @@ class Field:
             segments += rows
             grains += [grain] * len(rows)
             least = max(math.prod(sides) * self.row_bytes, math.prod(array.chunks) * array.stored.itemsize)
+            if self.sparse:
+                least = math.prod(sides) * self._counted_row_bytes
             if least > self.least_bytes:
                 self.least_bytes = least
                 self.coarsest = array
@@ -250,15 +288,18 @@ class Field:
         for array in self.arrays:
             if self.in_heap and isinstance(array, VariableArray):
                 self.parts.append(Part(array.references, self.axes))
+            elif self.sparse:
+                self.parts.append(Part(SparseRows(array, *self.axes), (0,)))
             elif isinstance(array, Flattened) and array.storage is None:
                 self.parts.append(Part(array.outer, (0, 1)))
             else:
                 self.parts.append(Part(array, self.axes))
         stored = self.parts[0].array.stored
-        alike = not (self.ragged or stored.hasobject) and all(part.array.stored == stored for part in self.parts)
-        self.held_dtype = stored if alike else self.dtype
-        self.held_shape = () if self.ragged else self.row_shape
-        self.held_row_bytes = self.row_bytes
+        alike = not stored.hasobject and all(part.array.stored == stored for part in self.parts)
+        as_objects = self.ragged or self.sparse
+        self.held_dtype = np.dtype(object) if as_objects else stored if alike else self.read_dtype
+        self.held_shape = () if as_objects else self.row_shape
+        self.held_row_bytes = self._counted_row_bytes
         self.held_bytes = self.nbytes
         if not self.held_dtype.hasobject:
             self.held_row_bytes = math.prod(self.held_shape) * self.held_dtype.itemsize

@@ -163,7 +163,7 @@ def _read_range(
     """Fill `out` with a part's rows from `start`. `bases` keeps what was read of a table for its other columns."""
     array, axes = part
     shape = tuple(length for axis, length in enumerate(array.shape) if axis not in axes)
-    rows = np.empty((len(out), *shape), field.value_dtype) if field.ragged else out
+    rows = np.empty((len(out), *shape), field.read_dtype) if field.ragged else out
     at = 0
     for sides in _row_boxes(array, axes, start, start + len(out)):
         box = list(array.whole)
@@ -176,7 +176,7 @@ def _read_range(
     if field.ragged:
         for row in range(len(rows)):
             out[row] = rows[row]
-    elif not field.in_heap:
+    elif not (field.in_heap or field.sparse):
         dtypes.cast_rows(out, array.dtype, field.dtype)
 
 

@@ -174,6 +174,23 @@ def flattened_chunk(shape: tuple[int, ...], chunks: tuple[int, ...], one_run: bo
     return max(1, chunks[1] if rows == 1 else min(rows, chunks[0]) * width)
 
 
+_CHUNKS_IN_SPARSE_GRAIN = 4  # rows end anywhere in a chunk, so reading them decodes one more: a quarter
+_ARRAYS_IN_SPARSE_LINE = 3  # the places, the values and their pair
+
+
+def sparse_chunk(lines: int, entries: int, chunk_entries: int) -> int:
+    """How many rows of a CSR matrix count as a chunk, if its values are stored in chunks of so many."""
+    if chunk_entries == 1:
+        return 1
+    return max(1, min(lines, _CHUNKS_IN_SPARSE_GRAIN * chunk_entries * lines // max(1, entries)))
+
+
+def sparse_line_bytes(lines: int, entries: int, width: int, value_bytes: int) -> int:
+    """What a row of a CSR matrix takes in memory, on average."""
+    place_bytes = 2 if width <= 2**16 else 4
+    return entries * (place_bytes + value_bytes) // max(1, lines) + _ARRAYS_IN_SPARSE_LINE * OBJECT_BYTES
+
+
 def segments_of(lengths: Sequence[int], sides: Sequence[int]) -> tuple[list[int], int]:
     """The rows in each segment of an array, and how many decode together: the grain.
 

@@ -14,3 +14,4 @@ window: null
 stride: 1
 window_axis: 0
 window_pad: null
+decode: null

@@ -9,7 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5o, h5s, h5t
+from h5py import h5d, h5g, h5l, h5o, h5s, h5t
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
@@ -44,6 +44,7 @@ class HDF5Container(Container):
         self._user_block = self._h5.userblock_size
         self._name_bytes = 0
         self._last: tuple[str | None, Any] = (None, None)
+        self._paths: dict[int, str] | None = None  # of all objects, by address
 
     def close(self) -> None:
         self._last = (None, None)
@@ -71,6 +72,48 @@ class HDF5Container(Container):
 
     def dangles(self, path: str) -> bool:
         return self._object(path) is None and self._link(path) is not None
+
+    def referenced(self, path: str) -> list[str | None]:
+        """For each element of an array of object references, the path of its target. None if it has none."""
+        dataset = self._object(path)
+        if home_of(dataset) != self.file.path:
+            cause = f"its references point into {home_of(dataset)}, which it links to. Name that file as the source"
+            raise field_error(self.file.path, path, cause)
+        addresses = np.zeros(dataset.shape, np.uint64)
+        try:
+            if addresses.size:
+                dataset.read(h5s.ALL, h5s.ALL, addresses, h5t.STD_REF_OBJ)
+            if self._paths is None:
+                self._paths = self._paths_by_address()
+        except H5PY_FAULTS as error:
+            raise self._damaged(path, error) from error
+        return list(map(self._paths.get, addresses.ravel().tolist()))
+
+    def _paths_by_address(self) -> dict[int, str]:
+        """In one walk. HDF5 would search the whole file for the name of each."""
+        paths: dict[int, str] = {}
+
+        def note(name: bytes, link: h5l.LinkInfo) -> None:
+            if link.type == h5l.TYPE_HARD:
+                paths.setdefault(link.u, name.decode("utf-8", "surrogateescape"))
+
+        self._h5.id.links.visit(note, info=True)
+        return paths
+
+    def dimensions(self, path: str) -> list[str | None]:
+        """For each axis of an array, the path of its dimension scale, if it has one."""
+        try:
+            dataset = h5py.Dataset(self._object(path))
+            return [axis[0].name.lstrip("/") if len(axis) else None for axis in dataset.dims]
+        except H5PY_FAULTS as error:
+            raise self._damaged(path, error) from error
+
+    def small_values(self, path: str) -> np.ndarray:
+        """All values of an array, through the file that is open anyway."""
+        try:
+            return h5py.Dataset(self._object(path))[...]
+        except H5PY_FAULTS as error:
+            raise self._damaged(path, error) from error
 
     def _identity(self, group: str) -> Hashable:
         return self._object(group)  # equal for every path to one group
@@ -136,7 +179,8 @@ def _describe(file: File, name: str, dataset: h5d.DatasetID, user_block: int, st
     try:
         if not dtype.hasobject:
             # h5py's dtype can differ from what is stored: 12-bit integers, bfloat16, padded strings.
-            if not dataset.get_type().equal(h5t.py_create(dtype, logical=True)):
+            stored = dataset.get_type()
+            if stored.get_class() != h5t.OPAQUE and not stored.equal(h5t.py_create(dtype, logical=True)):
                 raise NotIndexable("a type that HDF5 converts")
             return _located(file, name, dataset, dtype, user_block, store)
         if not has_plain_values(dataset):

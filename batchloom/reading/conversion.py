@@ -1,0 +1,245 @@
+"""From a field's stored numbers to what they stand for. It is done batch by batch, so caches hold what is stored."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import h5py
+import numpy as np
+
+from batchloom.formats import dtypes
+from batchloom.formats.array import Array
+from batchloom.formats.meaning import Name, Packing, TimeAxis
+from batchloom.io.files import Unreadable
+from batchloom.ranges import Ints, grouped, ints
+from batchloom.sizes import KIB
+
+MISSING_CODE = -1
+MISSING_TIME = np.iinfo(np.int64).min  # NumPy's NaT
+_MOST_CODES = 2**16  # in a list of names with gaps; an enum of bit flags would make it enormous
+_TABLES_KEPT = 64  # of 256 KiB at most
+_LOOKED_UP_AT_A_TIME = 2**15  # NumPy widens indices to 64 bits, and so many of those stay in the CPU's cache
+_LONG_ROW_BYTES = 16 * KIB  # from here on, a call for each row costs less than copying rows together
+
+
+@dataclass(frozen=True)
+class _Unpacking:
+    stored: np.dtype
+    packing: Packing
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.packing.time is not None:
+            return np.dtype(np.int64)
+        return np.dtype(np.float64 if self.stored == np.float64 else np.float32)
+
+    def __call__(self, values: np.ndarray, out: np.ndarray) -> None:
+        values = values.astype(self.stored, copy=False)
+        if self.packing.time is not None or self.stored.itemsize > 2:
+            out[...] = self.computed(values)
+            return
+        table = _table_of(self).astype(out.dtype, copy=False)
+        bits = values.view(f"u{self.stored.itemsize}")
+        for start in range(0, len(bits), _LOOKED_UP_AT_A_TIME):
+            some = slice(start, start + _LOOKED_UP_AT_A_TIME)
+            table.take(bits[some], out=out[some], mode="clip")
+
+    def computed(self, values: np.ndarray) -> np.ndarray:
+        packing = self.packing
+        missing = np.zeros(len(values), bool)
+        for fill in packing.missing:
+            missing |= values == self.stored.type(fill)
+        if packing.unsigned:
+            values = values.view(f"u{self.stored.itemsize}")
+        if packing.scale != 1 or packing.offset:
+            values = values.astype(np.float64) * packing.scale + packing.offset
+        if packing.time is not None:
+            return _nanoseconds(values, missing | np.isnan(values), packing.time)
+        with np.errstate(over="ignore"):  # a fill value may be out of range
+            unpacked = values.astype(self.dtype)
+        unpacked[missing] = np.nan
+        return unpacked
+
+
+@lru_cache(_TABLES_KEPT)
+def _table_of(unpacking: _Unpacking) -> np.ndarray:
+    """The value of every bit pattern. One look-up is quicker than the arithmetic, and has its rounding in float64."""
+    size = unpacking.stored.itemsize
+    with np.errstate(invalid="ignore"):  # some patterns of float16 are signalling NaNs
+        return unpacking.computed(np.arange(256**size, dtype=f"u{size}").view(unpacking.stored))
+
+
+def _nanoseconds(counts: np.ndarray, missing: np.ndarray, time: TimeAxis) -> Ints:
+    present = counts[~missing]
+    if (np.abs(present.astype(np.float64) * time.unit + float(time.epoch)) >= 2.0**63).any():
+        raise Unreadable(
+            "it holds a time outside the years 1678 to 2261, which int64 nanoseconds cannot hold. "
+            "Leave it out of `fields`, or set decode=False"
+        )
+    whole = np.floor(present) if present.dtype.kind == "f" else present
+    fractions = np.rint((present - whole).astype(np.float64) * time.unit)
+    # The terms may each overflow where the epoch is far away. Their sum does not, so wrapping around gives it exactly.
+    wrapped_epoch = np.array(time.epoch % 2**64, np.uint64).view(np.int64)
+    times = np.full(len(counts), MISSING_TIME)
+    times[~missing] = whole.astype(np.int64) * time.unit + wrapped_epoch + fractions.astype(np.int64)
+    return times
+
+
+class _Recoding:
+    """From one file's codes to the field's. A code that has no name is missing."""
+
+    def __init__(self, names: Sequence[tuple[int, Name]], codes: dict[Name, int], dtype: np.dtype) -> None:
+        self.dtype = dtype
+        self._stored = ints([code for code, _ in names] or [MISSING_CODE])
+        self._codes = ints([codes[name] for _, name in names] or [MISSING_CODE])
+
+    def __call__(self, values: np.ndarray, out: np.ndarray) -> None:
+        places = self._stored[:-1].searchsorted(values)
+        out[...] = np.where(self._stored[places] == values, self._codes[places], MISSING_CODE)
+
+
+class Conversion:
+    """What is done to the values of each of a field's arrays, which are read as the type `stored`.
+
+    With `known` categories, those keep their codes, and any further names follow them.
+    """
+
+    def __init__(self, arrays: Sequence[Array], stored: np.dtype, known: Sequence[Name | None] | None = None) -> None:
+        _check_alike(arrays)
+        if stored.names:
+            _warn_of_unlike_columns(arrays)
+        self._arrays = arrays
+        self.categories: list[Name | None] | None = None
+        if not _all_have_names(arrays):
+            steps: list[_Unpacking | _Recoding | None] = [_unpacking_of(array) for array in arrays]
+        else:
+            steps = [*self._recodings(stored, known)]
+        numbers = {step: number for number, step in enumerate(dict.fromkeys(steps))}
+        self._steps = list(numbers)
+        self._step_of = ints([numbers[step] for step in steps])
+        self.changes_values = any(self._steps)
+        self.dtype = self._common_dtype(steps) if self.changes_values else stored
+
+    def _recodings(self, stored: np.dtype, known: Sequence[Name | None] | None) -> Sequence[_Recoding | None]:
+        namings = dict.fromkeys(array.meaning.names or () for array in self._arrays)
+        names = {name for naming in namings for _, name in naming}
+        if len(namings) == 1:
+            self.categories = _by_code(next(iter(namings)))
+            if known is None or self.categories == list(known):
+                return [None] * len(self._arrays)
+        self.categories = [*(known or ()), *sorted(names.difference(known or ()), key=_sorting_key)]
+        codes = {name: code for code, name in enumerate(self.categories) if name is not None}
+        dtype = dtypes.common(stored, np.min_scalar_type(-max(1, len(self.categories)))) or np.dtype(np.int64)
+        recodings = {naming: _Recoding(naming, codes, dtype) for naming in namings}
+        return [recodings[array.meaning.names or ()] for array in self._arrays]
+
+    def _common_dtype(self, steps: Sequence[_Unpacking | _Recoding | None]) -> np.dtype:
+        each = [array.dtype if step is None else step.dtype for array, step in zip(self._arrays, steps, strict=True)]
+        shared = each[0]
+        for array, dtype in zip(self._arrays, each, strict=True):
+            promoted = dtypes.common(shared, dtype)
+            if promoted is None:
+                raise array.error(
+                    f"it decodes to {dtype} but {self._arrays[0].file.path} to {each[0]}, and no type holds both "
+                    "without loss. Store them alike, or set decode=False"
+                )
+            shared = promoted
+        return shared
+
+    def __call__(self, rows: np.ndarray, parts: Ints) -> np.ndarray:
+        """New rows. Row i is from array number `parts[i]`; one that is an object is an array itself."""
+        if rows.dtype.kind == "O":
+            converted = (self._converted(row, part) for row, part in zip(rows, parts.tolist(), strict=True))
+            return np.fromiter(converted, object, len(rows))
+        out = np.empty(rows.shape, self.dtype)
+        if not out.size:
+            return out
+        steps = self._step_of[parts]
+        if (steps == steps[0]).all():
+            self._convert(rows, parts, out)
+        elif math.prod(rows.shape[1:]) * rows.itemsize >= _LONG_ROW_BYTES:
+            for number in range(len(rows)):
+                self._convert(rows[number], parts[number : number + 1], out[number])
+        else:
+            for alike in grouped(steps):
+                out[alike] = self._converted(rows[alike], parts[alike[0]])
+        return out
+
+    def _converted(self, values: np.ndarray, part: int) -> np.ndarray:
+        out = np.empty(values.shape, self.dtype)
+        self._convert(values, ints([part]), out)
+        return out
+
+    def _convert(self, values: np.ndarray, parts: Ints, out: np.ndarray) -> None:
+        """`out` is contiguous, and all of `parts` have one step."""
+        step = self._steps[self._step_of[parts[0]]]
+        if step is None:
+            out[...] = values
+            return
+        with self._arrays[parts[0]].blamed():
+            step(values.reshape(-1), out.reshape(-1))
+
+
+def _unpacking_of(array: Array) -> _Unpacking | None:
+    packing = array.meaning.packing
+    return None if packing is None else _Unpacking(array.dtype, packing)
+
+
+def _by_code(names: Sequence[tuple[int, Name]]) -> list[Name | None] | None:
+    """The names as a list that codes index, with None for a code that has no name."""
+    by_code = dict(names)
+    count = max(by_code, default=-1) + 1
+    if count > max(len(by_code), _MOST_CODES) or min(by_code, default=0) < MISSING_CODE:
+        return None
+    return [by_code.get(code) for code in range(count)]
+
+
+def _sorting_key(name: Name) -> tuple[bool, Name]:
+    return isinstance(name, str), name
+
+
+def _all_have_names(arrays: Sequence[Array]) -> bool:
+    named = [array for array in arrays if array.meaning.names is not None]
+    if named and len(named) < len(arrays):
+        plain = next(array for array in arrays if array.meaning.names is None)
+        warnings.warn(
+            f"{plain.file.path}: field {plain.name!r} has no names for its values, but in {named[0].file.path} it is "
+            "an enum or categorical. All come as stored, so one number may mean two things. Store them alike.",
+            stacklevel=2,
+        )
+    return len(named) == len(arrays)
+
+
+def _check_alike(arrays: Sequence[Array]) -> None:
+    first = _kind_of(arrays[0])
+    for array in arrays:
+        if _kind_of(array) != first:
+            raise array.error(
+                f"it holds {_kind_of(array)} but {arrays[0].name!r} in {arrays[0].file.path} holds {first}, so "
+                "their numbers do not mean the same. Store them alike, or read them as separate datasets"
+            )
+
+
+def _warn_of_unlike_columns(tables: Sequence[Array]) -> None:
+    """Only a column that is a field of its own is recoded."""
+
+    def enums(table: Array) -> list[dict[str, int] | None]:
+        return [h5py.check_enum_dtype(leaf) for leaf in dtypes.leaves(table.stored)]
+
+    first = enums(tables[0])
+    unlike = next((table for table in tables if enums(table) != first), None)
+    if unlike is not None:
+        warnings.warn(
+            f"{unlike.file.path}: field {unlike.name!r} has an enum column whose codes mean other names than in "
+            f"{tables[0].file.path}. Name that column in `fields`, as 'table.column', to give each name one code.",
+            stacklevel=2,
+        )
+
+
+def _kind_of(array: Array) -> str:
+    meaning = array.meaning
+    if meaning.packing is not None and meaning.packing.time is not None:
+        return "CF times"
+    return meaning.time_unit or "plain values"
