@@ -15,6 +15,8 @@ from batchloom.transforms import (
     CenterCrop,
     DecodeImage,
     Normalize,
+    Permute,
+    RandomCrop,
     RandomFlip,
     RandomResizedCrop,
     Resize,
@@ -85,6 +87,57 @@ def test_decode_other_ways_of_storing_files(load):
     batches = load({"rows": rows, "strings": np.array(files)}, DecodeImage(["rows", "strings"]))
     for key in ("rows", "strings"):
         np.testing.assert_array_equal(joined(batches, key), [smooth(8, 9, phase) for phase in range(6)])
+
+
+FRAMES = [smooth(12, 16, phase) for phase in range(7)]
+
+
+def write_frames(path, storage):
+    files = [encode(frame, "PNG") for frame in FRAMES]
+    width = max(map(len, files)) + 5
+    if storage == "variable":
+        return write_images(path, files).close()
+    with h5py.File(path, "w") as file:
+        strings = np.array(files, f"S{width}")
+        forms = {"strings": strings, "opaque": strings.view(f"V{width}"), "padded": strings.view("u1").reshape(7, -1)}
+        file["x"] = forms[storage]
+
+
+@pytest.mark.parametrize("ragged", [None, "list"])
+@pytest.mark.parametrize("storage", ["padded", "variable", "strings", "opaque"])
+def test_windows_of_encoded_frames(load, tmp_path, storage, ragged):
+    write_frames(tmp_path / "i.h5", storage)
+    batches = load(HDF5Dataset(tmp_path / "i.h5", ["x"], window=3, window_pad="edge", ragged=ragged), DecodeImage("x"))
+    expected = np.array(FRAMES)[np.minimum(6, np.arange(7)[:, None] + np.arange(3))]
+    np.testing.assert_array_equal([sample.numpy() for batch in batches for sample in batch["x"]], expected)
+
+
+def test_frames_of_a_sample_are_transformed_alike(load, tmp_path):
+    files = np.array([encode(frame, "PNG") for frame in FRAMES[:6]])
+    pick = np.random.default_rng(0).integers(6, size=(9, 2, 3))
+    chain = [RandomCrop("x", 8), RandomFlip("x"), Normalize("x", MEAN, STD, axis=2), Permute("x", [2, 0, 1, 3, 4])]
+    got = joined(load({"x": files[pick]}, [DecodeImage("x"), *chain]), "x")
+    expected = joined(load({"x": np.array(FRAMES)[pick]}, [RandomFlip("x", 0), *chain]), "x")
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_opaque_files_of_different_lengths(load, tmp_path):
+    with h5py.File(tmp_path / "i.h5", "w") as file:
+        for number, frame in enumerate(FRAMES):
+            file[f"images/{number}"] = np.void(encode(frame, "PNG"))
+    dataset = HDF5Dataset(tmp_path / "i.h5", {"x": "images/*"}, row_axis=None, ragged="pad")
+    np.testing.assert_array_equal(joined(load(dataset, DecodeImage("x")), "x"), FRAMES)
+
+
+def test_only_masked_steps_may_hold_no_file(load):
+    files = np.array([[encode(FRAMES[0], "PNG"), b""], [b"", b""]])
+    (batch,) = load({"x": files, "x_mask": files != b""}, DecodeImage("x"))
+    np.testing.assert_array_equal(batch["x"][0, 0], FRAMES[0])
+    assert batch["x"].shape == (2, 2, 3, 12, 16) and not batch["x"].flatten(0, 1)[1:].any()
+    with pytest.raises(DataError, match=r"row 0: the image in 'x' does not decode"):
+        load({"x": files}, DecodeImage("x"))
+    with pytest.raises(DataError, match=r"row 0.*frames differ in size"):
+        load({"x": np.array([FILES[3:5]])}, DecodeImage("x"))
 
 
 def test_palette_masks_keep_their_classes(load, tmp_path):

@@ -10,7 +10,7 @@ from nvidia.dali import fn, math, types
 from PIL import Image
 
 from batchloom.transforms.dali_tensors import DALI_TYPES
-from batchloom.transforms.decoding import decoded
+from batchloom.transforms.decoding import decoded_frame
 from batchloom.transforms.ops import Affine, Convert, Crop, Decode, Flip, Form, Op, Resample, Transpose, View
 
 Node = Any
@@ -24,9 +24,13 @@ _FILTERS = {
 }
 
 
-def encoded_rows(op: Decode, rows: Sequence[np.ndarray]) -> list[np.ndarray]:
+def encoded_rows(op: Decode) -> list[np.ndarray]:
     """Pillow decodes the unusual images, such as CMYK, so that both back ends read them alike."""
-    return [row if op.plain[at] else _as_bitmap(decoded(row, op.mode, at)) for at, row in enumerate(rows)]
+    return [
+        np.frombuffer(bytearray(file), np.uint8) if file and plain else _as_bitmap(decoded_frame(op, sample, file))
+        for sample, files in enumerate(op.files)
+        for file, plain in zip(files, op.plain[sample], strict=True)
+    ]
 
 
 def _as_bitmap(pixels: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The few operations that transforms are made of. They hold all that was drawn, so back ends draw nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,10 +48,11 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Decode(Op):
-    """Encoded bytes to CHW."""
+    """Encoded bytes to CHW, after any leading axes."""
 
     mode: str
-    plain: list[bool]  # for each image, whether all decoders agree on how it becomes `mode`
+    files: Sequence[Sequence[bytes | None]]  # of each sample, in C order; None is a black image
+    plain: list[list[bool]]  # for each image, whether all decoders agree on how it becomes `mode`
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,8 @@ import torch
 from batchloom.errors import DataError, listed
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, Unfit
-from batchloom.transforms.decoding import DecodeImage, Encoded, Undecodable
+from batchloom.transforms.decoding import DecodeImage, Undecodable
+from batchloom.transforms.encoded import Encoded, as_encoded, as_rows
 from batchloom.transforms.ops import Form, Op
 
 Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in shape
@@ -51,11 +52,14 @@ def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: Origin) ->
     values, ragged, decodes = batch[key], None, isinstance(step, DecodeImage)
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(values.copy())
-    if is_padded(batch, key, origin):
+    if is_padded(batch, key, origin) and batch[f"{key}_lengths"].ndim > 1:
+        if not decodes:
+            raise ValueError(f"{step} cannot take {key!r}: each sample has several rows of varying length.")
+    elif is_padded(batch, key, origin):
         shapes = batch.get(f"{key}_shapes", batch[f"{key}_lengths"][:, None]).tolist()
         values, ragged = [row[tuple(map(slice, shape))] for row, shape in zip(values, shapes, strict=True)], "pad"
     elif isinstance(values, list | tuple):
-        values, ragged = [_as_bytes(value) if decodes else value for value in values], "list"
+        values, ragged = [as_rows(value) if decodes else value for value in values], "list"
     if isinstance(values, torch.Tensor) and values.ndim:
         form = Form(np.tile(np.array(values.shape[1:], np.int64), (len(values), 1)), values.dtype)
     elif ragged and values and all(isinstance(v, torch.Tensor) and v.ndim == values[0].ndim for v in values):
@@ -63,16 +67,9 @@ def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: Origin) ->
     else:
         held = f"a list of {type(values[0]).__name__}" if ragged and values else f"a {type(values).__name__}"
         raise ValueError(f"{step} needs numbers for each sample, but {key!r} is {held}.")
-    if decodes and form.ndim == 1 and form.dtype == torch.uint8:
-        form, ragged = Encoded(form.shapes, form.dtype, [row.numpy() for row in values]), origin.ragged
-    return Work(key, values, form, ragged)
-
-
-def _as_bytes(value: Any) -> Any:
-    """Files that were stored as strings reach us as `str`."""
-    if isinstance(value, str):
-        value = value.encode("utf-8", "surrogateescape")
-    return torch.from_numpy(np.frombuffer(value, np.uint8).copy()) if isinstance(value, bytes) else value
+    if decodes:
+        form = as_encoded(values, form, batch.get(f"{key}_mask"))
+    return Work(key, values, form, origin.ragged if isinstance(form, Encoded) else ragged)
 
 
 def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], origin: Origin) -> list[Work]:

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from batchloom.buffers import Buffers
 from batchloom.sizes import MIB
 from batchloom.transforms import tensor_ops
-from batchloom.transforms.decoding import decoded
+from batchloom.transforms.decoding import decoded_sample
 from batchloom.transforms.ops import Affine, Crop, Decode, Flip, Op, Resample
 from batchloom.transforms.planning import Values, Work
 
@@ -94,7 +94,7 @@ def _apply(op: Op, values: np.ndarray, rows: slice, out: np.ndarray | None) -> n
     """The result may be a view of `values`, or `out`."""
     match op:
         case Decode():
-            return decoded(values[0], op.mode, rows.start).transpose(2, 0, 1)[None]
+            return decoded_sample(op, rows.start)[None]
         case Crop():
             return _cropped(values, op.corners[rows], op.after.shape(rows.start)[-2:])
         case Flip():
