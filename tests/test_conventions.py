@@ -307,6 +307,12 @@ def test_categoricals_get_codes_in_the_sorted_union(tmp_path):
     np.testing.assert_array_equal(everything(HDF5Dataset(paths[0], ["obs/kind"]))["obs/kind"], one.codes, strict=True)
 
 
+def test_a_missing_category_is_no_class_to_balance(tmp_path):
+    path = write_cells_file(tmp_path / "a.h5ad", counts(0, 40), ["B", "B", "T", None])
+    data = HDF5DataModule(train=path, fields={"y": "obs/kind"}, balance="y", batch_size=40)
+    assert sorted(next(iter(data.train_dataloader()))["y"].tolist()) == [0] * 20 + [1] * 20
+
+
 def test_a_union_too_large_for_the_stored_type(tmp_path):
     labels = [[f"{letter}{number:03}" for number in range(100)] for letter in "ab"]
     paths = [write_cells_file(tmp_path / f"{n}.h5ad", counts(n, 100), labels[n]) for n in range(2)]

@@ -11,7 +11,7 @@ from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
 from batchloom.datasets.gaps import Gaps, fill_values_of
-from batchloom.datasets.labels import as_labels, read_labels
+from batchloom.datasets.labels import as_labels, classes_of, read_labels
 from batchloom.datasets.lengths import RowSizes, is_padded
 from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.samples import Samples, is_ragged
@@ -272,7 +272,7 @@ class ArrayDataset(LaidOutDataset):
             labels = as_labels(key, values[range_of(edges, self._row_of(steps))])
         else:
             labels = read_labels(key, self._columns[key], steps if key in self._stepped else self._row_of(steps))
-        self.layout = replace(self.layout, classes=np.unique(labels, return_inverse=True)[1])
+        self.layout = replace(self.layout, classes=classes_of(key, labels, key in self.categories))
 
     def sample_shapes(self) -> str:
         shapes = {}

@@ -5,6 +5,7 @@ import numpy as np
 from batchloom.datasets.samples import as_text
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
+from batchloom.reading.conversion import MISSING_CODE
 from batchloom.reading.direct import read_range
 from batchloom.reading.field import Field
 from batchloom.sizes import MIB
@@ -22,6 +23,16 @@ def read_labels(key: str, field: Field, rows: Ints) -> np.ndarray:
             values = read_range(field, int(some[0]), int(some[-1]) + 1, store)
             parts.append(as_labels(key, values[some - some[0]]))
     return np.concatenate(parts)
+
+
+def classes_of(key: str, labels: np.ndarray, are_codes: bool) -> Ints:
+    """The labels numbered from 0. A missing category has no class, and gets -1."""
+    present = labels != MISSING_CODE if are_codes else np.ones(len(labels), bool)
+    if not present.any():
+        raise ValueError(f"balance={key!r} has no classes: its category is missing in every sample.")
+    classes = np.full(len(labels), MISSING_CODE, np.int64)
+    classes[present] = np.unique(labels[present], return_inverse=True)[1]
+    return classes
 
 
 def as_labels(key: str, values: np.ndarray) -> np.ndarray:

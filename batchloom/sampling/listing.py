@@ -98,9 +98,16 @@ def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> Listing:
 
 
 def _balanced(classes: Ints, key: int) -> Ints:
-    """As many samples as there are, in order, with every class and each sample in it drawn evenly."""
-    total, sizes = len(classes), np.bincount(classes)
-    present = np.flatnonzero(sizes)
+    """As many samples as there are, in order, with every class and each sample in it drawn evenly.
+
+    A sample of class -1 has none, and is not drawn.
+    """
+    total = len(classes)
+    classless = classes < 0
+    spare_class = int(classes.max()) + 1
+    classes = np.where(classless, spare_class, classes)
+    sizes = np.bincount(classes)
+    present = np.flatnonzero(sizes if classless.all() else sizes[:spare_class])
     quotas = np.zeros_like(sizes)
     quotas[present] = total // len(present)
     turns = np.argsort(keys_of(key_of(key, frozen.CLASS_QUOTAS), present), kind="stable")
