@@ -65,7 +65,10 @@ def _check_samples_alone(dataset: Dataset, indices: Ints) -> None:
 
     def read(chosen: slice) -> list[dict[str, Any]]:
         made = dataset._read(samples[chosen], Draws(0, 0, positions[chosen], training=True), cache)
-        return [one_sample(made, at) for at in range(len(samples[chosen]))]
+        places = range(len(samples[chosen]))
+        if dataset._finish_batch is not None:  # each as a batch of its own, without the others' padding
+            return [dataset._finish_batch({key: values[at : at + 1] for key, values in made.items()}) for at in places]
+        return [one_sample(made, at) for at in places]
 
     cause = "A sample depends on the others in its batch, so ranks would disagree. Treat each sample by itself"
     with cache.opened():

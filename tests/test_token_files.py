@@ -11,6 +11,7 @@ import pytest
 from support import write_h5
 
 from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
+from batchloom.cli.main import main
 
 TOKENS = np.arange(41) * 700 + 5
 
@@ -35,6 +36,29 @@ def megatron(folder, tokens=TOKENS, code=8, dtype="<u2", modes=False):
     return raw(folder, tokens, dtype)
 
 
+def litgpt(folder, tokens=TOKENS, code=8, dtype="<u2"):
+    header = b"LITPKDS" + struct.pack("<QBQ", 1, code, len(tokens))
+    return holding(folder / "a.bin", header + tokens.astype(dtype).tobytes())
+
+
+def fairseq(folder, code=8, dtype="<u2"):
+    tables = np.array([10, 31], "<i4").tobytes() + (np.array([0, 10], "<i8") * np.dtype(dtype).itemsize).tobytes()
+    (folder / "a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code, 2) + tables)
+    return raw(folder, TOKENS, dtype)
+
+
+def lazy(folder, documents=(0, 1, 2)):
+    """The older index. Without documents it is fairseq's, which stores ids plus 1."""
+    counted = [len(documents)] if documents else []
+    numbers = [1, 4, 4, 2, 2, *counted, 0, 1, 2, 0, 10, 41, 10, 31, *documents]
+    (folder / "a.idx").write_bytes(b"TNTIDX\0\0" + np.array(numbers, "<i8").tobytes())
+    return raw(folder, TOKENS if documents else TOKENS + 1, "<i4")
+
+
+def litdata(folder):
+    return raw(folder, np.array([2, 16, 24, 32, 5, 6, 7, 8]), "<u4")
+
+
 def read(source, **options):
     """Every token of the source."""
     with LanguageModelDataset(source, 1, **options) as dataset:
@@ -56,6 +80,67 @@ def test_a_header_gives_the_type_whatever_dtype_says(tmp_path, dtype):
     assert read(llmc(tmp_path), dtype=dtype) == TOKENS.tolist()
     assert read(llmc(tmp_path, TOKENS * 4, 20240801, 7, "<u4"), dtype=dtype) == (TOKENS * 4).tolist()
     assert read(megatron(tmp_path, TOKENS * 4, 4, "<i4", modes=True), dtype=dtype) == (TOKENS * 4).tolist()
+
+
+OTHER_TRAINERS = {
+    "litgpt": litgpt,
+    "litgpt_int32": lambda at: litgpt(at, code=4, dtype="<i4"),
+    "fairseq": fairseq,
+    "fairseq_uint32": lambda at: fairseq(at, 9, "<u4"),
+    "megatron_lazy": lazy,
+    "deepspeed_uint16": lambda at: megatron(at, code=6),
+    "deepspeed_uint64": lambda at: megatron(at, code=8, dtype="<u8"),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [None, "uint8"])
+@pytest.mark.parametrize("write", OTHER_TRAINERS.values(), ids=OTHER_TRAINERS)
+def test_other_trainers_files(tmp_path, write, dtype):
+    assert read(write(tmp_path), dtype=dtype) == TOKENS.tolist()
+
+
+def test_what_an_index_leaves_open_is_said(tmp_path):
+    with pytest.warns(UserWarning, match="fairseq.*one_based=True"):
+        read(lazy(tmp_path, documents=()))
+    assert read(tmp_path / "a.bin", one_based=True) == TOKENS.tolist()
+    assert read(megatron(tmp_path, code=7, dtype="<u4"), dtype="uint32") == TOKENS.tolist()
+    (tmp_path / "a.idx").write_bytes(np.array([0, 10, 41]).tobytes())
+    with pytest.raises(DataError, match=r"a\.idx is of no known kind.*Set `dtype`"):
+        read(tmp_path / "a.bin")
+    with pytest.warns(UserWarning, match=r"a\.idx is of no known kind"):
+        assert read(tmp_path / "a.bin", dtype="uint32") == TOKENS.tolist()
+
+
+def test_dolma_has_no_header(tmp_path):
+    path = raw(tmp_path, name="part-0.npy")
+    assert read(path, dtype="uint16") == read(tmp_path, dtype="uint16") == TOKENS.tolist()
+    assert main(["check", str(path), "dtype=uint16"]) == 0
+
+
+def test_check_finds_every_id_outside_the_vocabulary(tmp_path, capsys):
+    path = write_h5(tmp_path / "a.h5", train=[1, 9, 2, 8, 8], train_mask=[20] * 5, val=[1, 2, 8])
+    assert main(["check", path, "vocab_size=10"]) == 0
+    assert main(["check", path, "vocab_size=9", "one_based=true"]) == 0
+    capsys.readouterr()
+    assert main(["check", path, "vocab_size=8", "--json"]) == 1
+    faults = json.loads(capsys.readouterr().out)["faults"]
+    assert {fault["field"]: fault["rows"] for fault in faults} == {"train": [[1, 1], [3, 4]], "val": [[2, 2]]}
+
+
+def test_tokens_in_no_window_are_reported(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(5120).reshape(10, 512))
+    with pytest.warns(UserWarning, match="2,550 of 5,120 tokens.*seq_len=511"):
+        LanguageModelDataset(tmp_path / "a.npy", 256)
+    for number in range(9):
+        raw(tmp_path, name=f"{number}.bin")
+    with pytest.warns(UserWarning, match="90 of 369 tokens.*crosses a file"):
+        LanguageModelDataset(tmp_path / "*.bin", 30, dtype="uint16")
+
+
+def test_locate_says_that_a_random_offset_moves_windows(tmp_path):
+    with pytest.warns(UserWarning, match="offset='random'"):
+        assert LanguageModelDataset(llmc(tmp_path), 4, offset="random").locate(2).row == 8
 
 
 @pytest.mark.parametrize("name", ["a.bin", "a.idx", "a", "a.*", "."])
@@ -115,6 +200,12 @@ BAD_FILES = {
     "llmc_questions": (lambda at: llmc(at, magic=20240522), {}, "multiple-choice"),
     "megatron_cut": (lambda at: cut(megatron(at), 2), {}, "describes 82 bytes.*has 80"),
     "megatron_floats": (lambda at: megatron(at, code=7, dtype="<f4"), {}, "floats"),
+    "litgpt_cut": (lambda at: cut(litgpt(at), 2), {"dtype": "uint16"}, "lit-gpt header claims 41"),
+    "litgpt_floats": (lambda at: litgpt(at, code=6, dtype="<f4"), {}, "lit-gpt header .* type code 6"),
+    "litdata": (litdata, {"dtype": "uint32"}, "LitData"),
+    "dolma_no_dtype": (lambda at: raw(at, name="a.npy"), {}, "Dolma.*`dtype`"),
+    "npy_no_magic": (lambda at: holding(at / "a.npy", b"xNUMPY{'descr': "), {"dtype": "uint8"}, "header is damaged"),
+    "arrow": (lambda at: raw(at, name="a.arrow"), {"dtype": "uint16"}, "Arrow"),
     "utf_16": (lambda at: holding(at / "a.txt", "To be".encode("utf-16")), {}, "UTF-16"),
     "json_lines": (lambda at: holding(at / "a.jsonl", b'{"text": "a"}'), {}, "batchloom tokenize"),
 }
@@ -182,7 +273,10 @@ def allocating_at_most(limit):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("write", "name", "header"), [(llmc, "a.bin", 16), (megatron, "a.idx", 102)])
+@pytest.mark.parametrize(
+    ("write", "name", "header"),
+    [(llmc, "a.bin", 16), (litgpt, "a.bin", 24), (megatron, "a.idx", 102), (lazy, "a.idx", 144)],
+)
 def test_fuzzed_headers_give_the_right_tokens_or_a_data_error(tmp_path, write, name, header):
     source, rng, refused = write(tmp_path), random.Random(0), 0
     clean = (tmp_path / name).read_bytes()

@@ -1,4 +1,4 @@
-"""Read every value of a source, and report damage, NaNs and files that disagree, by file and row.
+"""Read every value of a source, and report damage, NaNs, bad token ids and files that disagree, by file and row.
 
 The exit status is 0 if all is well, 1 if there are faults, and 2 if the check could not start.
 
@@ -11,7 +11,7 @@ import dataclasses
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from tqdm import tqdm
 
@@ -19,12 +19,15 @@ from batchloom.cli.request import Request, add_source_arguments, open_dataset, r
 from batchloom.cli.scanning import Scanner
 from batchloom.cli.survey import Fault, Survey, split_in, survey_of, why_no_tensor
 from batchloom.cli.text import counted, printable
+from batchloom.datasets.base import Dataset
+from batchloom.datasets.language_model import LanguageModelDataset
 from batchloom.errors import DataError, check_integer, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.dtypes import common, describe
 from batchloom.sizes import format_bytes
 
 _JSON_VERSION = 1
+_LONGEST_EXAMPLE = 2**24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,13 +50,15 @@ def run(args: argparse.Namespace) -> int:
     faults = survey.faults + list(_disagreements(request, survey, row_axis))
     faults = faults or list(_refusals(request, survey))
 
+    allowed = {} if faults else _allowed_ids(request, survey)
+
     order = {file: at for at, file in enumerate(survey.formats)}
     arrays = sorted((a for arrays in survey.fields.values() for a in arrays), key=lambda a: order.get(a.file.path, 0))
     total = sum(array.nbytes for array in arrays)
     bar = tqdm(total=total, desc="Reading", unit="B", unit_scale=True, unit_divisor=1024, leave=False, disable=None)
     with bar, Scanner(row_axis, args.allow_nan, bar.update) as scanner:
         for array in arrays:
-            faults += scanner.faults_in(array)
+            faults += scanner.faults_in(array, allowed.get(array.base.key))
     faults.sort(key=lambda fault: order.get(fault.file, -1))
 
     if args.json:
@@ -124,16 +129,31 @@ def _refusals(request: Request, survey: Survey) -> Iterator[Fault]:
     """Whatever else the dataset itself objects to, where it is known which one is meant."""
     first = next(iter(survey.formats))
     if survey.kind != "arrays" or request.options.get("fields"):
-        # Tokens are not at fault for being fewer than a window that nobody asked for.
-        options = {"seq_len": 1} | request.options if survey.kind == "tokens" else request.options
         try:
-            open_dataset(survey.kind, request.source, options)
+            _open(request, survey)
         except DataError as error:
             yield Fault(
                 next((file for file in survey.formats if str(error).startswith(f"{file}:")), first), None, str(error)
             )
     elif not survey.fields:
         yield Fault(first, None, f"{first}: it has no array that torch can hold.")
+
+
+def _allowed_ids(request: Request, survey: Survey) -> dict[Hashable, range]:
+    """For each array of tokens, the stored ids that training accepts, where the size of the vocabulary is known."""
+    if survey.kind != "tokens":
+        return {}
+    dataset = _open(request, survey)
+    assert isinstance(dataset, LanguageModelDataset)
+    return dataset._allowed_ids()
+
+
+def _open(request: Request, survey: Survey) -> Dataset:
+    # Tokens are not at fault for being fewer than a window, or more than an example, of a length that nobody asked for.
+    options = request.options
+    if survey.kind == "tokens" and "seq_len" not in options:
+        options = options | {"seq_len": _LONGEST_EXAMPLE if options.get("examples") else 1}
+    return open_dataset(survey.kind, request.source, options)
 
 
 def _fault(file: str, name: str, cause: str) -> Fault:

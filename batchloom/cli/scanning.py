@@ -1,4 +1,4 @@
-"""Reading every value of an array, to find the rows that are damaged or not finite."""
+"""Reading every value of an array, to find the rows that are damaged, not finite or outside a vocabulary."""
 
 import contextlib
 import itertools
@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -28,7 +29,7 @@ _RANGES_SHOWN = 8
 class _Finding(NamedTuple):
     first: int
     last: int
-    damage: str | None  # None for values that are not finite
+    damage: str | None  # None for values that are not finite, or ids outside the vocabulary
 
 
 class Scanner(contextlib.AbstractContextManager["Scanner"]):
@@ -46,11 +47,12 @@ class Scanner(contextlib.AbstractContextManager["Scanner"]):
         self._pool.shutdown(cancel_futures=True)
         self._store.close()
 
-    def faults_in(self, array: Array) -> list[Fault]:
+    def faults_in(self, array: Array, ids: range | None = None) -> list[Fault]:
+        """`ids` are the values allowed, in an array of tokens."""
         findings: list[_Finding] = []
         pieces = _pieces(array)
         while some := list(itertools.islice(pieces, 4 * self._threads)):
-            for box, found in zip(some, self._pool.map(self._scan, itertools.repeat(array), some), strict=True):
+            for box, found in zip(some, self._pool.map(partial(self._scan, array, ids), some), strict=True):
                 findings += found
                 self._advance(math.prod(side.stop - side.start for side in box) * array.stored.itemsize)
         faults = []
@@ -61,11 +63,15 @@ class Scanner(contextlib.AbstractContextManager["Scanner"]):
                 array.verify(self._store)
             except DataError as error:  # one checksum covers all rows
                 faults.append(Fault(array.file.path, array.name, str(error)))
-        if not_finite := [finding for finding in findings if not finding.damage]:
-            faults.append(_fault(array, not_finite, "with NaN or infinity"))
+        invalid = [finding for finding in findings if not finding.damage]
+        if invalid and ids is None:
+            faults.append(_fault(array, invalid, "with NaN or infinity"))
+        elif invalid and ids is not None:
+            remedy = " Check `vocab_size`, `one_based` and `dtype`."
+            faults.append(_fault(array, invalid, f"with an id outside vocab_size={len(ids)}", remedy))
         return faults
 
-    def _scan(self, array: Array, piece: Box) -> list[_Finding]:
+    def _scan(self, array: Array, ids: range | None, piece: Box) -> list[_Finding]:
         """A piece that fails is halved, down to its chunks, so that only the rows at fault are blamed."""
         axis = self._row_axis % len(piece) if -len(piece) <= self._row_axis < len(piece) else 0
         findings, pending, halvings = [], [piece], 0
@@ -84,8 +90,9 @@ class Scanner(contextlib.AbstractContextManager["Scanner"]):
                     cause = str(error).removeprefix(str(array.error("")).rstrip("."))
                     findings.append(_Finding(rows.start, rows.stop - 1, cause))
                 continue
-            if not self._allow_nan:
-                bad = _not_finite(np.moveaxis(np.atleast_1d(values), axis, 0))
+            if ids is not None or not self._allow_nan:
+                by_row = np.moveaxis(np.atleast_1d(values), axis, 0)
+                bad = _not_finite(by_row) if ids is None else _outside(by_row, ids)
                 edges = rows.start + np.flatnonzero(np.diff(bad, prepend=False, append=False))
                 findings += [_Finding(first, stop - 1, None) for first, stop in edges.reshape(-1, 2).tolist()]
         return findings
@@ -119,6 +126,14 @@ def _not_finite(values: np.ndarray) -> np.ndarray:
     else:
         return np.zeros(len(values), bool)
     return ~finite.reshape(len(values), -1).all(1)
+
+
+def _outside(values: np.ndarray, ids: range) -> np.ndarray:
+    """For each row, whether it holds another id."""
+    if values.dtype.hasobject:
+        return np.array([len(row) and _outside(row, ids).any() for row in values], bool)
+    outside = (values < ids.start) | (values >= ids.stop)
+    return np.asarray(outside.reshape(len(values), -1).any(1))
 
 
 def _fault(array: Array, findings: list[_Finding], what: str, detail: str = "") -> Fault:

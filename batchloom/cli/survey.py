@@ -23,7 +23,7 @@ from batchloom.formats.detection import open_container
 from batchloom.formats.dtypes import check_deliverable
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.formats.paths import is_array_file
-from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, open_tokens, suffix_of
+from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, is_container, open_tokens, suffix_of
 from batchloom.io.files import Unreadable
 from batchloom.sampling.frozen import naturally_sorted
 
@@ -54,7 +54,7 @@ def survey_of(request: Request) -> Survey:
     files, are_tokens = _find_files(request)
     for file in with_progress(files):
         try:
-            if are_tokens and not is_array_file(file):
+            if are_tokens and not is_container(file):
                 tokens = open_tokens(file, _token_dtype(request))
                 survey.formats[file], found[file] = (
                     "text" if isinstance(tokens, TextArray) else "binary",

@@ -1,17 +1,28 @@
-"""Turn text or JSON Lines into a token file with `train`, `val` and `test` splits and its vocabulary.
+"""Turn text, JSON Lines or Parquet into a token file with `train`, `val` and `test` splits and its vocabulary.
 
 batchloom tokenize input.txt
 batchloom tokenize 'pages/*.jsonl.gz' -o pages.h5 --tokenizer distilbert/distilgpt2 --val 0.01 --test 0
+batchloom tokenize pairs.jsonl --tokenizer distilbert/distilgpt2 --prompt-key prompt --response-key response
+batchloom tokenize chats.parquet --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --messages-key messages
 """
 
 import argparse
 import os
-import shlex
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from batchloom.cli.overrides import path_override
+from batchloom.cli.text import printable
+
+if TYPE_CHECKING:
+    from batchloom.datasets.language_model.tokenizing import Written
+
+_DEFAULT_SEQ_LEN = 128  # of the config `language_model`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("text", nargs="+", help="files, globs or folders of text or JSON Lines; gzip is unpacked")
+    parser.add_argument("text", nargs="+", help="files, globs or folders of text, JSON Lines or Parquet")
     parser.add_argument("-o", "--output", help="the HDF5 file to write (default: a lone input's name with .h5)")
     parser.add_argument(
         "--tokenizer",
@@ -21,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--val", type=float, default=0.1, help="the fraction for validation (default: 0.1)")
     parser.add_argument("--test", type=float, default=0.1, help="the fraction for testing (default: 0.1)")
     parser.add_argument("--encoding", default="utf-8", help="of text with no byte-order mark (default: utf-8)")
-    parser.add_argument("--key", help="read JSON Lines and take this key (default: `text`, in .jsonl and .json files)")
+    parser.add_argument("--key", help="the key of each document (default: `text`, in JSON Lines and Parquet files)")
+    parser.add_argument("--prompt-key", help="with --response-key: write whole examples, and mask their prompts")
+    parser.add_argument("--response-key", help="the key of the text to learn, which follows the prompt directly")
+    parser.add_argument(
+        "--messages-key", help="write chats by the tokenizer's template, to learn the assistant's turns"
+    )
     parser.add_argument("--eos-token", help="the tokenizer's token that ends each document (default: from its config)")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
@@ -29,19 +45,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from batchloom.datasets.language_model.tokenizing import text_files, write_tokens
+    from batchloom.datasets.language_model.tokenizing_examples import ExampleKeys, write_examples
     from batchloom.io.writing import atomically
 
+    given = (args.prompt_key, args.response_key, args.messages_key)
+    keys = None if given == (None, None, None) else ExampleKeys(*given)
+    if keys is not None and args.key is not None:
+        raise ValueError("--key reads plain documents, not pairs or chats. Leave it out.")
     files = text_files(args.text)
     output = _output(args, files)
-    options = {name: getattr(args, name) for name in ("val", "test", "encoding", "key", "eos_token", "quiet")}
+    options = {name: getattr(args, name) for name in ("val", "test", "encoding", "eos_token", "quiet")}
     with atomically(output) as temporary:
-        written = write_tokens(files, temporary, args.tokenizer, **options)
-    counts = ", ".join(f"{split} {count:,}" for split, count in written.tokens.items())
-    ends = "" if written.eos_token_id is None else f", eos_token_id={written.eos_token_id}"
-    splits = (shlex.quote(f"datamodule.{split}={output}") for split, count in written.tokens.items() if count)
-    print(f"Wrote {output}. Tokens: {counts}; vocab_size={written.vocab_size}{ends}. To train on it:")
-    print("  batchloom train datamodule=language_model model=lstm", *splits)
+        if keys is None:
+            written = write_tokens(files, temporary, args.tokenizer, key=args.key, **options)
+        else:
+            written = write_examples(files, temporary, args.tokenizer, keys, **options)
+    for note in written.notes:
+        print(printable(note), file=sys.stderr)
+    print(f"Wrote {output}. {_summary(written)}. To train on it:")
+    print("  batchloom train datamodule=language_model", *_overrides(written, output))
     return 0
+
+
+def _summary(written: "Written") -> str:
+    def by_split(counts: dict[str, int]) -> str:
+        return ", ".join(f"{split} {count:,}" for split, count in counts.items())
+
+    summary = f"Tokens: {by_split(written.tokens)}; vocab_size={written.vocab_size}"
+    if written.eos_token_id is not None:
+        summary += f", eos_token_id={written.eos_token_id}"
+    if written.examples is not None:
+        summary = f"Examples: {by_split(written.examples)}; the longest has {written.longest:,} tokens. {summary}"
+    return summary
+
+
+def _overrides(written: "Written", output: Path) -> list[str]:
+    usable = {split: count for split, count in written.tokens.items() if count > 1}  # an input and a target
+    paths = [path_override(f"datamodule.{split}", output) for split in usable]
+    if written.examples is not None:
+        seq_len = max(_DEFAULT_SEQ_LEN, written.longest - 1)
+        options = ["datamodule.examples=pack", "datamodule.mask=true", f"datamodule.seq_len={seq_len}"]
+        return ["model=transformer", *options, *paths]
+    most = min(usable.values(), default=_DEFAULT_SEQ_LEN + 1) - 1
+    options = [f"datamodule.seq_len={most}"] if most < _DEFAULT_SEQ_LEN else []
+    return ["model=lstm", *options, *paths]
 
 
 def _output(args: argparse.Namespace, files: list[str]) -> Path:

@@ -7,8 +7,9 @@ import numpy as np
 
 from batchloom.datamodules.base import SPLITS, DataModule
 from batchloom.datasets.language_model.corpus import Corpus, Ids
-from batchloom.datasets.language_model.dataset import LanguageModelDataset, TokenOptions
-from batchloom.datasets.provenance import without_held_out_copies
+from batchloom.datasets.language_model.dataset import LanguageModelDataset
+from batchloom.datasets.language_model.held_out import HeldOut
+from batchloom.datasets.language_model.options import TokenOptions
 from batchloom.datasets.sources import relative_to
 from batchloom.datasets.subset import Subset
 from batchloom.sampling.hashing import digest
@@ -30,7 +31,7 @@ class _FoundOnDemand:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class LanguageModelDataModule(DataModule):
-    """Windows of tokens. Each split is a source of HDF5, NPZ, NPY, `.bin` or text files; a fraction is the tail.
+    """Windows of tokens, or whole examples. Each split is a source of token or text files; a fraction is the tail.
 
     Args:
         seq_len: Tokens in `inputs`, and in `targets`. It may be assigned between epochs.
@@ -43,7 +44,11 @@ class LanguageModelDataModule(DataModule):
         preinputs: Add the `seq_len` tokens before `inputs`.
         continuous: Row j of each batch goes on where row j of the last one ended.
         batch_format: "shifted" for `inputs` and `targets`, or "hf" for `input_ids` and `labels`.
-        eos_token_id: Add `position_ids`, which restart after each of these tokens.
+        eos_token_id: Add `position_ids`, which restart after each of these tokens. With `examples`, they end the
+            examples instead. "auto" is the one that `batchloom tokenize` stored.
+        examples: "pad" makes each whole example a sample, and "pack" as many as fit `seq_len + 1` tokens.
+        overlong: What becomes of a longer example: "error", "truncate" or "drop".
+        cu_seqlens: Add the boundaries of the flattened batch, for attention kernels that take them.
     """
 
     seq_len: int = 128
@@ -56,7 +61,10 @@ class LanguageModelDataModule(DataModule):
     preinputs: bool = False
     continuous: bool = False
     batch_format: Literal["shifted", "hf"] = "shifted"
-    eos_token_id: int | None = None
+    eos_token_id: int | Literal["auto"] | None = None
+    examples: Literal["pad", "pack"] | None = None
+    overlong: Literal["error", "truncate", "drop"] = "error"
+    cu_seqlens: bool = False
 
     _made = False  # until then, `vocab_size` is as given: the constructor opens no file
 
@@ -141,12 +149,12 @@ class LanguageModelDataModule(DataModule):
             options = replace(options, offset=0)
         # Only "auto" needs the splits that this stage does not read.
         ids = Ids([corpus, *self._corpora_in_use()]) if self.one_based != "auto" else self._shared_ids()
-        return LanguageModelDataset._over(corpus, ids, options)
+        held_out = HeldOut(self._fractions() if split == "train" else {}, self.split_seed, self.split_by == "file")
+        return LanguageModelDataset._over(corpus, ids, options, held_out)
 
     def _divide_train(self, fractions: dict[str, float]) -> dict[str, Any]:
         if not fractions or not self._has("train"):
             return super()._divide_train(fractions)
         whole, by_file = self._build(self.train, "train"), self.split_by == "file"
         how = (whole.identity, sorted(fractions.items()), by_file and self.split_seed, self.split_by)
-        parts = without_held_out_copies(whole, whole._windows.hold_out(fractions, self.split_seed, by_file))
-        return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in parts.items()}
+        return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in whole._splits().items()}

@@ -4,7 +4,7 @@ import operator
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -54,6 +54,8 @@ class Dataset(ABC):
     read_together = True  # whether several batches may be one job, which suits cheap samples
 
     _indexing: "_Indexing | None" = None
+    # For what depends on all the samples of a batch, such as how far they are padded. `assemble` may get several.
+    _finish_batch: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -20,7 +20,7 @@ class Mixture:
     def weighted(self) -> bool:
         return self.by_share or any(amount != 1 for amount in self.amounts)
 
-    def applied_to(self, layout: Layout, counts: Ints, epoch_samples: int | None) -> Layout:
+    def applied_to(self, layout: Layout, counts: Ints, epoch_samples: int | None = None) -> Layout:
         """`counts` are the samples in each part."""
         if self.weighted:
             sources = tuple(zip(counts.tolist(), self.amounts, strict=True))

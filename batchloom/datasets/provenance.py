@@ -70,12 +70,12 @@ def _copies_in(dataset: Dataset) -> list[tuple[int, int, int]]:
             field.arrays, field.edges.tolist(), np.diff(field.edges).tolist(), strict=False
         ):
             if array.file in main_files:
-                firsts[_stored_as(array.file), array.name, length].append(first)
+                firsts[stored_as(array.file), array.name, length].append(first)
         for (*_, length), places in firsts.items():
             copies |= {(first, other, length) for first in places for other in places if other != first}
     return sorted(copies)
 
 
-def _stored_as(file: File) -> tuple[object, ...]:
+def stored_as(file: File) -> tuple[object, ...]:
     """The same for all links to a file, where its file system numbers them."""
     return file.inode or file.path, file.size, file.mtime_ns

@@ -19,6 +19,7 @@ class Subset(LaidOutDataset):
         self.layout = dataset.layout.select(chosen)
         self.ragged = dataset.ragged
         self.read_together = dataset.read_together
+        self._finish_batch = dataset._finish_batch
 
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
         return dict(self.dataset._requests(self.chosen.at(samples), rng))

@@ -1,14 +1,17 @@
-"""Token files that are one run of numbers: raw binary, llm.c's, Megatron's, and text read as bytes."""
+"""Token files that are one run of numbers: raw binary, other trainers' formats, and text read as bytes."""
 
 import codecs
 import os
 import struct
+import warnings
 
 import numpy as np
 
 from batchloom.formats.array import field_error
 from batchloom.formats.contiguous import ContiguousArray
-from batchloom.formats.detection import lookalike
+from batchloom.formats.detection import format_of, lookalike
+from batchloom.formats.paths import DATA_SUFFIXES
+from batchloom.formats.token_index import TYPE_CODES, TokenIndex, read_index
 from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
 
@@ -22,20 +25,33 @@ _LLMC_HEADER_BYTES = 1024
 _LLMC_KINDS: dict[int, tuple[int, np.dtype]] = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
 _LLMC_EVALUATION = 20240522
 
-# Megatron's index: this header, then an int32 length and an int64 byte offset for each sequence,
-# an int64 for each document, and in multimodal data an int8 for each sequence.
-_INDEX_HEADER = struct.Struct("<9sQBQQ")
-_INDEX_MAGIC = b"MMIDIDX\0\0"
-_INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_INDEX_FLOATS = (6, 7)
+# lit-gpt, lit-llama and TinyLlama: the magic, the version, a type code and the count of tokens.
+_LITGPT_HEADER = struct.Struct("<7sQBQ")
+_LITGPT_MAGIC = b"LITPKDS"
+
+PARQUET_MAGIC = b"PAR1\x15"  # with the first byte of a page's header
+_NPY_HEADER_KEYS = (b"'descr'", b"'fortran_order'")
 
 
 class TextArray(ContiguousArray):
     """The bytes of a text file."""
 
 
+class IndexedTokens(ContiguousArray):
+    """A `.bin` with its `.idx`."""
+
+    def __init__(self, file: File, index: TokenIndex) -> None:
+        super().__init__(file, "", (file.size // index.dtype.itemsize,), index.dtype, 0)
+        self.index = index
+
+
 def suffix_of(path: str) -> str:
     return os.path.splitext(path)[1].lower()
+
+
+def is_container(path: str) -> bool:
+    """Whether a file of tokens is HDF5, NPZ or NPY, or claims to be. `open_tokens` is for all others."""
+    return bool(format_of(path)) or suffix_of(path) in DATA_SUFFIXES - {".npy"}
 
 
 def open_tokens(path: str, dtype: np.dtype | None) -> ContiguousArray:
@@ -56,10 +72,16 @@ def _describe(file: File, dtype: np.dtype | None, store: Store) -> ContiguousArr
     head, suffix = _head(file, store), suffix_of(file.path)
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable(f"it is {lookalike(file.path)}")
+    if head.startswith(_LITGPT_MAGIC):
+        return _litgpt(file, head)
     if suffix == ".bin" and os.path.isfile(index_path := file.path[:-4] + ".idx"):
-        index = File.at(index_path)
-        if dtype is None or _head(index, store).startswith(_INDEX_MAGIC):
-            return _megatron(file, index, store)
+        index = read_index(File.at(index_path), file, dtype, store)
+        if index is not None:
+            return IndexedTokens(file, index)
+        unknown = f"its index {index_path} is of no known kind: not Megatron's, fairseq's or DeepSpeed's"
+        if dtype is None:
+            raise Unreadable(f"{unknown}. Set `dtype` to read the tokens without it")
+        warnings.warn(f"{file.path}: {unknown}. The whole file is read as {dtype.name} without it.", stacklevel=2)
     magic = int.from_bytes(head[:4], "little")
     if magic in _LLMC_KINDS:
         return _llmc(file, head)
@@ -67,6 +89,9 @@ def _describe(file: File, dtype: np.dtype | None, store: Store) -> ContiguousArr
         raise Unreadable("it holds llm.c's multiple-choice questions, not a run of tokens. Leave it out")
     if suffix in JSON_SUFFIXES:
         raise Unreadable("it is JSON, not tokens. Make a token file of JSON Lines with `batchloom tokenize`")
+    _refuse_other_formats(file, head, store)
+    if suffix == ".npy":
+        return _headerless_npy(file, head, dtype)
     if suffix in RAW_SUFFIXES:
         return _raw(file, dtype)
     if head.startswith((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")):
@@ -111,28 +136,61 @@ def _llmc(file: File, head: bytes) -> ContiguousArray:
     return ContiguousArray(file, "", (count,), dtype, _LLMC_HEADER_BYTES)
 
 
-def _megatron(file: File, index: File, store: Store) -> ContiguousArray:
-    """The sequences lie end to end, so the index is needed only for their type and to check their total."""
-    head, its_index = _head(index, store), f"its index {index.path}"
-    if not head.startswith(_INDEX_MAGIC) or len(head) < _INDEX_HEADER.size:
-        raise Unreadable(f"{its_index} is damaged or not Megatron's. Restore it, or set `dtype` to read without it")
-    _, version, code, sequences, documents = _INDEX_HEADER.unpack_from(head)
-    if code in _INDEX_FLOATS:
-        raise Unreadable(f"{its_index} says that it holds floats, and tokens are integers. Write it again")
-    if version != 1 or code not in _INDEX_DTYPES:
-        raise Unreadable(f"{its_index} has the unknown version {version} or type code {code}. Write it again")
-    if index.size - _INDEX_HEADER.size - 12 * sequences - 8 * documents not in (0, sequences):
+def _litgpt(file: File, head: bytes) -> ContiguousArray:
+    if file.size < _LITGPT_HEADER.size:
+        raise Unreadable("it ends inside its lit-gpt header: it is truncated. Copy or write it again")
+    _, version, code, count = _LITGPT_HEADER.unpack_from(head)
+    if version != 1 or code not in TYPE_CODES:
         raise Unreadable(
-            f"{its_index} claims {sequences} sequences in {index.size} bytes: it is truncated or damaged. Restore it"
+            f"its lit-gpt header has version {version} and type code {code}, and only version 1 with integers is "
+            "known. Write it again"
         )
-    dtype, needed = np.dtype(_INDEX_DTYPES[code]), 0
-    if sequences:
-        length = store.read(index, _INDEX_HEADER.size + 4 * sequences - 4, 4).view("<i4")[0]
-        start = store.read(index, _INDEX_HEADER.size + 12 * sequences - 8, 8).view("<i8")[0]
-        needed = int(start) + int(length) * dtype.itemsize
-    if needed != file.size or needed % dtype.itemsize:
+    dtype = np.dtype(TYPE_CODES[code])
+    needed = _LITGPT_HEADER.size + count * dtype.itemsize
+    if needed != file.size:
         raise Unreadable(
-            f"{its_index} describes {needed} bytes of {dtype.name}, but it has {file.size}: one of them is "
-            "truncated, or they are no pair. Restore both"
+            f"its lit-gpt header claims {count} tokens of {dtype.name}, which take {needed} bytes, but the file has "
+            f"{file.size}: it is truncated or damaged. Copy or write it again"
         )
+    return ContiguousArray(file, "", (count,), dtype, _LITGPT_HEADER.size)
+
+
+def _headerless_npy(file: File, head: bytes, dtype: np.dtype | None) -> ContiguousArray:
+    """Dolma writes bare tokens under this name. A damaged NPY file must not pass for one."""
+    if any(key in head for key in _NPY_HEADER_KEYS):
+        raise Unreadable("its NPY header is damaged. Copy or write it again")
+    if dtype is None:
+        what = lookalike(file.path) or (
+            "not an NPY file, as it has no header. If it holds bare tokens, as Dolma writes them for OLMo, "
+            "set `dtype` to 'uint16' or 'uint32'"
+        )
+        raise Unreadable(f"it is {what}")
     return _raw(file, dtype)
+
+
+def _refuse_other_formats(file: File, head: bytes, store: Store) -> None:
+    """Those whose headers and tables would pass for tokens."""
+    if head.startswith(PARQUET_MAGIC):
+        raise Unreadable("it is Parquet, not a run of tokens. Make a token file of its text with `batchloom tokenize`")
+    remedy = "Save its tokens as NPY or HDF5"
+    if head.startswith(b"ARROW1") or suffix_of(file.path) == ".arrow":
+        raise Unreadable(f"it is an Arrow file, as Hugging Face `datasets` writes, which is not supported. {remedy}")
+    if head[8:10] == b'{"' and b'"data_offsets"' in head:
+        raise Unreadable(f"it is a safetensors file, which is not supported. {remedy}")
+    if suffix_of(file.path) == ".pbin":
+        raise Unreadable(f"it is a packed file of Modalities, whose index is a pickle and is never loaded. {remedy}")
+    if suffix_of(file.path) == ".mds":
+        raise Unreadable(f"it is a shard of MosaicML Streaming, which is not supported. {remedy}")
+    if _is_litdata_chunk(file, head, store):
+        raise Unreadable(
+            f"it is a chunk of LitData, as LitGPT's newer versions write, which is not supported. {remedy}"
+        )
+
+
+def _is_litdata_chunk(file: File, head: bytes, store: Store) -> bool:
+    """It has no magic. In uint32, it starts with its number of items, the offset of each, and its own size."""
+    items = int.from_bytes(head[:4], "little")
+    header_bytes = 4 * (items + 2)
+    if header_bytes > file.size or int.from_bytes(head[4:8], "little") != header_bytes:
+        return False
+    return bool(store.read(file, header_bytes - 4, 4).view("<u4")[0] == file.size)

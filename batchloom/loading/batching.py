@@ -108,6 +108,8 @@ class Batcher:
     def _through_stage(self, tasks: Iterator[Any]) -> Iterator[Counted]:
         with contextlib.closing(self.stage.run(tasks)) as collated:
             for batch, task in collated:
+                if self.dataset._finish_batch is not None and self.stage.collate is None and isinstance(batch, dict):
+                    batch = as_tensors(self.dataset._finish_batch(batch))
                 if self.finisher.prepares:
                     padded = task.ragged if self.stage.collate is None else []
                     batch = self.finisher.prepare(batch, self._origin(task.rows, task.draws, padded, 1))
@@ -195,7 +197,8 @@ class Batcher:
         """Plain arrays are wrapped by whoever iterates, one batch at a time, which costs the GIL least."""
         parts = list(map(slice, job.edges, job.edges[1:]))
         batches: Iterator[Any]
-        if all(map(is_numeric, samples.values())):  # the usual case, with as little Python as can be
+        finish = self.dataset._finish_batch
+        if finish is None and all(map(is_numeric, samples.values())):  # the usual case, with as little Python as can be
             arrays = {key: map(values.__getitem__, parts) for key, values in samples.items()}
             for key in arrays.keys() & self._widened_late:
                 arrays[key] = map(methodcaller("astype", np.int64), arrays[key])
@@ -203,7 +206,8 @@ class Batcher:
             batches = map(dict, map(partial(zip, list(samples)), zip(*columns, strict=True)))
         else:
             pieces = ({key: values[part] for key, values in samples.items()} for part in parts)
-            batches = iter([as_tensors(as_batch(piece, self.dataset.ragged)) for piece in pieces])
+            collated = (as_batch(piece, self.dataset.ragged) for piece in pieces)
+            batches = iter([as_tensors(batch if finish is None else finish(batch)) for batch in collated])
         if self.return_index:
             batches = map(with_index, batches, map(self.dataset.index_of(job.rows).__getitem__, parts))
         return zip(batches, map(sub, job.edges[1:], job.edges), strict=True)

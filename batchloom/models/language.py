@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from batchloom.datamodules.language_model import LanguageModelDataModule
-from batchloom.datasets.language_model.dataset import IGNORED_LABEL
+from batchloom.datasets.language_model.batches import IGNORED_LABEL
 from batchloom.errors import check_integer
 from batchloom.models.base import Model
 from batchloom.models.schedule import follow_one_cycle
@@ -46,7 +46,7 @@ class LanguageModel(Model):
         return loss
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
-        self._prompt = _shifted(batch)["inputs"][0]
+        self._prompt = _first_example(batch)
         return self._step(batch, "train")
 
     def validation_step(self, batch: dict[str, Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -91,6 +91,14 @@ class LanguageModel(Model):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         follow_one_cycle(self.trainer, batch_idx, self.hparams["lr"], _WARM_UP)
+
+
+def _first_example(batch: dict[str, Tensor]) -> Tensor:
+    """The first row's inputs, without padding or the other examples of its pack."""
+    inputs = _shifted(batch)["inputs"][0]
+    if "document_ids" in batch:
+        return inputs[: int((batch["document_ids"][0] == 0).sum())]
+    return inputs[: max(1, int(batch["attention_mask"][0].sum()))] if "attention_mask" in batch else inputs
 
 
 def _shifted(batch: dict[str, Tensor]) -> dict[str, Tensor]:

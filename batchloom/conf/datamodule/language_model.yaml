@@ -19,3 +19,6 @@ preinputs: false
 continuous: false
 batch_format: shifted
 eos_token_id: null
+examples: null
+overlong: error
+cu_seqlens: false

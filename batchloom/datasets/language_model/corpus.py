@@ -1,38 +1,61 @@
 """The token arrays of a source: all that is known of them before they are cut into windows."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from batchloom.datasets.language_model.finding import find_token_files
-from batchloom.datasets.language_model.vocabulary import Vocabulary, byte_vocabulary, read_vocabulary, widest
+from batchloom.datasets.language_model.vocabulary import (
+    EOS_KEY,
+    FORMAT_KEY,
+    OFFSETS_SUFFIX,
+    Vocabulary,
+    byte_vocabulary,
+    read_vocabulary,
+    widest,
+)
 from batchloom.datasets.metadata_progress import LateBar, with_progress
+from batchloom.datasets.mixture import mixture_of
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
-from batchloom.formats.detection import format_of, open_container
-from batchloom.formats.paths import DATA_SUFFIXES
-from batchloom.formats.tokens import TextArray, open_tokens, suffix_of
+from batchloom.formats.detection import open_container
+from batchloom.formats.dtypes import element_of
+from batchloom.formats.tokens import IndexedTokens, TextArray, is_container, open_tokens
 from batchloom.formats.views import Flattened
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.reading.direct import read_range
 from batchloom.reading.field import Field
 
+if TYPE_CHECKING:
+    from batchloom.datasets.language_model.boundaries import Examples
+
 _SPLITS = ("train", "val", "test")
 _SCAN_TOKENS = 2**22
+_SCAN_VARIABLE_ROWS = 2**12
 
 
 @dataclass
 class Shard:
-    """One file's tokens, in one dimension. `width` is that of its packed rows, or its whole length."""
+    """One file's tokens, in one dimension. `width` is that of its packed rows, or its whole length.
+
+    If it is `variable`, `tokens` has a row of any length for each example instead.
+    """
 
     tokens: Array
     width: int
     mask: Array | None = None
     other_splits: Sequence[Array] = ()
+    offsets: Array | None = None  # of the examples that `batchloom tokenize` marked
+    eos: int | None = None  # the token that it ended them with
+
+    @property
+    def variable(self) -> bool:
+        return self.tokens.dtype.hasobject
 
     @property
     def packed(self) -> bool:
@@ -46,22 +69,23 @@ class Corpus:
         found = find_token_files(source, split)
         self.place, self.shards = str(found), list[Shard]()
         self.vocabulary: Vocabulary | None = None
+        self.mixture = mixture_of(found)
         leaves = list(found.leaves())
         for file in with_progress([file for leaf in leaves for file in leaf.files]):
             shard, vocabulary = _open_shard(file, split, field, dtype, mask)
             self.shards.append(shard)
             self.vocabulary = widest([self.vocabulary, vocabulary])
         self._check_text_is_alone()
+        self.variable = self._all_or_none_variable()
+        self.examples: dict[int | None, Examples] = {}  # kept here by `find_examples`, which may read all tokens
         self.edges = edges_of([shard.tokens.shape[0] for shard in self.shards])
         self.widths = np.maximum(1, ints([shard.width for shard in self.shards]))
-        self.weights = [leaf.weight for leaf in leaves]
-        self.source_edges = self.edges[edges_of([len(leaf.files) for leaf in leaves])]
+        leaf_shards = edges_of([len(leaf.files) for leaf in leaves])
+        self.leaf_edges = self.edges[leaf_shards]
+        self.source_shards = leaf_shards[self.mixture.leaf_edges]
+        self.source_edges = self.edges[self.source_shards]
         self.tokens = Field([shard.tokens for shard in self.shards])
         self.mask = Field([shard.mask for shard in self.shards if shard.mask]) if mask else None
-
-    @property
-    def weighted(self) -> bool:
-        return any(weight != 1 for weight in self.weights)
 
     def shard_of(self, positions: Ints) -> Ints:
         return range_of(self.edges[:-1], positions)
@@ -70,6 +94,16 @@ class Corpus:
         """The start of the packed row, or else of the file, that each position lies in."""
         shards = self.shard_of(positions)
         return positions - (positions - self.edges[shards]) % self.widths[shards]
+
+    def warn_if_one_based(self) -> None:
+        for shard in self.shards:
+            if isinstance(shard.tokens, IndexedTokens) and shard.tokens.index.adds_one:
+                warnings.warn(
+                    f"{shard.tokens.file.path}: its index is of fairseq's older kind, whose writer stores each id "
+                    "plus 1. Set one_based=True for the ids of its dictionary.",
+                    stacklevel=2,
+                )
+                return
 
     def _check_text_is_alone(self) -> None:
         texts = [shard.tokens for shard in self.shards if isinstance(shard.tokens, TextArray)]
@@ -80,18 +114,46 @@ class Corpus:
                 "Name one kind only, with a glob such as `*.bin`"
             )
 
+    def _all_or_none_variable(self) -> bool:
+        variable = [shard.tokens for shard in self.shards if shard.variable]
+        others = [shard.tokens for shard in self.shards if not shard.variable]
+        if variable and others:
+            raise variable[0].error(
+                f"it has rows of variable length, but {others[0].file.path} has one run of tokens. Store them alike"
+            )
+        return bool(variable)
+
 
 def _open_shard(
     path: str, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str
 ) -> tuple[Shard, Vocabulary | None]:
-    if suffix_of(path) in DATA_SUFFIXES or format_of(path):
+    if is_container(path):
         with open_container(path) as container:
-            return _shard_in(container, split, field, mask), read_vocabulary(path, container.attributes(""))
+            shard = _shard_in(container, split, field, mask)
+            vocabulary = read_vocabulary(path, container.attributes(""))
+            if FORMAT_KEY in container.attributes(""):
+                _add_marks(shard, container)
+            return shard, vocabulary
     tokens = open_tokens(path, dtype)
     if mask:
         raise _no_mask(path)
     vocabulary = byte_vocabulary(path) if isinstance(tokens, TextArray) else read_vocabulary(path, {})
     return Shard(tokens, tokens.shape[0]), vocabulary
+
+
+def _add_marks(shard: Shard, container: Container) -> None:
+    """What `batchloom tokenize` stored of where examples end."""
+    eos = container.attributes("").get(EOS_KEY)
+    if isinstance(eos, int | np.integer):
+        shard.eos = int(eos)
+    if container.kind(shard.tokens.name + OFFSETS_SUFFIX) == "array":
+        shard.offsets = container.array(shard.tokens.name + OFFSETS_SUFFIX)
+
+
+def _number_kind(array: Array) -> str:
+    """Also of the numbers in a column of variable-length rows."""
+    element = element_of(array.dtype)
+    return array.dtype.kind if element is None or len(array.shape) != 1 else element.kind
 
 
 def _no_mask(path: str) -> DataError:
@@ -108,7 +170,7 @@ def _shard_in(container: Container, split: str, field: str | None, mask: bool | 
     else:
         name = (field or split).replace("{split}", split)
     tokens = _array(container, name, "Set `field`")
-    if tokens.dtype.kind not in "iu":
+    if _number_kind(tokens) not in "iu":
         raise tokens.error(f"it holds {tokens.dtype}, and tokens are integers. Check `field`, or store it as integers")
     if len(tokens.shape) not in (1, 2):
         raise tokens.error(f"its shape is {tokens.shape}, not one run of tokens or packed rows. Check `field`")
@@ -121,13 +183,15 @@ def _shard_in(container: Container, split: str, field: str | None, mask: bool | 
             raise weights.error(
                 f"the mask has the shape {weights.shape} but {name!r} has {tokens.shape}. Store one for each token"
             )
-        if weights.dtype.kind not in "biuf":
+        if weights.dtype.hasobject != shard.variable and _number_kind(weights) in "biuf":
+            raise weights.error(f"its rows are not shaped like those of {name!r}. Store one value for each token")
+        if _number_kind(weights) not in "biuf":
             raise weights.error(f"a mask holds numbers, not {weights.dtype}. Check `mask`")
         shard.mask = _flat(weights)
     if not single:
         names = {(field or "{split}").replace("{split}", other) for other in _SPLITS} - {name}
         others = [container.array(other) for other in sorted(names) if container.kind(other) == "array"]
-        shard.other_splits = [_flat(a) for a in others if a.dtype.kind in "iu" and len(a.shape) in (1, 2)]
+        shard.other_splits = [_flat(a) for a in others if _number_kind(a) in "iu" and len(a.shape) in (1, 2)]
     return shard
 
 
@@ -152,7 +216,7 @@ def _only_integer_array(container: Container, split: str, mask_name: str | None)
             array = container.array(name)
         except DataError:  # a pickled or empty neighbour does not stand in the way
             continue
-        if array.dtype.kind in "iu" and array.shape:
+        if _number_kind(array) in "iu" and array.shape:
             integers.append(name)
     if len(integers) != 1:
         raise DataError(
@@ -170,8 +234,25 @@ class Ids:
         shards = [shard for corpus in corpora for shard in corpus.shards]
         arrays = [array for shard in shards for array in (shard.tokens, *shard.other_splits)]
         self._arrays = list({(array.file, array.name): array for array in arrays}.values())
+        self._ends = {shard.eos: shard.tokens for shard in shards if shard.eos is not None}
         self._has_zero: bool | None = None
         self._largest: int | None = None
+
+    def stored_eos(self) -> int:
+        """The token that `batchloom tokenize` ended documents with."""
+        if not self._ends:
+            raise DataError(
+                f"{self._arrays[0].file.path}: eos_token_id='auto' needs the id that `batchloom tokenize` stores with "
+                "documents and examples, and it has none. Give the number."
+            )
+        (eos, array), *others = self._ends.items()
+        if others:
+            other_eos, other = others[0]
+            raise DataError(
+                f"{array.file.path}: its documents end in the id {eos}, but those of {other.file.path} in "
+                f"{other_eos}, so eos_token_id='auto' cannot choose. Give the number."
+            )
+        return eos
 
     def one_based(self) -> bool:
         if self.vocabulary is not None and self.vocabulary.first is not None:
@@ -210,10 +291,17 @@ class Ids:
         bar = LateBar(total=total, desc="Scanning the ids", unit="token", unit_scale=True)
         with bar, Store() as store:
             for array in self._arrays:
-                field = Field([array])
-                step = max(1, array.chunks[0])
-                step *= max(1, _SCAN_TOKENS // step)
-                for start in range(0, array.shape[0], step):
-                    piece = read_range(field, start, min(array.shape[0], start + step), store)
-                    yield piece
+                for _, piece in pieces_of(array, store):
+                    ids = np.concatenate(list(piece)) if piece.dtype.hasobject else piece
+                    if len(ids):
+                        yield ids
                     bar.update(len(piece))
+
+
+def pieces_of(array: Array, store: Store) -> Iterator[tuple[int, np.ndarray]]:
+    """All of a shard's array, some whole chunks at a time, each piece with its start."""
+    field = Field([array])
+    step = max(1, array.chunks[0])
+    step *= max(1, (_SCAN_VARIABLE_ROWS if array.dtype.hasobject else _SCAN_TOKENS) // step)
+    for start in range(0, array.shape[0], step):
+        yield start, read_range(field, start, min(array.shape[0], start + step), store)

@@ -1,13 +1,14 @@
 """Turning text into ids: by bytes, by characters, or with a Hugging Face tokenizer."""
 
 import json
+import operator
 import os
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,11 @@ _LONGEST_UNCUT = 2**20
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\w)", re.DOTALL))
 
 
+class Example(NamedTuple):
+    ids: np.ndarray
+    mask: np.ndarray  # true for the tokens to learn
+
+
 class Encoder(ABC):
     """`eos` is the id that ends each document, or None if they are not separated."""
 
@@ -38,6 +44,11 @@ class Encoder(ABC):
     def documents(self, texts: list[str]) -> Iterator[np.ndarray]:
         """The ids of each of many short texts."""
         return (np.concatenate([*self.stream([text])]) for text in texts)
+
+    def pair(self, prompt: str, response: str) -> tuple[np.ndarray, int]:
+        """The ids of both with nothing between, and how many of them are the prompt's."""
+        prompt_ids, response_ids = self.documents([prompt, response])
+        return np.concatenate([prompt_ids, response_ids]), len(prompt_ids)
 
     @abstractmethod
     def vocabulary(self) -> Vocabulary:
@@ -112,8 +123,30 @@ class HuggingFaceEncoder(Encoder):
     def documents(self, texts: list[str]) -> Iterator[np.ndarray]:
         return (np.array(each.ids, np.uint32) for each in self._tokenizer.encode_batch(texts, add_special_tokens=False))
 
+    def pair(self, prompt: str, response: str) -> tuple[np.ndarray, int]:
+        """The prompt keeps the ids that it has alone, as when a model is asked, unless that would change the text."""
+        prompt_ids = self._encode(prompt)
+        joined = self._encode(prompt + response)
+        shared = shared_length(prompt_ids, joined)
+        if shared < len(prompt_ids):  # a token reaches across
+            apart = prompt_ids + self._encode(response)
+            # Tokenizers that mark the start of a text would put a space between.
+            if self._tokenizer.decode(apart) == self._tokenizer.decode(joined):
+                return np.array(apart, np.uint32), len(prompt_ids)
+        return np.array(joined, np.uint32), shared
+
+    def follow(self, tokenizer: Any) -> None:
+        """Take the vocabulary of a tokenizer that transformers loaded, if its config has added tokens."""
+        if tokenizer.get_vocab() != self._tokenizer.get_vocab():
+            self._tokenizer = tokenizer
+
     def vocabulary(self) -> Vocabulary:
         return Vocabulary("", max(self._tokenizer.get_vocab().values()) + 1, 0, tokenizer=self._tokenizer.to_str())
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of the start that both have."""
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def _between_words(pieces: Iterable[str]) -> Iterator[str]:

@@ -35,7 +35,7 @@ def find_token_files(source: Any, split: str) -> Source:
         # A folder's other files, such as meta.pkl or a vocabulary, are no tokens.
         return (suffix in TEXT_SUFFIXES or path in named) and not _is_list(path, folder)
 
-    found = parse_source(spelled_out(plain(source)), split, keys=("path", "weight"), is_data=is_data)
+    found = parse_source(spelled_out(plain(source)), split, keys=("path", "weight", "share"), is_data=is_data)
     for leaf in found.leaves():
         files = set(leaf.files)
         paired = [(file, file[:-4] + ".bin" if suffix_of(file) == ".idx" else file) for file in leaf.files]

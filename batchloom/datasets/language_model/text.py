@@ -1,15 +1,14 @@
-"""Reading text and JSON Lines a piece at a time, as editors and other systems save them."""
+"""Reading text a piece at a time, as editors and other systems save them."""
 
 import codecs
 import contextlib
 import gzip
 import io
-import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-from batchloom.errors import DataError, listed
+from batchloom.errors import DataError
 from batchloom.sizes import KIB, MIB, format_bytes
 
 Progress = Callable[[int], object]  # told how many more stored bytes were read
@@ -75,33 +74,10 @@ def _read_bytes(path: str, progress: Progress) -> Iterator[bytes]:
         raise DataError(f"{path}: it cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def read_documents(path: str, encoding: str, key: str, progress: Progress) -> Iterator[str]:
-    """The text under `key` in each line of a JSON Lines file."""
-    for number, line in _lines(path, read_text(path, encoding, progress)):
-        if not line.strip(" \t\x1a\ufeff"):
-            continue
-        place = f"{path}, line {number}"
-        try:
-            record = json.loads(line.lstrip("\ufeff"))  # joined files keep their marks
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise DataError(f"{place}: it is not JSON ({cause}). JSON Lines has one whole object a line.") from None
-        if not isinstance(record, dict):
-            raise DataError(f"{place}: it is no JSON object. Write each document as {json.dumps({key: '...'})}.")
-        if key not in record:
-            raise DataError(f"{place}: it has no {key!r}. Set --key to one of {listed(record)}.")
-        if not isinstance(text := "" if record[key] is None else record[key], str):
-            raise DataError(f"{place}: {key!r} holds {type(text).__name__}, not text. Check --key.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DataError(f"{place}: {text[error.start]!a} is half of a surrogate pair. Remove it.") from None
-        yield text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _lines(path: str, pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
+def read_lines(path: str, encoding: str, progress: Progress) -> Iterator[tuple[int, str]]:
+    """Each line with its number, from 1."""
     begun, size, number = list[str](), 0, 1
-    for piece in pieces:
+    for piece in read_text(path, encoding, progress):
         *ends, rest = piece.split("\n")
         for end in ends:
             yield number, "".join([*begun, end])

@@ -12,29 +12,33 @@ import numpy as np
 from tqdm import tqdm
 
 from batchloom.datasets.language_model.encoders import ByteEncoder, CharacterEncoder, Encoder, HuggingFaceEncoder
-from batchloom.datasets.language_model.text import Progress, check_encoding, read_documents, read_text
-from batchloom.datasets.language_model.vocabulary import attributes_of
+from batchloom.datasets.language_model.records import PARQUET_SUFFIXES, is_parquet, read_records
+from batchloom.datasets.language_model.text import Progress, check_encoding, read_text
+from batchloom.datasets.language_model.vocabulary import EOS_KEY, attributes_of
 from batchloom.errors import DataError
 from batchloom.formats.paths import find_files
 from batchloom.formats.tokens import JSON_SUFFIXES, TEXT_SUFFIXES, suffix_of
 
 _TOKENS_AT_A_TIME = 2**20
 _CHARACTERS_AT_A_TIME = 2**18
-_SPOOLED = np.dtype("<u4")
+SPOOLED = np.dtype("<u4")
 
 
 class Written(NamedTuple):
     tokens: dict[str, int]  # by split
     vocab_size: int
     eos_token_id: int | None
+    examples: dict[str, int] | None = None  # by split, if the file marks them
+    longest: int = 0  # example, in tokens
+    notes: Sequence[str] = ()  # of what was left out
 
 
 def text_files(sources: Sequence[str]) -> list[str]:
-    """Each source is a file of any name, a glob, or a folder of text and JSON Lines files."""
+    """Each source is a file of any name, a glob, or a folder of text, JSON Lines and Parquet files."""
     files = []
     for source in map(os.path.expanduser, sources):
         if os.path.isdir(source):
-            files += find_files(source, lambda path: _suffix(path) in TEXT_SUFFIXES | JSON_SUFFIXES)
+            files += find_files(source, lambda path: _suffix(path) in TEXT_SUFFIXES | JSON_SUFFIXES | PARQUET_SUFFIXES)
         elif os.path.exists(source) or not glob.has_magic(source):
             files.append(source)  # a pipe will do
         else:
@@ -61,32 +65,48 @@ def write_tokens(
     quiet: bool = False,
 ) -> Written:
     """The splits follow each other in the text. Memory does not grow with it: the ids wait in a nameless file."""
-    if not (val >= 0 and test >= 0 and val + test < 1):
-        raise ValueError(f"--val {val} and --test {test} must be fractions that leave something to train on.")
+    check_fractions(val, test)
     check_encoding(encoding)
-    keys = [key or ("text" if _suffix(file) in JSON_SUFFIXES else None) for file in files]
-    encoder = _encoder(tokenizer, len(files) > 1 or any(keys) or bool(eos_token), eos_token)
-    size = sum(map(os.path.getsize, files)) or None
+    keys = [key or ("text" if _suffix(file) in JSON_SUFFIXES or is_parquet(file) else None) for file in files]
+    encoder = encoder_named(tokenizer, len(files) > 1 or any(keys) or bool(eos_token), eos_token)
     with tempfile.TemporaryFile(dir=output.parent) as spool:
-        with tqdm(total=size, desc="Tokenizing", unit="B", unit_scale=True, disable=quiet) as bar:
+        with progress_bar(files, quiet) as bar:
             for file, text_key in zip(files, keys, strict=True):
                 for ids in _ids_of(file, encoding, text_key, encoder, bar.update):
-                    spool.write(ids.astype(_SPOOLED).data)
-        if not (total := spool.tell() // _SPOOLED.itemsize):
+                    spool.write(ids.astype(SPOOLED).data)
+        if not (total := spool.tell() // SPOOLED.itemsize):
             raise DataError(f"{files[0]}: there is no text in it{' or the other files' * (len(files) > 1)}.")
-        held = {"val": int(val * total), "test": int(test * total)}
-        written = Written({"train": total - sum(held.values())} | held, encoder.vocabulary().size, encoder.eos)
+        written = Written(split_counts(total, val, test), encoder.vocabulary().size, encoder.eos)
         spool.seek(0)
         with h5py.File(output, "w") as target:
-            target.attrs.update(attributes_of(encoder.vocabulary()))
-            if encoder.eos is not None:
-                target.attrs["eos_token_id"] = encoder.eos
+            describe_ids(target, encoder)
             for split, count in written.tokens.items():
-                _copy(spool, target.create_dataset(split, (count,), np.min_scalar_type(written.vocab_size - 1)))
+                copy_spooled(spool, target.create_dataset(split, (count,), np.min_scalar_type(written.vocab_size - 1)))
     return written
 
 
-def _encoder(name: str, separate: bool, eos_token: str | None) -> Encoder:
+def check_fractions(val: float, test: float) -> None:
+    if not (val >= 0 and test >= 0 and val + test < 1):
+        raise ValueError(f"--val {val} and --test {test} must be fractions that leave something to train on.")
+
+
+def split_counts(total: int, val: float, test: float) -> dict[str, int]:
+    held = {"val": int(val * total), "test": int(test * total)}
+    return {"train": total - sum(held.values())} | held
+
+
+def progress_bar(files: Sequence[str], quiet: bool) -> tqdm:
+    size = sum(map(os.path.getsize, files)) or None
+    return tqdm(total=size, desc="Tokenizing", unit="B", unit_scale=True, disable=quiet)
+
+
+def describe_ids(target: h5py.File, encoder: Encoder) -> None:
+    target.attrs.update(attributes_of(encoder.vocabulary()))
+    if encoder.eos is not None:
+        target.attrs[EOS_KEY] = encoder.eos
+
+
+def encoder_named(name: str, separate: bool, eos_token: str | None) -> Encoder:
     if name not in ("chars", "bytes"):
         return HuggingFaceEncoder(name, separate, eos_token)
     if eos_token:
@@ -97,7 +117,7 @@ def _encoder(name: str, separate: bool, eos_token: str | None) -> Encoder:
 
 
 def _ids_of(file: str, encoding: str, key: str | None, encoder: Encoder, progress: Progress) -> Iterator[np.ndarray]:
-    end = np.array([] if encoder.eos is None else [encoder.eos], _SPOOLED)
+    end = np.array([] if encoder.eos is None else [encoder.eos], SPOOLED)
     if key is None:
         count = 0
         for ids in encoder.stream(read_text(file, encoding, progress)):
@@ -106,9 +126,14 @@ def _ids_of(file: str, encoding: str, key: str | None, encoder: Encoder, progres
         if count:
             yield end
         return
-    for texts in _in_groups(read_documents(file, encoding, key, progress)):
+    for texts in _in_groups(_documents(file, encoding, key, progress)):
         for ids in encoder.documents(texts):
             yield from (ids, end)
+
+
+def _documents(file: str, encoding: str, key: str, progress: Progress) -> Iterator[str]:
+    for record in read_records(file, encoding, progress, [key]):
+        yield record.text(key, "--key").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _in_groups(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -121,8 +146,8 @@ def _in_groups(texts: Iterable[str]) -> Iterator[list[str]]:
     yield group
 
 
-def _copy(spool: IO[bytes], target: h5py.Dataset) -> None:
+def copy_spooled(spool: IO[bytes], target: h5py.Dataset, dtype: np.dtype = SPOOLED, less: int = 0) -> None:
     for start in range(0, len(target), _TOKENS_AT_A_TIME):
         count = min(_TOKENS_AT_A_TIME, len(target) - start)
-        ids = np.frombuffer(spool.read(count * _SPOOLED.itemsize), _SPOOLED)
-        target[start : start + count] = ids.astype(target.dtype)
+        values = np.frombuffer(spool.read(count * dtype.itemsize), dtype)
+        target[start : start + count] = (values - less).astype(target.dtype, copy=False)

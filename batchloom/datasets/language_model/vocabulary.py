@@ -14,6 +14,8 @@ from batchloom.formats.paths import decode_text
 from batchloom.sizes import MIB
 
 FORMAT_KEY, FORMAT = "batchloom_format", 1
+EOS_KEY = "eos_token_id"
+OFFSETS_SUFFIX = "_offsets"  # of the array that says where each example starts, and then where the last one ends
 END_OF_DOCUMENT = b"<|endoftext|>"
 MAX_JSON_BYTES = 64 * MIB
 _MAX_SIZE = 2**32

@@ -1,19 +1,25 @@
 """Where the windows of a corpus start."""
 
 import functools
+import logging
 import warnings
 from collections.abc import Mapping
 
 import numpy as np
 
 from batchloom.datasets.language_model.corpus import Corpus
+from batchloom.datasets.language_model.held_out import HeldOut, held_files
 from batchloom.errors import DataError
 from batchloom.ranges import Ints, ints, spread
 from batchloom.sampling.frozen import permute
 from batchloom.sampling.hashing import key_of
-from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
-from batchloom.sampling.splits import Units, hold_out
+
+log = logging.getLogger("lightning.pytorch.batchloom")
+
+# Tokens after the last windows are worth a warning from this share on, unless they are only a tail or two.
+_NOTABLE_LOSS = 0.01
+_TAILS_TOLERATED = 2
 
 
 class TokenWindows:
@@ -38,6 +44,7 @@ class TokenWindows:
         self._most_room = int(rooms.max())
         self.span = self.length + self._most_room - 1
         rows = np.where(counts > 0, np.diff(corpus.edges) // corpus.widths, 0)
+        self._report_unreached(rows, spare - (counts - 1) * seq_len - (self.room - 1))
         firsts, widths = corpus.edges[:-1] + first, corpus.widths[rows > 0]
         if counts.max() == 1 and rows.max() > 1 and (widths == widths[0]).all():
             self.starts = Runs(firsts, rows, int(widths[0]))  # no table with an entry for each row
@@ -65,6 +72,27 @@ class TokenWindows:
                 stacklevel=2,
             )
 
+    def _report_unreached(self, rows: Ints, tails: Ints) -> None:
+        """`tails` are the tokens after the last window in each of a file's `rows`."""
+        lost = rows * np.maximum(0, tails)
+        if not lost.any():
+            return
+        total = int(self.corpus.edges[-1])
+        shard = self.corpus.shards[int(lost.argmax())]
+        message = (
+            f"{self.corpus.place}: {lost.sum():,} of {total:,} tokens are in no window with seq_len={self.seq_len}"
+        )
+        if lost.sum() < _NOTABLE_LOSS * total or not (shard.packed or lost.sum() > _TAILS_TOLERATED * self.length):
+            log.info("%s.", message)
+        elif shard.packed:
+            warnings.warn(
+                f"{message}, because none crosses a row, and the rows of {shard.tokens.file.path} have {shard.width}. "
+                f"Choose a seq_len that divides {shard.width - 1}, such as seq_len={shard.width - 1}.",
+                stacklevel=2,
+            )
+        else:
+            warnings.warn(f"{message}, because none crosses a file. Lower `seq_len`, or join the files.", stacklevel=2)
+
     def valid(self, starts: Ints) -> Ints | None:
         """How much of each span lies within its file, if any can reach past it."""
         return None if self._even else self.length + self.room[self.corpus.shard_of(starts)] - 1
@@ -74,10 +102,12 @@ class TokenWindows:
         move = _move(self._most_room, seed, epoch) if self._most_room > 1 else 0
         return move if self._even else move % self.room[self.corpus.shard_of(starts)]
 
-    def hold_out(self, fractions: Mapping[str, float], seed: int, by_file: bool) -> dict[str, Runs]:
+    def hold_out(self, held_out: HeldOut) -> dict[str, Runs]:
         """The samples of each fraction and of "train". Which tokens are held out does not depend on `seq_len`."""
+        fractions = held_out.fractions
+        stretches = held_files(self.corpus.edges, held_out) if held_out.by_file else self._tails(fractions)
         parts = {}
-        for split, (starts, stops) in (self._files(fractions, seed) if by_file else self._tails(fractions)).items():
+        for split, (starts, stops) in stretches.items():
             firsts = self.starts.below(starts)
             ends = self.starts.below(np.maximum(stops - self.span + 1, self.corpus.row_starts(stops)))
             parts[split] = Runs(firsts, ends - firsts)
@@ -89,16 +119,12 @@ class TokenWindows:
                 )
         return parts
 
-    def _files(self, fractions: Mapping[str, float], seed: int) -> dict[str, tuple[Ints, Ints]]:
-        edges = np.unique(self.corpus.edges)
-        files = np.arange(len(edges))
-        parts = hold_out(Layout(Runs([0], [files[-1]])), fractions, seed, Units(files, files[:-1]))
-        return {split: (edges[runs.firsts], edges[runs.stops]) for split, runs in parts.items()}
-
     def _tails(self, fractions: Mapping[str, float]) -> dict[str, tuple[Ints, Ints]]:
         """train | val | test, in each source if they are weighted: else a small last one would be all held out."""
         corpus = self.corpus
-        edges = corpus.source_edges if corpus.weighted else corpus.edges[[0, -1]]
+        edges = corpus.edges[[0, -1]]
+        if corpus.mixture.weighted:  # with weights, saved splits have a tail for each listed path
+            edges = corpus.source_edges if corpus.mixture.by_share else corpus.leaf_edges
         packed, stops, parts = np.array([shard.packed for shard in corpus.shards]), edges[1:], {}
         for split in sorted(fractions):
             starts = np.maximum(edges[:-1], stops - ints(np.round(np.diff(edges) * fractions[split])))
