@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from storage_support import bucket, served, server, short_pauses  # noqa: F401 - fixtures
 from transform_support import backend, load  # noqa: F401 - fixtures
 
 from batchloom.kernel.choice import BUILT

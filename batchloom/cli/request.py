@@ -1,6 +1,7 @@
 """The arguments that `inspect`, `check`, `bench` and `preview` share: sources, and options for the DataModule."""
 
 import argparse
+import contextlib
 import difflib
 import inspect
 import os
@@ -14,7 +15,9 @@ import yaml
 
 import batchloom
 from batchloom.datasets.base import Dataset
+from batchloom.datasets.containers import using_storage
 from batchloom.errors import listed
+from batchloom.io.secrets import concealed
 
 CONFIG_FOLDER = Path(batchloom.__file__).parent / "conf"
 
@@ -57,7 +60,7 @@ def is_option(word: str) -> bool:
 def request_of(args: argparse.Namespace) -> Request:
     sources = [word for word in args.words if not is_option(word)]
     if not sources:
-        raise ValueError(f"There is no source among {listed(args.words)}. Name a file, folder or glob.")
+        raise ValueError(f"There is no source among {listed(concealed(args.words))}. Name a file, folder or glob.")
     options = _parse_options([word for word in args.words if is_option(word)])
     if args.fields is not None:
         pairs = [part.partition("=") for part in args.fields.split(",")]
@@ -69,6 +72,11 @@ def request_of(args: argparse.Namespace) -> Request:
     kind = args.kind or (fitting[0] if len(fitting) == 1 else None)
     check_option_names(options, [kind] if kind else list(KINDS))
     return Request(sources[0] if len(sources) == 1 else sources, kind, options)
+
+
+def storage_of(request: Request) -> contextlib.AbstractContextManager[Any]:
+    """For looking at the files as they are stored, so without `cache_decoded`."""
+    return using_storage(*(request.options.get(name) for name in ("storage_options", "cache_dir", "cache_limit")))
 
 
 def _parse_options(words: Sequence[str]) -> dict[str, Any]:
@@ -85,8 +93,8 @@ def _parse_options(words: Sequence[str]) -> dict[str, Any]:
                 raise HydraException
         except HydraException:
             raise ValueError(
-                f"{word!r} is not an option in Hydra's syntax. Write lists as name=[a,b], and quote text that "
-                "has commas or brackets: \"name='a,b'\"."
+                f"{concealed(word)!r} is not an option in Hydra's syntax. Write lists as name=[a,b], and quote text "
+                "that has commas or brackets: \"name='a,b'\"."
             ) from None
         options[override.key_or_group.removeprefix("datamodule.")] = override.value()
     return options

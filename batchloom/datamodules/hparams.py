@@ -7,6 +7,7 @@ import numpy as np
 
 from batchloom import transforms
 from batchloom.datasets.sources import plain
+from batchloom.io.urls import has_secrets
 from batchloom.loading.options import plain_option
 
 _TRANSFORM, _SLICE, _UNSAVED = "batchloom_transform", "batchloom_slice", "batchloom_unsaved"
@@ -16,6 +17,8 @@ _MAX_SAVED_NUMBERS = 4096  # a checkpoint stays small
 def saved(value: Any) -> Any:
     """What cannot be saved leaves a mark, so that it is asked for again instead of silently missing."""
     value = plain(value)
+    if has_secrets(value):
+        return unsaved("URL with a login or a query")
     if isinstance(value, np.ndarray) and value.size <= _MAX_SAVED_NUMBERS:
         value = value.tolist()
     if value is None or type(value) in (bool, int, float, str):
@@ -31,6 +34,10 @@ def saved(value: Any) -> Any:
         arguments = {field.name: saved(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
         return {_TRANSFORM: name, "arguments": arguments}
     return {_UNSAVED: getattr(value, "__name__", name)}
+
+
+def unsaved(what: str) -> dict[str, str]:
+    return {_UNSAVED: what}
 
 
 def saved_dataset(value: Any) -> Any:

@@ -1,12 +1,12 @@
 """The datasets that a DataModule has opened, each kept for as long as what it was built from stays the same."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from batchloom.datasets.provenance import files_of
 from batchloom.errors import DataError
+from batchloom.io.files import changed_among
 from batchloom.loading.open_data import OpenData
 
 
@@ -54,7 +54,8 @@ class OpenSplits:
 
     def changed_file(self, split: str) -> str | None:
         parts = self._splits[split].parts.values() if split in self._splits else ()
-        return next((file.path for data in parts for file in files_of(data.given) if _has_changed(file)), None)
+        changed = changed_among([file for data in parts for file in files_of(data.given)])
+        return changed[0].path if changed else None
 
     def note_divided(self, dataset: Any) -> None:
         for file in files_of(dataset):
@@ -64,13 +65,9 @@ class OpenSplits:
         self._divided_files.clear()
 
     def check_held_out(self, split: str, dataset: Any) -> None:
-        for file in files_of(dataset):
-            if _has_changed(self._divided_files.get(file.path, file)):
-                raise DataError(
-                    f"{file.path} has changed since `{split}` was held out of it, so that fraction may now have rows "
-                    f"that were trained on. Give `{split}` files of its own, or call setup('fit') and train again."
-                )
-
-
-def _has_changed(file: Any) -> bool:
-    return not os.path.exists(file.path) or type(file).at(file.path) != file
+        changed = changed_among([self._divided_files.get(file.path, file) for file in files_of(dataset)])
+        if changed:
+            raise DataError(
+                f"{changed[0].path} has changed since `{split}` was held out of it, so that fraction may now have rows "
+                f"that were trained on. Give `{split}` files of its own, or call setup('fit') and train again."
+            )

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+from batchloom.datasets.containers import open_for_reading
 from batchloom.datasets.conventions.opening import warn_of_undecoded
 from batchloom.datasets.fields import FieldFinder, Found, default_fields, parse_fields
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, choose_rows
 from batchloom.errors import DataError, check_choice, listed
+from batchloom.formats.ahead import opening_ahead
 from batchloom.formats.array import Array, field_error
-from batchloom.formats.detection import open_container
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling.runs import Runs
 
@@ -73,12 +74,14 @@ def catalog_of(source: Source, axes: Axes, split: str, decode: bool | None = Non
     jobs = [(leaf, file) for leaf in leaves for file in leaf.files or [None]]  # type: ignore[list-item]
     finders = {id(leaf.groups): (FieldFinder(leaf.groups, split, decode), leaf) for leaf in leaves}
     ends: dict[int, int] = {}
-    for leaf, file in with_progress(jobs):
+    expected = parse_fields(leaves[0].fields, split) or {}
+    ahead = opening_ahead([file for _, file in jobs], expected.values())
+    for _, (leaf, file) in zip(ahead, with_progress(jobs), strict=True):
         finder, fields = finders[id(leaf.groups)][0], parse_fields(leaf.fields, split)
         if file is None:
             _add(catalog, _find_joined(leaf, finder, fields), axes)
         else:
-            with open_container(file) as container:
+            with open_for_reading(file) as container:
                 _add(catalog, finder.find(container, fields or default_fields(container)), axes)
         ends[id(leaf)] = catalog.rows
     for finder, leaf in finders.values():
@@ -118,8 +121,9 @@ def _find_joined(leaf: Source, finder: FieldFinder, fields: dict[str, str] | Non
     found: dict[str, list[Found]] = {}
     for key in fields or leaf.join:
         found[key] = []
-        for file in with_progress(leaf.join[key]):
-            with open_container(file) as container:
+        ahead = opening_ahead(leaf.join[key], [fields[key]] if fields else ())
+        for _, file in zip(ahead, with_progress(leaf.join[key]), strict=True):
+            with open_for_reading(file) as container:
                 path = fields[key] if fields else key
                 if not fields and container.kind(key) is None and len(only := list(islice(container.walk(), 2))) == 1:
                     path = only[0]

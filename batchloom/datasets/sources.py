@@ -14,6 +14,8 @@ import numpy as np
 
 from batchloom.errors import DataError, listed
 from batchloom.formats.paths import find_files, is_array_file
+from batchloom.io.overlap import overlapped_if_slow
+from batchloom.io.urls import Url
 from batchloom.sampling.runs import Runs
 
 SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups")
@@ -115,7 +117,10 @@ def parse_source(
     def parse(value: Any, above: Source) -> Source:
         node = Source(weight=above.weight, fields=above.fields, groups=above.groups, weighted_as=above.weighted_as)
         if isinstance(value, str) and value:
-            node.files = find_files(value.replace("{split}", split), is_data, folder)
+            named = value if isinstance(value, Url) else value.replace("{split}", split)
+            node.files = find_files(named, is_data, folder)
+        elif isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+            node.children = overlapped_if_slow(lambda item: parse(item, node), value)
         elif isinstance(value, list) and value:
             node.children = [parse(item, node) for item in value]
         elif isinstance(value, Mapping):

@@ -1,9 +1,10 @@
 """Opening many files one after another, while the bytes that the next ones need are already on their way."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 from batchloom.errors import DataError
 from batchloom.formats.detection import format_of, open_container
@@ -15,6 +16,8 @@ from batchloom.io.store import Store, peek
 from batchloom.io.streams import Blocks, shared_blocks
 from batchloom.io.urls import Url
 from batchloom.sizes import KIB
+
+Result = TypeVar("Result")
 
 _MOST_MEMBERS = 16  # of an archive, where no fields are named
 _LOCAL_READ_BYTES = 64 * KIB
@@ -31,6 +34,23 @@ def opening_ahead(paths: Sequence[str | None], fields: Collection[str] = ()) -> 
                     del blocks  # they were kept until the file had been opened
             return
         yield
+
+
+def side_by_side(function: Callable[[str], Result], paths: Sequence[str]) -> Iterator[Result]:
+    """Like `map`, for a function that opens each path and is safe on any thread."""
+
+    def prepared_and_opened(path: str) -> Result:
+        blocks = _prepare(path, ())
+        result = function(path)
+        del blocks  # they were kept until the file had been opened
+        return result
+
+    pace = Pace()
+    for done, path in enumerate(paths):
+        if isinstance(path, Url) or pace.is_slow():
+            yield from overlapped(prepared_and_opened, paths[done:])
+            return
+        yield function(path)
 
 
 def _prepare(path: str | None, fields: Collection[str]) -> Blocks | None:

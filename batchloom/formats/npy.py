@@ -3,6 +3,7 @@
 import ast
 import io
 import struct
+import threading
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from batchloom.io.files import Unreadable
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 2**18  # room for a table of several thousand columns
+
+_filtering = threading.Lock()  # two threads in `catch_warnings` could leave all warnings ignored
 
 
 class Header(NamedTuple):
@@ -37,7 +40,7 @@ def read_header(first_bytes: Callable[[int], bytes]) -> Header:
         raise Unreadable(f"its NPY header claims {size} bytes, and at most {MAX_HEADER_BYTES} are read")
     text = first_bytes(size)
     try:
-        with warnings.catch_warnings():
+        with _filtering, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # NumPy remarks on headers from Python 2
             shape, fortran, dtype = _parse(text, version)
         if not (isinstance(fortran, bool) and all(type(length) is int for length in shape)):

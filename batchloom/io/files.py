@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -9,6 +10,7 @@ from batchloom.errors import DataError
 from batchloom.io import requests
 from batchloom.io.clients.base import Info
 from batchloom.io.mounts import is_network_device
+from batchloom.io.overlap import overlapped, overlapped_if_slow
 from batchloom.io.retries import Count, count_nothing, is_transient, retried
 from batchloom.io.urls import Url
 
@@ -92,3 +94,16 @@ def info_at(url: Url) -> Info:
     if url.known is None:
         url.known = requests.info(url)
     return url.known
+
+
+def changed_among(files: Sequence[File]) -> list[File]:
+    def has_changed(file: File) -> bool:
+        try:
+            file.check()
+        except (Unreadable, OSError, requests.Missing, requests.Changed):
+            return True
+        return False
+
+    distant = any(file.distant for file in files)
+    verdicts = overlapped(has_changed, files) if distant else overlapped_if_slow(has_changed, files)
+    return [file for file, changed in zip(files, verdicts, strict=True) if changed]

@@ -3,6 +3,7 @@
 import os
 
 from batchloom.io.files import info_at
+from batchloom.io.listing import has_wildcard
 from batchloom.io.requests import Denied, Missing
 from batchloom.io.urls import Url, is_url
 
@@ -26,6 +27,12 @@ def is_file(path: str) -> bool:
         return not info_at(path).is_folder
     except (Missing, Denied):
         return False
+
+
+def is_folder(path: str) -> bool:
+    if not isinstance(path, Url):
+        return os.path.isdir(path)
+    return not has_wildcard(path) and (path.endswith("/") or info_at(path).is_folder)
 
 
 def size_of(path: str) -> int:

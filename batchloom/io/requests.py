@@ -34,6 +34,10 @@ class Missing(Unavailable):
     """There is no such object."""
 
 
+class Changed(Unavailable):
+    """The object is no longer the one that was opened."""
+
+
 class Denied(Unavailable):
     """The store refuses the login."""
 
@@ -63,7 +67,7 @@ def read(url: Url, start: int, stop: int, expected: Info, count: Count) -> bytes
 
 def check_unchanged(url: Url, expected: Info, count: Count = count_nothing) -> None:
     if info(url, count) != expected:
-        raise Unavailable(f"{url}: {_CHANGED}.", file=str(url))
+        raise Changed(f"{url}: {_CHANGED}.", file=str(url))
 
 
 def _ask(url: Url, question: Callable[[Client], Result], count: Count) -> Result:

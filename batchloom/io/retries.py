@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from batchloom.errors import Unavailable
+from batchloom.errors import DataError, Unavailable
 
 Result = TypeVar("Result")
 Count = Callable[..., None]  # takes amounts by name, as `Store.count` does
@@ -39,6 +39,8 @@ def count_nothing(**amounts: float) -> None:
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, Transient) or getattr(error, "errno", None) in _PASSING_ERRNOS:
         return True
+    if isinstance(error, DataError):
+        return isinstance(error.__cause__, OSError) and is_transient(error.__cause__)
     # h5py has several types for a failed read, and only HDF5's text gives the number.
     match = re.search(r"\berrno = (\d+), error message", str(error))
     return match is not None and int(match[1]) in _PASSING_ERRNOS
@@ -61,14 +63,18 @@ def retried(
         except Exception as error:
             if isinstance(error, Unavailable) or not is_transient(error):
                 raise
-            cause = str(error)
-        if attempt >= ATTEMPTS or time.monotonic() - started > _MOST_SECONDS:
-            raise OutOfAttempts(
-                f"{path}: it cannot be read, after {attempt} attempts ({cause}). Check the storage, then resume.",
-                file=str(path),
-            )
-        log.debug("%s: %s. Trying again.", path, cause)
+            if attempt >= ATTEMPTS or time.monotonic() - started > _MOST_SECONDS:
+                raise _given_up(error, path, attempt) from None
+            log.debug("%s: %s. Trying again.", path, str(error))
         count(retries=1)
         # Ranks that failed together should not come back together.
         time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1))
         attempt += 1
+
+
+def _given_up(failure: Exception, path: str, attempts: int) -> OutOfAttempts:
+    remedy = "Check the storage, then resume."
+    if isinstance(failure, DataError):
+        message = f"{failure} That lasted for {attempts} attempts. {remedy}"
+        return OutOfAttempts(message, file=failure.file, field=failure.field, rows=failure.rows)
+    return OutOfAttempts(f"{path}: it cannot be read, after {attempts} attempts ({failure}). {remedy}", file=str(path))

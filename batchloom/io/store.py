@@ -214,6 +214,9 @@ class Store:
 
         return retried(action, file.path, self.count, forget_handles)
 
+    def in_page_cache(self, file: File) -> bool:
+        return self.patiently(lambda: self.handle(file), file).in_page_cache()
+
     def stream(self, file: File) -> BinaryIO:
         """The file for a library such as `zipfile`. The caller closes it."""
         self.watch(file)

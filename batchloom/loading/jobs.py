@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Demand
 from batchloom.sampling.draws import Draws
@@ -20,6 +22,7 @@ class Job:
     draws: Draws
     edges: list[int]  # of its batches among `rows`
     demand: Demand | None = None  # once its rows have been requested
+    replaced: np.ndarray | None = None  # with `max_damaged`, whether each sample stands in for a damaged one
 
     def __str__(self) -> str:
         return f"batch {self.step} of epoch {self.draws.epoch} to be read and transformed"

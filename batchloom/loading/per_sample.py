@@ -70,6 +70,7 @@ class SampleTask:
     index: Ints | None
     ragged: list[str] = field(default_factory=list)  # keys whose samples differ in shape
     rows: Ints | None = None  # in one of our datasets
+    replaced: np.ndarray | None = None
 
     def __str__(self) -> str:
         return f"the batch from position {self.draws.positions[0]} of epoch {self.draws.epoch}"

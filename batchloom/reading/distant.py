@@ -6,21 +6,20 @@ from itertools import pairwise
 import numpy as np
 
 from batchloom.io.fetching import join
+from batchloom.io.files import File
 from batchloom.io.overlap import IN_FLIGHT
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
 from batchloom.kernel.tables import Bytes, Entry, LoadError
-from batchloom.ranges import distinct, edges_of, range_of
+from batchloom.ranges import Ints, distinct, edges_of, range_of
 from batchloom.reading.plan import ReadPlan
 from batchloom.sizes import MIB
 
 _FETCHED_AT_A_TIME = 16 * MIB
 
 
-def load_remote(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
-    """Fetch the bytes of a plan in file order, and decode them from memory. `LoadError` counts entries of `plan`."""
-    entries = plan.entries
-    files = plan.planner.files
+def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], store: Store) -> None:
+    """Fetch the bytes of entries that are in file order, and decode them from memory."""
     store.watch(*(files[number] for number in distinct(entries[:, Entry.SOURCE]).tolist()))
     new_chunk = np.append(True, (entries[1:, : Entry.CODEC] != entries[:-1, : Entry.CODEC]).any(1))
     chunk_starts = np.flatnonzero(new_chunk)

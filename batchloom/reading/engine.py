@@ -11,9 +11,10 @@ from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.io.store import Handle, Store, maps_allowed
 from batchloom.kernel.choice import kernel
-from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, Entry, LoadError
+from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, Entry, LoadError, Work
 from batchloom.kernel.twin import copy_box
-from batchloom.ranges import ints
+from batchloom.ranges import distinct, ints
+from batchloom.reading.distant import load_remote, load_side_by_side
 from batchloom.reading.heap import Heap
 from batchloom.reading.plan import Boxes, Planner, ReadPlan
 
@@ -34,6 +35,28 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     if not len(plan.entries):
         return
     plan = plan.in_file_order()
+    files = plan.planner.files
+    numbers = [0] if len(files) == 1 else distinct(plan.entries[:, Entry.SOURCE]).tolist()
+    if any(files[number].distant for number in numbers):
+        _load_distant(plan, targets, store)
+    else:
+        _load_local(plan, targets, store)
+
+
+def _load_distant(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
+    numbers, which = np.unique(plan.entries[:, Entry.SOURCE], return_inverse=True)
+    remote = np.array([plan.planner.files[number].remote for number in numbers.tolist()])[which]
+    if not remote.all():
+        load_side_by_side(plan.select(~remote), lambda part: _load_local(part, targets, store), store)
+        plan = plan.select(remote)
+    if len(plan.entries):
+        try:
+            load_remote(plan.entries, plan.planner.files, targets, store)
+        except LoadError as failure:
+            raise _error(plan, failure.entry, failure.cause) from None
+
+
+def _load_local(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     files = plan.entries[:, Entry.SOURCE]
     starts = [0] if files[0] == files[-1] else np.flatnonzero(np.diff(files, prepend=-1)).tolist()
     edges = [*starts, len(files)]
@@ -44,17 +67,22 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
 def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], store: Store) -> None:
     """Load the entries from `edges[0]` to `edges[-1]`. Each of the other edges starts another file."""
     arrays = [plan.planner.arrays[plan.arrays[start]] for start in edges[:-1]]
-    handles = [_handle(array, store) for array in arrays]
-    for number in range(len(handles)):
+    for number in range(len(arrays)):
         plan.entries[edges[number] : edges[number + 1], Entry.SOURCE] = number
-    sources = [mapped(array, store) for array in arrays] if plan.through_map else handles
-    try:
-        work = kernel().load(plan.entries[edges[0] : edges[-1]], sources, targets)
-    except LoadError as failure:
-        raise _error(plan, edges[0] + failure.entry, failure.cause) from None
-    finally:  # a change explains a failure, and spoils a success
-        for array, handle in zip(arrays, handles, strict=True):
-            _check(array, handle)
+
+    def attempt() -> Work:
+        handles = [_handle(array, store) for array in arrays]
+        sources = list(map(_map_of, arrays, handles)) if plan.through_map else handles
+        try:
+            return kernel().load(plan.entries[edges[0] : edges[-1]], sources, targets)
+        except LoadError as failure:
+            cause = failure.cause if isinstance(failure.cause, OSError) else None  # which may call for another attempt
+            raise _error(plan, edges[0] + failure.entry, failure.cause) from cause
+        finally:  # a change explains a failure, and spoils a success
+            for array, handle in zip(arrays, handles, strict=True):
+                _check(array, handle)
+
+    work = store.patiently(attempt, *(array.file for array in arrays))
     store.count(**work._asdict())
 
 
@@ -68,10 +96,15 @@ def _check(array: Array, handle: Handle) -> None:
         handle.check()
 
 
+def _map_of(array: Array, handle: Handle) -> Bytes:
+    with array.blamed():
+        return handle.mapped()
+
+
 def mapped(array: Array, store: Store) -> Bytes:
     """All of an array's file, for one use."""
     with array.blamed():
-        return store.handle(array.file).mapped()
+        return store.patiently(lambda: store.handle(array.file).mapped(), array.file)
 
 
 def _error(plan: ReadPlan, entry: int, cause: Exception | str) -> DataError:
@@ -79,9 +112,7 @@ def _error(plan: ReadPlan, entry: int, cause: Exception | str) -> DataError:
     array = plan.planner.arrays[number]
     rows = plan.planner.rows_at(number, int(plan.entries[entry, Entry.OFFSET]))
     if isinstance(cause, OSError):
-        error = array.error(f"the data from row {rows[0]} to row {rows[-1]} cannot be read: {cause}", rows)
-        error.__cause__ = cause
-        return error
+        return array.error(f"the data from row {rows[0]} to row {rows[-1]} cannot be read: {cause}", rows)
     return array.damage("the file ends inside it: it is truncated" if isinstance(cause, EOFError) else cause, rows)
 
 

@@ -12,8 +12,9 @@ from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNAT
 from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
-from batchloom.kernel.tables import Entry, LoadError
+from batchloom.kernel.tables import Bytes, Entry, LoadError
 from batchloom.ranges import Ints, edges_of, ints, range_of
+from batchloom.reading.distant import load_remote
 from batchloom.sizes import MIB
 
 _READ_AT_A_TIME = 2 * MIB
@@ -152,19 +153,30 @@ class _Reading:
             plan[:, Entry.SIZE] = plan[:, Entry.RUN] = sizes[first:stop]
             plan[:, Entry.TARGET_START] = edges[:-1]
             data = np.empty(edges[-1], np.uint8)
-            handle = self.heap._store.handle(self.file)
             try:
-                work = kernel().load(plan, [handle], [data])
+                self._load(plan, data)
             except LoadError as failure:
-                if isinstance(failure.cause, OSError):
-                    raise failure.cause from None
                 raise _BadReference(blamed[first + failure.entry], "the file ends inside its heap") from None
-            finally:
-                handle.check()
-            self.heap._store.count(**work._asdict())
             view = data.data
             pieces += [view[start:end].tobytes() for start, end in pairwise(edges.tolist())]
         return pieces
+
+    def _load(self, plan: Ints, data: Bytes) -> None:
+        store = self.heap._store
+
+        def attempt() -> None:
+            handle = store.handle(self.file)
+            try:
+                store.count(**kernel().load(plan, [handle], [data])._asdict())
+            except LoadError as failure:
+                raise failure.cause if isinstance(failure.cause, OSError) else failure from None
+            finally:
+                handle.check()
+
+        if self.file.remote:
+            load_remote(plan[plan[:, Entry.OFFSET].argsort()], [self.file], [data], store)
+        else:
+            store.patiently(attempt, self.file)
 
 
 def _stretches(sizes: Ints) -> list[tuple[int, int]]:

@@ -8,9 +8,11 @@ from typing import Any
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import launch_folder, parse_source, plain
 from batchloom.errors import DataError, listed
+from batchloom.formats.ahead import side_by_side
 from batchloom.formats.array import Array
 from batchloom.formats.detection import open_container
 from batchloom.formats.views import Sliced
+from batchloom.io.locations import is_folder, located
 
 FIELDS = ("item", "cate", "shop", "node", "product", "brand")
 HISTORIES = tuple(f"{kind}_{field}" for kind in ("history", "neg_history") for field in FIELDS)
@@ -36,8 +38,8 @@ def find_shards(source: Any, split: str, wanted: range | None) -> Any:
         if isinstance(value, list):
             return [file for item in value for file in files_of(item)]
         files = parse_source(value, split).files
-        path = os.path.join(launch_folder(), os.path.expanduser(value.replace("{split}", split)))
-        return _shards_in_folder(path, files) if os.path.isdir(path) else files
+        path = located(value.replace("{split}", split), launch_folder())
+        return _shards_in_folder(path, files) if is_folder(path) else files
 
     def replaced(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -45,8 +47,8 @@ def find_shards(source: Any, split: str, wanted: range | None) -> Any:
         if isinstance(value, list) and not all(isinstance(item, str) for item in value):
             return [replaced(item) for item in value]
         files = files_of(value) if wanted is None else _in_range(files_of(value), wanted, split)
-        for file in with_progress(files):
-            _check_layout(file)
+        for _ in zip(side_by_side(_check_layout, files), with_progress(files), strict=True):
+            pass
         return files
 
     return replaced(plain(source))

@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,7 @@ from batchloom.formats.hdf5.library import (
 )
 from batchloom.formats.hdf5.variable import REFERENCE, VariableArray, has_plain_values
 from batchloom.io.files import File, Unreadable
+from batchloom.io.retries import retried
 from batchloom.io.store import Store, open_file_limit
 from batchloom.sizes import MIB
 
@@ -54,7 +55,7 @@ class HDF5Container(Container):
     def children(self, group: str) -> list[str]:
         found = self._object(group)
         try:
-            names = list(found) if isinstance(found, h5g.GroupID) else []
+            names = self._patiently(lambda: list(self._object(group))) if isinstance(found, h5g.GroupID) else []
         except H5PY_FAULTS as error:
             raise self._damaged(group, error) from error
         if (size := sum(map(len, names)) + 8 * len(names)) > max(self._name_bytes, MIB):
@@ -121,12 +122,22 @@ class HDF5Container(Container):
     def _object(self, path: str) -> Any:
         if path != self._last[0]:  # callers ask for an object's kind and then for the object
             try:
-                self._last = (path, h5o.open(self._h5.id, encode_path(path)))
+                self._last = (path, self._patiently(lambda: h5o.open(self._h5.id, encode_path(path))))
             except H5PY_FAULTS as error:
                 self._last = (path, None)
                 if isinstance(self._link(path), h5py.HardLink) and "datatype" not in str(error):
                     raise self._damaged(path, error) from error
         return self._last[1]
+
+    def _patiently(self, action: Callable[[], Any]) -> Any:
+        """After a transient error the file is opened again, so `action` must look its objects up itself."""
+        return retried(action, self.file.path, recover=self._reopen)
+
+    def _reopen(self) -> None:
+        self._last = (None, None)
+        self._h5.close()
+        self.file.check()
+        self._h5 = open_hdf5(self.file.path)
 
     def _link(self, path: str) -> object:
         try:
@@ -148,6 +159,9 @@ class HDF5Container(Container):
         return super()._absence(path)
 
     def _array(self, path: str) -> Array:
+        return self._patiently(lambda: self._described(path))
+
+    def _described(self, path: str) -> Array:
         dataset = self._object(path)
         try:
             if dataset.shape is None:
