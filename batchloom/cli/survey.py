@@ -20,7 +20,7 @@ from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.detection import open_container
-from batchloom.formats.dtypes import check_deliverable
+from batchloom.formats.dtypes import check_deliverable, numeric
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.formats.paths import is_array_file
 from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, is_container, open_tokens, suffix_of
@@ -173,7 +173,7 @@ def with_split(name: str, split: str) -> str:
 
 def why_no_tensor(array: Array) -> str | None:
     try:
-        check_deliverable(array.dtype)
+        check_deliverable(numeric(array.dtype))
     except Unreadable as error:
         return str(error)
     return None
