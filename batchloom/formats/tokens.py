@@ -1,7 +1,6 @@
 """Token files that are one run of numbers: raw binary, other trainers' formats, and text read as bytes."""
 
 import codecs
-import os
 import struct
 import warnings
 
@@ -13,6 +12,7 @@ from batchloom.formats.detection import format_of, lookalike
 from batchloom.formats.paths import DATA_SUFFIXES
 from batchloom.formats.token_index import TYPE_CODES, TokenIndex, read_index
 from batchloom.io.files import File, Unreadable
+from batchloom.io.locations import is_file, suffix_of, with_suffix
 from batchloom.io.store import Store
 
 RAW_SUFFIXES = frozenset({".bin", ".dat", ".raw"})
@@ -45,10 +45,6 @@ class IndexedTokens(ContiguousArray):
         self.index = index
 
 
-def suffix_of(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
-
-
 def is_container(path: str) -> bool:
     """Whether a file of tokens is HDF5, NPZ or NPY, or claims to be. `open_tokens` is for all others."""
     return bool(format_of(path)) or suffix_of(path) in DATA_SUFFIXES - {".npy"}
@@ -59,6 +55,7 @@ def open_tokens(path: str, dtype: np.dtype | None) -> ContiguousArray:
     file = File.at(path)
     try:
         with Store() as store:
+            store.keep_metadata(file)
             return _describe(file, dtype, store)
     except (Unreadable, OSError) as error:
         raise field_error(path, "", error) from error
@@ -74,7 +71,7 @@ def _describe(file: File, dtype: np.dtype | None, store: Store) -> ContiguousArr
         raise Unreadable(f"it is {lookalike(file.path)}")
     if head.startswith(_LITGPT_MAGIC):
         return _litgpt(file, head)
-    if suffix == ".bin" and os.path.isfile(index_path := file.path[:-4] + ".idx"):
+    if suffix == ".bin" and is_file(index_path := with_suffix(file.path, ".idx")):
         index = read_index(File.at(index_path), file, dtype, store)
         if index is not None:
             return IndexedTokens(file, index)

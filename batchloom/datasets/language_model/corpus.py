@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchloom.datasets.containers import open_for_reading
 from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.vocabulary import (
     EOS_KEY,
@@ -20,9 +21,9 @@ from batchloom.datasets.language_model.vocabulary import (
 from batchloom.datasets.metadata_progress import LateBar, with_progress
 from batchloom.datasets.mixture import mixture_of
 from batchloom.errors import DataError, listed
+from batchloom.formats.ahead import side_by_side
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
-from batchloom.formats.detection import open_container
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.tokens import IndexedTokens, TextArray, is_container, open_tokens
 from batchloom.formats.views import Flattened
@@ -71,8 +72,9 @@ class Corpus:
         self.vocabulary: Vocabulary | None = None
         self.mixture = mixture_of(found)
         leaves = list(found.leaves())
-        for file in with_progress([file for leaf in leaves for file in leaf.files]):
-            shard, vocabulary = _open_shard(file, split, field, dtype, mask)
+        files = [file for leaf in leaves for file in leaf.files]
+        opened = side_by_side(lambda file: _open_shard(file, split, field, dtype, mask), files)
+        for (shard, vocabulary), _ in zip(opened, with_progress(files), strict=True):
             self.shards.append(shard)
             self.vocabulary = widest([self.vocabulary, vocabulary])
         self._check_text_is_alone()
@@ -128,7 +130,7 @@ def _open_shard(
     path: str, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str
 ) -> tuple[Shard, Vocabulary | None]:
     if is_container(path):
-        with open_container(path) as container:
+        with open_for_reading(path) as container:
             shard = _shard_in(container, split, field, mask)
             vocabulary = read_vocabulary(path, container.attributes(""))
             if FORMAT_KEY in container.attributes(""):

@@ -1,7 +1,6 @@
 """What a token file says of its ids, in its attributes or in a JSON file beside it."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,8 @@ import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.paths import decode_text
+from batchloom.io.locations import is_file, size_of, with_suffix
+from batchloom.io.store import peek
 from batchloom.sizes import MIB
 
 FORMAT_KEY, FORMAT = "batchloom_format", 1
@@ -93,7 +94,7 @@ def attributes_of(vocabulary: Vocabulary) -> dict[str, Any]:
 def read_vocabulary(path: str, attributes: Mapping[str, Any]) -> Vocabulary | None:
     """From the file's attributes, else from the JSON file of the same name."""
     if FORMAT_KEY not in attributes:
-        beside = _read_beside(os.path.splitext(path)[0] + ".json")
+        beside = _read_beside(with_suffix(path, ".json"))
         if "vocab_size" in attributes and beside is None:
             return Vocabulary(path, _size(path, attributes["vocab_size"]))
         return beside
@@ -106,11 +107,10 @@ def read_vocabulary(path: str, attributes: Mapping[str, Any]) -> Vocabulary | No
 
 def _read_beside(path: str) -> Vocabulary | None:
     """None where there is no such file, or it is about something else."""
-    if not os.path.isfile(path) or os.path.getsize(path) > MAX_JSON_BYTES:
+    if not is_file(path) or size_of(path) > MAX_JSON_BYTES:
         return None
     try:
-        with open(path, "rb") as stream:
-            text = decode_text(stream.read()).rstrip("\x1a")
+        text = decode_text(peek(path, 0, size_of(path))).rstrip("\x1a")
     except (OSError, UnicodeDecodeError) as error:
         raise _damaged(path, f"it cannot be read ({error})") from None
     return _parse(path, text) if _OUR_KEYS.search(text) else None
