@@ -108,6 +108,7 @@ def write_frames(path, storage):
 def test_windows_of_encoded_frames(load, tmp_path, storage, ragged):
     write_frames(tmp_path / "i.h5", storage)
     batches = load(HDF5Dataset(tmp_path / "i.h5", ["x"], window=3, window_pad="edge", ragged=ragged), DecodeImage("x"))
+    assert list(batches[0]) == ["x", "window_mask"]
     expected = np.array(FRAMES)[np.minimum(6, np.arange(7)[:, None] + np.arange(3))]
     np.testing.assert_array_equal([sample.numpy() for batch in batches for sample in batch["x"]], expected)
 

@@ -10,7 +10,7 @@ import numpy as np
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
 from batchloom.io.store import Store, maps_allowed
-from batchloom.ranges import Ints, range_of, spread
+from batchloom.ranges import Ints, edges_of, ints, range_of, spread
 from batchloom.reading import engine
 from batchloom.reading.field import Field, Part
 from batchloom.reading.plan import Boxes, joined
@@ -51,6 +51,13 @@ def read_rows(fields: Sequence[Field], ranges: Ranges, targets: Sequence[np.ndar
         return
     if planned.any():
         _read_planned(fields, parts[planned], ranges.select(planned), targets, store)
+    elif len(fields) == 1 and fields[0].ragged and len(fields[0].axes) < 2:
+        arrays = (fields[0].parts[part].array for part in parts.tolist())
+        planned = np.array(
+            [array.stored == fields[0].read_dtype and engine.is_plannable(array, store) for array in arrays]
+        )
+        if planned.any():
+            _read_ragged(fields[0], parts[planned], ranges.select(planned), targets[0], store)
     for part in np.unique(parts[~planned]).tolist():
         _read_by_boxes(fields, part, ranges.select(parts == part), targets, store)
 
@@ -82,6 +89,29 @@ def _read_planned(
     ]
     for plans in zip_longest(*series):
         engine.load(joined([plan for plan in plans if plan is not None]), buffers, store)
+
+
+def _read_ragged(field: Field, parts: Ints, ranges: Ranges, target: np.ndarray, store: Store) -> None:
+    """Rows of many shapes in one plan. They lie end to end in one buffer, and the target gets views of it."""
+    counts = ranges.stops - ranges.starts
+    row_shapes = ints([field.row_shape_of(field.parts[part].array) for part in parts.tolist()])
+    extents = np.column_stack([counts, row_shapes])
+    edges = edges_of(extents.prod(1))
+    values = np.empty(edges[-1], field.read_dtype)
+    corners = np.zeros_like(extents)
+    corners[:, 0] = ranges.starts
+    strides = np.full_like(extents, values.itemsize)
+    strides[:, :-1] *= extents[:, :0:-1].cumprod(1)[:, ::-1]
+    filled = extents.all(1)
+    if filled.any():
+        boxes = Boxes(
+            parts[filled], corners[filled], extents[filled], edges[:-1][filled] * values.itemsize, strides[filled]
+        )
+        for plan in field.planner.plans(boxes, 0, maps_allowed()):
+            engine.load(plan, [engine.as_bytes(values)], store)
+    for number, (position, shape) in enumerate(zip(ranges.positions.tolist(), extents.tolist(), strict=True)):
+        for place, row in enumerate(values[edges[number] : edges[number + 1]].reshape(shape), position):
+            target[place] = row
 
 
 def _boxes(field: Field, parts: Ints, ranges: Ranges, target: np.ndarray) -> Boxes:

@@ -13,7 +13,7 @@ from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, Unfit
 from batchloom.transforms.decoding import DecodeImage, Undecodable
 from batchloom.transforms.encoded import Encoded, as_encoded, as_rows
-from batchloom.transforms.ops import Form, Op
+from batchloom.transforms.ops import Decode, Form, Op
 
 Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in shape
 
@@ -45,6 +45,15 @@ def is_padded(batch: dict[Any, Any], key: Key, origin: Origin) -> bool:
     return key in origin.padded and f"{key}_lengths" in batch and isinstance(batch[key], torch.Tensor)
 
 
+def inner_lengths(batch: dict[Any, Any], key: Key) -> torch.Tensor | None:
+    """Those of the rows on the last axis, where each sample has several of varying length, as a window does."""
+    values = batch.get(key)
+    lengths = batch.get(f"{key}_lengths")
+    if not isinstance(values, torch.Tensor) or not isinstance(lengths, torch.Tensor):
+        return None
+    return lengths if lengths.ndim > 1 and lengths.shape == values.shape[:-1] else None
+
+
 def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: Origin) -> Work:
     """A field as it stands, without any padding."""
     if key not in batch:
@@ -52,10 +61,7 @@ def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: Origin) ->
     values, ragged, decodes = batch[key], None, isinstance(step, DecodeImage)
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(values.copy())
-    if is_padded(batch, key, origin) and batch[f"{key}_lengths"].ndim > 1:
-        if not decodes:
-            raise ValueError(f"{step} cannot take {key!r}: each sample has several rows of varying length.")
-    elif is_padded(batch, key, origin):
+    if is_padded(batch, key, origin):
         shapes = batch.get(f"{key}_shapes", batch[f"{key}_lengths"][:, None]).tolist()
         values, ragged = [row[tuple(map(slice, shape))] for row, shape in zip(values, shapes, strict=True)], "pad"
     elif isinstance(values, list | tuple):
@@ -134,6 +140,8 @@ def store(batch: dict[Any, Any], work: Work, values: Values, origin: Origin) -> 
         del batch[lengths]
         if batch[work.key].ndim > 2:
             batch.pop(shapes, None)
+    elif work.ops and isinstance(work.ops[0], Decode) and inner_lengths(batch, work.key) is not None:
+        del batch[lengths]
     if work.ragged != "pad":
         batch[work.key] = values
         return
