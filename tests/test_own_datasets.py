@@ -103,7 +103,7 @@ def test_a_field_says_what_it_is(tmp_path):
 
 @pytest.mark.parametrize("row", [-1, ROWS])
 def test_a_row_out_of_range_is_raised_at_its_batch(files, row):
-    table = np.arange(1000)
+    table = np.arange(ROWS)
     table[501] = row
     seen = []
     with pytest.raises(IndexError, match=rf"0\.h5: field 'x': row {row} is out of range"):

@@ -4,8 +4,11 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from batchloom.datamodules.base import DataModule
+from batchloom.datamodules.base import SPLITS, DataModule
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
+from batchloom.datasets.field_specs import names_steps, parse_specs
+from batchloom.datasets.patches import PatchOptions, checked_patch
+from batchloom.datasets.sources import plain
 from batchloom.errors import DataError, check_choice, listed
 
 
@@ -14,7 +17,8 @@ class ArrayDataModule(DataModule):
     """Each split is a source: a path, folder, glob, list file, list, or mapping with `path` or `join`.
 
     Args:
-        fields: Array paths, or a mapping of batch key to path. By default, every top-level array.
+        fields: Array paths, or a mapping of batch key to path, list of paths or options such as `steps` and
+            `select`. By default, every top-level array.
         row_axis: The axis of the samples. None makes each file or match of `*` one sample.
         ragged: "pad" or "list" allows samples that differ in shape.
         balance: The batch key of a label whose classes are drawn equally often in training.
@@ -23,9 +27,13 @@ class ArrayDataModule(DataModule):
         window_axis: The stored axis of the steps.
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
         decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
+        patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
+        patch_stride: From one patch to the next along each axis. By default, `patch`.
+        eval_patch_stride: The same in evaluation. By default, `patch_stride`.
+        patch_jitter: In training, move each patch by up to half a stride each way.
     """
 
-    fields: list[str] | dict[str, str] | None = None
+    fields: list[str] | dict[str, Any] | None = None
     row_axis: int | None = 0
     ragged: Literal["pad", "list"] | None = None
     balance: str | None = None
@@ -34,6 +42,10 @@ class ArrayDataModule(DataModule):
     window_axis: int = 0
     window_pad: Literal["edge"] | None = None
     decode: bool | None = None
+    patch: list[int] | None = None
+    patch_stride: list[int] | int | None = None
+    eval_patch_stride: list[int] | int | None = None
+    patch_jitter: bool = False
 
     _dataset_class: ClassVar[type[ArrayDataset]]
     _shares_categories = False  # whether a split with files of its own has taken the codes of training
@@ -47,7 +59,11 @@ class ArrayDataModule(DataModule):
 
     def _check_data_options(self) -> None:
         super()._check_data_options()
-        check_array_options(**self._shape_options())
+        described = [plain(getattr(self, name)) for name in ("fields", *SPLITS)]
+        check_array_options(**self._shape_options(), has_steps=names_steps(*described))
+        parse_specs(described[0], "train")
+        checked_patch(plain(self.patch), plain(self.patch_stride), self.patch_jitter)
+        self._evaluation_patch()
         check_choice("decode", self.decode, (None, True, False))
 
     def _splits_behind(self, split: str) -> tuple[str, ...]:
@@ -58,12 +74,31 @@ class ArrayDataModule(DataModule):
         names = ("row_axis", "ragged", "window", "stride", "window_axis", "window_pad")
         return {name: getattr(self, name) for name in names}
 
+    def _evaluation_patch(self) -> PatchOptions | None:
+        stride = self.patch_stride if self.eval_patch_stride is None else self.eval_patch_stride
+        return checked_patch(plain(self.patch), plain(stride), False, "eval_patch_stride")
+
+    def _patch_options(self, split: str) -> dict[str, Any]:
+        evaluation = self._evaluation_patch()
+        if evaluation is None:
+            return {}
+        if split != "train":
+            return {"patch": evaluation.shape, "patch_stride": evaluation.stride}
+        return {"patch": self.patch, "patch_stride": self.patch_stride, "patch_jitter": self.patch_jitter}
+
     def _build(self, source: Any, split: str) -> ArrayDataset:
         like_train = self._ragged_in_train() if self.ragged and split != "train" else []
         decode = False if self.decode is None and self._warned_of_decode else self.decode
         dataset = self._dataset_class(
-            source, self.fields, split=split, ragged_fields=like_train, decode=decode, **self._shape_options()
+            source,
+            self.fields,
+            split=split,
+            ragged_fields=like_train,
+            decode=decode,
+            **self._shape_options(),
+            **self._patch_options(split),
         )
+        dataset._evaluation_patch = self._evaluation_patch()
         if any(array.meaning.unapplied for field in dataset._fields() for array in field.arrays):
             self._warned_of_decode = True
         if dataset.categories and split != "train":

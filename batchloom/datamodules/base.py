@@ -20,10 +20,10 @@ from batchloom.datamodules.resume import Fit
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_progress import is_fitting, is_running
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.provenance import without_held_out_copies
+from batchloom.datasets.fractions import check_split_by, divide
 from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
 from batchloom.datasets.subset import Subset
-from batchloom.errors import DataError, check_choice, check_integer, listed
+from batchloom.errors import DataError, check_integer, listed
 from batchloom.loading.adapters import adapted
 from batchloom.loading.announcer import Announcer, log
 from batchloom.loading.batch_source import BatchSource
@@ -34,7 +34,6 @@ from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import Placement
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
 from batchloom.sampling.hashing import digest
-from batchloom.sampling.splits import hold_out
 
 SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -52,7 +51,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         test: Like `val`.
         predict: Like `val`, but no fraction.
         split_seed: Fixes which samples the fractions take.
-        split_by: "row", or "group" or "file" to keep each in one split.
+        split_by: "row", or "group" or "file" to keep each in one split, or {"field": name} for each of its values.
     """
 
     train: Any = None
@@ -61,7 +60,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
     predict: Any = None
     _: KW_ONLY
     split_seed: int = 0
-    split_by: str = "row"
+    split_by: str | dict[str, str] = "row"
 
     _hooks_class: ClassVar[type[TrainerHooks]] = TrainerHooks
 
@@ -124,7 +123,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
 
     def _check_data_options(self) -> None:
         check_integer("split_seed", self.split_seed, least=0)
-        check_choice("split_by", self.split_by, ("row", "group", "file"))
+        check_split_by(self.split_by)
         self._fractions()
 
     def _fractions(self) -> dict[str, float]:
@@ -230,13 +229,12 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         whole = self._build(self.train, "train")
         if not fractions:
             return {"train": whole}
-        whole = adapted(whole)
+        whole = whole if isinstance(whole, Dataset) and whole.patches is not None else adapted(whole)
         if not isinstance(whole, Dataset):
             raise ValueError("A fraction of an iterable dataset cannot be held out. Give `val` a dataset of its own.")
-        units = None if self.split_by == "row" else whole.units(self.split_by)
-        parts = without_held_out_copies(whole, hold_out(whole.layout, fractions, self.split_seed, units))
         how = (whole.identity, sorted(fractions.items()), self.split_seed, self.split_by)
-        return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in parts.items()}
+        parts = divide(whole, fractions, self.split_seed, self.split_by)
+        return {split: Subset(adapted(part), chosen, digest(split, *how)) for split, (part, chosen) in parts.items()}
 
     def setup(self, stage: str | None = None) -> None:
         """Open the splits of this stage, or all, and report whatever their metadata shows to be wrong."""

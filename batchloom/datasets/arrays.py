@@ -1,26 +1,35 @@
 """Samples that are rows, or windows of rows, of named arrays."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import astuple, replace
+from functools import reduce
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
+from batchloom.datasets.field_specs import names_steps
 from batchloom.datasets.gaps import Gaps, fill_values_of
 from batchloom.datasets.labels import as_labels, classes_of, read_labels
 from batchloom.datasets.lengths import RowSizes, is_padded
 from batchloom.datasets.mixture import mixture_of
+from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
+from batchloom.datasets.patching import cut_fields, patch_layout
+from batchloom.datasets.row_choice import chosen_rows, concatenated_rows
+from batchloom.datasets.row_values import RowValues
+from batchloom.datasets.sample_field import Moment, SampleField, stepped_chunkings
 from batchloom.datasets.samples import Samples, is_ragged
-from batchloom.datasets.sources import parse_source
-from batchloom.datasets.windows import Windows
+from batchloom.datasets.sources import parse_source, plain
+from batchloom.datasets.timeline import Reach, Timeline
 from batchloom.errors import check_choice, check_integer, listed
-from batchloom.formats.array import Array, field_error
+from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import describe
-from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
+from batchloom.io.store import Store
+from batchloom.ranges import Ints, distinct, ints, range_of
+from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
@@ -32,7 +41,13 @@ MAX_BALANCED = 2**30  # each sample's class is kept in memory
 
 
 def check_array_options(
-    row_axis: object, ragged: object, window: object, stride: object, window_axis: object, window_pad: object
+    row_axis: object,
+    ragged: object,
+    window: object,
+    stride: object,
+    window_axis: object,
+    window_pad: object,
+    has_steps: bool,
 ) -> None:
     check_integer("row_axis", row_axis, least=None, optional=True)
     check_choice("ragged", ragged, (None, "pad", "list"))
@@ -40,8 +55,11 @@ def check_array_options(
     check_integer("stride", stride)
     check_integer("window_axis", window_axis, least=None)
     check_choice("window_pad", window_pad, (None, "edge"))
-    if window is None and (stride, window_axis, window_pad) != (1, 0, None):
-        raise ValueError("`stride`, `window_axis` and `window_pad` describe windows. Set `window` too.")
+    if window is None and (window_pad is not None or (not has_steps and (stride, window_axis) != (1, 0))):
+        raise ValueError(
+            "`stride`, `window_axis` and `window_pad` describe windows. Set `window` too; "
+            "the first two also go with a field's `steps`."
+        )
 
 
 class ArrayDataset(LaidOutDataset):
@@ -49,7 +67,8 @@ class ArrayDataset(LaidOutDataset):
 
     Args:
         source: A path, folder, glob, list file, list of sources, or mapping with `path` or `join`.
-        fields: Array paths, or a mapping of batch key to path. By default, every top-level array.
+        fields: Array paths, or a mapping of batch key to path, list of paths or options such as `steps` and
+            `select`. By default, every top-level array.
         row_axis: The axis of the samples. None makes each file or match of `*` one sample.
         ragged: "pad" or "list" allows samples that differ in shape.
         ragged_fields: Keys to pad or list even where their shapes agree, so that batches match another source's.
@@ -57,13 +76,16 @@ class ArrayDataset(LaidOutDataset):
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
         epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
+        patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
+        patch_stride: From one patch to the next along each axis. By default, `patch`.
+        patch_jitter: In training, move each patch by up to half a stride each way.
         split: What `{split}` stands for in paths.
     """
 
     def __init__(
         self,
         source: Any,
-        fields: Sequence[str] | Mapping[str, str] | None = None,
+        fields: Sequence[str] | Mapping[str, Any] | None = None,
         *,
         row_axis: int | None = 0,
         ragged: Literal["pad", "list"] | None = None,
@@ -74,56 +96,62 @@ class ArrayDataset(LaidOutDataset):
         window_pad: Literal["edge"] | None = None,
         epoch_samples: int | None = None,
         decode: bool | None = None,
+        patch: Sequence[int] | None = None,
+        patch_stride: Sequence[int] | int | None = None,
+        patch_jitter: bool = False,
         split: str = "train",
     ) -> None:
-        check_array_options(row_axis, ragged, window, stride, window_axis, window_pad)
         if ragged_fields and not ragged:
             raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
-        given_window = window
-        given_stride = stride
-        window = None if window is None else int(window)
-        stride = int(stride)
+        has_steps = names_steps(plain(source), plain(fields))
+        check_array_options(row_axis, ragged, window, stride, window_axis, window_pad, has_steps)
+        patch_options = checked_patch(plain(patch), plain(patch_stride), patch_jitter)
+        self.ragged = ragged
+        self._window = None if window is None else int(window)
+        self._window_pad = window_pad
         parsed = parse_source(source, split, fields)
         mixture = mixture_of(parsed)
-        self.ragged = ragged
-        self._axes = Axes(row_axis, window_axis if window and window_axis != row_axis else None)
-        catalog = catalog_of(parsed, self._axes, split, decode)
-        self._keys = list(catalog.fields)
-        if all(self._axes.coincide(catalog.fields[key][0]) for key in catalog.array_keys()):
-            self._axes = Axes(row_axis)
-        if window_pad and "window_mask" in self._keys:
-            raise ValueError("window_pad adds 'window_mask', which is also a field. Rename it in `fields`.")
-        self._stepped: list[str] = []  # the keys of the fields that have a value for each step
+        along_other_axis = (window or has_steps) and window_axis != row_axis
+        catalog = catalog_of(parsed, Axes(row_axis, window_axis if along_other_axis else None), split, decode)
+        self._catalog = catalog.emptied()
+        self._chosen = chosen_rows(catalog)
+        self._keys = list(catalog.specs)
         self._build_fields(catalog, ragged_fields)
+        samples = self._find_samples(catalog, int(stride), has_steps)
+        volume_shapes = None
+        if patch_options is not None:
+            volumes = Moment(self._timeline, samples.values())
+            volume_shapes = cut_fields(list(self._readers.values()), volumes, patch_options)
+        self._open_fields(patch_options, ragged_fields)
 
-        # A row has several steps if windows run along another axis; otherwise rows are the steps.
-        steps = self._count_steps(catalog)
-        self._row_edges = None if steps is None else edges_of(steps)
-        self._stepped = self._stepped or list(self._columns)
-        self._windows, samples = None, catalog.chosen
-        if window:
-            if steps is None:
-                episodes = samples.without_steps().split_at(
-                    np.concatenate([catalog.edges(key) for key in self._stepped])
-                )
-            else:
-                rows = samples.values()
-                episodes = Runs(self._first_step(rows), steps[rows])
-            self._windows = Windows(episodes, window, stride, bool(window_pad))
-            samples = self._windows.starts(parsed)
+        source_edges = self._timeline.first_step(catalog.leaf_edges[mixture.leaf_edges])
+        counts = np.diff(samples.below(source_edges))
+        self._samples = samples  # the step of each, or with patches of each volume
+        self.layout = mixture.applied_to(self._lay_out(has_steps), counts, epoch_samples)
+        described = self._described(catalog)
+        self.identity = digest(*described, self._window)
+        if window and not (type(window) is type(stride) is int):
+            self._note_released_digests(digest(*described, window), window, stride)
+        self._volume_layout = self.layout
+        self._volume_identity = self.identity
+        self._evaluation_patch = patch_options
+        if patch_options is not None and volume_shapes is not None:
+            self._cut(Patches(volume_shapes, patch_options))
 
-        main = max(self._stepped, key=lambda key: len(catalog.fields[key]))
-        self._places = [(found.file, found.group) for found in catalog.fields[main]]
-        self._place_edges = catalog.edges(main)
-        counts = np.diff(samples.below(self._first_step(catalog.leaf_edges[mixture.leaf_edges])))
-        self.layout = mixture.applied_to(self._lay_out(samples, window or 1), counts, epoch_samples)
-        shapes = [(self._keys.index(key), c.row_shape, c.edges) for key, c in self._columns.items()]
-        described: list[Any] = [*(part for shape in shapes for part in shape), *samples.for_digest()]
-        if decode:
+    def _described(self, catalog: Catalog) -> list[Any]:
+        """What identifies the data, apart from `window`. An option that is left out adds nothing."""
+        described: list[Any] = []
+        for key, field in self._columns.items():
+            described += self._keys.index(key), field.row_shape, field.edges
+        described += self._samples.for_digest()
+        if catalog.decode:
             described.append("decoded")
-        self.identity = digest(*described, window)
-        if window and not (type(given_window) is type(given_stride) is int):
-            self._note_released_digests(digest(*described, given_window), given_window, given_stride)
+        options = [spec.options for spec in catalog.specs.values()]
+        if any(options):
+            described += options, self._samples.stride
+        if self._concatenates:
+            described += self._timeline.episodes.for_digest()
+        return described
 
     def _note_released_digests(self, identity: str, window: Any, stride: Any) -> None:
         """Version 1 of the saved state told NumPy's integers from Python's."""
@@ -139,122 +167,224 @@ class ArrayDataset(LaidOutDataset):
 
     def _continue_categories(self, known: Mapping[str, list[Any]]) -> None:
         for key in known.keys() & self.categories.keys():
-            self._columns[key].continue_categories(known[key])
+            for field in self._readers[key].stored_fields.values():
+                field.continue_categories(known[key])
 
     def _build_fields(self, catalog: Catalog, ragged_fields: Collection[str]) -> None:
-        self._columns: dict[str, Field] = {}
+        array_keys = catalog.array_keys()
+        self._axes = catalog.axes
+        with_rows = [key for key in array_keys if not catalog.specs[key].static]
+        if all(self._axes.for_field(catalog.specs[key]).coincide(catalog.fields[key][0]) for key in with_rows):
+            self._axes = Axes(self._axes.row)
+        self._readers = {key: catalog.sample_field(key, self._axes) for key in array_keys}
         self._attributes: dict[str, tuple[Ints, np.ndarray]] = {}
-        self._window_at: dict[str, int] = {}  # where the window's axis lies in a sample
-        for key, found in catalog.fields.items():
-            arrays = [item.value for item in found if isinstance(item.value, Array)]
-            if not arrays:
-                values = stack_attributes(found, bool(self.ragged), key in ragged_fields)
+        for key, spec in catalog.specs.items():
+            if key not in self._readers:
+                may_be_ragged = bool(self.ragged) or spec.pad is not None
+                values = stack_attributes(catalog.fields[key], may_be_ragged, key in ragged_fields)
                 self._attributes[key] = catalog.edges(key), values
-                continue
-            row, step = self._axes.of(next((array for array in arrays if array.nbytes), arrays[0]))
-            axes = tuple(axis for axis in (row, step) if axis is not None)
-            self._columns[key] = Field(arrays, axes, bool(self.ragged), key in ragged_fields)
-            if step is not None:
-                self._stepped.append(key)
-                self._window_at[key] = step - (row is not None and row < step)
-            elif self._axes.step is None:
-                self._window_at[key] = row or 0
+        pads = {key: spec.pad for key, spec in catalog.specs.items()}
+        self.pad_values = {key: pad for key, pad in pads.items() if isinstance(pad, int | float)}
+        for key in with_rows:
+            self._give_steps(self._readers[key])
+
+    def _give_steps(self, reader: SampleField) -> None:
+        array = reader.first_array
+        row, step = self._axes.for_field(reader.spec).of(array)
+        if step is not None:
+            window_at = step - 1 if row is not None and row < step else step
+            reader.take_steps(self._window, self._window_pad, window_at)
+        elif self._axes.step is None:  # rows are the steps
+            reader.take_steps(self._window, self._window_pad, row or 0)
+        elif reader.spec.steps is not None:
+            raise array.error(f"its shape {array.shape} has no axis {self._axes.step} for `steps`. Check `window_axis`")
+
+    @property
+    def _stepped(self) -> list[SampleField]:
+        return [reader for reader in self._readers.values() if reader.has_steps]
+
+    def _find_samples(self, catalog: Catalog, stride: int, has_steps: bool) -> Runs:
+        """The step of each sample."""
+        self._timeline = Timeline(self._count_steps(catalog))
+        main = max(self._stepped, key=lambda reader: len(catalog.fields[reader.key])).key
+        self._places = [(found.file, found.group) for found in catalog.fields[main]]
+        self._place_edges = catalog.edges(main)
+        concatenated = concatenated_rows(catalog.source, catalog)
+        self._concatenates = bool(len(concatenated)) and bool(self._window or has_steps)
+        if not (self._window or has_steps):
+            return self._chosen
+        if self._concatenates and self._axes.step is not None and self._axes.row is not None:
+            raise ValueError(
+                "concatenate=True makes one episode of a source's files, but here each row is an episode of its own. "
+                "Set `window_axis` to `row_axis`, or `row_axis` to None."
+            )
+        array_edges = np.concatenate([catalog.edges(reader.key) for reader in self._stepped])
+        self._timeline.cut_episodes(self._chosen, array_edges, concatenated)
+        inside = reduce(Reach.union, (reader.reach for reader in self._stepped if reader.pad is None), Reach())
+        return self._timeline.samples(inside, stride, catalog.source, None if has_steps else self._window)
+
+    def _count_steps(self, catalog: Catalog) -> Ints | None:
+        """For each row, if rows are trajectories."""
+        if self._axes.step is None:
+            return None
+        if not self._stepped:
+            array = next(iter(self._readers.values())).first_array
+            raise array.error(f"its shape {array.shape} has no axis {self._axes.step} for steps. Check `window_axis`")
+        counted = []
+        for reader in self._stepped:
+            for key in reader.spec.array_keys(reader.key):
+                found = catalog.fields[key]
+                lengths = ints([item.value.shape[reader.axes[-1]] for item in found])
+                counted.append(lengths.repeat(catalog.counts[key]))
+                differing = np.flatnonzero(counted[-1] != counted[0])
+                if len(differing):
+                    row = differing[0]
+                    item = found[range_of(catalog.edges(key), row)]
+                    raise field_error(
+                        item.file,
+                        item.name,
+                        f"it has {counted[-1][row]} steps along window_axis but {self._stepped[0].key!r} has "
+                        f"{counted[0][row]}. Set `fields` to arrays with equal numbers of steps",
+                    )
+        return counted[0]
+
+    def _open_fields(self, patch: PatchOptions | None, ragged_fields: Collection[str]) -> None:
+        opened: dict[Hashable, Field] = {}
+        for key, reader in self._readers.items():
+            reader.open(patch.shape if patch else (), bool(self.ragged), key in ragged_fields, opened)
+        self._columns = {key: reader.main for key, reader in self._readers.items()}
+        added = {reader.mask_key: f"The `pad` of {key!r}" for key, reader in self._readers.items() if reader.mask_key}
+        added |= {"window_mask": "window_pad"} if self._window_pad else {}
+        added |= {"patch_origin": "patch"} if patch else {}
+        for key in filter(added.__contains__, self._keys):
+            raise ValueError(f"{added[key]} adds {key!r}, which is also a field. Rename it in `fields`.")
+
+    def _lay_out(self, has_steps: bool) -> Layout:
+        readers = self._stepped
+        span = reduce(Reach.union, (reader.reach for reader in readers), Reach()).span
+        stored = [field for reader in readers for field in reader.stored_fields.values()]
+        chunkings = (
+            stepped_chunkings(readers, self._samples.stride) if has_steps else [f.chunking(span) for f in stored]
+        )
+        padded = [field for field in stored if self.ragged or is_padded(field)]
+        sample_bytes = sum(reader.sample_bytes for reader in self._readers.values())
+        return Layout(
+            self._samples, tuple(chunkings), span, sample_bytes, length_of=RowSizes(padded) if padded else None
+        )
+
+    def _cut(self, patches: Patches) -> None:
+        self.patches = patches
+        self.layout = patch_layout(self._volume_layout, list(self._readers.values()), patches)
+        self.identity = digest(self._volume_identity, patches.volume_shapes, astuple(patches.options))
+
+    def _for_evaluation(self) -> Self:
+        """The same volumes on the grid of evaluation."""
+        assert self.patches is not None and self._evaluation_patch is not None
+        evaluated = copy.copy(self)
+        evaluated._cut(Patches(self.patches.volume_shapes, self._evaluation_patch))
+        return evaluated
+
+    def _uncut(self) -> Self:
+        """With a sample for each volume. It serves to divide them, and cannot be read."""
+        volumes = copy.copy(self)
+        volumes.patches = None
+        volumes.layout = self._volume_layout
+        return volumes
+
+    def _fields(self) -> list[Field]:
+        return list(
+            dict.fromkeys(field for reader in self._readers.values() for field in reader.stored_fields.values())
+        )
 
     def _gaps(self, key: str) -> Gaps:
-        fill_values = fill_values_of(self._columns[key]) if key in self._columns else ()
-        if self._windows is None or key not in self._window_at:
+        reader = self._readers.get(key)
+        if reader is None:
+            return Gaps()
+        fill_values = fill_values_of(*reader.stored_fields.values())
+        if reader.offsets is None:
             return Gaps(fill_values=fill_values)
-        axis = self._window_at[key]
-        return Gaps(axis, "window_mask" if self._windows.pad else None, fill_values, window_first=axis == 0)
+        mask = reader.mask_key or ("window_mask" if reader.pad else None)
+        first = reader.step_axis == 0
+        has_window = reader.spec.steps is None
+        return Gaps(reader.step_axis, mask, fill_values, first and has_window, first and not has_window)
 
     def _ragged_keys(self) -> list[str]:
         attributes = [key for key, (_, values) in self._attributes.items() if is_ragged(values)]
         return [key for key, column in self._columns.items() if column.ragged] + attributes
 
-    def _count_steps(self, catalog: Catalog) -> Ints | None:
-        if self._axes.step is None:
-            return None
-        if not self._stepped:
-            array = next(iter(self._columns.values())).arrays[0]
-            raise array.error(f"its shape {array.shape} has no axis {self._axes.step} for steps. Check `window_axis`")
-        counted = []
-        for key in self._stepped:
-            found, axis = catalog.fields[key], self._columns[key].axes[-1]
-            counted.append(np.repeat(ints([item.value.shape[axis] for item in found]), catalog.counts[key]))
-            if len(differing := np.flatnonzero(counted[-1] != counted[0])):
-                row = differing[0]
-                item = found[range_of(catalog.edges(key), row)]
-                raise field_error(
-                    item.file,
-                    item.name,
-                    f"it has {counted[-1][row]} steps along window_axis but {self._stepped[0]!r} has "
-                    f"{counted[0][row]}. Set `fields` to arrays with equal numbers of steps",
-                )
-        return counted[0]
-
-    def _lay_out(self, samples: Runs, span: int) -> Layout:
-        stepped = [self._columns[key] for key in self._stepped]
-        sample_bytes = sum(column.row_bytes * (span if column in stepped else 1) for column in self._columns.values())
-        padded = [field for field in stepped if self.ragged or is_padded(field)]
-        length_of = RowSizes(padded) if padded else None
-        return Layout(samples, tuple(c.chunking(span) for c in stepped), span, sample_bytes, length_of=length_of)
-
-    def _first_step(self, rows: Ints) -> Ints:
-        return rows if self._row_edges is None else self._row_edges[rows]
-
-    def _row_of(self, steps: Ints) -> Ints:
-        return steps if self._row_edges is None else range_of(self._row_edges, steps)
+    def _moment(self, samples: Ints, rng: Draws) -> Moment:
+        if self.patches is None:
+            return Moment(self._timeline, self._samples.at(samples))
+        volumes, origins = self.patches.place(samples, rng)
+        return Moment(self._timeline, self._samples.at(volumes), origins)
 
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
-        starts = self.layout.samples.at(samples)
-        if self._windows is None:
-            return {key: Request(field, starts) for key, field in self._columns.items()}
-        valid = self._windows.valid(starts)
-        rows = self._row_of(starts)
-        return {
-            key: Request(field, starts, self._windows.length, valid) if key in self._window_at else Request(field, rows)
-            for key, field in self._columns.items()
-        }
+        moment = self._moment(samples, rng)
+        requests: dict[str, Request] = {}
+        for reader in self._readers.values():
+            requests |= reader.request(moment)
+        return requests
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        if self._windows is None and not self._attributes:
-            return values
-        starts = self.layout.samples.at(samples)
-        made = {key: self._with_window_axis(key, stored) for key, stored in values.items()}
-        rows = self._row_of(starts)
-        made |= {key: stored[range_of(edges, rows)] for key, (edges, stored) in self._attributes.items()}
-        made = {key: made[key] for key in self._keys}
-        valid = None if self._windows is None else self._windows.valid(starts)
-        if self._windows is not None and valid is not None:
-            made["window_mask"] = np.arange(self._windows.length) < valid[:, None]
+        moment = self._moment(samples, rng)
+        made: Samples = {}
+        for key in self._keys:
+            if key in self._readers:
+                made |= self._readers[key].assemble(values, moment)
+            else:
+                edges, stored = self._attributes[key]
+                made[key] = stored[range_of(edges, moment.rows)]
+        if self._window and self._window_pad:
+            made["window_mask"] = moment.real(np.arange(self._window))
+        if moment.origins is not None:
+            made["patch_origin"] = moment.origins
         return made
 
-    def _with_window_axis(self, key: str, values: np.ndarray) -> np.ndarray:
-        """A window's steps come first as they are read, and go where the file has them."""
-        if self._windows is None or key not in self._window_at:
-            return values
-        if self._columns[key].ragged:
-            return _stack_steps(values, self._window_at[key])
-        return np.ascontiguousarray(np.moveaxis(values, 1, 1 + self._window_at[key]))
+    def _step_of(self, samples: Ints) -> Ints:
+        return self._samples.at(samples if self.patches is None else range_of(self.patches.edges, samples))
 
     def locate(self, index: int) -> Location:
-        step = self.layout.samples.at(self._checked([index]))
-        row = self._row_of(step)
+        """Where rows are trajectories, `row` is the trajectory, and the result's `step` is the sample's step in it."""
+        step = self._step_of(self._checked([index]))
+        row = self._timeline.row_of(step)
         place = int(range_of(self._place_edges, row)[0])
-        within = step - self._first_step(row) if self._axes.row is None else row - self._place_edges[place]
-        return Location(*self._places[place], int(within[0]))
+        in_trajectory = int((step - self._timeline.first_step(row))[0])
+        if self._axes.row is None:
+            return Location(*self._places[place], in_trajectory)
+        located = int(row[0] - self._place_edges[place])
+        if self._axes.step is None:
+            return Location(*self._places[place], located)
+        return TrajectoryLocation(*self._places[place], located).at_step(in_trajectory)
 
-    def units(self, split_by: str) -> Units:
-        edges, names = self._place_edges, [place[: 1 + (split_by == "group")] for place in self._places]
+    def units(self, split_by: Any) -> Units:
+        if isinstance(split_by, Mapping):
+            return self._units_by_value(split_by["field"])
+        edges = self._place_edges
+        names = self._places if split_by == "group" else [(file, None) for file, _ in self._places]
         numbers: dict[tuple[str | None, ...], int] = {}
         owners = ints([numbers.setdefault(name, len(numbers)) for name in names])
         if split_by == "group" and not any(group for _, group in self._places):
-            if self._row_edges is None:
+            if self._timeline.row_edges is None:
                 raise ValueError("split_by='group' needs a `*` in `fields`, or windows along trajectories.")
-            owners = np.arange(len(self._row_edges) - 1)
+            owners = np.arange(len(self._timeline.row_edges) - 1)
             edges = np.append(owners, len(owners))
-        edges = self.layout.samples.below(self._first_step(edges))
+        return self._units_of_rows(edges, owners)
+
+    def _units_by_value(self, name: str) -> Units:
+        classes = RowValues(self._catalog.probe(self._catalog.source, [name]), name).classes(self._chosen)
+        changes = np.flatnonzero(np.diff(classes, prepend=-1))
+        return self._units_of_rows(np.append(self._chosen.at(changes), self._chosen.stops[-1]), classes[changes])
+
+    def _units_of_rows(self, row_edges: Ints, owners: Ints) -> Units:
+        edges = self._samples.below(self._timeline.first_step(row_edges))
         return Units(distinct(edges), np.unique(owners[np.diff(edges) > 0], return_inverse=True)[1])
+
+    def _values_of(self, key: str, samples: Ints, store: Store) -> np.ndarray:
+        """Of one key that is read from arrays, without reading the others."""
+        moment = self._moment(samples, Draws(0, 0, samples, training=False))
+        reader = self._readers[key]
+        values = {name: read_request(request, store) for name, request in reader.request(moment).items()}
+        return reader.assemble(values, moment)[key]
 
     def _balance(self, key: str) -> None:
         """Draw each value of this field equally often in training. A window counts by its first step."""
@@ -266,33 +396,34 @@ class ArrayDataset(LaidOutDataset):
             )
         if len(self) > MAX_BALANCED:
             raise ValueError(f"`balance` supports {MAX_BALANCED} samples, not {len(self)}. Use `weight` on sources.")
-        steps = self.layout.samples.at(np.arange(len(self)))
+        moment = Moment(self._timeline, self._step_of(np.arange(len(self))))
         if key in self._attributes:
             edges, values = self._attributes[key]
-            labels = as_labels(key, values[range_of(edges, self._row_of(steps))])
+            labels = as_labels(key, values[range_of(edges, moment.rows)])
         else:
-            labels = read_labels(key, self._columns[key], steps if key in self._stepped else self._row_of(steps))
+            labels = read_labels(self._readers[key], moment)
         self.layout = replace(self.layout, classes=classes_of(key, labels, key in self.categories))
 
     def sample_shapes(self) -> str:
-        shapes = {}
-        for key, column in self._columns.items():
-            shape = list(column.row_shape)
-            if self._windows and key in self._window_at:
-                shape.insert(self._window_at[key], self._windows.length)
-            shapes[key] = f"{describe(column.value_dtype)} {'ragged, as ' * column.ragged}{tuple(shape)}"
+        shapes = {key: (reader.dtype, reader.main.ragged, reader.shape) for key, reader in self._readers.items()}
         for key, (_, values) in self._attributes.items():
             first = values[0] if is_ragged(values) else values[0, ...]
-            shapes[key] = f"{describe(first.dtype)} {'ragged, as ' * is_ragged(values)}{first.shape}"
-        return ", ".join(f"{key!r} {shapes[key]}" for key in self._keys)
+            shapes[key] = first.dtype, is_ragged(values), first.shape
+        described = ((key, *shapes[key]) for key in self._keys)
+        return ", ".join(
+            f"{key!r} {describe(dtype)} {'ragged, as ' if ragged else ''}{shape}"
+            for key, dtype, ragged, shape in described
+        )
 
 
-def _stack_steps(steps: np.ndarray, axis: int) -> np.ndarray:
-    """One object for each window instead of one for each step. A window's steps share a shape."""
-    windows = np.empty(len(steps), object)
-    for at, window in enumerate(steps):
-        windows[at] = np.stack(list(window), axis)
-    return windows
+class TrajectoryLocation(Location):
+    """It unpacks as any `Location` does."""
+
+    step: int
+
+    def at_step(self, step: int) -> Self:
+        self.step = step
+        return self
 
 
 class HDF5Dataset(ArrayDataset):

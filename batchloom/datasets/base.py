@@ -6,15 +6,17 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from batchloom.datasets.inference import inferred_layout
+from batchloom.datasets.patches import Patches
 from batchloom.datasets.samples import Samples, checked_samples, one_sample
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, ints
-from batchloom.reading.arrangement import Access
+from batchloom.reading.access import Access
 from batchloom.reading.cache import Cache
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
@@ -52,6 +54,8 @@ class Dataset(ABC):
 
     ragged: str | None = None  # "list" keeps variable-length rows apart; otherwise batches pad them
     read_together = True  # whether several batches may be one job, which suits cheap samples
+    pad_values: Mapping[str, float] = MappingProxyType({})  # by batch key, where padding is not 0
+    patches: Patches | None = None
 
     _indexing: "_Indexing | None" = None
     # For what depends on all the samples of a batch, such as how far they are padded. `assemble` may get several.
@@ -127,8 +131,8 @@ class Dataset(ABC):
         """The file, group and row of a sample, by the number that `return_index` gives."""
         raise TypeError(f"The samples of {type(self).__name__} have no place in a file.")
 
-    def units(self, split_by: str) -> Units:
-        """The groups or files, for splitting by them."""
+    def units(self, split_by: Any) -> Units:
+        """The groups, files or values of a field, for splitting by them."""
         raise ValueError(f"split_by={split_by!r} does not apply to {type(self).__name__}. Use 'row'.")
 
     def sample_shapes(self) -> str:

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchloom.datasets.conventions.opening import open_array, variables_among
 from batchloom.datasets.conventions.sparse import is_scipy_file
+from batchloom.datasets.field_specs import FieldSpec, parse_specs
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.samples import as_text
 from batchloom.errors import DataError, listed
@@ -37,15 +38,15 @@ class Found(NamedTuple):
 
 
 def parse_fields(fields: Any, split: str) -> dict[str, str] | None:
-    """A mapping of batch key to path."""
-    if fields is None:
-        return None
-    paths = [fields] if isinstance(fields, str) else fields
-    if isinstance(paths, list) and all(isinstance(path, str) for path in paths):
-        paths = {path: path for path in paths}
-    if not (isinstance(paths, Mapping) and paths and all(isinstance(p, str) and p for p in paths.values())):
-        raise ValueError(f"fields={fields!r} must be a list of array paths, or a mapping of batch key to path.")
-    return {str(key): path.replace("{split}", split) for key, path in paths.items()}
+    """The path of each array that `fields` names."""
+    specs = parse_specs(fields, split)
+    return None if specs is None else paths_of(specs)
+
+
+def paths_of(specs: Mapping[str, FieldSpec]) -> dict[str, str]:
+    return {
+        name: path for key, spec in specs.items() for name, path in zip(spec.array_keys(key), spec.paths, strict=True)
+    }
 
 
 def default_fields(container: Container) -> dict[str, str]:
@@ -74,7 +75,9 @@ class FieldFinder:
         self._unseen = set(self._allowed or ())
         self._used = False
 
-    def find(self, container: Container, fields: Mapping[str, str]) -> dict[str, list[Found]]:
+    def find(
+        self, container: Container, fields: Mapping[str, str], static: Collection[str] = ()
+    ) -> dict[str, list[Found]]:
         """Each field's parts. None has any, if `groups` names nothing in this file."""
         places = {key: _split_attribute(container, path) for key, path in fields.items()}
         patterns = {
@@ -83,7 +86,7 @@ class FieldFinder:
             if "*" in path and (container.format == "NPY" or container.kind(path) is None)
         }
         found: dict[str, list[Found]] = {key: [] for key in fields}
-        matches = self._matches(container, patterns, places) if patterns else []
+        matches = self._matches(container, patterns, places, static) if patterns else []
         if patterns and not matches:
             return found
         for key in fields:
@@ -104,12 +107,16 @@ class FieldFinder:
             raise DataError(f"{place}: `groups` names {missing}, which `*` does not match. Check the names.")
 
     def _matches(
-        self, container: Container, patterns: Mapping[str, str], places: Mapping[str, tuple[str, str | None]]
+        self,
+        container: Container,
+        patterns: Mapping[str, str],
+        places: Mapping[str, tuple[str, str | None]],
+        static: Collection[str],
     ) -> list[Texts]:
         """A match for one array must exist for all fields, so that a group which lacks one is an error."""
         self._used = True
-        leading = [key for key in patterns if places[key][1] is None] or list(patterns)
-        # An attribute may have fewer: it then belongs to a group above the arrays.
+        leading = [key for key in patterns if places[key][1] is None and key not in static] or list(patterns)
+        # An attribute or a static field may have fewer: it then belongs to a group above the arrays.
         most = max(pattern.count("*") for pattern in patterns.values())
         if any(patterns[key].count("*") != most for key in leading):
             raise ValueError(f"The paths in `fields` have different numbers of `*`: {listed(patterns.values())}.")

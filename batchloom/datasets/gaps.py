@@ -10,6 +10,7 @@ class Gaps(NamedTuple):
     mask: str | None = None  # the batch key that is true for its real steps, if any can be padding
     fill_values: tuple[int | float, ...] = ()
     window_first: bool = False  # whether `window` puts the steps where the channels were
+    steps_first: bool = False  # whether `steps` does
 
 
 def fill_values_of(*fields: Field) -> tuple[int | float, ...]:

@@ -2,26 +2,27 @@
 
 import numpy as np
 
+from batchloom.datasets.sample_field import Moment, SampleField
 from batchloom.datasets.samples import as_text
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.reading.conversion import MISSING_CODE
-from batchloom.reading.direct import read_range
-from batchloom.reading.field import Field
 from batchloom.sizes import MIB
 
 _PIECE_BYTES = 16 * MIB
 
 
-def read_labels(key: str, field: Field, rows: Ints) -> np.ndarray:
-    """The labels in `rows`, which are in order, without holding many one-hot rows at once."""
-    grain = int(field.grain.max())
-    step = grain * max(1, _PIECE_BYTES // max(1, grain * field.row_bytes))
+def read_labels(reader: SampleField, samples: Moment) -> np.ndarray:
+    """The labels of samples that are in order, without holding many one-hot rows at once."""
+    if reader.is_cut:
+        raise ValueError(f"balance={reader.key!r} needs one class for each volume, but `patch` cuts that field.")
+    grain = int(reader.main.grain.max())
+    step = grain * max(1, _PIECE_BYTES // max(1, grain * reader.main.row_bytes))
+    rows = samples.steps if reader.has_steps else samples.rows
     parts = []
     with Store() as store:
-        for some in np.split(rows, np.flatnonzero(np.diff(rows // step)) + 1):
-            values = read_range(field, int(some[0]), int(some[-1]) + 1, store)
-            parts.append(as_labels(key, values[some - some[0]]))
+        for steps in np.split(samples.steps, np.flatnonzero(np.diff(rows // step)) + 1):
+            parts.append(as_labels(reader.key, reader.first_step(Moment(samples.timeline, steps), store)))
     return np.concatenate(parts)
 
 

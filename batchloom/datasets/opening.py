@@ -3,6 +3,7 @@
 from typing import Any
 
 from batchloom.datasets.catalog import Axes, catalog_of
+from batchloom.datasets.row_choice import chosen_rows
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import check_integer
 from batchloom.reading.field import Field
@@ -24,6 +25,7 @@ def open_field(source: Any, path: str, *, row_axis: int | None = 0, decode: bool
         raise ValueError(f"path={path!r} is not valid. Give the path of one array.")
     axes = Axes(row_axis)
     catalog = catalog_of(parse_source(source, "train", [path], keys=("path", "groups")), axes, "train", decode)
+    chosen_rows(catalog)  # refuses a source without any
     arrays: list[Any] = [found.value for found in catalog.fields[path]]
     axis = axes.of(next((array for array in arrays if array.nbytes), arrays[0]))[0]
     return Field(arrays, () if axis is None else (axis,))

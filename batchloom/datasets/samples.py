@@ -75,7 +75,7 @@ def _as_lists(values: Any) -> Any:
     return convert(values.tolist())
 
 
-def as_batch(samples: Samples, ragged: str | None) -> dict[str, Any]:
+def as_batch(samples: Samples, ragged: str | None, pad_values: Mapping[str, float] | None = None) -> dict[str, Any]:
     """Numeric arrays, lists of strings and dicts of columns. Ragged rows are padded, or listed on request."""
     batch: dict[str, Any] = {}
     for key, values in samples.items():
@@ -84,7 +84,7 @@ def as_batch(samples: Samples, ragged: str | None) -> dict[str, Any]:
         elif values.dtype.names:
             batch[key] = as_batch({name: values[name].copy() for name in values.dtype.names}, ragged)
         elif is_ragged(values) and ragged != "list":
-            for name, value in padded(key, list(values.flat)).items():
+            for name, value in padded(key, list(values.flat), (pad_values or {}).get(key, 0)).items():
                 if name != key and name in samples:
                     raise ValueError(f"Padding {key!r} adds {name!r}, which is also a field. Rename it in `fields`.")
                 batch[name] = value.reshape(*values.shape, *value.shape[1:])
@@ -93,10 +93,12 @@ def as_batch(samples: Samples, ragged: str | None) -> dict[str, Any]:
     return batch
 
 
-def padded(key: str, rows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """The rows padded with zeros, their lengths, and their full shapes if they have several axes."""
+def padded(key: str, rows: Sequence[np.ndarray], pad: float = 0) -> dict[str, np.ndarray]:
+    """The padded rows, their lengths, and their full shapes if they have several axes."""
     shapes = np.array([row.shape for row in rows], np.int64)
     out = np.zeros((len(rows), *shapes.max(0)), native(rows[0].dtype))
+    if pad:
+        out.fill(pad)
     for target, row in zip(out, rows, strict=True):
         target[tuple(map(slice, row.shape))] = row
     described = {key: out, f"{key}_lengths": shapes[:, 0].copy()}

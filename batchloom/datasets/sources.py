@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.errors import DataError, listed
+from batchloom.datasets.conditions import parse_where
+from batchloom.errors import DataError, check_choice, listed
 from batchloom.formats.paths import find_files, is_array_file
 from batchloom.io.overlap import overlapped_if_slow
 from batchloom.io.urls import Url
 from batchloom.sampling.runs import Runs
 
-SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups")
+SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups", "where", "concatenate")
 
 _folder: ContextVar[str] = ContextVar("folder", default="")
 
@@ -70,6 +71,8 @@ class Source:
     fields: Any = None
     groups: Any = None
     rows: Any = None
+    where: Any = None
+    concatenate: bool = False
     weighted_as: int | None = None  # the same for all that have their weight from one mapping
 
     def leaves(self) -> Iterator["Source"]:
@@ -131,6 +134,8 @@ def parse_source(
                 weighted.append(node)
             node.share = None if value.get("share") is None else float(value["share"])
             node.rows = value.get("rows")
+            node.where = value.get("where")
+            node.concatenate = value.get("concatenate") or False
             node.fields = node.fields if value.get("fields") is None else value["fields"]
             node.groups = node.groups if value.get("groups") is None else value["groups"]
             if value.get("path") is not None:
@@ -163,6 +168,8 @@ def _check_mapping(value: Mapping[str, Any], keys: Collection[str]) -> None:
         raise ValueError(f"A source needs either `path` or `join`, but has {listed(value)}.")
     if value.get("join") is not None and not (isinstance(value["join"], Mapping) and value["join"]):
         raise ValueError("`join` must map each field to its files, as in {'x': 'images.h5', 'y': 'labels.npy'}.")
+    parse_where(value.get("where"))
+    check_choice("concatenate", value.get("concatenate"), (None, False, True))
     for key in ("weight", "share"):
         amount = value.get(key)
         if amount is not None and not (isinstance(amount, Real) and 0 <= float(amount) < math.inf):

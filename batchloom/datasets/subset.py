@@ -18,6 +18,8 @@ class Subset(LaidOutDataset):
         self.identity = identity
         self.layout = dataset.layout.select(chosen)
         self.ragged = dataset.ragged
+        self.pad_values = dict(dataset.pad_values)
+        self.patches = dataset.patches
         self.read_together = dataset.read_together
         self._finish_batch = dataset._finish_batch
 

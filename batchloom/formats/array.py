@@ -91,11 +91,12 @@ class Array:
             return None
         offset = storage.offset + storage.start
         run = self.stored.itemsize
-        for side, origin, stride in zip(box[::-1], storage.origin[::-1], storage.strides[::-1], strict=True):
+        for axis, side in reversed(list(enumerate(box))):
+            stride = storage.strides[axis] * storage.step_along(axis)
             if side.stop - side.start > 1 and stride != run:
                 return None
             run *= side.stop - side.start
-            offset += (origin + side.start) * stride
+            offset += storage.origin[axis] * storage.strides[axis] + side.start * stride
         return offset
 
     @property

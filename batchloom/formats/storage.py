@@ -22,8 +22,8 @@ class ChunkIndex:
 class Storage:
     """A grid of chunks. An array that is stored in one piece is a single chunk, at `offset`, with no `index`.
 
-    Element `i` of the array is element `origin + i` of the grid. In its decoded chunk it lies `start` bytes, plus
-    its place in the chunk times `strides`, from the front.
+    Element `i` of the array is element `origin + i * step` of the grid. In its decoded chunk it lies `start` bytes,
+    plus its place in the chunk times `strides`, from the front.
     """
 
     tile: tuple[int, ...]  # the shape of a chunk
@@ -38,6 +38,10 @@ class Storage:
     start: int = 0
     checksum: int = 0  # the CRC of a deflate stream's output
     fill: bytes = b""  # an element of an unwritten chunk
+    steps: tuple[int, ...] = ()  # along the first axes; 1 along any others
+
+    def step_along(self, axis: int) -> int:
+        return self.steps[axis] if axis < len(self.steps) else 1
 
     def codec(self, skipped: int = 0) -> int:
         """Bit i of `skipped` says that filter i was not applied."""

@@ -97,33 +97,40 @@ def as_numbers(array: Array) -> Array:
 
 
 class Sliced(_Part):
-    """The elements from `start` to `stop` along one axis. The others are never copied."""
+    """Every `step`-th element from `start` to `stop` along one axis. The others are never copied."""
 
-    def __init__(self, outer: Array, axis: int, start: int, stop: int) -> None:
-        shape = (*outer.shape[:axis], stop - start, *outer.shape[axis + 1 :])
-        super().__init__(outer.file, outer.name, shape, outer.stored, outer.chunks)
+    def __init__(self, outer: Array, axis: int, start: int, stop: int, step: int = 1) -> None:
+        shape = list(outer.shape)
+        shape[axis] = len(range(start, stop, step))
+        chunks = list(outer.chunks)
+        chunks[axis] = -(-chunks[axis] // step)
+        super().__init__(outer.file, outer.name, tuple(shape), outer.stored, tuple(chunks))
         self._adopt(outer)
         self.axis = axis
         self.start = start
+        self.step = step
         if outer.storage is not None:
             origin = list(outer.storage.origin)
-            origin[axis] += start
-            self.storage = replace(outer.storage, origin=tuple(origin))
+            steps = list(map(outer.storage.step_along, range(len(shape))))
+            origin[axis] += start * steps[axis]
+            steps[axis] *= step
+            self.storage = replace(outer.storage, origin=tuple(origin), steps=tuple(steps))
 
     @property
     def key(self) -> Hashable:
-        return self.outer.key, self.axis, self.start, self.shape[self.axis]
+        return self.outer.key, self.axis, self.start, self.step, self.shape[self.axis]
 
     def _outer_box(self, box: Box) -> Box:
         side = box[self.axis]
-        moved = slice(self.start + side.start, self.start + side.stop)
+        moved = slice(self.start + side.start * self.step, self.start + (side.stop - 1) * self.step + 1)
         return (*box[: self.axis], moved, *box[self.axis + 1 :])
 
     def base_box(self, box: Box) -> Box:
         return self.outer.base_box(self._outer_box(box))
 
     def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
-        return self.outer.pick(base_values, self._outer_box(box))
+        values = self.outer.pick(base_values, self._outer_box(box))
+        return values[(*[slice(None)] * self.axis, slice(None, None, self.step))]
 
 
 class Flattened(_Part):
@@ -137,6 +144,10 @@ class Flattened(_Part):
         self._adopt(rows)
         if one_run:
             self.storage = in_one_piece(self.shape, self.stored.itemsize, rows.run_of(rows.whole) or 0)
+
+    @property
+    def base(self) -> Array:
+        return self  # its boxes are no boxes of the rows
 
     @property
     def key(self) -> Hashable:

@@ -5,8 +5,10 @@ from functools import partial
 
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DataError
-from batchloom.reading.arrangement import Access, Pattern, arrange, excess_decoding
+from batchloom.reading.access import Access, Pattern
+from batchloom.reading.arrangement import arrange
 from batchloom.reading.cache import Cache
+from batchloom.reading.estimate import excess_decoding
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.plan import Plan
 from batchloom.sizes import format_bytes, parse_bytes
@@ -51,6 +53,7 @@ def access_of(dataset: Dataset, plan: Plan, shuffle: Shuffle) -> Access:
         patterns[shuffle.kind],
         _lanes(plan, shuffle),
         plan.blocks_for(shuffle).edges,
+        plan.blocks_for(shuffle).samples_at,
     )
 
 

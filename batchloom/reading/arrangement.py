@@ -1,21 +1,29 @@
 """Deciding what to keep in memory for an order, from what a few samples request. Nothing is read or allocated."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 
 from batchloom.io.store import maps_allowed
-from batchloom.ranges import Ints, cut, distinct, edges_of, range_of, spread
-from batchloom.reading.field import Field, Part, Request
+from batchloom.ranges import Ints, cut, range_of, spread
+from batchloom.reading.access import (
+    SPAN_BYTES,
+    Access,
+    Group,
+    bytes_to_keep,
+    chunks_of_samples,
+    find_groups,
+    reach_of_blocks,
+    rows_of_blocks,
+    rows_of_samples,
+    touched_share,
+)
+from batchloom.reading.field import Field, Part
 from batchloom.reading.slabs import row_layout
+from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB, format_bytes
 
-_SAMPLES_PROBED = 16  # to learn which fields there are
-_PROBED_AT_A_TIME = 2**14
-_MOST_SCANNED = 2**24  # samples, to find exactly the rows of a subset
-_SPAN_BYTES = 64  # of a slab's tables
+_DENSE_SHARE = 0.9  # where samples touch fewer of the chunks among them, the others must not be decoded along
 _MOST_MAPPED = 16  # arrays: each costs every job a check of its file
 _LARGE_READ_BYTES = 64 * KIB  # a seek costs little beside reading this much
 _LONG_RUN_BYTES = 4 * KIB
@@ -25,59 +33,20 @@ _IN_ORDER_SPANS = 32  # this much, or two spans for each of many threads
 _SPANS_IN_A_LANE = 16  # that fit the limit: two, for each of several fields
 _FEW_SPANS = 2**14
 
-Pattern = Literal["in order", "blocks", "scattered"]
-Keeping = Literal["resident", "lru", "mapped", "direct"]
-
-
-@dataclass(frozen=True, eq=False)
-class Access:
-    """How samples are going to be asked for."""
-
-    limit: int
-    samples: int
-    request: Callable[[Ints], Iterable[Request]]
-    pattern: Pattern = "scattered"
-    lanes: int = 1  # the places in the data that are read side by side
-    block_edges: Ints | None = None  # among the samples. None where they have no order
-
-
-@dataclass(eq=False)
-class Group:
-    """The fields that share some stored arrays, and how their rows are kept."""
-
-    fields: list[Field]
-    sample_rows: int  # the most that a sample asks of one field
-    keeping: Keeping = "direct"
-    firsts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # of its spans
-    stops: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    units: Ints | None = None
-    slots: int = 0
-    by_home: bool = False
-    may_map: bool = False  # instead, while its files are in the page cache
-
-    def __post_init__(self) -> None:
-        self.main = self.fields[0]
-        unlike = {each.key: each for each in self.fields}.values()
-        self.row_bytes = sum(each.held_row_bytes for each in unlike)
-        self.total_bytes = sum(each.held_bytes for each in unlike)
-        self.encoded = any(part.array.encoded for part in self.main.parts)
-        self.band_rows = int(self.main.grain.max()) if self.encoded else 1
-
-    @property
-    def span_bytes(self) -> int:
-        return int((self.stops - self.firsts).max()) * self.row_bytes
-
-    @property
-    def nbytes(self) -> int:
-        """The most that it holds."""
-        if self.keeping == "resident":
-            return min(self.total_bytes, int((self.stops - self.firsts).sum()) * self.row_bytes)
-        return self.slots * self.span_bytes if self.keeping == "lru" else 0
-
 
 def arrange(access: Access) -> list[Group]:
-    groups = [group for group in _find_groups(access) if group.total_bytes]
+    groups = [group for group in find_groups(access) if group.total_bytes]
     _refuse_what_cannot_fit(groups, access.limit)
+    volumes = [group for group in groups if isinstance(group.main, VolumeField)]
+    rows = [group for group in groups if group not in volumes]
+    # Boxes of plain volumes are read where they lie.
+    volumes = [group for group in volumes if group.encoded]
+    _arrange_rows(rows, replace(access, limit=access.limit // 8) if volumes else access)
+    _give_slots_to_tiles(volumes, access.limit - sum(group.nbytes for group in rows) // 2)
+    return groups
+
+
+def _arrange_rows(groups: list[Group], access: Access) -> None:
     waiting = []
     for group in groups:
         group.may_map = _is_mappable(group)
@@ -85,28 +54,39 @@ def arrange(access: Access) -> list[Group]:
             waiting.append(group)
     # Orders count only the fields that have steps, and must find room for all that they count.
     room = access.limit + access.limit // 8
-    if sum(group.total_bytes for group in waiting) > room:
-        waiting = _keep_small_groups(waiting, access)
-        if _keep_wanted_rows(waiting, access, room - sum(group.nbytes for group in groups)):
-            return groups
-        _rotate(waiting, access, kept=sum(group.nbytes for group in groups))
-        return groups
-    for group in waiting:
-        _keep(group, group.main.edges[:1], group.main.edges[-1:], access)
-    return groups
+    if sum(group.total_bytes for group in waiting) <= room:
+        for group in waiting:
+            _keep_whole(group, access)
+        return
+    waiting = _keep_small_groups(waiting, access)
+    kept = sum(group.nbytes for group in groups)
+    if not _keep_wanted_rows(waiting, access, room - kept):
+        _rotate(waiting, access, kept)
 
 
-def _find_groups(access: Access) -> list[Group]:
-    samples = distinct(np.arange(_SAMPLES_PROBED + 1) * (access.samples - 1) // _SAMPLES_PROBED)
-    shared: dict[Hashable, list[Request]] = {}
-    for request in access.request(samples):
-        shared.setdefault(request.field.base_key, []).append(request)
-    groups = []
-    for requests in shared.values():
-        rows = max(request.starts.size * (request.length or 1) for request in requests)
-        fields = list(dict.fromkeys(request.field for request in requests))
-        groups.append(Group(fields, max(1, rows // len(samples))))
-    return groups
+def _give_slots_to_tiles(groups: list[Group], room: int) -> None:
+    """Each gets the same share of its tiles."""
+    total = sum(group.total_bytes for group in groups)
+    for group in groups:
+        tiles = group.total_bytes // group.span_bytes
+        own_room = room * group.total_bytes // total
+        if total > room:
+            own_room -= min(own_room // 2, own_room // 8 + tiles * SPAN_BYTES)  # for batches, and the slab's tables
+        group.keeping = "lru"
+        group.slots = min(tiles, max(1, own_room // group.span_bytes))
+
+
+def _skips_chunks(group: Group, access: Access) -> bool:
+    return access.samples < _DENSE_SHARE * len(group.main) and touched_share(group, access) < _DENSE_SHARE
+
+
+def _keep_whole(group: Group, access: Access) -> None:
+    """All its rows, unless the samples leave chunks between them untouched."""
+    touched = None
+    if group.encoded and access.block_edges is not None and _skips_chunks(group, access):
+        touched = chunks_of_samples(group, access, access.limit)
+    firsts, stops = touched or (group.main.edges[:1], group.main.edges[-1:])
+    _keep(group, firsts, stops, access)
 
 
 def _refuse_what_cannot_fit(groups: list[Group], limit: int) -> None:
@@ -114,8 +94,8 @@ def _refuse_what_cannot_fit(groups: list[Group], limit: int) -> None:
     if not encoded:
         return
     largest = max(encoded, key=lambda each: each.least_bytes)
-    # A chunk of several rows serves several batches, so one of each field must stay in memory.
-    together = sum(each.least_bytes for each in encoded if each.grain.max() > 1 and not each.in_heap)
+    # One chunk of each field must stay in memory at the same time.
+    together = sum(each.least_bytes for each in encoded if _serves_several_batches(each))
     if largest.least_bytes <= limit and together <= limit + limit // 4:
         return
     needed = max(together, largest.least_bytes)
@@ -124,6 +104,10 @@ def _refuse_what_cannot_fit(groups: list[Group], limit: int) -> None:
         f"it is decoded {format_bytes(largest.least_bytes)} at a time{others}, more than memory_limit. "
         f"Set memory_limit={format_bytes(4 * needed // 3)} or more"
     )
+
+
+def _serves_several_batches(field: Field) -> bool:
+    return field.grain.max() > 1 and not field.in_heap and not isinstance(field, VolumeField)
 
 
 def _is_mappable(group: Group) -> bool:
@@ -164,7 +148,7 @@ def _keep_small_groups(groups: list[Group], access: Access) -> list[Group]:
     for group in sorted(groups, key=lambda group: group.total_bytes):
         room -= group.total_bytes
         if room >= 0:
-            _keep(group, group.main.edges[:1], group.main.edges[-1:], access)
+            _keep_whole(group, access)
         else:
             large.append(group)
     return large
@@ -186,7 +170,7 @@ def _keep(group: Group, firsts: Ints, stops: Ints, access: Access) -> None:
 def _chunk_edges(group: Group, span_bytes: int, limit: int) -> Ints:
     """The rows cut into spans of about this size. They are larger where chunks are, or a table of them would be."""
     main = group.main
-    most_spans = max(_FEW_SPANS, limit // (16 * _SPAN_BYTES))
+    most_spans = max(_FEW_SPANS, limit // (16 * SPAN_BYTES))
     rows = max(span_bytes // max(1, group.row_bytes), len(main) // most_spans)
     if not group.encoded:
         return cut(main.edges, np.ones(len(main.parts), np.int64), rows)
@@ -197,71 +181,15 @@ def _keep_wanted_rows(groups: list[Group], access: Access, room: int) -> bool:
     """Keep only the rows that the samples ask for, if those fit. That suits a held-out fraction, or a few `rows`."""
     if access.block_edges is None:
         return False
-    for finder in (_rows_of_blocks, _rows_of_samples):
+    sparse = any(group.encoded and _skips_chunks(group, access) for group in groups)
+    for finder in (chunks_of_samples if sparse else rows_of_blocks, rows_of_samples, rows_of_blocks):
         wanted = [finder(group, access, room) for group in groups]
         found = [ranges for ranges in wanted if ranges is not None]
-        if len(found) == len(groups) and sum(map(_bytes_to_keep, groups, found)) <= room:
+        if len(found) == len(groups) and sum(map(bytes_to_keep, groups, found)) <= room:
             for group, (firsts, stops) in zip(groups, found, strict=True):
                 _keep(group, firsts, stops, access)
             return True
     return False
-
-
-def _bytes_to_keep(group: Group, ranges: tuple[Ints, Ints]) -> int:
-    firsts, stops = ranges
-    return int((stops - firsts).sum()) * group.row_bytes + len(firsts) * _SPAN_BYTES
-
-
-def _rows_of_blocks(group: Group, access: Access, room: int) -> tuple[Ints, Ints] | None:
-    reach = _reach_of_blocks(group, access)
-    return None if reach is None else _union(*reach)
-
-
-def _rows_of_samples(group: Group, access: Access, room: int) -> tuple[Ints, Ints] | None:
-    if access.samples > _MOST_SCANNED or access.samples * group.row_bytes > room:
-        return None
-    found = []
-    for first in range(0, access.samples, _PROBED_AT_A_TIME):
-        samples = np.arange(first, min(access.samples, first + _PROBED_AT_A_TIME))
-        requests = list(_requests_of(group, access, samples))
-        if requests:
-            starts = np.concatenate([request.starts.reshape(-1) for request in requests])
-            found.append(_union(starts, np.concatenate([request.stops.reshape(-1) for request in requests])))
-            room -= _bytes_to_keep(group, found[-1])
-        if room < 0:
-            return None
-    return _union(*map(np.concatenate, zip(*found, strict=True))) if found else None
-
-
-def _union(firsts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    order = firsts.argsort(kind="stable")
-    firsts = firsts[order]
-    reach = np.maximum.accumulate(stops[order])
-    apart = firsts[1:] > reach[:-1]
-    return firsts[np.append(True, apart)], reach[np.append(apart, True)]
-
-
-def _requests_of(group: Group, access: Access, samples: Ints) -> Iterator[Request]:
-    return (request for request in access.request(samples) if request.field in group.fields and request.starts.size)
-
-
-def _reach_of_blocks(group: Group, access: Access) -> tuple[Ints, Ints] | None:
-    """The first and the end row that each block's samples ask for. None unless later samples ask for later rows."""
-    assert access.block_edges is not None
-    ends = np.column_stack([access.block_edges[:-1], access.block_edges[1:] - 1]).ravel()
-    firsts = np.full(len(ends), len(group.main))
-    stops = np.zeros(len(ends), np.int64)
-    for start in range(0, len(ends), _PROBED_AT_A_TIME):
-        some = slice(start, start + _PROBED_AT_A_TIME)
-        count = len(ends[some])
-        for request in _requests_of(group, access, ends[some]):
-            if request.starts.shape[:1] != (count,):
-                return None
-            np.minimum(firsts[some], request.starts.reshape(count, -1).min(1), out=firsts[some])
-            np.maximum(stops[some], request.stops.reshape(count, -1).max(1), out=stops[some])
-    firsts = firsts.reshape(-1, 2).min(1)
-    stops = np.minimum(stops.reshape(-1, 2).max(1), len(group.main))
-    return (firsts, stops) if (firsts < stops).all() and (np.diff(firsts) >= 0).all() else None
 
 
 def _rotate(groups: list[Group], access: Access, kept: int) -> None:
@@ -286,13 +214,14 @@ def _rotate(groups: list[Group], access: Access, kept: int) -> None:
 def _choose_spans(group: Group, access: Access) -> bool:
     """Set a group's spans. False if it is better read directly."""
     wanted_rows = access.samples * group.sample_rows
-    reach = _reach_of_blocks(group, access) if access.pattern != "scattered" else None
-    if reach is None:
+    reach = reach_of_blocks(group, access) if access.pattern != "scattered" else None
+    if reach is None or (group.encoded and _skips_chunks(group, access)):
         edges = _chunk_edges(group, 0, access.limit)
         group.firsts, group.stops = edges[:-1], edges[1:]
         # A span must be no more than a sample has to decode anyway, and hold something for other samples.
         minimal = group.span_bytes <= sum(each.least_bytes for each in group.fields)
-        return group.encoded and minimal and (group.band_rows > 1 or group.sample_rows > 1)
+        shared = group.band_rows > 1 or group.sample_rows > 1 or access.samples_at is not None
+        return group.encoded and shared and (minimal or reach is not None)
     if group.band_rows == 1 and 2 * wanted_rows <= (reach[1] - reach[0]).sum():
         return False  # spans would be mostly rows that nobody wants
     if group.band_rows == 1 == group.sample_rows and group.encoded and group.row_bytes >= _LARGE_READ_BYTES:
@@ -305,30 +234,3 @@ def _choose_spans(group: Group, access: Access) -> bool:
         edges = _chunk_edges(group, min(span_bytes, access.limit // (_SPANS_IN_A_LANE * access.lanes)), access.limit)
         group.firsts, group.stops = edges[:-1], edges[1:]
     return True
-
-
-def excess_decoding(groups: list[Group], access: Access) -> float:
-    """About how many times an epoch decodes the bytes that its samples need, once it has loaded what it keeps."""
-    needed = decoded = 0.0
-    for group in groups:
-        rows = min(len(group.main), access.samples * group.sample_rows)
-        needed += rows * group.row_bytes
-        if group.keeping != "resident":
-            decoded += (_rows_decoded(group, access) if group.encoded else rows) * group.row_bytes
-    return decoded / max(1, needed)
-
-
-def _rows_decoded(group: Group, access: Access) -> float:
-    mean_band = len(group.main) / (-(-np.diff(group.main.segments) // group.main.grain)).sum()
-    one_by_one = access.samples * (group.sample_rows + mean_band - 1)
-    reach = _reach_of_blocks(group, access) if access.pattern != "scattered" else None
-    if group.keeping != "lru":
-        return one_by_one
-    if reach is None:
-        return one_by_one * (1 - group.slots / len(group.firsts))
-    firsts = group.main.band_of(reach[0])[0]
-    stops = group.main.band_of(reach[1] - 1)[1]
-    if not group.by_home:
-        firsts, stops = _union(firsts, stops)
-    once = float(edges_of(stops - firsts)[-1])
-    return once if group.slots >= min(access.lanes, len(group.firsts)) else max(once, one_by_one)

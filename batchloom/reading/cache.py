@@ -15,11 +15,14 @@ from batchloom.errors import DataError
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
 from batchloom.ranges import Ints, range_of
-from batchloom.reading.arrangement import Access, Group, arrange
+from batchloom.reading.access import Access, Group
+from batchloom.reading.arrangement import arrange
 from batchloom.reading.direct import finished, heap_row_bytes, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
 from batchloom.reading.slabs import Load, LRUSlab, Mapped, ResidentSlab, Slab
+from batchloom.reading.tile_slab import TileSlab
+from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB
 
 _LEAST_SCRATCH = 32 * MIB
@@ -220,6 +223,9 @@ class Cache:
             keeper = self._keepers.get(field)
             if keeper is None or not answer.missing or (keeper.by_home and answer.homes is None):
                 continue
+            if isinstance(keeper, TileSlab):
+                answer.missing = keeper.copy_boxes(answer.request, answer.out, answer.done)
+                continue
             sources = keeper.sources(field, self.store)
             homes = answer.homes if keeper.by_home else None
             answer.missing = kernel().gather(
@@ -255,6 +261,8 @@ class Cache:
 
 
 def _slab_for(group: Group) -> Slab:
+    if isinstance(group.main, VolumeField):
+        return TileSlab(group.main, group.slots)
     if group.units is not None:
         return ResidentSlab(group.fields, group.firsts, group.stops, group.units)
     return LRUSlab(group.fields, group.firsts, group.stops, group.slots, group.by_home)
@@ -270,8 +278,7 @@ def _missing_spans(slab: Slab, answer: _Answer) -> Ints:
     missing = ~answer.done
     if slab.by_home and answer.homes is not None:
         return answer.homes[missing]
-    valid = None if answer.valid is None else answer.valid[missing]
-    return slab.spans_of(Request(answer.request.field, answer.starts[missing], answer.request.length, valid))
+    return slab.spans_of(answer.request.only(missing))
 
 
 def _for_the_same_rows(requests: list[Request]) -> list[list[Request]]:
@@ -287,6 +294,8 @@ def _for_the_same_rows(requests: list[Request]) -> list[list[Request]]:
 
 
 def _same_rows(one: Request, other: Request) -> bool:
-    if one.length != other.length or one.valid is not other.valid or one.field.base_key != other.field.base_key:
+    if one.length != other.length or one.valid is not other.valid or one.corners is not other.corners:
+        return False
+    if one.field.base_key != other.field.base_key:
         return False
     return one.starts is other.starts or np.array_equal(one.starts, other.starts)

@@ -10,9 +10,11 @@ from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import densified
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, distinct, grouped, ints, range_of
+from batchloom.reading.engine import as_bytes
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
 from batchloom.reading.rows import Ranges, read_rows
+from batchloom.reading.volumes import boxes_of, read_boxes
 
 _RUNS_MEASURED = 64
 _REFERENCES_IN_A_RUN = 256
@@ -24,6 +26,10 @@ def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray
     The requests are for the same rows of fields with one `base_key`.
     """
     request = requests[0]
+    if request.corners is not None:
+        for out in outs:
+            read_boxes(request.field, boxes_of(request, runs), as_bytes(out), store)
+        return
     length = request.length or 1
     starts = request.starts.reshape(-1)[runs]
     stops = request.stops.reshape(-1)[runs]
@@ -62,8 +68,7 @@ def _converted(request: Request, held: np.ndarray) -> np.ndarray:
     """Each row as its own array says, since a run may go on from one file into the next."""
     field = request.field
     runs, length, *row_shape = held.shape
-    rows = np.minimum(request.starts.reshape(-1, 1) + np.arange(length), request.stops.reshape(-1, 1) - 1)
-    parts = range_of(field.edges, rows.ravel())
+    parts = range_of(field.edges, _rows_of(request))
     return field.conversion(held.reshape(runs * length, *row_shape), parts).reshape(held.shape)
 
 
@@ -72,20 +77,25 @@ def _from_heap(request: Request, references: np.ndarray, heap: Heap) -> np.ndarr
     values = np.empty(references.shape, field.dtype)
     if not values.size:
         return values
-    starts = request.starts.reshape(-1)
-    parts = range_of(field.edges, starts)
-    if request.length is not None and (request.stops.reshape(-1) > field.edges[parts + 1]).any():
-        raise NotImplementedError(f"{field}: a run of variable-length rows must lie in one array.")
-    run_values = values[0].size
-    for runs in grouped(parts):
-        part = parts[runs[0]]
+    # One by one, since a run may go on from one array into the next.
+    rows = _rows_of(request)
+    references = references.reshape(len(rows), -1)
+    parts = range_of(field.edges, rows)
+    for alike in grouped(parts):
+        part = parts[alike[0]]
         array = field.arrays[part]
         assert isinstance(array, VariableArray)
-        rows = (starts[runs] - field.edges[part]).repeat(run_values)
-        found = heap.values(array, references[runs].reshape(-1), rows, request.length or 1)
-        dtypes.cast_rows(found, array.dtype, field.dtype)
-        values[runs] = found.reshape(len(runs), *values.shape[1:])
+        own_rows = (rows[alike] - field.edges[part]).repeat(references.shape[1])
+        found = heap.values(array, references[alike].reshape(-1), own_rows, 1)
+        dtypes.cast_rows(found, array.dtype, field.read_dtype)
+        values.reshape(references.shape)[alike] = found.reshape(len(alike), -1)
     return values
+
+
+def _rows_of(request: Request) -> Ints:
+    """Every row of every run."""
+    steps = np.arange(request.length or 1)
+    return np.minimum(request.starts.reshape(-1, 1) + steps, request.stops.reshape(-1, 1) - 1).ravel()
 
 
 def read_request(request: Request, store: Store) -> np.ndarray:

@@ -41,10 +41,17 @@ class Request:
     starts: Ints
     length: int | None = None
     valid: Ints | None = None  # shaped like `starts`
+    corners: Ints | None = None  # for a `VolumeField`, where each box starts in its row
 
     @property
     def stops(self) -> Ints:
         return self.starts + ((self.length or 1) if self.valid is None else self.valid)
+
+    def only(self, runs: np.ndarray) -> "Request":
+        """For some of its runs, which are counted through all axes of `starts`."""
+        valid = None if self.valid is None else self.valid.reshape(-1)[runs]
+        corners = None if self.corners is None else self.corners[runs]
+        return Request(self.field, self.starts.reshape(-1)[runs], self.length, valid, corners)
 
 
 class Part(NamedTuple):

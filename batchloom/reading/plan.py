@@ -76,8 +76,11 @@ class Planner:
         numbers = {file: number for number, file in enumerate(self.files)}
         described = [_describe(array, own, numbers[array.file]) for array, own in zip(arrays, axes, strict=True)]
         self._templates = ints([template for template, _ in described])
-        grids = ints([grid for _, grid in described]).reshape(len(arrays), len(axes[0]), 4)
-        self._tiles, self._origins, self._cell_strides, self._grid_lengths = np.moveaxis(grids, 2, 0).copy()
+        grids = ints([grid for _, grid in described]).reshape(len(arrays), len(axes[0]), 5)
+        self._tiles, self._origins, self._steps, self._cell_strides, self._grid_lengths = np.moveaxis(
+            grids, 2, 0
+        ).copy()
+        self._any_stepped = bool((self._steps > 1).any())
         storages = [array.storage for array in arrays if array.storage is not None]
         self._any_plain = any(not storage.filters for storage in storages)
         self._any_indexed = any(storage.index is not None for storage in storages)
@@ -88,44 +91,54 @@ class Planner:
 
     def plans(self, boxes: Boxes, target: int, may_map: bool) -> Iterator[ReadPlan]:
         """Plans that together fill the boxes in the buffer number `target`."""
-        lows = boxes.corners + self._origins.take(boxes.arrays, 0)
-        highs = lows + boxes.extents
+        steps = self._steps.take(boxes.arrays, 0)
+        lows = boxes.corners * steps + self._origins.take(boxes.arrays, 0)
+        highs = lows + (boxes.extents - 1) * steps + 1
         tiles = self._tiles.take(boxes.arrays, 0)
-        sides, through_map = self._piece_sides(boxes, tiles, may_map) if self._any_plain else (tiles, False)
+        sides = tiles
+        through_map = False
+        if self._any_plain:
+            sides, through_map = self._piece_sides(boxes.arrays, highs - lows, tiles, may_map)
         first_cells = lows // sides
         counts = (highs - 1) // sides - first_cells + 1
         templates = self._templates.take(boxes.arrays, 0)
         templates[:, Entry.TARGET] = target
         templates[:, TARGET_STRIDES] = boxes.target_strides
-        templates[:, Entry.TARGET_START] = boxes.target_starts - _dot(lows, templates[:, TARGET_STRIDES])
-        for box, cells in _pieces(first_cells, counts):
+        templates[:, Entry.TARGET_START] = boxes.target_starts
+        for box, cells in pieces_of(first_cells, counts):
             piece_sides = sides.take(box, 0)
-            piece_starts = cells * piece_sides
-            starts = np.maximum(piece_starts, lows.take(box, 0))
-            stops = np.minimum(piece_starts + piece_sides, highs.take(box, 0))
+            piece_lows = lows.take(box, 0)
+            starts = np.maximum(cells * piece_sides, piece_lows)
+            extents = np.minimum((cells + 1) * piece_sides, highs.take(box, 0)) - starts
+            places = starts - piece_lows  # in the box
+            if self._any_stepped:
+                box, starts, extents, places = _on_steps(box, starts, extents, places, steps.take(box, 0))
             arrays = boxes.arrays[box]
             entries = templates.take(box, 0)
-            entries[:, EXTENTS] = stops - starts
-            entries[:, Entry.TARGET_START] += _dot(starts, entries[:, TARGET_STRIDES])
+            entries[:, EXTENTS] = extents
+            entries[:, Entry.TARGET_START] += _dot(places, entries[:, TARGET_STRIDES])
             self._locate(entries, arrays, starts, tiles.take(box, 0))
+            if self._any_stepped:
+                entries[:, EXTENTS] = (extents - 1) // steps.take(box, 0) + 1
+                entries[:, SOURCE_STRIDES] *= steps.take(box, 0)
             yield ReadPlan(self, entries, arrays, through_map)
 
-    def _piece_sides(self, boxes: Boxes, tiles: Ints, may_map: bool) -> tuple[Ints, bool]:
+    def _piece_sides(self, arrays: Ints, extents: Ints, tiles: Ints, may_map: bool) -> tuple[Ints, bool]:
         """The shape of what is read at a time, and whether from a map.
 
         An encoded chunk is read whole. Plain bytes are cut so that little is read that the box does not want.
         """
-        templates = self._templates.take(boxes.arrays, 0)
+        templates = self._templates.take(arrays, 0)
         strides = templates[:, SOURCE_STRIDES]
-        extents = np.minimum(boxes.extents, tiles)
-        inner_extents = np.where(self._inner_axes.take(boxes.arrays, 0), extents[:, None, :], 1)
+        extents = np.minimum(extents, tiles)
+        inner_extents = np.where(self._inner_axes.take(arrays, 0), extents[:, None, :], 1)
         run_bytes = inner_extents.prod(2) * templates[:, Entry.ELEMENT_SIZE, None]
         may_be_cut = (templates[:, Entry.CODEC, None] == 0) & (extents > 1)
         sparse = may_be_cut & (strides > 2 * run_bytes)
         if may_map and (sparse & (run_bytes < _SHORT_RUN_BYTES)).any():
             return tiles, True
         # Pieces are counted from the array's start, so where it has several chunks they might straddle two.
-        unchunked = self._grid_lengths.take(boxes.arrays, 0) == 1
+        unchunked = self._grid_lengths.take(arrays, 0) == 1
         long = may_be_cut & unchunked & (strides * extents > _PIECE_BYTES)
         sides = np.where(long, np.maximum(1, _PIECE_BYTES // np.maximum(1, strides)), tiles)
         return np.where(sparse, 1, sides), False
@@ -133,7 +146,7 @@ class Planner:
     def _locate(self, entries: Ints, arrays: Ints, starts: Ints, tiles: Ints) -> None:
         """Fill in where the pieces from `starts` lie in the file and in their chunks."""
         inside = starts
-        if self._any_indexed:
+        if self._any_indexed and len(entries):
             chunks, inside = np.divmod(starts, tiles)
             numbers = _dot(chunks, self._cell_strides.take(arrays, 0))
             for own in [slice(None)] if len(self.arrays) == 1 else grouped(arrays):
@@ -164,12 +177,12 @@ class Planner:
         return range(max(0, start), min(array.shape[axis], start + storage.tile[axis]))
 
 
-def _describe(array: Array, axes: Axes, file_number: int) -> tuple[list[int], list[tuple[int, int, int, int]]]:
-    """An array's template for entries, and for each axis its tile, origin, stride in the grid and length there."""
+def _describe(array: Array, axes: Axes, file_number: int) -> tuple[list[int], list[tuple[int, ...]]]:
+    """A template for its entries, and for each axis its tile, origin and step, and the grid's stride and length."""
     template = [0] * (Entry.AXES + 3 * len(axes))
     storage = array.storage
     if storage is None:
-        return template, [(1, 0, 0, 1)] * len(axes)
+        return template, [(1, 0, 1, 0, 1)] * len(axes)
     template[Entry.SOURCE] = file_number
     template[Entry.OFFSET] = storage.offset
     template[Entry.SIZE] = storage.size
@@ -183,14 +196,28 @@ def _describe(array: Array, axes: Axes, file_number: int) -> tuple[list[int], li
     grid = () if storage.index is None else storage.index.sizes.shape
     grid += (1,) * (len(array.shape) - len(grid))
     return template, [
-        (1, 0, 0, 1)
+        (1, 0, 1, 0, 1)
         if axis is None
-        else (storage.tile[axis], storage.origin[axis], math.prod(grid[axis + 1 :]), grid[axis])
+        else (
+            storage.tile[axis],
+            storage.origin[axis],
+            storage.step_along(axis),
+            math.prod(grid[axis + 1 :]),
+            grid[axis],
+        )
         for axis in axes
     ]
 
 
-def _pieces(first_cells: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
+def _on_steps(box: Ints, starts: Ints, extents: Ints, places: Ints, steps: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Pieces narrowed to run from the first to the last element that the steps choose. Those with none are left out."""
+    skipped = -places % steps
+    counts = -(-(extents - skipped) // steps)
+    kept = (counts > 0).all(1)
+    return box[kept], (starts + skipped)[kept], ((counts - 1) * steps + 1)[kept], ((places + skipped) // steps)[kept]
+
+
+def pieces_of(first_cells: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
     """The box and the cell of each piece.
 
     Where they are too many for one plan, each has the same few pieces of every box. Scattered rows of a tiled array

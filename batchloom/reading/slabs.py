@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.errors import DataError
+from batchloom.formats.array import Array
 from batchloom.formats.storage import strides_of
 from batchloom.io.store import Store
 from batchloom.kernel.tables import Span
@@ -86,8 +87,7 @@ class Load:
                     self.slab.promised[spans] = False
 
     def __str__(self) -> str:
-        field = self.slab.fields[0]
-        array = field.arrays[range_of(field.edges, self.slab.spans[self.spans[0], Span.FIRST])]
+        array = self.slab.array_of(self.spans[0])
         return f"decoding field {array.name!r} of {array.file.path}"
 
 
@@ -102,15 +102,23 @@ class Slab(ABC):
 
     def __init__(self, fields: Sequence[Field], firsts: Ints, stops: Ints, rows: int) -> None:
         self.fields = list({field.key: field for field in fields}.values())
-        by_key = {field.key: field.empty(rows) for field in self.fields}
-        self._targets = list(by_key.values())
-        self._values = {field: by_key[field.key] for field in fields}
-        self.row_bytes = sum(field.held_row_bytes for field in self.fields)
+        self.row_bytes = self._allocate(fields, rows)
         self.span_bytes = int((stops - firsts).max()) * self.row_bytes  # of the largest
         self.spans = _span_table(firsts, stops)
         self.promised = np.zeros(len(firsts), bool)  # loaded, or in a load that has been handed out
         self.positions = np.full(len(firsts), Span.ABSENT)  # where each span is, or is going to be
         self._firsts = firsts
+
+    def _allocate(self, fields: Sequence[Field], rows: int) -> int:
+        """Make room for so many rows, and return the bytes of one."""
+        by_key = {field.key: field.empty(rows) for field in self.fields}
+        self._targets = list(by_key.values())
+        self._values = {field: by_key[field.key] for field in fields}
+        return sum(field.held_row_bytes for field in self.fields)
+
+    def array_of(self, span: int) -> Array:
+        field = self.fields[0]
+        return field.arrays[range_of(field.edges, self.spans[span, Span.FIRST])]
 
     def sources(self, field: Field, store: Store) -> list[np.ndarray]:
         return [self._values[field]]

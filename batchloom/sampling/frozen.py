@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -239,7 +240,7 @@ _BLOCKS_ALWAYS_ALLOWED = 2**14
 _LIMIT_PER_LISTED_BLOCK = 2**10  # their table takes memory too
 _MAX_CHOSEN_BLOCKS = 16 * _MAX_BLOCKS
 _MINOR_FIELD_SHARE = 16
-_FEW_LANES = 8
+FEW_LANES = 8
 _BLOCKS_IN_A_LANE = 5  # with fewer, too many are shared by two lanes
 
 
@@ -264,11 +265,11 @@ def chosen_block_rows(block_size: int, rows: int) -> int:
 def lane_count(limit: int, block_bytes: int, data_bytes: int) -> int:
     """The largest of 1, 2, 4, 8, 24, 48, 96, ... that suits. Multiples of 24 divide among 2, 3, 4, 6 and 8 ranks."""
     by_memory = 3 * limit // (8 * block_bytes)  # two blocks a lane, in three quarters of the limit
-    by_data = max(_FEW_LANES, data_bytes // (_BLOCKS_IN_A_LANE * block_bytes))
+    by_data = max(FEW_LANES, data_bytes // (_BLOCKS_IN_A_LANE * block_bytes))
     most = min(by_memory, by_data)
     if most >= GOOD_LANES:
         return GOOD_LANES * _largest_power_of_two(most // GOOD_LANES)
-    return min(_FEW_LANES, _largest_power_of_two(max(1, most)))
+    return min(FEW_LANES, _largest_power_of_two(max(1, most)))
 
 
 def limit_for_good_lanes(block_bytes: int, data_bytes: int) -> int:
@@ -284,6 +285,63 @@ def _largest_power_of_two(most: int) -> int:
 
 def weighted_count(samples: int, weight: float) -> int:
     return math.floor(samples * weight + 0.5)
+
+
+# Blocks of patches
+
+_GRID_BLOCK_GROWTH = 1.25
+_SLAB_PLACES = 10  # an axis with fewer places on the grid is too coarse for the usual fractions
+
+
+class GridAxis(NamedTuple):
+    """In elements of a volume, or for the axis that counts volumes in rows."""
+
+    stride: int
+    reach: int  # of one sample, wherever its jitter moves it
+    chunk: int
+    aligned: bool  # whether blocks can start where chunks do
+
+
+def decoded_length(axis: GridAxis, samples: int) -> int:
+    """What so many neighbouring samples decode along an axis."""
+    chunks = -(-((samples - 1) * axis.stride + axis.reach) // axis.chunk)
+    return axis.chunk * (chunks if axis.aligned else chunks + 1)
+
+
+def grid_block_bytes(limit: int, data_bytes: int) -> int:
+    """As large as a good shuffle allows, since a block shares the chunks on all its faces with others."""
+    by_memory = 3 * limit // (8 * GOOD_LANES)
+    return max(_MIN_BLOCK_BYTES, min(by_memory, data_bytes // (_BLOCKS_IN_A_LANE * GOOD_LANES)))
+
+
+def grid_block(
+    grid: Sequence[int], axes: Sequence[GridAxis], most_elements: int, most_samples: int | None
+) -> list[int]:
+    """The samples along each axis of a block. It grows from one chunk, always where that wastes the most."""
+    units = [-(-axis.chunk // axis.stride) for axis in axes]
+    sides = [1] * len(axes) if most_samples else list(map(min, units, grid))
+
+    def waste(at: int) -> tuple[float, int, int]:
+        return decoded_length(axes[at], sides[at]) / (sides[at] * axes[at].stride), -sides[at], at
+
+    growing = [at for at in range(len(axes)) if sides[at] < grid[at]]
+    while growing:
+        at = max(growing, key=waste)
+        unit = 1 if most_samples else units[at]
+        grown = sides.copy()
+        grown[at] = min(grid[at], unit * math.ceil(sides[at] * _GRID_BLOCK_GROWTH / unit))
+        elements = math.prod(map(decoded_length, axes, grown))
+        allowed = math.prod(grown) <= most_samples if most_samples else elements <= most_elements
+        if allowed:
+            sides = grown
+        if not allowed or sides[at] == grid[at]:
+            growing.remove(at)
+    return sides
+
+
+def slab_axis(grid: Sequence[int]) -> int:
+    """Along which a single volume is cut into splits: the first that is fine enough, else the finest."""
+    return max(range(len(grid)), key=lambda axis: min(grid[axis], _SLAB_PLACES))
 
 
 # Held-out fractions

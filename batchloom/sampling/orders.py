@@ -1,6 +1,7 @@
 """The order of one epoch: a function from positions to samples, with random access and no state."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,12 @@ Order = Callable[[Ints], Ints]
 
 def training_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, epoch: int) -> Order:
     key = key_of(seed, epoch)
+    samples_at = blocks.samples_at
+    if shuffle.kind == "blocks" and samples_at is not None:
+        if layout.classes is not None:
+            layout = replace(layout, classes=layout.classes[samples_at(np.arange(len(layout)))])
+        places = training_order(layout, replace(blocks, samples_at=None), shuffle, seed, epoch)
+        return lambda positions: samples_at(places(positions))
     if shuffle.kind == "blocks":
         return _block_order(layout, list_epoch(layout, blocks.edges, seed, epoch), shuffle.lanes, key)
     listed = _listed_order(layout, seed, epoch)

@@ -10,7 +10,7 @@ from batchloom.errors import check_integer, listed
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform
-from batchloom.transforms.ops import Crop, Flip, Form, Op, Resample
+from batchloom.transforms.ops import Crop, Flip, Form, Op, Resample, Transpose
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
 _ATTEMPTS = 10  # at a box that fits, as in the Inception recipe
@@ -169,17 +169,43 @@ def _largest_boxes(sizes: Ints, ratio: float | np.ndarray) -> Ints:
 
 @dataclass(eq=False)
 class RandomFlip(Transform):
-    """Reverses the last axis of each sample with probability `p`. Does nothing in evaluation."""
+    """Reverses an axis of each sample with probability `p`. Does nothing in evaluation.
+
+    Args:
+        axis: By default the last. With a list, each is reversed or not by itself. Counted from the end, an axis is
+            the same in fields with and without channels.
+    """
 
     p: float = 0.5
+    axis: int | list[int] = -1
 
     random = True
 
     def check(self) -> None:
         if type(self.p) not in (int, float) or not 0 <= self.p <= 1:
             raise self.invalid("p", "a probability from 0 to 1")
+        if not self.axes or any(type(axis) is not int for axis in self.axes):
+            raise self.invalid("axis", "an axis of a sample, without the batch axis, or a list of them")
+
+    @property
+    def axes(self) -> list[int]:
+        return self.axis if isinstance(self.axis, list) else [self.axis]
 
     def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
         if not form.ndim:
             raise self.unfit(key, form, "a single number has no axis to reverse")
-        return [Flip(form, form, draws.uniform() < self.p)] if draws.training else []
+        if not all(-form.ndim <= axis < form.ndim for axis in self.axes):
+            raise self.unfit(key, form, f"it has no axis={self.axis}. Leave out the batch axis")
+        if not draws.training:
+            return []
+        return [op for axis in self.axes for op in _flip(form, axis % form.ndim, draws.uniform() < self.p)]
+
+
+def _flip(form: Form, axis: int, flipped: np.ndarray) -> list[Op]:
+    """Back ends reverse the last axis, so any other changes places with it for that."""
+    last = form.ndim - 1
+    if axis == last:
+        return [Flip(form, form, flipped)]
+    dims = tuple({axis: last, last: axis}.get(dim, dim) for dim in range(form.ndim))
+    swapped = Form(form.shapes[:, dims], form.dtype)
+    return [Transpose(form, swapped, dims), Flip(swapped, swapped, flipped), Transpose(swapped, form, dims)]

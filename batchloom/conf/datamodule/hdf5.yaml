@@ -15,3 +15,7 @@ stride: 1
 window_axis: 0
 window_pad: null
 decode: null
+patch: null
+patch_stride: null
+eval_patch_stride: null
+patch_jitter: false

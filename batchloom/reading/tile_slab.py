@@ -1,0 +1,69 @@
+"""Decoded chunks of volumes in memory, from which boxes are copied."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchloom.formats.array import Array
+from batchloom.io.store import Store
+from batchloom.kernel.choice import kernel
+from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, Entry, Span
+from batchloom.ranges import Ints, range_of
+from batchloom.reading import engine
+from batchloom.reading.field import Field, Request
+from batchloom.reading.slabs import LRUSlab
+from batchloom.reading.volumes import VolumeField, boxes_of, read_boxes
+
+
+class TileSlab(LRUSlab):
+    """Span i is tile i, and a slot is one row of bytes."""
+
+    def __init__(self, field: VolumeField, slots: int) -> None:
+        self._field = field
+        self._tiles = field.tiles
+        numbers = np.arange(len(self._tiles))
+        super().__init__([field], numbers, numbers + 1, slots, by_home=False)
+
+    def _allocate(self, fields: Sequence[Field], rows: int) -> int:
+        self._memory = np.empty(rows * self._tiles.most_bytes, np.uint8)
+        return self._tiles.most_bytes
+
+    def array_of(self, span: int) -> Array:
+        return self._field.arrays[range_of(self._tiles.edges, span)]
+
+    def spans_of(self, request: Request) -> Ints:
+        return self._tiles.touched(boxes_of(request, np.arange(request.starts.size)))[1]
+
+    def load(self, spans: Ints, store: Store) -> None:
+        positions = self.positions[spans]
+        read_boxes(self._field, self._tiles.boxes(spans, positions * self.row_bytes), self._memory, store)
+        self.spans[spans, Span.POSITION] = positions
+
+    def copy_boxes(self, request: Request, out: np.ndarray, done: np.ndarray) -> int:
+        """Fill the boxes whose tiles are all here, and return how many are still missing."""
+        runs = np.flatnonzero(~done)
+        boxes = boxes_of(request, runs)
+        box, numbers, cells = self._tiles.touched(boxes)
+        positions = self.spans[numbers, Span.POSITION]
+        whole = np.ones(len(runs), bool)
+        whole[box[positions == Span.ABSENT]] = False
+        if not whole.any():
+            return len(runs)
+        kept = whole[box]
+        box = box[kept]
+        parts = boxes.arrays[box]
+        corners = boxes.corners[box]
+        tile_starts, tile_stops = self._tiles.bounds(parts, cells[kept])
+        starts = np.maximum(tile_starts, corners)
+        plan = np.zeros((len(box), Entry.AXES + 3 * corners.shape[1]), np.int64)
+        plan[:, Entry.OFFSET] = positions[kept] * self.row_bytes
+        plan[:, Entry.SIZE] = self.row_bytes
+        plan[:, Entry.SOURCE_START] = ((starts - tile_starts) * self._tiles.strides[parts]).sum(1)
+        plan[:, Entry.TARGET_START] = boxes.target_starts[box] + (starts - corners) @ boxes.target_strides
+        plan[:, Entry.RUN] = self._tiles.itemsize
+        plan[:, EXTENTS] = np.minimum(tile_stops, corners + boxes.extents[box]) - starts
+        plan[:, SOURCE_STRIDES] = self._tiles.strides[parts]
+        plan[:, TARGET_STRIDES] = boxes.target_strides
+        kernel().load(plan, [self._memory], [engine.as_bytes(out)])
+        done[runs[whole]] = True
+        return len(runs) - int(whole.sum())
