@@ -9,15 +9,18 @@ Only metadata is read. `batchloom check` reads the values.
 import argparse
 import json
 import os
+import sys
 import zipfile
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from batchloom.cli.guessing.guess import is_internal
 from batchloom.cli.request import Request, add_source_arguments, request_of
 from batchloom.cli.suggestion import as_yaml, suggest
 from batchloom.cli.survey import Survey, survey_of, why_no_tensor
 from batchloom.cli.text import counted, printable, table
+from batchloom.datasets.conventions.matlab import holds_references
 from batchloom.errors import DataError, check_choice, check_integer
 from batchloom.formats.array import Array
 from batchloom.formats.dtypes import describe
@@ -26,7 +29,8 @@ from batchloom.formats.hdf5.filters import FILTER_NAMES
 from batchloom.formats.hdf5.library import H5pyArray
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.npz import CompressedMember
-from batchloom.formats.views import Member
+from batchloom.formats.sparse import SparseMatrix
+from batchloom.formats.views import Member, as_numbers
 from batchloom.reading.field import Field
 from batchloom.sampling.frozen import LARGE_SAMPLE
 from batchloom.sampling.layout import Layout
@@ -40,7 +44,7 @@ _JSON_VERSION = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    parser.add_argument("--all", action="store_true", help=f"list more than the first {_MOST_LINES} fields")
+    parser.add_argument("--all", action="store_true", help=f"list more than {_MOST_LINES} fields, and the format's own")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print everything as JSON")
     form.add_argument("--yaml", action="store_true", help="print the config alone")
@@ -52,21 +56,27 @@ def run(args: argparse.Namespace) -> int:
     if survey.faults and (not survey.fields or request.options.get("fields")):
         raise DataError(survey.faults[0].message)
     if args.yaml:
-        print(as_yaml(suggest(request, survey).config))
+        suggestion = suggest(request, survey)
+        print(as_yaml(suggestion.config))
+        for note in suggestion.notes:
+            print(printable(note), file=sys.stderr)
     else:
-        report = _report(request, survey)
+        report = _report(request, survey, args.all or args.json)
         print(json.dumps(report, indent=2) if args.json else _as_text(report, None if args.all else _MOST_LINES))
     return 0
 
 
-def _report(request: Request, survey: Survey) -> dict[str, Any]:
+def _report(request: Request, survey: Survey, with_internals: bool) -> dict[str, Any]:
+    shown = {name: arrays for name, arrays in survey.fields.items() if with_internals or not is_internal(name)}
     report: dict[str, Any] = {
         "version": _JSON_VERSION,
         "kind": survey.kind,
         "files": [
             {"path": path, "format": kind, "bytes": os.path.getsize(path)} for path, kind in survey.formats.items()
         ],
-        "fields": [_field(name, arrays, request.options, survey.kind) for name, arrays in survey.fields.items()],
+        "fields": [
+            _field(name, arrays, request.options, survey.kind) for name, arrays in (shown or survey.fields).items()
+        ],
         "faults": [{"file": fault.file, "field": fault.field, "message": fault.message} for fault in survey.faults],
     }
     try:
@@ -94,10 +104,12 @@ def _field(name: str, arrays: list[Array], options: dict[str, Any], kind: str) -
         shape[axis] = sum(one[axis] for one in shapes)
     storage = [_storage(array) for array in arrays]
     sized = not any(array.dtype.hasobject for array in arrays)  # only reading tells the size of variable-length values
-    obstacle, shuffle = why_no_tensor(arrays[0]), None
-    if not obstacle and kind != "tokens" and (has_rows or axis is None):
+    references = holds_references(arrays[0])
+    obstacle = why_no_tensor(arrays[0])
+    shuffle = None
+    if not (obstacle or references) and kind != "tokens" and (has_rows or axis is None):
         try:
-            column = Field(arrays, (axis % len(shape),) if has_rows else (), ragged=True)
+            column = Field(list(map(as_numbers, arrays)), (axis % len(shape),) if has_rows else (), ragged=True)
             if len(column):
                 shuffle = _shuffle(Layout(Runs([0], [len(column)]), (column.chunking(),)), options)
         except DataError as error:
@@ -106,7 +118,7 @@ def _field(name: str, arrays: list[Array], options: dict[str, Any], kind: str) -
         "name": name,
         "arrays": len(arrays),
         "shape": shape,
-        "dtype": _joined(str(a.dtype) if why_no_tensor(a) else describe(a.dtype) for a in arrays),
+        "dtype": "references" if references else _joined(map(_type_of, arrays)),
         "chunks": storage[0][0],
         "compression": _joined(compression for _, compression, _ in storage) or None,
         "bytes": sum(array.nbytes for array in arrays) if sized else None,
@@ -115,6 +127,10 @@ def _field(name: str, arrays: list[Array], options: dict[str, Any], kind: str) -
         "shuffle": shuffle,
         "obstacle": obstacle,
     }
+
+
+def _type_of(array: Array) -> str:
+    return str(array.dtype) if why_no_tensor(array) else describe(array.dtype)
 
 
 def _joined(texts: Iterable[str]) -> str:
@@ -126,6 +142,9 @@ def _storage(array: Array) -> tuple[tuple[int, ...] | None, str, int]:
     if isinstance(array, Member):
         chunks, filters, size = _storage(array.outer)
         return chunks, filters, size * array.nbytes // max(1, array.outer.nbytes)
+    if isinstance(array, SparseMatrix):
+        _, filters, size = _storage(array.data)
+        return None, filters, size + _storage(array.indices)[2]
     if isinstance(array, VariableArray):
         return _storage(array.references)
     if isinstance(array, ChunkedArray):

@@ -2,20 +2,20 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
+from batchloom.cli.guessing.guesses import guesses_for
 from batchloom.cli.request import KINDS, Request, open_dataset
-from batchloom.cli.survey import Survey, split_in, why_no_tensor, with_split
+from batchloom.cli.survey import Survey
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DataError, listed
-from batchloom.formats.array import Array
 from batchloom.sizes import GIB, format_bytes
 
-_MOST_TRIES = 20
 _SPEECH_GROUPS = ("speech/", "noise/", "rir/")
 
 
@@ -40,13 +40,13 @@ def suggest(request: Request, survey: Survey) -> Suggestion:
     paths = [os.path.abspath(os.path.expanduser(path)) for path in paths]
     source, errors = paths[0] if len(paths) == 1 else paths, []
     guessing = survey.kind == "arrays" and not request.options.get("fields")
-    for guess, notes in _array_guesses(survey, request.options.get("row_axis", 0)) if guessing else [({}, [])]:
+    for guess, notes in _array_guesses(survey, request.options) if guessing else [({}, [])]:
+        options = guess | request.options
         try:
-            dataset = open_dataset(survey.kind, source, guess | request.options)
+            dataset = _opened(survey.kind, source, options, notes)
         except DataError as error:
             errors.append(error)
             continue
-        options = guess | request.options
         arguments = {"train": source, **_other_splits(survey, source, options), **options}
         piece = max((field.least_bytes for field in dataset._fields() if field.encoded), default=0)
         if piece > GIB and "memory_limit" not in options:
@@ -59,68 +59,31 @@ def suggest(request: Request, survey: Survey) -> Suggestion:
     raise DataError(f"{paths[0]}: no array with rows that torch can hold is in every file. Check the files.")
 
 
-def _array_guesses(survey: Survey, row_axis: Any) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Sets of fields whose rows line up, the largest first, and then each field alone."""
-    alike: dict[Any, list[str]] = {}
-    for name, arrays in survey.fields.items():
-        everywhere = len({array.file.path for array in arrays}) >= len(survey.formats)
-        counts = tuple(_rows(array, row_axis) for array in arrays)
-        if everywhere and None not in counts and any(counts) and not why_no_tensor(arrays[0]):
-            alike.setdefault((split_in(name), name.count("*"), counts), []).append(name)
-
-    def merit(names: list[str]) -> tuple[bool, int]:
-        size = sum(array.nbytes for name in names for array in survey.fields[name])
-        return split_in(names[0]) in (None, "train"), size
-
-    sets = sorted(alike.values(), key=merit, reverse=True)
-    sets += sorted(([name] for names in sets if len(names) > 1 for name in names), key=merit, reverse=True)
-    for names in sets[:_MOST_TRIES]:
-        by_split = split_in(names[0]) == "train" and any(
-            all(with_split(name, split) in survey.fields for name in names) for split in ("val", "test")
-        )
-        paths = [with_split(name, "{split}") if by_split else name for name in names]
-        guess: dict[str, Any] = {"fields": _keyed(paths)}
-        notes = []
-        if any(_differ_in_shape(survey.fields[name], row_axis) for name in names):
-            guess["ragged"] = "pad"
-            notes.append(
-                "Samples differ in shape, so batches are padded. If each array is one sample, set row_axis=null."
-            )
-        used = {*names, *(with_split(name, split) for name in names for split in ("val", "test") if by_split)}
-        if others := [name for name in survey.fields if name not in used]:
-            notes.append(
-                f"These fields were chosen for their equal lengths. Others ({listed(others, 8)}) are left out."
-            )
+def _array_guesses(survey: Survey, options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """The options of each guess, and its reason and other notes."""
+    for guess in guesses_for(survey, options):
+        notes = [f"{guess.reason} This is unsure: {guess.doubt}." if guess.doubt else guess.reason]
+        if guess.ids:
+            notes.append(f"These only tell samples apart, and are left out: {listed(guess.ids, 8)}.")
         if all(name.startswith(_SPEECH_GROUPS) for name in survey.fields):
             notes.append(
                 "If these are DeepFilterNet's recordings, use SpeechDataModule with their dataset.cfg instead."
             )
-        yield guess, notes
+        yield guess.as_options(), notes
 
 
-def _rows(array: Array, axis: Any) -> int | None:
-    if not isinstance(axis, int):
-        return 1
-    return array.shape[axis] if -len(array.shape) <= axis < len(array.shape) else None
-
-
-def _differ_in_shape(arrays: list[Array], axis: Any) -> bool:
-    shapes = [list(array.shape) for array in arrays if _rows(array, axis)]
-    for shape in shapes if isinstance(axis, int) else ():
-        del shape[axis]
-    return any(shape != shapes[0] for shape in shapes)
-
-
-def _keyed(paths: list[str]) -> list[str] | dict[str, str]:
-    """Short batch keys. They never start with `_`, so that no file can slip a `_target_` into the config."""
-    if not any(mark in path for path in paths for mark in "/*{"):
-        return paths
-    for depth in (1, 2, 64):
-        tails = ["/".join(path.replace("{split}", "").split("/")[-depth:]) for path in paths]
-        keys = [re.sub(r"[^A-Za-z0-9]+", "_", tail).strip("_") or "x" for tail in tails]
-        if len(set(keys)) == len(keys):
-            return dict(zip(keys, paths, strict=True))
-    return paths
+def _opened(kind: str, source: Any, options: dict[str, Any], notes: list[str]) -> Dataset:
+    """It adds `decode` to the options, if the fields have attributes that call for it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Set decode=True")
+        dataset = open_dataset(kind, source, options)
+    arrays = [array for field in dataset._fields() for array in field.arrays] if kind == "arrays" else []
+    attributes = dict.fromkeys(name for array in arrays for name in array.meaning.unapplied)
+    if not attributes:
+        return dataset
+    options["decode"] = True
+    notes.append(f"decode is set, since the values are stored with {', '.join(attributes)}.")
+    return open_dataset(kind, source, options)
 
 
 def _other_splits(survey: Survey, source: Any, options: dict[str, Any]) -> dict[str, Any]:

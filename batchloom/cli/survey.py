@@ -11,6 +11,7 @@ import numpy as np
 from batchloom.cli.request import Request, check_option_names
 from batchloom.datasets.clicks.shards import ARRAYS as CLICK_ARRAYS
 from batchloom.datasets.clicks.shards import SHARD_ENDING
+from batchloom.datasets.conventions.matlab import holds_references
 from batchloom.datasets.fields import FieldFinder, parse_fields
 from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.vocabulary import read_vocabulary
@@ -172,6 +173,8 @@ def with_split(name: str, split: str) -> str:
 
 
 def why_no_tensor(array: Array) -> str | None:
+    if holds_references(array):
+        return None
     try:
         check_deliverable(numeric(array.dtype))
     except Unreadable as error:
