@@ -9,13 +9,14 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT
 
 
-def run(command, folder):
+def run(command, folder, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -28,9 +29,12 @@ def last(name, folder):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("installed"))
+
+
+def install(folder, **variables):
     """A new environment with the wheel. It borrows this one's libraries, but not its link to the checkout."""
-    folder = tmp_path_factory.mktemp("installed")
-    run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], ROOT)
+    run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], ROOT, **variables)
     venv.create(folder, symlinks=True)
     (wheel,) = folder.glob("*.whl")
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
@@ -50,6 +54,22 @@ def test_the_wheel_has_the_data_files_and_nothing_stray(installed):
     assert list(site.glob("batchloom-*.dist-info/licenses/LICENSE"))
     assert {path.name for path in site.iterdir() if "." not in path.name} == {"batchloom", "hydra_plugins"}
     assert not (site / "hydra_plugins" / "__init__.py").exists()
+
+
+def engine_in(environment, folder):
+    program = "import batchloom; print(batchloom.Loader(batchloom.NPZDataset('a.npy')).stats()['engine'])"
+    np.save(folder / "a.npy", [1])
+    return run([environment / "bin" / "python", "-c", program], folder, BATCHLOOM_NO_KERNEL="0").strip()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no compiler")
+def test_the_wheel_has_the_kernel(installed, tmp_path):
+    assert engine_in(installed, tmp_path) == "native"
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_the_install_reads_with_numpy(tmp_path, compiler):
+    assert engine_in(install(tmp_path, CC=compiler), tmp_path) == "numpy"
 
 
 def test_batchloom_train_runs_from_the_wheel(installed, tmp_path):
