@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import joined, numbered_h5, values_of, write_h5
 
-from batchloom import HDF5DataModule, HDF5Dataset, LanguageModelDataModule, Loader
+from batchloom import HDF5DataModule, HDF5Dataset, LanguageModelDataModule, LanguageModelDataset, Loader
 from batchloom.sampling.hashing import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is listed 2 times")
@@ -49,7 +49,10 @@ def test_the_held_out_tail_of_tokens_stays_out(tmp_path):
 @pytest.mark.parametrize("weight", [0.3, 0.5, 1.4])
 def test_a_fractional_weight_counts_a_list_as_it_counts_a_glob(tmp_path, weight):
     paths = [write_h5(tmp_path / f"{at}.h5", y=[at], tokens=np.arange(5)[None] + at) for at in range(20)]
-    for make in (lambda source: HDF5Dataset(source, ["y"]),):
+    for make in (
+        lambda source: HDF5Dataset(source, ["y"]),
+        lambda source: LanguageModelDataset(source, 4, field="tokens"),
+    ):
         epochs = []
         for listed in (tmp_path / "*.h5", paths, [paths[:7], {"path": paths[7:]}]):
             [batch] = Loader(make({"path": listed, "weight": weight}), return_index=True)

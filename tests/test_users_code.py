@@ -33,6 +33,7 @@ def test_a_subclass_makes_its_own_samples_in_the_usual_order(tmp_path, kind):
     source = {"path": path, "weight": 2}
     expected = joined(Loader(HDF5Dataset(source), shuffle="blocks"), "y") * 100
     np.testing.assert_array_equal(joined(Loader(kind(source), shuffle="blocks"), "y"), expected)
+    np.testing.assert_array_equal(joined(DataLoader(kind(path), 8), "y"), np.arange(40) * 100)
     held_out = joined(HDF5DataModule(path, val=0.2).val_dataloader(), "y") * 100
     np.testing.assert_array_equal(joined(DataModule(kind(path), val=0.2).val_dataloader(), "y"), held_out)
 

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -144,6 +145,11 @@ class Dataset(ABC):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Many samples in one read. torch's DataLoader calls this for each batch."""
+        kind = type(self)
+        overridden = kind.__getitem__ is not Dataset.__getitem__ and kind.__getitems__ is Dataset.__getitems__
+        # A subclass's own `__getitem__` makes the samples, and it is here that it gets the stored ones.
+        if overridden and sys._getframe(1).f_code.co_name != "__getitem__":
+            return [self[index] for index in indices]
         rows = self._checked(indices)
         if not len(rows):
             return []
