@@ -2,5 +2,6 @@
 # Settings added here override batchloom's base config, and an experiment overrides both.
 defaults:
   - batchloom_base
+  - logger: null
   - _self_
   - experiment: null

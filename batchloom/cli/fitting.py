@@ -1,40 +1,26 @@
 """One training run, from a composed Hydra config."""
 
-import itertools
 import logging
-import pickle
-import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
 from hydra.utils import instantiate, to_absolute_path
-from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from omegaconf import DictConfig
 
+from batchloom.cli.running import keep_earlier_metrics, overridden, report, sigterm_as_status, start
+from batchloom.cli.saved_run import WHERE_CHECKPOINTS_ARE, SaveRun, read_checkpoint
 from batchloom.datamodules.base import DataModule
-from batchloom.errors import check_integer
 from batchloom.loading.announcer import log
 from batchloom.models.checkpoint import LastCheckpoint
 
-# Lightning's warnings that are no concern of the user's here.
-_NEEDLESS_WARNINGS = (
-    "The number of training batches .* is smaller than the logging interval",  # means are logged each epoch anyway
-    "Experiment logs directory .* exists and is not empty",  # Hydra's files are there; see `_keep_earlier_metrics`
-    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch
-)
+_DEFAULT_MAX_EPOCHS = 20  # as in conf/trainer/default.yaml
 
 
 def fit_and_test(config: DictConfig) -> None:
-    for message in _NEEDLESS_WARNINGS:
-        warnings.filterwarnings("ignore", message)
-    if logging.getLogger().handlers:  # Hydra's, which would print each of Lightning's lines a second time
-        logging.getLogger("lightning").handlers.clear()
-    check_integer("seed", config.seed, least=0)
-    seed_everything(config.seed, verbose=False)
-    callbacks = [instantiate(callback) for callback in config.callbacks.values() if callback is not None]
+    callbacks = start(config)
     checkpoint = _find_checkpoint(config.ckpt_path, callbacks)
+    _honour_max_steps(config.trainer)
     trainer = instantiate(config.trainer, callbacks=callbacks)
     if config.prepare is not None:
         instantiate(config.prepare, _convert_="all")
@@ -44,23 +30,50 @@ def fit_and_test(config: DictConfig) -> None:
     if config.model.get("_partial_"):
         model = model(data)
 
-    _keep_earlier_metrics(trainer)
+    trainer.callbacks.insert(0, SaveRun(config, data))
+    keep_earlier_metrics(trainer)
     try:
-        trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+        with sigterm_as_status(trainer):
+            trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except RuntimeError as error:
         if not str(error).startswith("Error(s) in loading state_dict"):
             raise
         raise ValueError(
             f"{checkpoint} is of another model. Give the same overrides as in the run that saved it. {error}"
         ) from error
+    out_of_epochs = 0 < (trainer.max_epochs or 0) <= trainer.current_epoch
+    if trainer.is_global_zero and out_of_epochs and trainer.global_step < trainer.max_steps:
+        log.warning(
+            "Training ended at max_epochs=%d, after %d of max_steps=%d. Set trainer.max_epochs=-1 to take them all.",
+            *(trainer.max_epochs, trainer.global_step, trainer.max_steps),
+        )
     metrics = dict(trainer.callback_metrics)
     if _has_test_split(data):
-        trainer.test(model, datamodule=data, verbose=False)
+        _load_no_checkpoint(trainer)
+        with sigterm_as_status(trainer):
+            trainer.test(model, datamodule=data, verbose=False)
         metrics |= trainer.callback_metrics
+    metrics.pop("train/batch_loss", None)
+    report(trainer, metrics)
     if trainer.is_global_zero:
-        metrics.pop("train/batch_loss", None)
-        log.info("Finished: %s", ", ".join(f"{name} {float(value):.4g}" for name, value in metrics.items()))
         log.info("Metrics and checkpoints are in %s", trainer.default_root_dir)
+
+
+def _honour_max_steps(trainer: DictConfig) -> None:
+    """A number of steps is not cut short by a number of epochs that nobody has asked for."""
+    steps = trainer.get("max_steps")
+    has_default_epochs = trainer.get("max_epochs") == _DEFAULT_MAX_EPOCHS and not overridden("trainer.max_epochs")
+    if isinstance(steps, int) and steps > 0 and has_default_epochs:
+        trainer.max_epochs = -1
+
+
+def _load_no_checkpoint(trainer: Trainer) -> None:
+    """Under Slurm, Lightning takes `ckpt_path=None` to mean the checkpoint of the last requeue, also in `test`.
+
+    It has no public way to ask for the weights as they are.
+    """
+    trainer._checkpoint_connector._ckpt_path = None
+    trainer._checkpoint_connector._user_managed = True
 
 
 def _find_checkpoint(given: Any, callbacks: list[Callback]) -> str | None:
@@ -73,15 +86,11 @@ def _find_checkpoint(given: Any, callbacks: list[Callback]) -> str | None:
         log.info("There is no %s yet, so training starts afresh.", own)
         return None
     path = to_absolute_path(str(Path(str(given)).expanduser()))
-    advice = "A run saves checkpoints/last.ckpt in its folder."
-    if not Path(path).is_file():
-        raise ValueError(f"ckpt_path={given!r} is not a file. {advice}")
-    try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=True)
-    except (RuntimeError, pickle.UnpicklingError) as error:
-        raise ValueError(f"ckpt_path={given!r} is damaged, or not a checkpoint of plain values. {advice}") from error
+    content = read_checkpoint(path, given)
     if not isinstance(content, dict) or "optimizer_states" not in content:
-        raise ValueError(f"ckpt_path={given!r} is not a Lightning checkpoint with an optimizer's state. {advice}")
+        raise ValueError(
+            f"ckpt_path={given!r} is not a Lightning checkpoint with an optimizer's state. {WHERE_CHECKPOINTS_ARE}"
+        )
     return path
 
 
@@ -104,11 +113,3 @@ def _open_early(data: LightningDataModule) -> None:
             data.setup("test")
     finally:
         log.setLevel(level)
-
-
-def _keep_earlier_metrics(trainer: Trainer) -> None:
-    """A CSVLogger deletes the file of a run before it in the same folder, such as the one that is resumed."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        if isinstance(logger, CSVLogger) and (path := Path(logger.log_dir, "metrics.csv")).exists():
-            names = (path.with_name(f"metrics.{number}.csv") for number in itertools.count(1))
-            path.rename(next(name for name in names if not name.exists()))

@@ -1,17 +1,9 @@
 """Train a model with Hydra overrides, such as `datamodule=hdf5 datamodule.train=my.h5`."""
 
 import argparse
-import contextlib
-import os
-import sys
-import traceback
-from collections.abc import Iterator
 from typing import Any
 
-from batchloom.errors import DataError
-
-_FULL_ERROR = "HYDRA_FULL_ERROR"
-_PLUGIN_SWITCH = "BATCHLOOM_HYDRA_PLUGIN"
+from batchloom.cli.hydra_app import run_app
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,77 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import hydra
-
-    argv, full_error = list(sys.argv), os.environ.get(_FULL_ERROR)
-
-    def task(config: Any) -> None:
-        from batchloom.cli.fitting import fit_and_test
-
-        with _process_as(argv, full_error):  # under ddp, Lightning starts the other ranks from these
-            fit_and_test(config)
-
-    # Our configs come through the plugin, so that those under `--config-dir` win over them.
-    app = hydra.main(None, "batchloom_train", version_base="1.3")(task)
-    try:
-        # Hydra reads `sys.argv`, and prints a traceback itself unless told to raise.
-        with _process_as([argv[0], *args.overrides], "1"), _all_groups_offered():
-            app()
-    except Exception as error:
-        if full_error == "1":
-            traceback.print_exc()
-            return 1
-        if isinstance(error, BrokenPipeError) or (message := _explain(error)) is None:
-            raise
-        raise ValueError(message) from error
-    return 0
+    return run_app("batchloom_train", args.overrides, _train)
 
 
-@contextlib.contextmanager
-def _process_as(argv: list[str], full_error: str | None) -> Iterator[None]:
-    def assign(argv: list[str], full_error: str | None) -> None:
-        sys.argv = argv
-        os.environ.pop(_FULL_ERROR, None)
-        if full_error is not None:
-            os.environ[_FULL_ERROR] = full_error
+def _train(config: Any) -> None:
+    from batchloom.cli.fitting import fit_and_test  # so that `--help` need not wait for Lightning
 
-    before = sys.argv, os.environ.get(_FULL_ERROR)
-    assign(argv, full_error)
-    try:
-        yield
-    finally:
-        assign(*before)
-
-
-@contextlib.contextmanager
-def _all_groups_offered() -> Iterator[None]:
-    """This command needs the plugin, also where it is turned off for other apps."""
-    before = os.environ.get(_PLUGIN_SWITCH)
-    os.environ[_PLUGIN_SWITCH] = "all"
-    try:
-        yield
-    finally:
-        del os.environ[_PLUGIN_SWITCH]
-        if before is not None:
-            os.environ[_PLUGIN_SWITCH] = before
-
-
-def _explain(error: BaseException) -> str | None:
-    """The message for a user's mistake, or None for what may be a bug and needs its traceback."""
-    from hydra.errors import HydraException, InstantiationException, OverrideParseException
-    from omegaconf.errors import OmegaConfBaseException
-
-    if isinstance(error, InstantiationException) and error.__cause__ is not None:
-        return _explain(error.__cause__) or str(error)
-    if isinstance(error, OverrideParseException):
-        return (
-            f"Hydra cannot parse {error.override!r}: {str(error).splitlines()[0]}. Write NAME=VALUE. A value with "
-            "braces, brackets, commas or = as text needs two levels of quotes: \"datamodule.train='d/{split}.h5'\"."
-        )
-    if isinstance(error, HydraException) and str(error).startswith("Could not override"):
-        return f"{error}\nIf it is misspelt: `--cfg job` lists the options that exist."
-    mistakes = (DataError, ValueError, ImportError, OSError, HydraException, OmegaConfBaseException)
-    # By name, so that a mistake in an override need not wait for Lightning to load.
-    if isinstance(error, mistakes) or type(error).__name__ == "MisconfigurationException":
-        return str(error).partition("\nConfig search path:")[0].replace("\t", "  ").strip()
-    return None
+    fit_and_test(config)

@@ -1,4 +1,4 @@
-"""What the classifier learns from the data before it is built: the keys, the input's scale and the classes."""
+"""What the classifier and the regressor learn from the data beforehand: keys, scales and classes."""
 
 import contextlib
 import itertools
@@ -24,8 +24,11 @@ _SAMPLES_FOR_SCALE, _BYTES_FOR_SCALE = 2048, 32 * MIB
 _LABELS_AT_A_TIME = 2**14
 
 
-def first_samples(data: DataModule, input_key: Key | None, label_key: Key | None) -> tuple[Key, Key, torch.Tensor]:
-    """The keys of the input and the label, and the first inputs as training sees them."""
+def first_samples(
+    data: DataModule, input_key: Key | None, label_key: Key | None
+) -> tuple[Key, Key, torch.Tensor, list[Any]]:
+    """The keys of the input and the label, the first inputs as training sees them, and their labels by batch."""
+    labels = []
     inputs: list[torch.Tensor] = []
     with contextlib.closing(iter(data.train_dataloader())) as batches:  # type: ignore[type-var]
         for batch in batches:
@@ -37,12 +40,13 @@ def first_samples(data: DataModule, input_key: Key | None, label_key: Key | None
                 )
             if inputs and x.shape[1:] != inputs[0].shape[1:]:
                 raise DataError(f"The input {input_key!r} varies in shape. Resize or crop it in datamodule.transform.")
-            inputs.append(x)
+            inputs.append(x.cpu())
+            labels.append(batch[label_key])
             if len(x) * len(inputs) >= _SAMPLES_FOR_SCALE or x.nbytes * len(inputs) >= _BYTES_FOR_SCALE:
                 break
     if not inputs or input_key is None or label_key is None:
         raise DataError("The training split has no samples. Check datamodule.train.")
-    return input_key, label_key, torch.cat(inputs)
+    return input_key, label_key, torch.cat(inputs), labels
 
 
 def check_evaluation_splits(data: DataModule, input_key: Key, label_key: Key, shape: Sequence[int]) -> None:
@@ -61,7 +65,7 @@ def check_evaluation_splits(data: DataModule, input_key: Key, label_key: Key, sh
 
 def _one_pass(data: DataModule, dataset: Any) -> Loader:
     """Every sample once, on each rank."""
-    options: dict[str, Any] = data._shared_options() | {"overfit": 0}
+    options: dict[str, Any] = data._shared_options() | {"overfit": 0, "device": "auto"}
     return Loader(dataset, training=False, rank=0, world_size=1, **options)
 
 
@@ -80,7 +84,7 @@ def _choose_keys(batch: Any, input_key: Key | None, label_key: Key | None) -> tu
     spare = [key for key in keys if key not in {input_key, label_key, *added}]
     if len(spare) < [input_key, label_key].count(None):
         raise DataError(
-            f"The classifier needs an input and a label, but batches have {listed(keys)}. "
+            f"The model needs an input and a label, but batches have {listed(keys)}. "
             "Name both, as in 'datamodule.fields={x:images,y:labels}'."
         )
     if input_key is None and label_key is None:
@@ -147,5 +151,5 @@ def _classes_in(labels: Any, key: Key) -> Sequence[Any]:
         problem = f"it holds {odd[0]:g}, which is no whole number"
     raise DataError(
         f"The label {key!r} does not give one class a sample: {problem}. "
-        "Name the right fields, as in 'datamodule.fields={x:images,y:labels}'."
+        "For numbers, set model=regressor. Or name the right fields, as in 'datamodule.fields={x:images,y:labels}'."
     )

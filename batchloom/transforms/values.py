@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchloom.datasets.sources import launch_folder
-from batchloom.errors import DataError, check_integer
+from batchloom.errors import DataError, check_integer, listed
 from batchloom.formats.detection import open_container
 from batchloom.reading.engine import read
 from batchloom.sampling.draws import Draws
@@ -28,6 +28,19 @@ def _finite_numbers(value: Any) -> np.ndarray | None:
         return None
     valid = numbers.dtype.kind in "iuf" and numbers.size and np.isfinite(numbers).all()
     return numbers.astype(np.float64) if valid else None
+
+
+def _absolute(path: str) -> str:
+    return os.path.join(launch_folder(), os.path.expanduser(path))
+
+
+def _numbers_in(path: str, name: str) -> np.ndarray:
+    with open_container(path) as container:
+        array = container.array(next(container.walk()) if container.format == "NPY" else name)
+        numbers = _finite_numbers(read(array, array.whole, container.store))
+    if numbers is None:
+        raise DataError(f"{path}: field {name!r} is no mean or deviation: it must hold finite numbers.")
+    return numbers
 
 
 def _affine(form: Form, offset: Any, factor: Any, dtype: torch.dtype | None = None) -> list[Op]:
@@ -52,8 +65,11 @@ class Normalize(Transform):
     Without `mean` and `std` they are measured on the training split, and then found in `statistics`.
 
     Args:
+        mean: A number, one for each channel, or the path of a file that has them: NPY, or else under `mean`.
+        std: The same, under `std`.
         axis: The axis of the channels. By default the first; a sample of two axes is measured as one channel.
         max_samples: The most samples that are measured. None measures all.
+        min_std: The least deviation to divide by, so that the noise of a nearly constant channel is not blown up.
     """
 
     mean: Any = None
@@ -61,20 +77,69 @@ class Normalize(Transform):
     _: KW_ONLY
     axis: int | None = None
     max_samples: int | None = 100_000
+    min_std: float = 0.0
     statistics: Statistics = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def check(self) -> None:
         check_integer("Normalize's axis", self.axis, least=None, optional=True)
         check_integer("Normalize's max_samples", self.max_samples, optional=True)
+        if type(self.min_std) not in (int, float) or not 0 <= self.min_std < np.inf:
+            raise self.invalid("min_std", "a number, 0 or more")
+        self._read: dict[str, list[float]] = {}
         if self.mean is None and self.std is None:
             return
         for name in ("mean", "std"):
-            numbers = _finite_numbers(getattr(self, name))
+            given = getattr(self, name)
+            if isinstance(given, str) and os.path.splitext(given)[1][1:2].isalpha():
+                setattr(self, name, _absolute(given))  # read at first use, since `prepare_data` may yet write it
+                continue
+            numbers = _finite_numbers(given)
             if numbers is None or numbers.ndim > 1:
                 raise self.invalid(name, "a number, or one for each channel; or neither mean nor std, to measure both")
             setattr(self, name, numbers.tolist())
-        if np.min(self.std) <= 0:
-            raise self.invalid("std", "numbers above 0")
+        if not isinstance(self.std, str):
+            self._check_std(self.std)
+
+    def _check_std(self, std: Any) -> None:
+        if np.min(std) < 0 or max(np.min(std), self.min_std) == 0:
+            raise self.invalid("std", "numbers above 0, or set `min_std`")
+
+    def _given(self, name: str) -> Any:
+        given = getattr(self, name)
+        if not isinstance(given, str):
+            return given
+        if name not in self._read:
+            numbers = _numbers_in(given, name).squeeze()  # they are often stored with axes to broadcast along
+            if numbers.ndim > 1:
+                raise DataError(f"{given}: {name!r} has shape {numbers.shape}. {self} needs one number a channel.")
+            if name == "std":
+                self._check_std(numbers)
+            self._read[name] = numbers.tolist()
+        return self._read[name]
+
+    def _numbers(self, key: Key) -> tuple[np.ndarray, np.ndarray]:
+        mean, std = self.statistics[key] if self.mean is None else (self._given("mean"), self._given("std"))
+        return np.array(mean, ndmin=1), np.maximum(np.array(std, ndmin=1), self.min_std)
+
+    def inverse(self, tensor: torch.Tensor, field: Key | None = None) -> torch.Tensor:
+        """A batch of normalized values, such as predictions, in the units that `field` had before."""
+        if field not in self.fields and not (field is None and len(self.fields) == 1):
+            raise ValueError(f"{self} cannot invert field={field!r}. Give one of {listed(self.fields)}.")
+        key = self.fields[0] if field is None else field
+        if self.mean is None and key not in self.statistics:
+            raise ValueError(f"{self} has measured nothing yet. Set up its DataModule, or load a checkpoint, first.")
+        sample_axes = tensor.ndim - 1
+        axis = (self.axis or 0) % max(1, sample_axes)
+        mean, std = self._numbers(key)
+        channels = max(len(mean), len(std))
+        if channels > 1 and (sample_axes < 1 or tensor.shape[1 + axis] != channels):
+            raise ValueError(
+                f"{self} has {channels} channels for {key!r}, but the tensor has shape {tuple(tensor.shape)}. "
+                f"Give a batch whose samples have them on axis {axis}."
+            )
+        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        factor, offset = (torch.tensor(_along(each, axis, sample_axes), dtype=dtype) for each in (std, mean))
+        return tensor.to(dtype) * factor.to(tensor.device) + offset.to(tensor.device)
 
     def channel_axis(self, key: Key, form: Form) -> int:
         if form.dtype.is_complex:
@@ -84,8 +149,8 @@ class Normalize(Transform):
         return (self.axis or 0) % max(1, form.ndim)
 
     def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
-        axis, given = self.channel_axis(key, form), self.statistics[key] if self.mean is None else (self.mean, self.std)
-        mean, std = (np.array(values, ndmin=1) for values in given)
+        axis = self.channel_axis(key, form)
+        mean, std = self._numbers(key)
         channels = form.shapes[:, axis] if form.ndim else np.ones(1, np.int64)
         for name, values in (("mean", mean), ("std", std)):
             if len(values) > 1 and len(wrong := np.flatnonzero(channels != len(values))):
@@ -127,7 +192,7 @@ class SubtractMean(Transform):
     def check(self) -> None:
         self._values: np.ndarray | None = None
         if isinstance(self.mean, str):  # read at first use, since `prepare_data` may yet write it
-            self.mean = os.path.join(launch_folder(), os.path.expanduser(self.mean))
+            self.mean = _absolute(self.mean)
             return
         self._values = _finite_numbers(self.mean)
         if self._values is None:
@@ -136,20 +201,20 @@ class SubtractMean(Transform):
 
     def values(self) -> np.ndarray:
         if self._values is None:
-            with open_container(self.mean) as container:
-                array = container.array(next(container.walk()) if container.format == "NPY" else self.name)
-                self._values = _finite_numbers(read(array, array.whole, container.store))
-            if self._values is None:
-                raise DataError(f"{self.mean}: field {self.name!r} is no mean: it must hold finite numbers.")
+            self._values = _numbers_in(self.mean, self.name)
         return self._values
 
-    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
+    def for_axes(self, ndim: int) -> np.ndarray:
+        """The mean, shaped to broadcast over a sample of so many axes."""
         mean = self.values()
-        while mean.ndim > form.ndim and mean.shape[0] == 1:  # Caffe stores it as a batch of one
+        while mean.ndim > ndim and mean.shape[0] == 1:  # Caffe stores it as a batch of one
             mean = mean[0]
-        if mean.ndim == 1 and form.ndim:
-            mean = _along(mean, 0, form.ndim)
-        mean = np.array(mean, ndmin=form.ndim)
+        if mean.ndim == 1 and ndim:
+            mean = _along(mean, 0, ndim)
+        return np.array(mean, ndmin=ndim)
+
+    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
+        mean = self.for_axes(form.ndim)
         lengths = np.array(mean.shape)
         fits = mean.ndim == form.ndim and ((form.shapes == lengths) | (lengths == 1)).all(1)
         if not np.all(fits):
