@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from batchloom.loading.dali_loader import DALILoader as DALILoader
     from batchloom.loading.loader import Loader as Loader
     from batchloom.loading.streaming import StreamingDataset as StreamingDataset
+    from batchloom.results.writer import PredictionWriter as PredictionWriter
 
 # Names load on first use: every Hydra app in the environment may import this package, and torch is slow.
 _HOMES = {
@@ -42,6 +43,7 @@ _HOMES = {
     "Loader": "loading.loader",
     "NPZDataModule": "datamodules.arrays",
     "NPZDataset": "datasets.arrays",
+    "PredictionWriter": "results.writer",
     "SpeechDataModule": "datamodules.speech",
     "SpeechDataset": "datasets.speech",
     "SpeechFeatures": "datasets.speech",

@@ -16,6 +16,16 @@ def module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
 
 
+def lightning_argument(method: str, name: str) -> Any:
+    """An argument of a Lightning method, like `Trainer._run`, that is under way on this thread. Else None."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_qualname == method and module_of(frame).startswith(_LIGHTNING_PACKAGES):
+            return frame.f_locals.get(name)
+        frame = frame.f_back
+    return None
+
+
 def lightning_caller(class_name: str) -> Any:
     """The nearest object of this Lightning class that has a method under way on this thread, or None."""
     frame: FrameType | None = sys._getframe(1)

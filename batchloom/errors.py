@@ -20,6 +20,14 @@ class DataError(Exception):
         self.rows = rows
 
 
+class Absent(DataError):
+    """A file has nothing under the name of a field."""
+
+    @classmethod
+    def like(cls, error: DataError) -> "Absent":
+        return cls(*error.args, file=error.file, field=error.field)
+
+
 class Damaged(DataError):
     """The bytes of some rows were read, and are wrong. They will be wrong on every rank and in every run."""
 

@@ -4,6 +4,7 @@ import lightning.pytorch
 import pytorch_lightning
 
 from batchloom.datamodules import arrays, base, clicks, dali, language_model, monitor, speech, trainer_hooks
+from batchloom.results import writer
 
 __all__ = [
     "ClickHistoryDataModule",
@@ -13,6 +14,7 @@ __all__ = [
     "HDF5DataModule",
     "LanguageModelDataModule",
     "NPZDataModule",
+    "PredictionWriter",
     "SpeechDataModule",
 ]
 
@@ -34,6 +36,11 @@ class _TrainerHooks(trainer_hooks.TrainerHooks, _CallbackHooks):  # type: ignore
 
 class DataMonitor(monitor.DataMonitor, _CallbackHooks):  # type: ignore[misc]
     __doc__ = monitor.DataMonitor.__doc__
+    _package = _PACKAGE
+
+
+class PredictionWriter(writer.PredictionWriter, _CallbackHooks):  # type: ignore[misc]
+    __doc__ = writer.PredictionWriter.__doc__
     _package = _PACKAGE
 
 

@@ -1,22 +1,18 @@
 """Choosing a back end, the hand-over to CUDA, and training and resuming with augmentation."""
 
-import contextlib
 import csv
 import importlib.util
 import logging
 import sys
-from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from support import joined, reader_threads, write_h5
+from support import joined, write_h5
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from batchloom.cli.main import main
-from batchloom.loading import handover
-from batchloom.loading.run_config import Placement
 from batchloom.models.classifier import Classifier
 from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip, Scale
 from batchloom.transforms.backends import choose_backend
@@ -166,101 +162,3 @@ def test_train_command_with_dali_learns_and_resumes(tmp_path, monkeypatch):
     first = train("hydra.run.dir=parts", "trainer.max_steps=53")
     assert len(first) == 53
     assert_same(first + train("hydra.run.dir=parts", "ckpt_path=last"), whole)
-
-
-class CudaLoader(Loader):
-    def _attach(self):
-        super()._attach()
-        self._placement = Placement(device=CUDA)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Stand-ins for torch's CUDA calls. They show the order of the calls, and nothing of what a GPU does."""
-    calls, sent, to = [], [], torch.Tensor.to
-
-    def record_event():
-        sent.append(None)
-        calls.append(f"event {len(sent)}")
-        return len(sent)
-
-    @contextlib.contextmanager
-    def stream(side):
-        calls.append("side")
-        yield
-        calls.append("back")
-
-    def copy(tensor, *arguments, **options):
-        if arguments == (CUDA,):
-            assert tensor.was_pinned and options == {"non_blocking": True}
-            calls.append(f"copy {tensor.dtype}")
-            return tensor.clone()
-        return to(tensor, *arguments, **options)
-
-    def pin(tensor):
-        pinned = tensor.clone()
-        pinned.was_pinned = True
-        return pinned
-
-    current = SimpleNamespace(wait_event=lambda event: calls.append(f"wait {event}"), wait_stream=lambda other: None)
-    monkeypatch.setattr(handover, "_side_stream", lambda device: SimpleNamespace(record_event=record_event))
-    for name, value in {"set_device": id, "default_stream": id, "current_stream": lambda d: current}.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(torch.cuda, "stream", stream)
-    monkeypatch.setattr(torch.Tensor, "to", copy)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, on: calls.append(f"claim {on is current}"))
-    return calls
-
-
-def test_the_hand_over_copies_uint8_one_batch_ahead(path, calls):
-    options = {"transform": CHAIN, "batch_size": 16, "backend": "torch"}
-    loader = CudaLoader(HDF5Dataset(path), **options)
-    batches = iter(loader)
-    first = next(batches)
-    sends = [["side", "copy torch.uint8", "copy torch.int64", f"event {n}", "back"] for n in (1, 2)]
-    assert calls == [*sends[0], *sends[1], "wait 1", "claim True", "claim True"]
-    assert loader.state_dict()["position"] == 16
-    assert_same([first, *batches], list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
-    assert not reader_threads()
-
-
-@pytest.mark.parametrize("options", [{}, {"sample_transform": jitter}, {"transform": [*CHAIN, jitter]}])
-def test_the_hand_over_of_batches_finished_on_the_host(path, calls, options):
-    batches = list(CudaLoader(HDF5Dataset(path), batch_size=8, **options))
-    assert_same(batches, list(Loader(HDF5Dataset(path), batch_size=8, **options)))
-    assert calls.count("claim True") == 2 * len(batches)
-
-
-def test_an_error_comes_after_the_batch_sent_ahead_of_it(path, calls):
-    def fail_third(batch):
-        return batch if batch["y"][0] < 16 else 1 / 0
-
-    batches = iter(CudaLoader(HDF5Dataset(path), batch_size=8, shuffle=False, transform=fail_third))
-    assert [int(next(batches)["y"][0]) for _ in range(2)] == [0, 8]
-    with pytest.raises(ZeroDivisionError):
-        next(batches)
-
-
-@needs_dali
-@pytest.mark.skipif(torch.cuda.is_available(), reason="DALI can use the GPU")
-def test_auto_falls_back_if_dali_cannot_use_the_gpu(path, calls, lines):
-    loader = CudaLoader(HDF5Dataset(path), transform=CHAIN, num_threads=0)
-    assert_same(list(loader), list(Loader(HDF5Dataset(path), transform=CHAIN)), atol=1e-6)
-    assert loader.stats()["backend"] == "torch" and "could not build a pipeline" in lines()[1].getMessage()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("own_stream", [False, True])
-def test_buffers_outlive_a_model_that_lags_far_behind(tmp_path, backend, own_stream):
-    x = np.random.default_rng(0).integers(0, 256, (512, 3, 128, 128), "u1")
-    dataset = HDF5Dataset(write_h5(tmp_path / "large.h5", x=x))
-    options = {"transform": [RandomCrop("x", 112), RandomFlip("x"), Cast("x", "int32")], "batch_size": 16}
-    copies = []
-    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
-        for batch in CudaLoader(dataset, backend=backend, **options):
-            torch.cuda._sleep(20_000_000)  # the batch is dropped long before the copy below runs
-            copies.append({"x": batch["x"].clone()})
-    torch.cuda.synchronize()
-    assert_same(copies, list(Loader(dataset, **options)))

@@ -1,6 +1,6 @@
 """The Loader that a DataModule hands out, and the words that describe it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from batchloom.callers import lightning_caller
@@ -34,7 +34,7 @@ class ModuleLoader(Loader):
     def _attach(self) -> None:
         module = self.module
         self._state = SplitState(module._data_of(self.split, self.name), module._progress_of(self.split, self.name))
-        self._placement = module._placement()
+        self._placement = replace(module._placement(), predicts=self.split == "predict")
         self._announcer = module._announcer
         self._followed = self._modules_settings()
         self._measured_data: OpenData | None = None
@@ -54,10 +54,17 @@ class ModuleLoader(Loader):
     def _source(self) -> BatchSource:
         if self.module is not None:
             self._follow_module()
+            self._leave_finished_trainers_device()
         source = super()._source()
         if self.module is not None and self.split == "train":
             self.module._apply_loaded_state(self._progress, source)
         return source
+
+    def _leave_finished_trainers_device(self) -> None:
+        """Lightning moves the model back to the host when it is done."""
+        device = self._placement.device
+        if device is not None and device.type != "cpu" and self.module._running_trainer() is None:
+            self._placement = replace(self._placement, device=None)
 
     def _follow_module(self) -> None:
         """Take over what has changed there. What was assigned on this loader alone stays."""
@@ -116,4 +123,4 @@ class ModuleLoader(Loader):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"module": None}
+        return super().__getstate__() | {"module": None, "_placement": replace(self._placement, device=None)}

@@ -39,10 +39,19 @@ def placement_of(trainer: Any) -> Placement:
         return Placement()
     return Placement(
         device=trainer.strategy.root_device,
+        hooks_want_host=_has_transfer_hooks(trainer.datamodule) or _has_transfer_hooks(trainer.lightning_module),
         ranks_on_node=trainer.num_devices,
         overfits=trainer.overfit_batches > 0,
         steps_change_dtype=changes_default_dtype(trainer.precision),
     )
+
+
+def _has_transfer_hooks(owner: Any) -> bool:
+    for name in ("on_before_batch_transfer", "transfer_batch_to_device"):
+        hook = getattr(owner, name, None)
+        if hook is not None and getattr(hook, "__qualname__", None) != f"DataHooks.{name}":
+            return True
+    return False
 
 
 def ranks_of(trainer: Trainer | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
-from batchloom.errors import listed
+from batchloom.errors import Absent, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.views import Member
 from batchloom.io.files import File, Unreadable
@@ -52,7 +52,10 @@ class Container(ABC):
                 column = f"{outer}.{column}"
             if dot:
                 return self._column(self.stand_in(self._array(table)), column)
-            raise Unreadable(self._absence(path))
+            cause = self._absence(path)
+            if self.kind(path) is None and not self.dangles(path):
+                raise Absent.like(field_error(self.file.path, path, cause))
+            raise Unreadable(cause)
         except Unreadable as error:
             raise field_error(self.file.path, path, error) from error
 
@@ -81,7 +84,7 @@ class Container(ABC):
         for name in names:
             if column.startswith(f"{name}."):
                 return self._column(Member(table, name), column[len(name) + 1 :])
-        raise table.error(f"it has no column {column!r}. Its columns: {listed(names)}")
+        raise Absent.like(table.error(f"it has no column {column!r}. Its columns: {listed(names)}"))
 
     def _absence(self, path: str) -> str:
         if self.kind(path) == "group":

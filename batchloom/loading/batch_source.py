@@ -12,6 +12,7 @@ from batchloom.loading.finishing import Finisher
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.per_sample import SampleStage
 from batchloom.loading.run_config import RunConfig
+from batchloom.loading.trail import Trail
 from batchloom.sampling.blocks import Shuffle
 
 Counted = tuple[Any, int]  # a batch, and the samples in it
@@ -26,6 +27,7 @@ class Pass:
     after: Callable[[int], Cursor] | None = None  # set by the source
     handed: int = 0  # batches
     before_batch: Callable[[], None] | None = None  # called before each is handed over
+    trail: Trail | None = None  # in a prediction, for the source to fill
 
     def cursor_after(self, batches: int) -> Cursor:
         return self.origin if self.after is None else self.after(batches)
@@ -43,7 +45,7 @@ class BatchSource(ABC):
     def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None]) -> None:
         self.data = data
         self.config = config
-        self.finisher = Finisher(config.options, config.training, config.placement.device, config.threads, say)
+        self.finisher = Finisher(config, say)
         if config.placement.steps_change_dtype:
             self.finisher.keep_users_code_in_caller()
 

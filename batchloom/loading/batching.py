@@ -16,9 +16,11 @@ from batchloom.datasets.samples import Samples, as_batch, is_numeric, is_ragged,
 from batchloom.loading.allocator import reuse_freed_memory
 from batchloom.loading.caching import CacheSlot, decoding_warning
 from batchloom.loading.finishing import Finisher, as_tensors, with_index
+from batchloom.loading.handover import Pinning
 from batchloom.loading.jobs import Job, jobs_of
 from batchloom.loading.per_sample import SampleStage, SampleTask
 from batchloom.loading.prefetch import Load, Prefetcher
+from batchloom.loading.trail import Trail
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Cache, Demand
 from batchloom.sampling.blocks import Shuffle
@@ -82,7 +84,7 @@ class Batcher:
         return sum((cache.store.totals() - before for cache, before in self._under_way), Counter())
 
     def batches(
-        self, shuffle: Shuffle, seed: int, epoch: int, position: int, totals: Counter[str]
+        self, shuffle: Shuffle, seed: int, epoch: int, position: int, totals: Counter[str], trail: Trail | None = None
     ) -> Generator[Counted, None, None]:
         """This rank's batches, once all ranks have taken `position` samples. The work is added to `totals`."""
         plan = self.plan
@@ -93,8 +95,10 @@ class Batcher:
         self._under_way.append(counted)
         together, prefetcher = self._prefetcher(cache)
         jobs = jobs_of(steps, first, order, self._batch_rows, together, seed, epoch, plan.training)
+        if trail is not None:
+            jobs = trail.following(jobs)
         try:
-            with cache.opened(spare_buffers=prefetcher.window * len(cache.groups)):
+            with cache.opened(prefetcher.window * len(cache.groups)):
                 if shuffle.kind == "blocks":
                     lane_ends = np.arange(max(0, plan.length - shuffle.lanes), plan.length)
                     cache.expect_last(order(lane_ends), together * self._batch_rows)
@@ -171,12 +175,27 @@ class Batcher:
         cache.store.count(gather_seconds=time.perf_counter() - started)
         if self.stage.needed:
             return self._tasks(job, samples)
+        handover = self.finisher.handover
+        if handover is not None and not self.finisher.transforms and self._is_plain(samples):
+            return self._handed_over(job, samples, handover)
         made = self._tensors(job, samples)
         if not self.finisher.prepares:
             return made
         # With transforms, a job is one batch.
         origin = self._origin(job.rows, job.draws[:], _ragged_keys(samples), side_by_side)
         return [(self.finisher.prepare(batch, origin), count) for batch, count in made]
+
+    def _is_plain(self, samples: Samples) -> bool:
+        """Whether batches are mere slices of these arrays."""
+        return self.dataset._finish_batch is None and all(map(is_numeric, samples.values()))
+
+    def _handed_over(self, job: Job, samples: Samples, handover: Pinning) -> Iterator[Counted]:
+        """A whole job goes towards the GPU at once."""
+        if self.return_index:
+            index = with_index(samples, self.dataset.index_of(job.rows))["index"]
+            samples = samples | {"index": index.numpy()}
+        sizes = list(map(sub, job.edges[1:], job.edges))
+        return zip(handover.split_job(samples, sizes), sizes, strict=True)
 
     def _origin(self, rows: Ints | None, draws: Draws, ragged: list[str], side_by_side: int) -> Origin:
         """Batches too large to be made side by side share out their samples among the threads instead."""
@@ -198,7 +217,7 @@ class Batcher:
         parts = list(map(slice, job.edges, job.edges[1:]))
         batches: Iterator[Any]
         finish = self.dataset._finish_batch
-        if finish is None and all(map(is_numeric, samples.values())):  # the usual case, with as little Python as can be
+        if self._is_plain(samples):  # the usual case, with as little Python as can be
             arrays = {key: map(values.__getitem__, parts) for key, values in samples.items()}
             for key in arrays.keys() & self._widened_late:
                 arrays[key] = map(methodcaller("astype", np.int64), arrays[key])

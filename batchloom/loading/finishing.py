@@ -14,8 +14,8 @@ import torch
 
 from batchloom.buffers import Buffers
 from batchloom.errors import listed
-from batchloom.loading.handover import Deferred, Handover
-from batchloom.loading.options import Options
+from batchloom.loading.handover import Batches, Deferred, Handover, Pinning, moved
+from batchloom.loading.run_config import RunConfig
 from batchloom.ranges import Ints
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import Unsupported, choose_backend, refusal
@@ -53,26 +53,41 @@ class Finisher:
     `say` is given each choice of back end, with its reason, for the log.
     """
 
-    def __init__(
-        self, options: Options, training: bool, device: torch.device | None, threads: int, say: Callable[[str], None]
-    ) -> None:
-        self.chain = Chain(options._transform_for(training))
+    def __init__(self, config: RunConfig, say: Callable[[str], None]) -> None:
+        options = config.options
+        device = config.destination.device
+        gpu = config.destination.gpu
+        self._may_lack_targets = config.placement.predicts
+        self._moves_to = device if config.destination.moves_all else None
+        self.chain = Chain(options._transform_for(config.training))
+        if self._may_lack_targets:
+            self.chain.on_absent = lambda step, key: say(f"{step} passes over {key!r}, which `predict` lacks.")
         self.keys, self.seconds = options.as_tuple, 0.0
-        self._handover = Handover(device) if device is not None and device.type == "cuda" else None
+        self._on_gpu = gpu is not None and device == gpu
+        self.handover = None if gpu is None else Handover(gpu) if self._on_gpu else Pinning(gpu)
         self.backend, reason = choose_backend(options.backend, self.chain.steps, device)
         self._insists, self._say = options.backend == "dali", say
-        self._dali, self._buffers = None, Buffers()
+        self._dali = None
+        self._buffers = self._new_buffers()
         if self.backend == "dali":
             from batchloom.transforms.dali_backend import DALIBackend  # DALI is optional
 
-            self._dali = DALIBackend(self._handover.device.index or 0 if self._handover else None, threads)
-        self._place = device if self._handover else "cpu"
+            self._dali = DALIBackend(gpu.index or 0 if gpu is not None and self._on_gpu else None, config.threads)
+        self._place = device if self._on_gpu else "cpu"
         self.reduce: Callable[[Any, Origin], Any] | None = None  # replaces each transformed batch on the host
         self._postpones = False
         self._callers_thread: int | None = None
         self._callers_dtype: torch.dtype | None = None  # torch's default, until it is seen to change
         if device is not None:  # before a Trainer is attached, the choice is not final
             self._announce(reason)
+
+    def _new_buffers(self) -> Buffers:
+        return Buffers() if self.handover is None else self.handover.buffers
+
+    @property
+    def pinned_buffers(self) -> Buffers | None:
+        """Memory to gather batches into, so that they need no second copy on their way to a GPU."""
+        return None if self.handover is None or self._dali is not None else self.handover.buffers
 
     def keep_users_code_in_caller(self) -> None:
         """Batches are still read ahead, but a chain that has a function of the user's runs in `deliver`."""
@@ -88,7 +103,7 @@ class Finisher:
     @property
     def prepares(self) -> bool:
         """Whether `prepare` has anything to do."""
-        return self.transforms or self._handover is not None
+        return self.transforms or self.handover is not None
 
     def prepare(self, batch: Any, origin: Origin) -> Any:
         """Safe from any thread."""
@@ -112,12 +127,12 @@ class Finisher:
 
     def _transformed(self, batch: Any, origin: Origin) -> Any:
         started, apply = time.perf_counter(), functools.partial(self._apply, threads=origin.threads)
-        if self._handover is None:
+        if self.handover is None:
             batch = self.chain(batch, origin, apply)
             batch = batch if self.reduce is None else self.reduce(batch, origin)
         else:
-            torch.cuda.set_device(self._handover.device)  # or a new thread would start CUDA on device 0
-            batch = self._handover.pinned(self.chain(batch, origin, apply))
+            with torch.cuda.device(self.handover.device):  # or a new thread would start CUDA on device 0
+                batch = self.handover.pinned(self.chain(batch, origin, apply))
         self.seconds += time.perf_counter() - started
         return batch
 
@@ -131,12 +146,12 @@ class Finisher:
                 self.backend, self._dali = "torch", None
                 self._announce(obstacle)
         # Users' functions always get host tensors, so that they run the same with and without a GPU.
-        later = torch_backend.device_ops(work) if self._handover and last else []
+        later = torch_backend.device_ops(work) if self._on_gpu and last else []
         now = work.ops[: len(work.ops) - len(later)]
         values = torch_backend.run(work.values, now, work.ragged is None, threads, self._buffers)
         return Deferred(values, later) if later and isinstance(values, torch.Tensor) else values
 
-    def deliver(self, batches: Generator[tuple[Any, int], None, None]) -> Generator[tuple[Any, int], None, None]:
+    def deliver(self, batches: Batches, made_by_users_code: bool) -> Batches:
         """Each batch comes and goes with the number of its samples. Closing the result closes `batches`."""
         if self._postpones:
             batches = self._transformed_in_caller(batches)
@@ -145,7 +160,9 @@ class Finisher:
             self._callers_dtype = torch.get_default_dtype()
         if self.transforms:
             batches = self._released_after(batches)
-        return batches if self._handover is None else self._handover.deliver(batches)
+        if self.handover is not None:
+            batches = self.handover.deliver(batches, made_on_device=self.transforms or made_by_users_code)
+        return batches if self._moves_to is None else _moved(batches, self._moves_to)
 
     def _transformed_in_caller(self, batches: Generator[Any, None, None]) -> Generator[tuple[Any, int], None, None]:
         with contextlib.closing(batches):
@@ -156,7 +173,7 @@ class Finisher:
         try:
             yield from batches
         finally:
-            self._buffers = Buffers()
+            self._buffers = self._new_buffers()
             if self._dali is not None:
                 self._dali.release()
 
@@ -165,6 +182,13 @@ class Finisher:
             return batch
         if not isinstance(batch, Mapping):
             raise ValueError(f"as_tuple picks keys from a dict, but batches are {type(batch).__name__}. Remove it.")
-        if missing := [key for key in self.keys if key not in batch]:
+        missing = [key for key in self.keys if key not in batch]
+        if missing and not (self._may_lack_targets and len(missing) < len(self.keys)):
             raise ValueError(f"as_tuple names {listed(missing)}, but batches have {listed(batch)}.")
-        return tuple(batch[key] for key in self.keys)
+        return tuple(batch.get(key) for key in self.keys)
+
+
+def _moved(batches: Batches, device: torch.device) -> Batches:
+    with contextlib.closing(batches):
+        for batch, count in batches:
+            yield moved(batch, device), count

@@ -95,4 +95,5 @@ class IndexedSource(BatchSource):
 
         run.after = after
         if left:
-            yield from self._batcher.batches(shuffle, self.config.seed, self.epoch_of(origin), origin.position, totals)
+            epoch = self.epoch_of(origin)
+            yield from self._batcher.batches(shuffle, self.config.seed, epoch, origin.position, totals, run.trail)

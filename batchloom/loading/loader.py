@@ -34,8 +34,11 @@ from batchloom.loading.snapshot import snapshot
 from batchloom.loading.split_state import SplitState
 from batchloom.loading.state import save_state
 from batchloom.loading.stream_source import StreamSource
+from batchloom.loading.trail import Trail, with_seen_indices
+from batchloom.ranges import ints
 from batchloom.transforms import Normalize
 from batchloom.transforms.chain import Chain
+from batchloom.transforms.values import Statistics
 
 _COUNTS = ("samples", "batches", "bytes_read", "bytes_decoded")
 _TIMES = ("wait_seconds", "read_seconds", "decode_seconds", "gather_seconds", "transform_seconds")
@@ -80,6 +83,7 @@ class Loader(Options, FabricReady):
     def _forget_process(self) -> None:
         self._latest_source: BatchSource | None = None
         self._latest_snapshot: Any = None
+        self._trail: Trail | None = None  # of the latest pass, if that was a Trainer's prediction
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     @property
@@ -89,6 +93,9 @@ class Loader(Options, FabricReady):
     def _training_data(self) -> OpenData | None:
         """What `Normalize` measures."""
         return self._state.data if self.training else None
+
+    def _statistics_for(self, steps: list[Any], measurer: Measurer) -> dict[int, Statistics]:
+        return measurer.statistics_for(steps)
 
     def _source(self) -> BatchSource:
         """The source for the dataset and the options as they now are."""
@@ -101,7 +108,7 @@ class Loader(Options, FabricReady):
         say = partial(self._announcer.say, rank)
         steps = Chain(options._transform_for(self.training)).steps
         measurer = Measurer(self._training_data, options, self._placement, self._shared_statistics, say)
-        statistics = measurer.statistics_for(steps)
+        statistics = self._statistics_for(steps, measurer)
 
         current = (snapshot([data, values, statistics, self.training]), rank, world_size, self._placement, os.getpid())
         if self._latest_source is None or current != self._latest_snapshot:
@@ -138,7 +145,7 @@ class Loader(Options, FabricReady):
         totals = self._totals
         left = source.steps_from(run.origin)
         final_form = source.finisher.final_form
-        batches = source.finisher.deliver(source.batches(run, totals))
+        batches = source.finisher.deliver(source.batches(run, totals), source.runs_users_code)
         if source.runs_users_code:
             batches = shielded(batches, self._default_dtype if self._placement.steps_change_dtype else None)
         with contextlib.closing(batches):
@@ -167,6 +174,9 @@ class Loader(Options, FabricReady):
         elif loop is not None:
             self._check_means_are_exact(loop.trainer, source)
         run = self._progress.begin(source, fetch)
+        if loop is not None and loop.trainer.predicting:
+            self._trail = run.trail = Trail()
+            run.before_batch = run.trail.note_handed
         if fetch is not None and (run.origin.position or run.origin.cycle):
             fetch.catch_up(self, source.steps_before(run.origin), cycled=run.origin.cycle > 0)
         return source, run
@@ -214,10 +224,20 @@ class Loader(Options, FabricReady):
 
     @property
     def batch_sampler(self) -> Any:
-        """Lightning calls its `sampler.set_epoch`, and the DeepSpeed strategy reads its `batch_size`."""
-        config = self._last_source().config
+        """Lightning calls its `sampler.set_epoch` and asks it for a prediction's `batch_indices`.
+
+        The DeepSpeed strategy reads its `batch_size`.
+        """
+        source = self._last_source()
+        config = source.config
         sampler = SimpleNamespace(set_epoch=self._set_samplers_epoch)
-        return SimpleNamespace(sampler=sampler, batch_size=config.batch_size, drop_last=config.drop_last)
+        batch_sampler = SimpleNamespace(sampler=sampler, batch_size=config.batch_size, drop_last=config.drop_last)
+        loop = lightning_caller("_PredictionLoop")
+        if loop is None or self._trail is None:
+            return batch_sampler
+        dataset = source.data.dataset
+        index_of = dataset.index_of if isinstance(dataset, Dataset) else ints
+        return with_seen_indices(batch_sampler, loop, self._trail, index_of)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over. It is the same on all ranks."""
@@ -263,7 +283,8 @@ class Loader(Options, FabricReady):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | dict.fromkeys(("_latest_source", "_latest_snapshot", "_passes", "_length_told"))
+        of_this_process = ("_latest_source", "_latest_snapshot", "_passes", "_length_told", "_trail")
+        return self.__dict__ | dict.fromkeys(of_this_process)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

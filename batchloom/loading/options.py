@@ -7,6 +7,7 @@ from typing import Any
 
 from batchloom.datasets.sources import plain
 from batchloom.errors import check_choice, check_integer
+from batchloom.loading.devices import check_device
 from batchloom.opaque import hide_fields
 from batchloom.sizes import parse_bytes
 from batchloom.transforms.chain import Chain
@@ -35,6 +36,7 @@ class Options:
         collate_fn: Makes a batch from a list of samples.
         num_workers: Processes for per-sample code. 0 runs it in this process.
         backend: What applies the transforms: "torch", "dali" or "auto".
+        device: Where batches go. "auto" is a DataModule's running Trainer's; "cpu" gives pinned host batches.
         num_threads: Threads that read. By default, from the cores that this rank may use. 0 reads in the caller.
         prefetch: The most batches made ahead. By default, enough to keep the threads busy.
         memory_limit: For each loader's decoded blocks and prefetched batches: bytes, or a string like "4GiB".
@@ -62,6 +64,7 @@ class Options:
     collate_fn: Any = None
     num_workers: int = 0
     backend: str = "auto"
+    device: str = "auto"
     num_threads: int | None = None
     prefetch: int | None = None
     memory_limit: int | str = "1GiB"
@@ -87,6 +90,7 @@ class Options:
             check_choice(name, getattr(self, name), (False, True))
         check_choice("shuffle", self.shuffle, ("auto", "global", "blocks", True, False))
         check_choice("backend", self.backend, ("auto", "torch", "dali"))
+        check_device(self.device)
         parse_bytes(self.memory_limit)
         if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
             raise ValueError(f"timeout={self.timeout!r} is not valid. Give seconds, or None to wait for ever.")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from batchloom.loading.devices import Destination, destination_of
 from batchloom.loading.machine import default_threads
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.sizes import parse_bytes
@@ -13,7 +14,9 @@ from batchloom.sizes import parse_bytes
 class Placement:
     """What a loader learns from the Trainer or Fabric that it runs under."""
 
-    device: torch.device | None = None  # where batches are wanted
+    device: torch.device | None = None  # the Trainer's
+    hooks_want_host: bool = False  # whether the user has transfer hooks, to which Lightning promises host batches
+    predicts: bool = False  # whether the data is for predictions, and so may lack the targets
     ranks_on_node: int | None = None
     overfits: bool = False  # the Trainer's `overfit_batches`
     steps_change_dtype: bool = False  # whether torch's default dtype is another while the model takes a step
@@ -23,6 +26,7 @@ class Placement:
 class RunConfig:
     options: Options  # a private copy, whose `transform` is the one that this loader applies
     placement: Placement
+    destination: Destination
     training: bool
     rank: int
     world_size: int
@@ -43,6 +47,7 @@ class RunConfig:
         return cls(
             options=options,
             placement=placement,
+            destination=destination_of(options.device, placement.device, placement.hooks_want_host),
             training=training,
             rank=rank,
             world_size=world_size,

@@ -94,6 +94,8 @@ class StreamSource(BatchSource):
         run.after = lambda steps: cursors[steps]
         with contextlib.closing(self.stage.run(self._tasks(origin, cursors))) as collated:
             for batch, task in collated:
+                if run.trail is not None:
+                    run.trail.add(task.draws.positions)
                 if self.finisher.prepares:
                     batch = self.finisher.prepare(batch, self._origin(task.draws))
                 yield batch, len(task.draws)

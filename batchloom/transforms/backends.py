@@ -29,7 +29,7 @@ def require_dali(user: str) -> None:
     if absence := dali_absence():
         raise ImportError(
             f"{user} needs NVIDIA DALI, but {absence}. Run `pip install nvidia-dali-cuda120`, "
-            "or `pip install '.[dali]'` in batchloom's folder."
+            "or `pip install '.[dali]'` in batchloom's folder. For CUDA 13: `nvidia-dali-cuda130`, or `.[dali-cuda13]`."
         )
 
 
@@ -55,7 +55,7 @@ def choose_backend(asked: str, steps: Sequence[Any], device: torch.device | None
     if asked != "auto":
         return asked, f"backend={asked!r} was set"
     if device is None or device.type != "cuda":
-        return "torch", "there is no Trainer" if device is None else f"the accelerator is {device.type}, not CUDA"
+        return "torch", "there is no Trainer" if device is None else f"batches go to {device.type}, not CUDA"
     if not steps:
         return "torch", "there are no transforms for DALI to run"
     if obstacle := _obstacle(steps) or dali_absence():

@@ -1,5 +1,6 @@
 """Running a list of transforms, ours and users' own, each with draws of its own."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from itertools import groupby
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from batchloom.sampling.draws import Draws
-from batchloom.transforms.base import Transform
+from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.planning import Origin, Values, Work, located, plan, store
 
 Backend = Callable[[Work, bool], Values]  # the flag says that no function of the user's follows
@@ -70,6 +71,18 @@ class Chain:
         self._with_rng = [not isinstance(step, Transform) and _takes_rng(step) for step in self.steps]
         runs = groupby(range(len(self.steps)), lambda place: isinstance(self.steps[place], Transform))
         self._runs = [(built_in, list(places)) for built_in, places in runs]
+        # If set, a field that a batch lacks is passed over and reported here, instead of being an error.
+        self.on_absent: Callable[[Transform, Key], None] | None = None
+
+    def _for_present(self, step: Transform, fields: dict[Any, Any]) -> Transform:
+        if self.on_absent is None or all(key in fields for key in step.fields):
+            return step
+        narrowed = copy.copy(step)
+        narrowed.field = [key for key in step.fields if key in fields]
+        for key in step.fields:
+            if key not in fields:
+                self.on_absent(step, key)
+        return narrowed
 
     @property
     def has_users_code(self) -> bool:
@@ -86,7 +99,8 @@ class Chain:
                         raise ValueError(f"The transform {name_of(step)} returned None. It must return the batch.")
                 continue
             fields = by_key(batch, self.steps[places[0]])
-            for work in plan([(self.steps[place], draws.child(place)) for place in places], fields, origin):
+            steps = [(self._for_present(self.steps[place], fields), draws.child(place)) for place in places]
+            for work in plan(steps, fields, origin):
                 if work.ops or isinstance(work.values, list):
                     with located(work.key, origin):
                         store(fields, work, backend(work, places[-1] == len(self.steps) - 1), origin)

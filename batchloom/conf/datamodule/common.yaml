@@ -19,6 +19,7 @@ eval_sample_transform: null
 collate_fn: null
 num_workers: 0
 backend: auto
+device: auto
 num_threads: null
 prefetch: null
 memory_limit: 1GiB

@@ -1,0 +1,168 @@
+"""PredictionWriter, and the indices that Lightning's own writers get."""
+
+import os
+import subprocess
+import sys
+
+import h5py
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from support import write_h5
+
+from batchloom import HDF5DataModule, HDF5Dataset, LanguageModelDataModule, Loader, PredictionWriter
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+X = np.random.default_rng(0).random((23, 3), "f4")
+
+
+class Predicts(pl.LightningModule):
+    def __init__(self, function=lambda batch: batch["x"] * 2):
+        super().__init__()
+        self.function = function
+
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.function(batch)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"x": row} for row in X)
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_h5("in.h5", x=X, y=np.arange(len(X)))
+
+
+def read(path="out.h5"):
+    found = {}
+    with h5py.File(path) as file:
+        assert file.attrs["batchloom_format"] == 1
+        file.visititems(lambda name, item: found.update({name: item[...]} if isinstance(item, h5py.Dataset) else {}))
+    return found
+
+
+def written(model, data, **options):
+    pl.Trainer(callbacks=[PredictionWriter("out.h5")], **QUIET, **options).predict(model, data)
+    assert not [name for name in os.listdir() if name.endswith(".part")]
+    return read()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda path: HDF5DataModule(predict=path, batch_size=4),
+        lambda path: HDF5DataModule(predict=path, batch_size=4, sample_transform=dict, num_threads=0),
+        lambda path: Loader(HDF5Dataset(path), batch_size=4),
+        lambda path: Loader(Stream(), batch_size=4, training=False),
+        lambda path: torch.utils.data.DataLoader(HDF5Dataset(path), 4, shuffle=True),
+        lambda path: torch.utils.data.DataLoader(Stream(), 4),
+    ],
+    ids=["module", "per_sample", "shuffled", "stream", "torch_shuffled", "torch_stream"],
+)
+def test_rows_are_in_the_order_of_the_source(path, data):
+    np.testing.assert_equal(written(Predicts(), data(path)), {"prediction": X * 2})
+
+
+def test_continuous_lanes_are_put_back_in_order(path):
+    np.save("tokens.npy", np.arange(161))
+    data = LanguageModelDataModule(predict="tokens.npy", seq_len=8, batch_size=4, continuous=True)
+    found = written(Predicts(lambda batch: batch["inputs"]), data)
+    np.testing.assert_equal(found["prediction"], np.arange(160).reshape(20, 8))
+
+
+def test_dicts_text_padding_and_several_loaders(path):
+    def outputs(batch):
+        y = batch["y"]
+        wide = y[:, None].expand(-1, 1 + int(y[0]) // 16)
+        return {
+            "half": batch["x"].bfloat16(),
+            "name": [f"é{n}" for n in y.tolist()],
+            "more": {"odd": y % 2 > 0},
+            "wide": wide,
+        }
+
+    found = written(
+        Predicts(outputs), HDF5DataModule(predict={"a": path, "b": {"path": path, "rows": "3:5"}}, batch_size=16)
+    )
+    np.testing.assert_equal(found["a/half"], torch.from_numpy(X).bfloat16().float().numpy())
+    assert [name.decode() for name in found["b/name"]] == ["é3", "é4"]
+    assert found["b/more/odd"].tolist() == [True, False]
+    assert found["a/wide"][15:17].tolist() == [[15, 0], [16, 16]] and found["a/wide_shapes"][15:17].tolist() == [
+        [1],
+        [2],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "words"),
+    [
+        (lambda batch: batch["x"].sum(), {}, "samples on the first axis"),
+        (lambda batch: (batch["x"], batch["y"]), {}, "a tuple"),
+        (lambda batch: {str(batch["y"][0]): batch["x"]}, {}, "same keys"),
+        (lambda batch: batch["x"].double() if batch["y"][0] else batch["x"], {}, "one type"),
+        (lambda batch: batch["x"] if batch["y"][0] < 8 else int("bug"), {}, "bug"),
+        (lambda batch: batch["x"], {"limit_predict_batches": 2}, "limit_predict_batches"),
+    ],
+)
+def test_a_failure_leaves_nothing(path, function, options, words):
+    with pytest.raises(ValueError, match=words):
+        written(Predicts(function), HDF5DataModule(predict=path, batch_size=4), **options)
+    assert os.listdir() == ["in.h5"]
+
+
+def test_a_loader_that_drops_samples_leaves_nothing(path):
+    with pytest.raises(ValueError, match="20 of 23"):
+        written(Predicts(), Loader(HDF5Dataset(path), batch_size=4, drop_last=True))
+    assert os.listdir() == ["in.h5"]
+
+
+def test_no_file_is_replaced(path):
+    def rival(batch):
+        write_h5("out.h5", mine=np.ones(1))
+        return batch["x"]
+
+    with pytest.raises(FileExistsError, match="meanwhile") as caught:
+        written(Predicts(rival), HDF5DataModule(predict=path))
+    np.testing.assert_equal(read(str(caught.value).rpartition(" in ")[2][:-1])["prediction"], X)
+    with pytest.raises(FileExistsError, match="never replace"):
+        written(Predicts(lambda batch: 1 / 0), HDF5DataModule(predict=path))
+    assert list(HDF5Dataset("out.h5")[0]) == ["mine"]
+
+
+def test_lightnings_writer_gets_the_indices(path):
+    class Writer(pl.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, trainer, model, prediction, batch_indices, *rest):
+            assert batch_indices == prediction.tolist()
+
+        def write_on_epoch_end(self, trainer, model, predictions, batch_indices):
+            self.indices = batch_indices
+
+    writer = Writer("batch_and_epoch")
+    data = HDF5DataModule(predict=path, batch_size=10)
+    pl.Trainer(callbacks=[writer], **QUIET).predict(Predicts(lambda batch: batch["y"]), data)
+    assert writer.indices == [[list(range(10)), list(range(10, 20)), [20, 21, 22]]]
+
+
+def test_three_ranks_of_the_separate_package(path):
+    script = """
+import torch, pytorch_lightning as pl
+from batchloom.pytorch_lightning import HDF5DataModule, PredictionWriter
+
+class Model(pl.LightningModule):
+    def predict_step(self, batch):
+        return {"x": batch["x"] * 2, "rank": torch.full_like(batch["y"], self.global_rank)}
+
+writer = PredictionWriter("out.h5")
+trainer = pl.Trainer(accelerator="cpu", devices=3, strategy="ddp", barebones=True, callbacks=[writer])
+trainer.predict(Model(), HDF5DataModule(predict="in.h5", batch_size=1), return_predictions=False)
+"""
+    with open("run.py", "w") as file:
+        file.write(script)
+    done = subprocess.run([sys.executable, "run.py"], capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_equal(read(), {"x": X * 2, "rank": np.repeat([0, 1, 2], [7, 8, 8])})
+    assert sorted(os.listdir()) == ["in.h5", "out.h5", "run.py"]
