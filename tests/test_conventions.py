@@ -235,6 +235,15 @@ def test_any_request_and_view_of_a_matrix(tmp_path):
     np.testing.assert_array_equal(answer(whole.rows([1]))[0], expected[300:])
 
 
+def test_select_and_patches_of_a_matrix(tmp_path):
+    path = write_cells_file(tmp_path / "a.h5ad", counts(0))
+    genes = everything(HDF5Dataset(path, {"x": {"path": "X", "select": [30, 1, 2]}}))["x"]
+    np.testing.assert_array_equal(genes, counts(0).toarray()[:, [30, 1, 2]])
+    np.testing.assert_array_equal(
+        everything(HDF5Dataset(path, ["X"], patch=[10]))["X"], counts(0).toarray().reshape(-1, 10)
+    )
+
+
 def test_sparse_and_dense_files_mix(tmp_path):
     paths = [
         write_cells_file(tmp_path / "1.h5ad", counts(1)),
@@ -328,7 +337,7 @@ def test_every_split_has_the_codes_of_training(tmp_path):
     assert next(iter(loader))["y"].tolist() == [1, 2] * 3
     held_out = HDF5DataModule(train=train, val=0.5, fields={"y": "obs/kind"})
     held_out.setup("fit")
-    assert held_out.categories == {"y": ["B", "T"]}
+    assert held_out.categories == held_out.val_dataloader().dataset.categories == {"y": ["B", "T"]}
 
 
 def write_enum(path, members, codes):
@@ -347,6 +356,16 @@ def test_enums_keep_their_codes_unless_files_differ(tmp_path):
     both = HDF5Dataset([first, second])
     assert both.categories == {"y": ["fog", "rain", "sun"]}
     assert everything(both)["y"].tolist() == [0, 1, 2, 1]
+
+
+def test_stacked_enums_share_their_codes(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, members in {"a": {"x": 0, "y": 1}, "b": {"w": 0, "x": 1}}.items():
+            file.create_dataset(name, data=np.int8([0, 1]), dtype=h5py.enum_dtype(members, "i1"))
+    dataset = HDF5Dataset(tmp_path / "a.h5", {"both": ["a", "b"], "a": "a"})
+    assert dataset.categories == {"both": ["w", "x", "y"], "a": ["x", "y"]}
+    got = everything(dataset)
+    assert got["both"].tolist() == [[1, 0], [2, 1]] and got["a"].tolist() == [0, 1]
 
 
 def test_enum_columns(tmp_path):
@@ -385,6 +404,19 @@ def test_cells_are_the_arrays_that_they_point_to(tmp_path, shape, row_axis):
     assert batch["subjects/age"].flatten().tolist() == [4, 5, 6, 7]
     [padded] = Loader(HDF5Dataset(tmp_path / "a.mat", ["trials"], row_axis=row_axis), shuffle=False)
     assert padded["trials_shapes"].tolist() == [[3, 400], [3, 2], [3, 700], [0, 0]]
+
+
+def test_select_patches_and_conditions_reach_into_cells(tmp_path):
+    with matlab_file(path := tmp_path / "a.mat") as file:
+        write_cells(file, "x", TRIALS, (1, 3))
+        write_cells(file, "name", ["a", "b", "a"], (1, 3))
+    chosen = {"path": path, "where": "name == a"}
+    got = everything(HDF5Dataset(path, {"x": {"path": "x", "select": "1, :2"}}, row_axis=1))
+    np.testing.assert_array_equal(got["x"], [trial[1, :2] for trial in TRIALS])
+    patches = everything(HDF5Dataset(chosen, ["x"], row_axis=1, patch=[100]))["x"]
+    np.testing.assert_array_equal(patches, np.split(np.hstack(TRIALS[::2]), 11, 1))
+    [window, _] = HDF5Dataset(path, ["name"], row_axis=1, window=2, window_axis=1)
+    assert window["name"] == ["a", "b"]
 
 
 def test_rows_of_several_cells(tmp_path):

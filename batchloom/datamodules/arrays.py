@@ -54,8 +54,7 @@ class ArrayDataModule(DataModule):
     @property
     def categories(self) -> dict[str, list[Any]]:
         """For each field of categoricals or enums in `train`, the names that its codes index in every split."""
-        train = self._split("train").get("")
-        return getattr(getattr(train, "dataset", train), "categories", {})
+        return getattr(self._split("train").get(""), "categories", {})
 
     def _check_data_options(self) -> None:
         super()._check_data_options()

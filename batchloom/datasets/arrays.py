@@ -189,7 +189,7 @@ class ArrayDataset(LaidOutDataset):
             self._give_steps(self._readers[key])
 
     def _give_steps(self, reader: SampleField) -> None:
-        array = reader.first_array
+        array = reader.named_array
         row, step = self._axes.for_field(reader.spec).of(array)
         if step is not None:
             window_at = step - 1 if row is not None and row < step else step
@@ -234,7 +234,7 @@ class ArrayDataset(LaidOutDataset):
         for reader in self._stepped:
             for key in reader.spec.array_keys(reader.key):
                 found = catalog.fields[key]
-                lengths = ints([item.value.shape[reader.axes[-1]] for item in found])
+                lengths = ints([item.value.shape[reader.named_axes[-1]] for item in found])
                 counted.append(lengths.repeat(catalog.counts[key]))
                 differing = np.flatnonzero(counted[-1] != counted[0])
                 if len(differing):

@@ -14,9 +14,11 @@ from batchloom.datasets.selection import Selection, resolve
 from batchloom.datasets.timeline import Reach, Timeline
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array
+from batchloom.formats.references import targets_as_rows
 from batchloom.formats.sparse import has_sparse_rows
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
+from batchloom.reading.conversion import sorted_names
 from batchloom.reading.direct import read_range
 from batchloom.reading.field import Field, Request
 from batchloom.reading.volumes import VolumeField
@@ -56,8 +58,16 @@ class SampleField:
     def __init__(self, key: str, spec: FieldSpec, stack: Sequence[Sequence[Array]], axes: tuple[int, ...]) -> None:
         self.key = key
         self.spec = spec
+        self.named_array = _first_with_values(stack[0])
+        self.named_axes = axes
+        # Where each row is a reference, it is the arrays behind them that are selected from and cut.
+        targets = [targets_as_rows(arrays, axes) or [] for arrays in stack]
+        self._follows_references = all(targets)
+        if self._follows_references:
+            stack = targets
+            axes = ()
         self.axes = axes
-        self.first_array = next((array for array in stack[0] if array.nbytes), stack[0][0])
+        self.first_array = _first_with_values(stack[0])
         self.has_steps = False  # whether it has a value for each step, and not for each trajectory or file
         self.static_edges: Ints | None = None  # the rows that each of a static field's arrays covers
         self.offsets: Ints | None = None
@@ -106,7 +116,8 @@ class SampleField:
             self.pad = self.spec.pad
         elif window:
             self.offsets = np.arange(window)
-            self.step_axis = window_at if self.spec.select is None and self.spec.stack_axis is None else 0
+            as_stored = self.spec.select is None and self.spec.stack_axis is None and not self._follows_references
+            self.step_axis = window_at if as_stored else 0
             self.pad = window_pad if self.spec.pad is None else self.spec.pad
 
     @property
@@ -162,7 +173,7 @@ class SampleField:
 
     def open(self, patch: Sequence[int], ragged: bool, always_ragged: bool, opened: dict[Hashable, Field]) -> None:
         """`opened` has the stored fields so far, since those that several keys use are held once."""
-        ragged = ragged or (isinstance(self.spec.pad, int | float) and self.offsets is None)
+        ragged = ragged or self._follows_references or (isinstance(self.spec.pad, int | float) and self.offsets is None)
         for pieces in self._views:
             fields = []
             for arrays in pieces:
@@ -170,9 +181,11 @@ class SampleField:
                     field: Field = VolumeField(arrays, self.axes, dict(zip(self._patch_axes, patch, strict=True)))
                 else:
                     field = Field(arrays, self.axes, ragged, always_ragged)
-                fields.append(opened.setdefault((field.key, field.value_dtype), field))
+                recoded = len(self._views) > 1 and field.categories is not None  # see `_share_categories`
+                fields.append(field if recoded else opened.setdefault((field.key, field.value_dtype), field))
             self.fields.append(fields)
         self.main = self.fields[0][0]
+        self._share_categories()
         self.dtype = self._stacked_dtype()
         self._check_stack()
         self._check_pad()
@@ -187,6 +200,15 @@ class SampleField:
         """By the names of their requests."""
         fields = [field for pieces in self.fields for field in pieces]
         return {f"{self.key}\0{number}" if number else self.key: field for number, field in enumerate(fields)}
+
+    def _share_categories(self) -> None:
+        """Arrays that are stacked come under one key, so their codes must mean the same."""
+        fields = self.stored_fields.values()
+        namings = [field.categories for field in fields]
+        if None not in namings and any(naming != namings[0] for naming in namings):
+            union = sorted_names({name for naming in namings for name in naming or ()})
+            for field in fields:
+                field.continue_categories(union)
 
     def _stacked_dtype(self) -> np.dtype:
         dtype = self.main.value_dtype
@@ -343,6 +365,10 @@ def stepped_chunkings(readers: Sequence[SampleField], stride: int) -> list[Chunk
         longest_run = int(Runs.of(steps - steps[0]).counts.max())
         chunkings.append(SteppedChunking(**vars(field.chunking(longest_run)), offsets=steps, shared=shared))
     return chunkings
+
+
+def _first_with_values(arrays: Sequence[Array]) -> Array:
+    return next((array for array in arrays if array.nbytes), arrays[0])
 
 
 def _each(function: Any, *objects: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A view of some samples of a dataset."""
 
+from typing import Any
+
 from batchloom.datasets.base import Dataset, LaidOutDataset, Location
 from batchloom.datasets.samples import Samples
 from batchloom.io.store import Store
@@ -22,6 +24,10 @@ class Subset(LaidOutDataset):
         self.patches = dataset.patches
         self.read_together = dataset.read_together
         self._finish_batch = dataset._finish_batch
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        return getattr(self.dataset, "categories", {})
 
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
         return dict(self.dataset._requests(self.chosen.at(samples), rng))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -129,7 +129,7 @@ class Conversion:
             self.categories = _by_code(next(iter(namings)))
             if known is None or self.categories == list(known):
                 return [None] * len(self._arrays)
-        self.categories = [*(known or ()), *sorted(names.difference(known or ()), key=_sorting_key)]
+        self.categories = [*(known or ()), *sorted_names(names.difference(known or ()))]
         codes = {name: code for code, name in enumerate(self.categories) if name is not None}
         dtype = dtypes.common(stored, np.min_scalar_type(-max(1, len(self.categories)))) or np.dtype(np.int64)
         recodings = {naming: _Recoding(naming, codes, dtype) for naming in namings}
@@ -196,8 +196,9 @@ def _by_code(names: Sequence[tuple[int, Name]]) -> list[Name | None] | None:
     return [by_code.get(code) for code in range(count)]
 
 
-def _sorting_key(name: Name) -> tuple[bool, Name]:
-    return isinstance(name, str), name
+def sorted_names(names: Iterable[Name | None]) -> list[Name]:
+    """Numbers come before texts."""
+    return sorted((name for name in names if name is not None), key=lambda name: (isinstance(name, str), name))
 
 
 def _all_have_names(arrays: Sequence[Array]) -> bool:

@@ -70,6 +70,8 @@ class Field:
     Requests get the values that the arrays' `meaning` gives them, and dense rows of sparse matrices.
     """
 
+    _may_hold_sparse = True
+
     def __init__(
         self, arrays: Sequence[Array], axes: tuple[int, ...] = (0,), ragged: bool = False, always_ragged: bool = False
     ) -> None:
@@ -86,7 +88,7 @@ class Field:
         self.edges = edges_of(counts[counts > 0] if counts.any() else [0])
         self.read_dtype = self._common_dtype()  # before any conversion
         self.conversion = Conversion(self.arrays, self.read_dtype)
-        self.sparse = has_sparse_rows(self.arrays, self.axes)  # whether its rows are held so
+        self.sparse = has_sparse_rows(self.arrays, self.axes) and self._may_hold_sparse  # whether its rows are held so
         shapes = {self.row_shape_of(array): array for array in reversed(self.arrays)}
         self.row_shape = self.row_shape_of(self.arrays[0])
         self.ragged = len(shapes) > 1 or (always_ragged and bool(self.row_shape) and self.value_dtype.kind in "biufc")

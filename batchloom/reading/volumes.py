@@ -21,6 +21,8 @@ class VolumeField(Field):
     Requests say where each box starts with their `corners`. The volumes may differ in size along those axes.
     """
 
+    _may_hold_sparse = False  # boxes are cut from dense tiles
+
     def __init__(self, arrays: Sequence[Array], axes: tuple[int, ...], sides: Mapping[int, int]) -> None:
         self._sides = sides
         super().__init__(arrays, axes)

@@ -42,17 +42,17 @@ def as_rows(value: Any) -> Any:
 
 
 def as_encoded(samples: Any, form: Form, real_steps: Any) -> Form:
-    """The form with its files, if these samples can be files. `real_steps` may mask their first axis."""
+    """The form with its files, if these samples can be files. `real_steps` may mask them, or their first axis."""
     if form.dtype != torch.uint8 or not form.ndim or not form.shapes[:, :-1].all():
         return form
     files: list[list[File]] = []
     for sample in samples:
         rows = sample.numpy().reshape(sample.shape[:-1].numel(), sample.shape[-1])
         files.append([_unpadded(row.tobytes()) for row in rows])
-    if form.ndim == 1:
-        return Encoded(form.shapes, form.dtype, files)
     if isinstance(real_steps, torch.Tensor) and real_steps.dtype == torch.bool:
         _blank_padding(files, form, real_steps.numpy())
+    if form.ndim == 1:
+        return Encoded(form.shapes, form.dtype, files)
     # Rows of pixels are rows of uint8 too.
     looks_encoded = any(file is None or file.startswith(_STARTS) for sample in files for file in sample)
     return Encoded(form.shapes, form.dtype, files) if looks_encoded else form
@@ -65,9 +65,10 @@ def _unpadded(row: bytes) -> bytes:
 
 def _blank_padding(files: list[list[File]], form: Form, real_steps: np.ndarray) -> None:
     """Steps that were padded with a number hold no file. Those that repeat the edge do."""
-    if real_steps.ndim != 2 or len(real_steps) != len(form) or (form.shapes[:, 0] != real_steps.shape[1]).any():
+    masks_steps = real_steps.ndim == 2 and form.ndim > 1 and (form.shapes[:, 0] == real_steps.shape[1]).all()
+    if real_steps.shape[:1] != (len(form),) or not (masks_steps or real_steps.ndim == 1):
         return
-    for sample, real in zip(files, real_steps, strict=True):
+    for sample, real in zip(files, real_steps.reshape(len(form), -1), strict=True):
         for place in np.flatnonzero(~real.repeat(len(sample) // len(real))).tolist():
             if not (sample[place] or b"").startswith(_STARTS):
                 sample[place] = None
