@@ -113,3 +113,15 @@ def test_caffes_sample_file():
     data = HDF5DataModule(train=PUBLIC_DATA / "caffe" / "sample_data.h5")
     model = Classifier.for_data(data)
     assert (model.input_key, model.label_key, model.classes) == ("data", "label", list(range(1, 11)))
+
+
+def test_a_missing_category_is_no_class(tmp_path):
+    codes = np.where(np.arange(len(CLASS)) % 4, CLASS, -1).astype("i1")
+    codes[:40] = -1  # a whole batch of validation
+    with h5py.File(path := tmp_path / "a.h5ad", "w") as file:
+        file["x"] = inputs((5,))
+        file["y/codes"] = codes
+        file["y/categories"] = ["a", "b", "c"]
+        file["y"].attrs["encoding-type"] = "categorical"
+    model, accuracy = accuracy_after_training(HDF5DataModule(train=path, val=path, fields=["x", "y"]))
+    assert model.classes == [0, 1, 2] and accuracy > 0.9

@@ -9,8 +9,9 @@ from torch import nn
 
 from batchloom.datamodules.base import DataModule
 from batchloom.errors import DataError, listed
-from batchloom.models.classifier_data import check_evaluation_splits, find_classes, first_samples
+from batchloom.models.classifier_data import check_evaluation_splits, find_classes, first_samples, has_category_codes
 from batchloom.models.supervised import Supervised
+from batchloom.reading.conversion import MISSING_CODE
 from batchloom.transforms.base import Key
 
 _OTHER_MODELS = {
@@ -32,6 +33,7 @@ class Classifier(Supervised):
         hidden: Units of each hidden linear layer.
         lr: The peak of the one-cycle learning rate.
         weight_decay: For AdamW.
+        missing: A label that stands for no class. Its samples count in neither loss nor accuracy.
     """
 
     numbers: torch.Tensor
@@ -46,11 +48,13 @@ class Classifier(Supervised):
         hidden: int = 128,
         lr: float = 0.005,
         weight_decay: float = 0.05,
+        missing: int | None = None,
     ) -> None:
         super().__init__(shape, len(classes), input_key, width, hidden, lr, weight_decay)
         self.save_hyperparameters()
         self.classes = list(classes)
         self.label_key = label_key
+        self.missing = missing
         self._names = {name: at for at, name in enumerate(classes) if isinstance(name, str)}
         self.register_buffer("numbers", torch.tensor([] if self._names else classes), persistent=False)
 
@@ -63,7 +67,10 @@ class Classifier(Supervised):
             raise ValueError(f"The default model, a classifier, does not suit {kind}. Add {_OTHER_MODELS[kind]}.")
         input_key, label_key, inputs, _ = first_samples(data, input_key, label_key)
         check_evaluation_splits(data, input_key, label_key, inputs.shape[1:])
-        model = cls(list(inputs.shape[1:]), find_classes(data, label_key), input_key, label_key, **options)
+        if has_category_codes(data, label_key):
+            options.setdefault("missing", MISSING_CODE)
+        classes = find_classes(data, label_key, options.get("missing"))
+        model = cls(list(inputs.shape[1:]), classes, input_key, label_key, **options)
         model._scale_like(inputs)
         rank_zero_info(f"Classifier: {model._described_input()}; {label_key!r} has {len(model.classes)} classes")
         return model
@@ -86,7 +93,7 @@ class Classifier(Supervised):
             if flat.shape[1] > 1:
                 unknown = list(range(len(self.classes), flat.shape[1]))
             else:
-                unknown = sorted(set(flat[:, 0].tolist()) - set(self.classes))
+                unknown = sorted(set(flat[:, 0].tolist()) - {*self.classes, self.missing})
         if unknown:
             raise DataError(
                 f"The label {self.label_key!r} has {listed(unknown)}, but the model knows only {listed(self.classes)}. "
@@ -98,7 +105,12 @@ class Classifier(Supervised):
             self._check_known(batch[self.label_key])
         logits = self(batch[self.input_key])
         targets = self._targets(batch[self.label_key])
-        loss = nn.functional.cross_entropy(logits, targets)
+        if self.missing is not None:
+            labelled = batch[self.label_key].reshape(len(targets)) != self.missing
+            logits = logits[labelled]
+            targets = targets[labelled]
+        # With no label in a batch, the sum of no logits gives every rank its gradients all the same.
+        loss = nn.functional.cross_entropy(logits, targets) if len(targets) else logits.sum()
         self.log_mean(f"{split}/loss", loss, len(targets))
         if split != "train":
             self.log_mean(f"{split}/accuracy", (logits.argmax(1) == targets).float().mean(), len(targets))

@@ -93,13 +93,19 @@ def _choose_keys(batch: Any, input_key: Key | None, label_key: Key | None) -> tu
     return (spare.pop(0) if input_key is None else input_key), (spare.pop(0) if label_key is None else label_key)
 
 
-def find_classes(data: DataModule, key: Key) -> list[Any]:
+def has_category_codes(data: DataModule, key: Key) -> bool:
+    field = data.as_tuple[key] if data.as_tuple and isinstance(key, int) else key
+    return field in getattr(data, "categories", {}) and not _may_change(data, field)
+
+
+def find_classes(data: DataModule, key: Key, missing: int | None = None) -> list[Any]:
     """Every label of the training, validation and test splits, sorted. All are read: a class may come last."""
     found: set[Any] = set()
     for split in ("train", "val", "test"):
         for dataset in data._split(split).values():
             for labels in _labels_of(data, dataset, key):
                 found.update(_classes_in(labels, key))
+    found.discard(missing)
     if len({isinstance(label, str) for label in found}) > 1:
         raise DataError(f"The label {key!r} is text in some splits and numbers in others. Store it one way.")
     if len(found) < 2:
