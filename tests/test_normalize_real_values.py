@@ -50,6 +50,15 @@ def test_padded_steps_of_ragged_samples(tmp_path, ragged):
     assert_are_those_of(measured(dataset, Normalize("x", axis=1)), real, 1)
 
 
+def test_windows_of_rows_of_varying_length(tmp_path):
+    rows = [step.ravel()[: 1 + number % 9] for number, step in enumerate(STEPS)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.array(rows, object), dtype=h5py.vlen_dtype("u1"))
+    with pytest.warns(UserWarning, match="has no `axis`"):
+        statistics = measured(HDF5Dataset(tmp_path / "a.h5", **PADDED), Normalize("x"))
+    assert_are_those_of(statistics, np.concatenate(rows), None)
+
+
 def test_padded_steps_of_encoded_frames(tmp_path):
     files = [io.BytesIO() for _ in STEPS]
     for file, step in zip(files, STEPS, strict=True):

@@ -15,6 +15,7 @@ from batchloom.datasets.gaps import Gaps
 from batchloom.datasets.subset import Subset
 from batchloom.transforms import Cast, DecodeImage, Normalize, Permute, Reshape
 from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.planning import inner_lengths
 
 
 def _gaps_in(dataset: Any, key: Key) -> Gaps:
@@ -83,6 +84,15 @@ class _MarkGaps:
                 stacklevel=2,
             )
         return values
+
+
+def without_inner_padding(batch: dict[Any, Any], key: Key) -> dict[Any, Any]:
+    """With NaN after the end of each row, where a sample has several rows of varying length."""
+    lengths = inner_lengths(batch, key)
+    if lengths is None or batch[key].is_complex():
+        return batch
+    padding = torch.arange(batch[key].shape[-1]) >= lengths[..., None]
+    return batch | {key: batch[key].double().masked_fill(padding, torch.nan)}
 
 
 def warn_of_steps_as_channels(dataset: Dataset, step: Normalize, earlier: list[Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError
+from batchloom.loading.real_values import without_inner_padding
 from batchloom.sampling.runs import Runs
 from batchloom.transforms import Normalize, Scale, SubtractMean
 from batchloom.transforms.base import Key
@@ -75,7 +76,7 @@ def moments_of(step: Normalize) -> Callable[[Any, Origin], dict[Key, list[Moment
     def reduce(batch: Any, origin: Origin) -> dict[Key, list[Moments]]:
         moments = {}
         for key in step.fields:
-            work = work_on(by_key(batch, step), key, step, origin)
+            work = work_on(without_inner_padding(by_key(batch, step), key), key, step, origin)
             with located(key, origin):
                 axis = _measured_axis(step, key, work.form, ragged=work.ragged is not None)
             if isinstance(work.values, torch.Tensor):
