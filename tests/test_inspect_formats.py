@@ -12,7 +12,9 @@ from matlab_support import matlab_file, write_array, write_cells
 from omegaconf import OmegaConf
 from support import PUBLIC_DATA, needs_public_data, write_h5
 
+from batchloom import HDF5Dataset
 from batchloom.cli.main import main
+from batchloom.cli.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("error:.*decode=True")
 
@@ -158,6 +160,18 @@ def test_ids_are_no_labels_and_added_keys_stay_free(inspected):
 def test_a_table_is_split_to_leave_out_its_ids(inspected):
     table = np.zeros(12, [("event_id", "i8"), ("label", "i1"), ("hits", "f4", 5)])
     assert list(inspected(write_h5("a.h5", events=table))[0]) == ["hits", "label"]
+
+
+def test_bench_and_check_read_what_inspect_suggests(tmp_path, capsys):
+    matrix = scipy.sparse.random(12, 50, 0.5, "csr", random_state=0)
+    scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
+    np.save(tmp_path / "a.npy", np.arange(5).astype("M8[s]"))
+    with matlab_file(tmp_path / "a.mat") as file:
+        write_cells(file, "x", [np.ones((2, 2)), np.full((900, 2), 7.0)], (2, 1))
+    for name, expected in {"a.npz": matrix.toarray()[1], "a.npy": 1, "a.mat": np.full(1800, 7)}.items():
+        [read] = Recipe(HDF5Dataset(tmp_path / name), 2**20)[1]
+        np.testing.assert_array_equal(np.ravel(read), expected)
+        assert main(["check", str(tmp_path / name)]) == 0 and "Not read" not in capsys.readouterr().out
 
 
 @needs_public_data

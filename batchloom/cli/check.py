@@ -20,6 +20,7 @@ from batchloom.cli.scanning import Scanner
 from batchloom.cli.survey import Fault, Survey, split_in, survey_of, why_no_tensor
 from batchloom.cli.text import counted, printable
 from batchloom.datasets.base import Dataset
+from batchloom.datasets.conventions.sparse import PARTS
 from batchloom.datasets.language_model import LanguageModelDataset
 from batchloom.errors import DataError, check_integer, listed
 from batchloom.formats.array import Array, field_error
@@ -81,6 +82,7 @@ def _disagreements(request: Request, survey: Survey, row_axis: int | None) -> It
     faulty = {(fault.file, fault.field) for fault in survey.faults}
     asked = bool(request.options.get("fields"))
     rows: dict[tuple[str, str | None], dict[str, int]] = {}
+    in_matrices = set() if asked else _parts_of_matrices(survey)
     for name, arrays in survey.fields.items():
         having = {array.file.path for array in arrays}
         # Without `fields`, a DataModule reads the top-level arrays. Others may be anything, such as one for each clip.
@@ -92,7 +94,7 @@ def _disagreements(request: Request, survey: Survey, row_axis: int | None) -> It
                     yield _fault(file, name, f"it is missing, but {arrays[0].file.path} has it")
         if asked or "*" not in name:
             yield from _unlike(arrays, row_axis, bool(request.options.get("ragged") or request.options.get("seq_len")))
-        for array in arrays if read and not linked else ():
+        for array in arrays if read and not linked and name not in in_matrices else ():
             if (axis := _axis_in(array, row_axis)) is not None:  # x_train and x_test need not agree
                 counts = rows.setdefault((array.file.path, None if asked else split_in(name)), {})
                 counts[name] = counts.get(name, 0) + array.shape[axis]
@@ -101,6 +103,12 @@ def _disagreements(request: Request, survey: Survey, row_axis: int | None) -> It
             told = ", ".join(f"{name!r} has {count}" for name, count in list(counts.items())[:12])
             advice = "" if asked else " If they need not line up, name those that must with --fields."
             yield Fault(file, None, f"{file}: its arrays differ in rows: {told}{', ...' * (len(counts) > 12)}.{advice}")
+
+
+def _parts_of_matrices(survey: Survey) -> set[str]:
+    """The arrays that make up sparse matrices, whose lengths differ by design."""
+    prefixes = [name.removesuffix("indptr") for name in survey.fields if name.endswith("indptr")]
+    return {prefix + part for prefix in prefixes for part in (*PARTS, "shape")}
 
 
 def _axis_in(array: Array, axis: int | None) -> int | None:

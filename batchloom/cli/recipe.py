@@ -10,9 +10,12 @@ import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
-from batchloom.formats.array import Array
+from batchloom.formats.array import Array, Box
+from batchloom.formats.composed import HeldArray
 from batchloom.formats.contiguous import ContiguousArray
 from batchloom.formats.detection import format_of
+from batchloom.formats.references import ReferenceArray
+from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.views import Flattened, Member
 from batchloom.reading.field import Field
 
@@ -67,7 +70,24 @@ class Recipe(torch.utils.data.Dataset[Any]):
     def _indexed(self, array: Array, index: tuple[Any, ...]) -> Any:
         if isinstance(array, Member):
             return self._indexed(array.outer, index)[array.column]
+        if isinstance(array, HeldArray):
+            return array.values[index]
+        if isinstance(array, ReferenceArray):
+            return [self._indexed(target, ()) for target in np.ravel(array.targets[index])]
+        if isinstance(array, SparseMatrix):
+            box = _box_of(array, index)
+            return self._dense(array, box[array.axis])[(box[0], slice(None)) if array.axis else (slice(None), box[1])]
+        if array.base is not array:
+            box = _box_of(array, index)
+            return array.pick(np.asarray(self._indexed(array.base, array.base_box(box))), box)
         return self._opened(array)[index]
+
+    def _dense(self, matrix: SparseMatrix, lines: slice) -> np.ndarray:
+        dense = np.zeros((lines.stop - lines.start, matrix.width), matrix.dtype)
+        for row, line in zip(dense, range(lines.start, lines.stop), strict=True):
+            entries = (slice(*matrix.indptr[line : line + 2]),)
+            row[self._indexed(matrix.indices, entries)] = self._indexed(matrix.data, entries)
+        return dense.T if matrix.axis else dense
 
     def _opened(self, array: Array) -> Any:
         if self._pid != os.getpid():  # h5py's handles do not survive a fork
@@ -88,6 +108,14 @@ class Recipe(torch.utils.data.Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": {}, "_files": {}}
+
+
+def _box_of(array: Array, index: tuple[Any, ...]) -> Box:
+    box = list(array.whole)
+    for axis, place in enumerate(index):
+        side = place if isinstance(place, slice) else slice(place, place + 1)
+        box[axis] = slice(*side.indices(array.shape[axis])[:2])
+    return tuple(box)
 
 
 def _open(array: Array, files: dict[str, h5py.File]) -> Any:
