@@ -100,7 +100,11 @@ class Catalog:
 
     def probe(self, node: Source, names: Sequence[str]) -> "Catalog":
         """A catalog of a source's rows with just these fields, each named by its key or else its path."""
-        return _filled(Catalog(node, Axes(self.axes.row), self.split, self.decode), names)
+        axes = Axes(self.axes.row)
+        if self.specs.keys() >= set(names) and len(self.rows_of(node)) == self.rows:  # then no file is opened again
+            specs = {name: replace(self.specs[name], steps=None, pad=None) for name in names}
+            return replace(self, axes=axes, specs=specs)
+        return _filled(Catalog(node, axes, self.split, self.decode), names)
 
     def emptied(self) -> "Catalog":
         """With only what `probe` needs."""
