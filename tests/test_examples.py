@@ -1,20 +1,26 @@
 """Whole examples, padded and packed, from every kind of file that marks them."""
 
+import json
 import logging
 import pickle
 import struct
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 import torch
 from language_support import write_jsonl
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningCLI
 from support import write_h5
 
 from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
 from batchloom.cli.main import main
-from batchloom.sampling import packing
+from batchloom.sampling import frozen
 from batchloom.sampling.packing import pack
 from batchloom.testing import check_dataset
 
@@ -212,8 +218,7 @@ def test_a_resume_on_other_ranks_gives_the_rest(tmp_path, mode):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mode", MODES)
 def test_compressed_examples_beyond_the_memory_limit_are_decoded_about_once(tmp_path, mode, monkeypatch):
-    monkeypatch.setattr(packing, "POOL_TOKENS", 2**15)
-    monkeypatch.setattr(packing, "PACKS_IN_A_POOL", 1)
+    monkeypatch.setattr(frozen, "pool_tokens", lambda capacity: 2**15)
     tokens = np.random.default_rng(0).integers(2, 1000, 2**22, "u2")
     tokens[np.random.default_rng(1).random(len(tokens)) < 0.01] = EOS
     path = write_h5(tmp_path / "a.h5", {"compression": "lzf", "chunks": (2**11,)}, train=tokens)
@@ -245,6 +250,29 @@ def test_buckets_spare_padding(tmp_path):
     batches = list(module_of(stream(tmp_path), "pad", val=0.2, batch_size=4, bucket=24).train_dataloader())
     assert sorted(examples_in(batches)) == EXAMPLES[:96]
     assert torch.cat([batch["attention_mask"].flatten() for batch in batches]).float().mean() > 0.95
+
+
+def test_lightnings_command_line_takes_the_options(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    source = [{"path": stream(tmp_path)["source"], "share": 1}]
+    options = {"train": json.dumps(source), "examples": "pad", "eos_token_id": EOS, "overlong": "drop", "seq_len": 40}
+    options |= {"bucket": 2, "epoch_samples": 64, "cu_seqlens": "true"}
+    arguments = [f"--data.{name}={value}" for name, value in options.items()]
+    cli = LightningCLI(LightningModule, LanguageModelDataModule, args=arguments, run=False)
+    batches = list(cli.datamodule.train_dataloader())
+    assert [len(batch["inputs"]) for batch in batches] == [32, 32]
+    assert batches[0]["cu_seq_lens_q"][-1] == batches[0]["inputs"].numel()
+
+
+def test_two_ranks_stop_and_resume_in_a_trainer(tmp_path):
+    script = Path(__file__).with_name("examples_run.py")
+    done = subprocess.run([sys.executable, script, stream(tmp_path)["source"]], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for mode in MODES:
+        reports = [json.loads(path.read_text()) for path in tmp_path.glob(f"{mode}.*.json")]
+        assert len(reports) == 4  # two ranks, before and after
+        for epoch in "01":
+            assert sorted(first for report in reports for first in report.get(epoch, [])) == list(range(100, 220))
 
 
 def test_what_tokenize_marks(tmp_path):

@@ -32,6 +32,8 @@ _UNFAIR = {
     "overfit",
     "max_batches",
     "continuous",
+    "examples",
+    "cu_seqlens",
     "val",
     "test",
     "bucket",

@@ -344,6 +344,18 @@ def slab_axis(grid: Sequence[int]) -> int:
     return max(range(len(grid)), key=lambda axis: min(grid[axis], _SLAB_PLACES))
 
 
+# Shares, and packs of examples. The rules in `shares`, `buckets` and `packing` may not change either.
+
+RUNS_IN_A_RING = 2**12  # enough that a part of sorted data is a fair sample; few enough that large data's are long
+_POOL_TOKENS = 2**21  # a few MiB, so that a block shuffle can mix many pools
+_PACKS_IN_A_POOL = 2**8  # the last is half empty, which then wastes 0.2%
+
+
+def pool_tokens(capacity: int) -> int:
+    """The most tokens that are packed together, into packs of `capacity`."""
+    return max(_POOL_TOKENS, _PACKS_IN_A_POOL * capacity)
+
+
 # Held-out fractions
 
 _MAX_HELD_RUNS = 1000

@@ -12,10 +12,8 @@ from itertools import pairwise
 import numpy as np
 
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
+from batchloom.sampling import frozen
 from batchloom.sampling.hashing import key_of, keys_of
-
-POOL_TOKENS = 2**21  # a few MiB, so that a block shuffle can mix many pools
-PACKS_IN_A_POOL = 2**8  # or more. The last is half empty, which then wastes 0.2%
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +56,7 @@ def _pool_edges(lengths: np.ndarray, capacity: int, cuts: Ints) -> Ints:
     token_edges = edges_of(lengths)
     bounds = distinct(np.concatenate([[0], cuts, [len(lengths)]]))
     totals = np.diff(token_edges[bounds])
-    pools = -(-totals // max(POOL_TOKENS, PACKS_IN_A_POOL * capacity))
+    pools = -(-totals // frozen.pool_tokens(capacity))
     firsts = range_of(token_edges, spread(token_edges[bounds[:-1]], pools, totals // pools))
     return distinct(np.append(firsts, len(lengths)))
 

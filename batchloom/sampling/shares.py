@@ -10,8 +10,6 @@ from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling import frozen
 from batchloom.sampling.runs import Runs
 
-RUNS_IN_A_RING = 2**12  # enough that a part of sorted data is a fair sample; few enough that large data's are long
-
 
 def quotas(shares: Sequence[float], total: int) -> list[int]:
     """Whole numbers that sum to `total`. The largest remainders are rounded up, and of equal ones the first."""
@@ -32,7 +30,7 @@ def turn_of(samples: int, quota: int, epoch: int, key: int) -> Runs:
 
         5 samples in the ring 3 0 4 1 2, quota 2:  epoch 0: 3 0   epoch 1: 4 1   epoch 2: 2 3
     """
-    count = min(samples, RUNS_IN_A_RING)
+    count = min(samples, frozen.RUNS_IN_A_RING)
     edges = ints([run * samples // count for run in range(count + 1)])
     order = frozen.permute(np.arange(count), count, key)
     ring_starts = np.empty(count, np.int64)

@@ -25,3 +25,9 @@ datamodule:
 trainer:
   max_epochs: 3
   gradient_clip_val: 1.0
+
+hydra:
+  job_logging:
+    loggers:  # these would log every request to the Hub
+      httpx: {level: WARNING}
+      httpx2: {level: WARNING}
