@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchloom.errors import DataError
+from batchloom.io.saved_configs import conceal_in_hydra_files
+from batchloom.io.secrets import concealed, concealed_lines
 
 _FULL_ERROR = "HYDRA_FULL_ERROR"
 _PLUGIN_SWITCH = "BATCHLOOM_HYDRA_PLUGIN"
@@ -21,6 +23,7 @@ def run_app(config_name: str, overrides: list[str], work: Callable[[Any], None])
     folder = os.getcwd()
 
     def task(config: Any) -> None:
+        conceal_in_hydra_files()
         # `python -m batchloom` finds a user's modules there, and an installed command would not.
         if folder not in sys.path:
             sys.path.append(folder)
@@ -39,7 +42,7 @@ def run_app(config_name: str, overrides: list[str], work: Callable[[Any], None])
             return 1
         if isinstance(error, BrokenPipeError) or (message := _explain(error)) is None:
             raise
-        raise ValueError(message) from error
+        raise ValueError(concealed_lines(message)) from error
     return 0
 
 
@@ -80,6 +83,8 @@ def _explain(error: BaseException) -> str | None:
     if isinstance(error, InstantiationException) and error.__cause__ is not None:
         return _explain(error.__cause__) or str(error)
     if isinstance(error, OverrideParseException):
+        if concealed(error.override) != error.override:  # Hydra's own words would quote the secret
+            return f"Hydra cannot parse this. Give its value two levels of quotes: {concealed(error.override)}"
         return (
             f"Hydra cannot parse {error.override!r}: {str(error).splitlines()[0]}. Write NAME=VALUE. A value with "
             "braces, brackets, commas or = as text needs two levels of quotes: \"datamodule.train='d/{split}.h5'\"."

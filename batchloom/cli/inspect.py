@@ -31,6 +31,8 @@ from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.npz import CompressedMember
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.views import Member, as_numbers
+from batchloom.io.locations import size_of
+from batchloom.io.urls import is_url
 from batchloom.reading.field import Field
 from batchloom.sampling.frozen import LARGE_SAMPLE
 from batchloom.sampling.layout import Layout
@@ -71,9 +73,7 @@ def _report(request: Request, survey: Survey, with_internals: bool) -> dict[str,
     report: dict[str, Any] = {
         "version": _JSON_VERSION,
         "kind": survey.kind,
-        "files": [
-            {"path": path, "format": kind, "bytes": os.path.getsize(path)} for path, kind in survey.formats.items()
-        ],
+        "files": [{"path": path, "format": kind, "bytes": size_of(path)} for path, kind in survey.formats.items()],
         "fields": [
             _field(name, arrays, request.options, survey.kind) for name, arrays in (shown or survey.fields).items()
         ],
@@ -190,7 +190,7 @@ def _shuffle(layout: Layout, options: dict[str, Any]) -> dict[str, Any]:
 def _as_text(report: dict[str, Any], most: int | None) -> str:
     files, fields = report["files"], report["fields"]
     formats = ", ".join(counted(n, f"{kind} file") for kind, n in Counter(file["format"] for file in files).items())
-    place = os.path.commonpath([file["path"] for file in files])
+    place = _common_place([file["path"] for file in files])
     lines = [printable(f"{place}: {formats}, {format_bytes(sum(file['bytes'] for file in files))} on disk"), ""]
     head = ["field", "shape", "dtype", "chunks", "compression", "size", "stored", "shuffle", "read path"]
     lines.append(table([head, *map(_row, fields[:most])]))
@@ -206,6 +206,12 @@ def _as_text(report: dict[str, Any], most: int | None) -> str:
     lines += map(printable, report["notes"])
     lines += ["", "# A config for Hydra's `instantiate`:", report["yaml"]] if report["config"] else []
     return "\n".join(lines)
+
+
+def _common_place(paths: list[str]) -> str:
+    if not any(map(is_url, paths)):
+        return os.path.commonpath(paths)
+    return "/".join(os.path.commonprefix([path.split("/") for path in paths]))  # noqa: RUF071 - these are lists
 
 
 def _row(field: dict[str, Any]) -> list[str]:

@@ -14,6 +14,8 @@ from batchloom.cli.request import KINDS, Request, open_dataset
 from batchloom.cli.survey import Survey
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DataError, listed
+from batchloom.io.secrets import concealed
+from batchloom.io.urls import is_url
 from batchloom.sizes import GIB, format_bytes
 
 _SPEECH_GROUPS = ("speech/", "noise/", "rir/")
@@ -28,7 +30,7 @@ class Suggestion:
 
     @property
     def config(self) -> dict[str, Any]:
-        return {"_target_": f"batchloom.{self.datamodule}", "_convert_": "all", **self.arguments}
+        return {"_target_": f"batchloom.{self.datamodule}", "_convert_": "all", **concealed(self.arguments)}
 
 
 def suggest(request: Request, survey: Survey) -> Suggestion:
@@ -37,7 +39,7 @@ def suggest(request: Request, survey: Survey) -> Suggestion:
     if unopened:
         raise DataError(unopened[0].message)
     paths = [request.source] if isinstance(request.source, str) else request.source
-    paths = [os.path.abspath(os.path.expanduser(path)) for path in paths]
+    paths = [path if is_url(path) else os.path.abspath(os.path.expanduser(path)) for path in paths]
     source, errors = paths[0] if len(paths) == 1 else paths, []
     guessing = survey.kind == "arrays" and not request.options.get("fields")
     for guess, notes in _array_guesses(survey, request.options) if guessing else [({}, [])]:
@@ -56,7 +58,7 @@ def suggest(request: Request, survey: Survey) -> Suggestion:
         return Suggestion("NPZDataModule" if zipped else KINDS[survey.kind].datamodule, arguments, dataset, notes)
     if errors or (survey.faults and not survey.fields):
         raise errors[0] if errors else DataError(survey.faults[0].message)
-    raise DataError(f"{paths[0]}: no array with rows that torch can hold is in every file. Check the files.")
+    raise DataError(f"{concealed(paths[0])}: no array with rows that torch can hold is in every file. Check the files.")
 
 
 def _array_guesses(survey: Survey, options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], list[str]]]:

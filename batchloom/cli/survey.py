@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.cli.request import Request, check_option_names
+from batchloom.cli.request import Request, check_option_names, storage_of
 from batchloom.datasets.clicks.shards import ARRAYS as CLICK_ARRAYS
 from batchloom.datasets.clicks.shards import SHARD_ENDING
 from batchloom.datasets.conventions.matlab import holds_references
@@ -18,6 +18,7 @@ from batchloom.datasets.language_model.vocabulary import read_vocabulary
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, parse_source
 from batchloom.errors import DataError
+from batchloom.formats.ahead import opening_ahead
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.detection import open_container
@@ -51,9 +52,14 @@ class Survey:
 
 
 def survey_of(request: Request) -> Survey:
+    with storage_of(request):
+        return _survey(request)
+
+
+def _survey(request: Request) -> Survey:
     survey, found = Survey(), dict[str, list[tuple[str, Array]]]()
     files, are_tokens = _find_files(request)
-    for file in with_progress(files):
+    for _, file in zip(opening_ahead(files), with_progress(files), strict=True):
         try:
             if are_tokens and not is_container(file):
                 tokens = open_tokens(file, _token_dtype(request))

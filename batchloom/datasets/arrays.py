@@ -11,6 +11,7 @@ import numpy as np
 from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
+from batchloom.datasets.containers import using_storage
 from batchloom.datasets.field_specs import names_steps
 from batchloom.datasets.gaps import Gaps, fill_values_of
 from batchloom.datasets.labels import as_labels, classes_of, read_labels
@@ -80,6 +81,10 @@ class ArrayDataset(LaidOutDataset):
         patch_stride: From one patch to the next along each axis. By default, `patch`.
         patch_jitter: In training, move each patch by up to half a stride each way.
         split: What `{split}` stands for in paths.
+        storage_options: For fsspec, where the source has URLs.
+        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
+        cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
     """
 
     def __init__(
@@ -100,6 +105,10 @@ class ArrayDataset(LaidOutDataset):
         patch_stride: Sequence[int] | int | None = None,
         patch_jitter: bool = False,
         split: str = "train",
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Any = None,
+        cache_limit: int | str | None = None,
+        cache_decoded: bool = False,
     ) -> None:
         if ragged_fields and not ragged:
             raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
@@ -109,10 +118,11 @@ class ArrayDataset(LaidOutDataset):
         self.ragged = ragged
         self._window = None if window is None else int(window)
         self._window_pad = window_pad
-        parsed = parse_source(source, split, fields)
-        mixture = mixture_of(parsed)
-        along_other_axis = (window or has_steps) and window_axis != row_axis
-        catalog = catalog_of(parsed, Axes(row_axis, window_axis if along_other_axis else None), split, decode)
+        with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
+            parsed = parse_source(source, split, fields)
+            mixture = mixture_of(parsed)
+            along_other_axis = (window or has_steps) and window_axis != row_axis
+            catalog = catalog_of(parsed, Axes(row_axis, window_axis if along_other_axis else None), split, decode)
         self._catalog = catalog.emptied()
         self._chosen = chosen_rows(catalog)
         self._keys = list(catalog.specs)

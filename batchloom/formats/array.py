@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from batchloom.errors import DataError
+from batchloom.errors import Damaged, DataError
 from batchloom.formats.dtypes import native
 from batchloom.formats.meaning import Meaning
 from batchloom.formats.storage import Storage
@@ -124,9 +124,10 @@ class Array:
 
     def damage(self, cause: object, rows: range) -> DataError:
         place = f"the data from row {rows[0]} to row {rows[-1]}"
-        return self.error(f"{place} is damaged ({cause}). Restore the file from a good copy", rows)
+        error = self.error(f"{place} is damaged ({cause}). Restore the file from a good copy", rows)
+        return Damaged(*error.args, file=error.file, field=error.field, rows=rows)
 
 
 def field_error(path: str, name: str, cause: object, rows: range | None = None) -> DataError:
     place = f"{path}: field {name!r}" if name else path
-    return DataError(f"{place}: {str(cause).rstrip('.')}.", file=path, field=name or None, rows=rows)
+    return DataError(f"{place}: {str(cause).rstrip('.')}.", file=str(path), field=name or None, rows=rows)

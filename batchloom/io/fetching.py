@@ -69,14 +69,14 @@ def pieces_of(file: RemoteFile, start: int, out: Bytes) -> Iterator[Piece]:
 def fetch_piece(piece: Piece, count: Count) -> None:
     file, start, out = piece
 
-    def download(first: int, stop: int) -> bytes:
-        return requests.read(file.path, first, stop, file.info, count)
+    def download(first: int, buffer: memoryview) -> None:
+        requests.read_into(file.path, first, buffer, file.info, count)
 
     cache = cache_of(file.path.settings)
     if cache is not None and cache.keeps(file):
-        out.data[:] = read_through(cache, file, start, start + len(out), download, count)
+        read_through(cache, file, start, out.data, download, count)
     else:
-        out.data[:] = download(start, start + len(out))
+        download(start, out.data)
 
 
 class Fetcher:

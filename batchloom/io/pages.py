@@ -31,18 +31,20 @@ _LOCK_PATIENCE_SECONDS = 10  # the holder may be stopped, and then we fetch for 
 _LOCK_POLL_SECONDS = 0.005
 _FLOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`
 
-Download = Callable[[int, int], bytes]
+Download = Callable[[int, memoryview], None]  # fills a buffer from an offset
 
 
-def read_through(cache: DiskCache, file: File, start: int, stop: int, download: Download, count: Count) -> memoryview:
+def read_through(cache: DiskCache, file: File, start: int, out: memoryview, download: Download, count: Count) -> None:
     """Bytes of one segment, from the cache as far as it has them. The rest are downloaded and kept."""
+    stop = start + len(out)
     number = start // SEGMENT_BYTES
     try:
         path = cache.path_of(file, f"{number:x}", "pages")
         descriptor = cache.open(path)
     except OSError as error:
         cache.note_failure(error)
-        return memoryview(download(start, stop))
+        download(start, out)
+        return
     try:
         pages = _Pages(descriptor, os.path.basename(path), start, stop, file.size)
         missing = pages.load()
@@ -53,7 +55,7 @@ def read_through(cache: DiskCache, file: File, start: int, stop: int, download: 
                     pages.fill(run, download, cache)
         if not missing:
             count(cache_hits=1)
-        return pages.data[start - pages.start : stop - pages.start]
+        out[:] = pages.data[start - pages.start : stop - pages.start]
     finally:
         os.close(descriptor)
 
@@ -94,7 +96,7 @@ class _Pages:
     def fill(self, run: range, download: Download, cache: DiskCache) -> None:
         data = self._bytes_of(run)
         start = self.start + (run.start - self._numbers.start) * PAGE_BYTES
-        data[:] = download(start, start + len(data))
+        download(start, data)
         checks = np.array([self._check_of(number) for number in run], _CHECK)
         try:
             table_bytes = 0 if os.fstat(self._descriptor).st_size else _TABLE_BYTES

@@ -50,19 +50,18 @@ def children(url: Url) -> dict[str, Info | None]:
     return _ask(url, lambda client: client.children(url), count_nothing)
 
 
-def read(url: Url, start: int, stop: int, expected: Info, count: Count) -> bytes:
+def read_into(url: Url, start: int, out: memoryview, expected: Info, count: Count) -> None:
     """Exactly these bytes of exactly this version."""
 
-    def attempt(client: Client) -> bytes:
-        data, found = client.read(url, start, stop, expected)
-        count(bytes_fetched=len(data))
+    def attempt(client: Client) -> None:
+        filled, found = client.read(url, start, out, expected)
+        count(bytes_fetched=filled)
         if found != expected:
             raise Refused(_CHANGED)
-        if len(data) != stop - start:
-            raise Transient(f"the reply has {len(data)} of {stop - start} bytes")
-        return data
+        if filled != len(out):
+            raise Transient(f"the reply has {filled} of {len(out)} bytes")
 
-    return _ask(url, attempt, count)
+    _ask(url, attempt, count)
 
 
 def check_unchanged(url: Url, expected: Info, count: Count = count_nothing) -> None:

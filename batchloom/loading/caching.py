@@ -54,6 +54,7 @@ def access_of(dataset: Dataset, plan: Plan, shuffle: Shuffle) -> Access:
         _lanes(plan, shuffle),
         plan.blocks_for(shuffle).edges,
         plan.blocks_for(shuffle).samples_at,
+        ranks=plan.world_size,
     )
 
 

@@ -40,7 +40,17 @@ from batchloom.transforms import Normalize
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.values import Statistics
 
-_COUNTS = ("samples", "batches", "bytes_read", "bytes_decoded")
+_COUNTS = (
+    "samples",
+    "batches",
+    "bytes_read",
+    "bytes_decoded",
+    "requests",
+    "bytes_fetched",
+    "cache_hits",
+    "retries",
+    "replaced",
+)
 _TIMES = ("wait_seconds", "read_seconds", "decode_seconds", "gather_seconds", "transform_seconds")
 
 

@@ -33,6 +33,7 @@ class Access:
     lanes: int = 1  # the places in the data that are read side by side
     block_edges: Ints | None = None  # among the samples. None where they have no order
     samples_at: Callable[[Ints], Ints] | None = None  # if the edges are among places, as for patches: each one's sample
+    ranks: int = 1  # that share the samples
 
 
 @dataclass(eq=False)
@@ -55,6 +56,7 @@ class Group:
         self.row_bytes = sum(each.held_row_bytes for each in unlike)
         self.total_bytes = sum(each.held_bytes for each in unlike)
         self.encoded = any(part.array.encoded for part in self.main.parts)
+        self.distant = any(part.array.file.distant for part in self.main.parts)
         if isinstance(self.main, VolumeField):
             self.total_bytes = self.main.decoded_bytes
         self.band_rows = int(self.main.grain.max()) if self.encoded else 1

@@ -27,6 +27,7 @@ _DENSE_SHARE = 0.9  # where samples touch fewer of the chunks among them, the ot
 _MOST_MAPPED = 16  # arrays: each costs every job a check of its file
 _LARGE_READ_BYTES = 64 * KIB  # a seek costs little beside reading this much
 _LONG_RUN_BYTES = 4 * KIB
+_DISTANT_UNIT_BYTES = 4 * MIB
 _SPANS_IN_MEMORY = 1024
 _IN_ORDER_BYTES = 64 * MIB  # nothing is read twice, so only decoding ahead needs room:
 _IN_ORDER_SPANS = 32  # this much, or two spans for each of many threads
@@ -102,7 +103,8 @@ def _refuse_what_cannot_fit(groups: list[Group], limit: int) -> None:
     others = f", and {format_bytes(needed)} with the other fields" if needed > largest.least_bytes else ""
     raise largest.coarsest.error(
         f"it is decoded {format_bytes(largest.least_bytes)} at a time{others}, more than memory_limit. "
-        f"Set memory_limit={format_bytes(4 * needed // 3)} or more"
+        f"Set memory_limit={format_bytes(4 * needed // 3)} or more, "
+        "or decode it once to disk with `cache_dir` and cache_decoded=True"
     )
 
 
@@ -111,7 +113,7 @@ def _serves_several_batches(field: Field) -> bool:
 
 
 def _is_mappable(group: Group) -> bool:
-    if group.encoded or len(group.main.parts) > _MOST_MAPPED or not maps_allowed():
+    if group.encoded or group.distant or len(group.main.parts) > _MOST_MAPPED or not maps_allowed():
         return False
     return all(row_layout(each, part) for each in group.fields for part in range(len(each.parts)))
 
@@ -121,6 +123,8 @@ def _better_unkept(group: Group, access: Access) -> bool:
     if group.may_map and (group.total_bytes <= access.limit or access.pattern == "scattered"):
         group.keeping = "mapped"
         return True
+    if group.distant and group.total_bytes <= access.limit:
+        return False
     large = group.row_bytes * group.sample_rows >= _LARGE_READ_BYTES
     overlapping = access.samples * group.sample_rows > 2 * len(group.main)
     return large and not (group.encoded or overlapping) and all(map(_rows_are_long_runs, group.main.parts))
@@ -157,6 +161,8 @@ def _keep_small_groups(groups: list[Group], access: Access) -> list[Group]:
 def _keep(group: Group, firsts: Ints, stops: Ints, access: Access) -> None:
     """Keep these ranges of rows, which are in order and apart. They load in units of whole chunks."""
     unit_bytes = max(_LARGE_READ_BYTES, min(group.total_bytes, access.limit) // _SPANS_IN_MEMORY)
+    if group.distant and access.ranks == 1:  # it needs all rows before long, and each request has its price
+        unit_bytes = max(unit_bytes, _DISTANT_UNIT_BYTES)
     edges = _chunk_edges(group, unit_bytes, access.limit)
     first_units = range_of(edges, firsts)
     counts = range_of(edges, stops - 1) - first_units + 1

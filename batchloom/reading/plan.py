@@ -73,6 +73,8 @@ class Planner:
         self.arrays = arrays
         self.axes = axes
         self.files = list(dict.fromkeys(array.file for array in arrays))
+        # A failed read through a map kills the process, so nothing across a network is mapped.
+        self.distant = any(file.distant for file in self.files)
         numbers = {file: number for number, file in enumerate(self.files)}
         described = [_describe(array, own, numbers[array.file]) for array, own in zip(arrays, axes, strict=True)]
         self._templates = ints([template for template, _ in described])
@@ -135,7 +137,7 @@ class Planner:
         run_bytes = inner_extents.prod(2) * templates[:, Entry.ELEMENT_SIZE, None]
         may_be_cut = (templates[:, Entry.CODEC, None] == 0) & (extents > 1)
         sparse = may_be_cut & (strides > 2 * run_bytes)
-        if may_map and (sparse & (run_bytes < _SHORT_RUN_BYTES)).any():
+        if may_map and not self.distant and (sparse & (run_bytes < _SHORT_RUN_BYTES)).any():
             return tiles, True
         # Pieces are counted from the array's start, so where it has several chunks they might straddle two.
         unchunked = self._grid_lengths.take(arrays, 0) == 1

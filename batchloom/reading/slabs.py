@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.errors import DataError
+from batchloom.errors import DataError, Unavailable
 from batchloom.formats.array import Array
 from batchloom.formats.storage import strides_of
 from batchloom.io.store import Store
@@ -19,6 +19,8 @@ from batchloom.sizes import MIB
 
 _MOST_LOAD_BYTES = 16 * MIB
 _LEAST_LOAD_BYTES = 1 * MIB  # enough work to outweigh planning it and handing it to a thread
+_FILES_IN_A_LOAD = 8  # each may make its thread wait, however small it is
+_MOST_LOADS_FOR_FILES = 32
 _NEVER_USED = -(2**62)
 
 
@@ -78,11 +80,15 @@ class Load:
     def __call__(self) -> None:
         try:
             self.slab.load(self.spans, self.store)
+        except Unavailable:
+            raise
         except DataError:
             # The others may be sound. A span that stays absent is read directly, which raises at the batch it spoils.
             for spans in self.slab.units_of(self.spans):
                 try:
                     self.slab.load(spans, self.store)
+                except Unavailable:
+                    raise
                 except DataError:
                     self.slab.promised[spans] = False
 
@@ -149,7 +155,16 @@ class Slab(ABC):
         total = int((self.spans[spans, Span.STOP] - self.spans[spans, Span.FIRST]).sum()) * self.row_bytes
         size = min(_MOST_LOAD_BYTES, max(_LEAST_LOAD_BYTES, job_bytes // 2))
         count = max(1, total // size) if total > 2 * job_bytes else 1
+        if len(spans) > _FILES_IN_A_LOAD:
+            count = max(count, min(_MOST_LOADS_FOR_FILES, self._files_under(spans) // _FILES_IN_A_LOAD))
         return [Load(self, part, store) for part in self._divided(spans, count)]
+
+    def _files_under(self, spans: Ints) -> int:
+        """About how many, since a span may have several."""
+        field = self.fields[0]
+        if len(field.planner.files) == 1:
+            return 1
+        return min(len(field.planner.files), len(distinct(range_of(field.edges, self._firsts[spans]))))
 
     def _divided(self, spans: Ints, count: int) -> list[Ints]:
         return [spans] if count == 1 else np.array_split(spans, min(count, len(spans)))

@@ -1,6 +1,7 @@
 """A sample is a candidate item, with the user's history before it."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.catalog import Catalog
 from batchloom.datasets.clicks.features import SEARCHED, parse_crosses, parse_ranges, product_modulo, search_mask
 from batchloom.datasets.clicks.shards import ARRAYS, FIELDS, HISTORIES, find_shards, parse_shard_range, trimmed
+from batchloom.datasets.containers import using_storage
 from batchloom.datasets.samples import Samples
 from batchloom.errors import check_choice, check_integer
 from batchloom.formats.array import Array, field_error
@@ -53,6 +55,10 @@ class ClickHistoryDataset(ArrayDataset):
         legacy_keys: SIM's `*_batch_ph` names, and its float64 mask.
         epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         split: What `{split}` stands for in paths.
+        storage_options: For fsspec, where the source has URLs.
+        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
+        cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
     """
 
     def __init__(
@@ -67,13 +73,18 @@ class ClickHistoryDataset(ArrayDataset):
         legacy_keys: bool = False,
         epoch_samples: int | None = None,
         split: str = "train",
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Any = None,
+        cache_limit: int | str | None = None,
+        cache_decoded: bool = False,
     ) -> None:
         check_click_options(seq_len, long_seq_split, search_mode, cross_feature, legacy_keys)
         self._seq_len, self._legacy = int(seq_len), legacy_keys
         self._ranges, self._searched = parse_ranges(long_seq_split), SEARCHED.get(search_mode or "", ())
         self._crosses = parse_crosses(cross_feature)
-        shards = find_shards(source, split, parse_shard_range(shard_range))
-        super().__init__(shards, ARRAYS, epoch_samples=epoch_samples, split=split)
+        with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
+            shards = find_shards(source, split, parse_shard_range(shard_range))
+            super().__init__(shards, ARRAYS, epoch_samples=epoch_samples, split=split)
         width = self._columns["history_item"].row_shape[0]
         if self._ranges and self._ranges[-1].stop > width:
             raise ValueError(

@@ -1,7 +1,7 @@
 """Samples that are windows of a run of tokens, or whole examples."""
 
 import warnings
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from batchloom.datasets.base import LaidOutDataset, Location
+from batchloom.datasets.containers import using_storage
 from batchloom.datasets.language_model.batches import (
     IGNORED_LABEL,
     PADDING_ID,
@@ -57,6 +58,10 @@ class LanguageModelDataset(LaidOutDataset):
         cu_seqlens: Add the boundaries of the flattened batch, for attention kernels that take them.
         epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         split: What `{split}` stands for.
+        storage_options: For fsspec, where the source has URLs.
+        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
+        cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
     """
 
     def __init__(
@@ -79,6 +84,10 @@ class LanguageModelDataset(LaidOutDataset):
         cu_seqlens: bool = False,
         epoch_samples: int | None = None,
         split: str = "train",
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Any = None,
+        cache_limit: int | str | None = None,
+        cache_decoded: bool = False,
     ) -> None:
         options = TokenOptions(
             seq_len,
@@ -96,7 +105,8 @@ class LanguageModelDataset(LaidOutDataset):
             overlong,
             cu_seqlens,
         )
-        corpus = options.open(source, split)
+        with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
+            corpus = options.open(source, split)
         self._cut(corpus, Ids([corpus]), options, HeldOut({}, seed=0, by_file=False))
         self.layout = self.layout.with_epoch_samples(epoch_samples)
 

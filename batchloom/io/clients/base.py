@@ -43,14 +43,12 @@ class Client:
         system.invalidate_cache()
         return info_of(system.info(path))
 
-    def read(self, url: Url, start: int, stop: int, expected: Info) -> tuple[bytes, Info]:
-        """The bytes, and the version that they are from. If that is not `expected`, they mean nothing."""
+    def read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
+        """Fill `out`. Gives how many bytes came, and of which version. If not `expected`, they mean nothing."""
         system, path = self._system(url)
-        data = system.cat_file(path, start=start, end=stop)
+        data = system.cat_file(path, start=start, end=start + len(out))
         found = self.info(url)
-        if found == expected and len(data) > stop - start:
-            raise Refused(NO_RANGES)
-        return data, found
+        return (place(data, out, 0) if found == expected else 0), found
 
     def children(self, url: Url) -> dict[str, Info | None]:
         """What a folder holds, by name. None stands for a file of which no more is known."""
@@ -75,6 +73,14 @@ class Client:
 
 
 NO_RANGES = "the server does not serve byte ranges. Use one that does, or copy the file to a disk"
+
+
+def place(data: bytes, out: memoryview, filled: int) -> int:
+    """Copy the next part of a reply, and return how much is filled now."""
+    if filled + len(data) > len(out):
+        raise Refused(NO_RANGES)
+    out[filled : filled + len(data)] = data
+    return filled + len(data)
 
 
 def info_of(details: dict[str, Any]) -> Info:

@@ -5,7 +5,7 @@ from typing import Any
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
-from batchloom.io.clients.base import Client, Info, info_of, size_in
+from batchloom.io.clients.base import Client, Info, info_of, place, size_in
 from batchloom.io.overlap import IN_FLIGHT
 from batchloom.io.urls import Url
 
@@ -30,17 +30,17 @@ class S3Client(Client):
     def children(self, url: Url) -> dict[str, Info | None]:
         return super().children(Url(url.address.rstrip("/"), url.settings))
 
-    def read(self, url: Url, start: int, stop: int, expected: Info) -> tuple[bytes, Info]:
-        return sync(self._fs.loop, self._read, url, start, stop)
+    def read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
+        return sync(self._fs.loop, self._read, url, start, out, expected)
 
-    async def _read(self, url: Url, start: int, stop: int) -> tuple[bytes, Info]:
+    async def _read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
         bucket, key, version = self._fs.split_path(self._system(url)[1])
-        arguments = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **self._fs.req_kw}
+        arguments = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{start + len(out) - 1}", **self._fs.req_kw}
         if version:
             arguments["VersionId"] = version
         reply = await self._fs._call_s3("get_object", **arguments)  # the coroutine behind `call_s3`
         try:
             found = Info(size_in(reply.get("ContentRange"), start), reply.get("ETag", ""))
-            return await reply["Body"].read(), found
+            return (place(await reply["Body"].read(), out, 0) if found == expected else 0), found
         finally:
             reply["Body"].close()

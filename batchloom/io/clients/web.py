@@ -11,10 +11,14 @@ import yarl
 from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
-from batchloom.io.clients.base import FOLDER, NO_RANGES, Client, Info, Refused, Status, size_in
+from batchloom.io.clients.base import FOLDER, NO_RANGES, Client, Info, Refused, Status, place, size_in
 from batchloom.io.urls import Url, split_query
+from batchloom.sizes import MIB
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=30)  # aiohttp's own is five minutes
+_CLIENT_OPTIONS = {
+    "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),  # aiohttp's own is five minutes
+    "read_bufsize": 1 * MIB,  # with less, it pauses and resumes the socket after each read
+}
 _PARTIAL_CONTENT = 206
 _OUT_OF_RANGE = 416
 _CANNOT_LIST = "the server does not list it. Name the files, or a list file that does"
@@ -23,23 +27,23 @@ _CANNOT_LIST = "the server does not list it. Name the files, or a list file that
 class WebClient(Client):
     def __init__(self, url: Url) -> None:
         options = url.options
-        options["client_kwargs"] = {"timeout": _TIMEOUT} | dict(options.get("client_kwargs") or {})
+        options["client_kwargs"] = _CLIENT_OPTIONS | dict(options.get("client_kwargs") or {})
         self._fs = HTTPFileSystem(**options | {"skip_instance_cache": True})
 
     def info(self, url: Url) -> Info:
         return sync(self._fs.loop, self._info, url)
 
-    def read(self, url: Url, start: int, stop: int, expected: Info) -> tuple[bytes, Info]:
-        return sync(self._fs.loop, self._read, url, start, stop, expected)
+    def read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
+        return sync(self._fs.loop, self._read, url, start, out, expected)
 
     def children(self, url: Url) -> dict[str, Info | None]:
         folder = url if url.endswith("/") else url.appended("/")
-        place, page = sync(self._fs.loop, self._page, folder)
+        address, page = sync(self._fs.loop, self._page, folder)
         links = _Links()
         links.feed(page)
-        here = urlsplit(place)
+        here = urlsplit(address)
         found: dict[str, Info | None] = {}
-        for link in (urlsplit(urljoin(place, target)) for target in links.targets):
+        for link in (urlsplit(urljoin(address, target)) for target in links.targets):
             folder_path, _, name = unquote(link.path).rstrip("/").rpartition("/")
             if link.netloc == here.netloc and name and folder_path == unquote(here.path).rstrip("/"):
                 found[name] = FOLDER if link.path.endswith("/") else None
@@ -68,13 +72,18 @@ class WebClient(Client):
             await reply.read()  # so that the connection can be used again
             return found
 
-    async def _read(self, url: Url, start: int, stop: int, expected: Info) -> tuple[bytes, Info]:
+    async def _read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
+        stop = start + len(out)
         async with self._get_range(url, start, stop) as reply:
             if reply.status == 200 and (start, stop) == (0, reply.content_length):  # all of it was asked for
                 found = Info(stop, _version_of(reply))
             else:
                 found = _info_of(reply, start)
-            return (await reply.read() if found == expected else b""), found
+            filled = 0
+            if found == expected:
+                async for data, _ in reply.content.iter_chunks():  # as they came: any other way copies them again
+                    filled = place(data, out, filled)
+            return filled, found
 
     async def _page(self, url: Url) -> tuple[str, str]:
         async with self._get(url, {}) as reply:
