@@ -143,14 +143,17 @@ def test_another_kind_of_device_gets_all_of_a_batch(path):
     assert batch.x.is_meta and batch.more[0]["y"].is_meta and batch.more[1] == "text"
 
 
-def test_a_plain_job_is_gathered_into_pinned_memory_and_copied_at_once(path, cuda):
+def test_a_plain_job_is_gathered_into_pinned_memory_and_copied_at_once(path, cuda, monkeypatch):
+    staged = []
+    copy = torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source: staged.append(source) or copy(target, source))
     options = {"batch_size": 8, "num_threads": 1, "return_index": True}
     batches = list(Loader(HDF5Dataset(path), device="cuda", **options))
     assert_same(batches, list(Loader(HDF5Dataset(path), **options)))
     copies = ["copy torch.uint8", "copy torch.int64", "copy torch.int64"]
     assert cuda.calls == ["side", *copies, "event 1", "back", "synchronize 1", *["claim True"] * 18]
     assert cuda.copying_threads == {"batchloom-reader"}
-    assert [len(block) for block in cuda.blocks] == [X.nbytes, 43 * 8, 43 * 8]
+    assert len(staged) == 1, "only the index is made outside pinned memory"
     assert {type(batch) for batch in batches} == {dict}
 
 

@@ -166,3 +166,45 @@ trainer.predict(Model(), HDF5DataModule(predict="in.h5", batch_size=1), return_p
     assert done.returncode == 0, done.stderr
     np.testing.assert_equal(read(), {"x": X * 2, "rank": np.repeat([0, 1, 2], [7, 8, 8])})
     assert sorted(os.listdir()) == ["in.h5", "out.h5", "run.py"]
+
+
+def volumes_file(*shapes):
+    rng = np.random.default_rng(0)
+    volumes = [rng.random((2, *shape), "f4") for shape in shapes]
+    with h5py.File("volumes.h5", "w") as file:
+        for number, volume in enumerate(volumes):
+            file.create_dataset(f"v{number}/x", data=volume, chunks=True)
+    return volumes
+
+
+def patched(**options):
+    return HDF5DataModule(predict="volumes.h5", fields={"x": "*/x"}, row_axis=None, batch_size=5, **options)
+
+
+@pytest.mark.parametrize("stride", [[4, 6, 5], [2, 3, 4], [1, 5, 2]])
+def test_a_doubling_model_writes_twice_each_volume(path, stride):
+    volumes = volumes_file((9, 13, 11), (4, 6, 5), (5, 20, 7))
+    found = written(Predicts(), patched(patch=[4, 6, 5], eval_patch_stride=stride))
+    assert list(found) == ["prediction/0", "prediction/1", "prediction/2"]
+    for volume, doubled in zip(volumes, found.values(), strict=True):
+        np.testing.assert_allclose(doubled, 2 * volume, rtol=1e-6)
+
+
+def test_overlaps_are_weighted_means_and_classes_are_not_averaged(path):
+    def outputs(batch):
+        top, left = batch["patch_origin"].unbind(1)
+        number = (100 * top + left)[:, None, None].expand(-1, 4, 4)
+        return {"mean": number.double(), "class": number, "score": top}
+
+    volumes_file((8, 7))
+    found = written(Predicts(outputs), patched(patch=[4, 4], patch_stride=2))
+    origins = [(top, left) for top in (0, 2, 4) for left in (0, 2, 3)]
+    weights = np.zeros((len(origins), 8, 7))
+    for each, (top, left) in zip(weights, origins, strict=True):
+        each[top : top + 4, left : left + 4] = np.outer([1, 2, 2, 1], [1, 2, 2, 1])
+    numbers = np.array(origins) @ [100, 1]
+    np.testing.assert_allclose(found["mean/0"], np.tensordot(numbers, weights, 1) / weights.sum(0))
+    chosen = np.searchsorted(numbers, found["class/0"])
+    np.testing.assert_equal(np.take_along_axis(weights, chosen[None], 0)[0], weights.max(0))
+    np.testing.assert_equal(found["patch_origin"], origins)
+    np.testing.assert_equal([found["score"], found["patch_volume"]], [np.array(origins)[:, 0], np.zeros(9)])

@@ -19,8 +19,10 @@ COMMANDS = {
     "preview": "save a picture of a batch as the model would get it",
     "tokenize": "turn text into token files for language models",
     "train": "train a model from Hydra configs and overrides",
+    "evaluate": "evaluate a checkpoint, on its own data or on new data",
+    "predict": "write a checkpoint's predictions to an HDF5 file",
 }
-_HAVE_OWN_PARSER = {"train"}  # Hydra reads these arguments, `--help` among them
+_HAVE_OWN_PARSER = {"train", "evaluate", "predict"}  # Hydra reads these arguments, `--help` among them
 _MISTAKES = (DataError, ValueError, ImportError, OSError)
 FAILED = 2  # as for argparse; 1 is for `check` to say that it found faults
 

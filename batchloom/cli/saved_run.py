@@ -11,6 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Callback, LightningModule, Trainer
 from omegaconf import DictConfig, OmegaConf
 
+from batchloom.datamodules.arrays import ArrayDataModule
 from batchloom.datasets.sources import launch_folder
 from batchloom.io.urls import has_secrets, without_secrets
 
@@ -69,6 +70,7 @@ class SaveRun(Callback):
             "choices": {group: HydraConfig.get().runtime.choices.get(group) for group in ("datamodule", "model")},
             "folder": launch_folder(),
             "shapes": {},
+            "training_fields": data._training_fields() if isinstance(data, ArrayDataModule) else None,
         }
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

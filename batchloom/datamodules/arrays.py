@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from batchloom.datamodules.base import SPLITS, DataModule
+from batchloom.datamodules.targets import without_absent_fields
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
 from batchloom.datasets.field_specs import names_steps, parse_specs
 from batchloom.datasets.patches import PatchOptions, checked_patch
@@ -50,6 +51,7 @@ class ArrayDataModule(DataModule):
     _dataset_class: ClassVar[type[ArrayDataset]]
     _shares_categories = False  # whether a split with files of its own has taken the codes of training
     _warned_of_decode = False
+    _saved_training_fields = None  # from a checkpoint, which stands in for the training files
 
     @property
     def categories(self) -> dict[str, list[Any]]:
@@ -86,25 +88,29 @@ class ArrayDataModule(DataModule):
         return {"patch": self.patch, "patch_stride": self.patch_stride, "patch_jitter": self.patch_jitter}
 
     def _build(self, source: Any, split: str) -> ArrayDataset:
-        like_train = self._ragged_in_train() if self.ragged and split != "train" else []
+        # A small split may hold one shape by chance, and its batches must still have the keys of training.
+        like_train = self._training_fields().get("ragged", []) if self.ragged and split != "train" else []
         decode = False if self.decode is None and self._warned_of_decode else self.decode
-        dataset = self._dataset_class(
-            source,
-            self.fields,
-            split=split,
-            ragged_fields=like_train,
-            decode=decode,
-            **self._shape_options(),
-            **self._patch_options(split),
-        )
+
+        def build(fields: Any) -> ArrayDataset:
+            options = self._shape_options() | self._patch_options(split)
+            return self._dataset_class(source, fields, split=split, ragged_fields=like_train, decode=decode, **options)
+
+        if split == "predict":
+            dataset, absent = without_absent_fields(build, plain(self.fields))
+            if absent:
+                rank = 0 if self.trainer is None else self.trainer.global_rank
+                self._announcer.say(rank, f"`predict` has no {listed(absent)}, so its batches come without.")
+        else:
+            dataset = build(self.fields)
         dataset._evaluation_patch = self._evaluation_patch()
         if any(array.meaning.unapplied for field in dataset._fields() for array in field.arrays):
             self._warned_of_decode = True
         if dataset.categories and split != "train":
             self._shares_categories = True
-            train = self._train_if_there()
-            if train is not None:
-                dataset._continue_categories(train.categories)
+            known = self._training_fields()
+            if known:
+                dataset._continue_categories(known["categories"])
             elif self._has("train"):
                 warnings.warn(
                     f"`train` cannot be opened, so the codes of {listed(dataset.categories)} in `{split}` follow its "
@@ -115,10 +121,12 @@ class ArrayDataModule(DataModule):
             dataset._balance(self.balance)
         return dataset
 
-    def _ragged_in_train(self) -> list[str]:
-        """A small split may hold one shape by chance, and its batches must still have the keys of training."""
+    def _training_fields(self) -> dict[str, Any]:
+        """What other splits take over from `train`, as plain values. Empty if that is not known."""
+        if self._saved_training_fields:
+            return self._saved_training_fields
         train = self._train_if_there()
-        return [] if train is None else train._ragged_keys()
+        return {} if train is None else {"ragged": train._ragged_keys(), "categories": plain(train.categories)}
 
     def _train_if_there(self) -> ArrayDataset | None:
         try:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -10,13 +11,14 @@ from typing import Any, ClassVar
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
-from batchloom.callers import lightning_caller
+from batchloom.callers import lightning_argument, lightning_caller
 from batchloom.datamodules.hparams import restored, restored_dataset, saved, saved_dataset
 from batchloom.datamodules.module_loader import ModuleLoader, describe_split
 from batchloom.datamodules.open_splits import OpenSplits
 from batchloom.datamodules.packages import ForOnePackage
 from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, placement_of, ranks_of
 from batchloom.datamodules.resume import Fit
+from batchloom.datamodules.saved_statistics import STATE_KEY, SavedStatistics
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_progress import is_fitting, is_running
 from batchloom.datasets.base import Dataset
@@ -33,7 +35,10 @@ from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import Placement
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
+from batchloom.loading.statistics import is_unmeasured
 from batchloom.sampling.hashing import digest
+from batchloom.transforms.chain import Chain
+from batchloom.transforms.values import Statistics
 
 SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -70,6 +75,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
             restore = restored_dataset if self._holds_dataset(field.name) else restored
             setattr(self, field.name, restore(field.name, getattr(self, field.name)))
         super().__post_init__()
+        self.device = str(self.device)  # as text, a checkpoint can hold it
         self._check_data_options()
         self._folder = launch_folder()
         self._progress: dict[tuple[str, str], Progress] = {}  # by split and name
@@ -78,6 +84,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         self._fit: Fit | None = None
         self._loaded_state: Mapping[str, Any] | None = None
         self._torn_down = False
+        self._statistics = SavedStatistics()
         self._open_splits = OpenSplits()
         self._save_arguments()
 
@@ -242,12 +249,20 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         splits = _SPLITS_OF_STAGE.get(getattr(stage, "value", stage) or "", SPLITS)
         fits = "train" in splits
         splits = tuple(dict.fromkeys(map(self._source_split, splits)))
+        if self._fitting_trainer() is not None:
+            self._statistics.forget()
 
         def look() -> list[SplitReport]:
             self._notice_new_files(splits, fits)
             return [report for split in splits for report in self._check_split(split)]
 
-        check_ranks_agree(self._running_trainer(), look)
+        # Lightning loads a checkpoint after this. An evaluation may then need no training data at all.
+        loads_checkpoint = lightning_argument("Trainer._run", "ckpt_path") is not None
+        self._statistics.awaited = loads_checkpoint and not fits
+        try:
+            check_ranks_agree(self._running_trainer(), look)
+        finally:
+            self._statistics.awaited = False
         described = "; ".join(describe_split(split, *each) for split in splits for each in self._split(split).items())
         if described and (self.trainer is None or self.trainer.is_global_zero):
             log.info("%s: %s", type(self).__name__, described)
@@ -286,6 +301,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         if trainer is None:
             return None
         hooks = self._hooks_class.install(trainer)
+        hooks.module = self
         if not is_fitting(trainer):
             return None
         if self._fit is None or self._fit.trainer is not trainer:
@@ -325,6 +341,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         loader = self._loader("train")
         if fit is not None:
             fit.track_own(loader)
+            self._measure_for_evaluation()
         return loader
 
     def _tracked_train_dataloader(self, *arguments: Any, **options: Any) -> Any:
@@ -349,7 +366,43 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
     def predict_dataloader(self) -> Any:
         return self._evaluation_loaders("predict")
 
+    def _recall_statistics(self, training: bool, steps: list[Any]) -> dict[int, Statistics] | None:
+        """The numbers from a checkpoint for each `Normalize` that would measure. None if they must be measured."""
+        unmeasured = [place for place, step in enumerate(steps) if is_unmeasured(step)]
+        if self._statistics.awaited:
+            return {place: {} for place in unmeasured}
+        if not (unmeasured and self._statistics.loaded):
+            return None
+        self._statistics.drop_unless_for(self._inputs_of("train"))
+        recalled = self._statistics.recall(training, steps)
+        for place, statistics in (recalled or {}).items():
+            steps[place].statistics = statistics
+        if recalled is None and self._statistics.loaded:
+            warnings.warn(
+                "The transforms differ from those that the checkpoint has Normalize's numbers for, so these are "
+                "measured on `train` as it now is.",
+                stacklevel=2,
+            )
+        return recalled
+
+    def _take_statistics(self, state: Mapping[str, Any]) -> None:
+        """A fit with `strict_resume=False` may be on other data, and measures for itself."""
+        if self.strict_resume or self._fitting_trainer() is None:
+            self._statistics.load(state, self._inputs_of("train"))
+
+    def _measure_for_evaluation(self) -> None:
+        """An `eval_transform` may have a `Normalize` of its own, and a fit without `val` would not measure it."""
+        steps = Chain(self.eval_transform).steps
+        if self._has("train") and any(map(is_unmeasured, steps)) and not self._statistics.covers(steps):
+            data = self._data_of("train")
+            options = self._shared_options()
+            ModuleLoader(data.given, training=False, module=self, split="train", name="", **options)
+
     def state_dict(self) -> dict[str, Any]:
+        """The place in the training data, and what `Normalize` has measured."""
+        return self._position() | self._statistics.state()
+
+    def _position(self) -> dict[str, Any]:
         fit = self._fit if self._fitting_trainer() else None
         saver = lightning_caller("_CheckpointConnector")
         if fit is None and saver is not None:  # a Trainer saves its last fit, whatever has been read since
@@ -367,7 +420,8 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         """Outside a Trainer, the next training pass goes on from here. In a fit, the callback sees to it."""
         self._join_trainer()
         if self._running_trainer() is None:
-            self._loaded_state = state_dict or None
+            self._loaded_state = {key: value for key, value in state_dict.items() if key != STATE_KEY} or None
+            self._take_statistics(state_dict)
 
     def _apply_loaded_state(self, progress: Progress, source: BatchSource) -> None:
         if self._loaded_state is not None:

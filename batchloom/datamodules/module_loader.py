@@ -9,11 +9,13 @@ from batchloom.errors import listed
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.loader import Loader
+from batchloom.loading.measuring import Measurer
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, plain_option
 from batchloom.loading.snapshot import snapshot
 from batchloom.loading.split_state import SplitState
 from batchloom.sizes import format_bytes
+from batchloom.transforms.values import Statistics
 
 
 def describe_split(split: str, name: str, dataset: Any) -> str:
@@ -39,6 +41,7 @@ class ModuleLoader(Loader):
         self._followed = self._modules_settings()
         self._measured_data: OpenData | None = None
         self._held_back = False
+        self._recalled: dict[int, Statistics] | None = None  # from a checkpoint
 
     def _modules_settings(self) -> dict[str, Any]:
         settings = {name: snapshot(getattr(self.module, name)) for name in OPTION_NAMES}
@@ -50,6 +53,15 @@ class ModuleLoader(Loader):
         if self.module is not None and not self._held_back:
             self._measured_data = self.module._data_of("train") if self.module._has("train") else None
         return self._measured_data
+
+    def _statistics_for(self, steps: list[Any], measurer: Measurer) -> dict[int, Statistics]:
+        if self.module is None:  # a copy has only the numbers that its original had
+            return self._recalled or measurer.statistics_for(steps)
+        self._recalled = self.module._recall_statistics(self.training, steps)
+        statistics = self._recalled or measurer.statistics_for(steps)
+        if not self.module._statistics.awaited:
+            self.module._statistics.note(self.training, steps, statistics)
+        return statistics
 
     def _source(self) -> BatchSource:
         if self.module is not None:

@@ -5,11 +5,13 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from batchloom.datamodules.resume import Fit
+from batchloom.datamodules.saved_statistics import state_in
 
 
 class TrainerHooks(Callback):
     def __init__(self) -> None:
         self.fit: Fit | None = None  # the Trainer's latest, if that was of one of our DataModules
+        self.module: Any = None  # the DataModule of the run that is starting
         self._bar_lacks_total = False
 
     @classmethod
@@ -30,9 +32,14 @@ class TrainerHooks(Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """The one hook that sees a checkpoint before Lightning restores its loops from it."""
+        if self.module is not None:
+            self.module._take_statistics(state_in(checkpoint))
         if trainer.state.fn == "fit" and self.fit is not None:
             self.fit.restore(checkpoint)
             self._bar_lacks_total = True
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.module = None
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._bar_lacks_total = False

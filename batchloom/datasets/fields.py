@@ -12,7 +12,7 @@ from batchloom.datasets.conventions.sparse import is_scipy_file
 from batchloom.datasets.field_specs import FieldSpec, parse_specs
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.samples import as_text
-from batchloom.errors import DataError, listed
+from batchloom.errors import Absent, DataError, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
 from batchloom.formats.dtypes import as_numeric, check_deliverable, native
@@ -151,7 +151,10 @@ class FieldFinder:
                 if not kept and (not names or self._allowed is None or self._allowed & {*texts, *names}):
                     cause = "only arrays, and no group. End the path there" if here else "nothing"
                     there = "" if here else f". There is {listed(children or container.walk())}"
-                    raise field_error(container.file.path, f"{path}/{part}".lstrip("/"), f"`*` matches {cause}{there}")
+                    error = field_error(
+                        container.file.path, f"{path}/{part}".lstrip("/"), f"`*` matches {cause}{there}"
+                    )
+                    raise error if here else Absent.like(error)
                 level += kept
         if self._allowed is None:
             return [texts for _, texts, _ in level]
@@ -190,10 +193,12 @@ def _get(
     name = f"{path}@{attribute}"
     try:
         if container.kind(path) is None:
-            raise Unreadable(f"there is no {path!r} to hold the attribute. The file has {listed(container.walk())}")
+            cause = f"there is no {path!r} to hold the attribute. The file has {listed(container.walk())}"
+            raise Absent.like(field_error(file, name, cause))
         attributes = container.attributes(path)
         if attribute not in attributes:
-            raise Unreadable(f"there is no such attribute. Those that exist: {listed(attributes)}")
+            cause = f"there is no such attribute. Those that exist: {listed(attributes)}"
+            raise Absent.like(field_error(file, name, cause))
         value = np.asarray(attributes[attribute])
         if value.dtype.kind in "SUO" and all(isinstance(item, str | bytes) for item in value.flat):
             return Found(file, group, name, value.astype(object), texts)

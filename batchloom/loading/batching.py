@@ -97,8 +97,10 @@ class Batcher:
         jobs = jobs_of(steps, first, order, self._batch_rows, together, seed, epoch, plan.training)
         if trail is not None:
             jobs = trail.following(jobs)
+        # Forked workers would not inherit pinned memory.
+        pinned = None if self.stage.needed else self.finisher.pinned_buffers
         try:
-            with cache.opened(prefetcher.window * len(cache.groups)):
+            with cache.opened(prefetcher.window * len(cache.groups), pinned):
                 if shuffle.kind == "blocks":
                     lane_ends = np.arange(max(0, plan.length - shuffle.lanes), plan.length)
                     cache.expect_last(order(lane_ends), together * self._batch_rows)

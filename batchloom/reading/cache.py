@@ -126,8 +126,11 @@ class Cache:
         return 0
 
     @contextlib.contextmanager
-    def opened(self, spare_buffers: int = 0) -> Iterator[None]:
-        """One pass over the data: files are checked at its start and closed at its end."""
+    def opened(self, spare_buffers: int = 0, buffers: Buffers | None = None) -> Iterator[None]:
+        """One pass over the data: files are checked at its start and closed at its end.
+
+        Answers are gathered into `buffers`, if given, such as memory that is pinned for a GPU.
+        """
         self.in_use = True
         try:
             self.store.recheck()
@@ -136,7 +139,7 @@ class Cache:
             for slab in self._filling:
                 slab.settle()
             self._finished = self._jobs
-            self._buffers = Buffers(_LEAST_REUSED_BYTES, spare_buffers)
+            self._buffers = buffers or Buffers(_LEAST_REUSED_BYTES, spare_buffers)
             yield
         finally:
             if os.getpid() == self.pid and not self._abandoned:
