@@ -99,7 +99,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, path, fault):
         stat = path.stat()
-        headers = {"ETag": f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"'} if self.server.gives_versions else {}
+        headers = {}
+        if self.server.gives_versions:
+            headers["ETag"] = f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"'
+            headers["Last-Modified"] = self.date_time_string(stat.st_mtime)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "") if self.server.serves_ranges else None
         start = int(asked[1]) if asked else 0
         stop = min(stat.st_size, int(asked[2]) + 1) if asked and asked[2] else stat.st_size

@@ -75,6 +75,7 @@ class Cache:
         self.pid = os.getpid()
         self.store = Store(scratch=max(_LEAST_SCRATCH, access.limit // 8))
         self.groups = arrange(access)
+        self.distant = any(group.distant for group in self.groups)
         self.in_use = False
         self._abandoned = False
         self._keepers: dict[Field, Slab | Mapped] = {}
@@ -106,7 +107,7 @@ class Cache:
     def _in_page_cache(self, group: Group) -> bool:
         for array in {part.array.file: part.array for part in group.main.parts}.values():
             with array.blamed():
-                if not self.store.handle(array.file).in_page_cache():
+                if not self.store.in_page_cache(array.file):
                     return False
         return True
 
@@ -217,6 +218,16 @@ class Cache:
     def read_directly(self, requests: Mapping[str, Request]) -> Values:
         """Past the slabs, so safe at any time."""
         return self._complete({key: _Answer(request, None, self._buffers) for key, request in requests.items()})
+
+    def read_beside(self, requests: Mapping[str, Request], reserved: Ints) -> Values:
+        """For a job under way whose samples were `reserved`, when some have since been exchanged for others."""
+        by_home = any(slab.by_home for slab in self._slabs.values())
+        homes = self._homes(reserved) if by_home else None
+        answers = {key: _Answer(request, homes, self._buffers) for key, request in requests.items()}
+        # A slot that is not this job's may be filled anew at any moment. With homes, no such slot is looked at.
+        unsafe = [slab for slab in self._slabs.values() if isinstance(slab, LRUSlab) and not slab.by_home]
+        self._gather([answer for answer in answers.values() if self._keepers.get(answer.request.field) not in unsafe])
+        return self._complete(answers)
 
     def _gather(self, answers: list[_Answer]) -> None:
         started = time.perf_counter()
