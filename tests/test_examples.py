@@ -275,7 +275,7 @@ def test_two_ranks_stop_and_resume_in_a_trainer(tmp_path):
             assert sorted(first for report in reports for first in report.get(epoch, [])) == list(range(100, 220))
 
 
-def test_what_tokenize_marks(tmp_path):
+def test_what_tokenize_marks(tmp_path, capsys):
     records = [{"p": "ab", "r": "c"}, {"p": "", "r": "de"}]
     flags = ["--prompt-key", "p", "--response-key", "r", "--tokenizer", "bytes"]
     assert main(["tokenize", write_jsonl(tmp_path / "a.jsonl", records), *flags]) == 0
@@ -284,6 +284,8 @@ def test_what_tokenize_marks(tmp_path):
     windows = LanguageModelDataset(tmp_path / "a.h5", 6, eos_token_id="auto")
     assert windows[0]["position_ids"].tolist() == [0, 1, 2, 3, 0, 1]
     assert main(["check", str(tmp_path / "a.h5")]) == 0
+    assert main(["inspect", str(tmp_path / "a.h5")]) == 0
+    assert 'examples: "pack"\nmask: true\nseq_len: 511' in capsys.readouterr().out
 
 
 def test_empty_rows_and_lone_tokens(tmp_path):

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,15 @@ from batchloom.cli.guessing.guesses import guesses_for
 from batchloom.cli.request import KINDS, Request, open_dataset
 from batchloom.cli.survey import Survey
 from batchloom.datasets.base import Dataset
+from batchloom.datasets.language_model.vocabulary import OFFSETS_SUFFIX
 from batchloom.errors import DataError, listed
 from batchloom.io.secrets import concealed
 from batchloom.io.urls import is_url
 from batchloom.sizes import GIB, format_bytes
 
 _SPEECH_GROUPS = ("speech/", "noise/", "rir/")
+
+_PACK_SIZES = (2**9, 2**11, 2**13, 2**15, 2**17)  # common context lengths; the first that holds all examples is taken
 
 
 @dataclass
@@ -41,8 +44,7 @@ def suggest(request: Request, survey: Survey) -> Suggestion:
     paths = [request.source] if isinstance(request.source, str) else request.source
     paths = [path if is_url(path) else os.path.abspath(os.path.expanduser(path)) for path in paths]
     source, errors = paths[0] if len(paths) == 1 else paths, []
-    guessing = survey.kind == "arrays" and not request.options.get("fields")
-    for guess, notes in _array_guesses(survey, request.options) if guessing else [({}, [])]:
+    for guess, notes in _guesses(survey, request.options):
         options = guess | request.options
         try:
             dataset = _opened(survey.kind, source, options, notes)
@@ -59,6 +61,17 @@ def suggest(request: Request, survey: Survey) -> Suggestion:
     if errors or (survey.faults and not survey.fields):
         raise errors[0] if errors else DataError(survey.faults[0].message)
     raise DataError(f"{concealed(paths[0])}: no array with rows that torch can hold is in every file. Check the files.")
+
+
+def _guesses(survey: Survey, options: dict[str, Any]) -> Iterable[tuple[dict[str, Any], list[str]]]:
+    if survey.kind == "arrays" and not options.get("fields"):
+        return _array_guesses(survey, options)
+    holds_examples = {"train_mask", "train" + OFFSETS_SUFFIX} <= survey.fields.keys()
+    if survey.kind != "tokens" or not holds_examples or "examples" in options:
+        return [({}, [])]
+    notes = ["It holds whole examples with a mask, as `batchloom tokenize` writes pairs and chats."]
+    packed = [({"examples": "pack", "mask": True, "seq_len": size - 1}, notes) for size in _PACK_SIZES]
+    return [*packed, ({}, [])]
 
 
 def _array_guesses(survey: Survey, options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], list[str]]]:
