@@ -49,12 +49,15 @@ class Recipe(torch.utils.data.Dataset[Any]):
             return None
         values = []
         for request, edges in zip(self.requests, self.edges, strict=True):
-            row = int(request.starts[at])
-            part = bisect.bisect_right(edges, row) - 1
-            values.append(self._read(request.field, request.field.arrays[part], row - edges[part], request.length))
+            rows = np.ravel(request.starts[at]).tolist()
+            corner = None if request.corners is None else request.corners[at * len(rows)].tolist()
+            for row in rows:
+                part = bisect.bisect_right(edges, row) - 1
+                array = request.field.arrays[part]
+                values.append(self._read(request.field, array, row - edges[part], request.length, corner))
         return values
 
-    def _read(self, field: Field, array: Array, row: int, length: int | None) -> Any:
+    def _read(self, field: Field, array: Array, row: int, length: int | None, corner: list[int] | None) -> Any:
         if isinstance(array, Flattened):
             row, step = divmod(row, array.width)
             stop = step + (length or 1)
@@ -65,6 +68,10 @@ class Recipe(torch.utils.data.Dataset[Any]):
         if length is not None:
             places[-1] = slice(places[-1], places[-1] + length)
         index = dict(zip(field.axes, places, strict=False))
+        if corner is not None:
+            others = [axis for axis in range(len(array.shape)) if axis not in field.axes]
+            for axis, start, side in zip(others, corner, field.row_shape, strict=True):
+                index[axis] = slice(start, start + side)
         return self._indexed(array, tuple(index.get(axis, slice(None)) for axis in range(max(index, default=-1) + 1)))
 
     def _indexed(self, array: Array, index: tuple[Any, ...]) -> Any:

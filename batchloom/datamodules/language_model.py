@@ -80,8 +80,8 @@ class LanguageModelDataModule(DataModule):
     def _check_data_options(self) -> None:
         super()._check_data_options()
         self._token_options()
-        if self.split_by == "group":
-            raise ValueError("split_by='group' does not apply to tokens. Use 'row' for the tail, or 'file'.")
+        if self.split_by not in ("row", "file"):
+            raise ValueError(f"split_by={self.split_by!r} does not apply to tokens. Use 'row' for the tail, or 'file'.")
 
     def _data_options(self) -> dict[str, Any]:
         # Not through `vocab_size`, which may scan the files.

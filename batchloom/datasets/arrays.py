@@ -311,12 +311,17 @@ class ArrayDataset(LaidOutDataset):
         if reader is None:
             return Gaps()
         fill_values = fill_values_of(*reader.stored_fields.values())
+        stack_axis = reader.spec.stack_axis
+        if stack_axis is not None:
+            step_axes = int(reader.step_axis is not None)
+            stack_axis = step_axes + stack_axis % (len(reader.shape) - step_axes)
         if reader.offsets is None:
-            return Gaps(fill_values=fill_values)
+            return Gaps(fill_values=fill_values, stack_axis=stack_axis)
         mask = reader.mask_key or ("window_mask" if reader.pad else None)
         first = reader.step_axis == 0
         has_window = reader.spec.steps is None
-        return Gaps(reader.step_axis, mask, fill_values, first and has_window, first and not has_window)
+        window_first = first and has_window and stack_axis is None
+        return Gaps(reader.step_axis, mask, fill_values, window_first, first and not has_window, stack_axis)
 
     def _ragged_keys(self) -> list[str]:
         attributes = [key for key, (_, values) in self._attributes.items() if is_ragged(values)]

@@ -11,6 +11,7 @@ class Gaps(NamedTuple):
     fill_values: tuple[int | float, ...] = ()
     window_first: bool = False  # whether `window` puts the steps where the channels were
     steps_first: bool = False  # whether `steps` does
+    stack_axis: int | None = None  # of a sample
 
 
 def fill_values_of(*fields: Field) -> tuple[int | float, ...]:

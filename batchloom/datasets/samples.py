@@ -10,6 +10,8 @@ from batchloom.formats.dtypes import native
 # The first axis numbers the samples. Variable-length values are objects, and tables are records.
 Samples = dict[str, np.ndarray]
 
+_SMALL_ROW_BYTES = 1024  # copying these twice is quicker than a loop over them
+
 
 def is_numeric(values: np.ndarray) -> bool:
     return values.dtype.kind in "biufc"
@@ -99,7 +101,10 @@ def padded(key: str, rows: Sequence[np.ndarray], pad: float = 0) -> dict[str, np
     out = np.zeros((len(rows), *shapes.max(0)), native(rows[0].dtype))
     if pad:
         out.fill(pad)
-    for target, row in zip(out, rows, strict=True):
-        target[tuple(map(slice, row.shape))] = row
+    if out[0].nbytes <= _SMALL_ROW_BYTES and (shapes[:, 1:] == shapes[0, 1:]).all():
+        out[np.arange(out.shape[1]) < shapes[:, :1]] = np.concatenate(rows)
+    else:
+        for target, row in zip(out, rows, strict=True):
+            target[tuple(map(slice, row.shape))] = row
     described = {key: out, f"{key}_lengths": shapes[:, 0].copy()}
     return described | {f"{key}_shapes": shapes} if shapes.shape[1] > 1 else described

@@ -15,9 +15,11 @@ from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.per_sample import SampleStage
+from batchloom.loading.real_values import tell_channels
 from batchloom.loading.run_config import RunConfig
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.plan import Plan
+from batchloom.transforms.chain import Chain
 
 
 class IndexedSource(BatchSource):
@@ -38,7 +40,10 @@ class IndexedSource(BatchSource):
             most_steps=config.most_steps,
             bucket=options.bucket,
         )
-        self.stage = SampleStage(options, config.training, users_dataset(self.dataset), self.dataset.ragged)
+        tell_channels(self.dataset, Chain(options.transform).steps)
+        self.stage = SampleStage(
+            options, config.training, users_dataset(self.dataset), self.dataset.ragged, dict(self.dataset.pad_values)
+        )
         if config.placement.steps_change_dtype:
             self.stage.threads = 0
         self._batcher = Batcher(

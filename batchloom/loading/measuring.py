@@ -17,7 +17,7 @@ from batchloom.loading.cursor import Cursor
 from batchloom.loading.indexed_source import IndexedSource
 from batchloom.loading.open_data import Measurement, OpenData
 from batchloom.loading.options import Options
-from batchloom.loading.real_values import warn_of_steps_as_channels, with_gaps_marked
+from batchloom.loading.real_values import tell_channels, warn_of_steps_as_channels, with_gaps_marked
 from batchloom.loading.run_config import Placement, RunConfig
 from batchloom.loading.snapshot import Same, attribute_snapshots, snapshot
 from batchloom.loading.statistics import combined, counterpart, is_unmeasured, moments_of, thinned
@@ -123,6 +123,7 @@ class Measurer:
         *earlier, step = settled(steps, self.statistics_for(steps[:-1]))
         if not isinstance(dataset, Dataset):
             raise ValueError(f"{step} cannot measure an iterable dataset without using it up. Give `mean` and `std`.")
+        tell_channels(dataset, [*earlier, step])
         warn_of_steps_as_channels(dataset, step, earlier)
         options = Options(
             batch_size=_MEASURED_TOGETHER,

@@ -79,11 +79,20 @@ class SampleTask:
 class SampleStage:
     """Fetches, transforms and collates samples: in the caller, on threads or in worker processes."""
 
-    def __init__(self, options: Options, training: bool, dataset: Any = None, ragged: str | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        training: bool,
+        dataset: Any = None,
+        ragged: str | None = None,
+        pad_values: Mapping[str, float] | None = None,
+    ) -> None:
         own = training or options.eval_sample_transform is None
         self.transform = options.sample_transform if own else options.eval_sample_transform
         self.collate: Callable[[list[Any]], Any] | None = options.collate_fn
-        self.dataset, self.ragged = dataset, ragged
+        self.dataset = dataset
+        self.ragged = ragged
+        self.pad_values = pad_values or {}
         self.workers, self.timeout, self.prefetch = options.num_workers or 0, options.timeout, options.prefetch
         self._fetches_batches = fetches_batches(dataset)
         self._seeded_in: int | None = None  # the process
@@ -167,7 +176,8 @@ class SampleStage:
             # Values that kept their number of axes are still ragged; decoded images, say, are not.
             if key in task.ragged and getattr(values[0], "ndim", None) == np.ndim(task.items[0][key]):
                 rows = [np.array(value) for value in values]
-                batch |= as_tensors({key: rows} if self.ragged == "list" else padded(key, rows))
+                pad = self.pad_values.get(key, 0)
+                batch |= as_tensors({key: rows} if self.ragged == "list" else padded(key, rows, pad))
             else:
                 batch[key] = default_collate(values)
         return batch

@@ -16,6 +16,7 @@ from batchloom.datasets.subset import Subset
 from batchloom.transforms import Cast, DecodeImage, Normalize, Permute, Reshape
 from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.planning import inner_lengths
+from batchloom.transforms.values import Channels
 
 
 def _gaps_in(dataset: Any, key: Key) -> Gaps:
@@ -34,10 +35,37 @@ def with_gaps_marked(dataset: Dataset, step: Normalize, earlier: list[Any]) -> l
         first = max((place + 1 for place, other in enumerate(steps) if _needs_stored_values(other, key)), default=0)
         axis = gaps.step_axis
         for other in steps[:first]:
-            if isinstance(other, Permute) and key in other.fields and axis is not None and axis < len(other.dims):
-                axis = [dim % len(other.dims) for dim in other.dims].index(axis)
+            axis = _moved(axis, other, key)
         steps.insert(first, _MarkGaps(key, gaps._replace(step_axis=axis)))
     return steps
+
+
+def _moved(axis: int | None, step: Any, key: Key) -> int | None:
+    """Where an axis of a field's samples is after a transform."""
+    if isinstance(step, Permute) and key in step.fields and axis is not None and axis < len(step.dims):
+        return [dim % len(step.dims) for dim in step.dims].index(axis)
+    return axis
+
+
+def tell_channels(dataset: Any, steps: list[Any]) -> None:
+    """Tell each Normalize where `steps` and stacks have put the channels. `steps` are a loader's own copies."""
+    for place, step in enumerate(steps):
+        if isinstance(step, Normalize):
+            step._note_channels({key: _channels_of(dataset, key, steps[:place]) for key in step.fields})
+
+
+def _channels_of(dataset: Any, key: Key, earlier: list[Any]) -> Channels:
+    gaps = _gaps_in(dataset, key)
+    stack_axis = gaps.stack_axis
+    step_axis = 0 if gaps.steps_first else None
+    for other in earlier:
+        if isinstance(other, Reshape) and key in other.fields:
+            return Channels()
+        if isinstance(other, DecodeImage) and key in other.fields and stack_axis is not None:
+            return Channels(1 + gaps.steps_first)  # the colours, after the axis of the cameras
+        stack_axis = _moved(stack_axis, other, key)
+        step_axis = _moved(step_axis, other, key)
+    return Channels(int(step_axis == 0)) if stack_axis is None else Channels(stack_axis, stacked=True)
 
 
 def _needs_stored_values(step: Any, key: Key) -> bool:

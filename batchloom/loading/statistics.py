@@ -91,8 +91,7 @@ def moments_of(step: Normalize) -> Callable[[Any, Origin], dict[Key, list[Moment
 
 def _measured_axis(step: Normalize, key: Key, form: Form, ragged: bool) -> int | None:
     axis = step.channel_axis(key, form)
-    one_channel = form.ndim in (0, 2) or (form.ndim == 1 and ragged)  # a number, a grey image or a waveform
-    return None if one_channel and step.axis is None else axis
+    return None if step._has_one_channel(key, form.ndim, ragged) else axis
 
 
 def _by_channel(samples: torch.Tensor, axis: int | None) -> np.ndarray:

@@ -14,8 +14,6 @@ from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError, listed
 from batchloom.io.store import Store
 from batchloom.loading.loader import Loader
-from batchloom.reading.direct import read_request
-from batchloom.sampling.draws import Draws
 from batchloom.sizes import MIB
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import Chain
@@ -120,9 +118,8 @@ def _labels_of(data: DataModule, dataset: Any, key: Key) -> Iterator[Any]:
         # Only the labels are read, not the inputs beside them.
         for first in range(0, len(dataset), _LABELS_AT_A_TIME):
             rows = np.arange(first, min(first + _LABELS_AT_A_TIME, len(dataset)))
-            request = dataset.request(rows, Draws(0, 0, rows, training=False))[field]
             with Store() as store:
-                yield read_request(request, store)
+                yield whole._values_of(field, dataset.index_of(rows), store)
     else:
         with _one_pass(data, dataset) as loader:
             yield from (batch[key] for batch in loader)

@@ -1,6 +1,6 @@
 """From built-in transforms and a batch to the operations for each field, and back to a batch."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,7 @@ class Origin:
     padded: Collection[str] = ()  # keys whose samples were padded, and so come with `<key>_lengths`
     ragged: str | None = None  # how samples that differ in shape are to be batched
     threads: int = 1  # that may work on this batch
+    pad_values: Mapping[Any, float] = field(default_factory=dict)  # by key, where padding is not 0
 
 
 @dataclass
@@ -146,7 +147,7 @@ def store(batch: dict[Any, Any], work: Work, values: Values, origin: Origin) -> 
         batch[work.key] = values
         return
     sizes = work.form.shapes
-    batch[work.key] = values[0].new_zeros((len(values), *sizes.max(0).tolist()))
+    batch[work.key] = values[0].new_full((len(values), *sizes.max(0).tolist()), origin.pad_values.get(work.key, 0))
     for target, sample in zip(batch[work.key], values, strict=True):
         target[tuple(map(slice, sample.shape))] = sample
     batch[lengths] = torch.tensor(sizes[:, 0])

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,6 +58,13 @@ def _along(values: np.ndarray, axis: int, ndim: int) -> np.ndarray:
     return values.reshape([-1 if other == axis else 1 for other in range(ndim)])
 
 
+class Channels(NamedTuple):
+    """Where a field's samples have their channels, as its options show."""
+
+    axis: int = 0
+    stacked: bool = False  # whether each is an array of its own
+
+
 @dataclass(eq=False)
 class Normalize(Transform):
     """`(x - mean) / std` for each channel, in stored units, as float32.
@@ -67,7 +74,8 @@ class Normalize(Transform):
     Args:
         mean: A number, one for each channel, or the path of a file that has them: NPY, or else under `mean`.
         std: The same, under `std`.
-        axis: The axis of the channels. By default the first; a sample of two axes is measured as one channel.
+        axis: The axis of the channels. By default the first, or under `steps` the first of a step; two axes are
+            measured as one channel. A field that stacks arrays has them as its channels.
         max_samples: The most samples that are measured. None measures all.
         min_std: The least deviation to divide by, so that the noise of a nearly constant channel is not blown up.
     """
@@ -86,6 +94,7 @@ class Normalize(Transform):
         if type(self.min_std) not in (int, float) or not 0 <= self.min_std < np.inf:
             raise self.invalid("min_std", "a number, 0 or more")
         self._read: dict[str, list[float]] = {}
+        self._channels: dict[Key, Channels] = getattr(self, "_channels", {})  # a copy shares them until it is told
         if self.mean is None and self.std is None:
             return
         for name in ("mean", "std"):
@@ -99,6 +108,22 @@ class Normalize(Transform):
             setattr(self, name, numbers.tolist())
         if not isinstance(self.std, str):
             self._check_std(self.std)
+
+    def _note_channels(self, found: dict[Key, Channels]) -> None:
+        """For a loader's own copy. The original learns them too, for `inverse`."""
+        self._channels.update(found)
+        self._channels = found
+
+    def _axis_of(self, key: Key, ndim: int) -> int:
+        if self.axis is not None:
+            return self.axis % max(1, ndim)
+        return min(self._channels.get(key, Channels()).axis, max(0, ndim - 1))
+
+    def _has_one_channel(self, key: Key, ndim: int, ragged: bool) -> bool:
+        """Whether a sample, or a step of it, is a number, a grey image or a waveform."""
+        channels = self._channels.get(key, Channels())
+        step_ndim = ndim - channels.axis
+        return self.axis is None and not channels.stacked and (step_ndim in (0, 2) or (step_ndim == 1 and ragged))
 
     def _check_std(self, std: Any) -> None:
         if np.min(std) < 0 or max(np.min(std), self.min_std) == 0:
@@ -129,7 +154,7 @@ class Normalize(Transform):
         if self.mean is None and key not in self.statistics:
             raise ValueError(f"{self} has measured nothing yet. Set up its DataModule, or load a checkpoint, first.")
         sample_axes = tensor.ndim - 1
-        axis = (self.axis or 0) % max(1, sample_axes)
+        axis = self._axis_of(key, sample_axes)
         mean, std = self._numbers(key)
         channels = max(len(mean), len(std))
         if channels > 1 and (sample_axes < 1 or tensor.shape[1 + axis] != channels):
@@ -146,7 +171,7 @@ class Normalize(Transform):
             raise self.unfit(key, form, "it is for real numbers")
         if self.axis is not None and not -form.ndim <= self.axis < form.ndim:
             raise self.unfit(key, form, f"it has no axis={self.axis}. Leave out the batch axis")
-        return (self.axis or 0) % max(1, form.ndim)
+        return self._axis_of(key, form.ndim)
 
     def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
         axis = self.channel_axis(key, form)
