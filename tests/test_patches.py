@@ -79,10 +79,10 @@ def test_jittered_patches_resume_on_other_threads(tmp_path):
 
 def test_flips_along_several_axes_keep_fields_aligned(load):  # noqa: F811
     raw = noise(64, 2, 3, 4, 5)
-    batch = load({"raw": raw, "label": raw[:, 0]}, RandomFlip(["raw", "label"], axis=[-3, -1]))
+    batches = load({"raw": raw, "label": raw[:, 0]}, RandomFlip(["raw", "label"], axis=[-3, -1]))
     choices = [(), (-3,), (-1,), (-3, -1)]
     found = set()
-    for stored, flipped, label in zip(raw, np.asarray(batch["raw"]), np.asarray(batch["label"]), strict=True):
+    for stored, flipped, label in zip(raw, joined(batches, "raw"), joined(batches, "label"), strict=True):
         (axes,) = (axes for axes in choices if np.array_equal(flipped, np.flip(stored, axes)))
         np.testing.assert_array_equal(label, flipped[0])
         found.add(axes)

@@ -230,8 +230,10 @@ class ArrayDataset(LaidOutDataset):
             )
         array_edges = np.concatenate([catalog.edges(reader.key) for reader in self._stepped])
         self._timeline.cut_episodes(self._chosen, array_edges, concatenated)
-        inside = reduce(Reach.union, (reader.reach for reader in self._stepped if reader.pad is None), Reach())
-        return self._timeline.samples(inside, stride, catalog.source, None if has_steps else self._window)
+        unpadded = {reader.key: reader.reach for reader in self._stepped if reader.pad is None}
+        inside = reduce(Reach.union, unpadded.values(), Reach())
+        window = None if has_steps else self._window
+        return self._timeline.samples(inside, stride, catalog.source, window, list(unpadded))
 
     def _count_steps(self, catalog: Catalog) -> Ints | None:
         """For each row, if rows are trajectories."""

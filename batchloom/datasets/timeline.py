@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.errors import DataError
+from batchloom.errors import DataError, listed
 from batchloom.ranges import Ints, edges_of, range_of
 from batchloom.sampling.runs import Runs
 
@@ -49,12 +49,17 @@ class Timeline:
         firsts = self.first_step(rows.firsts)
         self.episodes = Runs(firsts, self.first_step(rows.stops) - firsts)
 
-    def samples(self, inside: Reach, stride: int, place: object, window: int | None) -> Runs:
-        """Every `stride`-th step from which all of `inside` lies in the episode. `window` is named, if it is that."""
+    def samples(self, inside: Reach, stride: int, place: object, window: int | None, keys: list[str]) -> Runs:
+        """Every `stride`-th step from which all of `inside` lies in the episode.
+
+        Messages name the `window`, if it is that, or else the `keys` whose steps it is.
+        """
         lengths = self.episodes.counts
         counts = (lengths - inside.span) // stride + 1
         short = int((counts <= 0).sum())
-        needed = f"window={window}" if window else f"the {inside.span} steps that `steps` reach over"
+        needed = (
+            f"window={window}" if window else f"the {inside.span} steps that the `steps` of {listed(keys)} reach over"
+        )
         padding = "window_pad='edge'" if window else "`pad` in those fields"
         if short == len(lengths):
             too_long = f"{needed} is longer than" if window else f"{needed} are more than"

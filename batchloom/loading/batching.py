@@ -212,7 +212,8 @@ class Batcher:
                 return f"sample {index}"
             return f"{file}, {f'group {group!r}, ' * bool(group)}row {row}"
 
-        return Origin(draws, locate, ragged, self.dataset.ragged, -(-self.threads // side_by_side))
+        threads = -(-self.threads // side_by_side)
+        return Origin(draws, locate, ragged, self.dataset.ragged, threads, self.dataset.pad_values)
 
     def _tensors(self, job: Job, samples: Samples) -> Iterator[Counted]:
         """Plain arrays are wrapped by whoever iterates, one batch at a time, which costs the GIL least."""
@@ -227,7 +228,7 @@ class Batcher:
             batches = map(dict, map(partial(zip, list(samples)), zip(*columns, strict=True)))
         else:
             pieces = ({key: values[part] for key, values in samples.items()} for part in parts)
-            collated = (as_batch(piece, self.dataset.ragged) for piece in pieces)
+            collated = (as_batch(piece, self.dataset.ragged, self.dataset.pad_values) for piece in pieces)
             batches = iter([as_tensors(batch if finish is None else finish(batch)) for batch in collated])
         if self.return_index:
             batches = map(with_index, batches, map(self.dataset.index_of(job.rows).__getitem__, parts))
