@@ -1,8 +1,11 @@
 """The presets of steps, patches and tables on compressed files, beside a per-sample h5py Dataset at its best.
 
-Every first epoch opens the files anew, from a warm page cache. It needs the `test` extra, for netCDF4.
+batchloom's first epoch includes its set-up; the per-sample Dataset is set up beforehand. The page cache is warm.
+It needs the `test` extra, for netCDF4.
 """
 
+import math
+import os
 import statistics
 import sys
 import tempfile
@@ -20,7 +23,7 @@ from batchloom import HDF5DataModule
 from benchmarks.measuring import print_header, print_row
 from tests import science_files as files
 
-WORKERS = (0, 1, 2, 4)
+WORKERS = range(len(os.sched_getaffinity(0)) + 1)
 MOST_SECONDS = 3
 CASES = {
     "aloha": (files.write_aloha, files.Aloha),
@@ -50,12 +53,12 @@ def padding_collate(samples):
     return batch
 
 
-def rate(make_loader):
+def rate(make_loader, most_seconds=math.inf):
     started = time.perf_counter()
     samples = 0
     for batch in make_loader():
         samples += len(next(iter(batch.values())))
-        if time.perf_counter() - started > MOST_SECONDS:
+        if time.perf_counter() - started > most_seconds:
             break
     return samples / (time.perf_counter() - started)
 
@@ -93,13 +96,14 @@ def race(preset, folder):
     arguments = arguments_of(preset, folder)
     collate = padding_collate if preset == "ani1x" else None
 
+    dataset = dataset_class(folder)
+
     def by_hand(workers):
-        dataset = dataset_class(folder)
         return torch.utils.data.DataLoader(
             dataset, arguments["batch_size"], shuffle=True, num_workers=workers, collate_fn=collate
         )
 
-    rates = {workers: rate(partial(by_hand, workers)) for workers in WORKERS}
+    rates = {workers: rate(partial(by_hand, workers), MOST_SECONDS) for workers in WORKERS}
     best = max(rates, key=rates.get)
     first = median_rate(lambda: HDF5DataModule(**arguments).train_dataloader())
     with HDF5DataModule(**arguments).train_dataloader() as loader:

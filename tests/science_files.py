@@ -98,16 +98,16 @@ class Aloha(PerSample):
 def write_era5(folder, size):
     rng = np.random.default_rng(0)
     (folder / "era5").mkdir()
-    land = rng.random((64, 128)) < 0.3
+    land = rng.random((32, 64)) < 0.3
     for year in (2001, 2002, 2003):
-        steps = int(400 * size)
+        steps = int(1460 * size)
         with netCDF4.Dataset(folder / "era5" / f"{year}.nc", "w") as file:
-            axes = {"time": steps, "level": 13, "latitude": 64, "longitude": 128}
+            axes = {"time": steps, "level": 13, "latitude": 32, "longitude": 64}
             for name, length in axes.items():
                 file.createDimension(name, length)
             file.createVariable("lsm", "f4", ("latitude", "longitude"), zlib=True)[:] = land
             for name, offset in (("z", 50_000.0), ("t", 250.0)):
-                options = {"zlib": True, "complevel": 1, "chunksizes": (1, 1, 64, 128), "fill_value": -32767}
+                options = {"zlib": True, "complevel": 1, "chunksizes": (1, 1, 32, 64), "fill_value": -32767}
                 variable = file.createVariable(name, "i2", tuple(axes), **options)
                 variable.set_auto_maskandscale(False)
                 variable.scale_factor = offset / (20 * year)  # each file is packed by itself

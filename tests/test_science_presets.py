@@ -42,7 +42,7 @@ def test_aloha(tmp_path, preset):
 
 
 def test_era5(tmp_path):
-    files.write_era5(tmp_path, 0.1)
+    files.write_era5(tmp_path, 0.03)
     years = [netCDF4.Dataset(path) for path in sorted((tmp_path / "era5").iterdir())]
     states = np.concatenate([np.stack([year[name][:, [7, 10]] for name in "zt"], 1) for year in years])
     land = years[0]["lsm"][:]

@@ -19,6 +19,7 @@ from batchloom.datasets.lengths import RowSizes, is_padded
 from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.patching import cut_fields, patch_layout
+from batchloom.datasets.places import Places, steps_of_trajectories
 from batchloom.datasets.row_choice import chosen_rows, concatenated_rows
 from batchloom.datasets.row_values import RowValues
 from batchloom.datasets.sample_field import Moment, SampleField, stepped_chunkings
@@ -26,10 +27,9 @@ from batchloom.datasets.samples import Samples, is_ragged
 from batchloom.datasets.sources import parse_source, plain
 from batchloom.datasets.timeline import Reach, Timeline
 from batchloom.errors import check_choice, check_integer, listed
-from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import describe
 from batchloom.io.store import Store
-from batchloom.ranges import Ints, distinct, ints, range_of
+from batchloom.ranges import Ints, distinct, range_of
 from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
@@ -216,9 +216,7 @@ class ArrayDataset(LaidOutDataset):
     def _find_samples(self, catalog: Catalog, stride: int, has_steps: bool) -> Runs:
         """The step of each sample."""
         self._timeline = Timeline(self._count_steps(catalog))
-        main = max(self._stepped, key=lambda reader: len(catalog.fields[reader.key])).key
-        self._places = [(found.file, found.group) for found in catalog.fields[main]]
-        self._place_edges = catalog.edges(main)
+        self._places = Places(catalog, [reader.key for reader in self._stepped], self._axes, self._timeline)
         concatenated = concatenated_rows(catalog.source, catalog)
         self._concatenates = bool(len(concatenated)) and bool(self._window or has_steps)
         if not (self._window or has_steps):
@@ -242,23 +240,7 @@ class ArrayDataset(LaidOutDataset):
         if not self._stepped:
             array = next(iter(self._readers.values())).first_array
             raise array.error(f"its shape {array.shape} has no axis {self._axes.step} for steps. Check `window_axis`")
-        counted = []
-        for reader in self._stepped:
-            for key in reader.spec.array_keys(reader.key):
-                found = catalog.fields[key]
-                lengths = ints([item.value.shape[reader.named_axes[-1]] for item in found])
-                counted.append(lengths.repeat(catalog.counts[key]))
-                differing = np.flatnonzero(counted[-1] != counted[0])
-                if len(differing):
-                    row = differing[0]
-                    item = found[range_of(catalog.edges(key), row)]
-                    raise field_error(
-                        item.file,
-                        item.name,
-                        f"it has {counted[-1][row]} steps along window_axis but {self._stepped[0].key!r} has "
-                        f"{counted[0][row]}. Set `fields` to arrays with equal numbers of steps",
-                    )
-        return counted[0]
+        return steps_of_trajectories(catalog, self._stepped)
 
     def _open_fields(self, patch: PatchOptions | None, ragged_fields: Collection[str]) -> None:
         opened: dict[Hashable, Field] = {}
@@ -362,30 +344,12 @@ class ArrayDataset(LaidOutDataset):
 
     def locate(self, index: int) -> Location:
         """Where rows are trajectories, `row` is the trajectory, and the result's `step` is the sample's step in it."""
-        step = self._step_of(self._checked([index]))
-        row = self._timeline.row_of(step)
-        place = int(range_of(self._place_edges, row)[0])
-        in_trajectory = int((step - self._timeline.first_step(row))[0])
-        if self._axes.row is None:
-            return Location(*self._places[place], in_trajectory)
-        located = int(row[0] - self._place_edges[place])
-        if self._axes.step is None:
-            return Location(*self._places[place], located)
-        return TrajectoryLocation(*self._places[place], located).at_step(in_trajectory)
+        return self._places.locate(self._step_of(self._checked([index])))
 
     def units(self, split_by: Any) -> Units:
         if isinstance(split_by, Mapping):
             return self._units_by_value(split_by["field"])
-        edges = self._place_edges
-        names = self._places if split_by == "group" else [(file, None) for file, _ in self._places]
-        numbers: dict[tuple[str | None, ...], int] = {}
-        owners = ints([numbers.setdefault(name, len(numbers)) for name in names])
-        if split_by == "group" and not any(group for _, group in self._places):
-            if self._timeline.row_edges is None:
-                raise ValueError("split_by='group' needs a `*` in `fields`, or windows along trajectories.")
-            owners = np.arange(len(self._timeline.row_edges) - 1)
-            edges = np.append(owners, len(owners))
-        return self._units_of_rows(edges, owners)
+        return self._units_of_rows(*self._places.owners(split_by))
 
     def _units_by_value(self, name: str) -> Units:
         classes = RowValues(self._catalog.probe(self._catalog.source, [name]), name).classes(self._chosen)
@@ -431,16 +395,6 @@ class ArrayDataset(LaidOutDataset):
             f"{key!r} {describe(dtype)} {'ragged, as ' if ragged else ''}{shape}"
             for key, dtype, ragged, shape in described
         )
-
-
-class TrajectoryLocation(Location):
-    """It unpacks as any `Location` does."""
-
-    step: int
-
-    def at_step(self, step: int) -> Self:
-        self.step = step
-        return self
 
 
 class HDF5Dataset(ArrayDataset):
