@@ -5,7 +5,7 @@ BIN := .venv/bin
 KERNEL := $(wildcard batchloom/kernel/*.c)
 ROUNDS ?= 3000
 
-.PHONY: train test lint bench fuzz
+.PHONY: train test lint bench fuzz gpu
 
 train: .venv/.base
 	$(BIN)/python train.py $(ARGS)
@@ -21,6 +21,10 @@ lint: .venv/.lint
 
 bench: .venv/.base
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+# The CUDA tests and the training benchmark, as a report to paste. DALI's tests run too if it is in .venv.
+gpu: .venv/.test
+	@$(BIN)/python -m benchmarks.training --report $(ARGS)
 
 # Python itself is not built with the sanitizer, so its runtime is preloaded, and Python's own leaks are no finding.
 fuzz: .venv/.test

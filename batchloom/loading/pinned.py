@@ -1,8 +1,9 @@
 """Page-locked host memory, from which a GPU copies while the host goes on.
 
 It comes from torch's caching host allocator. That notes an event for each asynchronous copy, and does not hand the
-block out again before the event has passed, whoever started the copy. But it knows a block by the tensor's storage,
-which `torch.from_numpy` loses. So whatever is copied must be a tensor from `PinnedBuffers.pinned`.
+block out again before the event has passed, whoever started the copy. But it knows a block only by the tensor's storage,
+which `torch.from_numpy` loses, or by its first address, which a slice loses. So whatever is copied must be, or be a
+view of, a tensor from `PinnedBuffers.pinned`.
 """
 
 import math
@@ -45,8 +46,8 @@ class PinnedBuffers(Buffers):
         """
         if not tensor.is_cpu or not tensor.numel():
             return tensor
-        # For the strides of a dense tensor, such as channels last, or else the nearest dense ones.
-        dense = torch.empty_like(tensor, device="meta")
+        # Only for its strides: the tensor's own if they are dense, as with channels last, or else the nearest such.
+        dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor)
         memory = self._lent.get(tensor.data_ptr())
         is_plain = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
         if memory is not None and is_plain and memory.nbytes == tensor.nbytes and dense.stride() == tensor.stride():
