@@ -33,6 +33,13 @@ class Transform(ABC):
     def check(self) -> None:  # noqa: B027 - not every transform has arguments
         """Refuse bad arguments."""
 
+    def _repr_without_default(self, name: str) -> str:
+        """Programs name runs and caches after a repr, so a further argument shows only where it is set."""
+        shown = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        if shown[name] == getattr(type(self), name):
+            del shown[name]
+        return f"{type(self).__qualname__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+
     @property
     def fields(self) -> list[Key]:
         return self.field if isinstance(self.field, list) else [self.field]

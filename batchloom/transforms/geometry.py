@@ -187,6 +187,9 @@ class RandomFlip(Transform):
         if not self.axes or any(type(axis) is not int for axis in self.axes):
             raise self.invalid("axis", "an axis of a sample, without the batch axis, or a list of them")
 
+    def __repr__(self) -> str:
+        return self._repr_without_default("axis")
+
     @property
     def axes(self) -> list[int]:
         return self.axis if isinstance(self.axis, list) else [self.axis]

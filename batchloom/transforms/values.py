@@ -109,6 +109,9 @@ class Normalize(Transform):
         if not isinstance(self.std, str):
             self._check_std(self.std)
 
+    def __repr__(self) -> str:
+        return self._repr_without_default("min_std")
+
     def _note_channels(self, found: dict[Key, Channels]) -> None:
         """For a loader's own copy. The original learns them too, for `inverse`."""
         self._channels.update(found)
