@@ -159,8 +159,10 @@ def test_members_that_cannot_fit_together_are_refused_with_a_limit_that_does(tmp
     dataset = NPZDataset(tmp_path)
     with pytest.raises(DataError, match=r"\.npz: field 'x'.*with the other fields") as refusal:
         loader_of(dataset)
-    [remedy] = remedies_in(str(refusal.value))
-    assert epoch(loader_of(dataset, **remedy), "y")[1] < 2 * 1.3
+    larger_limit, on_disk = remedies_in(str(refusal.value))
+    assert epoch(loader_of(dataset, **larger_limit), "y")[1] < 2 * 1.3
+    assert on_disk == {"cache_decoded": "True"}
+    assert epoch(loader_of(NPZDataset(tmp_path, cache_dir=tmp_path / "cache", cache_decoded=True)), "y")[1] < 2 * 1.3
 
 
 def test_a_failed_read_leaves_the_cache_whole(tmp_path, monkeypatch):

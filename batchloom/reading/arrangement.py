@@ -201,7 +201,7 @@ def _keep_wanted_rows(groups: list[Group], access: Access, room: int) -> bool:
 def _rotate(groups: list[Group], access: Access, kept: int) -> None:
     """Give slots to the groups that gain by them. Prefetched batches get the last eighth of the limit."""
     rotating = [group for group in groups if _choose_spans(group, access)]
-    tables = sum(len(group.firsts) for group in rotating) * SPAN_BYTES
+    tables = sum(len(group.firsts) for group in rotating) * 2 * SPAN_BYTES  # the slab's, and the order's
     room = access.limit - access.limit // 8 - kept - min(tables, access.limit // 8)
     if (access.lanes + 1) * sum(group.span_bytes for group in rotating) > room:
         rotating = [group for group in rotating if group.encoded]  # plain rows can as well be read one by one
