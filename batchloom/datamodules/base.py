@@ -1,10 +1,11 @@
 """The DataModule that all others extend."""
 
+import contextlib
 import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
 from batchloom.callers import lightning_argument, lightning_caller
-from batchloom.datamodules.hparams import restored, restored_dataset, saved, saved_dataset
+from batchloom.datamodules.hparams import restored, restored_dataset, saved, saved_dataset, unsaved
 from batchloom.datamodules.module_loader import ModuleLoader, describe_split
 from batchloom.datamodules.open_splits import OpenSplits
 from batchloom.datamodules.packages import ForOnePackage
@@ -22,10 +23,12 @@ from batchloom.datamodules.saved_statistics import STATE_KEY, SavedStatistics
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_progress import is_fitting, is_running
 from batchloom.datasets.base import Dataset
+from batchloom.datasets.containers import using_storage
 from batchloom.datasets.fractions import check_split_by, divide
 from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
 from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError, check_integer, listed
+from batchloom.io.saved_configs import conceal_from_cli, conceal_in_hydra_files
 from batchloom.loading.adapters import adapted
 from batchloom.loading.announcer import Announcer, log
 from batchloom.loading.batch_source import BatchSource
@@ -57,6 +60,10 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         predict: Like `val`, but no fraction.
         split_seed: Fixes which samples the fractions take.
         split_by: "row", or "group" or "file" to keep each in one split, or {"field": name} for each of its values.
+        storage_options: For fsspec, where the source has URLs.
+        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
+        cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
     """
 
     train: Any = None
@@ -66,6 +73,10 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
     _: KW_ONLY
     split_seed: int = 0
     split_by: str | dict[str, str] = "row"
+    storage_options: dict[str, Any] | None = None
+    cache_dir: str | None = None
+    cache_limit: int | str | None = None
+    cache_decoded: bool = False
 
     _hooks_class: ClassVar[type[TrainerHooks]] = TrainerHooks
 
@@ -76,8 +87,9 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
             setattr(self, field.name, restore(field.name, getattr(self, field.name)))
         super().__post_init__()
         self.device = str(self.device)  # as text, a checkpoint can hold it
-        self._check_data_options()
+        conceal_in_hydra_files()
         self._folder = launch_folder()
+        self._check_data_options()
         self._progress: dict[tuple[str, str], Progress] = {}  # by split and name
         self._announcer = Announcer()
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
@@ -96,6 +108,8 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
             if open_ended or field.name in accepted:
                 save = saved_dataset if self._holds_dataset(field.name) else saved
                 arguments[field.name] = save(getattr(self, field.name))
+        if arguments.get("storage_options"):
+            arguments["storage_options"] = unsaved("set of options that may be secret")
         # Not for loggers: they refuse a name, such as `seed`, that the model has with another value.
         self._log_hyperparams = False
         self._set_hparams(arguments)
@@ -132,6 +146,15 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         check_integer("split_seed", self.split_seed, least=0)
         check_split_by(self.split_by)
         self._fractions()
+        with self._opening_files():  # which checks the options of storage
+            pass
+
+    @contextlib.contextmanager
+    def _opening_files(self) -> Iterator[None]:
+        """Any dataset that is made in this block gets the module's folder and storage options."""
+        storage = using_storage(self.storage_options, self.cache_dir, self.cache_limit, self.cache_decoded)
+        with relative_to(self._folder), storage:
+            yield
 
     def _fractions(self) -> dict[str, float]:
         fractions = {}
@@ -202,7 +225,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
     def _open(self, split: str) -> None:
         self._check_data_options()
         fractions = self._fractions()
-        with relative_to(self._folder):
+        with self._opening_files():
             if split != "train" and split not in fractions:
                 datasets = {name: self._build(part, split) for name, part in self._named_sources(split).items()}
                 self._open_splits.put(split, self._inputs_of(split), datasets)
@@ -246,6 +269,8 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Open the splits of this stage, or all, and report whatever their metadata shows to be wrong."""
         self._join_trainer()
+        if self.trainer is not None:
+            conceal_from_cli(self.trainer)
         splits = _SPLITS_OF_STAGE.get(getattr(stage, "value", stage) or "", SPLITS)
         fits = "train" in splits
         splits = tuple(dict.fromkeys(map(self._source_split, splits)))

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from batchloom.datamodules.base import SPLITS, DataModule
+from batchloom.datasets.containers import STORAGE_OPTIONS
 from batchloom.datasets.language_model.corpus import Corpus, Ids
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
 from batchloom.datasets.language_model.held_out import HeldOut
 from batchloom.datasets.language_model.options import TokenOptions
-from batchloom.datasets.sources import relative_to
 from batchloom.datasets.subset import Subset
 from batchloom.sampling.hashing import digest
 
@@ -85,7 +85,8 @@ class LanguageModelDataModule(DataModule):
 
     def _data_options(self) -> dict[str, Any]:
         # Not through `vocab_size`, which may scan the files.
-        return vars(self._token_options()) | {"split_seed": self.split_seed, "split_by": self.split_by}
+        names = ("split_seed", "split_by", *STORAGE_OPTIONS)
+        return vars(self._token_options()) | {name: getattr(self, name) for name in names}
 
     def _splits_behind(self, split: str) -> tuple[str, ...]:
         own = super()._splits_behind(split)
@@ -110,7 +111,8 @@ class LanguageModelDataModule(DataModule):
         return TokenOptions(**{name: getattr(self, attribute) for name, attribute in given.items()})
 
     def _corpus_key(self, source: Any, split: str) -> tuple[str, str]:
-        return split, repr((source, self.field, self.dtype, self.mask))
+        storage = [getattr(self, name) for name in STORAGE_OPTIONS]
+        return split, repr((source, storage, self.field, self.dtype, self.mask))
 
     def _corpora_in_use(self) -> list[Corpus]:
         """Those opened so far, of the sources as they now are."""
@@ -120,7 +122,7 @@ class LanguageModelDataModule(DataModule):
     def _corpus(self, source: Any, split: str) -> Corpus:
         key = self._corpus_key(source, split)
         if key not in self._corpora:
-            with relative_to(self._folder):
+            with self._opening_files():
                 self._corpora[key] = self._token_options().open(source, split)
         return self._corpora[key]
 

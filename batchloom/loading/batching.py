@@ -13,8 +13,11 @@ import torch
 
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.samples import Samples, as_batch, is_numeric, is_ragged, one_sample
+from batchloom.errors import Unavailable
+from batchloom.io.overlap import IN_FLIGHT
 from batchloom.loading.allocator import reuse_freed_memory
 from batchloom.loading.caching import CacheSlot, decoding_warning
+from batchloom.loading.damage import Mender, with_replaced
 from batchloom.loading.finishing import Finisher, as_tensors, with_index
 from batchloom.loading.handover import Pinning
 from batchloom.loading.jobs import Job, jobs_of
@@ -57,6 +60,7 @@ class Batcher:
         prefetch: int | None,
         timeout: float | None,
         return_index: bool,
+        max_damaged: int = 0,
     ) -> None:
         self.dataset = dataset
         self.plan = plan
@@ -67,6 +71,7 @@ class Batcher:
         self.prefetch = prefetch
         self.timeout = timeout
         self.return_index = return_index
+        self.max_damaged = max_damaged
         self._batch_rows = min(plan.length, -(-plan.step_size // plan.world_size))
         # Widening in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
         self._widened_late = () if finisher.prepares or stage.needed else dataset._narrow_keys()
@@ -93,7 +98,8 @@ class Batcher:
         cache = self.cache_slot.cache_for(self.dataset, plan, shuffle)
         counted = cache, cache.store.totals()
         self._under_way.append(counted)
-        together, prefetcher = self._prefetcher(cache)
+        mender = Mender(self.dataset, cache, order, plan.length, self.max_damaged) if self.max_damaged else None
+        together, prefetcher = self._prefetcher(cache, mender)
         jobs = jobs_of(steps, first, order, self._batch_rows, together, seed, epoch, plan.training)
         if trail is not None:
             jobs = trail.following(jobs)
@@ -114,6 +120,8 @@ class Batcher:
     def _through_stage(self, tasks: Iterator[Any]) -> Iterator[Counted]:
         with contextlib.closing(self.stage.run(tasks)) as collated:
             for batch, task in collated:
+                if task.replaced is not None:
+                    batch = with_replaced(batch, task.replaced)
                 if self.dataset._finish_batch is not None and self.stage.collate is None and isinstance(batch, dict):
                     batch = as_tensors(self.dataset._finish_batch(batch))
                 if self.finisher.prepares:
@@ -121,7 +129,7 @@ class Batcher:
                     batch = self.finisher.prepare(batch, self._origin(task.rows, task.draws, padded, 1))
                 yield batch, len(task.draws)
 
-    def _prefetcher(self, cache: Cache) -> tuple[int, Prefetcher[Job, Built]]:
+    def _prefetcher(self, cache: Cache, mender: Mender | None) -> tuple[int, Prefetcher[Job, Built]]:
         """The batches in a job, and the threads to do the jobs, within the memory that the cache leaves."""
         threads = self.threads if self.stage.dataset is None else 0
         budget = max(self.plan.limit // _LEAST_PREFETCH_SHARE, self.plan.limit - cache.nbytes)
@@ -141,24 +149,31 @@ class Batcher:
             return max(1, min(window, budget // job_bytes - 1))  # one more is with the caller
 
         def build(job: Job) -> Built:
-            built = self._build(job, cache, prefetcher.window)
+            built = self._build(job, cache, prefetcher.window, mender)
             if enlarges and built[0]:
                 prefetcher.window = fit(max(self._batch_bytes, _tensor_bytes(built[0][0][0])))
             return built
 
         job_bytes = together * self._batch_bytes
         reuse_freed_memory(min(budget // 2, 4 * (window + 1) * job_bytes))
+        if cache.distant and threads:  # most of these only wait
+            cache.store.limit_decoders(threads)
+            threads += IN_FLIGHT
         reservations = _Reservations(self.dataset, cache, threads, job_bytes, together * self._batch_rows)
         prefetcher = Prefetcher(build, threads, 1 if enlarges else fit(job_bytes), self.timeout, reservations)
         return together, prefetcher
 
-    def _build(self, job: Job, cache: Cache, side_by_side: int) -> Built:
+    def _build(self, job: Job, cache: Cache, side_by_side: int, mender: Mender | None) -> Built:
+        if mender is not None:
+            job.replaced = np.zeros(len(job.rows), bool)
         try:
             values = cache.answer(job.demand or _demand_of(job, self.dataset, cache))
             return self._finish(job, values, cache, side_by_side), None
         except Exception as error:
-            if len(job.edges) == 2:
+            if isinstance(error, Unavailable) or (len(job.edges) == 2 and mender is None):
                 return [], error
+        if mender is not None:
+            return mender.mend(job, partial(self._finish, cache=cache, side_by_side=side_by_side))
         made: list[Any] = []
         for single in job.batches():  # to find the batch that the error belongs to
             try:
@@ -232,14 +247,16 @@ class Batcher:
             batches = iter([as_tensors(batch if finish is None else finish(batch)) for batch in collated])
         if self.return_index:
             batches = map(with_index, batches, map(self.dataset.index_of(job.rows).__getitem__, parts))
+        if job.replaced is not None:
+            batches = map(with_replaced, batches, map(job.replaced.__getitem__, parts))
         return zip(batches, map(sub, job.edges[1:], job.edges), strict=True)
 
     def _tasks(self, job: Job, samples: Samples) -> list[SampleTask]:
         index = self.dataset.index_of(job.rows) if self.return_index else None
         if self.stage.dataset is not None:
-            return [SampleTask(samples["row"].tolist(), job.draws[:], index, rows=job.rows)]
+            return [SampleTask(samples["row"].tolist(), job.draws[:], index, rows=job.rows, replaced=job.replaced)]
         items = [one_sample(samples, at) for at in range(len(job.rows))]
-        return [SampleTask(items, job.draws[:], index, _ragged_keys(samples), job.rows)]
+        return [SampleTask(items, job.draws[:], index, _ragged_keys(samples), job.rows, job.replaced)]
 
 
 def _ragged_keys(samples: Samples) -> list[str]:

@@ -17,13 +17,14 @@ from batchloom.loading.open_data import OpenData
 from batchloom.loading.per_sample import SampleStage
 from batchloom.loading.real_values import tell_channels
 from batchloom.loading.run_config import RunConfig
+from batchloom.reading.decoded import DecodedFile
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.plan import Plan
 from batchloom.transforms.chain import Chain
 
 
 class IndexedSource(BatchSource):
-    def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None]) -> None:
+    def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None], measuring: bool = False) -> None:
         super().__init__(data, config, say)
         options = config.options
         self.dataset: Dataset = data.dataset
@@ -56,6 +57,7 @@ class IndexedSource(BatchSource):
             prefetch=options.prefetch,
             timeout=options.timeout,
             return_index=options.return_index,
+            max_damaged=options.max_damaged if config.training or measuring else 0,
         )
         for warning in self._batcher.warnings():
             data.warn_once(warning)
@@ -68,7 +70,12 @@ class IndexedSource(BatchSource):
         return self.plan.shuffle.kind != "none" and self.plan.shuffle.kind
 
     def data_identity(self) -> dict[str, Any]:
-        return {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
+        identity = {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
+        return identity | {"cache_decoded": True} if self._reads_decoded_copies else identity
+
+    @cached_property
+    def _reads_decoded_copies(self) -> bool:
+        return any(isinstance(file, DecodedFile) for file in files_of(self.dataset))
 
     def released_digests(self) -> Mapping[str, str]:
         return getattr(self.data.given, "_released_digests", {})

@@ -129,13 +129,14 @@ class Measurer:
             batch_size=_MEASURED_TOGETHER,
             seed=0,
             backend="torch",
+            max_damaged=self.options.max_damaged,
             transform=with_gaps_marked(dataset, step, earlier),
             **{name: getattr(self.options, name) for name in _OPTIONS_OF_READING},
         )
         placement = Placement(ranks_on_node=self.placement.ranks_on_node)
         config = RunConfig.resolve(options, placement, training=False, rank=0, world_size=1)
         data = OpenData(thinned(dataset, step.max_samples))
-        source = IndexedSource(data, config, self.say)
+        source = IndexedSource(data, config, self.say, measuring=True)
         source.finisher.reduce = moments_of(step)
         try:
             with contextlib.closing(source.batches(Pass(Cursor()), Counter())) as batches:

@@ -44,6 +44,7 @@ class Options:
         return_index: Add "index", each sample's number in its source.
         as_tuple: Yield these keys as a tuple instead of a dict.
         strict_resume: Refuse saved state from other data or another seed. False starts its epoch afresh.
+        max_damaged: Damaged training samples that a rank may meet in an epoch. Each is replaced by a seeded other.
     """
 
     batch_size: int = 32
@@ -72,6 +73,7 @@ class Options:
     return_index: bool = False
     as_tuple: list[str] | None = None
     strict_resume: bool = True
+    max_damaged: int = 0
 
     def __post_init__(self) -> None:
         hide_fields(type(self))
@@ -85,6 +87,7 @@ class Options:
             check_integer(name, getattr(self, name), optional=True)
         for name in ("seed", "num_threads", "prefetch", "num_workers"):
             check_integer(name, getattr(self, name), least=0, optional=True)
+        check_integer("max_damaged", self.max_damaged, least=0)
         check_integer("overfit", self.overfit or 0, least=0)
         for name in ("drop_last", "return_index", "strict_resume"):
             check_choice(name, getattr(self, name), (False, True))

@@ -98,6 +98,8 @@ def _compare(state: Mapping[str, Any], cursor: Cursor, source: BatchSource) -> N
         raise ValueError("the same files are now listed in another order. List them as they were")
     saved = state["data"]
     current = source.data_identity()
+    if saved.get("cache_decoded") != current.get("cache_decoded"):
+        raise ValueError(f"the state was saved with cache_decoded={'cache_decoded' in saved}, which shapes the order")
     released = source.released_digests()
     if released.get(saved["fingerprint"], saved["fingerprint"]) != current["fingerprint"]:
         if saved["samples"] != current["samples"]:

@@ -36,6 +36,8 @@ class StreamSource(BatchSource):
         for name in ("bucket", "epoch_samples"):
             if config.training and getattr(options, name) is not None:
                 raise ValueError(f"`{name}` does not apply to an iterable dataset, which sets its own order. Unset it.")
+        if options.max_damaged and config.training:
+            raise ValueError("`max_damaged` needs a map-style dataset: an iterable has no other sample to offer.")
         self.dataset = dataset
         self.stage = SampleStage(options, config.training)
         self._stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")

@@ -27,5 +27,10 @@ timeout: 300
 return_index: false
 as_tuple: null
 strict_resume: true
+max_damaged: 0
 split_seed: 0
 split_by: row
+storage_options: null
+cache_dir: null
+cache_limit: null
+cache_decoded: false
