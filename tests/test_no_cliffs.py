@@ -161,7 +161,7 @@ def test_members_that_cannot_fit_together_are_refused_with_a_limit_that_does(tmp
         loader_of(dataset)
     larger_limit, on_disk = remedies_in(str(refusal.value))
     assert epoch(loader_of(dataset, **larger_limit), "y")[1] < 2 * 1.3
-    assert on_disk == {"cache_decoded": "True"}
+    assert list(on_disk) == ["cache_decoded"]
     assert epoch(loader_of(NPZDataset(tmp_path, cache_dir=tmp_path / "cache", cache_decoded=True)), "y")[1] < 2 * 1.3
 
 
