@@ -325,3 +325,5 @@ def test_inspect_and_check(server, served, capsys):
     shown = capsys.readouterr().out
     assert "4,000 samples" in shown and f"{server.url}/b.h5: field 'x': 20 rows cannot be read: 40-59" in shown
     assert SECRET not in shown
+    assert main(["bench", server.url]) == 2
+    assert "reads no URLs" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from batchloom.cli.request import add_source_arguments, check_option_names, requ
 from batchloom.cli.survey import survey_of
 from batchloom.cli.text import counted, printable, table
 from batchloom.errors import check_integer, listed
+from batchloom.io.urls import is_url
 from batchloom.sizes import parse_bytes
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--seconds {args.seconds} is not valid. Give a positive number.")
     check_integer("--workers", args.workers, least=0, optional=True)
     request = request_of(args)
+    if any(map(is_url, args.words)):
+        raise ValueError("The per-sample Dataset in this race reads no URLs. Name a copy on a disk.")
     if unfair := sorted(_UNFAIR & request.options.keys()):
         raise ValueError(f"The race is over reading all of the source, so it does not take {listed(unfair)}.")
     if request.options.get("shuffle") is False:
