@@ -1,9 +1,9 @@
 """Page-locked host memory, from which a GPU copies while the host goes on.
 
 It comes from torch's caching host allocator. That notes an event for each asynchronous copy, and does not hand the
-block out again before the event has passed, whoever started the copy. But it knows a block only by the tensor's storage,
-which `torch.from_numpy` loses, or by its first address, which a slice loses. So whatever is copied must be, or be a
-view of, a tensor from `PinnedBuffers.pinned`.
+block out again before the event has passed, whoever started the copy. But it knows a block only by the tensor's
+storage, which `torch.from_numpy` loses, or by its first address, which a slice loses. So whatever is copied must be, or
+be a view of, a tensor from `PinnedBuffers.pinned`.
 """
 
 import math
