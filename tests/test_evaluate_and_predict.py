@@ -249,3 +249,36 @@ def test_categories_keep_their_codes_without_the_training_file():
     assert run(*PREDICT, "datamodule.predict=new.h5") == 0
     model = Regressor.load_from_checkpoint("run/checkpoints/last.ckpt", map_location="cpu")
     np.testing.assert_allclose(predictions(), model(torch.tensor([2, 0])).detach(), rtol=1e-5)
+
+
+def test_sigterm_to_both_ranks_saves_and_ends_with_143():
+    Path("stop.py").write_text("""
+import signal, lightning.pytorch as pl
+class Stop(pl.Callback):
+    def on_train_batch_end(self, trainer, *rest):
+        signal.raise_signal(signal.SIGTERM)
+""")
+    command = [
+        sys.executable,
+        "-m",
+        "batchloom",
+        "train",
+        *TABLE,
+        "hydra.run.dir=run",
+        "+callbacks.a._target_=stop.Stop",
+    ]
+    command += ["trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"]
+    process = subprocess.Popen(command, start_new_session=True)
+    try:
+        assert process.wait(timeout=90) == 143
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)  # a rank that hangs ignores SIGTERM
+        raise
+    assert saved()["global_step"] == 1
+
+
+def test_a_logger_group_of_the_users_own_is_added_with_a_plus(capsys):
+    Path("conf/logger").mkdir(parents=True)
+    Path("conf/logger/mine.yaml").write_text("mine: 1\n")
+    assert run("train", "+logger=mine", "--config-dir=conf", "--cfg=job") == 0
+    assert "logger:\n  mine: 1" in capsys.readouterr().out

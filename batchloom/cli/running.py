@@ -14,6 +14,7 @@ from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import DictConfig
 
@@ -50,6 +51,7 @@ def overridden(key: str) -> bool:
 @contextlib.contextmanager
 def sigterm_as_status(trainer: Trainer) -> Iterator[None]:
     """Lightning ends a run that got SIGTERM with status 0, or goes on if the signal came in its last step."""
+    _heed_sigterm_once(trainer)
     try:
         yield
         if trainer.received_sigterm:
@@ -59,6 +61,25 @@ def sigterm_as_status(trainer: Trainer) -> Iterator[None]:
         environment = getattr(trainer.strategy, "cluster_environment", None)
         is_child = isinstance(environment, LightningEnvironment) and trainer.local_rank > 0
         raise SystemExit(0 if is_child else _STOPPED) from None
+
+
+def _heed_sigterm_once(trainer: Trainer) -> None:
+    """Rank 0 passes the signal on to the ranks that it has started, so they may get it twice.
+
+    Lightning's handler runs a collective each time, and a second one would wait for ever.
+    """
+    connector = trainer._signal_connector
+    notify = type(connector)._sigterm_notifier_fn
+    heeded = False
+
+    def notify_once(signum: Any, frame: Any) -> None:
+        nonlocal heeded
+        if not heeded:
+            heeded = True
+            notify(connector, signum, frame)
+
+    if isinstance(trainer.strategy.launcher, _SubprocessScriptLauncher):  # others pickle the Trainer
+        connector._sigterm_notifier_fn = notify_once  # type: ignore[assignment]
 
 
 def report(trainer: Trainer, metrics: Mapping[str, Any]) -> None:
