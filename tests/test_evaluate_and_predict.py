@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from support import ROOT
 
 from batchloom.cli.main import main
 from batchloom.models.regressor import Regressor
@@ -277,8 +278,11 @@ class Stop(pl.Callback):
     assert saved()["global_step"] == 1
 
 
-def test_a_logger_group_of_the_users_own_is_added_with_a_plus(capsys):
+@pytest.mark.parametrize(
+    "root", [[], [f"--config-path={ROOT / 'conf'}", "--config-name=config"]], ids=["ours", "copied"]
+)
+def test_a_logger_group_of_the_users_own_is_added_with_a_plus(capsys, root):
     Path("conf/logger").mkdir(parents=True)
     Path("conf/logger/mine.yaml").write_text("mine: 1\n")
-    assert run("train", "+logger=mine", "--config-dir=conf", "--cfg=job") == 0
+    assert run("train", *root, "+logger=mine", "--config-dir=conf", "--cfg=job") == 0
     assert "logger:\n  mine: 1" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -37,6 +38,10 @@ def run_app(config_name: str, overrides: list[str], work: Callable[[Any], None])
         with _process_as([argv[0], *overrides], "1"), _all_groups_offered():
             app()
     except Exception as error:
+        # Users add a `logger` group of their own with `+`, which Hydra refuses where a config lists that group.
+        without_plus = [re.sub(r"^\+logger=", "logger=", word) for word in overrides]
+        if str(error).startswith("Multiple values for logger") and without_plus != overrides:
+            return run_app(config_name, without_plus, work)
         if full_error == "1":
             traceback.print_exc()
             return 1

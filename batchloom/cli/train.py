@@ -1,7 +1,6 @@
 """Train a model with Hydra overrides, such as `datamodule=hdf5 datamodule.train=my.h5`."""
 
 import argparse
-import re
 from typing import Any
 
 from batchloom.cli.hydra_app import run_app
@@ -12,11 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    overrides = args.overrides
-    if not any(word.startswith(("--config-name", "-cn")) for word in overrides):
-        # Users add a `logger` group of their own with `+`, which Hydra refuses for one that our config lists.
-        overrides = [word.removeprefix("+") if re.fullmatch(r"\+logger=[\w./-]+", word) else word for word in overrides]
-    return run_app("batchloom_train", overrides, _train)
+    return run_app("batchloom_train", args.overrides, _train)
 
 
 def _train(config: Any) -> None:
