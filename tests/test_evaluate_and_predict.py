@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from hydra.core.hydra_config import HydraConfig
 from support import ROOT
 
 from batchloom.cli.main import main
@@ -284,5 +285,6 @@ class Stop(pl.Callback):
 def test_a_logger_group_of_the_users_own_is_added_with_a_plus(capsys, root):
     Path("conf/logger").mkdir(parents=True)
     Path("conf/logger/mine.yaml").write_text("mine: 1\n")
-    assert run("train", *root, "+logger=mine", "--config-dir=conf", "--cfg=job") == 0
+    assert main(["train", *root, "--config-dir=conf", "--cfg=job", "+logger=mine"]) == 0
     assert "logger:\n  mine: 1" in capsys.readouterr().out
+    assert not HydraConfig.initialized()

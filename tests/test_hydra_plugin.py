@@ -4,9 +4,10 @@ import dataclasses
 import shutil
 
 import pytest
-from hydra import compose, initialize_config_dir
+from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import MissingConfigException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -102,3 +103,11 @@ def test_a_whole_config_is_instantiated_without_convert(tmp_path):
     assert isinstance(data, HDF5DataModule)
     assert values_of(data.train_dataloader()) == [[1, 3, 5]]
     assert values_of(dataclasses.replace(data, batch_size=2).train_dataloader()) == [[1, 3], [5]]
+
+
+def test_a_datamodule_under_a_config_that_was_only_composed(monkeypatch):
+    with initialize_config_module("batchloom.conf", version_base="1.3"):
+        config = compose("batchloom_train", ["datamodule=hdf5", "datamodule.train=a.h5"], return_hydra_config=True)
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    HydraConfig.instance().set_config(config)
+    assert instantiate(config.datamodule).train == "a.h5"

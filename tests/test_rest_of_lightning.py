@@ -75,7 +75,8 @@ def test_the_separate_package_trains_and_resumes(path, tmp_path):
     data = separate.HDF5DataModule.load_from_checkpoint(tmp_path / "a.ckpt")
     separate_trainer(max_epochs=2).fit(model, data, ckpt_path=tmp_path / "a.ckpt")
     assert model.rows == [step[2] for step in reference.trained]
-    assert set(separate.__all__) == {name for name in batchloom.__all__ if name.endswith(("DataModule", "Monitor"))}
+    for_a_trainer = {name for name in batchloom.__all__ if name.endswith(("DataModule", "Monitor", "Writer"))}
+    assert set(separate.__all__) == for_a_trainer
 
 
 def test_mixing_the_packages_names_the_import(path):

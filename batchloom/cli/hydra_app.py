@@ -35,7 +35,7 @@ def run_app(config_name: str, overrides: list[str], work: Callable[[Any], None])
     app = hydra.main(None, config_name, version_base="1.3")(task)
     try:
         # Hydra reads `sys.argv`, and prints a traceback itself unless told to raise.
-        with _process_as([argv[0], *overrides], "1"), _all_groups_offered():
+        with _process_as([argv[0], *overrides], "1"), _all_groups_offered(), _hydras_state_kept():
             app()
     except Exception as error:
         # Users add a `logger` group of their own with `+`, which Hydra refuses where a config lists that group.
@@ -65,6 +65,18 @@ def _process_as(argv: list[str], full_error: str | None) -> Iterator[None]:
         yield
     finally:
         assign(*before)
+
+
+@contextlib.contextmanager
+def _hydras_state_kept() -> Iterator[None]:
+    """After `--cfg`, Hydra would still seem to run, and relative paths would start from this folder for good."""
+    from hydra.core.hydra_config import HydraConfig
+
+    before = HydraConfig.instance().cfg
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = before
 
 
 @contextlib.contextmanager

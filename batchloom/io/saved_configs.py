@@ -17,10 +17,13 @@ def conceal_in_hydra_files() -> None:
         return
     from hydra.core.hydra_config import HydraConfig
     from hydra.types import RunMode
+    from omegaconf import OmegaConf
 
     if not HydraConfig.initialized():
         return
     hydra = HydraConfig.get()
+    if OmegaConf.is_missing(hydra.runtime, "output_dir"):  # a config that was only composed has no files
+        return
     paths = []
     if hydra.output_subdir is not None:
         paths += [Path(hydra.runtime.output_dir, hydra.output_subdir, name) for name in _HYDRA_FILES]
