@@ -237,6 +237,8 @@ class Doubler(pl.LightningModule):
     ],
 )
 def test_loggers(logger, options, pattern):
+    if logger == "tensorboard":  # not in the `test` extra, since it changes every Trainer's default logger
+        pytest.importorskip("tensorboardX")
     train(*TABLE, "trainer.max_epochs=1", f"logger={logger}", *options)
     assert list(Path("run").glob(pattern)) and not Path("run/metrics.csv").exists()
 
