@@ -75,6 +75,7 @@ def gil_share() -> None:
         return
     print_header(["Workload", "Share of the time holding the GIL"])
     for workload in map(WORKLOADS.get, [*NAMES, "tokens"]):
+        one_pass(workload.first_epoch, 60)  # or the reader would spend its time on imports
         reader = multiprocessing.get_context("fork").Process(target=_read_in_caller, args=(workload,), daemon=True)
         reader.start()
         with tempfile.NamedTemporaryFile("r") as output:
