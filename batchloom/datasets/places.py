@@ -11,7 +11,7 @@ from batchloom.datasets.sample_field import SampleField
 from batchloom.datasets.timeline import Timeline
 from batchloom.formats.array import field_error
 from batchloom.ranges import Ints, ints, range_of
-from batchloom.reading.field import MAX_TRAJECTORIES
+from batchloom.reading.field import check_trajectories
 
 
 class TrajectoryLocation(Location):
@@ -60,10 +60,7 @@ class Places:
 
 def steps_of_trajectories(catalog: Catalog, readers: Sequence[SampleField]) -> Ints:
     """For each row. All these fields must agree."""
-    if catalog.rows > MAX_TRAJECTORIES:
-        raise readers[0].first_array.error(
-            f"it claims {catalog.rows} trajectories, and at most {MAX_TRAJECTORIES} are supported"
-        )
+    check_trajectories(readers[0].first_array, catalog.rows)
     counted = []
     for reader in readers:
         for key in reader.spec.array_keys(reader.key):

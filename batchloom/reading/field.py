@@ -30,6 +30,11 @@ MAX_ROWS = 2**48
 MAX_TRAJECTORIES = 2**26  # each takes a few numbers in memory
 
 
+def check_trajectories(array: Array, count: int) -> None:
+    if count > MAX_TRAJECTORIES:
+        raise array.error(f"it claims {count} trajectories, and at most {MAX_TRAJECTORIES} are supported")
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """Rows of a field, or runs of `length` rows. Past its `valid` rows, a run repeats the last of them.
@@ -203,11 +208,8 @@ class Field:
         counts = ints([math.prod(array.shape[axis] for axis in axes) for array in arrays])
         if counts.sum(dtype=float) > MAX_ROWS:
             raise arrays[int(counts.argmax())].error(f"it claims more than the {MAX_ROWS} rows supported")
-        trajectories = sum(array.shape[axes[0]] for array in arrays) if len(axes) == 2 else 0
-        if trajectories > MAX_TRAJECTORIES:
-            raise arrays[0].error(
-                f"it claims {trajectories} trajectories, and at most {MAX_TRAJECTORIES} are supported"
-            )
+        if len(axes) == 2:
+            check_trajectories(arrays[0], sum(array.shape[axes[0]] for array in arrays))
         return counts
 
     def _common_dtype(self) -> np.dtype:
