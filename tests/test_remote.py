@@ -181,24 +181,53 @@ def test_opening_and_checking_overlap_across_files(server, served, suffix):
     assert server.requests == 24 and server.most_in_flight >= 8
 
 
+def fail_one_in_seven(server, fault):
+    """Gives the numbers of the requests that were failed, as they come."""
+    failed = []
+
+    def fault_of(number):
+        if number % 7 != 1:
+            return None
+        failed.append(number)
+        return fault
+
+    server.fault = fault_of
+    return failed
+
+
+def assert_retried(loader, failed, fault):
+    assert len(failed) > 1
+    if fault != "reset":  # aiohttp may itself try once more, unseen, when a kept connection is reset
+        assert loader.stats()["retries"] > 0
+
+
 @pytest.mark.parametrize("fault", [503, 429, "short", "less", "reset"])
 def test_one_request_in_seven_fails_and_every_row_comes_once(server, served, fault):
     x = noisy_h5(served / "a.h5", rows=4000)
-    server.fault = lambda number: fault if number % 7 == 1 else None
+    failed = fail_one_in_seven(server, fault)
     loader = Loader(HDF5Dataset(f"{server.url}/*.h5"), memory_limit="512KiB")
     assert_every_row_once(loader, x)
-    assert loader.stats()["retries"] > 0 or fault == "reset"  # aiohttp itself tries again on a kept connection
+    assert_retried(loader, failed, fault)
 
 
 @pytest.mark.parametrize("fault", [503, "short", "reset"])
 def test_s3_requests_are_retried_too(bucket, server, served, fault):
     (served / "bucket").mkdir()
     x = noisy_h5(served / "bucket/a.h5", rows=600)
-    server.fault = lambda number: fault if number % 7 == 1 else None
+    failed = fail_one_in_seven(server, fault)
     dataset = HDF5Dataset("s3://bucket/a.h5", storage_options=bucket.options | {"endpoint_url": server.url})
     loader = Loader(dataset, memory_limit="128KiB", block_size=20, shuffle="blocks")
     assert_every_row_once(loader, x)
-    assert loader.stats()["retries"] > 0
+    assert_retried(loader, failed, fault)
+
+
+def test_resets_that_outlast_the_clients_own_retry_are_retried(bucket, server, served):
+    (served / "bucket").mkdir()
+    x = noisy_h5(served / "bucket/a.h5", rows=600)
+    server.fault = lambda number: "reset" if number <= 5 else None  # the opening's first request, again and again
+    dataset = HDF5Dataset("s3://bucket/a.h5", storage_options=bucket.options | {"endpoint_url": server.url})
+    assert server.requests > 5
+    assert_every_row_once(Loader(dataset), x)
 
 
 def test_a_store_that_stays_down_ends_the_epoch_and_is_no_damage(server, served):
