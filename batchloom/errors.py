@@ -20,19 +20,19 @@ class DataError(Exception):
         self.rows = rows
 
 
-class Absent(DataError):
+class MissingField(DataError):
     """A file has nothing under the name of a field."""
 
     @classmethod
-    def like(cls, error: DataError) -> "Absent":
+    def like(cls, error: DataError) -> "MissingField":
         return cls(*error.args, file=error.file, field=error.field)
 
 
-class Damaged(DataError):
+class DamagedRows(DataError):
     """The bytes of some rows were read, and are wrong. They will be wrong on every rank and in every run."""
 
 
-class Unavailable(DataError):
+class StorageUnavailable(DataError):
     """The storage does not give the bytes. What could be retried has been, so reading again is of no use."""
 
 

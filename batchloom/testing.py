@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.samples import one_sample
+from batchloom.datasets.collation import one_sample
 from batchloom.loading.loader import Loader
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Cache

@@ -23,8 +23,8 @@ import numpy as np
 
 from batchloom import HDF5Dataset, Loader, NPZDataset
 from batchloom.sampling.layout import Chunking, Layout
-from batchloom.sampling.plan import Plan
 from batchloom.sampling.runs import Runs
+from batchloom.sampling.sampler import Sampler
 from benchmarks.measuring import FOLDER, drop_from_page_cache, one_pass, print_header, print_row, speed
 from benchmarks.readers import OneAtATime
 from benchmarks.workloads import WORKLOADS, fashion_mnist
@@ -140,8 +140,8 @@ def huge_order() -> None:
         tracemalloc.start()
         started = time.perf_counter()
         layout = Layout(Runs([0], [rows]), (field,))
-        plan = Plan(layout, training=True, shuffle=shuffle, block_size=None, limit=2**30, step_size=256)
-        order, ready = plan.order(plan.shuffle, 0, 0), time.perf_counter()
+        sampler = Sampler(layout, training=True, shuffle=shuffle, block_size=None, limit=2**30, step_size=256)
+        order, ready = sampler.order(sampler.shuffle, 0, 0), time.perf_counter()
         for start in range(0, rows, rows // 50):
             order(np.arange(start, start + 16384))
         each, peak = (time.perf_counter() - ready) / (50 * 16384), tracemalloc.get_traced_memory()[1]

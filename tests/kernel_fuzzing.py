@@ -24,7 +24,7 @@ from batchloom.io.files import File
 from batchloom.io.store import Handle
 from batchloom.kernel import twin
 from batchloom.kernel.native import NativeKernel
-from batchloom.kernel.tables import Entry, LoadError, Span, Step, codec_of
+from batchloom.kernel.tables import DecodeStep, LoadError, PlanColumn, SpanColumn, codec_of
 from batchloom.sampling import frozen
 
 FILTERS = [
@@ -44,7 +44,7 @@ def encoded(rng, values):
     """The bytes of one chunk, as HDF5 or a ZIP archive stores them, and its codec."""
     options = pick(rng, FILTERS)
     if options == "deflate":
-        return zlib.compress(values.tobytes(), wbits=-15), int(Step.DEFLATE)
+        return zlib.compress(values.tobytes(), wbits=-15), int(DecodeStep.DEFLATE)
     options = {**options, "shuffle": rng.random() < 0.4, "fletcher32": rng.random() < 0.2}
     with h5py.File("chunk", "w", driver="core", backing_store=False) as file:
         array = file.create_dataset("x", data=values, chunks=values.shape, **options)
@@ -132,7 +132,9 @@ def fuzz_impossible_plan(rng, native):
     """Only a crash, a hang or a sanitizer's report can fail this."""
     plan, data, expected = random_load(rng, harm=False)
     corrupt(rng, plan)
-    plan[:, [Entry.SIZE, Entry.DECODED_SIZE]] = np.minimum(plan[:, [Entry.SIZE, Entry.DECODED_SIZE]], 2**20)
+    plan[:, [PlanColumn.SIZE, PlanColumn.DECODED_SIZE]] = np.minimum(
+        plan[:, [PlanColumn.SIZE, PlanColumn.DECODED_SIZE]], 2**20
+    )
     with source_of(rng, data) as source:
         try:
             native._run(plan, [source], [np.zeros(len(expected), np.uint8)])
@@ -146,14 +148,14 @@ def random_gather(rng):
     edges = np.cumsum(rng.integers(1, 20, rng.integers(2, 9)))
     shape = pick(rng, [(), (1,), (3, 5), (200,)])
     dtype = pick(rng, ["u1", "i4", "i8"])
-    spans = np.zeros((len(edges) - 1, Span.COLUMNS), np.int64)
+    spans = np.zeros((len(edges) - 1, SpanColumn.COLUMNS), np.int64)
     sources = []
     for number, span in enumerate(spans):
         rows = np.arange(edges[number] - 2, edges[number + 1]).astype(dtype)
         padded = np.zeros((len(rows), pick(rng, [1, 2]), math.prod(shape)), dtype)
         padded[:] = rows[:, None, None]
         sources.append(padded[:, 0].reshape(len(rows), *shape))
-        span[:] = edges[number], edges[number + 1], number, Span.ABSENT if rng.random() < 0.2 else 2
+        span[:] = edges[number], edges[number + 1], number, SpanColumn.ABSENT if rng.random() < 0.2 else 2
     length = int(pick(rng, [1, 1, 3, 12]))
     starts = rng.integers(edges[-1] + 2, size=rng.integers(1, 40))
     valid = rng.integers(1, length + 1, len(starts)) if rng.random() < 0.3 else None

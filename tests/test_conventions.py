@@ -13,7 +13,7 @@ from matlab_support import matlab_file, write_array, write_cells
 
 import batchloom
 from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader, NPZDataset
-from batchloom.formats.views import Sliced
+from batchloom.formats.views import SlicedArray
 from batchloom.io.store import Store
 from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
@@ -83,7 +83,7 @@ def test_any_request_and_view_is_unpacked(years):
     np.testing.assert_array_equal(answer(field.rows(rows)), expected[rows])
     across_files = Request(field, np.array([7, 16]), 4, np.array([4, 2]))
     np.testing.assert_array_equal(answer(across_files), expected[[[7, 8, 9, 10], [16, 17, 17, 17]]])
-    view = Field([Sliced(array, 1, 2, 5) for array in field.arrays])
+    view = Field([SlicedArray(array, 1, 2, 5) for array in field.arrays])
     np.testing.assert_array_equal(answer(view.rows(rows)), expected[rows, 2:5])
 
 
@@ -229,7 +229,7 @@ def test_any_request_and_view_of_a_matrix(tmp_path):
     np.testing.assert_array_equal(answer(field.rows(rows)), expected[rows])
     runs = Request(field, np.array([298, 2]), 3, np.array([3, 1]))
     np.testing.assert_array_equal(answer(runs), expected[[[298, 299, 300], [2, 2, 2]]])
-    view = Field([Sliced(array, 1, 7, 19) for array in field.arrays])
+    view = Field([SlicedArray(array, 1, 7, 19) for array in field.arrays])
     np.testing.assert_array_equal(answer(view.rows(rows)), expected[rows, 7:19])
     whole = batchloom.open_field(paths, "X", row_axis=None)
     np.testing.assert_array_equal(answer(whole.rows([1]))[0], expected[300:])

@@ -14,7 +14,7 @@ from support import reader_threads, write_h5
 from transform_support import needs_dali
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
-from batchloom.loading import handover, pinned
+from batchloom.loading import pinned, transfer
 from batchloom.loading.devices import destination_of
 from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip
 
@@ -99,7 +99,7 @@ def cuda(monkeypatch):
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(handover, "_side_stream", lambda device: SimpleNamespace(record_event=record_event))
+    monkeypatch.setattr(transfer, "_side_stream", lambda device: SimpleNamespace(record_event=record_event))
     monkeypatch.setattr(pinned, "_allocate", allocate)
     monkeypatch.setattr(torch.Tensor, "to", copy)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, on: seen.calls.append(f"claim {on is current}"))

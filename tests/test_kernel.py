@@ -13,7 +13,7 @@ from support import write_h5
 
 from batchloom import DataError, HDF5Dataset, Loader
 from batchloom.kernel import choice, native
-from batchloom.kernel.tables import Step
+from batchloom.kernel.tables import DecodeStep
 
 VALUES = np.arange(40 * 30, dtype="i4").reshape(40, 30) % 7
 needs_kernel = pytest.mark.skipif(not choice.BUILT.exists(), reason="the kernel is not built")
@@ -33,7 +33,7 @@ def test_stats_name_the_engine(tmp_path, engine):
 
 @needs_kernel
 def test_the_kernel_finds_every_codec():
-    assert all(map(native.NativeKernel(choice.BUILT)._decodes, Step))
+    assert all(map(native.NativeKernel(choice.BUILT)._decodes, DecodeStep))
 
 
 @needs_kernel
@@ -50,7 +50,7 @@ def test_a_library_without_its_functions_is_left_to_python(tmp_path, monkeypatch
     kernel = native.NativeKernel(choice.BUILT)
     monkeypatch.setattr(choice, "_built_kernel", lambda: kernel)
     assert_reads_as(write_h5(tmp_path / "a.h5", {"compression": "gzip"}, x=VALUES), "x", VALUES)
-    assert not kernel._decodes(Step.ZLIB)
+    assert not kernel._decodes(DecodeStep.ZLIB)
 
 
 @needs_kernel

@@ -11,8 +11,8 @@ from batchloom.sampling.draws import Draws
 from batchloom.sampling.frozen import permute
 from batchloom.sampling.hashing import key_of
 from batchloom.sampling.layout import Chunking, Layout
-from batchloom.sampling.plan import Plan
 from batchloom.sampling.runs import Runs
+from batchloom.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor")
 
@@ -169,7 +169,7 @@ def test_released_orders_never_change(tmp_path):
     assert values_of(Loader(dataset, shuffle="blocks", block_size=2)) == [[4, 3, 9, 8, 0, 1, 6, 7, 5, 2]]
     assert values_of(Loader(dataset, shuffle=False)) == [list(range(10))]
     assert Draws(0, 0, np.arange(4), training=True).integers(100).tolist() == [74, 87, 76, 99]
-    automatic = plan_of(10**6, 64, 784, 2**26)
+    automatic = sampler_of(10**6, 64, 784, 2**26)
     assert automatic.order(automatic.shuffle, 0, 0)(np.arange(6)).tolist() == [
         256860,
         816065,
@@ -180,10 +180,10 @@ def test_released_orders_never_change(tmp_path):
     ]
 
 
-def plan_of(rows, chunk, row_bytes, limit, **options):
+def sampler_of(rows, chunk, row_bytes, limit, **options):
     field = Chunking(np.array([0, rows]), np.array([chunk]), row_bytes, rows * row_bytes, chunk == 1)
     options = {"training": True, "shuffle": "auto", "block_size": None, "step_size": 256} | options
-    return Plan(Layout(Runs([0], [rows]), (field,)), limit=limit, **options)
+    return Sampler(Layout(Runs([0], [rows]), (field,)), limit=limit, **options)
 
 
 @pytest.mark.parametrize(
@@ -192,21 +192,21 @@ def plan_of(rows, chunk, row_bytes, limit, **options):
     ids=["fits", "large_single_rows", "small_rows", "large_rows_in_shared_chunks"],
 )
 def test_auto_shuffle(chunk, row_bytes, limit, kind):
-    assert plan_of(60_000, chunk, row_bytes, limit).shuffle.kind == kind
+    assert sampler_of(60_000, chunk, row_bytes, limit).shuffle.kind == kind
 
 
 def test_a_block_shuffle_mixes_sorted_labels():
-    plan = plan_of(60_000, 64, 784, 60_000 * 784 // 10)
-    labels = plan.order(plan.shuffle, 0, 0)(np.arange(256 * 200)).reshape(200, 256) // 6000
+    sampler = sampler_of(60_000, 64, 784, 60_000 * 784 // 10)
+    labels = sampler.order(sampler.shuffle, 0, 0)(np.arange(256 * 200)).reshape(200, 256) // 6000
     shares = np.stack([np.bincount(batch, minlength=10) for batch in labels]) / 256
-    assert plan.shuffle.lanes == 24
+    assert sampler.shuffle.lanes == 24
     assert -(shares * np.log2(shares + 1e-9)).sum(1).mean() > 3.2  # of 3.32 at most
 
 
 def test_ten_billion_rows_need_only_a_table_of_blocks():
-    plan = plan_of(10**10, 1000, 100, 2**30)
-    rows = plan.order(plan.shuffle, 0, 0)(np.arange(10**10 - 50_000, 10**10))
-    assert len(plan.blocks_for(plan.shuffle).starts) <= 2**20
+    sampler = sampler_of(10**10, 1000, 100, 2**30)
+    rows = sampler.order(sampler.shuffle, 0, 0)(np.arange(10**10 - 50_000, 10**10))
+    assert len(sampler.blocks_for(sampler.shuffle).starts) <= 2**20
     assert len(set(rows)) == 50_000
     assert 0 <= rows.min() < 10**9 < 9 * 10**9 < rows.max() < 10**10
 

@@ -10,8 +10,8 @@ from support import PUBLIC_DATA, needs_public_data
 
 from batchloom import DataError, SpeechDataModule, SpeechDataset
 from batchloom.datasets.speech import augmentations, distortions, reverberation
-from batchloom.datasets.speech.chance import Chance
 from batchloom.datasets.speech.mixing import mixed
+from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.recordings import Crop
 
 WAVES = SMALL | {"spectra": False}
@@ -139,7 +139,9 @@ def test_augmentations_come_as_often_as_stated(tmp_path, training):
 
 def test_the_random_filter_is_the_stated_one():
     signal = (hiss(0.01) / 32767).astype("f4")
-    made = augmentations.Augmentations(filter=1).applied(lambda n: Crop(signal, 0), 160, SR, Chance(0), True).signal
+    made = (
+        augmentations.Augmentations(filter=1).applied(lambda n: Crop(signal, 0), 160, SR, RandomStream(0), True).signal
+    )
     past = np.stack([signal[1:-1], signal[:-2], -made[1:-1], -made[:-2]], 1)
     coefficients, residue, *_ = np.linalg.lstsq(past, made[2:] - signal[2:], rcond=None)
     assert residue < 1e-10 and 0 < np.abs(coefficients).min() < np.abs(coefficients).max() <= 3 / 8

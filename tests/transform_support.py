@@ -9,8 +9,8 @@ from PIL import Image
 from support import write_h5
 
 from batchloom import HDF5Dataset, Loader
-from batchloom.loading.handover import Deferred, finished_on
-from batchloom.loading.run_config import Placement
+from batchloom.loading.run_config import TrainerContext
+from batchloom.loading.transfer import DeferredOps, finished_on
 from batchloom.transforms import (
     torch_backend,
 )
@@ -25,7 +25,7 @@ FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
 class CudaLoader(Loader):
     def _attach(self):
         super()._attach()
-        self._placement = Placement(device=torch.device("cuda", 0))
+        self._trainer_context = TrainerContext(device=torch.device("cuda", 0))
 
 
 class DeviceOpsLoader(Loader):
@@ -35,9 +35,9 @@ class DeviceOpsLoader(Loader):
         def apply(work, last, threads):
             later = torch_backend.device_ops(work) if last else []
             values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.ragged is None)
-            return Deferred(values, later) if later else values
+            return DeferredOps(values, later) if later else values
 
-        self._source().finisher._apply = apply
+        self._source().batch_stage._apply = apply
         return (finished_on(torch.device("cpu"), batch) for batch in super().__iter__())
 
 

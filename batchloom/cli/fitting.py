@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from batchloom.cli.running import keep_earlier_metrics, overridden, report, sigterm_as_status, start
 from batchloom.cli.saved_run import WHERE_CHECKPOINTS_ARE, SaveRun, read_checkpoint
 from batchloom.datamodules.base import DataModule
-from batchloom.loading.announcer import log
+from batchloom.loading.once_logger import log
 from batchloom.models.checkpoint import LastCheckpoint
 
 _DEFAULT_MAX_EPOCHS = 20  # as in conf/trainer/default.yaml

@@ -30,14 +30,14 @@ from batchloom.formats.hdf5.library import H5pyArray
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.npz import CompressedMember
 from batchloom.formats.sparse import SparseMatrix
-from batchloom.formats.views import Member, as_numbers
+from batchloom.formats.views import TableColumn, as_numbers
 from batchloom.io.locations import size_of
 from batchloom.io.urls import is_url
 from batchloom.reading.field import Field
 from batchloom.sampling.frozen import LARGE_SAMPLE
 from batchloom.sampling.layout import Layout
-from batchloom.sampling.plan import Plan
 from batchloom.sampling.runs import Runs
+from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import format_bytes, parse_bytes
 
 _MOST_LINES = 50
@@ -139,7 +139,7 @@ def _joined(texts: Iterable[str]) -> str:
 
 def _storage(array: Array) -> tuple[tuple[int, ...] | None, str, int]:
     """Chunks, filters and bytes on disk."""
-    if isinstance(array, Member):
+    if isinstance(array, TableColumn):
         chunks, filters, size = _storage(array.outer)
         return chunks, filters, size * array.nbytes // max(1, array.outer.nbytes)
     if isinstance(array, SparseMatrix):
@@ -165,8 +165,8 @@ def _shuffle(layout: Layout, options: dict[str, Any]) -> dict[str, Any]:
     check_integer("block_size", block_size, optional=True)
     check_integer("batch_size", options.get("batch_size"), optional=True)
     limit = parse_bytes(options.get("memory_limit", "1GiB"))
-    plan = Plan(layout, training=True, shuffle=asked, block_size=block_size, limit=limit, step_size=1)
-    kind, blocks = plan.shuffle.kind, plan.blocks_for(plan.shuffle)
+    sampler = Sampler(layout, training=True, shuffle=asked, block_size=block_size, limit=limit, step_size=1)
+    kind, blocks = sampler.shuffle.kind, sampler.blocks_for(sampler.shuffle)
     size, room = f"the data ({format_bytes(blocks.data_bytes)})", f"memory_limit ({format_bytes(limit)})"
     if layout.continuous:
         reason = "continuous=True keeps the order"
@@ -181,8 +181,8 @@ def _shuffle(layout: Layout, options: dict[str, Any]) -> dict[str, Any]:
         why = f"under {format_bytes(LARGE_SAMPLE)}, too small to read singly" if singly else "decoded many at a time"
         reason = f"{size} exceeds {room}, and samples are {why}"
     if kind == "blocks":
-        reason += f"; a batch mixes {plan.shuffle.lanes} of {counted(len(blocks.starts), 'block')}"
-    if enough := plan.limit_for_good_shuffle():
+        reason += f"; a batch mixes {sampler.shuffle.lanes} of {counted(len(blocks.starts), 'block')}"
+    if enough := sampler.limit_for_good_shuffle():
         reason += f". That is a poor shuffle: set memory_limit={format_bytes(enough)} or more"
     return {"kind": kind, "reason": reason}
 

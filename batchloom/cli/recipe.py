@@ -16,7 +16,7 @@ from batchloom.formats.contiguous import ContiguousArray
 from batchloom.formats.detection import format_of
 from batchloom.formats.references import ReferenceArray
 from batchloom.formats.sparse import SparseMatrix
-from batchloom.formats.views import Flattened, Member
+from batchloom.formats.views import FlattenedArray, TableColumn
 from batchloom.reading.field import Field
 
 _MOST_SAMPLES = 2**20  # a race is short, so of more it visits a random part
@@ -58,7 +58,7 @@ class Recipe(torch.utils.data.Dataset[Any]):
         return values
 
     def _read(self, field: Field, array: Array, row: int, length: int | None, corner: list[int] | None) -> Any:
-        if isinstance(array, Flattened):
+        if isinstance(array, FlattenedArray):
             row, step = divmod(row, array.width)
             stop = step + (length or 1)
             if stop <= array.width:
@@ -75,7 +75,7 @@ class Recipe(torch.utils.data.Dataset[Any]):
         return self._indexed(array, tuple(index.get(axis, slice(None)) for axis in range(max(index, default=-1) + 1)))
 
     def _indexed(self, array: Array, index: tuple[Any, ...]) -> Any:
-        if isinstance(array, Member):
+        if isinstance(array, TableColumn):
             return self._indexed(array.outer, index)[array.column]
         if isinstance(array, HeldArray):
             return array.values[index]

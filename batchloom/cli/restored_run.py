@@ -18,7 +18,7 @@ from batchloom.datamodules.base import SPLITS, DataModule
 from batchloom.datasets.provenance import files_of
 from batchloom.datasets.sources import plain
 from batchloom.errors import DataError, listed
-from batchloom.loading.announcer import log
+from batchloom.loading.once_logger import log
 from batchloom.results.writer import PredictionWriter, check_output
 
 

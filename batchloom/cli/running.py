@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import DictConfig
 
 from batchloom.errors import check_integer
-from batchloom.loading.announcer import log
+from batchloom.loading.once_logger import log
 
 _STOPPED = 128 + signal.SIGTERM  # as a shell reports a process that the signal has ended
 

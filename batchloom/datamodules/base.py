@@ -18,7 +18,7 @@ from batchloom.datamodules.module_loader import ModuleLoader, describe_split
 from batchloom.datamodules.open_splits import OpenSplits
 from batchloom.datamodules.packages import ForOnePackage
 from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, placement_of, ranks_of
-from batchloom.datamodules.resume import Fit
+from batchloom.datamodules.resume import FitState
 from batchloom.datamodules.saved_statistics import STATE_KEY, SavedStatistics
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_progress import is_fitting, is_running
@@ -30,13 +30,13 @@ from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError, check_integer, listed
 from batchloom.io.saved_configs import conceal_from_cli, conceal_in_hydra_files
 from batchloom.loading.adapters import adapted
-from batchloom.loading.announcer import Announcer, log
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.loader import Loader
+from batchloom.loading.once_logger import OnceLogger, log
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.progress import Progress
-from batchloom.loading.run_config import Placement
+from batchloom.loading.run_config import TrainerContext
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
 from batchloom.loading.statistics import is_unmeasured
 from batchloom.sampling.hashing import digest
@@ -91,9 +91,9 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         self._folder = launch_folder()
         self._check_data_options()
         self._progress: dict[tuple[str, str], Progress] = {}  # by split and name
-        self._announcer = Announcer()
+        self._once_logger = OnceLogger()
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._fit: Fit | None = None
+        self._fit: FitState | None = None
         self._loaded_state: Mapping[str, Any] | None = None
         self._torn_down = False
         self._statistics = SavedStatistics()
@@ -317,10 +317,10 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
     def _fitting_trainer(self) -> Trainer | None:
         return self.trainer if is_fitting(self.trainer) else None
 
-    def _placement(self) -> Placement:
+    def _trainer_context(self) -> TrainerContext:
         return placement_of(self._running_trainer())
 
-    def _join_trainer(self) -> Fit | None:
+    def _join_trainer(self) -> FitState | None:
         """Add our callback to a running Trainer. Returns the fit, if that is what it runs."""
         trainer = self._running_trainer()
         if trainer is None:
@@ -330,7 +330,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         if not is_fitting(trainer):
             return None
         if self._fit is None or self._fit.trainer is not trainer:
-            self._fit = Fit(trainer, self)
+            self._fit = FitState(trainer, self)
             self._loaded_state = None
         hooks.fit = self._fit
         return self._fit

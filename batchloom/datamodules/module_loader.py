@@ -9,7 +9,7 @@ from batchloom.errors import listed
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.loader import Loader
-from batchloom.loading.measuring import Measurer
+from batchloom.loading.measuring import StatisticsEstimator
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, plain_option
 from batchloom.loading.snapshot import snapshot
@@ -36,8 +36,8 @@ class ModuleLoader(Loader):
     def _attach(self) -> None:
         module = self.module
         self._state = SplitState(module._data_of(self.split, self.name), module._progress_of(self.split, self.name))
-        self._placement = replace(module._placement(), predicts=self.split == "predict")
-        self._announcer = module._announcer
+        self._trainer_context = replace(module._trainer_context(), predicts=self.split == "predict")
+        self._once_logger = module._once_logger
         self._followed = self._modules_settings()
         self._measured_data: OpenData | None = None
         self._held_back = False
@@ -54,11 +54,11 @@ class ModuleLoader(Loader):
             self._measured_data = self.module._data_of("train") if self.module._has("train") else None
         return self._measured_data
 
-    def _statistics_for(self, steps: list[Any], measurer: Measurer) -> dict[int, Statistics]:
+    def _statistics_for(self, steps: list[Any], estimator: StatisticsEstimator) -> dict[int, Statistics]:
         if self.module is None:  # a copy has only the numbers that its original had
-            return self._recalled or measurer.statistics_for(steps)
+            return self._recalled or estimator.statistics_for(steps)
         self._recalled = self.module._recall_statistics(self.training, steps)
-        statistics = self._recalled or measurer.statistics_for(steps)
+        statistics = self._recalled or estimator.statistics_for(steps)
         if not self.module._statistics.awaited:
             self.module._statistics.note(self.training, steps, statistics)
         return statistics
@@ -74,9 +74,9 @@ class ModuleLoader(Loader):
 
     def _leave_finished_trainers_device(self) -> None:
         """Lightning moves the model back to the host when it is done."""
-        device = self._placement.device
+        device = self._trainer_context.device
         if device is not None and device.type != "cpu" and self.module._running_trainer() is None:
-            self._placement = replace(self._placement, device=None)
+            self._trainer_context = replace(self._trainer_context, device=None)
 
     def _follow_module(self) -> None:
         """Take over what has changed there. What was assigned on this loader alone stays."""
@@ -130,9 +130,12 @@ class ModuleLoader(Loader):
         batches = "batches" if steps is None else f"{steps:,} batches"
         order = f"shuffle={source.shuffle_kind()}" if source.shuffle_kind() else "not shuffled"
         return (
-            f"{batches} of {config.batch_size}, {order}, backend={source.finisher.backend}, "
+            f"{batches} of {config.batch_size}, {order}, backend={source.batch_stage.backend}, "
             f"num_threads={config.threads}, memory_limit={format_bytes(config.memory_limit)}, seed={config.seed}"
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"module": None, "_placement": replace(self._placement, device=None)}
+        return super().__getstate__() | {
+            "module": None,
+            "_trainer_context": replace(self._trainer_context, device=None),
+        }

@@ -13,7 +13,7 @@ from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.machine import distributed
 from batchloom.loading.precision import changes_default_dtype
-from batchloom.loading.run_config import Placement
+from batchloom.loading.run_config import TrainerContext
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class SplitReport:
         return f"{self.data['samples']} {self.split} samples (fingerprint {self.data['fingerprint']}, seed {self.seed})"
 
 
-def placement_of(trainer: Any) -> Placement:
+def placement_of(trainer: Any) -> TrainerContext:
     if trainer is None:
-        return Placement()
-    return Placement(
+        return TrainerContext()
+    return TrainerContext(
         device=trainer.strategy.root_device,
         hooks_want_host=_has_transfer_hooks(trainer.datamodule) or _has_transfer_hooks(trainer.lightning_module),
         ranks_on_node=trainer.num_devices,

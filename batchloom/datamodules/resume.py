@@ -31,7 +31,7 @@ class _Member:
         return save_state(cursor, source or self.loader._last_source())
 
 
-class Fit:
+class FitState:
     def __init__(self, trainer: Any, module: Any) -> None:
         self.trainer = trainer
         self.module = module

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from batchloom.errors import Absent, DataError
+from batchloom.errors import DataError, MissingField
 
 Built = TypeVar("Built")
 
@@ -12,7 +12,7 @@ def without_absent_fields(build: Callable[[Any], Built], fields: Any) -> tuple[B
     """The dataset of those `fields` that the files have, and the keys of the others."""
     try:
         return build(fields), []
-    except Absent:
+    except MissingField:
         if not isinstance(fields, Mapping | list):
             raise
         by_key = dict(fields) if isinstance(fields, Mapping) else {path: path for path in fields}
@@ -26,5 +26,5 @@ def _is_absent(build: Callable[[Any], Any], field: dict[str, Any]) -> bool:
     try:
         build(field)
     except (DataError, ValueError) as error:  # some fields, such as attributes, make no dataset by themselves
-        return isinstance(error, Absent)
+        return isinstance(error, MissingField)
     return False

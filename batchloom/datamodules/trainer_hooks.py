@@ -4,13 +4,13 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from batchloom.datamodules.resume import Fit
+from batchloom.datamodules.resume import FitState
 from batchloom.datamodules.saved_statistics import state_in
 
 
 class TrainerHooks(Callback):
     def __init__(self) -> None:
-        self.fit: Fit | None = None  # the Trainer's latest, if that was of one of our DataModules
+        self.fit: FitState | None = None  # the Trainer's latest, if that was of one of our DataModules
         self.module: Any = None  # the DataModule of the run that is starting
         self._bar_lacks_total = False
 

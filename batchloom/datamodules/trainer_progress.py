@@ -7,9 +7,9 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from batchloom.loading.batch_source import BatchSource, Pass
+from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.fit_loop import Fetch
+from batchloom.loading.fit_loop import FitLoopFetch
 from batchloom.loading.progress import Progress
 
 _HISTORY = 1024  # the model lags behind the batches handed over by an accumulation window at most
@@ -37,9 +37,9 @@ class TrainerProgress(Progress):
         self._chosen_epoch: int | None = None  # by the user's `set_epoch`
         self._alone = True
         self._step_takes_batches = False
-        self._set_origin(Pass(Cursor()), epoch=0, total=self._counters.total.processed, index=0)
+        self._set_origin(EpochPass(Cursor()), epoch=0, total=self._counters.total.processed, index=0)
 
-    def _set_origin(self, run: Pass, *, epoch: int, total: int, index: int) -> None:
+    def _set_origin(self, run: EpochPass, *, epoch: int, total: int, index: int) -> None:
         """`total` is Lightning's count of steps in the run, and `index` that in the epoch."""
         self._pass = run
         self._passes = deque([(0, run)], maxlen=_HISTORY)  # each with the batches handed over before it
@@ -93,14 +93,14 @@ class TrainerProgress(Progress):
             return counters.is_last_batch and steps == self._handed()
         return counters.is_last_batch and counters.current.processed == counters.current.ready
 
-    def begin(self, source: BatchSource, fetch: Fetch | None) -> Pass:
+    def begin(self, source: BatchSource, fetch: FitLoopFetch | None) -> EpochPass:
         epoch = self.trainer.current_epoch
         if fetch is None and not self._may_be_for_training():
-            return Pass(Cursor(epoch=epoch), source)  # someone looks at the data, which moves nothing
+            return EpochPass(Cursor(epoch=epoch), source)  # someone looks at the data, which moves nothing
         if self._epoch == epoch and self._is_same_iteration(fetch) and self._pass.now().finished:
             self._begin_cycle(source)
         elif self._resuming and epoch <= self._epoch and not self._steps():
-            run = Pass(self._carried_over(self._passes[0][1].origin, source), source)
+            run = EpochPass(self._carried_over(self._passes[0][1].origin, source), source)
             self._set_origin(run, epoch=self._epoch, total=self._total_at_origin, index=self._index_at_origin)
         else:
             self._begin_epoch(source, epoch)
@@ -123,14 +123,14 @@ class TrainerProgress(Progress):
         if self._chosen_epoch is not None:
             origin = replace(origin, cycle=0)
         before = self._handed()
-        self._pass = Pass(self._carried_over(origin, source), source)
+        self._pass = EpochPass(self._carried_over(origin, source), source)
         self._passes.append((before, self._pass))
 
     def _begin_epoch(self, source: BatchSource, epoch: int) -> None:
         cursor = self.now()
         own_epoch = epoch if self.leads or self._chosen_epoch is None else self._chosen_epoch
         origin = Cursor(epoch=own_epoch, stream=None if cursor.under_way else cursor.stream)
-        run = Pass(self._carried_over(origin, source), source)
+        run = EpochPass(self._carried_over(origin, source), source)
         self._set_origin(run, epoch=epoch, total=self._counters.total.processed, index=0)
         self._resuming = False
 
@@ -150,6 +150,6 @@ class TrainerProgress(Progress):
         """Lightning also restores the loader's copy of the state, but not always, so `restore` alone counts."""
 
     def restore(self, cursor: Cursor, source: BatchSource, *, epoch: int, total: int, index: int) -> None:
-        self._set_origin(Pass(cursor, source), epoch=epoch, total=total, index=index)
+        self._set_origin(EpochPass(cursor, source), epoch=epoch, total=total, index=index)
         self._resuming = True
         self._iteration = None

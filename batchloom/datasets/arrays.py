@@ -11,6 +11,7 @@ import numpy as np
 from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.catalog import Axes, Catalog, catalog_of
+from batchloom.datasets.collation import Samples, is_ragged
 from batchloom.datasets.containers import using_storage
 from batchloom.datasets.field_specs import names_steps
 from batchloom.datasets.gaps import Gaps, fill_values_of
@@ -19,11 +20,10 @@ from batchloom.datasets.lengths import RowSizes, is_padded
 from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.patching import cut_fields, patch_layout
-from batchloom.datasets.places import Places, steps_of_trajectories
 from batchloom.datasets.row_choice import chosen_rows, concatenated_rows
+from batchloom.datasets.row_locator import RowLocator, steps_of_trajectories
 from batchloom.datasets.row_values import RowValues
-from batchloom.datasets.sample_field import Moment, SampleField, stepped_chunkings
-from batchloom.datasets.samples import Samples, is_ragged
+from batchloom.datasets.sample_field import SampleField, SamplePositions, stepped_chunkings
 from batchloom.datasets.sources import parse_source, plain
 from batchloom.datasets.timeline import Reach, Timeline
 from batchloom.errors import check_choice, check_integer, listed
@@ -36,7 +36,7 @@ from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
-from batchloom.sampling.splits import Units
+from batchloom.sampling.splits import SplitUnits
 
 MAX_BALANCED = 2**30  # each sample's class is kept in memory
 
@@ -130,7 +130,7 @@ class ArrayDataset(LaidOutDataset):
         samples = self._find_samples(catalog, int(stride), has_steps)
         volume_shapes = None
         if patch_options is not None:
-            volumes = Moment(self._timeline, samples.values())
+            volumes = SamplePositions(self._timeline, samples.values())
             volume_shapes = cut_fields(list(self._readers.values()), volumes, patch_options)
         self._open_fields(patch_options, ragged_fields)
 
@@ -216,7 +216,7 @@ class ArrayDataset(LaidOutDataset):
     def _find_samples(self, catalog: Catalog, stride: int, has_steps: bool) -> Runs:
         """The step of each sample."""
         self._timeline = Timeline(self._count_steps(catalog))
-        self._places = Places(catalog, [reader.key for reader in self._stepped], self._axes, self._timeline)
+        self._places = RowLocator(catalog, [reader.key for reader in self._stepped], self._axes, self._timeline)
         concatenated = concatenated_rows(catalog.source, catalog)
         self._concatenates = bool(len(concatenated)) and bool(self._window or has_steps)
         if not (self._window or has_steps):
@@ -311,11 +311,11 @@ class ArrayDataset(LaidOutDataset):
         attributes = [key for key, (_, values) in self._attributes.items() if is_ragged(values)]
         return [key for key, column in self._columns.items() if column.ragged] + attributes
 
-    def _moment(self, samples: Ints, rng: Draws) -> Moment:
+    def _moment(self, samples: Ints, rng: Draws) -> SamplePositions:
         if self.patches is None:
-            return Moment(self._timeline, self._samples.at(samples))
+            return SamplePositions(self._timeline, self._samples.at(samples))
         volumes, origins = self.patches.place(samples, rng)
-        return Moment(self._timeline, self._samples.at(volumes), origins)
+        return SamplePositions(self._timeline, self._samples.at(volumes), origins)
 
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
         moment = self._moment(samples, rng)
@@ -346,19 +346,19 @@ class ArrayDataset(LaidOutDataset):
         """Where rows are trajectories, `row` is the trajectory, and the result's `step` is the sample's step in it."""
         return self._places.locate(self._step_of(self._checked([index])))
 
-    def units(self, split_by: Any) -> Units:
+    def units(self, split_by: Any) -> SplitUnits:
         if isinstance(split_by, Mapping):
             return self._units_by_value(split_by["field"])
         return self._units_of_rows(*self._places.owners(split_by))
 
-    def _units_by_value(self, name: str) -> Units:
+    def _units_by_value(self, name: str) -> SplitUnits:
         classes = RowValues(self._catalog.probe(self._catalog.source, [name]), name).classes(self._chosen)
         changes = np.flatnonzero(np.diff(classes, prepend=-1))
         return self._units_of_rows(np.append(self._chosen.at(changes), self._chosen.stops[-1]), classes[changes])
 
-    def _units_of_rows(self, row_edges: Ints, owners: Ints) -> Units:
+    def _units_of_rows(self, row_edges: Ints, owners: Ints) -> SplitUnits:
         edges = self._samples.below(self._timeline.first_step(row_edges))
-        return Units(distinct(edges), np.unique(owners[np.diff(edges) > 0], return_inverse=True)[1])
+        return SplitUnits(distinct(edges), np.unique(owners[np.diff(edges) > 0], return_inverse=True)[1])
 
     def _values_of(self, key: str, samples: Ints, store: Store) -> np.ndarray:
         """Of one key that is read from arrays, without reading the others."""
@@ -377,7 +377,7 @@ class ArrayDataset(LaidOutDataset):
             )
         if len(self) > MAX_BALANCED:
             raise ValueError(f"`balance` supports {MAX_BALANCED} samples, not {len(self)}. Use `weight` on sources.")
-        moment = Moment(self._timeline, self._step_of(np.arange(len(self))))
+        moment = SamplePositions(self._timeline, self._step_of(np.arange(len(self))))
         if key in self._attributes:
             edges, values = self._attributes[key]
             labels = as_labels(key, values[range_of(edges, moment.rows)])

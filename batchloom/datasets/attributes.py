@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchloom.datasets.fields import Found
+from batchloom.datasets.fields import FoundField
 from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import common
 
 
-def stack_attributes(found: Sequence[Found], ragged: bool, always_ragged: bool = False) -> np.ndarray:
+def stack_attributes(found: Sequence[FoundField], ragged: bool, always_ragged: bool = False) -> np.ndarray:
     """The values along a new first axis; as objects, if they differ in shape."""
     values = [np.asarray(item.value) for item in found]
     dtype, seen = values[0].dtype, {values[0].dtype}

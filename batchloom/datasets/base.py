@@ -12,19 +12,19 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from batchloom.datasets.collation import Samples, checked_samples, one_sample
 from batchloom.datasets.inference import inferred_layout
 from batchloom.datasets.patches import Patches
-from batchloom.datasets.samples import Samples, checked_samples, one_sample
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, ints
-from batchloom.reading.access import Access
+from batchloom.reading.access import AccessPattern
 from batchloom.reading.cache import Cache
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.frozen import probed_samples
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
-from batchloom.sampling.splits import Units
+from batchloom.sampling.splits import SplitUnits
 from batchloom.sizes import MIB
 
 _OWN_CACHE_BYTES = 64 * MIB
@@ -132,7 +132,7 @@ class Dataset(ABC):
         """The file, group and row of a sample, by the number that `return_index` gives."""
         raise TypeError(f"The samples of {type(self).__name__} have no place in a file.")
 
-    def units(self, split_by: Any) -> Units:
+    def units(self, split_by: Any) -> SplitUnits:
         """The groups, files or values of a field, for splitting by them."""
         raise ValueError(f"split_by={split_by!r} does not apply to {type(self).__name__}. Use 'row'.")
 
@@ -171,9 +171,9 @@ class Dataset(ABC):
             raise IndexError(f"Index {rows[outside][0]} is out of range for {length} samples.")
         return np.where(rows < 0, rows + length, rows)
 
-    def _access_by_index(self) -> Access:
+    def _access_by_index(self) -> AccessPattern:
         limit = max(_OWN_CACHE_BYTES, 2 * sum(field.least_bytes for field in self._fields()))
-        return Access(limit, len(self), self._probe)
+        return AccessPattern(limit, len(self), self._probe)
 
     def close(self) -> None:
         """Close the files that indexing opened. They open again when needed."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from batchloom.datasets.containers import open_for_reading
 from batchloom.datasets.conventions.opening import warn_of_undecoded
 from batchloom.datasets.field_specs import FieldSpec, parse_specs
-from batchloom.datasets.fields import FieldFinder, Found, default_fields, paths_of
+from batchloom.datasets.fields import FieldFinder, FoundField, default_fields, paths_of
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sample_field import SampleField
 from batchloom.datasets.sources import Source
@@ -45,14 +45,14 @@ class Axes(NamedTuple):
             return Axes(None)
         return self if spec.row_axis is None else Axes(spec.row_axis[0], self.step)
 
-    def coincide(self, found: Found) -> bool:
+    def coincide(self, found: FoundField) -> bool:
         """Whether both name one axis of this array, from its two ends."""
         if self.row is None or self.step is None:
             return False
         low, high = sorted((self.row, self.step))
         return low < 0 <= high == low + len(found.value.shape)
 
-    def rows(self, found: Found) -> int:
+    def rows(self, found: FoundField) -> int:
         assert isinstance(found.value, Array)
         row = self.of(found.value)[0]
         return 1 if row is None else found.value.shape[row]
@@ -67,8 +67,8 @@ class Catalog:
     split: str
     decode: bool | None
     specs: dict[str, FieldSpec] = field(default_factory=dict)
-    fields: dict[str, list[Found]] = field(default_factory=dict)
-    counts: dict[str, list[int]] = field(default_factory=dict)  # the rows that each `Found` covers
+    fields: dict[str, list[FoundField]] = field(default_factory=dict)
+    counts: dict[str, list[int]] = field(default_factory=dict)  # the rows that each `FoundField` covers
     rows: int = 0
     leaf_edges: Ints = field(default_factory=lambda: edges_of([]))  # among the rows, of the source's leaves
 
@@ -185,13 +185,13 @@ def _warn_of_repeats(leaves: list[Source]) -> None:
 
 def _find_joined(
     leaf: Source, finder: FieldFinder, given: dict[str, FieldSpec] | None, probed: Sequence[str], split: str
-) -> tuple[dict[str, FieldSpec], dict[str, list[Found]]]:
+) -> tuple[dict[str, FieldSpec], dict[str, list[FoundField]]]:
     missing = [key for key in given or () if key not in leaf.join]
     if missing:
         raise ValueError(f"`fields` has {listed(missing)}, but `join` gives files only for {listed(leaf.join)}.")
     all_specs = given or {key: FieldSpec((key,)) for key in leaf.join}
     specs = _narrowed(all_specs, probed, split)
-    found: dict[str, list[Found]] = {}
+    found: dict[str, list[FoundField]] = {}
     for key, spec in specs.items():
         files = leaf.join.get(key) or leaf.join[_anchor(all_specs)]
         paths = paths_of({key: spec})
@@ -210,7 +210,7 @@ def _joined_path(container: Container, key: str) -> str:
     return arrays[0] if len(arrays) == 1 else key
 
 
-def _add(catalog: Catalog, specs: dict[str, FieldSpec], found: dict[str, list[Found]]) -> None:
+def _add(catalog: Catalog, specs: dict[str, FieldSpec], found: dict[str, list[FoundField]]) -> None:
     if not any(found.values()):  # `groups` names nothing in this file
         return
     if lacking := [key for key, parts in found.items() if not parts]:
@@ -261,13 +261,13 @@ def _add(catalog: Catalog, specs: dict[str, FieldSpec], found: dict[str, list[Fo
     catalog.rows += total
 
 
-def _check_attribute(found: Found, spec: FieldSpec) -> None:
+def _check_attribute(found: FoundField, spec: FieldSpec) -> None:
     if not isinstance(found.value, Array) and (spec.stack_axis, spec.steps, spec.select) != (None, None, None):
         cause = "an attribute has one value for all steps, and cannot be stacked or selected from. Give just its path"
         raise field_error(found.file, found.name, cause)
 
 
-def _check_rows(first: list[Found], expected: list[int], parts: list[Found], counts: list[int]) -> None:
+def _check_rows(first: list[FoundField], expected: list[int], parts: list[FoundField], counts: list[int]) -> None:
     if len(counts) == len(expected):  # then they pair up, and equal totals would hide a shift
         _check_pairs(first, parts)
         for ours, count, theirs, wanted in zip(parts, counts, first, expected, strict=True):
@@ -277,7 +277,7 @@ def _check_rows(first: list[Found], expected: list[int], parts: list[Found], cou
         raise _disagreement(parts[0], int(ints(counts).sum()), first[0], sum(expected), " in all")
 
 
-def _check_pairs(first: list[Found], parts: list[Found]) -> None:
+def _check_pairs(first: list[FoundField], parts: list[FoundField]) -> None:
     """Joined files are searched apart, and their matches of `*` must not pair up merely by number."""
     for ours, theirs in zip(parts, first, strict=False):
         if ours.texts and theirs.texts and ours.texts != theirs.texts:
@@ -285,7 +285,7 @@ def _check_pairs(first: list[Found], parts: list[Found]) -> None:
             raise field_error(ours.file, ours.name, cause)
 
 
-def _disagreement(ours: Found, count: int, theirs: Found, wanted: int, scope: str = "") -> DataError:
+def _disagreement(ours: FoundField, count: int, theirs: FoundField, wanted: int, scope: str = "") -> DataError:
     other = repr(theirs.name) if theirs.file == ours.file else f"{theirs.name!r} in {theirs.file}"
     cause = f"it has {count} rows{scope} but {other} has {wanted}. Set `fields` to arrays of equal length"
     return field_error(ours.file, ours.name, cause)

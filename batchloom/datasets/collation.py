@@ -77,14 +77,16 @@ def _as_lists(values: Any) -> Any:
     return convert(values.tolist())
 
 
-def as_batch(samples: Samples, ragged: str | None, pad_values: Mapping[str, float] | None = None) -> dict[str, Any]:
+def collate_samples(
+    samples: Samples, ragged: str | None, pad_values: Mapping[str, float] | None = None
+) -> dict[str, Any]:
     """Numeric arrays, lists of strings and dicts of columns. Ragged rows are padded, or listed on request."""
     batch: dict[str, Any] = {}
     for key, values in samples.items():
         if is_numeric(values):
             batch[key] = values
         elif values.dtype.names:
-            batch[key] = as_batch({name: values[name].copy() for name in values.dtype.names}, ragged)
+            batch[key] = collate_samples({name: values[name].copy() for name in values.dtype.names}, ragged)
         elif is_ragged(values) and ragged != "list":
             for name, value in padded(key, list(values.flat), (pad_values or {}).get(key, 0)).items():
                 if name != key and name in samples:

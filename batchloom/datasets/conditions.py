@@ -28,7 +28,7 @@ _CONNECTIVE = re.compile(r"\s(and|or)\s")
 _TRUTHS = {"true": 1, "false": 0}
 
 
-class Unfit(Exception):
+class UnfitCondition(Exception):
     """Why a condition does not suit its field."""
 
 
@@ -45,14 +45,14 @@ class Condition:
         numeric = values.dtype.kind in "biuf"
         if self.test == "is finite":
             if values.dtype.kind not in "biufc":
-                raise Unfit("it holds no numbers")
+                raise UnfitCondition("it holds no numbers")
             return np.isfinite(values).all(1)
         if values.shape[1] != 1:
-            raise Unfit(f"each row has {values.shape[1]} values. Name a field with one, as `select` can make")
+            raise UnfitCondition(f"each row has {values.shape[1]} values. Name a field with one, as `select` can make")
         operands = [_number(operand) for operand in self.operands] if numeric else self.operands
         if self.test in _COMPARISONS:
             if not numeric:
-                raise Unfit("it holds text, which has no order. Use ==, !=, in or not in")
+                raise UnfitCondition("it holds text, which has no order. Use ==, !=, in or not in")
             return _COMPARISONS[self.test](values[:, 0], operands[0])
         found = np.logical_or.reduce([values[:, 0] == operand for operand in operands])
         return found if self.test == "in" else ~found
@@ -62,7 +62,9 @@ class Condition:
         if self.test == "is finite":
             return codes.reshape(len(codes), -1).min(1) >= 0
         if codes.size != len(codes):
-            raise Unfit(f"each row has {codes.size // len(codes)} values. Name a field with one, as `select` can make")
+            raise UnfitCondition(
+                f"each row has {codes.size // len(codes)} values. Name a field with one, as `select` can make"
+            )
         named = np.array([code for code, name in enumerate(names) if name is not None], np.int64)
         by_code = np.full(len(names) + 1, self.test == "not in")
         by_code[named] = self.holds(np.array([names[code] for code in named]))
@@ -114,6 +116,6 @@ def _number(text: str) -> float:
         except ValueError:
             continue
         if number != number:
-            raise Unfit("nothing compares to NaN. Use 'is finite'")
+            raise UnfitCondition("nothing compares to NaN. Use 'is finite'")
         return number
-    raise Unfit(f"it holds numbers, and {text!r} is none")
+    raise UnfitCondition(f"it holds numbers, and {text!r} is none")

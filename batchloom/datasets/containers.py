@@ -7,7 +7,7 @@ from typing import Any
 from batchloom.datasets.sources import launch_folder, plain
 from batchloom.formats.container import Container
 from batchloom.formats.detection import open_container
-from batchloom.io.settings import Settings, checked_settings, with_settings
+from batchloom.io.settings import StorageSettings, checked_settings, with_settings
 from batchloom.reading.decoded import decoded_copy
 
 STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit", "cache_decoded")
@@ -16,7 +16,7 @@ STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit", "cache_decoded
 @contextlib.contextmanager
 def using_storage(
     storage_options: Any = None, cache_dir: Any = None, cache_limit: Any = None, cache_decoded: Any = False
-) -> Iterator[Settings]:
+) -> Iterator[StorageSettings]:
     """Files that are found in this block keep these options for good."""
     settings = checked_settings(
         plain(storage_options), plain(cache_dir), plain(cache_limit), plain(cache_decoded), launch_folder()

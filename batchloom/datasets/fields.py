@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.datasets.collation import as_text
 from batchloom.datasets.conventions.opening import open_array, variables_among
 from batchloom.datasets.conventions.sparse import is_scipy_file
 from batchloom.datasets.field_specs import FieldSpec, parse_specs
 from batchloom.datasets.metadata_progress import with_progress
-from batchloom.datasets.samples import as_text
-from batchloom.errors import Absent, DataError, listed
+from batchloom.errors import DataError, MissingField, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
 from batchloom.formats.dtypes import as_numeric, check_deliverable, native
@@ -27,7 +27,7 @@ MAX_GROUP_NAMES = 2**26
 Texts = tuple[str, ...]  # what each `*` of a path stands for
 
 
-class Found(NamedTuple):
+class FoundField(NamedTuple):
     """A field in one file, or in one match of `*` there."""
 
     file: str
@@ -77,7 +77,7 @@ class FieldFinder:
 
     def find(
         self, container: Container, fields: Mapping[str, str], static: Collection[str] = ()
-    ) -> dict[str, list[Found]]:
+    ) -> dict[str, list[FoundField]]:
         """Each field's parts. None has any, if `groups` names nothing in this file."""
         places = {key: _split_attribute(container, path) for key, path in fields.items()}
         patterns = {
@@ -85,7 +85,7 @@ class FieldFinder:
             for key, (path, _) in places.items()
             if "*" in path and (container.format == "NPY" or container.kind(path) is None)
         }
-        found: dict[str, list[Found]] = {key: [] for key in fields}
+        found: dict[str, list[FoundField]] = {key: [] for key in fields}
         matches = self._matches(container, patterns, places, static) if patterns else []
         if patterns and not matches:
             return found
@@ -154,7 +154,7 @@ class FieldFinder:
                     error = field_error(
                         container.file.path, f"{path}/{part}".lstrip("/"), f"`*` matches {cause}{there}"
                     )
-                    raise error if here else Absent.like(error)
+                    raise error if here else MissingField.like(error)
                 level += kept
         if self._allowed is None:
             return [texts for _, texts, _ in level]
@@ -186,24 +186,24 @@ def _split_attribute(container: Container, path: str) -> tuple[str, str | None]:
 
 def _get(
     container: Container, decode: bool | None, group: str | None, path: str, attribute: str | None, texts: Texts = ()
-) -> Found:
+) -> FoundField:
     file = container.file.path
     if attribute is None:
-        return Found(file, group, path, open_array(container, path, decode), texts)
+        return FoundField(file, group, path, open_array(container, path, decode), texts)
     name = f"{path}@{attribute}"
     try:
         if container.kind(path) is None:
             cause = f"there is no {path!r} to hold the attribute. The file has {listed(container.walk())}"
-            raise Absent.like(field_error(file, name, cause))
+            raise MissingField.like(field_error(file, name, cause))
         attributes = container.attributes(path)
         if attribute not in attributes:
             cause = f"there is no such attribute. Those that exist: {listed(attributes)}"
-            raise Absent.like(field_error(file, name, cause))
+            raise MissingField.like(field_error(file, name, cause))
         value = np.asarray(attributes[attribute])
         if value.dtype.kind in "SUO" and all(isinstance(item, str | bytes) for item in value.flat):
-            return Found(file, group, name, value.astype(object), texts)
+            return FoundField(file, group, name, value.astype(object), texts)
         value = as_numeric(value)
         check_deliverable(value.dtype)
     except (Unreadable, *H5PY_FAULTS) as error:
         raise field_error(file, name, error) from error
-    return Found(file, group, name, value.astype(native(value.dtype)), texts)
+    return FoundField(file, group, name, value.astype(native(value.dtype)), texts)

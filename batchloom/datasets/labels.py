@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from batchloom.datasets.sample_field import Moment, SampleField
-from batchloom.datasets.samples import as_text
+from batchloom.datasets.collation import as_text
+from batchloom.datasets.sample_field import SampleField, SamplePositions
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.reading.conversion import MISSING_CODE
@@ -12,7 +12,7 @@ from batchloom.sizes import MIB
 _PIECE_BYTES = 16 * MIB
 
 
-def read_labels(reader: SampleField, samples: Moment) -> np.ndarray:
+def read_labels(reader: SampleField, samples: SamplePositions) -> np.ndarray:
     """The labels of samples that are in order, without holding many one-hot rows at once."""
     if reader.is_cut:
         raise ValueError(f"balance={reader.key!r} needs one class for each volume, but `patch` cuts that field.")
@@ -22,7 +22,7 @@ def read_labels(reader: SampleField, samples: Moment) -> np.ndarray:
     parts = []
     with Store() as store:
         for steps in np.split(samples.steps, np.flatnonzero(np.diff(rows // step)) + 1):
-            parts.append(as_labels(reader.key, reader.first_step(Moment(samples.timeline, steps), store)))
+            parts.append(as_labels(reader.key, reader.first_step(SamplePositions(samples.timeline, steps), store)))
     return np.concatenate(parts)
 
 

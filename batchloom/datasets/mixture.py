@@ -9,7 +9,7 @@ from batchloom.sampling.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)
-class Mixture:
+class SourceMixture:
     """Part i has the source's leaves from `leaf_edges[i]` to `leaf_edges[i + 1]`."""
 
     leaf_edges: Ints
@@ -28,17 +28,17 @@ class Mixture:
         return layout.with_epoch_samples(epoch_samples)
 
 
-def mixture_of(source: Source) -> Mixture:
+def mixture_of(source: Source) -> SourceMixture:
     leaves = list(source.leaves())
     if not _has_shares(source):
         ends = weighted_ends(leaves)
-        return Mixture(ints([-1, *ends]) + 1, [leaves[end].weight for end in ends], by_share=False)
+        return SourceMixture(ints([-1, *ends]) + 1, [leaves[end].weight for end in ends], by_share=False)
     for leaf in leaves:
         if leaf.weight != 1:
             raise ValueError(f"{leaf}: it has a `weight`, but sources here have a `share`. Use one of the two for all.")
     parts = list(_parts(source))
     leaf_edges = edges_of([len(list(part.leaves())) for part, _ in parts])
-    return Mixture(leaf_edges, [share for _, share in parts], by_share=True)
+    return SourceMixture(leaf_edges, [share for _, share in parts], by_share=True)
 
 
 def _has_shares(source: Source) -> bool:

@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from batchloom.datasets.patches import MAX_VOLUMES, Patches, PatchOptions
-from batchloom.datasets.sample_field import Moment, SampleField
+from batchloom.datasets.sample_field import SampleField, SamplePositions
 from batchloom.ranges import Ints
 from batchloom.reading.volumes import VolumeField
 from batchloom.sampling.frozen import GridAxis
-from batchloom.sampling.grids import GridLayout, Grids
+from batchloom.sampling.grids import GridLayout, SampleGrids
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 
 
-def cut_fields(fields: Sequence[SampleField], volumes: Moment, options: PatchOptions) -> Ints:
+def cut_fields(fields: Sequence[SampleField], volumes: SamplePositions, options: PatchOptions) -> Ints:
     """Have patches cut the largest field, and all that end in the same axes. Returns the shape of each volume."""
     count = len(options.shape)
     if len(volumes.steps) > MAX_VOLUMES:
@@ -63,7 +63,7 @@ def patch_layout(volumes: Layout, fields: Sequence[SampleField], patches: Patche
     row_stride = volumes.samples.stride
     axes = [GridAxis(row_stride, reach.span, grain, aligned=grain == 1 or reach.span == 1 == row_stride)]
     axes += [_grid_axis(stored_fields, patches.options, axis) for axis in range(len(patches.shape))]
-    grids = Grids(
+    grids = SampleGrids(
         patches.edges[runs.edges],
         np.column_stack([runs.counts, patches.grid_shapes[firsts]]),
         tuple(axes),

@@ -24,7 +24,7 @@ class TrajectoryLocation(Location):
         return self
 
 
-class Places:
+class RowLocator:
     """By the field that is cut into the most arrays."""
 
     def __init__(self, catalog: Catalog, keys: Sequence[str], axes: Axes, timeline: Timeline) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 
 from batchloom.datasets.attributes import stack_attributes
 from batchloom.datasets.catalog import Catalog
-from batchloom.datasets.conditions import Condition, Unfit
-from batchloom.datasets.sample_field import Moment, SampleField
-from batchloom.datasets.samples import as_text, is_ragged
+from batchloom.datasets.collation import as_text, is_ragged
+from batchloom.datasets.conditions import Condition, UnfitCondition
+from batchloom.datasets.sample_field import SampleField, SamplePositions
 from batchloom.datasets.timeline import Timeline
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
@@ -58,7 +58,7 @@ class RowValues:
         attribute = stack_attributes(self._found, ragged=True) if field is None else None
         with Store() as store:
             for start, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
-                moment = Moment(Timeline(None), np.arange(start, stop))
+                moment = SamplePositions(Timeline(None), np.arange(start, stop))
                 if attribute is not None:
                     yield attribute[range_of(self._catalog.edges(self._key), moment.rows)]
                 elif field is not None:
@@ -70,13 +70,13 @@ class RowValues:
             condition.warn_of_unknown_names(self.categories, self._found[0].file)
         try:
             return np.concatenate([self._meeting(condition, values) for values in self.pieces()])
-        except Unfit as problem:
+        except UnfitCondition as problem:
             raise self.error(f"where={condition.text!r} does not suit it: {problem}") from None
 
     def _meeting(self, condition: Condition, values: np.ndarray) -> np.ndarray:
         if is_ragged(values):
             if condition.test != "is finite":
-                raise Unfit("its rows differ in length. Name a field with one value for each row")
+                raise UnfitCondition("its rows differ in length. Name a field with one value for each row")
             rows = values.reshape(len(values), -1)
             return np.array([all(np.isfinite(each).all() for each in row) for row in rows], bool)
         if self.categories is not None:

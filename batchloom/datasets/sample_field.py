@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.field_specs import FieldSpec
-from batchloom.datasets.samples import Samples
 from batchloom.datasets.selection import Selection, resolve
 from batchloom.datasets.timeline import Reach, Timeline
 from batchloom.formats import dtypes
@@ -28,7 +28,7 @@ from batchloom.sampling.runs import Runs
 
 
 @dataclass(frozen=True, eq=False)
-class Moment:
+class SamplePositions:
     """Where some samples lie."""
 
     timeline: Timeline
@@ -128,16 +128,16 @@ class SampleField:
     def mask_key(self) -> str | None:
         return f"{self.key}_mask" if self.offsets is not None and self.spec.pad is not None else None
 
-    def array_at(self, moment: Moment, sample: int) -> Array:
+    def array_at(self, moment: SamplePositions, sample: int) -> Array:
         return self._views[0][0][self._array_numbers(moment)[sample]]
 
-    def _array_numbers(self, moment: Moment) -> Ints:
+    def _array_numbers(self, moment: SamplePositions) -> Ints:
         if self.static_edges is not None:
             return range_of(self.static_edges, moment.rows)
         counts = [math.prod(array.shape[axis] for axis in self.axes) for array in self._views[0][0]]
         return range_of(edges_of(counts), moment.steps if self.has_steps else moment.rows)
 
-    def last_axes(self, count: int, moment: Moment) -> Ints | None:
+    def last_axes(self, count: int, moment: SamplePositions) -> Ints | None:
         """For each sample, the last lengths of a step. None if it has too few axes, or holds no numbers."""
         axes = self._axes_to_cut(count)
         if axes is None or self.first_array.dtype.kind not in "biufc":
@@ -268,7 +268,7 @@ class SampleField:
         steps = 1 if self.offsets is None else len(self.offsets)
         return steps * sum(field.row_bytes for field in self.stored_fields.values())
 
-    def request(self, moment: Moment) -> dict[str, Request]:
+    def request(self, moment: SamplePositions) -> dict[str, Request]:
         starts, length, valid = self._rows(moment)
         corners = None
         if self._patch_axes:
@@ -278,7 +278,7 @@ class SampleField:
             corners = corners.repeat(math.prod(starts.shape[1:]), 0)
         return {name: Request(field, starts, length, valid, corners) for name, field in self.stored_fields.items()}
 
-    def _rows(self, moment: Moment) -> tuple[Ints, int | None, Ints | None]:
+    def _rows(self, moment: SamplePositions) -> tuple[Ints, int | None, Ints | None]:
         offsets = self.offsets
         if self.static_edges is not None:
             return range_of(self.static_edges, moment.rows), None, None
@@ -298,7 +298,7 @@ class SampleField:
     def _is_run(self) -> bool:
         return self.offsets is not None and not self._patch_axes and bool((np.diff(self.offsets) == 1).all())
 
-    def assemble(self, values: Mapping[str, np.ndarray], moment: Moment) -> Samples:
+    def assemble(self, values: Mapping[str, np.ndarray], moment: SamplePositions) -> Samples:
         """Its values, and its mask if it has one."""
         made = self._joined([values[name] for name in self.stored_fields], 1 if self.offsets is None else 2)
         if self.offsets is None:
@@ -311,7 +311,7 @@ class SampleField:
                 made[~real] = _each(self._padding_like, made[~real]) if made.dtype == object else self.pad
         return {self.key: self._with_step_axis(made), **masks}
 
-    def first_step(self, moment: Moment, store: Store) -> np.ndarray:
+    def first_step(self, moment: SamplePositions, store: Store) -> np.ndarray:
         """The values of each sample's first step. The samples are in order, so all rows between them are read."""
         starts = self._rows(moment)[0]
         rows = starts.reshape(len(starts), -1)[:, 0]

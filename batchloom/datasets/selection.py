@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.formats.views import Sliced
+from batchloom.formats.views import SlicedArray
 
 Index = tuple[Any, ...]  # of numbers, slices, lists of numbers, None and `...`
 
@@ -72,7 +72,7 @@ class Selection:
             view = array
             for axis, chosen in zip(axes, piece, strict=True):
                 if len(chosen) < array.shape[axis]:
-                    view = Sliced(view, axis, chosen.start, chosen[-1] + 1, chosen.step if len(chosen) > 1 else 1)
+                    view = SlicedArray(view, axis, chosen.start, chosen[-1] + 1, chosen.step if len(chosen) > 1 else 1)
             views.append(view)
         return views
 

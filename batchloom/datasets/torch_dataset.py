@@ -3,7 +3,7 @@
 from typing import Any
 
 from batchloom.datasets.base import LaidOutDataset
-from batchloom.datasets.samples import Samples
+from batchloom.datasets.collation import Samples
 from batchloom.ranges import Ints
 from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws

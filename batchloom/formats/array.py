@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from batchloom.errors import Damaged, DataError
+from batchloom.errors import DamagedRows, DataError
 from batchloom.formats.dtypes import native
 from batchloom.formats.meaning import Meaning
-from batchloom.formats.storage import Storage
+from batchloom.formats.storage import ChunkStorage
 from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
 from batchloom.sizes import GIB, format_bytes
@@ -32,7 +32,7 @@ class Array:
 
     method: str  # how it is read and why, in words for people
     encoded = True  # whether reading takes more than copying bytes
-    storage: Storage | None = None  # None where only a library knows how to read it
+    storage: ChunkStorage | None = None  # None where only a library knows how to read it
     meaning = Meaning()  # what the file says that the stored numbers stand for
 
     def __init__(
@@ -125,7 +125,7 @@ class Array:
     def damage(self, cause: object, rows: range) -> DataError:
         place = f"the data from row {rows[0]} to row {rows[-1]}"
         error = self.error(f"{place} is damaged ({cause}). Restore the file from a good copy", rows)
-        return Damaged(*error.args, file=error.file, field=error.field, rows=rows)
+        return DamagedRows(*error.args, file=error.file, field=error.field, rows=rows)
 
 
 def field_error(path: str, name: str, cause: object, rows: range | None = None) -> DataError:

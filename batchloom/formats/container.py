@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
-from batchloom.errors import Absent, listed
+from batchloom.errors import MissingField, listed
 from batchloom.formats.array import Array, field_error
-from batchloom.formats.views import Member
+from batchloom.formats.views import TableColumn
 from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
 
@@ -54,7 +54,7 @@ class Container(ABC):
                 return self._column(self.stand_in(self._array(table)), column)
             cause = self._absence(path)
             if self.kind(path) is None and not self.dangles(path):
-                raise Absent.like(field_error(self.file.path, path, cause))
+                raise MissingField.like(field_error(self.file.path, path, cause))
             raise Unreadable(cause)
         except Unreadable as error:
             raise field_error(self.file.path, path, error) from error
@@ -80,11 +80,11 @@ class Container(ABC):
     def _column(self, table: Array, column: str) -> Array:
         names = table.dtype.names or ()
         if column in names:
-            return Member(table, column)
+            return TableColumn(table, column)
         for name in names:
             if column.startswith(f"{name}."):
-                return self._column(Member(table, name), column[len(name) + 1 :])
-        raise Absent.like(table.error(f"it has no column {column!r}. Its columns: {listed(names)}"))
+                return self._column(TableColumn(table, name), column[len(name) + 1 :])
+        raise MissingField.like(table.error(f"it has no column {column!r}. Its columns: {listed(names)}"))
 
     def _absence(self, path: str) -> str:
         if self.kind(path) == "group":

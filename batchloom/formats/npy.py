@@ -22,14 +22,14 @@ MAX_HEADER_BYTES = 2**18  # room for a table of several thousand columns
 _filtering = threading.Lock()  # two threads in `catch_warnings` could leave all warnings ignored
 
 
-class Header(NamedTuple):
+class NPYHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype
     size: int  # of the header itself
 
 
-def read_header(first_bytes: Callable[[int], bytes]) -> Header:
+def read_header(first_bytes: Callable[[int], bytes]) -> NPYHeader:
     """Parse a header, given a way to get up to n bytes from its start."""
     lead = first_bytes(12)
     if len(lead) < 12 or not lead.startswith(MAGIC) or lead[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
@@ -52,7 +52,7 @@ def read_header(first_bytes: Callable[[int], bytes]) -> Header:
             "it is an object array, stored as a pickle, which is never loaded. "
             "Save it with a numeric or string dtype, or leave it out of `fields`"
         )
-    return Header(tuple(shape), fortran, dtype, size)
+    return NPYHeader(tuple(shape), fortran, dtype, size)
 
 
 def _parse(text: bytes, version: int) -> tuple[tuple[int, ...], bool, np.dtype]:

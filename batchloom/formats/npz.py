@@ -15,11 +15,11 @@ import numpy as np
 from batchloom.formats.array import Array, Box
 from batchloom.formats.container import Container
 from batchloom.formats.contiguous import ContiguousArray
-from batchloom.formats.npy import Header, read_header
+from batchloom.formats.npy import NPYHeader, read_header
 from batchloom.formats.storage import in_one_piece
 from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
-from batchloom.kernel.tables import Step
+from batchloom.kernel.tables import DecodeStep
 from batchloom.sizes import MIB
 
 ZIP_FAULTS = (
@@ -33,7 +33,7 @@ _BAD_CRC = "its CRC does not match: it is damaged. Restore the file from a good 
 
 
 class StoredMember(ContiguousArray):
-    def __init__(self, file: File, name: str, header: Header, start: int, info: zipfile.ZipInfo) -> None:
+    def __init__(self, file: File, name: str, header: NPYHeader, start: int, info: zipfile.ZipInfo) -> None:
         super().__init__(file, name, header.shape, header.dtype, start + header.size, header.fortran)
         self.start, self.crc = start, info.CRC
 
@@ -49,7 +49,7 @@ class StoredMember(ContiguousArray):
 class CompressedMember(Array):
     """One stream with one checksum, so any read decodes all of it."""
 
-    def __init__(self, file: File, name: str, header: Header, start: int, info: zipfile.ZipInfo) -> None:
+    def __init__(self, file: File, name: str, header: NPYHeader, start: int, info: zipfile.ZipInfo) -> None:
         super().__init__(file, name, header.shape, header.dtype, tuple(max(1, n) for n in header.shape))
         self.header = header
         self.info = info
@@ -59,7 +59,7 @@ class CompressedMember(Array):
             self.storage = replace(
                 in_one_piece(self.shape, self.stored.itemsize, start, header.fortran),
                 size=info.compress_size,
-                filters=(Step.DEFLATE,),
+                filters=(DecodeStep.DEFLATE,),
                 decoded_bytes=info.file_size,
                 start=header.size,
                 checksum=info.CRC,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.kernel.tables import Step, codec_of
+from batchloom.kernel.tables import DecodeStep, codec_of
 from batchloom.ranges import Ints
 
 
@@ -19,7 +19,7 @@ class ChunkIndex:
 
 
 @dataclass(frozen=True, slots=True)
-class Storage:
+class ChunkStorage:
     """A grid of chunks. An array that is stored in one piece is a single chunk, at `offset`, with no `index`.
 
     Element `i` of the array is element `origin + i * step` of the grid. In its decoded chunk it lies `start` bytes,
@@ -33,7 +33,7 @@ class Storage:
     offset: int = 0
     size: int = 0
     index: ChunkIndex | None = None
-    filters: tuple[Step, ...] = ()  # in the order that the writer applied them
+    filters: tuple[DecodeStep, ...] = ()  # in the order that the writer applied them
     decoded_bytes: int = 0  # of a chunk with filters
     start: int = 0
     checksum: int = 0  # the CRC of a deflate stream's output
@@ -54,7 +54,7 @@ def strides_of(shape: tuple[int, ...], element_bytes: int, fortran: bool = False
     return tuple(element_bytes * math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in axes)
 
 
-def in_one_piece(shape: tuple[int, ...], element_bytes: int, offset: int, fortran: bool = False) -> Storage:
+def in_one_piece(shape: tuple[int, ...], element_bytes: int, offset: int, fortran: bool = False) -> ChunkStorage:
     tile = tuple(max(1, length) for length in shape)
     size = math.prod(shape) * element_bytes
-    return Storage(tile, strides_of(tile, element_bytes, fortran), (0,) * len(shape), element_bytes, offset, size)
+    return ChunkStorage(tile, strides_of(tile, element_bytes, fortran), (0,) * len(shape), element_bytes, offset, size)

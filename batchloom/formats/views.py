@@ -8,7 +8,7 @@ import numpy as np
 
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
-from batchloom.formats.storage import Storage, in_one_piece, strides_of
+from batchloom.formats.storage import ChunkStorage, in_one_piece, strides_of
 from batchloom.io.store import Store
 from batchloom.sampling.frozen import flattened_chunk
 
@@ -32,7 +32,7 @@ class _Part(Array):
         self.outer.verify(store)
 
 
-def _inside_elements(storage: Storage | None, kind: np.dtype, offset: int) -> Storage | None:
+def _inside_elements(storage: ChunkStorage | None, kind: np.dtype, offset: int) -> ChunkStorage | None:
     """The storage of values of this type, which may add axes, that lie at an offset in each element."""
     if storage is None:
         return None
@@ -45,7 +45,7 @@ def _inside_elements(storage: Storage | None, kind: np.dtype, offset: int) -> St
     )
 
 
-class Member(_Part):
+class TableColumn(_Part):
     """One column of a compound table."""
 
     def __init__(self, table: Array, column: str) -> None:
@@ -96,7 +96,7 @@ def as_numbers(array: Array) -> Array:
     return _AsNumbers(array) if any(leaf.kind in "mMV" for leaf in dtypes.leaves(array.stored)) else array
 
 
-class Sliced(_Part):
+class SlicedArray(_Part):
     """Every `step`-th element from `start` to `stop` along one axis. The others are never copied."""
 
     def __init__(self, outer: Array, axis: int, start: int, stop: int, step: int = 1) -> None:
@@ -133,7 +133,7 @@ class Sliced(_Part):
         return values[(*[slice(None)] * self.axis, slice(None, None, self.step))]
 
 
-class Flattened(_Part):
+class FlattenedArray(_Part):
     """The rows of a two-dimensional array, end to end. Unless they are one run of bytes, only a `Field` reads it."""
 
     def __init__(self, rows: Array) -> None:

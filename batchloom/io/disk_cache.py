@@ -24,7 +24,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from batchloom.io.files import File, RemoteFile
-from batchloom.io.settings import Settings
+from batchloom.io.settings import StorageSettings
 from batchloom.io.urls import split_query
 
 if sys.platform != "win32":
@@ -51,7 +51,7 @@ class _Entry(NamedTuple):
     path: str
 
 
-def cache_of(settings: Settings) -> "DiskCache | None":
+def cache_of(settings: StorageSettings) -> "DiskCache | None":
     return None if settings.cache_dir is None else _cache_at(settings.cache_dir, settings.cache_limit)
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from batchloom.errors import Unavailable
+from batchloom.errors import StorageUnavailable
 from batchloom.io.clients.base import Client, Info, Refused
 from batchloom.io.retries import Count, Transient, count_nothing, is_transient, retried
 from batchloom.io.urls import Url, is_web, scheme_of
@@ -30,15 +30,15 @@ _MOST_CLIENTS = 16
 _CHANGED = "the object was changed or replaced after it was opened. Leave objects alone during a run"
 
 
-class Missing(Unavailable):
+class Missing(StorageUnavailable):
     """There is no such object."""
 
 
-class Changed(Unavailable):
+class Changed(StorageUnavailable):
     """The object is no longer the one that was opened."""
 
 
-class Denied(Unavailable):
+class Denied(StorageUnavailable):
     """The store refuses the login."""
 
 
@@ -95,7 +95,7 @@ def _explained(error: Exception, url: Url, patient: bool) -> Exception:
     status = next(filter(None, map(_status_of, _with_causes(error))), None)
     detail = f"HTTP status {status}" if status else url.scrubbed(f"{type(error).__name__}: {error}")[:300]
 
-    def final(cause: str, kind: type[Unavailable] = Unavailable) -> Unavailable:
+    def final(cause: str, kind: type[StorageUnavailable] = StorageUnavailable) -> StorageUnavailable:
         return kind(f"{url}: {cause}.", file=str(url))
 
     if isinstance(error, Transient):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from batchloom.errors import DataError, Unavailable
+from batchloom.errors import DataError, StorageUnavailable
 
 Result = TypeVar("Result")
 Count = Callable[..., None]  # takes amounts by name, as `Store.count` does
@@ -28,7 +28,7 @@ class Transient(Exception):
     """A request failed, and another may succeed."""
 
 
-class OutOfAttempts(Unavailable):
+class OutOfAttempts(StorageUnavailable):
     """A failure that seemed transient has not passed."""
 
 
@@ -61,7 +61,7 @@ def retried(
                 recover()
             return action()
         except Exception as error:
-            if isinstance(error, Unavailable) or not is_transient(error):
+            if isinstance(error, StorageUnavailable) or not is_transient(error):
                 raise
             if attempt >= ATTEMPTS or time.monotonic() - started > _MOST_SECONDS:
                 raise _given_up(error, path, attempt) from None

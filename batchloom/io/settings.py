@@ -12,23 +12,23 @@ from batchloom.sizes import parse_bytes
 
 
 @dataclass(frozen=True, eq=False)
-class Settings:
+class StorageSettings:
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: str | None = None
     cache_limit: int | None = None
     cache_decoded: bool = False
 
 
-_DEFAULTS = Settings()
-_current: ContextVar[Settings] = ContextVar("storage settings", default=_DEFAULTS)
+_DEFAULTS = StorageSettings()
+_current: ContextVar[StorageSettings] = ContextVar("storage settings", default=_DEFAULTS)
 
 
-def current_settings() -> Settings:
+def current_settings() -> StorageSettings:
     return _current.get()
 
 
 @contextlib.contextmanager
-def with_settings(settings: Settings) -> Iterator[None]:
+def with_settings(settings: StorageSettings) -> Iterator[None]:
     token = _current.set(settings)
     try:
         yield
@@ -38,7 +38,7 @@ def with_settings(settings: Settings) -> Iterator[None]:
 
 def checked_settings(
     storage_options: Any, cache_dir: Any, cache_limit: Any, cache_decoded: Any, folder: str
-) -> Settings:
+) -> StorageSettings:
     """From users' options. One that is left out keeps its current value. A relative path starts from `folder`."""
     outer = current_settings()
     if storage_options is not None and not isinstance(storage_options, Mapping):
@@ -47,7 +47,7 @@ def checked_settings(
     if cache_dir is not None and not (isinstance(cache_dir, str) and cache_dir and "://" not in cache_dir):
         raise ValueError("`cache_dir` is not valid. Give the path of a local folder.")
     check_choice("cache_decoded", cache_decoded, (False, True))
-    settings = Settings(
+    settings = StorageSettings(
         outer.storage_options if storage_options is None else storage_options,
         outer.cache_dir if cache_dir is None else os.path.join(folder, os.path.expanduser(cache_dir)),
         outer.cache_limit if cache_limit is None else _limit_in_bytes(cache_limit),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 from urllib.parse import parse_qsl, quote, unquote
 
-from batchloom.io.settings import Settings, current_settings
+from batchloom.io.settings import StorageSettings, current_settings
 
 HIDDEN = "<hidden>"
 _SCHEME = re.compile(r"(?:[a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -49,17 +49,17 @@ class Url(str):
     """
 
     address: str
-    settings: Settings
+    settings: StorageSettings
     known: Any  # what the store last said about it, so that one opening asks once
 
-    def __new__(cls, address: str, settings: Settings | None = None) -> Self:
+    def __new__(cls, address: str, settings: StorageSettings | None = None) -> Self:
         url = super().__new__(cls, without_secrets(address))
         url.address = address
         url.settings = settings or current_settings()
         url.known = None
         return url
 
-    def __reduce__(self) -> tuple[type, tuple[str, Settings]]:
+    def __reduce__(self) -> tuple[type, tuple[str, StorageSettings]]:
         return Url, (self.address, self.settings)
 
     def __eq__(self, other: object) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from batchloom.kernel import twin
 from batchloom.kernel.libraries import lzf_of_h5py
 from batchloom.kernel.native import NativeKernel
-from batchloom.kernel.tables import Bytes, Source, Work
+from batchloom.kernel.tables import Bytes, LoadTotals, Source
 from batchloom.ranges import Ints
 
 BUILT = Path(__file__).with_name("libkernel.so")
@@ -23,7 +23,7 @@ class Kernel(Protocol):
 
     name: str
 
-    def load(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> Work: ...
+    def load(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> LoadTotals: ...
 
     def gather(
         self,

@@ -8,7 +8,16 @@ import deflate
 import numpy as np
 
 from batchloom.kernel import libraries
-from batchloom.kernel.tables import BAD_CHECKSUM, BAD_CRC, BAD_STREAM, CHECKSUM_BYTES, WRONG_SIZE, Bytes, Step, steps_of
+from batchloom.kernel.tables import (
+    BAD_CHECKSUM,
+    BAD_CRC,
+    BAD_STREAM,
+    CHECKSUM_BYTES,
+    WRONG_SIZE,
+    Bytes,
+    DecodeStep,
+    steps_of,
+)
 
 Buffer = Any  # anything that a memoryview can wrap
 
@@ -18,7 +27,7 @@ _BLOSC_SMALLEST_BLOCK_LIMIT = 2**16
 _LZ4_HEADER_BYTES = 12
 
 
-class Damage(Exception):
+class DecodeError(Exception):
     """Why a chunk does not decode."""
 
 
@@ -29,7 +38,7 @@ def _lzf(data: Buffer, size: int) -> Buffer:
     out = np.empty(size, np.uint8)
     written = decompress(bytes(data), len(data), out.ctypes.data, size)
     if not written:
-        raise Damage(BAD_STREAM)
+        raise DecodeError(BAD_STREAM)
     return out[:written].data
 
 
@@ -38,7 +47,7 @@ def _zstd(data: Buffer, size: int) -> Buffer:
 
     # With a larger buffer than the frame fills, the rest would pass for data.
     if _size_in_zstd_header(data) not in (None, size):
-        raise Damage(WRONG_SIZE)
+        raise DecodeError(WRONG_SIZE)
     return zstd.decompress(data, bytearray(size))
 
 
@@ -61,9 +70,9 @@ def _blosc(data: Buffer, size: int) -> Buffer:
     # Blosc trusts its header and would read past the buffer.
     decoded, block, stored = struct.unpack_from("<III", data, 4)
     if decoded != size or not _BLOSC_HEADER_BYTES <= stored <= len(data):
-        raise Damage(WRONG_SIZE)
+        raise DecodeError(WRONG_SIZE)
     if not 0 < block <= max(size, _BLOSC_SMALLEST_BLOCK_LIMIT):
-        raise Damage(WRONG_SIZE)
+        raise DecodeError(WRONG_SIZE)
     return blosc.decompress(data, bytearray(size))
 
 
@@ -73,7 +82,7 @@ def _lz4(data: Buffer, size: int) -> Buffer:
 
     total, block = struct.unpack_from(">QI", data)
     if total != size or not block:
-        raise Damage(WRONG_SIZE)
+        raise DecodeError(WRONG_SIZE)
     data = memoryview(data)
     out = bytearray(size)
     at = _LZ4_HEADER_BYTES
@@ -83,7 +92,7 @@ def _lz4(data: Buffer, size: int) -> Buffer:
         payload = data[at + 4 : at + 4 + stored]
         at += 4 + stored
         if len(payload) != stored:
-            raise Damage(BAD_STREAM)
+            raise DecodeError(BAD_STREAM)
         if stored == len(target):  # kept raw, since it did not shrink
             target[:] = payload
         else:
@@ -95,20 +104,20 @@ def _without_fletcher32(data: Buffer) -> Buffer:
     from numcodecs.fletcher32 import Fletcher32
 
     if len(data) <= CHECKSUM_BYTES:
-        raise Damage(WRONG_SIZE)
+        raise DecodeError(WRONG_SIZE)
     try:
         return Fletcher32().decode(data)
     except RuntimeError:
-        raise Damage(BAD_CHECKSUM) from None
+        raise DecodeError(BAD_CHECKSUM) from None
 
 
-_DECOMPRESSORS: dict[Step, Callable[[Buffer, int], Buffer]] = {
-    Step.ZLIB: deflate.zlib_decompress,
-    Step.DEFLATE: deflate.deflate_decompress,
-    Step.LZF: _lzf,
-    Step.ZSTD: _zstd,
-    Step.LZ4: _lz4,
-    Step.BLOSC: _blosc,
+_DECOMPRESSORS: dict[DecodeStep, Callable[[Buffer, int], Buffer]] = {
+    DecodeStep.ZLIB: deflate.zlib_decompress,
+    DecodeStep.DEFLATE: deflate.deflate_decompress,
+    DecodeStep.LZF: _lzf,
+    DecodeStep.ZSTD: _zstd,
+    DecodeStep.LZ4: _lz4,
+    DecodeStep.BLOSC: _blosc,
 }
 
 
@@ -142,17 +151,17 @@ def decode(chunks: list[Buffer], codec: int, size: int, width: int, checksum: in
     """Chunks of one kind, each decoded to a row of `size` bytes, in `out` if it is given."""
     steps = list(steps_of(codec))
     # Nearly always the shuffle is undone last, and then for all chunks in one go.
-    shuffled = steps[-1] == Step.SHUFFLE
+    shuffled = steps[-1] == DecodeStep.SHUFFLE
     if shuffled:
         steps.pop()
     for number, step in enumerate(steps, 1):
-        expected = size + CHECKSUM_BYTES * steps[number:].count(Step.FLETCHER32)
+        expected = size + CHECKSUM_BYTES * steps[number:].count(DecodeStep.FLETCHER32)
         try:
             chunks = _undo(step, chunks, expected, width, checksum)
         except _LIBRARY_FAULTS as error:
-            raise Damage(BAD_STREAM) from error
+            raise DecodeError(BAD_STREAM) from error
     if set(map(len, chunks)) != {size}:
-        raise Damage(WRONG_SIZE)
+        raise DecodeError(WRONG_SIZE)
     joined = chunks[0] if len(chunks) == 1 else b"".join(chunks)
     decoded = np.frombuffer(joined, np.uint8).reshape(len(chunks), size)
     if out is None and not shuffled:
@@ -166,15 +175,15 @@ def decode(chunks: list[Buffer], codec: int, size: int, width: int, checksum: in
     return out
 
 
-def _undo(step: Step, chunks: list[Buffer], size: int, width: int, checksum: int) -> list[Buffer]:
-    if step == Step.FLETCHER32:
+def _undo(step: DecodeStep, chunks: list[Buffer], size: int, width: int, checksum: int) -> list[Buffer]:
+    if step == DecodeStep.FLETCHER32:
         return [_without_fletcher32(chunk) for chunk in chunks]
-    if step == Step.SHUFFLE:
+    if step == DecodeStep.SHUFFLE:
         return [_unshuffled(chunk, width) for chunk in chunks]
     decompress = _DECOMPRESSORS[step]
     chunks = [decompress(chunk, size) for chunk in chunks]
     if set(map(len, chunks)) != {size}:
-        raise Damage(WRONG_SIZE)
-    if step == Step.DEFLATE and any(deflate.crc32(chunk) != checksum for chunk in chunks):
-        raise Damage(BAD_CRC)
+        raise DecodeError(WRONG_SIZE)
+    if step == DecodeStep.DEFLATE and any(deflate.crc32(chunk) != checksum for chunk in chunks):
+        raise DecodeError(BAD_CRC)
     return chunks

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from batchloom.kernel.tables import Step
+from batchloom.kernel.tables import DecodeStep
 
 KNOWN_TEXT = b"abc" * 40
 KNOWN_CRC = zlib.crc32(KNOWN_TEXT)
@@ -20,17 +20,17 @@ _KNOWN_LZF = b"\x02abc\xe0\x6c\x02"
 class Library(NamedTuple):
     module: str
     functions: dict[str, str]  # the kernel's name for each, and the library's
-    known_streams: Callable[[Any], dict[Step, bytes]]  # `KNOWN_TEXT`, compressed with the module
+    known_streams: Callable[[Any], dict[DecodeStep, bytes]]  # `KNOWN_TEXT`, compressed with the module
 
 
-def _deflated(module: Any) -> dict[Step, bytes]:
-    return {Step.ZLIB: zlib.compress(KNOWN_TEXT), Step.DEFLATE: zlib.compress(KNOWN_TEXT, wbits=-15)}
+def _deflated(module: Any) -> dict[DecodeStep, bytes]:
+    return {DecodeStep.ZLIB: zlib.compress(KNOWN_TEXT), DecodeStep.DEFLATE: zlib.compress(KNOWN_TEXT, wbits=-15)}
 
 
-def _as_hdf5_lz4(module: Any) -> dict[Step, bytes]:
+def _as_hdf5_lz4(module: Any) -> dict[DecodeStep, bytes]:
     block = module.compress(KNOWN_TEXT)[4:]  # numcodecs puts the size in front
     sizes = len(KNOWN_TEXT).to_bytes(8) + len(KNOWN_TEXT).to_bytes(4) + len(block).to_bytes(4)
-    return {Step.LZ4: sizes + block}
+    return {DecodeStep.LZ4: sizes + block}
 
 
 _LIBDEFLATE = Library(
@@ -45,18 +45,18 @@ _LIBDEFLATE = Library(
     _deflated,
 )
 LIBRARIES = {
-    Step.ZLIB: _LIBDEFLATE,
-    Step.DEFLATE: _LIBDEFLATE,
-    Step.ZSTD: Library(
+    DecodeStep.ZLIB: _LIBDEFLATE,
+    DecodeStep.DEFLATE: _LIBDEFLATE,
+    DecodeStep.ZSTD: Library(
         "numcodecs.zstd",
         {"new_zstd": "ZSTD_createDCtx", "free_zstd": "ZSTD_freeDCtx", "decompress_zstd": "ZSTD_decompressDCtx"},
-        lambda module: {Step.ZSTD: module.compress(KNOWN_TEXT)},
+        lambda module: {DecodeStep.ZSTD: module.compress(KNOWN_TEXT)},
     ),
-    Step.LZ4: Library("numcodecs.lz4", {"decompress_lz4": "LZ4_decompress_safe"}, _as_hdf5_lz4),
-    Step.BLOSC: Library(
+    DecodeStep.LZ4: Library("numcodecs.lz4", {"decompress_lz4": "LZ4_decompress_safe"}, _as_hdf5_lz4),
+    DecodeStep.BLOSC: Library(
         "numcodecs.blosc",
         {"decompress_blosc": "blosc_decompress_ctx"},
-        lambda module: {Step.BLOSC: module.compress(KNOWN_TEXT, b"lz4", 5)},
+        lambda module: {DecodeStep.BLOSC: module.compress(KNOWN_TEXT, b"lz4", 5)},
     ),
 }
 

@@ -21,11 +21,11 @@ from batchloom.kernel.tables import (
     MAX_STEPS,
     WRONG_SIZE,
     Bytes,
-    Entry,
+    DecodeStep,
     LoadError,
+    LoadTotals,
+    PlanColumn,
     Source,
-    Step,
-    Work,
     steps_of,
 )
 from batchloom.ranges import Ints
@@ -105,23 +105,23 @@ class NativeKernel:
         self._linked: dict[str, bool] = {}  # by module
         self._local = threading.local()
 
-    def load(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> Work:
-        codecs = plan[:, Entry.CODEC]
+    def load(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> LoadTotals:
+        codecs = plan[:, PlanColumn.CODEC]
         if not all(map(self._decodes, set(codecs.tolist()) if (codecs != codecs[0]).any() else [int(codecs[0])])):
             return twin.load(plan, sources, targets)
         return self._run(plan, sources, targets)
 
-    def _run(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> Work:
+    def _run(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> LoadTotals:
         plan = _packed(plan)
-        window_room = max(_LEAST_WINDOW, int(plan[:, Entry.SIZE].max()))
+        window_room = max(_LEAST_WINDOW, int(plan[:, PlanColumn.SIZE].max()))
         # A shuffle that was applied after the compressor is undone on the stored bytes, which may be the larger.
-        step_room = max(window_room, int(plan[:, Entry.DECODED_SIZE].max())) + CHECKSUM_BYTES * MAX_STEPS
+        step_room = max(window_room, int(plan[:, PlanColumn.DECODED_SIZE].max())) + CHECKSUM_BYTES * MAX_STEPS
         scratch = self._scratch(window_room + 2 * step_room)
         report = _Report()
         status = self._load(
             _address(plan),
             len(plan),
-            (plan.shape[1] - Entry.AXES) // 3,
+            (plan.shape[1] - PlanColumn.AXES) // 3,
             _buffers(sources),
             len(sources),
             _buffers(targets),
@@ -134,7 +134,7 @@ class NativeKernel:
         )
         if status:
             raise _failure(status, report)
-        return Work(
+        return LoadTotals(
             report.bytes_read, report.bytes_decoded, report.read_nanoseconds / 1e9, report.decode_nanoseconds / 1e9
         )
 
@@ -164,14 +164,14 @@ class NativeKernel:
         streams = library.known_streams(importlib.import_module(library.module))
         return all(self._decodes_known_text(step, stream) for step, stream in streams.items())
 
-    def _decodes_known_text(self, step: Step, stream: bytes) -> bool:
+    def _decodes_known_text(self, step: DecodeStep, stream: bytes) -> bool:
         out = np.zeros(len(KNOWN_TEXT), np.uint8)
-        plan = np.zeros((1, Entry.AXES), np.int64)
-        plan[0, Entry.SIZE] = len(stream)
-        plan[0, Entry.CODEC] = step
-        plan[0, [Entry.DECODED_SIZE, Entry.RUN]] = len(out)
-        plan[0, Entry.ELEMENT_SIZE] = 1
-        plan[0, Entry.CHECKSUM] = KNOWN_CRC
+        plan = np.zeros((1, PlanColumn.AXES), np.int64)
+        plan[0, PlanColumn.SIZE] = len(stream)
+        plan[0, PlanColumn.CODEC] = step
+        plan[0, [PlanColumn.DECODED_SIZE, PlanColumn.RUN]] = len(out)
+        plan[0, PlanColumn.ELEMENT_SIZE] = 1
+        plan[0, PlanColumn.CHECKSUM] = KNOWN_CRC
         try:
             self._run(plan, [np.frombuffer(stream, np.uint8)], [out])
         except LoadError:
@@ -229,7 +229,7 @@ def _failure(status: int, report: _Report) -> Exception:
         _FILE_ENDS: EOFError(),
         _BAD_STREAM: BAD_STREAM,
         _WRONG_SIZE: WRONG_SIZE,
-        _BAD_CHECKSUM: BAD_CRC if report.step == Step.DEFLATE else BAD_CHECKSUM,
+        _BAD_CHECKSUM: BAD_CRC if report.step == DecodeStep.DEFLATE else BAD_CHECKSUM,
         _BAD_PLAN: "its place or size is impossible",
     }
     return LoadError(report.entry, causes[status])

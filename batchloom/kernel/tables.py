@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 
-class Entry:
+class PlanColumn:
     """A row of a read plan: which bytes decode to where.
 
     After these columns come an extent, a source stride and a target stride for each axis of the box that is copied.
@@ -31,12 +31,12 @@ class Entry:
     AXES = 11
 
 
-EXTENTS = slice(Entry.AXES, None, 3)
-SOURCE_STRIDES = slice(Entry.AXES + 1, None, 3)
-TARGET_STRIDES = slice(Entry.AXES + 2, None, 3)
+EXTENTS = slice(PlanColumn.AXES, None, 3)
+SOURCE_STRIDES = slice(PlanColumn.AXES + 1, None, 3)
+TARGET_STRIDES = slice(PlanColumn.AXES + 2, None, 3)
 
 
-class Span:
+class SpanColumn:
     """Rows `FIRST` to `STOP` of a field lie in an array in memory, from its row `POSITION`. Sorted by `FIRST`."""
 
     FIRST = 0
@@ -47,7 +47,7 @@ class Span:
     ABSENT = -1  # the position of rows that are not loaded
 
 
-class Step(IntEnum):
+class DecodeStep(IntEnum):
     """One filter to undo."""
 
     ZLIB = 1
@@ -62,16 +62,16 @@ class Step(IntEnum):
 
 MAX_STEPS = 7  # a byte each, in a signed 64-bit number
 CHECKSUM_BYTES = 4
-COMPRESSORS = frozenset(Step) - {Step.SHUFFLE, Step.FLETCHER32}
+COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.FLETCHER32}
 
 
-def codec_of(steps: Iterable[Step]) -> int:
+def codec_of(steps: Iterable[DecodeStep]) -> int:
     """The steps in the order that they are to be undone, as one number."""
     return int.from_bytes(bytes(steps), "little")
 
 
-def steps_of(codec: int) -> Iterator[Step]:
-    return map(Step, codec.to_bytes(MAX_STEPS, "little").rstrip(b"\0"))
+def steps_of(codec: int) -> Iterator[DecodeStep]:
+    return map(DecodeStep, codec.to_bytes(MAX_STEPS, "little").rstrip(b"\0"))
 
 
 class OpenFile(Protocol):
@@ -86,7 +86,7 @@ class OpenFile(Protocol):
 Source = OpenFile | Bytes
 
 
-class Work(NamedTuple):
+class LoadTotals(NamedTuple):
     bytes_read: int
     bytes_decoded: int
     read_seconds: float

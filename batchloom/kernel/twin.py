@@ -6,17 +6,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchloom.kernel.codecs import Buffer, Damage, decode
+from batchloom.kernel.codecs import Buffer, DecodeError, decode
 from batchloom.kernel.tables import (
     EXTENTS,
     SOURCE_STRIDES,
     TARGET_STRIDES,
     Bytes,
-    Entry,
     LoadError,
+    LoadTotals,
+    PlanColumn,
     Source,
-    Span,
-    Work,
+    SpanColumn,
 )
 from batchloom.ranges import Ints, grouped, range_of
 from batchloom.sizes import KIB
@@ -28,7 +28,7 @@ _SMALL_CHUNK_BYTES = 32 * KIB  # these are read and joined in groups: a second c
 _SHORT_AXIS = 8  # NumPy's inner loop is slow over fewer elements
 
 
-def load(plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> Work:
+def load(plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> LoadTotals:
     """Carry out the entries of a plan in turn. The first that fails raises `LoadError`."""
     return _Load(plan, sources, targets).run()
 
@@ -42,41 +42,41 @@ class _Load:
         self.bytes_decoded = 0
         self.read_seconds = 0.0
         self.starts_chunk = np.ones(len(plan), bool)
-        self.starts_chunk[1:] = (plan[1:, : Entry.SOURCE_START] != plan[:-1, : Entry.SOURCE_START]).any(1)
-        self.sizes = np.where(plan[:, Entry.CODEC], plan[:, Entry.DECODED_SIZE], plan[:, Entry.SIZE])
+        self.starts_chunk[1:] = (plan[1:, : PlanColumn.SOURCE_START] != plan[:-1, : PlanColumn.SOURCE_START]).any(1)
+        self.sizes = np.where(plan[:, PlanColumn.CODEC], plan[:, PlanColumn.DECODED_SIZE], plan[:, PlanColumn.SIZE])
         # An entry that is one run of a whole chunk needs no copy, and several that follow each other need one call.
         self.whole = _run_bytes(plan) == self.sizes
-        target_starts = plan[:, Entry.TARGET_START]
+        target_starts = plan[:, PlanColumn.TARGET_START]
         self.follows = self.whole & self.starts_chunk
         self.follows[1:] &= self.whole[:-1] & (np.diff(target_starts) == self.sizes[:-1])
-        self.follows[1:] &= np.diff(plan[:, Entry.TARGET]) == 0
+        self.follows[1:] &= np.diff(plan[:, PlanColumn.TARGET]) == 0
 
-    def run(self) -> Work:
+    def run(self) -> LoadTotals:
         started = time.perf_counter()
         for first, stop in pairwise(self._group_edges()):
             try:
                 self._load_group(first, stop)
-            except (Damage, OSError, EOFError):
+            except (DecodeError, OSError, EOFError):
                 for entry in range(first, stop):
                     self._load_alone(entry)
         decode_seconds = time.perf_counter() - started - self.read_seconds if self.bytes_decoded else 0.0
         bytes_read = self.bytes_read + self._bytes_taken_from_memory()
-        return Work(bytes_read, self.bytes_decoded, self.read_seconds, decode_seconds)
+        return LoadTotals(bytes_read, self.bytes_decoded, self.read_seconds, decode_seconds)
 
     def _bytes_taken_from_memory(self) -> int:
         numbers = [number for number, source in enumerate(self.sources) if isinstance(source, np.ndarray)]
         if not numbers:
             return 0
         plan = self.plan
-        copied = plan[:, Entry.RUN] * plan[:, EXTENTS].prod(1)
-        taken = np.where(plan[:, Entry.CODEC], np.where(self.starts_chunk, plan[:, Entry.SIZE], 0), copied)
-        return int(taken[np.isin(plan[:, Entry.SOURCE], numbers)].sum())
+        copied = plan[:, PlanColumn.RUN] * plan[:, EXTENTS].prod(1)
+        taken = np.where(plan[:, PlanColumn.CODEC], np.where(self.starts_chunk, plan[:, PlanColumn.SIZE], 0), copied)
+        return int(taken[np.isin(plan[:, PlanColumn.SOURCE], numbers)].sum())
 
     def _load_alone(self, entry: int) -> None:
         self.starts_chunk[entry] = True
         try:
             self._load_group(entry, entry + 1)
-        except Damage as damage:
+        except DecodeError as damage:
             raise LoadError(entry, str(damage)) from None
         except (OSError, EOFError) as error:
             raise LoadError(entry, error) from None
@@ -84,17 +84,26 @@ class _Load:
     def _group_edges(self) -> list[int]:
         """A group is one chunk, or small ones of one kind that are near neighbours in the file."""
         plan = self.plan
-        kind = plan[:, [Entry.SOURCE, Entry.CODEC, Entry.DECODED_SIZE, Entry.ELEMENT_SIZE, Entry.CHECKSUM]]
-        gaps = np.diff(plan[:, Entry.OFFSET]) - plan[:-1, Entry.SIZE]
+        kind = plan[
+            :,
+            [
+                PlanColumn.SOURCE,
+                PlanColumn.CODEC,
+                PlanColumn.DECODED_SIZE,
+                PlanColumn.ELEMENT_SIZE,
+                PlanColumn.CHECKSUM,
+            ],
+        ]
+        gaps = np.diff(plan[:, PlanColumn.OFFSET]) - plan[:-1, PlanColumn.SIZE]
         so_far = np.cumsum(np.where(self.starts_chunk, self.sizes, 0))
-        apart = (kind[1:] != kind[:-1]).any(1) | (gaps < 0) | (gaps > plan[1:, Entry.SIZE] // 2)
+        apart = (kind[1:] != kind[:-1]).any(1) | (gaps < 0) | (gaps > plan[1:, PlanColumn.SIZE] // 2)
         large = self.sizes >= _SMALL_CHUNK_BYTES
         apart |= large[1:] | large[:-1] | (np.diff(so_far // _GROUP_BYTES) > 0)
         return [0, *(np.flatnonzero(apart & self.starts_chunk[1:]) + 1).tolist(), len(plan)]
 
     def _load_group(self, first: int, stop: int) -> None:
         source, offset, _, codec, decoded_size, width, checksum, *_ = self.plan[first].tolist()
-        last_offset, last_size = self.plan[stop - 1, Entry.OFFSET : Entry.SIZE + 1].tolist()
+        last_offset, last_size = self.plan[stop - 1, PlanColumn.OFFSET : PlanColumn.SIZE + 1].tolist()
         size = last_offset + last_size - offset
         destination = self._destination(first, stop)
         if not codec and destination is not None and len(destination) == size:
@@ -103,7 +112,7 @@ class _Load:
         stored = self._read(self.sources[source], offset, size)
         entries = self.plan[first:stop]
         if not codec:
-            self._place(stored, entries[:, Entry.OFFSET] - offset, entries)
+            self._place(stored, entries[:, PlanColumn.OFFSET] - offset, entries)
             return
         starts_chunk = self.starts_chunk[first:stop]
         chunks = [stored.data] if stop == first + 1 else _cut(stored, entries[starts_chunk], offset)
@@ -117,8 +126,8 @@ class _Load:
         """The part of a target that a group fills from end to end, if it does."""
         if not self.whole[first] or (stop > first + 1 and not self.follows[first + 1 : stop].all()):
             return None
-        target, start = self.plan[first, Entry.TARGET : Entry.TARGET_START + 1].tolist()
-        end = int(self.plan[stop - 1, Entry.TARGET_START] + self.sizes[stop - 1])
+        target, start = self.plan[first, PlanColumn.TARGET : PlanColumn.TARGET_START + 1].tolist()
+        end = int(self.plan[stop - 1, PlanColumn.TARGET_START] + self.sizes[stop - 1])
         return self.targets[target][start:end]
 
     def _read(self, source: Source, offset: int, size: int, out: Bytes | None = None) -> Bytes:
@@ -136,12 +145,14 @@ class _Load:
 
     def _place(self, data: Bytes, chunk_starts: Ints, entries: Ints) -> None:
         for chunk_start, entry in zip(chunk_starts.tolist(), entries.tolist(), strict=True):
-            copy_box(data[chunk_start + entry[Entry.SOURCE_START] :], self.targets[entry[Entry.TARGET]], entry)
+            copy_box(
+                data[chunk_start + entry[PlanColumn.SOURCE_START] :], self.targets[entry[PlanColumn.TARGET]], entry
+            )
 
 
 def _run_bytes(plan: Ints) -> Ints:
     """The bytes that each entry copies if they are one run on both sides, else 0."""
-    run = plan[:, Entry.RUN].copy()
+    run = plan[:, PlanColumn.RUN].copy()
     axes = zip(plan[:, EXTENTS].T, plan[:, SOURCE_STRIDES].T, plan[:, TARGET_STRIDES].T, strict=True)
     for extents, source_strides, target_strides in reversed(list(axes)):
         unbroken = (extents == 1) | ((source_strides == run) & (target_strides == run))
@@ -151,19 +162,19 @@ def _run_bytes(plan: Ints) -> Ints:
 
 def _cut(stored: Bytes, entries: Ints, offset: int) -> list[Buffer]:
     data = stored.tobytes()  # slicing bytes is cheaper than making views that the collector tracks
-    starts = entries[:, Entry.OFFSET] - offset
-    stops = starts + entries[:, Entry.SIZE]
+    starts = entries[:, PlanColumn.OFFSET] - offset
+    stops = starts + entries[:, PlanColumn.SIZE]
     return list(map(data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
 
 
 def copy_box(data: Bytes, target: Bytes, entry: list[int]) -> None:
     """Copy an entry's box from the start of `data` to its place in `target`."""
-    run = entry[Entry.RUN]
+    run = entry[PlanColumn.RUN]
     axes = zip(entry[EXTENTS], entry[SOURCE_STRIDES], entry[TARGET_STRIDES], strict=True)
     long_axes = [axis for axis in axes if axis[0] > 1]
     while long_axes and long_axes[-1][1:] == (run, run):
         run *= long_axes.pop()[0]
-    start = entry[Entry.TARGET_START]
+    start = entry[PlanColumn.TARGET_START]
     if not long_axes:
         target[start : start + run] = data[:run]
         return
@@ -196,7 +207,7 @@ def gather(
     if len(spans) == 1:
         found = spans[0].copy()
     else:
-        found = spans.take(np.maximum(0, range_of(spans[:, Span.FIRST], starts)) if homes is None else homes, 0).T
+        found = spans.take(np.maximum(0, range_of(spans[:, SpanColumn.FIRST], starts)) if homes is None else homes, 0).T
     firsts, stops, numbers, positions = found
     ends = starts + (length if valid is None else valid)
     present = (positions >= 0) & (firsts <= starts) & (starts < stops) & ~done

@@ -6,20 +6,20 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from batchloom.loading.batch_stage import BatchStage
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
-from batchloom.loading.finishing import Finisher
+from batchloom.loading.index_tracker import IndexTracker
 from batchloom.loading.open_data import OpenData
-from batchloom.loading.per_sample import SampleStage
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.trail import Trail
+from batchloom.loading.sample_stage import SampleStage
 from batchloom.sampling.blocks import Shuffle
 
 Counted = tuple[Any, int]  # a batch, and the samples in it
 
 
 @dataclass
-class Pass:
+class EpochPass:
     """One run through the data."""
 
     origin: Cursor
@@ -27,7 +27,7 @@ class Pass:
     after: Callable[[int], Cursor] | None = None  # set by the source
     handed: int = 0  # batches
     before_batch: Callable[[], None] | None = None  # called before each is handed over
-    trail: Trail | None = None  # in a prediction, for the source to fill
+    index_tracker: IndexTracker | None = None  # in a prediction, for the source to fill
 
     def cursor_after(self, batches: int) -> Cursor:
         return self.origin if self.after is None else self.after(batches)
@@ -36,7 +36,7 @@ class Pass:
         return self.cursor_after(self.handed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pass, (self.now(),)
+        return EpochPass, (self.now(),)
 
 
 class BatchSource(ABC):
@@ -45,13 +45,13 @@ class BatchSource(ABC):
     def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None]) -> None:
         self.data = data
         self.config = config
-        self.finisher = Finisher(config, say)
-        if config.placement.steps_change_dtype:
-            self.finisher.keep_users_code_in_caller()
+        self.batch_stage = BatchStage(config, say)
+        if config.trainer_context.steps_change_dtype:
+            self.batch_stage.keep_users_code_in_caller()
 
     @property
     def runs_users_code(self) -> bool:
-        return self.stage.needed or self.finisher.chain.has_users_code
+        return self.stage.needed or self.batch_stage.chain.has_users_code
 
     def epoch_of(self, cursor: Cursor) -> int:
         """The epoch whose order and draws are used."""
@@ -70,7 +70,7 @@ class BatchSource(ABC):
         """The batches left in the pass for this rank, if that is known."""
 
     @abstractmethod
-    def batches(self, run: Pass, totals: Counter[str]) -> Generator[Counted, None, None]:
+    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[Counted, None, None]:
         """The batches from `run.origin` on. Sets `run.after`, and adds the work done to `totals`."""
 
     @abstractmethod

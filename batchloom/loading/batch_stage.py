@@ -14,13 +14,13 @@ import torch
 
 from batchloom.buffers import Buffers
 from batchloom.errors import listed
-from batchloom.loading.handover import Batches, Deferred, Handover, Pinning, moved
 from batchloom.loading.run_config import RunConfig
+from batchloom.loading.transfer import Batches, DeferredOps, DeviceTransfer, PinnedMemoryTransfer, moved
 from batchloom.ranges import Ints
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import Unsupported, choose_backend, refusal
 from batchloom.transforms.chain import Chain
-from batchloom.transforms.planning import Origin, Work
+from batchloom.transforms.planning import BatchContext, FieldOps
 
 
 def as_tensors(value: Any) -> Any:
@@ -44,10 +44,10 @@ class _Postponed:
     """A batch that is still to be transformed."""
 
     batch: Any
-    origin: Origin
+    origin: BatchContext
 
 
-class Finisher:
+class BatchStage:
     """`prepare` runs wherever a batch was made, often on a reader thread; `deliver` runs in the caller.
 
     `say` is given each choice of back end, with its reason, for the log.
@@ -57,14 +57,14 @@ class Finisher:
         options = config.options
         device = config.destination.device
         gpu = config.destination.gpu
-        self._may_lack_targets = config.placement.predicts
+        self._may_lack_targets = config.trainer_context.predicts
         self._moves_to = device if config.destination.moves_all else None
         self.chain = Chain(options._transform_for(config.training))
         if self._may_lack_targets:
             self.chain.on_absent = lambda step, key: say(f"{step} passes over {key!r}, which `predict` lacks.")
         self.keys, self.seconds = options.as_tuple, 0.0
         self._on_gpu = gpu is not None and device == gpu
-        self.handover = None if gpu is None else Handover(gpu) if self._on_gpu else Pinning(gpu)
+        self.transfer = None if gpu is None else DeviceTransfer(gpu) if self._on_gpu else PinnedMemoryTransfer(gpu)
         self.backend, reason = choose_backend(options.backend, self.chain.steps, device)
         self._insists, self._say = options.backend == "dali", say
         self._dali = None
@@ -74,7 +74,7 @@ class Finisher:
 
             self._dali = DALIBackend(gpu.index or 0 if gpu is not None and self._on_gpu else None, config.threads)
         self._place = device if self._on_gpu else "cpu"
-        self.reduce: Callable[[Any, Origin], Any] | None = None  # replaces each transformed batch on the host
+        self.reduce: Callable[[Any, BatchContext], Any] | None = None  # replaces each transformed batch on the host
         self._postpones = False
         self._callers_thread: int | None = None
         self._callers_dtype: torch.dtype | None = None  # torch's default, until it is seen to change
@@ -82,12 +82,12 @@ class Finisher:
             self._announce(reason)
 
     def _new_buffers(self) -> Buffers:
-        return Buffers() if self.handover is None else self.handover.buffers
+        return Buffers() if self.transfer is None else self.transfer.buffers
 
     @property
     def pinned_buffers(self) -> Buffers | None:
         """Memory to gather batches into, so that they need no second copy on their way to a GPU."""
-        return None if self.handover is None or self._dali is not None else self.handover.buffers
+        return None if self.transfer is None or self._dali is not None else self.transfer.buffers
 
     def keep_users_code_in_caller(self) -> None:
         """Batches are still read ahead, but a chain that has a function of the user's runs in `deliver`."""
@@ -103,9 +103,9 @@ class Finisher:
     @property
     def prepares(self) -> bool:
         """Whether `prepare` has anything to do."""
-        return self.transforms or self.handover is not None
+        return self.transforms or self.transfer is not None
 
-    def prepare(self, batch: Any, origin: Origin) -> Any:
+    def prepare(self, batch: Any, origin: BatchContext) -> Any:
         """Safe from any thread."""
         if self._postpones:
             return _Postponed(batch, origin)
@@ -125,18 +125,18 @@ class Finisher:
             stacklevel=2,
         )
 
-    def _transformed(self, batch: Any, origin: Origin) -> Any:
+    def _transformed(self, batch: Any, origin: BatchContext) -> Any:
         started, apply = time.perf_counter(), functools.partial(self._apply, threads=origin.threads)
-        if self.handover is None:
+        if self.transfer is None:
             batch = self.chain(batch, origin, apply)
             batch = batch if self.reduce is None else self.reduce(batch, origin)
         else:
-            with torch.cuda.device(self.handover.device):  # or a new thread would start CUDA on device 0
-                batch = self.handover.pinned(self.chain(batch, origin, apply))
+            with torch.cuda.device(self.transfer.device):  # or a new thread would start CUDA on device 0
+                batch = self.transfer.pinned(self.chain(batch, origin, apply))
         self.seconds += time.perf_counter() - started
         return batch
 
-    def _apply(self, work: Work, last: bool, threads: int) -> Any:
+    def _apply(self, work: FieldOps, last: bool, threads: int) -> Any:
         if (dali := self._dali) is not None and work.ops:
             try:
                 return dali.run(work)
@@ -149,7 +149,7 @@ class Finisher:
         later = torch_backend.device_ops(work) if self._on_gpu and last else []
         now = work.ops[: len(work.ops) - len(later)]
         values = torch_backend.run(work.values, now, work.ragged is None, threads, self._buffers)
-        return Deferred(values, later) if later and isinstance(values, torch.Tensor) else values
+        return DeferredOps(values, later) if later and isinstance(values, torch.Tensor) else values
 
     def deliver(self, batches: Batches, made_by_users_code: bool) -> Batches:
         """Each batch comes and goes with the number of its samples. Closing the result closes `batches`."""
@@ -160,8 +160,8 @@ class Finisher:
             self._callers_dtype = torch.get_default_dtype()
         if self.transforms:
             batches = self._released_after(batches)
-        if self.handover is not None:
-            batches = self.handover.deliver(batches, made_on_device=self.transforms or made_by_users_code)
+        if self.transfer is not None:
+            batches = self.transfer.deliver(batches, made_on_device=self.transforms or made_by_users_code)
         return batches if self._moves_to is None else _moved(batches, self._moves_to)
 
     def _transformed_in_caller(self, batches: Generator[Any, None, None]) -> Generator[tuple[Any, int], None, None]:

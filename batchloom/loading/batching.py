@@ -12,25 +12,25 @@ import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.samples import Samples, as_batch, is_numeric, is_ragged, one_sample
-from batchloom.errors import Unavailable
+from batchloom.datasets.collation import Samples, collate_samples, is_numeric, is_ragged, one_sample
+from batchloom.errors import StorageUnavailable
 from batchloom.io.overlap import IN_FLIGHT
 from batchloom.loading.allocator import reuse_freed_memory
+from batchloom.loading.batch_stage import BatchStage, as_tensors, with_index
 from batchloom.loading.caching import CacheSlot, decoding_warning
-from batchloom.loading.damage import Mender, with_replaced
-from batchloom.loading.finishing import Finisher, as_tensors, with_index
-from batchloom.loading.handover import Pinning
+from batchloom.loading.damage import SampleReplacer, with_replaced
+from batchloom.loading.index_tracker import IndexTracker
 from batchloom.loading.jobs import Job, jobs_of
-from batchloom.loading.per_sample import SampleStage, SampleTask
 from batchloom.loading.prefetch import Load, Prefetcher
-from batchloom.loading.trail import Trail
+from batchloom.loading.sample_stage import SampleStage, SampleTask
+from batchloom.loading.transfer import PinnedMemoryTransfer
 from batchloom.ranges import Ints
-from batchloom.reading.cache import Cache, Demand
+from batchloom.reading.cache import Cache, JobRequests
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.draws import Draws
-from batchloom.sampling.plan import Plan
+from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import MIB
-from batchloom.transforms.planning import Origin
+from batchloom.transforms.planning import BatchContext
 
 # After a gather the CPU's caches are cold, so the Python around a job holds the GIL for about 0.3 ms.
 _JOB_BYTES = 16 * MIB
@@ -51,10 +51,10 @@ class Batcher:
     def __init__(
         self,
         dataset: Dataset,
-        plan: Plan,
+        sampler: Sampler,
         cache_slot: CacheSlot,
         stage: SampleStage,
-        finisher: Finisher,
+        batch_stage: BatchStage,
         *,
         threads: int,
         prefetch: int | None,
@@ -63,22 +63,22 @@ class Batcher:
         max_damaged: int = 0,
     ) -> None:
         self.dataset = dataset
-        self.plan = plan
+        self.sampler = sampler
         self.cache_slot = cache_slot
         self.stage = stage
-        self.finisher = finisher
+        self.batch_stage = batch_stage
         self.threads = threads
         self.prefetch = prefetch
         self.timeout = timeout
         self.return_index = return_index
         self.max_damaged = max_damaged
-        self._batch_rows = min(plan.length, -(-plan.step_size // plan.world_size))
+        self._batch_rows = min(sampler.length, -(-sampler.step_size // sampler.world_size))
         # Widening in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
-        self._widened_late = () if finisher.prepares or stage.needed else dataset._narrow_keys()
+        self._widened_late = () if batch_stage.prepares or stage.needed else dataset._narrow_keys()
         self._under_way: list[tuple[Cache, Counter[str]]] = []
-        cache = cache_slot.cache_for(dataset, plan, plan.shuffle)
+        cache = cache_slot.cache_for(dataset, sampler, sampler.shuffle)
         self._batch_bytes = max(1, self._batch_rows * (dataset.layout.sample_bytes + cache.heap_sample_bytes))
-        self._warnings = [plan.poor_shuffle_warning(), decoding_warning(dataset, plan, cache)]
+        self._warnings = [sampler.poor_shuffle_warning(), decoding_warning(dataset, sampler, cache)]
 
     def warnings(self) -> list[str]:
         """What the user should hear once about this order on this data."""
@@ -89,26 +89,34 @@ class Batcher:
         return sum((cache.store.totals() - before for cache, before in self._under_way), Counter())
 
     def batches(
-        self, shuffle: Shuffle, seed: int, epoch: int, position: int, totals: Counter[str], trail: Trail | None = None
+        self,
+        shuffle: Shuffle,
+        seed: int,
+        epoch: int,
+        position: int,
+        totals: Counter[str],
+        index_tracker: IndexTracker | None = None,
     ) -> Generator[Counted, None, None]:
         """This rank's batches, once all ranks have taken `position` samples. The work is added to `totals`."""
-        plan = self.plan
-        steps, first = plan.steps(position)
-        order = plan.order(shuffle, seed, epoch)
-        cache = self.cache_slot.cache_for(self.dataset, plan, shuffle)
+        sampler = self.sampler
+        steps, first = sampler.steps(position)
+        order = sampler.order(shuffle, seed, epoch)
+        cache = self.cache_slot.cache_for(self.dataset, sampler, shuffle)
         counted = cache, cache.store.totals()
         self._under_way.append(counted)
-        mender = Mender(self.dataset, cache, order, plan.length, self.max_damaged) if self.max_damaged else None
-        together, prefetcher = self._prefetcher(cache, mender)
-        jobs = jobs_of(steps, first, order, self._batch_rows, together, seed, epoch, plan.training)
-        if trail is not None:
-            jobs = trail.following(jobs)
+        replacer = (
+            SampleReplacer(self.dataset, cache, order, sampler.length, self.max_damaged) if self.max_damaged else None
+        )
+        together, prefetcher = self._prefetcher(cache, replacer)
+        jobs = jobs_of(steps, first, order, self._batch_rows, together, seed, epoch, sampler.training)
+        if index_tracker is not None:
+            jobs = index_tracker.following(jobs)
         # Forked workers would not inherit pinned memory.
-        pinned = None if self.stage.needed else self.finisher.pinned_buffers
+        pinned = None if self.stage.needed else self.batch_stage.pinned_buffers
         try:
             with cache.opened(prefetcher.window * len(cache.groups), pinned):
                 if shuffle.kind == "blocks":
-                    lane_ends = np.arange(max(0, plan.length - shuffle.lanes), plan.length)
+                    lane_ends = np.arange(max(0, sampler.length - shuffle.lanes), sampler.length)
                     cache.expect_last(order(lane_ends), together * self._batch_rows)
                 built = _run(prefetcher, jobs, cache)
                 with contextlib.closing(built):
@@ -124,32 +132,32 @@ class Batcher:
                     batch = with_replaced(batch, task.replaced)
                 if self.dataset._finish_batch is not None and self.stage.collate is None and isinstance(batch, dict):
                     batch = as_tensors(self.dataset._finish_batch(batch))
-                if self.finisher.prepares:
+                if self.batch_stage.prepares:
                     padded = task.ragged if self.stage.collate is None else []
-                    batch = self.finisher.prepare(batch, self._origin(task.rows, task.draws, padded, 1))
+                    batch = self.batch_stage.prepare(batch, self._origin(task.rows, task.draws, padded, 1))
                 yield batch, len(task.draws)
 
-    def _prefetcher(self, cache: Cache, mender: Mender | None) -> tuple[int, Prefetcher[Job, Built]]:
+    def _prefetcher(self, cache: Cache, replacer: SampleReplacer | None) -> tuple[int, Prefetcher[Job, Built]]:
         """The batches in a job, and the threads to do the jobs, within the memory that the cache leaves."""
         threads = self.threads if self.stage.dataset is None else 0
-        budget = max(self.plan.limit // _LEAST_PREFETCH_SHARE, self.plan.limit - cache.nbytes)
+        budget = max(self.sampler.limit // _LEAST_PREFETCH_SHARE, self.sampler.limit - cache.nbytes)
         window = threads + 2  # so that a thread finds a job while the first is still being built
         together = 1
-        if self.dataset.read_together and not (self.finisher.transforms or self.stage.needed):
-            epoch_bytes = self.plan.length // self.plan.step_size * self._batch_bytes
+        if self.dataset.read_together and not (self.batch_stage.transforms or self.stage.needed):
+            epoch_bytes = self.sampler.length // self.sampler.step_size * self._batch_bytes
             size = max(_LEAST_JOB_BYTES, epoch_bytes // (_JOBS_FOR_EACH_THREAD * max(1, threads)))
             size = min(size, _JOB_BYTES, budget // (window + 1))
             together = max(1, min(size // self._batch_bytes, _JOB_ROWS // self._batch_rows))
         if self.prefetch is not None:
             together = max(1, min(together, self.prefetch // window))
             window = self.prefetch // together
-        enlarges = self.finisher.transforms and not self.stage.needed  # by how much, the first batch shows
+        enlarges = self.batch_stage.transforms and not self.stage.needed  # by how much, the first batch shows
 
         def fit(job_bytes: int) -> int:
             return max(1, min(window, budget // job_bytes - 1))  # one more is with the caller
 
         def build(job: Job) -> Built:
-            built = self._build(job, cache, prefetcher.window, mender)
+            built = self._build(job, cache, prefetcher.window, replacer)
             if enlarges and built[0]:
                 prefetcher.window = fit(max(self._batch_bytes, _tensor_bytes(built[0][0][0])))
             return built
@@ -163,17 +171,17 @@ class Batcher:
         prefetcher = Prefetcher(build, threads, 1 if enlarges else fit(job_bytes), self.timeout, reservations)
         return together, prefetcher
 
-    def _build(self, job: Job, cache: Cache, side_by_side: int, mender: Mender | None) -> Built:
-        if mender is not None:
+    def _build(self, job: Job, cache: Cache, side_by_side: int, replacer: SampleReplacer | None) -> Built:
+        if replacer is not None:
             job.replaced = np.zeros(len(job.rows), bool)
         try:
             values = cache.answer(job.demand or _demand_of(job, self.dataset, cache))
             return self._finish(job, values, cache, side_by_side), None
         except Exception as error:
-            if isinstance(error, Unavailable) or (len(job.edges) == 2 and mender is None):
+            if isinstance(error, StorageUnavailable) or (len(job.edges) == 2 and replacer is None):
                 return [], error
-        if mender is not None:
-            return mender.mend(job, partial(self._finish, cache=cache, side_by_side=side_by_side))
+        if replacer is not None:
+            return replacer.mend(job, partial(self._finish, cache=cache, side_by_side=side_by_side))
         made: list[Any] = []
         for single in job.batches():  # to find the batch that the error belongs to
             try:
@@ -192,29 +200,29 @@ class Batcher:
         cache.store.count(gather_seconds=time.perf_counter() - started)
         if self.stage.needed:
             return self._tasks(job, samples)
-        handover = self.finisher.handover
-        if handover is not None and not self.finisher.transforms and self._is_plain(samples):
-            return self._handed_over(job, samples, handover)
+        transfer = self.batch_stage.transfer
+        if transfer is not None and not self.batch_stage.transforms and self._is_plain(samples):
+            return self._handed_over(job, samples, transfer)
         made = self._tensors(job, samples)
-        if not self.finisher.prepares:
+        if not self.batch_stage.prepares:
             return made
         # With transforms, a job is one batch.
         origin = self._origin(job.rows, job.draws[:], _ragged_keys(samples), side_by_side)
-        return [(self.finisher.prepare(batch, origin), count) for batch, count in made]
+        return [(self.batch_stage.prepare(batch, origin), count) for batch, count in made]
 
     def _is_plain(self, samples: Samples) -> bool:
         """Whether batches are mere slices of these arrays."""
         return self.dataset._finish_batch is None and all(map(is_numeric, samples.values()))
 
-    def _handed_over(self, job: Job, samples: Samples, handover: Pinning) -> Iterator[Counted]:
+    def _handed_over(self, job: Job, samples: Samples, transfer: PinnedMemoryTransfer) -> Iterator[Counted]:
         """A whole job goes towards the GPU at once."""
         if self.return_index:
             index = with_index(samples, self.dataset.index_of(job.rows))["index"]
             samples = samples | {"index": index.numpy()}
         sizes = list(map(sub, job.edges[1:], job.edges))
-        return zip(handover.split_job(samples, sizes), sizes, strict=True)
+        return zip(transfer.split_job(samples, sizes), sizes, strict=True)
 
-    def _origin(self, rows: Ints | None, draws: Draws, ragged: list[str], side_by_side: int) -> Origin:
+    def _origin(self, rows: Ints | None, draws: Draws, ragged: list[str], side_by_side: int) -> BatchContext:
         """Batches too large to be made side by side share out their samples among the threads instead."""
 
         def locate(sample: int) -> str:
@@ -228,7 +236,7 @@ class Batcher:
             return f"{file}, {f'group {group!r}, ' * bool(group)}row {row}"
 
         threads = -(-self.threads // side_by_side)
-        return Origin(draws, locate, ragged, self.dataset.ragged, threads, self.dataset.pad_values)
+        return BatchContext(draws, locate, ragged, self.dataset.ragged, threads, self.dataset.pad_values)
 
     def _tensors(self, job: Job, samples: Samples) -> Iterator[Counted]:
         """Plain arrays are wrapped by whoever iterates, one batch at a time, which costs the GIL least."""
@@ -243,7 +251,7 @@ class Batcher:
             batches = map(dict, map(partial(zip, list(samples)), zip(*columns, strict=True)))
         else:
             pieces = ({key: values[part] for key, values in samples.items()} for part in parts)
-            collated = (as_batch(piece, self.dataset.ragged, self.dataset.pad_values) for piece in pieces)
+            collated = (collate_samples(piece, self.dataset.ragged, self.dataset.pad_values) for piece in pieces)
             batches = iter([as_tensors(batch if finish is None else finish(batch)) for batch in collated])
         if self.return_index:
             batches = map(with_index, batches, map(self.dataset.index_of(job.rows).__getitem__, parts))
@@ -277,7 +285,7 @@ def _run(prefetcher: Prefetcher[Job, Built], jobs: Iterator[Job], cache: Cache) 
             cache.abandon()
 
 
-def _demand_of(job: Job, dataset: Dataset, cache: Cache) -> Demand:
+def _demand_of(job: Job, dataset: Dataset, cache: Cache) -> JobRequests:
     job.demand = cache.demand(dataset._requests(job.rows, job.draws), job.rows)
     return job.demand
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
-from batchloom.errors import Damaged, DataError
+from batchloom.errors import DamagedRows, DataError
 from batchloom.loading.jobs import Job
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Cache
@@ -30,7 +30,7 @@ class Replacement:
     error: DataError
 
 
-class Mended(Sequence[Any]):
+class RepairedBatches(Sequence[Any]):
     """The batches of a job. Iterating over them, as the loader's caller does, counts the replacements in each."""
 
     def __init__(self, note: Callable[[Replacement], None]) -> None:
@@ -53,7 +53,7 @@ class Mended(Sequence[Any]):
             yield batch
 
 
-class Mender:
+class SampleReplacer:
     """Serves one pass. Any thread may `mend`."""
 
     def __init__(self, dataset: Dataset, cache: Cache, order: Order, length: int, most: int) -> None:
@@ -64,9 +64,9 @@ class Mender:
         self._most = most
         self._met = 0
 
-    def mend(self, job: Job, finish: Finish) -> tuple[Mended, Exception | None]:
+    def mend(self, job: Job, finish: Finish) -> tuple[RepairedBatches, Exception | None]:
         """A job's batches up to the first that cannot be mended, and why it cannot."""
-        mended = Mended(self._note)
+        mended = RepairedBatches(self._note)
         for batch in job.batches():
             try:
                 mended.add(*self._mend_batch(batch, finish))
@@ -104,7 +104,7 @@ class Mender:
         """By their place in the batch. Nothing, if the error is of another kind."""
         if isinstance(error.__context__, Undecodable):  # an image, as `DecodeImage` reports it
             return {error.__context__.sample: error}
-        if not isinstance(error, Damaged):
+        if not isinstance(error, DamagedRows):
             return {}
         found: dict[int, DataError] = {}
         suspects = [(0, len(job.rows))]
@@ -114,7 +114,7 @@ class Mender:
             try:
                 values = self._values(some, reserved[start:stop])
                 self._dataset._assembled(values, some.rows, some.draws, self._cache.store)
-            except Damaged as damage:
+            except DamagedRows as damage:
                 middle = (start + stop) // 2
                 if stop - start == 1:
                     found[start] = damage.with_traceback(None)

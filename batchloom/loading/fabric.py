@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from batchloom.callers import lightning_caller
 from batchloom.loading.precision import changes_default_dtype
-from batchloom.loading.run_config import Placement
+from batchloom.loading.run_config import TrainerContext
 
 
 class FabricReady:
@@ -16,7 +16,7 @@ class FabricReady:
 
     rank: int | None
     world_size: int | None
-    _placement: Placement
+    _trainer_context: TrainerContext
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -34,8 +34,8 @@ class FabricReady:
 
     def _join(self, fabric: Any) -> None:
         strategy = fabric.strategy
-        self._placement = replace(
-            self._placement,
+        self._trainer_context = replace(
+            self._trainer_context,
             ranks_on_node=getattr(strategy, "num_processes", None),
             steps_change_dtype=changes_default_dtype(strategy.precision.precision),
         )

@@ -8,13 +8,13 @@ from batchloom.callers import lightning_caller
 
 
 @dataclass(frozen=True)
-class Fetch:
+class FitLoopFetch:
     """A fit loop that is asking for a training batch."""
 
     loop: Any
 
     @classmethod
-    def under_way(cls) -> "Fetch | None":
+    def under_way(cls) -> "FitLoopFetch | None":
         """None for anyone else, such as a callback that looks at the data, or a validation."""
         loop = lightning_caller("_FitLoop")
         fetcher = lightning_caller("_DataFetcher")

@@ -12,7 +12,7 @@ from batchloom.ranges import Ints
 _KEPT_BEHIND = 2  # where the length is unknown, Lightning takes a batch before it has predicted the last
 
 
-class Trail:
+class IndexTracker:
     """The dataset's own sample numbers, noted as batches are planned and forgotten soon after they are handed over."""
 
     def __init__(self) -> None:
@@ -41,17 +41,19 @@ class Trail:
 
 
 class _SeenIndices:
-    def __init__(self, trail: Trail, index_of: Callable[[Ints], Ints]) -> None:
-        self._trail = trail
+    def __init__(self, index_tracker: IndexTracker, index_of: Callable[[Ints], Ints]) -> None:
+        self._index_tracker = index_tracker
         self._index_of = index_of
 
     def __getitem__(self, batch: int) -> list[int]:
-        return self._index_of(self._trail[batch]).tolist()
+        return self._index_of(self._index_tracker[batch]).tolist()
 
 
-def with_seen_indices(batch_sampler: Any, loop: Any, trail: Trail, index_of: Callable[[Ints], Ints]) -> Any:
+def with_seen_indices(
+    batch_sampler: Any, loop: Any, index_tracker: IndexTracker, index_of: Callable[[Ints], Ints]
+) -> Any:
     """The batch sampler in the one form from which Lightning's prediction loop takes `batch_indices`."""
     # From the loop's own module, since each of Lightning's two packages has such a class.
     wrapper = sys.modules[loop._get_batch_indices.__module__]._IndexBatchSamplerWrapper(batch_sampler)
-    wrapper.seen_batch_indices = _SeenIndices(trail, index_of)
+    wrapper.seen_batch_indices = _SeenIndices(index_tracker, index_of)
     return wrapper

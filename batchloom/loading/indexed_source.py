@@ -9,17 +9,17 @@ from typing import Any
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.provenance import files_of
 from batchloom.loading.adapters import users_dataset
-from batchloom.loading.batch_source import BatchSource, Counted, Pass
+from batchloom.loading.batch_source import BatchSource, Counted, EpochPass
 from batchloom.loading.batching import Batcher
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.open_data import OpenData
-from batchloom.loading.per_sample import SampleStage
 from batchloom.loading.real_values import tell_channels
 from batchloom.loading.run_config import RunConfig
+from batchloom.loading.sample_stage import SampleStage
 from batchloom.reading.decoded import DecodedFile
 from batchloom.sampling.blocks import Shuffle
-from batchloom.sampling.plan import Plan
+from batchloom.sampling.sampler import Sampler
 from batchloom.transforms.chain import Chain
 
 
@@ -28,7 +28,7 @@ class IndexedSource(BatchSource):
         super().__init__(data, config, say)
         options = config.options
         self.dataset: Dataset = data.dataset
-        self.plan = Plan(
+        self.sampler = Sampler(
             self.dataset.layout.with_epoch_samples(options.epoch_samples if config.training else None),
             training=config.training,
             shuffle=options.shuffle,
@@ -45,14 +45,14 @@ class IndexedSource(BatchSource):
         self.stage = SampleStage(
             options, config.training, users_dataset(self.dataset), self.dataset.ragged, dict(self.dataset.pad_values)
         )
-        if config.placement.steps_change_dtype:
+        if config.trainer_context.steps_change_dtype:
             self.stage.threads = 0
         self._batcher = Batcher(
             self.dataset,
-            self.plan,
+            self.sampler,
             data.cache,
             self.stage,
-            self.finisher,
+            self.batch_stage,
             threads=config.threads,
             prefetch=options.prefetch,
             timeout=options.timeout,
@@ -63,11 +63,11 @@ class IndexedSource(BatchSource):
             data.warn_once(warning)
 
     def steps_from(self, cursor: Cursor) -> int:
-        steps, first = self.plan.steps(cursor.position)
+        steps, first = self.sampler.steps(cursor.position)
         return 0 if cursor.finished else len(steps) - first
 
     def shuffle_kind(self) -> str | bool:
-        return self.plan.shuffle.kind != "none" and self.plan.shuffle.kind
+        return self.sampler.shuffle.kind != "none" and self.sampler.shuffle.kind
 
     def data_identity(self) -> dict[str, Any]:
         identity = {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
@@ -88,24 +88,26 @@ class IndexedSource(BatchSource):
         return FileOrder.of([file.path for file in files_of(self.dataset)])
 
     def order_identity(self, shuffle: Shuffle | None) -> dict[str, Any]:
-        own = self.plan.identity(shuffle or self.plan.shuffle)
+        own = self.sampler.identity(shuffle or self.sampler.shuffle)
         return super().order_identity(shuffle) | own | {"overfit": bool(self.config.options.overfit)}
 
     def work_under_way(self) -> Counter[str]:
         return self._batcher.work_under_way()
 
-    def batches(self, run: Pass, totals: Counter[str]) -> Generator[Counted, None, None]:
+    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[Counted, None, None]:
         origin = run.origin
-        plan = self.plan
+        sampler = self.sampler
         # An epoch under way is finished in the order it began with, whatever the options are now.
-        shuffle = origin.shuffle if origin.position and origin.shuffle else plan.shuffle
+        shuffle = origin.shuffle if origin.position and origin.shuffle else sampler.shuffle
         left = self.steps_from(origin)
 
         def after(steps: int) -> Cursor:
-            position = plan.position_after(origin.position, steps)
+            position = sampler.position_after(origin.position, steps)
             return replace(origin, position=position, finished=steps >= left, shuffle=shuffle)
 
         run.after = after
         if left:
             epoch = self.epoch_of(origin)
-            yield from self._batcher.batches(shuffle, self.config.seed, epoch, origin.position, totals, run.trail)
+            yield from self._batcher.batches(
+                shuffle, self.config.seed, epoch, origin.position, totals, run.index_tracker
+            )

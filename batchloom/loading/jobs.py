@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from batchloom.ranges import Ints
-from batchloom.reading.cache import Demand
+from batchloom.reading.cache import JobRequests
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.orders import Order
 from batchloom.sampling.steps import Steps
@@ -21,7 +21,7 @@ class Job:
     rows: Ints
     draws: Draws
     edges: list[int]  # of its batches among `rows`
-    demand: Demand | None = None  # once its rows have been requested
+    demand: JobRequests | None = None  # once its rows have been requested
     replaced: np.ndarray | None = None  # with `max_damaged`, whether each sample stands in for a damaged one
 
     def __str__(self) -> str:

@@ -17,24 +17,24 @@ from batchloom.callers import lightning_caller
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
 from batchloom.kernel.choice import kernel
-from batchloom.loading.announcer import Announcer
-from batchloom.loading.batch_source import BatchSource, Pass
+from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.fabric import FabricReady
-from batchloom.loading.fit_loop import Fetch, load_overlooked_state
+from batchloom.loading.fit_loop import FitLoopFetch, load_overlooked_state
+from batchloom.loading.index_tracker import IndexTracker, with_seen_indices
 from batchloom.loading.indexed_source import IndexedSource
 from batchloom.loading.machine import resolve_ranks
-from batchloom.loading.measuring import Measurer, Shared, settled
+from batchloom.loading.measuring import SharedStatistics, StatisticsEstimator, settled
+from batchloom.loading.once_logger import OnceLogger
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.loading.precision import changes_default_dtype, shielded
 from batchloom.loading.progress import Progress
-from batchloom.loading.run_config import Placement, RunConfig
+from batchloom.loading.run_config import RunConfig, TrainerContext
 from batchloom.loading.snapshot import snapshot
 from batchloom.loading.split_state import SplitState
 from batchloom.loading.state import save_state
 from batchloom.loading.stream_source import StreamSource
-from batchloom.loading.trail import Trail, with_seen_indices
 from batchloom.ranges import ints
 from batchloom.transforms import Normalize
 from batchloom.transforms.chain import Chain
@@ -77,7 +77,7 @@ class Loader(Options, FabricReady):
         super().__post_init__()
         self.seed = resolve_seed(self.seed)
         self._totals: Counter[str] = Counter()
-        self._shared_statistics: dict[Normalize, Shared] = {}
+        self._shared_statistics: dict[Normalize, SharedStatistics] = {}
         self._default_dtype = torch.get_default_dtype()
         self._length_told: tuple[weakref.ref[Any], int | None] | None = None
         self._attach()
@@ -87,13 +87,13 @@ class Loader(Options, FabricReady):
     def _attach(self) -> None:
         """Set what a loader's owner supplies."""
         self._state = SplitState(OpenData(self.dataset))
-        self._placement = Placement()
-        self._announcer = Announcer()
+        self._trainer_context = TrainerContext()
+        self._once_logger = OnceLogger()
 
     def _forget_process(self) -> None:
         self._latest_source: BatchSource | None = None
         self._latest_snapshot: Any = None
-        self._trail: Trail | None = None  # of the latest pass, if that was a Trainer's prediction
+        self._index_tracker: IndexTracker | None = None  # of the latest pass, if that was a Trainer's prediction
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     @property
@@ -104,8 +104,8 @@ class Loader(Options, FabricReady):
         """What `Normalize` measures."""
         return self._state.data if self.training else None
 
-    def _statistics_for(self, steps: list[Any], measurer: Measurer) -> dict[int, Statistics]:
-        return measurer.statistics_for(steps)
+    def _statistics_for(self, steps: list[Any], estimator: StatisticsEstimator) -> dict[int, Statistics]:
+        return estimator.statistics_for(steps)
 
     def _source(self) -> BatchSource:
         """The source for the dataset and the options as they now are."""
@@ -115,19 +115,27 @@ class Loader(Options, FabricReady):
         values = self._shared_options()
         options = Options(**values)
         rank, world_size = resolve_ranks(self.rank, self.world_size)
-        say = partial(self._announcer.say, rank)
+        say = partial(self._once_logger.say, rank)
         steps = Chain(options._transform_for(self.training)).steps
-        measurer = Measurer(self._training_data, options, self._placement, self._shared_statistics, say)
-        statistics = self._statistics_for(steps, measurer)
+        estimator = StatisticsEstimator(
+            self._training_data, options, self._trainer_context, self._shared_statistics, say
+        )
+        statistics = self._statistics_for(steps, estimator)
 
-        current = (snapshot([data, values, statistics, self.training]), rank, world_size, self._placement, os.getpid())
+        current = (
+            snapshot([data, values, statistics, self.training]),
+            rank,
+            world_size,
+            self._trainer_context,
+            os.getpid(),
+        )
         if self._latest_source is None or current != self._latest_snapshot:
             options = replace(options, transform=settled(steps, statistics), eval_transform=None)
-            config = RunConfig.resolve(options, self._placement, self.training, int(rank), int(world_size))
+            config = RunConfig.resolve(options, self._trainer_context, self.training, int(rank), int(world_size))
             kind = IndexedSource if isinstance(data.dataset, Dataset) else StreamSource
             source = kind(data, config, say)
             if self._latest_source is not None:
-                self._totals.update({"transform_seconds": self._latest_source.finisher.seconds})
+                self._totals.update({"transform_seconds": self._latest_source.batch_stage.seconds})
             self._latest_source = source
             self._latest_snapshot = current
         return self._latest_source
@@ -154,10 +162,10 @@ class Loader(Options, FabricReady):
         before_batch = run.before_batch
         totals = self._totals
         left = source.steps_from(run.origin)
-        final_form = source.finisher.final_form
-        batches = source.finisher.deliver(source.batches(run, totals), source.runs_users_code)
+        final_form = source.batch_stage.final_form
+        batches = source.batch_stage.deliver(source.batches(run, totals), source.runs_users_code)
         if source.runs_users_code:
-            batches = shielded(batches, self._default_dtype if self._placement.steps_change_dtype else None)
+            batches = shielded(batches, self._default_dtype if self._trainer_context.steps_change_dtype else None)
         with contextlib.closing(batches):
             for batch, count in batches:
                 batch = final_form(batch)
@@ -172,26 +180,26 @@ class Loader(Options, FabricReady):
                 yield batch
                 asked_at = time.perf_counter()
 
-    def _begin_pass(self) -> tuple[BatchSource, Pass]:
+    def _begin_pass(self) -> tuple[BatchSource, EpochPass]:
         loop = lightning_caller("_Loop")
         if loop is not None:
             changes_dtype = changes_default_dtype(loop.trainer.precision)
-            self._placement = replace(self._placement, steps_change_dtype=changes_dtype)
+            self._trainer_context = replace(self._trainer_context, steps_change_dtype=changes_dtype)
         source = self._source()
-        fetch = Fetch.under_way()
+        fetch = FitLoopFetch.under_way()
         if fetch is not None:
             self._check_length_is_as_told(fetch, source)
         elif loop is not None:
             self._check_means_are_exact(loop.trainer, source)
         run = self._progress.begin(source, fetch)
         if loop is not None and loop.trainer.predicting:
-            self._trail = run.trail = Trail()
-            run.before_batch = run.trail.note_handed
+            self._index_tracker = run.index_tracker = IndexTracker()
+            run.before_batch = run.index_tracker.note_handed
         if fetch is not None and (run.origin.position or run.origin.cycle):
             fetch.catch_up(self, source.steps_before(run.origin), cycled=run.origin.cycle > 0)
         return source, run
 
-    def _check_length_is_as_told(self, fetch: Fetch, source: BatchSource) -> None:
+    def _check_length_is_as_told(self, fetch: FitLoopFetch, source: BatchSource) -> None:
         combined = fetch.loop._combined_loader
         length = source.steps_from(Cursor())
         if self._length_told is None or self._length_told[0]() is not combined:
@@ -243,11 +251,11 @@ class Loader(Options, FabricReady):
         sampler = SimpleNamespace(set_epoch=self._set_samplers_epoch)
         batch_sampler = SimpleNamespace(sampler=sampler, batch_size=config.batch_size, drop_last=config.drop_last)
         loop = lightning_caller("_PredictionLoop")
-        if loop is None or self._trail is None:
+        if loop is None or self._index_tracker is None:
             return batch_sampler
         dataset = source.data.dataset
         index_of = dataset.index_of if isinstance(dataset, Dataset) else ints
-        return with_seen_indices(batch_sampler, loop, self._trail, index_of)
+        return with_seen_indices(batch_sampler, loop, self._index_tracker, index_of)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over. It is the same on all ranks."""
@@ -271,11 +279,11 @@ class Loader(Options, FabricReady):
         """Totals so far. `bytes_read` is as stored; the times of the stages are summed over threads."""
         source = self._last_source()
         totals = self._totals + source.work_under_way()
-        totals.update({"transform_seconds": source.finisher.seconds})
+        totals.update({"transform_seconds": source.batch_stage.seconds})
         amounts = {name: int(totals[name]) for name in _COUNTS} | {name: float(totals[name]) for name in _TIMES}
         return amounts | {
             "shuffle": source.shuffle_kind(),
-            "backend": source.finisher.backend,
+            "backend": source.batch_stage.backend,
             "threads": source.config.threads,
             "engine": kernel().name,
         }
@@ -293,7 +301,7 @@ class Loader(Options, FabricReady):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        of_this_process = ("_latest_source", "_latest_snapshot", "_passes", "_length_told", "_trail")
+        of_this_process = ("_latest_source", "_latest_snapshot", "_passes", "_length_told", "_index_tracker")
         return self.__dict__ | dict.fromkeys(of_this_process)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -12,14 +12,14 @@ import numpy as np
 
 from batchloom.datasets.base import Dataset
 from batchloom.loading.adapters import users_dataset
-from batchloom.loading.batch_source import Pass
+from batchloom.loading.batch_source import EpochPass
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.indexed_source import IndexedSource
 from batchloom.loading.open_data import Measurement, OpenData
 from batchloom.loading.options import Options
 from batchloom.loading.real_values import tell_channels, warn_of_steps_as_channels, with_gaps_marked
-from batchloom.loading.run_config import Placement, RunConfig
-from batchloom.loading.snapshot import Same, attribute_snapshots, snapshot
+from batchloom.loading.run_config import RunConfig, TrainerContext
+from batchloom.loading.snapshot import ByIdentity, attribute_snapshots, snapshot
 from batchloom.loading.statistics import combined, counterpart, is_unmeasured, moments_of, thinned
 from batchloom.transforms import Normalize
 from batchloom.transforms.base import Transform
@@ -31,13 +31,13 @@ _OPTIONS_OF_READING = ("sample_transform", "collate_fn", "num_workers", "num_thr
 
 
 @dataclass
-class Shared:
+class SharedStatistics:
     """The numbers that a training Loader has last measured, for the evaluating Loaders made after it."""
 
     statistics: Statistics
 
 
-_last_shared: weakref.WeakKeyDictionary[Normalize, Shared] = weakref.WeakKeyDictionary()
+_last_shared: weakref.WeakKeyDictionary[Normalize, SharedStatistics] = weakref.WeakKeyDictionary()
 
 
 def settled(steps: list[Any], statistics: dict[int, Statistics]) -> list[Any]:
@@ -54,13 +54,13 @@ def settled(steps: list[Any], statistics: dict[int, Statistics]) -> list[Any]:
 
 
 @dataclass
-class Measurer:
+class StatisticsEstimator:
     """Every rank reads the same samples in the same order, so all get the same numbers without talking."""
 
     training_data: Callable[[], OpenData | None]  # opened only if something is to be measured
     options: Options
-    placement: Placement
-    shared: dict[Normalize, Shared]  # the loader's, which outlives this
+    trainer_context: TrainerContext
+    shared: dict[Normalize, SharedStatistics]  # the loader's, which outlives this
     say: Callable[[str], None]
 
     def statistics_for(self, steps: list[Any]) -> dict[int, Statistics]:
@@ -75,7 +75,7 @@ class Measurer:
         training_steps = Chain(self.options.transform).steps
         same = counterpart(steps, place, training_steps)
         statistics = self._measured(data, steps[: place + 1] if same is None else training_steps[: same + 1])
-        shared = self.shared.setdefault(step, Shared({}))
+        shared = self.shared.setdefault(step, SharedStatistics({}))
         if shared.statistics is not statistics:
             shared.statistics = statistics
             step.statistics = statistics
@@ -92,7 +92,7 @@ class Measurer:
                 )
             shared = _last_shared.get(step)
             is_live = shared is not None and shared.statistics is step.statistics
-            self.shared[step] = shared if shared and is_live else Shared(step.statistics)
+            self.shared[step] = shared if shared and is_live else SharedStatistics(step.statistics)
         return self.shared[step].statistics
 
     def _announce(self, statistics: Statistics) -> None:
@@ -107,7 +107,7 @@ class Measurer:
         users_objects.append(users_dataset(data.dataset))
         before = [attribute_snapshots(part) for part in users_objects]
         for known in data.measurements:
-            if list(map(Same, known.recipe)) == list(map(Same, recipe)):
+            if list(map(ByIdentity, known.recipe)) == list(map(ByIdentity, recipe)):
                 unchanged = list(map(_common_items, known.attributes, before))
                 if known.snapshot == snapshot(recipe) and unchanged == known.attributes:
                     return known.statistics
@@ -133,13 +133,13 @@ class Measurer:
             transform=with_gaps_marked(dataset, step, earlier),
             **{name: getattr(self.options, name) for name in _OPTIONS_OF_READING},
         )
-        placement = Placement(ranks_on_node=self.placement.ranks_on_node)
-        config = RunConfig.resolve(options, placement, training=False, rank=0, world_size=1)
+        trainer_context = TrainerContext(ranks_on_node=self.trainer_context.ranks_on_node)
+        config = RunConfig.resolve(options, trainer_context, training=False, rank=0, world_size=1)
         data = OpenData(thinned(dataset, step.max_samples))
         source = IndexedSource(data, config, self.say, measuring=True)
-        source.finisher.reduce = moments_of(step)
+        source.batch_stage.reduce = moments_of(step)
         try:
-            with contextlib.closing(source.batches(Pass(Cursor()), Counter())) as batches:
+            with contextlib.closing(source.batches(EpochPass(Cursor()), Counter())) as batches:
                 return combined(step, (moments for moments, _ in batches))
         finally:
             data.cache.drop()

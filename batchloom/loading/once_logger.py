@@ -6,7 +6,7 @@ import logging
 log = logging.getLogger("lightning.pytorch.batchloom")
 
 
-class Announcer:
+class OnceLogger:
     """The loaders of a DataModule share one, so that its splits do not repeat each other."""
 
     def __init__(self) -> None:

@@ -4,26 +4,26 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from batchloom.loading.batch_source import BatchSource, Pass
+from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.fit_loop import Fetch
+from batchloom.loading.fit_loop import FitLoopFetch
 from batchloom.loading.state import restore_state, save_state
 
 
 class Progress:
     def __init__(self) -> None:
         self.in_fit: Progress | None = None  # stands in for this one while a DataModule's fit runs
-        self._pass = Pass(Cursor())
+        self._pass = EpochPass(Cursor())
         self._resuming = False
         self._pinned = False  # once an epoch has been set, epochs move only that way
         self._set_by_user = False  # then the passes of a Trainer's epoch are all alike
-        self._fit_pass: Pass | None = None  # the last one that a Trainer has trained on
+        self._fit_pass: EpochPass | None = None  # the last one that a Trainer has trained on
         self._iteration: weakref.ref[Any] | None = None  # and what it belonged to
 
     def current(self) -> "Progress":
         """The one in charge. After a fit, this one goes on from where that stopped."""
         if self.in_fit is not None and not self.in_fit.running:
-            self._pass = Pass(self.in_fit.now(), self.in_fit.source)
+            self._pass = EpochPass(self.in_fit.now(), self.in_fit.source)
             self._resuming = False
             self._pinned = False
             self.in_fit = None
@@ -41,25 +41,25 @@ class Progress:
     def now(self) -> Cursor:
         return self._pass.now()
 
-    def last_fit_pass(self) -> Pass | None:
+    def last_fit_pass(self) -> EpochPass | None:
         """For a Trainer's checkpoint, which the passes of others must not move."""
         return self._fit_pass
 
-    def begin(self, source: BatchSource, fetch: Fetch | None) -> Pass:
+    def begin(self, source: BatchSource, fetch: FitLoopFetch | None) -> EpochPass:
         """Start a pass. `fetch` is given if a Trainer is going to train on it."""
         if self._fit_pass is not None and self._is_same_iteration(fetch) and self._fit_pass.now().finished:
             self._pass = self._fit_pass
             origin = self._upcoming() if self._set_by_user else self.now().next_cycle()
         else:
             origin = self._upcoming()
-        self._pass = Pass(self._carried_over(origin, source), source)
+        self._pass = EpochPass(self._carried_over(origin, source), source)
         self._resuming = False
         if fetch is not None:
             self._fit_pass = self._pass
             self._iteration = fetch.iteration
         return self._pass
 
-    def _is_same_iteration(self, fetch: Fetch | None) -> bool:
+    def _is_same_iteration(self, fetch: FitLoopFetch | None) -> bool:
         return fetch is not None and self._iteration is not None and self._iteration() is fetch.iteration()
 
     def _upcoming(self) -> Cursor:
@@ -104,16 +104,16 @@ class Progress:
         self._pinned = True
         if epoch != cursor.epoch or not self._resuming:
             stream = cursor.stream if cursor.finished else self._upcoming().stream
-            self._pass = Pass(Cursor(epoch=epoch, stream=stream), self.source)
+            self._pass = EpochPass(Cursor(epoch=epoch, stream=stream), self.source)
             self._resuming = False
 
     def end_pass(self) -> None:
         """Make a pass that was broken off count as its whole epoch."""
         if self._pass.handed and not self._pinned:
-            self._pass = Pass(replace(self.now(), finished=True), self.source)
+            self._pass = EpochPass(replace(self.now(), finished=True), self.source)
 
     def load(self, state: Any, source: BatchSource) -> None:
-        self._pass = Pass(restore_state(state, source), source)
+        self._pass = EpochPass(restore_state(state, source), source)
         self._resuming = True
         self._pinned = False
         self._fit_pass = None

@@ -11,7 +11,7 @@ from batchloom.sizes import parse_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class TrainerContext:
     """What a loader learns from the Trainer or Fabric that it runs under."""
 
     device: torch.device | None = None  # the Trainer's
@@ -25,7 +25,7 @@ class Placement:
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     options: Options  # a private copy, whose `transform` is the one that this loader applies
-    placement: Placement
+    trainer_context: TrainerContext
     destination: Destination
     training: bool
     rank: int
@@ -39,15 +39,17 @@ class RunConfig:
     repeats: bool  # whether every pass is like the first
 
     @classmethod
-    def resolve(cls, options: Options, placement: Placement, training: bool, rank: int, world_size: int) -> "RunConfig":
+    def resolve(
+        cls, options: Options, trainer_context: TrainerContext, training: bool, rank: int, world_size: int
+    ) -> "RunConfig":
         threads = options.num_threads
         if threads is None:
-            threads = default_threads(placement.ranks_on_node)
+            threads = default_threads(trainer_context.ranks_on_node)
         step_limits = [limit for limit in (options.overfit, options.max_batches) if limit]
         return cls(
             options=options,
-            placement=placement,
-            destination=destination_of(options.device, placement.device, placement.hooks_want_host),
+            trainer_context=trainer_context,
+            destination=destination_of(options.device, trainer_context.device, trainer_context.hooks_want_host),
             training=training,
             rank=rank,
             world_size=world_size,
@@ -57,7 +59,7 @@ class RunConfig:
             step_size=_step_size(options, training, world_size),
             most_steps=min(step_limits, default=None) if training else None,
             drop_last=options.drop_last and training,
-            repeats=not training or bool(options.overfit) or placement.overfits,
+            repeats=not training or bool(options.overfit) or trainer_context.overfits,
         )
 
     @property

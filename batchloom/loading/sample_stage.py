@@ -14,10 +14,10 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from batchloom.datasets.samples import padded
+from batchloom.datasets.collation import padded
 from batchloom.loading.adapters import fetches_batches
 from batchloom.loading.albumentations import use_global_generators
-from batchloom.loading.finishing import as_tensors, with_index
+from batchloom.loading.batch_stage import as_tensors, with_index
 from batchloom.loading.options import Options
 from batchloom.loading.prefetch import Prefetcher
 from batchloom.ranges import Ints

@@ -15,7 +15,7 @@ from batchloom.transforms import Normalize, Scale, SubtractMean
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import by_key
 from batchloom.transforms.ops import Form
-from batchloom.transforms.planning import Origin, located, work_on
+from batchloom.transforms.planning import BatchContext, located, work_on
 from batchloom.transforms.values import Statistics
 
 _RUNS = 1000  # of consecutive samples, so that a few samples do not decode all of a compressed file
@@ -70,10 +70,10 @@ class Moments:
         return self.mean.tolist(), np.where(constant, 1.0, std).tolist()
 
 
-def moments_of(step: Normalize) -> Callable[[Any, Origin], dict[Key, list[Moments]]]:
+def moments_of(step: Normalize) -> Callable[[Any, BatchContext], dict[Key, list[Moments]]]:
     """A last stage for the reader threads, which reduces a batch to its moments."""
 
-    def reduce(batch: Any, origin: Origin) -> dict[Key, list[Moments]]:
+    def reduce(batch: Any, origin: BatchContext) -> dict[Key, list[Moments]]:
         moments = {}
         for key in step.fields:
             work = work_on(without_inner_padding(by_key(batch, step), key), key, step, origin)

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch.distributed
 
-from batchloom.loading.batch_source import BatchSource, Counted, Pass
+from batchloom.loading.batch_source import BatchSource, Counted, EpochPass
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.machine import distributed
 from batchloom.loading.open_data import OpenData
-from batchloom.loading.per_sample import SampleStage, SampleTask, borrowed_generators, seed_generators
 from batchloom.loading.run_config import RunConfig
+from batchloom.loading.sample_stage import SampleStage, SampleTask, borrowed_generators, seed_generators
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.steps import SharedSteps
-from batchloom.transforms.planning import Origin
+from batchloom.transforms.planning import BatchContext
 
 _CURSORS_KEPT = 1024  # Lightning lags behind the batches handed over, by an accumulation window at most
 
@@ -80,7 +80,7 @@ class StreamSource(BatchSource):
     def _snapshot(self) -> Any:
         return copy.deepcopy(self.dataset.state_dict()) if self._stateful else None
 
-    def batches(self, run: Pass, totals: Counter[str]) -> Generator[Counted, None, None]:
+    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[Counted, None, None]:
         origin = run.origin
         if origin.finished:
             return
@@ -96,17 +96,17 @@ class StreamSource(BatchSource):
         run.after = lambda steps: cursors[steps]
         with contextlib.closing(self.stage.run(self._tasks(origin, cursors))) as collated:
             for batch, task in collated:
-                if run.trail is not None:
-                    run.trail.add(task.draws.positions)
-                if self.finisher.prepares:
-                    batch = self.finisher.prepare(batch, self._origin(task.draws))
+                if run.index_tracker is not None:
+                    run.index_tracker.add(task.draws.positions)
+                if self.batch_stage.prepares:
+                    batch = self.batch_stage.prepare(batch, self._origin(task.draws))
                 yield batch, len(task.draws)
 
-    def _origin(self, draws: Draws) -> Origin:
+    def _origin(self, draws: Draws) -> BatchContext:
         def locate(sample: int) -> str:
             return f"sample {draws.positions[min(sample, len(draws) - 1)]} of the stream"
 
-        return Origin(draws, locate, threads=self.config.threads)
+        return BatchContext(draws, locate, threads=self.config.threads)
 
     def _tasks(self, origin: Cursor, cursors: dict[int, Cursor]) -> Iterator[SampleTask]:
         """Reads one step ahead, to know which is the last. Notes the cursor after each."""

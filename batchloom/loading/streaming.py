@@ -10,14 +10,14 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.samples import one_sample
+from batchloom.datasets.collation import one_sample
 from batchloom.errors import check_integer
 from batchloom.loading.adapters import adapted, users_dataset
 from batchloom.loading.caching import CacheSlot, decoding_warning
 from batchloom.loading.machine import distributed, resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.sampling.draws import Draws
-from batchloom.sampling.plan import Plan
+from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import MIB, parse_bytes
 
 _READ_BYTES, _READ_ROWS = 1 * MIB, 1024
@@ -51,18 +51,20 @@ class StreamingDataset(IterableDataset):
         self.rank, self.world_size = rank, world_size
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._cache_slot = CacheSlot()
-        plan = self._plan()
-        cache = self._cache_slot.cache_for(self._unsharded, plan, plan.shuffle)
-        for warning in filter(None, [plan.poor_shuffle_warning(), decoding_warning(self._unsharded, plan, cache)]):
+        sampler = self._sampler()
+        cache = self._cache_slot.cache_for(self._unsharded, sampler, sampler.shuffle)
+        for warning in filter(
+            None, [sampler.poor_shuffle_warning(), decoding_warning(self._unsharded, sampler, cache)]
+        ):
             warnings.warn(warning, stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
         check_integer("epoch", epoch, least=0)
         self._epoch.fill_(epoch)
 
-    def _plan(self) -> Plan:
+    def _sampler(self) -> Sampler:
         rank, world_size = resolve_ranks(self.rank, self.world_size)
-        return Plan(
+        return Sampler(
             self._unsharded.layout,
             training=bool(self.shuffle),
             shuffle=self.shuffle,
@@ -75,28 +77,28 @@ class StreamingDataset(IterableDataset):
 
     def __len__(self) -> int:
         """The samples of this rank."""
-        return len(self._plan().steps()[0])
+        return len(self._sampler().steps()[0])
 
     def __iter__(self) -> Iterator[Any]:
-        plan, epoch, dataset = self._plan(), int(self._epoch), self._unsharded
-        order = plan.order(plan.shuffle, self.seed, epoch)
-        cache = self._cache_slot.cache_for(dataset, plan, plan.shuffle)
+        sampler, epoch, dataset = self._sampler(), int(self._epoch), self._unsharded
+        order = sampler.order(sampler.shuffle, self.seed, epoch)
+        cache = self._cache_slot.cache_for(dataset, sampler, sampler.shuffle)
         theirs = users_dataset(dataset)
-        with cache.opened(), contextlib.closing(self._positions(plan)) as runs:
+        with cache.opened(), contextlib.closing(self._positions(sampler)) as runs:
             for positions in runs:
                 rows = order(positions)
-                samples = dataset._read(rows, Draws(self.seed, epoch, positions, plan.training), cache)
+                samples = dataset._read(rows, Draws(self.seed, epoch, positions, sampler.training), cache)
                 for at in range(len(rows)):
                     yield one_sample(samples, at) if theirs is None else theirs[int(samples["row"][at])]
 
-    def _positions(self, plan: Plan) -> Any:
+    def _positions(self, sampler: Sampler) -> Any:
         """This worker's positions, a read at a time."""
-        info, steps = get_worker_info(), plan.steps()[0]
+        info, steps = get_worker_info(), sampler.steps()[0]
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        size = max(1, min(_READ_ROWS, _READ_BYTES // max(1, plan.layout.sample_bytes)))
+        size = max(1, min(_READ_ROWS, _READ_BYTES // max(1, sampler.layout.sample_bytes)))
         # Shuffled, workers take turns, which keeps each on its own lanes. In file order, each takes a range.
-        turns = workers if plan.training else 1
-        start, stop = (0, len(steps)) if plan.training else (len(steps) * np.array([worker, worker + 1]) // workers)
+        turns = workers if sampler.training else 1
+        start, stop = (0, len(steps)) if sampler.training else (len(steps) * np.array([worker, worker + 1]) // workers)
         for first in range(start, stop, size * turns):
             positions = steps.positions(first, min(stop, first + size * turns))[0][worker % turns :: turns]
             if len(positions):

@@ -33,7 +33,7 @@ Item = TypeVar("Item")
 Batches = Generator[tuple[Any, int], None, None]  # each with the number of its samples
 
 
-class Deferred:
+class DeferredOps:
     """A field whose last operations wait for the device, so that it crosses the bus as it is stored."""
 
     def __init__(self, values: torch.Tensor, ops: list[Op]) -> None:
@@ -50,11 +50,11 @@ class _Arrived(dict[str, torch.Tensor]):
 
 
 def _each(batch: Any, function: Callable[[Any], Any]) -> Any:
-    """Maps dense tensors and `Deferred`s. What has its own `to`, like a PackedSequence, is left as it is."""
+    """Maps dense tensors and `DeferredOps`s. What has its own `to`, like a PackedSequence, is left as it is."""
     if isinstance(batch, torch.Tensor):
         is_dense = batch.layout == torch.strided and not (batch.is_nested or batch.is_quantized)
         return function(batch) if is_dense else batch
-    if isinstance(batch, Deferred):
+    if isinstance(batch, DeferredOps):
         return function(batch)
     if type(batch) is dict:
         return {key: _each(value, function) for key, value in batch.items()}
@@ -64,8 +64,8 @@ def _each(batch: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def finished_on(device: torch.device, batch: Any) -> Any:
-    def finish(value: torch.Tensor | Deferred) -> torch.Tensor:
-        if isinstance(value, Deferred):
+    def finish(value: torch.Tensor | DeferredOps) -> torch.Tensor:
+        if isinstance(value, DeferredOps):
             return tensor_ops.apply_all(value.ops, finish(value.values))
         return value.to(device, non_blocking=True)
 
@@ -115,7 +115,7 @@ def _split(columns: Mapping[str, torch.Tensor], sizes: list[int]) -> Iterator[It
     return (zip(columns, tensors, strict=True) for tensors in zip(*pieces, strict=True))
 
 
-class Pinning:
+class PinnedMemoryTransfer:
     """Leaves batches on the host, in memory from which this CUDA device copies fast."""
 
     def __init__(self, device: torch.device) -> None:
@@ -123,9 +123,9 @@ class Pinning:
         self.buffers = PinnedBuffers(device)
 
     def pinned(self, batch: Any) -> Any:
-        def pin(value: torch.Tensor | Deferred) -> Any:
-            if isinstance(value, Deferred):
-                return Deferred(pin(value.values), value.ops)
+        def pin(value: torch.Tensor | DeferredOps) -> Any:
+            if isinstance(value, DeferredOps):
+                return DeferredOps(pin(value.values), value.ops)
             return self.buffers.pinned(value)
 
         return _each(batch, pin)
@@ -141,7 +141,7 @@ class Pinning:
         return batches
 
 
-class Handover(Pinning):
+class DeviceTransfer(PinnedMemoryTransfer):
     """Brings batches to a CUDA device."""
 
     def split_job(self, arrays: Mapping[str, np.ndarray], sizes: list[int]) -> list[Any]:

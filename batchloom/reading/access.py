@@ -23,7 +23,7 @@ Keeping = Literal["resident", "lru", "mapped", "direct"]
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class AccessPattern:
     """How samples are going to be asked for."""
 
     limit: int
@@ -37,7 +37,7 @@ class Access:
 
 
 @dataclass(eq=False)
-class Group:
+class CacheGroup:
     """The fields that share some stored arrays, and how their rows are kept."""
 
     fields: list[Field]
@@ -75,7 +75,7 @@ class Group:
         return self.slots * self.span_bytes if self.keeping == "lru" else 0
 
 
-def find_groups(access: Access) -> list[Group]:
+def find_groups(access: AccessPattern) -> list[CacheGroup]:
     samples = distinct(np.arange(_SAMPLES_PROBED + 1) * (access.samples - 1) // _SAMPLES_PROBED)
     shared: dict[Hashable, list[Request]] = {}
     for request in access.request(samples):
@@ -85,29 +85,29 @@ def find_groups(access: Access) -> list[Group]:
         unlike = {(request.starts.tobytes(), request.length): request for request in requests}.values()
         rows = sum(request.starts.size * (request.length or 1) for request in unlike)
         fields = list(dict.fromkeys(request.field for request in requests))
-        groups.append(Group(fields, max(1, rows // len(samples))))
+        groups.append(CacheGroup(fields, max(1, rows // len(samples))))
     return groups
 
 
-def bytes_to_keep(group: Group, ranges: Rows) -> int:
+def bytes_to_keep(group: CacheGroup, ranges: Rows) -> int:
     firsts, stops = ranges
     return int((stops - firsts).sum()) * group.row_bytes + len(firsts) * SPAN_BYTES
 
 
-def rows_of_blocks(group: Group, access: Access, room: int) -> Rows | None:
+def rows_of_blocks(group: CacheGroup, access: AccessPattern, room: int) -> Rows | None:
     reach = reach_of_blocks(group, access)
     return None if reach is None else union(*reach)
 
 
-def rows_of_samples(group: Group, access: Access, room: int) -> Rows | None:
+def rows_of_samples(group: CacheGroup, access: AccessPattern, room: int) -> Rows | None:
     return _scanned(group, access, room, whole_chunks=False)
 
 
-def chunks_of_samples(group: Group, access: Access, room: int) -> Rows | None:
+def chunks_of_samples(group: CacheGroup, access: AccessPattern, room: int) -> Rows | None:
     return _scanned(group, access, room, whole_chunks=True)
 
 
-def _scanned(group: Group, access: Access, room: int, whole_chunks: bool) -> Rows | None:
+def _scanned(group: CacheGroup, access: AccessPattern, room: int, whole_chunks: bool) -> Rows | None:
     """The rows that all samples ask for, if they fit the room."""
     if access.samples > _MOST_SCANNED or (access.samples_at is None and access.samples * group.row_bytes > room):
         return None
@@ -123,7 +123,7 @@ def _scanned(group: Group, access: Access, room: int, whole_chunks: bool) -> Row
     return union(*map(np.concatenate, zip(*found, strict=True))) if found else None
 
 
-def _rows_requested(group: Group, access: Access, samples: Ints, whole_chunks: bool) -> Rows | None:
+def _rows_requested(group: CacheGroup, access: AccessPattern, samples: Ints, whole_chunks: bool) -> Rows | None:
     requests = list(requests_of(group, access, samples))
     if not requests:
         return None
@@ -135,7 +135,7 @@ def _rows_requested(group: Group, access: Access, samples: Ints, whole_chunks: b
     return union(firsts, stops)
 
 
-def touched_share(group: Group, access: Access) -> float:
+def touched_share(group: CacheGroup, access: AccessPattern) -> float:
     """Of the rows among which some neighbouring samples lie, the share that is in chunks which they touch."""
     first = max(0, (access.samples - _NEIGHBOURS_PROBED) // 2)
     rows = _rows_requested(group, access, np.arange(first, min(access.samples, first + _NEIGHBOURS_PROBED)), True)
@@ -153,11 +153,11 @@ def union(firsts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     return firsts[np.append(True, apart)], reach[np.append(apart, True)]
 
 
-def requests_of(group: Group, access: Access, samples: Ints) -> Iterator[Request]:
+def requests_of(group: CacheGroup, access: AccessPattern, samples: Ints) -> Iterator[Request]:
     return (request for request in access.request(samples) if request.field in group.fields and request.starts.size)
 
 
-def reach_of_blocks(group: Group, access: Access) -> Rows | None:
+def reach_of_blocks(group: CacheGroup, access: AccessPattern) -> Rows | None:
     """The first and the end row that each block's samples ask for. None unless later samples ask for later rows."""
     if access.block_edges is None or access.samples_at is not None:
         return None

@@ -15,12 +15,12 @@ from batchloom.errors import DataError
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
 from batchloom.ranges import Ints, range_of
-from batchloom.reading.access import Access, Group
-from batchloom.reading.arrangement import arrange
+from batchloom.reading.access import AccessPattern, CacheGroup
+from batchloom.reading.cache_policy import arrange
 from batchloom.reading.direct import finished, heap_row_bytes, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
-from batchloom.reading.slabs import Load, LRUSlab, Mapped, ResidentSlab, Slab
+from batchloom.reading.slabs import LRUSlab, MappedRows, ResidentSlab, Slab, SlabLoad
 from batchloom.reading.tile_slab import TileSlab
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB
@@ -33,7 +33,7 @@ Values = dict[str, np.ndarray]
 
 
 @dataclass(eq=False)
-class Demand:
+class JobRequests:
     """The requests of one job, and the spans that they need."""
 
     requests: Mapping[str, Request]
@@ -70,7 +70,7 @@ class Cache:
     then `answer`. What it returns is never shared.
     """
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: AccessPattern) -> None:
         self.access = access
         self.pid = os.getpid()
         self.store = Store(scratch=max(_LEAST_SCRATCH, access.limit // 8))
@@ -78,8 +78,8 @@ class Cache:
         self.distant = any(group.distant for group in self.groups)
         self.in_use = False
         self._abandoned = False
-        self._keepers: dict[Field, Slab | Mapped] = {}
-        self._slabs: dict[Group, Slab] = {}
+        self._keepers: dict[Field, Slab | MappedRows] = {}
+        self._slabs: dict[CacheGroup, Slab] = {}
         self._filling: list[Slab] = []
         self._jobs = 0  # reserved so far
         self._finished = 0
@@ -95,7 +95,7 @@ class Cache:
         for group in self.groups:
             if group.keeping == "mapped" or (look_at_page_cache and group.may_map and self._in_page_cache(group)):
                 self._slabs.pop(group, None)
-                self._keepers |= {field: Mapped(field) for field in group.fields}
+                self._keepers |= {field: MappedRows(field) for field in group.fields}
             elif group.keeping == "direct":
                 for field in group.fields:
                     self._keepers.pop(field, None)
@@ -104,7 +104,7 @@ class Cache:
                 self._keepers |= dict.fromkeys(group.fields, self._slabs[group])
         self._filling = [slab for slab in self._slabs.values() if not _is_complete(slab)]
 
-    def _in_page_cache(self, group: Group) -> bool:
+    def _in_page_cache(self, group: CacheGroup) -> bool:
         for array in {part.array.file: part.array for part in group.main.parts}.values():
             with array.blamed():
                 if not self.store.in_page_cache(array.file):
@@ -162,7 +162,7 @@ class Cache:
         assert self.access.block_edges is not None
         return range_of(self.access.block_edges, samples)
 
-    def demand(self, requests: Mapping[str, Request], samples: Ints) -> Demand:
+    def demand(self, requests: Mapping[str, Request], samples: Ints) -> JobRequests:
         self._filling = [slab for slab in self._filling if not _is_complete(slab)]
         homes = self._homes(samples) if any(slab.by_home for slab in self._filling) else None
         spans: dict[Slab, Ints] = {}
@@ -172,9 +172,9 @@ class Cache:
                 spans[slab] = homes
             elif own:
                 spans[slab] = np.concatenate([slab.spans_of(alike[0]) for alike in _for_the_same_rows(own)])
-        return Demand(requests, homes, spans)
+        return JobRequests(requests, homes, spans)
 
-    def reserve(self, demand: Demand, urgent: bool, job_bytes: int) -> list[Load] | None:
+    def reserve(self, demand: JobRequests, urgent: bool, job_bytes: int) -> list[SlabLoad] | None:
         """Make room for a job, and return the loads to run before it. None if there is no room before a `release`."""
         wanted = demand.spans.items()
         rooms = [slab.has_room(spans, self._jobs, self._finished, urgent) for slab, spans in wanted]
@@ -191,7 +191,7 @@ class Cache:
         """The oldest reserved job has been answered."""
         self._finished += 1
 
-    def answer(self, demand: Demand) -> Values:
+    def answer(self, demand: JobRequests) -> Values:
         """The values of a job's requests. Unless it was reserved, no other job may be under way."""
         if demand.reserved:
             answers = self._gathered(demand)
@@ -206,7 +206,7 @@ class Cache:
             self._finished = self._jobs
         return self._complete(answers)
 
-    def _gathered(self, demand: Demand) -> dict[str, _Answer]:
+    def _gathered(self, demand: JobRequests) -> dict[str, _Answer]:
         answers = {key: _Answer(request, demand.homes, self._buffers) for key, request in demand.requests.items()}
         self._gather(list(answers.values()))
         return answers
@@ -245,7 +245,7 @@ class Cache:
             answer.missing = kernel().gather(
                 keeper.spans, sources, answer.starts, answer.valid, homes, answer.out, answer.done
             )
-            if isinstance(keeper, Mapped):
+            if isinstance(keeper, MappedRows):
                 mapped_bytes += answer.out.nbytes
         self.store.count(bytes_read=mapped_bytes, gather_seconds=time.perf_counter() - started)
 
@@ -274,7 +274,7 @@ class Cache:
         return {key: finished(answer.request, answer.out, self._heap) for key, answer in answers.items()}
 
 
-def _slab_for(group: Group) -> Slab:
+def _slab_for(group: CacheGroup) -> Slab:
     if isinstance(group.main, VolumeField):
         return TileSlab(group.main, group.slots)
     if group.units is not None:

@@ -8,8 +8,8 @@ from batchloom.io.store import maps_allowed
 from batchloom.ranges import Ints, cut, range_of, spread
 from batchloom.reading.access import (
     SPAN_BYTES,
-    Access,
-    Group,
+    AccessPattern,
+    CacheGroup,
     bytes_to_keep,
     chunks_of_samples,
     find_groups,
@@ -18,7 +18,7 @@ from batchloom.reading.access import (
     rows_of_samples,
     touched_share,
 )
-from batchloom.reading.field import Field, Part
+from batchloom.reading.field import Field, FieldPart
 from batchloom.reading.slabs import row_layout
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB, format_bytes
@@ -35,7 +35,7 @@ _SPANS_IN_A_LANE = 16  # that fit the limit: two, for each of several fields
 _FEW_SPANS = 2**14
 
 
-def arrange(access: Access) -> list[Group]:
+def arrange(access: AccessPattern) -> list[CacheGroup]:
     groups = [group for group in find_groups(access) if group.total_bytes]
     _refuse_what_cannot_fit(groups, access.limit)
     volumes = [group for group in groups if isinstance(group.main, VolumeField)]
@@ -47,7 +47,7 @@ def arrange(access: Access) -> list[Group]:
     return groups
 
 
-def _arrange_rows(groups: list[Group], access: Access) -> None:
+def _arrange_rows(groups: list[CacheGroup], access: AccessPattern) -> None:
     waiting = []
     for group in groups:
         group.may_map = _is_mappable(group)
@@ -65,7 +65,7 @@ def _arrange_rows(groups: list[Group], access: Access) -> None:
         _rotate(waiting, access, kept)
 
 
-def _give_slots_to_tiles(groups: list[Group], room: int) -> None:
+def _give_slots_to_tiles(groups: list[CacheGroup], room: int) -> None:
     """Each gets the same share of its tiles."""
     total = sum(group.total_bytes for group in groups)
     for group in groups:
@@ -77,11 +77,11 @@ def _give_slots_to_tiles(groups: list[Group], room: int) -> None:
         group.slots = min(tiles, max(1, own_room // group.span_bytes))
 
 
-def _skips_chunks(group: Group, access: Access) -> bool:
+def _skips_chunks(group: CacheGroup, access: AccessPattern) -> bool:
     return access.samples < _DENSE_SHARE * len(group.main) and touched_share(group, access) < _DENSE_SHARE
 
 
-def _keep_whole(group: Group, access: Access) -> None:
+def _keep_whole(group: CacheGroup, access: AccessPattern) -> None:
     """All its rows, unless the samples leave chunks between them untouched."""
     touched = None
     if group.encoded and access.block_edges is not None and _skips_chunks(group, access):
@@ -90,7 +90,7 @@ def _keep_whole(group: Group, access: Access) -> None:
     _keep(group, firsts, stops, access)
 
 
-def _refuse_what_cannot_fit(groups: list[Group], limit: int) -> None:
+def _refuse_what_cannot_fit(groups: list[CacheGroup], limit: int) -> None:
     encoded = [each for group in groups for each in {f.key: f for f in group.fields}.values() if each.encoded]
     if not encoded:
         return
@@ -112,13 +112,13 @@ def _serves_several_batches(field: Field) -> bool:
     return field.grain.max() > 1 and not field.in_heap and not isinstance(field, VolumeField)
 
 
-def _is_mappable(group: Group) -> bool:
+def _is_mappable(group: CacheGroup) -> bool:
     if group.encoded or group.distant or len(group.main.parts) > _MOST_MAPPED or not maps_allowed():
         return False
     return all(row_layout(each, part) for each in group.fields for part in range(len(each.parts)))
 
 
-def _better_unkept(group: Group, access: Access) -> bool:
+def _better_unkept(group: CacheGroup, access: AccessPattern) -> bool:
     """Plain data that the page cache can keep for us, or that is read in large pieces anyway."""
     if group.may_map and (group.total_bytes <= access.limit or access.pattern == "scattered"):
         group.keeping = "mapped"
@@ -130,7 +130,7 @@ def _better_unkept(group: Group, access: Access) -> bool:
     return large and not (group.encoded or overlapping) and all(map(_rows_are_long_runs, group.main.parts))
 
 
-def _rows_are_long_runs(part: Part) -> bool:
+def _rows_are_long_runs(part: FieldPart) -> bool:
     """Unlike those of a transposed array, or of one in narrow chunks."""
     array, axes = part
     if array.storage is None:
@@ -145,7 +145,7 @@ def _rows_are_long_runs(part: Part) -> bool:
     return True
 
 
-def _keep_small_groups(groups: list[Group], access: Access) -> list[Group]:
+def _keep_small_groups(groups: list[CacheGroup], access: AccessPattern) -> list[CacheGroup]:
     """Keep the smallest whole, up to an eighth of the limit, and return the others."""
     room = access.limit // 8
     large = []
@@ -158,7 +158,7 @@ def _keep_small_groups(groups: list[Group], access: Access) -> list[Group]:
     return large
 
 
-def _keep(group: Group, firsts: Ints, stops: Ints, access: Access) -> None:
+def _keep(group: CacheGroup, firsts: Ints, stops: Ints, access: AccessPattern) -> None:
     """Keep these ranges of rows, which are in order and apart. They load in units of whole chunks."""
     unit_bytes = max(_LARGE_READ_BYTES, min(group.total_bytes, access.limit) // _SPANS_IN_MEMORY)
     if group.distant and access.ranks == 1:  # it needs all rows before long, and each request has its price
@@ -173,7 +173,7 @@ def _keep(group: Group, firsts: Ints, stops: Ints, access: Access) -> None:
     group.stops = np.minimum(stops.repeat(counts), edges[group.units + 1])
 
 
-def _chunk_edges(group: Group, span_bytes: int, limit: int) -> Ints:
+def _chunk_edges(group: CacheGroup, span_bytes: int, limit: int) -> Ints:
     """The rows cut into spans of about this size. They are larger where chunks are, or a table of them would be."""
     main = group.main
     most_spans = max(_FEW_SPANS, limit // (16 * SPAN_BYTES))
@@ -183,7 +183,7 @@ def _chunk_edges(group: Group, span_bytes: int, limit: int) -> Ints:
     return cut(main.segments, main.grain, rows)
 
 
-def _keep_wanted_rows(groups: list[Group], access: Access, room: int) -> bool:
+def _keep_wanted_rows(groups: list[CacheGroup], access: AccessPattern, room: int) -> bool:
     """Keep only the rows that the samples ask for, if those fit. That suits a held-out fraction, or a few `rows`."""
     if access.block_edges is None:
         return False
@@ -198,7 +198,7 @@ def _keep_wanted_rows(groups: list[Group], access: Access, room: int) -> bool:
     return False
 
 
-def _rotate(groups: list[Group], access: Access, kept: int) -> None:
+def _rotate(groups: list[CacheGroup], access: AccessPattern, kept: int) -> None:
     """Give slots to the groups that gain by them. Prefetched batches get the last eighth of the limit."""
     rotating = [group for group in groups if _choose_spans(group, access)]
     tables = sum(len(group.firsts) for group in rotating) * 2 * SPAN_BYTES  # the slab's, and the order's
@@ -218,7 +218,7 @@ def _rotate(groups: list[Group], access: Access, kept: int) -> None:
             group.keeping = "mapped"
 
 
-def _choose_spans(group: Group, access: Access) -> bool:
+def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
     """Set a group's spans. False if it is better read directly."""
     wanted_rows = access.samples * group.sample_rows
     reach = reach_of_blocks(group, access) if access.pattern != "scattered" else None

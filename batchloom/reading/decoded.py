@@ -18,13 +18,13 @@ from batchloom.formats.contiguous import ContiguousArray
 from batchloom.io.disk_cache import DiskCache, cache_of, digest
 from batchloom.io.files import File, Unreadable
 from batchloom.io.retries import Count, count_nothing
-from batchloom.io.settings import Settings, current_settings
+from batchloom.io.settings import StorageSettings, current_settings
 from batchloom.reading.decoding_to_disk import PIECE_BYTES, is_fortran, write_decoded
 from batchloom.sizes import format_bytes
 
 _CRC = struct.Struct("<I")
 
-_entries_needed: weakref.WeakKeyDictionary[Settings, "_Needs"] = weakref.WeakKeyDictionary()
+_entries_needed: weakref.WeakKeyDictionary[StorageSettings, "_Needs"] = weakref.WeakKeyDictionary()
 
 
 @dataclass

@@ -15,7 +15,7 @@ from batchloom.formats.array import Array, Box
 from batchloom.formats.npz import ZIP_FAULTS, CompressedMember
 from batchloom.io.overlap import overlapped
 from batchloom.io.store import Store
-from batchloom.kernel.tables import Step, codec_of
+from batchloom.kernel.tables import DecodeStep, codec_of
 from batchloom.reading import engine
 from batchloom.sizes import MIB
 
@@ -23,7 +23,7 @@ PIECE_BYTES = 8 * MIB
 _STREAMED_BYTES = 32 * MIB  # a smaller chunk is decoded in memory, which is faster
 _MOST_THREADS = 8
 # zlib is the one codec that Python can feed piece by piece.
-_STREAMED_CODECS = (codec_of([Step.ZLIB]), codec_of([Step.ZLIB, Step.SHUFFLE]))
+_STREAMED_CODECS = (codec_of([DecodeStep.ZLIB]), codec_of([DecodeStep.ZLIB, DecodeStep.SHUFFLE]))
 
 
 def is_fortran(array: Array) -> bool:
@@ -115,7 +115,7 @@ def _stream_chunk(array: Array, box: Box, store: Store, path: str) -> None:
         inflated.writelines(_inflated(array, offset, size, rows, store))
         inflated.flush()
         for piece in _boxes(tuple(side.stop - side.start for side in box), (1,) * len(box), width):
-            if codec == codec_of([Step.ZLIB]):
+            if codec == codec_of([DecodeStep.ZLIB]):
                 chunk = np.asarray(np.memmap(inflated, np.uint8, "r", shape=(*array.chunks, width)))
             else:
                 chunk = np.moveaxis(np.memmap(inflated, np.uint8, "r", shape=(width, *array.chunks)), 0, -1)

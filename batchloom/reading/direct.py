@@ -13,7 +13,7 @@ from batchloom.ranges import Ints, distinct, grouped, ints, range_of
 from batchloom.reading.engine import as_bytes
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
-from batchloom.reading.rows import Ranges, read_rows
+from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.reading.volumes import boxes_of, read_boxes
 
 _RUNS_MEASURED = 64
@@ -36,7 +36,7 @@ def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray
     if not 0 <= starts.min() < stops.max() <= len(request.field):
         raise IndexError(f"{request.field}: a request reaches outside its {len(request.field)} rows.")
     order = starts.argsort(kind="stable")
-    ranges = Ranges(starts, stops, runs * length).select(order)
+    ranges = RowRanges(starts, stops, runs * length).select(order)
     targets = [out.reshape(len(out) * length, *out.shape[2:]) for out in outs]
     read_rows([each.field for each in requests], ranges, targets, store)
     if request.valid is not None:

@@ -11,12 +11,12 @@ from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.io.store import Handle, Store, maps_allowed
 from batchloom.kernel.choice import kernel
-from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, Entry, LoadError, Work
+from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, LoadError, LoadTotals, PlanColumn
 from batchloom.kernel.twin import copy_box
 from batchloom.ranges import distinct, ints
-from batchloom.reading.distant import load_remote, load_side_by_side
 from batchloom.reading.heap import Heap
 from batchloom.reading.plan import Boxes, Planner, ReadPlan
+from batchloom.reading.remote import load_remote, load_side_by_side
 
 _FILES_AT_A_TIME = 4  # each thread keeps so many open, whatever the store's own bound
 
@@ -28,7 +28,7 @@ def as_bytes(values: np.ndarray) -> Bytes:
 
 def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     """Carry out a plan. Safe from any thread."""
-    written = plan.entries[:, Entry.SIZE] > 0
+    written = plan.entries[:, PlanColumn.SIZE] > 0
     if not written.all():
         _fill(plan.select(~written), targets)
         plan = plan.select(written)
@@ -36,7 +36,7 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
         return
     plan = plan.in_file_order()
     files = plan.planner.files
-    numbers = [0] if len(files) == 1 else distinct(plan.entries[:, Entry.SOURCE]).tolist()
+    numbers = [0] if len(files) == 1 else distinct(plan.entries[:, PlanColumn.SOURCE]).tolist()
     if any(files[number].distant for number in numbers):
         _load_distant(plan, targets, store)
     else:
@@ -44,7 +44,7 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
 
 
 def _load_distant(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
-    numbers, which = np.unique(plan.entries[:, Entry.SOURCE], return_inverse=True)
+    numbers, which = np.unique(plan.entries[:, PlanColumn.SOURCE], return_inverse=True)
     remote = np.array([plan.planner.files[number].remote for number in numbers.tolist()])[which]
     if not remote.all():
         load_side_by_side(plan.select(~remote), lambda part: _load_local(part, targets, store), store)
@@ -57,7 +57,7 @@ def _load_distant(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> Non
 
 
 def _load_local(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
-    files = plan.entries[:, Entry.SOURCE]
+    files = plan.entries[:, PlanColumn.SOURCE]
     starts = [0] if files[0] == files[-1] else np.flatnonzero(np.diff(files, prepend=-1)).tolist()
     edges = [*starts, len(files)]
     for first in range(0, len(starts), _FILES_AT_A_TIME):
@@ -68,9 +68,9 @@ def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], stor
     """Load the entries from `edges[0]` to `edges[-1]`. Each of the other edges starts another file."""
     arrays = [plan.planner.arrays[plan.arrays[start]] for start in edges[:-1]]
     for number in range(len(arrays)):
-        plan.entries[edges[number] : edges[number + 1], Entry.SOURCE] = number
+        plan.entries[edges[number] : edges[number + 1], PlanColumn.SOURCE] = number
 
-    def attempt() -> Work:
+    def attempt() -> LoadTotals:
         handles = [_handle(array, store) for array in arrays]
         sources = list(map(_map_of, arrays, handles)) if plan.through_map else handles
         try:
@@ -110,7 +110,7 @@ def mapped(array: Array, store: Store) -> Bytes:
 def _error(plan: ReadPlan, entry: int, cause: Exception | str) -> DataError:
     number = int(plan.arrays[entry])
     array = plan.planner.arrays[number]
-    rows = plan.planner.rows_at(number, int(plan.entries[entry, Entry.OFFSET]))
+    rows = plan.planner.rows_at(number, int(plan.entries[entry, PlanColumn.OFFSET]))
     if isinstance(cause, OSError):
         return array.error(f"the data from row {rows[0]} to row {rows[-1]} cannot be read: {cause}", rows)
     return array.damage("the file ends inside it: it is truncated" if isinstance(cause, EOFError) else cause, rows)
@@ -121,7 +121,7 @@ def _fill(plan: ReadPlan, targets: Sequence[Bytes]) -> None:
     for number, entry in zip(plan.arrays.tolist(), plan.entries.tolist(), strict=True):
         storage = plan.planner.arrays[number].storage
         assert storage is not None
-        copy_box(np.frombuffer(storage.fill, np.uint8), targets[entry[Entry.TARGET]], entry)
+        copy_box(np.frombuffer(storage.fill, np.uint8), targets[entry[PlanColumn.TARGET]], entry)
 
 
 def is_plannable(array: Array, store: Store) -> bool:

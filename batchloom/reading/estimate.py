@@ -3,14 +3,14 @@
 import numpy as np
 
 from batchloom.ranges import Ints, distinct, edges_of
-from batchloom.reading.access import Access, Group, reach_of_blocks, requests_of, touched_share, union
+from batchloom.reading.access import AccessPattern, CacheGroup, reach_of_blocks, requests_of, touched_share, union
 from batchloom.reading.volumes import VolumeField, boxes_of
 
 _BLOCKS_PROBED = 16
 _MOST_SAMPLES_PROBED = 4096  # of each
 
 
-def excess_decoding(groups: list[Group], access: Access) -> float:
+def excess_decoding(groups: list[CacheGroup], access: AccessPattern) -> float:
     """About how many times an epoch decodes the bytes that its samples need, once it has loaded what it keeps."""
     needed = 0.0
     decoded = 0.0
@@ -26,7 +26,7 @@ def excess_decoding(groups: list[Group], access: Access) -> float:
     return decoded / max(1, needed)
 
 
-def _rows_decoded(group: Group, access: Access) -> float:
+def _rows_decoded(group: CacheGroup, access: AccessPattern) -> float:
     main = group.main
     mean_band = len(main) / (-(-np.diff(main.segments) // main.grain)).sum()
     one_by_one = access.samples * (group.sample_rows + mean_band - 1)
@@ -45,7 +45,7 @@ def _rows_decoded(group: Group, access: Access) -> float:
     return once if group.slots >= min(access.lanes, len(group.firsts)) else max(once, one_by_one)
 
 
-def _tiles_decoded(group: Group, field: VolumeField, access: Access) -> float:
+def _tiles_decoded(group: CacheGroup, field: VolumeField, access: AccessPattern) -> float:
     """Samples that are read close together share their tiles: those of a block, or else each alone."""
     if group.slots == len(field.tiles) or access.block_edges is None or access.pattern == "in order":
         return 0
@@ -62,6 +62,6 @@ def _tiles_decoded(group: Group, field: VolumeField, access: Access) -> float:
     return 0 if access.samples * tiles / samples <= group.slots else access.samples * tiles / samples
 
 
-def _tiles_of(group: Group, field: VolumeField, access: Access, samples: Ints) -> Ints:
+def _tiles_of(group: CacheGroup, field: VolumeField, access: AccessPattern, samples: Ints) -> Ints:
     boxes = (boxes_of(request, np.arange(request.starts.size)) for request in requests_of(group, access, samples))
     return np.concatenate([field.tiles.touched(each)[1] for each in boxes])

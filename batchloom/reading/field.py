@@ -15,7 +15,7 @@ from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.meaning import Name
 from batchloom.formats.references import targets_as_rows
 from batchloom.formats.sparse import SparseRows, has_sparse_rows
-from batchloom.formats.views import Flattened
+from batchloom.formats.views import FlattenedArray
 from batchloom.io.files import Unreadable
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints, range_of
@@ -59,7 +59,7 @@ class Request:
         return Request(self.field, self.starts.reshape(-1)[runs], self.length, valid, corners)
 
 
-class Part(NamedTuple):
+class FieldPart(NamedTuple):
     """What is read for one of a field's arrays, and the axes that number its rows."""
 
     array: Array
@@ -298,13 +298,13 @@ class Field:
         self.parts = []
         for array in self.arrays:
             if self.in_heap and isinstance(array, VariableArray):
-                self.parts.append(Part(array.references, self.axes))
+                self.parts.append(FieldPart(array.references, self.axes))
             elif self.sparse:
-                self.parts.append(Part(SparseRows(array, *self.axes), (0,)))
-            elif isinstance(array, Flattened) and array.storage is None:
-                self.parts.append(Part(array.outer, (0, 1)))
+                self.parts.append(FieldPart(SparseRows(array, *self.axes), (0,)))
+            elif isinstance(array, FlattenedArray) and array.storage is None:
+                self.parts.append(FieldPart(array.outer, (0, 1)))
             else:
-                self.parts.append(Part(array, self.axes))
+                self.parts.append(FieldPart(array, self.axes))
         stored = self.parts[0].array.stored
         alike = not stored.hasobject and all(part.array.stored == stored for part in self.parts)
         as_objects = self.ragged or self.sparse

@@ -12,9 +12,9 @@ from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNAT
 from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
-from batchloom.kernel.tables import Bytes, Entry, LoadError
+from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
 from batchloom.ranges import Ints, edges_of, ints, range_of
-from batchloom.reading.distant import load_remote
+from batchloom.reading.remote import load_remote
 from batchloom.sizes import MIB
 
 _READ_AT_A_TIME = 2 * MIB
@@ -148,10 +148,10 @@ class _Reading:
         pieces = []
         for first, stop in _stretches(sizes):
             edges = edges_of(sizes[first:stop])
-            plan = np.zeros((stop - first, Entry.AXES), np.int64)
-            plan[:, Entry.OFFSET] = offsets[first:stop]
-            plan[:, Entry.SIZE] = plan[:, Entry.RUN] = sizes[first:stop]
-            plan[:, Entry.TARGET_START] = edges[:-1]
+            plan = np.zeros((stop - first, PlanColumn.AXES), np.int64)
+            plan[:, PlanColumn.OFFSET] = offsets[first:stop]
+            plan[:, PlanColumn.SIZE] = plan[:, PlanColumn.RUN] = sizes[first:stop]
+            plan[:, PlanColumn.TARGET_START] = edges[:-1]
             data = np.empty(edges[-1], np.uint8)
             try:
                 self._load(plan, data)
@@ -174,7 +174,7 @@ class _Reading:
                 handle.check()
 
         if self.file.remote:
-            load_remote(plan[plan[:, Entry.OFFSET].argsort()], [self.file], [data], store)
+            load_remote(plan[plan[:, PlanColumn.OFFSET].argsort()], [self.file], [data], store)
         else:
             store.patiently(attempt, self.file)
 

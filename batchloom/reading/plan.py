@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.formats.storage import Storage
-from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, Entry
+from batchloom.formats.storage import ChunkStorage
+from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn
 from batchloom.ranges import Ints, edges_of, grouped, ints
 from batchloom.sizes import KIB, MIB
 
@@ -32,7 +32,7 @@ class Boxes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ReadPlan:
-    """`entries` has a row for each piece of a chunk, with the columns of `Entry`. Size 0 means unwritten."""
+    """`entries` has a row for each piece of a chunk, with the columns of `PlanColumn`. Size 0 means unwritten."""
 
     planner: "Planner"
     entries: Ints
@@ -46,8 +46,8 @@ class ReadPlan:
         """So that neighbours are read together, and all entries of a chunk share its decoding."""
         if len(self.entries) < 2:
             return self
-        files = self.entries[:, Entry.SOURCE]
-        offsets = self.entries[:, Entry.OFFSET]
+        files = self.entries[:, PlanColumn.SOURCE]
+        offsets = self.entries[:, PlanColumn.OFFSET]
         if len(self.planner.files) == 1:
             return self if (offsets[1:] >= offsets[:-1]).all() else self.select(offsets.argsort(kind="stable"))
         return self.select(np.lexsort((offsets, files)))
@@ -88,7 +88,7 @@ class Planner:
         self._any_indexed = any(storage.index is not None for storage in storages)
         # The axes inside a table's record are never read apart from the record.
         strides = self._templates[:, SOURCE_STRIDES]
-        self._between_records = strides >= self._templates[:, Entry.ELEMENT_SIZE, None]
+        self._between_records = strides >= self._templates[:, PlanColumn.ELEMENT_SIZE, None]
         self._inner_axes = (strides[:, None, :] < strides[:, :, None]) & self._between_records[:, None, :]
 
     def plans(self, boxes: Boxes, target: int, may_map: bool) -> Iterator[ReadPlan]:
@@ -104,9 +104,9 @@ class Planner:
         first_cells = lows // sides
         counts = (highs - 1) // sides - first_cells + 1
         templates = self._templates.take(boxes.arrays, 0)
-        templates[:, Entry.TARGET] = target
+        templates[:, PlanColumn.TARGET] = target
         templates[:, TARGET_STRIDES] = boxes.target_strides
-        templates[:, Entry.TARGET_START] = boxes.target_starts
+        templates[:, PlanColumn.TARGET_START] = boxes.target_starts
         for box, cells in pieces_of(first_cells, counts):
             piece_sides = sides.take(box, 0)
             piece_lows = lows.take(box, 0)
@@ -118,7 +118,7 @@ class Planner:
             arrays = boxes.arrays[box]
             entries = templates.take(box, 0)
             entries[:, EXTENTS] = extents
-            entries[:, Entry.TARGET_START] += _dot(places, entries[:, TARGET_STRIDES])
+            entries[:, PlanColumn.TARGET_START] += _dot(places, entries[:, TARGET_STRIDES])
             self._locate(entries, arrays, starts, tiles.take(box, 0))
             if self._any_stepped:
                 entries[:, EXTENTS] = (extents - 1) // steps.take(box, 0) + 1
@@ -134,8 +134,8 @@ class Planner:
         strides = templates[:, SOURCE_STRIDES]
         extents = np.minimum(extents, tiles)
         inner_extents = np.where(self._inner_axes.take(arrays, 0), extents[:, None, :], 1)
-        run_bytes = inner_extents.prod(2) * templates[:, Entry.ELEMENT_SIZE, None]
-        may_be_cut = (templates[:, Entry.CODEC, None] == 0) & (extents > 1)
+        run_bytes = inner_extents.prod(2) * templates[:, PlanColumn.ELEMENT_SIZE, None]
+        may_be_cut = (templates[:, PlanColumn.CODEC, None] == 0) & (extents > 1)
         sparse = may_be_cut & (strides > 2 * run_bytes)
         if may_map and not self.distant and (sparse & (run_bytes < _SHORT_RUN_BYTES)).any():
             return tiles, True
@@ -154,15 +154,15 @@ class Planner:
             for own in [slice(None)] if len(self.arrays) == 1 else grouped(arrays):
                 _look_up(self.arrays[arrays[own][0]].storage, numbers[own], entries, own)
         strides = entries[:, SOURCE_STRIDES]
-        entries[:, Entry.SOURCE_START] += _dot(inside, strides)
-        plain = (entries[:, Entry.CODEC] == 0) & (entries[:, Entry.SIZE] > 0)
+        entries[:, PlanColumn.SOURCE_START] += _dot(inside, strides)
+        plain = (entries[:, PlanColumn.CODEC] == 0) & (entries[:, PlanColumn.SIZE] > 0)
         if plain.any():  # of a plain chunk, only the records from the piece's first to its last are read
             strides = np.where(plain[:, None] & self._between_records.take(arrays, 0), strides, 0)
             skipped = _dot(inside, strides)
-            reach = _dot(entries[:, EXTENTS] - 1, strides) + entries[:, Entry.ELEMENT_SIZE]
-            entries[:, Entry.OFFSET] += skipped
-            entries[:, Entry.SOURCE_START] -= skipped
-            entries[:, Entry.SIZE] = np.where(plain, reach, entries[:, Entry.SIZE])
+            reach = _dot(entries[:, EXTENTS] - 1, strides) + entries[:, PlanColumn.ELEMENT_SIZE]
+            entries[:, PlanColumn.OFFSET] += skipped
+            entries[:, PlanColumn.SOURCE_START] -= skipped
+            entries[:, PlanColumn.SIZE] = np.where(plain, reach, entries[:, PlanColumn.SIZE])
 
     def rows_at(self, number: int, offset: int) -> range:
         """The rows, along the first axis of the boxes, of the chunk that holds this byte of an array's file."""
@@ -181,19 +181,19 @@ class Planner:
 
 def _describe(array: Array, axes: Axes, file_number: int) -> tuple[list[int], list[tuple[int, ...]]]:
     """A template for its entries, and for each axis its tile, origin and step, and the grid's stride and length."""
-    template = [0] * (Entry.AXES + 3 * len(axes))
+    template = [0] * (PlanColumn.AXES + 3 * len(axes))
     storage = array.storage
     if storage is None:
         return template, [(1, 0, 1, 0, 1)] * len(axes)
-    template[Entry.SOURCE] = file_number
-    template[Entry.OFFSET] = storage.offset
-    template[Entry.SIZE] = storage.size
-    template[Entry.CODEC] = storage.codec()
-    template[Entry.DECODED_SIZE] = storage.decoded_bytes
-    template[Entry.ELEMENT_SIZE] = storage.record_bytes
-    template[Entry.CHECKSUM] = storage.checksum
-    template[Entry.SOURCE_START] = storage.start
-    template[Entry.RUN] = array.stored.itemsize
+    template[PlanColumn.SOURCE] = file_number
+    template[PlanColumn.OFFSET] = storage.offset
+    template[PlanColumn.SIZE] = storage.size
+    template[PlanColumn.CODEC] = storage.codec()
+    template[PlanColumn.DECODED_SIZE] = storage.decoded_bytes
+    template[PlanColumn.ELEMENT_SIZE] = storage.record_bytes
+    template[PlanColumn.CHECKSUM] = storage.checksum
+    template[PlanColumn.SOURCE_START] = storage.start
+    template[PlanColumn.RUN] = array.stored.itemsize
     template[SOURCE_STRIDES] = [0 if axis is None else storage.strides[axis] for axis in axes]
     grid = () if storage.index is None else storage.index.sizes.shape
     grid += (1,) * (len(array.shape) - len(grid))
@@ -245,14 +245,14 @@ def pieces_of(first_cells: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
         yield box, cells
 
 
-def _look_up(storage: Storage | None, numbers: Ints, entries: Ints, own: Ints | slice) -> None:
+def _look_up(storage: ChunkStorage | None, numbers: Ints, entries: Ints, own: Ints | slice) -> None:
     if storage is None or storage.index is None:
         return
-    entries[own, Entry.OFFSET] = storage.index.offsets.take(numbers)
-    entries[own, Entry.SIZE] = storage.index.sizes.take(numbers)
+    entries[own, PlanColumn.OFFSET] = storage.index.offsets.take(numbers)
+    entries[own, PlanColumn.SIZE] = storage.index.sizes.take(numbers)
     if storage.index.skipped is not None:
         masks, which = np.unique(storage.index.skipped.take(numbers), return_inverse=True)
-        entries[own, Entry.CODEC] = ints([storage.codec(mask) for mask in masks.tolist()])[which]
+        entries[own, PlanColumn.CODEC] = ints([storage.codec(mask) for mask in masks.tolist()])[which]
 
 
 def _dot(left: Ints, right: Ints) -> Ints:

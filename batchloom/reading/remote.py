@@ -10,7 +10,7 @@ from batchloom.io.files import File
 from batchloom.io.overlap import IN_FLIGHT
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
-from batchloom.kernel.tables import Bytes, Entry, LoadError
+from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
 from batchloom.ranges import Ints, distinct, edges_of, range_of
 from batchloom.reading.plan import ReadPlan
 from batchloom.sizes import MIB
@@ -20,16 +20,16 @@ _FETCHED_AT_A_TIME = 16 * MIB
 
 def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], store: Store) -> None:
     """Fetch the bytes of entries that are in file order, and decode them from memory."""
-    store.watch(*(files[number] for number in distinct(entries[:, Entry.SOURCE]).tolist()))
-    new_chunk = np.append(True, (entries[1:, : Entry.CODEC] != entries[:-1, : Entry.CODEC]).any(1))
+    store.watch(*(files[number] for number in distinct(entries[:, PlanColumn.SOURCE]).tolist()))
+    new_chunk = np.append(True, (entries[1:, : PlanColumn.CODEC] != entries[:-1, : PlanColumn.CODEC]).any(1))
     chunk_starts = np.flatnonzero(new_chunk)
-    edges = edges_of(entries[chunk_starts, Entry.SIZE])
+    edges = edges_of(entries[chunk_starts, PlanColumn.SIZE])
     firsts = chunk_starts[distinct(range_of(edges, np.arange(0, edges[-1], _FETCHED_AT_A_TIME)))]
     for first, stop in pairwise([*firsts.tolist(), len(entries)]):
         in_memory = entries[first:stop].copy()
-        joined = join(in_memory[:, Entry.SOURCE], in_memory[:, Entry.OFFSET], in_memory[:, Entry.SIZE])
-        in_memory[:, Entry.SOURCE] = 0
-        in_memory[:, Entry.OFFSET] = joined.places
+        joined = join(in_memory[:, PlanColumn.SOURCE], in_memory[:, PlanColumn.OFFSET], in_memory[:, PlanColumn.SIZE])
+        in_memory[:, PlanColumn.SOURCE] = 0
+        in_memory[:, PlanColumn.OFFSET] = joined.places
         with store.fetcher.room_for(int(joined.sizes.sum())):
             fetched = store.fetcher.fetch(files, joined)
             try:
@@ -42,7 +42,7 @@ def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], 
 
 def load_side_by_side(plan: ReadPlan, load: Callable[[ReadPlan], None], store: Store) -> None:
     """Share a plan in file order among threads, cutting it only where one read would end anyway."""
-    files, offsets, sizes = plan.entries[:, : Entry.CODEC].T
+    files, offsets, sizes = plan.entries[:, : PlanColumn.CODEC].T
     apart = (np.diff(files) != 0) | (offsets[1:] > offsets[:-1] + 2 * sizes[:-1])
     starts = np.flatnonzero(np.append(True, apart))
     firsts = distinct(starts[np.arange(IN_FLIGHT) * len(starts) // IN_FLIGHT]).tolist()

@@ -12,24 +12,24 @@ from batchloom.formats.array import Array, Box
 from batchloom.io.store import Store, maps_allowed
 from batchloom.ranges import Ints, edges_of, ints, range_of, spread
 from batchloom.reading import engine
-from batchloom.reading.field import Field, Part
+from batchloom.reading.field import Field, FieldPart
 from batchloom.reading.plan import Boxes, joined
 from batchloom.sizes import MIB
 
 _PIECE_BYTES = 4 * MIB  # of whole records at a time, which may be far wider than the columns that are wanted
 
 
-class Ranges(NamedTuple):
+class RowRanges(NamedTuple):
     """Rows `starts[i]` to `stops[i]` go to a target's rows from `positions[i]`."""
 
     starts: Ints
     stops: Ints
     positions: Ints
 
-    def select(self, chosen: np.ndarray) -> "Ranges":
-        return Ranges(self.starts[chosen], self.stops[chosen], self.positions[chosen])
+    def select(self, chosen: np.ndarray) -> "RowRanges":
+        return RowRanges(self.starts[chosen], self.stops[chosen], self.positions[chosen])
 
-    def merged(self) -> "Ranges":
+    def merged(self) -> "RowRanges":
         """With one range for those that go on from each other, both in the field and in the target."""
         if len(self.starts) < 2:
             return self
@@ -37,10 +37,10 @@ class Ranges(NamedTuple):
         if not follows.any():
             return self
         firsts = np.append(True, ~follows)
-        return Ranges(self.starts[firsts], self.stops[np.append(~follows, True)], self.positions[firsts])
+        return RowRanges(self.starts[firsts], self.stops[np.append(~follows, True)], self.positions[firsts])
 
 
-def read_rows(fields: Sequence[Field], ranges: Ranges, targets: Sequence[np.ndarray], store: Store) -> None:
+def read_rows(fields: Sequence[Field], ranges: RowRanges, targets: Sequence[np.ndarray], store: Store) -> None:
     """Fill each field's target, which is from its `empty`. The fields have one `base_key`, and share the decoding."""
     if not len(ranges.starts):
         return
@@ -62,7 +62,7 @@ def read_rows(fields: Sequence[Field], ranges: Ranges, targets: Sequence[np.ndar
         _read_by_boxes(fields, part, ranges.select(parts == part), targets, store)
 
 
-def _within_parts(edges: Ints, ranges: Ranges) -> tuple[Ints, Ranges]:
+def _within_parts(edges: Ints, ranges: RowRanges) -> tuple[Ints, RowRanges]:
     """The ranges cut where the field's arrays meet: each one's array, and its rows in that array."""
     starts, stops, positions = ranges
     if len(edges) == 2:
@@ -75,11 +75,11 @@ def _within_parts(edges: Ints, ranges: Ranges) -> tuple[Ints, Ranges]:
         starts = np.maximum(starts.repeat(counts), edges[parts])
         stops = np.minimum(stops.repeat(counts), edges[parts + 1])
         positions = starts + shifts
-    return parts, Ranges(starts - edges[parts], stops - edges[parts], positions)
+    return parts, RowRanges(starts - edges[parts], stops - edges[parts], positions)
 
 
 def _read_planned(
-    fields: Sequence[Field], parts: Ints, ranges: Ranges, targets: Sequence[np.ndarray], store: Store
+    fields: Sequence[Field], parts: Ints, ranges: RowRanges, targets: Sequence[np.ndarray], store: Store
 ) -> None:
     buffers = [engine.as_bytes(target) for target in targets]
     series = [
@@ -91,7 +91,7 @@ def _read_planned(
         engine.load(joined([plan for plan in plans if plan is not None]), buffers, store)
 
 
-def _read_ragged(field: Field, parts: Ints, ranges: Ranges, target: np.ndarray, store: Store) -> None:
+def _read_ragged(field: Field, parts: Ints, ranges: RowRanges, target: np.ndarray, store: Store) -> None:
     """Rows of many shapes in one plan. They lie end to end in one buffer, and the target gets views of it."""
     counts = ranges.stops - ranges.starts
     row_shapes = ints([field.row_shape_of(field.parts[part].array) for part in parts.tolist()])
@@ -114,7 +114,7 @@ def _read_ragged(field: Field, parts: Ints, ranges: Ranges, target: np.ndarray, 
             target[place] = row
 
 
-def _boxes(field: Field, parts: Ints, ranges: Ranges, target: np.ndarray) -> Boxes:
+def _boxes(field: Field, parts: Ints, ranges: RowRanges, target: np.ndarray) -> Boxes:
     axes = len(field.planner.axes[0])
     row_axis = axes - target.ndim
     if row_axis:
@@ -137,7 +137,7 @@ def _boxes(field: Field, parts: Ints, ranges: Ranges, target: np.ndarray) -> Box
     return Boxes(parts, corners, extents, ranges.positions * target.strides[0], strides)
 
 
-def _within_trajectories(steps: Ints, parts: Ints, ranges: Ranges) -> tuple[Ints, Ranges]:
+def _within_trajectories(steps: Ints, parts: Ints, ranges: RowRanges) -> tuple[Ints, RowRanges]:
     """Each range as up to three that are boxes: the end of one trajectory, whole ones, the start of another."""
     starts, stops, positions = ranges
     length = steps[parts]
@@ -146,13 +146,13 @@ def _within_trajectories(steps: Ints, parts: Ints, ranges: Ranges) -> tuple[Ints
     new_starts = np.column_stack([starts, head_stops, tail_starts]).ravel()
     new_stops = np.column_stack([head_stops, tail_starts, stops]).ravel()
     kept = new_starts < new_stops
-    return parts.repeat(3)[kept], Ranges(new_starts, new_stops, new_starts + (positions - starts).repeat(3)).select(
+    return parts.repeat(3)[kept], RowRanges(new_starts, new_stops, new_starts + (positions - starts).repeat(3)).select(
         kept
     )
 
 
 def _read_by_boxes(
-    fields: Sequence[Field], part: int, ranges: Ranges, targets: Sequence[np.ndarray], store: Store
+    fields: Sequence[Field], part: int, ranges: RowRanges, targets: Sequence[np.ndarray], store: Store
 ) -> None:
     for start, stop, pieces in _sharing_chunks(fields[0], part, ranges):
         bases: dict[str, np.ndarray] = {}
@@ -165,7 +165,9 @@ def _read_by_boxes(
                 target[position : position + piece_stop - piece_start] = rows[piece_start - start : piece_stop - start]
 
 
-def _sharing_chunks(field: Field, part: int, ranges: Ranges) -> Iterator[tuple[int, int, list[tuple[int, int, int]]]]:
+def _sharing_chunks(
+    field: Field, part: int, ranges: RowRanges
+) -> Iterator[tuple[int, int, list[tuple[int, int, int]]]]:
     """Stretches of a part's rows to read in one go, each with the pieces of the ranges that lie in it."""
     first_row = int(field.edges[part])
     grain = int(field.grain[range_of(field.segments[:-1], first_row)])
@@ -188,7 +190,7 @@ def _sharing_chunks(field: Field, part: int, ranges: Ranges) -> Iterator[tuple[i
 
 
 def _read_range(
-    field: Field, part: Part, start: int, out: np.ndarray, store: Store, bases: dict[str, np.ndarray]
+    field: Field, part: FieldPart, start: int, out: np.ndarray, store: Store, bases: dict[str, np.ndarray]
 ) -> None:
     """Fill `out` with a part's rows from `start`. `bases` keeps what was read of a table for its other columns."""
     array, axes = part

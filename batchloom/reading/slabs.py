@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.errors import DataError, Unavailable
+from batchloom.errors import DataError, StorageUnavailable
 from batchloom.formats.array import Array
 from batchloom.formats.storage import strides_of
 from batchloom.io.store import Store
-from batchloom.kernel.tables import Span
+from batchloom.kernel.tables import SpanColumn
 from batchloom.ranges import Ints, distinct, edges_of, range_of, spread
 from batchloom.reading import engine
 from batchloom.reading.field import Field, Request
-from batchloom.reading.rows import Ranges, read_rows
+from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.sizes import MIB
 
 _MOST_LOAD_BYTES = 16 * MIB
@@ -25,22 +25,22 @@ _NEVER_USED = -(2**62)
 
 
 def _span_table(firsts: Ints, stops: Ints) -> Ints:
-    spans = np.zeros((len(firsts), Span.COLUMNS), np.int64)
-    spans[:, Span.FIRST] = firsts
-    spans[:, Span.STOP] = stops
-    spans[:, Span.POSITION] = Span.ABSENT
+    spans = np.zeros((len(firsts), SpanColumn.COLUMNS), np.int64)
+    spans[:, SpanColumn.FIRST] = firsts
+    spans[:, SpanColumn.STOP] = stops
+    spans[:, SpanColumn.POSITION] = SpanColumn.ABSENT
     return spans
 
 
-class Mapped:
+class MappedRows:
     """Plain rows that are gathered where they lie in the page cache."""
 
     by_home = False
 
     def __init__(self, field: Field) -> None:
         self.spans = _span_table(field.edges[:-1], field.edges[1:])
-        self.spans[:, Span.SOURCE] = np.arange(len(field.parts))
-        self.spans[:, Span.POSITION] = 0
+        self.spans[:, SpanColumn.SOURCE] = np.arange(len(field.parts))
+        self.spans[:, SpanColumn.POSITION] = 0
         inner_strides = strides_of(field.held_shape, field.held_dtype.itemsize)
         self._views = []
         for part, rows in enumerate(np.diff(field.edges).tolist()):
@@ -70,7 +70,7 @@ def row_layout(field: Field, part: int) -> tuple[int, int] | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Load:
+class SlabLoad:
     """Fills some spans of a slab. Run it once, on any thread."""
 
     slab: "Slab"
@@ -80,14 +80,14 @@ class Load:
     def __call__(self) -> None:
         try:
             self.slab.load(self.spans, self.store)
-        except Unavailable:
+        except StorageUnavailable:
             raise
         except DataError:
             # The others may be sound. A span that stays absent is read directly, which raises at the batch it spoils.
             for spans in self.slab.units_of(self.spans):
                 try:
                     self.slab.load(spans, self.store)
-                except Unavailable:
+                except StorageUnavailable:
                     raise
                 except DataError:
                     self.slab.promised[spans] = False
@@ -112,7 +112,7 @@ class Slab(ABC):
         self.span_bytes = int((stops - firsts).max()) * self.row_bytes  # of the largest
         self.spans = _span_table(firsts, stops)
         self.promised = np.zeros(len(firsts), bool)  # loaded, or in a load that has been handed out
-        self.positions = np.full(len(firsts), Span.ABSENT)  # where each span is, or is going to be
+        self.positions = np.full(len(firsts), SpanColumn.ABSENT)  # where each span is, or is going to be
         self._firsts = firsts
 
     def _allocate(self, fields: Sequence[Field], rows: int) -> int:
@@ -124,7 +124,7 @@ class Slab(ABC):
 
     def array_of(self, span: int) -> Array:
         field = self.fields[0]
-        return field.arrays[range_of(field.edges, self.spans[span, Span.FIRST])]
+        return field.arrays[range_of(field.edges, self.spans[span, SpanColumn.FIRST])]
 
     def sources(self, field: Field, store: Store) -> list[np.ndarray]:
         return [self._values[field]]
@@ -147,17 +147,17 @@ class Slab(ABC):
     def place(self, wanted: Ints, job: int, finished: int) -> Ints:
         """Give the spans a position, as far as there is room. Returns those that are now to be loaded, in order."""
 
-    def loads(self, spans: Ints, job_bytes: int, store: Store) -> list[Load]:
+    def loads(self, spans: Ints, job_bytes: int, store: Store) -> list[SlabLoad]:
         """Usually one load. A job that needs far more than its own size, as the first does, has it shared out."""
         if not len(spans):
             return []
         self.promised[spans] = True
-        total = int((self.spans[spans, Span.STOP] - self.spans[spans, Span.FIRST]).sum()) * self.row_bytes
+        total = int((self.spans[spans, SpanColumn.STOP] - self.spans[spans, SpanColumn.FIRST]).sum()) * self.row_bytes
         size = min(_MOST_LOAD_BYTES, max(_LEAST_LOAD_BYTES, job_bytes // 2))
         count = max(1, total // size) if total > 2 * job_bytes else 1
         if len(spans) > _FILES_IN_A_LOAD:
             count = max(count, min(_MOST_LOADS_FOR_FILES, self._files_under(spans) // _FILES_IN_A_LOAD))
-        return [Load(self, part, store) for part in self._divided(spans, count)]
+        return [SlabLoad(self, part, store) for part in self._divided(spans, count)]
 
     def _files_under(self, spans: Ints) -> int:
         """About how many, since a span may have several."""
@@ -174,13 +174,13 @@ class Slab(ABC):
 
     def load(self, spans: Ints, store: Store) -> None:
         positions = self.positions[spans]
-        ranges = Ranges(self.spans[spans, Span.FIRST], self.spans[spans, Span.STOP], positions)
+        ranges = RowRanges(self.spans[spans, SpanColumn.FIRST], self.spans[spans, SpanColumn.STOP], positions)
         read_rows(self.fields, ranges, self._targets, store)
-        self.spans[spans, Span.POSITION] = positions
+        self.spans[spans, SpanColumn.POSITION] = positions
 
     def settle(self) -> None:
         """Forget the loads that were handed out but never ran. No thread may be at work."""
-        self.promised = self.spans[:, Span.POSITION] != Span.ABSENT
+        self.promised = self.spans[:, SpanColumn.POSITION] != SpanColumn.ABSENT
 
 
 class ResidentSlab(Slab):
@@ -207,10 +207,10 @@ class ResidentSlab(Slab):
 
     def check_complete(self) -> bool:
         """Whether all is loaded. From then on neighbouring spans are one, which makes finding a row quicker."""
-        if not self.complete and self.promised.all() and self.spans[:, Span.POSITION].min() >= 0:
-            merged = Ranges(self.spans[:, Span.FIRST], self.spans[:, Span.STOP], self.positions).merged()
+        if not self.complete and self.promised.all() and self.spans[:, SpanColumn.POSITION].min() >= 0:
+            merged = RowRanges(self.spans[:, SpanColumn.FIRST], self.spans[:, SpanColumn.STOP], self.positions).merged()
             spans = _span_table(merged.starts, merged.stops)
-            spans[:, Span.POSITION] = merged.positions
+            spans[:, SpanColumn.POSITION] = merged.positions
             self.spans = spans
             self.complete = True
         return self.complete
@@ -265,8 +265,8 @@ class LRUSlab(Slab):
             homeless = homeless[last_need[homeless].argsort()[: len(slots)]]
         evicted = self._span_in[slots]
         evicted = evicted[evicted < len(self.spans)]
-        self.spans[evicted, Span.POSITION] = Span.ABSENT
-        self.positions[evicted] = Span.ABSENT
+        self.spans[evicted, SpanColumn.POSITION] = SpanColumn.ABSENT
+        self.positions[evicted] = SpanColumn.ABSENT
         self.promised[evicted] = False
         self._span_in[slots] = homeless
         self.positions[homeless] = slots * self.slot_rows

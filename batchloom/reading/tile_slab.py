@@ -7,7 +7,7 @@ import numpy as np
 from batchloom.formats.array import Array
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
-from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, Entry, Span
+from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, SpanColumn
 from batchloom.ranges import Ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.field import Field, Request
@@ -37,16 +37,16 @@ class TileSlab(LRUSlab):
     def load(self, spans: Ints, store: Store) -> None:
         positions = self.positions[spans]
         read_boxes(self._field, self._tiles.boxes(spans, positions * self.row_bytes), self._memory, store)
-        self.spans[spans, Span.POSITION] = positions
+        self.spans[spans, SpanColumn.POSITION] = positions
 
     def copy_boxes(self, request: Request, out: np.ndarray, done: np.ndarray) -> int:
         """Fill the boxes whose tiles are all here, and return how many are still missing."""
         runs = np.flatnonzero(~done)
         boxes = boxes_of(request, runs)
         box, numbers, cells = self._tiles.touched(boxes)
-        positions = self.spans[numbers, Span.POSITION]
+        positions = self.spans[numbers, SpanColumn.POSITION]
         whole = np.ones(len(runs), bool)
-        whole[box[positions == Span.ABSENT]] = False
+        whole[box[positions == SpanColumn.ABSENT]] = False
         if not whole.any():
             return len(runs)
         kept = whole[box]
@@ -55,12 +55,12 @@ class TileSlab(LRUSlab):
         corners = boxes.corners[box]
         tile_starts, tile_stops = self._tiles.bounds(parts, cells[kept])
         starts = np.maximum(tile_starts, corners)
-        plan = np.zeros((len(box), Entry.AXES + 3 * corners.shape[1]), np.int64)
-        plan[:, Entry.OFFSET] = positions[kept] * self.row_bytes
-        plan[:, Entry.SIZE] = self.row_bytes
-        plan[:, Entry.SOURCE_START] = ((starts - tile_starts) * self._tiles.strides[parts]).sum(1)
-        plan[:, Entry.TARGET_START] = boxes.target_starts[box] + (starts - corners) @ boxes.target_strides
-        plan[:, Entry.RUN] = self._tiles.itemsize
+        plan = np.zeros((len(box), PlanColumn.AXES + 3 * corners.shape[1]), np.int64)
+        plan[:, PlanColumn.OFFSET] = positions[kept] * self.row_bytes
+        plan[:, PlanColumn.SIZE] = self.row_bytes
+        plan[:, PlanColumn.SOURCE_START] = ((starts - tile_starts) * self._tiles.strides[parts]).sum(1)
+        plan[:, PlanColumn.TARGET_START] = boxes.target_starts[box] + (starts - corners) @ boxes.target_strides
+        plan[:, PlanColumn.RUN] = self._tiles.itemsize
         plan[:, EXTENTS] = np.minimum(tile_stops, corners + boxes.extents[box]) - starts
         plan[:, SOURCE_STRIDES] = self._tiles.strides[parts]
         plan[:, TARGET_STRIDES] = boxes.target_strides

@@ -6,7 +6,7 @@ import h5py
 
 from batchloom.results.rows import Rows
 from batchloom.results.spool import Column, Spool, Summary
-from batchloom.results.volumes import Grids, Volumes
+from batchloom.results.volumes import PatchGrids, Volumes
 
 _PLACE_KEYS = ("patch_volume", "patch_origin")
 
@@ -23,7 +23,7 @@ def merge(group: h5py.Group, spools: list[Spool], expected: int | None, patched:
             "Use a loader that gives every sample, without `drop_last` or `max_batches`."
         )
 
-    grids = None if patched is None else Grids(patched)
+    grids = None if patched is None else PatchGrids(patched)
     targets: dict[str, Rows | Volumes] = {}
     for key, column in summary.columns.items():
         if grids is not None and grids.fits(column):

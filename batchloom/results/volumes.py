@@ -58,7 +58,7 @@ class _Axis:
         return slice(start, stop)
 
 
-class Grids:
+class PatchGrids:
     """Where the patches of a dataset lie in each of its volumes."""
 
     def __init__(self, dataset: Any) -> None:
@@ -90,7 +90,7 @@ class Volumes:
     """Floats are averaged where patches overlap. A mean of classes would be no class, so for integers and booleans
     the patch with the nearest middle wins."""
 
-    def __init__(self, group: h5py.Group, key: str, column: Column, grids: Grids) -> None:
+    def __init__(self, group: h5py.Group, key: str, column: Column, grids: PatchGrids) -> None:
         self._group = group.create_group(key)
         self._grids = grids
         self._leading = tuple(column.shape[: -len(grids.patch)])  # such as channels

@@ -172,8 +172,8 @@ def _check_loader(loader: Any, batches: float) -> None:
 def _samples_of(loader: Any, batch: int) -> Ints | None:
     """The numbers, within the loader's dataset, of the samples of a batch."""
     if isinstance(loader, Loader):
-        assert loader._trail is not None
-        return loader._trail[batch]
+        assert loader._index_tracker is not None
+        return loader._index_tracker[batch]
     seen = getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)  # Lightning's, for a DataLoader
     return ints(seen[batch]) if seen else None
 

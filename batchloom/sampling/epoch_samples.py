@@ -13,7 +13,7 @@ from batchloom.sampling.runs import Runs
 
 
 @dataclass(frozen=True, eq=False)
-class Listing:
+class EpochSamples:
     """Entry i gives `counts[i]` of the `sizes[i]` places from `firsts[i]`.
 
     A place is a sample, or where `drawn` is given, what that turns into one.
@@ -46,13 +46,13 @@ def source_quotas(layout: Layout) -> list[int]:
     return counts
 
 
-def list_epoch(layout: Layout, edges: Ints, seed: int, epoch: int) -> Listing:
+def list_epoch(layout: Layout, edges: Ints, seed: int, epoch: int) -> EpochSamples:
     """List the blocks between `edges`, none of which spans two sources."""
     key = key_of(seed, epoch)
     if layout.classes is not None:
         drawn = _balanced(layout.classes, key)
         edges = ints(np.searchsorted(drawn, edges))
-        return Listing(edges[:-1], np.diff(edges), np.diff(edges), drawn.__getitem__)
+        return EpochSamples(edges[:-1], np.diff(edges), np.diff(edges), drawn.__getitem__)
     if layout.by_share:
         return _by_share(layout, distinct(edges), seed, epoch)
     sizes, chosen, counts = np.diff(edges), [], []
@@ -71,10 +71,10 @@ def list_epoch(layout: Layout, edges: Ints, seed: int, epoch: int) -> Listing:
             chosen.append(blocks[taken > 0][back])
             counts.append(taken[taken > 0][back])
     listed = np.concatenate(chosen)
-    return Listing(edges[listed], sizes[listed], np.concatenate(counts))
+    return EpochSamples(edges[listed], sizes[listed], np.concatenate(counts))
 
 
-def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> Listing:
+def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> EpochSamples:
     """Each source whole as often as fits its quota, then the samples whose turn it is, at places after all samples."""
     places = [Runs([0], [len(layout)])]
     next_place = len(layout)
@@ -94,7 +94,7 @@ def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> Listing:
         places.append(turn)
         next_place += len(turn)
     counts = np.concatenate(sizes)
-    return Listing(np.concatenate(firsts), counts, counts, Runs.joined(places).at)
+    return EpochSamples(np.concatenate(firsts), counts, counts, Runs.joined(places).at)
 
 
 def _balanced(classes: Ints, key: int) -> Ints:

@@ -13,7 +13,7 @@ from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 
 
-class Regrouping(NamedTuple):
+class BlockNumbering(NamedTuple):
     """The samples numbered anew, so that those of block i have the places from `edges[i]` to `edges[i + 1]`."""
 
     edges: Ints
@@ -23,7 +23,7 @@ class Regrouping(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Grids:
+class SampleGrids:
     """Grid i has the samples from `edges[i]`, in the C order of `shapes[i]`. Its first axis counts volumes."""
 
     edges: Ints
@@ -32,7 +32,7 @@ class Grids:
     most_bytes: int  # of all volumes, decoded
     element_bytes: int  # of all that the patches cut, at one place in a volume
 
-    def regroup(self, samples: Runs, limit: int, block_size: int | None) -> Regrouping:
+    def regroup(self, samples: Runs, limit: int, block_size: int | None) -> BlockNumbering:
         pieces = samples.split_at(self.edges)
         shapes = self._shapes_of(pieces)
         unlike, which = np.unique(shapes, axis=0, return_inverse=True)
@@ -42,7 +42,7 @@ class Grids:
         most_elements = frozen.grid_block_bytes(limit, data_bytes) // self.element_bytes
         sides = [frozen.grid_block(shape, self.axes, most_elements, block_size) for shape in unlike.tolist()]
         edges, samples_at = _tiled(pieces.edges[:-1], shapes, ints(sides)[which])
-        return Regrouping(edges, samples_at, max(map(self._bytes_of, sides)), data_bytes)
+        return BlockNumbering(edges, samples_at, max(map(self._bytes_of, sides)), data_bytes)
 
     def _bytes_of(self, shape: list[int]) -> int:
         return self.element_bytes * math.prod(map(frozen.decoded_length, self.axes, shape))
@@ -66,7 +66,7 @@ class Grids:
 class GridLayout(Layout):
     """Of samples that are places on `grids`, not rows."""
 
-    grids: Grids
+    grids: SampleGrids
 
 
 def _tiled(firsts: Ints, shapes: Ints, sides: Ints) -> tuple[Ints, Callable[[Ints], Ints]]:

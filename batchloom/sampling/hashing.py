@@ -32,7 +32,7 @@ def keys_of(prefix: int | Keys, last: np.ndarray) -> Keys:
     return z ^ z >> _U(31)
 
 
-class InPieces(NamedTuple):
+class ArrayPieces(NamedTuple):
     """An array that is digested without ever being whole in memory."""
 
     length: int
@@ -44,8 +44,8 @@ def digest(*parts: object) -> str:
     state = hashlib.blake2b(digest_size=8)
     for part in parts:
         if isinstance(part, np.ndarray):
-            part = InPieces(part.size, [part])
-        if isinstance(part, InPieces):
+            part = ArrayPieces(part.size, [part])
+        if isinstance(part, ArrayPieces):
             state.update((8 * part.length).to_bytes(8, "little"))
             for piece in part.pieces:
                 state.update(piece.astype("<i8").tobytes())

@@ -10,9 +10,9 @@ from batchloom.kernel.choice import native_kernel
 from batchloom.ranges import Ints, edges_of, range_of
 from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle
+from batchloom.sampling.epoch_samples import EpochSamples, epoch_length, list_epoch
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
-from batchloom.sampling.listing import Listing, epoch_length, list_epoch
 
 Order = Callable[[Ints], Ints]
 
@@ -63,7 +63,7 @@ def _listed_order(layout: Layout, seed: int, epoch: int) -> Order:
     return order
 
 
-def _block_order(layout: Layout, listing: Listing, lanes: int, key: int) -> Order:
+def _block_order(layout: Layout, listing: EpochSamples, lanes: int, key: int) -> Order:
     """Shuffled blocks form a stream that is read in lanes, so that only a few are in memory at a time."""
     length = epoch_length(layout)
     entries = np.arange(len(listing.counts))

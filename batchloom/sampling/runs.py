@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
-from batchloom.sampling.hashing import InPieces
+from batchloom.sampling.hashing import ArrayPieces
 
 _DIGESTED_AT_A_TIME = 2**16
 
@@ -106,7 +106,7 @@ class Runs:
         ends = np.append(self.below(starts), len(self))
         return self.select(Runs(firsts, ends - firsts))
 
-    def for_digest(self) -> tuple[Ints | InPieces, Ints | InPieces]:
+    def for_digest(self) -> tuple[Ints | ArrayPieces, Ints | ArrayPieces]:
         """The `firsts` and `counts` of `without_steps()`, in little memory."""
         if not self._stepped:
             return self.firsts, self.counts
@@ -121,4 +121,6 @@ class Runs:
                 firsts = self.firsts[run] + (numbers - edges[run]) * self.steps[run]
                 yield firsts, np.where(stepped[run], 1, self.counts[run])
 
-        return InPieces(total, (firsts for firsts, _ in pieces())), InPieces(total, (counts for _, counts in pieces()))
+        return ArrayPieces(total, (firsts for firsts, _ in pieces())), ArrayPieces(
+            total, (counts for _, counts in pieces())
+        )

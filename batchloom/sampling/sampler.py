@@ -5,16 +5,16 @@ from typing import Any
 
 from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks, limit_for_good_shuffle
 from batchloom.sampling.buckets import Buckets
+from batchloom.sampling.epoch_samples import epoch_length
 from batchloom.sampling.frozen import in_lanes
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
-from batchloom.sampling.listing import epoch_length
 from batchloom.sampling.orders import Order, training_order
 from batchloom.sampling.steps import RangeSteps, SharedSteps, Steps
 from batchloom.sizes import format_bytes
 
 
-class Plan:
+class Sampler:
     """`step_size` counts the samples of a step over all ranks."""
 
     def __init__(
@@ -47,10 +47,10 @@ class Plan:
         if self.buckets is not None:
             self.shuffle = replace(self.shuffle, bucket_step=step_size)
 
-    def with_options(self, **changes: Any) -> "Plan":
+    def with_options(self, **changes: Any) -> "Sampler":
         """The plan under another `shuffle`, `block_size` or `limit`."""
         ranks: dict[str, Any] = {"step_size": self.step_size, "rank": self.rank, "world_size": self.world_size}
-        return Plan(self.layout, training=self.training, **ranks, **self._asked | changes)
+        return Sampler(self.layout, training=self.training, **ranks, **self._asked | changes)
 
     def _check(self) -> None:
         if not self.length:

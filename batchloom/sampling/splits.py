@@ -12,14 +12,16 @@ from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 
 
-class Units(NamedTuple):
+class SplitUnits(NamedTuple):
     """Groups or files that stay together: the samples from `edges[i]` to `edges[i + 1]` belong to `owners[i]`."""
 
     edges: Ints
     owners: Ints  # numbered from 0 without gaps
 
 
-def hold_out(layout: Layout, fractions: Mapping[str, float], seed: int, units: Units | None = None) -> dict[str, Runs]:
+def hold_out(
+    layout: Layout, fractions: Mapping[str, float], seed: int, units: SplitUnits | None = None
+) -> dict[str, Runs]:
     """Disjoint samples for each named fraction, and the rest under `"train"`."""
     rest, held, taken = Runs([0], [len(layout)]), {}, 0
     total = len(layout) if units is None else int(units.owners.max()) + 1

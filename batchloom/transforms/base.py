@@ -57,15 +57,17 @@ class Transform(ABC):
         given = getattr(self, argument)
         return ValueError(f"{type(self).__name__}'s {argument}={given!r:.200} is not valid. Give {wanted}.")
 
-    def unfit(self, key: Key, form: Form, problem: str, sample: int = 0) -> "Unfit":
+    def unfit(self, key: Key, form: Form, problem: str, sample: int = 0) -> "UnfitSample":
         dtype = str(form.dtype).removeprefix("torch.")
-        return Unfit(f"{self} cannot take {key!r}, a {dtype} sample of shape {form.shape(sample)}: {problem}.", sample)
+        return UnfitSample(
+            f"{self} cannot take {key!r}, a {dtype} sample of shape {form.shape(sample)}: {problem}.", sample
+        )
 
     def __str__(self) -> str:
         return f"{type(self).__name__}({self.field!r})"
 
 
-class Unfit(Exception):
+class UnfitSample(Exception):
     """A sample that a transform cannot take. Whoever knows where the sample came from reports it."""
 
     def __init__(self, message: str, sample: int) -> None:

@@ -10,9 +10,9 @@ import torch
 
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform
-from batchloom.transforms.planning import Origin, Values, Work, located, plan, store
+from batchloom.transforms.planning import BatchContext, FieldOps, Values, located, plan, store
 
-Backend = Callable[[Work, bool], Values]  # the flag says that no function of the user's follows
+Backend = Callable[[FieldOps, bool], Values]  # the flag says that no function of the user's follows
 
 
 class Rng:
@@ -88,7 +88,7 @@ class Chain:
     def has_users_code(self) -> bool:
         return not all(built_in for built_in, _ in self._runs)
 
-    def __call__(self, batch: Any, origin: Origin, backend: Backend) -> Any:
+    def __call__(self, batch: Any, origin: BatchContext, backend: Backend) -> Any:
         draws = origin.draws.child("transform")
         for built_in, places in self._runs:
             if not built_in:

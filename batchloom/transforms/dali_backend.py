@@ -16,7 +16,7 @@ from batchloom.transforms.dali_graph import Graph, encoded_rows
 from batchloom.transforms.dali_tensors import DALI_TYPES, copied
 from batchloom.transforms.decoding import decoded_sample
 from batchloom.transforms.ops import Crop, Decode, Flip, Form, Op, Resample
-from batchloom.transforms.planning import Values, Work
+from batchloom.transforms.planning import FieldOps, Values
 
 
 class DALIBackend:
@@ -27,7 +27,7 @@ class DALIBackend:
         self._built: dict[Hashable, tuple[Pipeline, Graph]] = {}
         self._lock = threading.Lock()
 
-    def run(self, work: Work) -> Values:
+    def run(self, work: FieldOps) -> Values:
         for op, cause in zip(work.ops, work.causes, strict=True):
             for dtype in {op.before.dtype, op.after.dtype} - DALI_TYPES.keys():
                 raise Unsupported(f"DALI cannot run {cause} on {str(dtype).removeprefix('torch.')} values")
@@ -43,13 +43,13 @@ class DALIBackend:
                 decoded_sample(first, sample)
             raise
 
-    def _run_by_frames(self, work: Work, decode: Decode) -> Values:
+    def _run_by_frames(self, work: FieldOps, decode: Decode) -> Values:
         """DALI decodes one image a sample. So it gets the frames as samples, for as long as they are treated alike."""
         counts = decode.before.shapes[:, :-1].prod(1)
         spatial = itertools.takewhile(lambda op: isinstance(op, Crop | Flip | Resample), work.ops[1:])
         ops = [decode, *spatial]
         frame_ops = [_for_frames(op, counts) for op in ops]
-        frame_work = Work(work.key, [], frame_ops[-1].after, "list", frame_ops, work.causes[: len(ops)])
+        frame_work = FieldOps(work.key, [], frame_ops[-1].after, "list", frame_ops, work.causes[: len(ops)])
         frames = iter(self._run(frame_work, encoded_rows(decode)))
         samples = [
             torch.stack(list(itertools.islice(frames, count))).view(shape)
@@ -59,7 +59,7 @@ class DALIBackend:
         values = torch.stack(samples) if ops[-1].after.uniform else samples
         return torch_backend.run(values, rest, work.ragged is None, self._threads)
 
-    def _run(self, work: Work, values: Any) -> Values:
+    def _run(self, work: FieldOps, values: Any) -> Values:
         first = work.ops[0]
         key = (work.key, first.before.dtype, first.before.ndim)
         with self._lock:
@@ -78,7 +78,7 @@ class DALIBackend:
         """End DALI's threads and free its buffers. The next batch builds its pipelines anew."""
         self._built = {}
 
-    def _pipeline(self, key: Hashable, work: Work, samples: int) -> tuple[Pipeline, Graph]:
+    def _pipeline(self, key: Hashable, work: FieldOps, samples: int) -> tuple[Pipeline, Graph]:
         built = self._built.get(key)
         if built is None or built[0].max_batch_size < samples:
             try:
@@ -109,5 +109,5 @@ def _array(tensor: Any) -> np.ndarray:
     return tensor.contiguous().numpy(force=True)
 
 
-def _names(work: Work) -> str:
+def _names(work: FieldOps) -> str:
     return ", ".join(dict.fromkeys(map(str, work.causes)))

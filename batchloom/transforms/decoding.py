@@ -10,7 +10,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 
 from batchloom.sampling.draws import Draws
-from batchloom.transforms.base import Key, Transform, Unfit
+from batchloom.transforms.base import Key, Transform, UnfitSample
 from batchloom.transforms.encoded import ENDS, Encoded, File
 from batchloom.transforms.ops import Decode, Form, Op
 
@@ -19,7 +19,7 @@ _CHANNELS = {"RGB": 3, "L": 1, "P": 1}
 Size = tuple[int, int]  # height and width
 
 
-class Undecodable(Unfit):
+class Undecodable(UnfitSample):
     pass
 
 

@@ -10,7 +10,7 @@ import torch
 
 from batchloom.errors import DataError, listed
 from batchloom.sampling.draws import Draws
-from batchloom.transforms.base import Key, Transform, Unfit
+from batchloom.transforms.base import Key, Transform, UnfitSample
 from batchloom.transforms.decoding import DecodeImage, Undecodable
 from batchloom.transforms.encoded import Encoded, as_encoded, as_rows
 from batchloom.transforms.ops import Decode, Form, Op
@@ -19,7 +19,7 @@ Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in
 
 
 @dataclass
-class Origin:
+class BatchContext:
     """What the loader knows of a batch."""
 
     draws: Draws
@@ -31,7 +31,7 @@ class Origin:
 
 
 @dataclass
-class Work:
+class FieldOps:
     """All that is to be done to one field."""
 
     key: Key
@@ -42,7 +42,7 @@ class Work:
     causes: list[Transform] = field(default_factory=list)  # of each operation
 
 
-def is_padded(batch: dict[Any, Any], key: Key, origin: Origin) -> bool:
+def is_padded(batch: dict[Any, Any], key: Key, origin: BatchContext) -> bool:
     return key in origin.padded and f"{key}_lengths" in batch and isinstance(batch[key], torch.Tensor)
 
 
@@ -55,7 +55,7 @@ def inner_lengths(batch: dict[Any, Any], key: Key) -> torch.Tensor | None:
     return lengths if lengths.ndim > 1 and lengths.shape == values.shape[:-1] else None
 
 
-def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: Origin) -> Work:
+def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: BatchContext) -> FieldOps:
     """A field as it stands, without any padding."""
     if key not in batch:
         raise ValueError(f"{step} needs {key!r}, but batches have {listed(batch)}.")
@@ -76,11 +76,11 @@ def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: Origin) ->
         raise ValueError(f"{step} needs numbers for each sample, but {key!r} is {held}.")
     if decodes:
         form = as_encoded(values, form, batch.get(f"{key}_mask"))
-    return Work(key, values, form, origin.ragged if isinstance(form, Encoded) else ragged)
+    return FieldOps(key, values, form, origin.ragged if isinstance(form, Encoded) else ragged)
 
 
-def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], origin: Origin) -> list[Work]:
-    works: dict[Key, Work] = {}
+def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], origin: BatchContext) -> list[FieldOps]:
+    works: dict[Key, FieldOps] = {}
     for step, draws in steps:
         works |= {key: work_on(batch, key, step, origin) for key in step.fields if key not in works}
         own = [works[key] for key in step.fields if len(works[key].form)]
@@ -109,7 +109,7 @@ def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], origin
     return list(works.values())
 
 
-def _check_aligned(step: Transform, works: list[Work], origin: Origin) -> None:
+def _check_aligned(step: Transform, works: list[FieldOps], origin: BatchContext) -> None:
     for work in works[1:]:
         first, sizes = works[0].form.shapes[:, -2:], work.form.shapes[:, -2:]
         if first.shape == sizes.shape and len(differing := np.flatnonzero((first != sizes).any(1))):
@@ -121,7 +121,7 @@ def _check_aligned(step: Transform, works: list[Work], origin: Origin) -> None:
 
 
 @contextmanager
-def located(key: Key, origin: Origin) -> Iterator[None]:
+def located(key: Key, origin: BatchContext) -> Iterator[None]:
     """Say which stored sample was at fault."""
     try:
         yield
@@ -130,11 +130,11 @@ def located(key: Key, origin: Origin) -> Iterator[None]:
             f"{origin.locate(error.sample)}: the image in {key!r} does not decode: {error}. "
             "Repair it, or leave it out with the source's `rows`."
         ) from error.__cause__
-    except Unfit as error:
+    except UnfitSample as error:
         raise ValueError(f"{error} It is {origin.locate(int(error.sample))}.") from None
 
 
-def store(batch: dict[Any, Any], work: Work, values: Values, origin: Origin) -> None:
+def store(batch: dict[Any, Any], work: FieldOps, values: Values, origin: BatchContext) -> None:
     """Put a field's result in the batch. `values` is one tensor if `work.ragged` is None, else a list."""
     lengths, shapes = f"{work.key}_lengths", f"{work.key}_shapes"
     if is_padded(batch, work.key, origin):

@@ -16,13 +16,13 @@ from batchloom.sizes import MIB
 from batchloom.transforms import tensor_ops
 from batchloom.transforms.decoding import decoded_sample
 from batchloom.transforms.ops import Affine, Crop, Decode, Flip, Op, Resample
-from batchloom.transforms.planning import Values, Work
+from batchloom.transforms.planning import FieldOps, Values
 
 _PIECE_VALUES = 2**18  # as float32, about what a core's cache holds
 _THREAD_VALUES = 2 * MIB  # less work than this does not pay for starting a thread
 
 
-def device_ops(work: Work) -> list[Op]:
+def device_ops(work: FieldOps) -> list[Op]:
     """The last operations, from where the samples have one shape and so a device can take them all at once."""
     ops: list[Op] = []
     for op in reversed(work.ops if work.ragged is None and work.ops and work.values[0].is_cpu else []):

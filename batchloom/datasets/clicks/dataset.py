@@ -11,8 +11,8 @@ from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.catalog import Catalog
 from batchloom.datasets.clicks.features import SEARCHED, parse_crosses, parse_ranges, product_modulo, search_mask
 from batchloom.datasets.clicks.shards import ARRAYS, FIELDS, HISTORIES, find_shards, parse_shard_range, trimmed
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
-from batchloom.datasets.samples import Samples
 from batchloom.errors import check_choice, check_integer
 from batchloom.formats.array import Array, field_error
 from batchloom.ranges import Ints

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.datasets.clicks.shards import FIELDS
-from batchloom.datasets.samples import Samples
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.sources import plain
 from batchloom.errors import listed
 

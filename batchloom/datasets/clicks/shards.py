@@ -11,7 +11,7 @@ from batchloom.errors import DataError, listed
 from batchloom.formats.ahead import side_by_side
 from batchloom.formats.array import Array
 from batchloom.formats.detection import open_container
-from batchloom.formats.views import Sliced
+from batchloom.formats.views import SlicedArray
 from batchloom.io.locations import is_folder, located
 
 FIELDS = ("item", "cate", "shop", "node", "product", "brand")
@@ -110,4 +110,4 @@ def trimmed(history: Array, seq_len: int) -> Array:
     width = history.shape[1]
     kept = min(abs(seq_len), width)
     first = 0 if seq_len > 0 else width - kept
-    return Sliced(history, 1, first, first + kept)
+    return SlicedArray(history, 1, first, first + kept)

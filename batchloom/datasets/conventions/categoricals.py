@@ -4,8 +4,8 @@ import posixpath
 
 import h5py
 
+from batchloom.datasets.collation import as_text
 from batchloom.datasets.conventions.metadata import Attributes, values_of
-from batchloom.datasets.samples import as_text
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.meaning import Meaning, Name

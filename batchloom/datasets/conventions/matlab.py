@@ -5,9 +5,9 @@ import re
 import h5py
 import numpy as np
 
+from batchloom.datasets.collation import as_text
 from batchloom.datasets.conventions.metadata import Attributes, values_of
 from batchloom.datasets.metadata_progress import with_progress
-from batchloom.datasets.samples import as_text
 from batchloom.errors import DataError, listed
 from batchloom.formats import dtypes
 from batchloom.formats.array import MAX_AXES, Array, field_error

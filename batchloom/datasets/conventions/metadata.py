@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.samples import as_text
+from batchloom.datasets.collation import as_text
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
 from batchloom.formats.hdf5.library import H5PY_FAULTS

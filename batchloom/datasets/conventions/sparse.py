@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchloom.datasets.collation import as_text
 from batchloom.datasets.conventions.metadata import Attributes, values_of
-from batchloom.datasets.samples import as_text
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.composed import HeldArray
 from batchloom.formats.container import Container

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.examples import Contents
-from batchloom.datasets.samples import Samples
 from batchloom.ranges import Ints, edges_of, spread
 
 IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over

@@ -26,7 +26,7 @@ from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.tokens import IndexedTokens, TextArray, is_container, open_tokens
-from batchloom.formats.views import Flattened
+from batchloom.formats.views import FlattenedArray
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.reading.direct import read_range
@@ -205,7 +205,7 @@ def _array(container: Container, name: str, remedy: str) -> Array:
 
 
 def _flat(array: Array) -> Array:
-    return Flattened(array) if len(array.shape) == 2 else array
+    return FlattenedArray(array) if len(array.shape) == 2 else array
 
 
 def _only_integer_array(container: Container, split: str, mask_name: str | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from batchloom.datasets.base import LaidOutDataset, Location
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
 from batchloom.datasets.language_model.batches import (
     IGNORED_LABEL,
@@ -24,7 +25,6 @@ from batchloom.datasets.language_model.held_out import HeldOut
 from batchloom.datasets.language_model.options import TokenOptions
 from batchloom.datasets.language_model.windows import TokenWindows
 from batchloom.datasets.provenance import without_held_out_copies
-from batchloom.datasets.samples import Samples
 from batchloom.ranges import Ints
 from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws

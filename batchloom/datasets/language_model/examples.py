@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.boundaries import Examples
 from batchloom.datasets.language_model.held_out import HeldOut, Stretches, held_files
 from batchloom.datasets.provenance import stored_as
-from batchloom.datasets.samples import Samples
 from batchloom.errors import DataError
 from batchloom.formats.dtypes import element_of
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread

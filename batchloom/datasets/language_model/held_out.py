@@ -8,7 +8,7 @@ import numpy as np
 from batchloom.ranges import Ints
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
-from batchloom.sampling.splits import Units, hold_out
+from batchloom.sampling.splits import SplitUnits, hold_out
 
 Stretches = tuple[Ints, Ints]  # starts and stops
 
@@ -23,5 +23,5 @@ def held_files(file_edges: Ints, held_out: HeldOut) -> dict[str, Stretches]:
     """Whole files for each fraction and for "train", in the unit of `file_edges`."""
     edges = np.unique(file_edges)
     files = np.arange(len(edges))
-    parts = hold_out(Layout(Runs([0], [files[-1]])), held_out.fractions, held_out.seed, Units(files, files[:-1]))
+    parts = hold_out(Layout(Runs([0], [files[-1]])), held_out.fractions, held_out.seed, SplitUnits(files, files[:-1]))
     return {split: (edges[runs.firsts], edges[runs.stops]) for split, runs in parts.items()}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.datasets.speech.chance import Chance
 from batchloom.datasets.speech.libraries import library
+from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.recordings import Crop
 from batchloom.datasets.speech.signals import Signal, amplitude, clipped, equalized, peak, resampled
 
@@ -21,7 +21,7 @@ class Augmentations:
     resample: float = 0
     clip: float = 0  # in training only
 
-    def applied(self, read: Callable[[int], Crop], length: int, sr: int, chance: Chance, training: bool) -> Crop:
+    def applied(self, read: Callable[[int], Crop], length: int, sr: int, chance: RandomStream, training: bool) -> Crop:
         """At most `length` augmented samples. `read(n)` gives at most n plain ones."""
         # Drawn first, since it decides how much must be read.
         rate = max(500, 500 * round(chance.uniform(0.9, 1.1) * sr / 500)) if chance.hits(self.resample) else sr
@@ -43,7 +43,7 @@ OF_SPEECH = Augmentations(remove_dc=0.25, filter=0.25, resample=0.1)
 OF_NOISE = Augmentations(filter=0.25, resample=0.1, clip=0.1)
 
 
-def generated_noise(length: int, sr: int, chance: Chance) -> Signal:
+def generated_noise(length: int, sr: int, chance: RandomStream) -> Signal:
     """Gaussian noise of a random colour, with its peak from 0 to 24 dB under full scale."""
     slope, top = chance.uniform(-2, 2), math.sqrt(sr / 2 + 1)
     noise = equalized(chance.normals(length), lambda shares: (1 + (top - 1) * shares) ** -slope)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.datasets.base import LaidOutDataset, Location
-from batchloom.datasets.samples import Samples
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.sources import launch_folder
 from batchloom.datasets.speech.config import SPLITS, read_config
 from batchloom.datasets.speech.features import SpeechFeatures

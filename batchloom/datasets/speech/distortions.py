@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.datasets.speech import signals
-from batchloom.datasets.speech.chance import Chance
+from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.signals import Signal
 from batchloom.errors import listed
 
@@ -45,7 +45,7 @@ def distorted(
     other_speech: Callable[[], Signal],
     sr: int,
     max_freq: int,
-    chance: Chance,
+    chance: RandomStream,
     training: bool,
 ) -> Signal:
     """`speech` itself if no distortion is drawn."""
@@ -79,7 +79,7 @@ def air_attenuation(hertz: np.ndarray) -> np.ndarray:
     )
 
 
-def _with_gaps(speech: Signal, chance: Chance) -> Signal:
+def _with_gaps(speech: Signal, chance: RandomStream) -> Signal:
     lost, left = np.zeros(len(speech), bool), chance.uniform(0.01, 0.1) * len(speech)
     while left > 0:
         length = min(chance.between(120, 1800), max(120, math.ceil(left)))

@@ -10,8 +10,8 @@ import numpy as np
 
 from batchloom.datasets.sources import plain
 from batchloom.datasets.speech import augmentations, reverberation, signals
-from batchloom.datasets.speech.chance import Chance
 from batchloom.datasets.speech.distortions import check_probability, distorted, probabilities
+from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.recordings import AudioFile, Crop, Pool
 from batchloom.datasets.speech.signals import Signal
 from batchloom.errors import DataError, check_choice
@@ -86,7 +86,7 @@ class Mixer:
 
     def mixture(self, recording: tuple[AudioFile, int], seeds: Sequence[int]) -> Mixture:
         recipe, sr = self.recipe, self.recipe.sr
-        for_levels, for_speech, for_noise, for_room, for_damage = map(Chance, seeds)
+        for_levels, for_speech, for_noise, for_room, for_damage = map(RandomStream, seeds)
         snr, gain = for_levels.choice(recipe.snrs), for_levels.choice(recipe.gains)
         if snr <= _NO_SPEECH_SNR:
             dry, max_freq = np.zeros(recipe.length, np.float32), sr // 2
@@ -102,7 +102,7 @@ class Mixer:
             noise = signals.low_passed(noise, max_freq, sr)
         return Mixture(*mixed(target, heard, noise, snr, gain), heard is target, max_freq, snr, gain)
 
-    def _crop(self, recording: tuple[AudioFile, int], length: int, chance: Chance) -> Crop:
+    def _crop(self, recording: tuple[AudioFile, int], length: int, chance: RandomStream) -> Crop:
         file, number = recording
         changes = augmentations.OF_SPEECH if file.role == "speech" else augmentations.OF_NOISE
         read = functools.partial(file.crop, number, chance=chance, store=self.store)
@@ -112,7 +112,7 @@ class Mixer:
             else read(length)
         )
 
-    def _speech(self, first: tuple[AudioFile, int], chance: Chance) -> Crop:
+    def _speech(self, first: tuple[AudioFile, int], chance: RandomStream) -> Crop:
         """This recording, then random ones until the sample is full."""
         crops, left = [], self.recipe.length
         for attempt in range(_MOST_DRAWS):
@@ -125,7 +125,7 @@ class Mixer:
             raise _nothing_usable(self.speech, "speech recordings were all silent or empty")
         return Crop(np.concatenate([crop.signal for crop in crops]), min(crop.max_freq for crop in crops))
 
-    def _noises(self, length: int, chance: Chance) -> Signal:
+    def _noises(self, length: int, chance: RandomStream) -> Signal:
         total, wanted, drawn = np.zeros(length, np.float32), chance.between(2, 5), 0
         # Two crops of one steady hum can cancel, and silence cannot be brought to an SNR.
         while (drawn := drawn + 1) <= wanted or (signals.is_silent(total) and drawn < _MOST_DRAWS):
@@ -137,7 +137,7 @@ class Mixer:
                 total += noise
         return total
 
-    def _noise(self, length: int, chance: Chance) -> Signal:
+    def _noise(self, length: int, chance: RandomStream) -> Signal:
         for _ in range(_MOST_DRAWS):
             noise = self._crop(self.noise.draw(chance), max(length, _SHORTEST_NOISE), chance).signal
             if len(noise) >= _SHORTEST_NOISE and not signals.is_silent(noise):
@@ -147,7 +147,7 @@ class Mixer:
                 return np.tile(noise, -(-(start + length) // len(noise)))[start : start + length]
         raise _nothing_usable(self.noise, f"noise recordings were all silent or under {_SHORTEST_NOISE} samples")
 
-    def _in_room(self, dry: Signal, noise: Signal, chance: Chance) -> tuple[Signal, Signal, Signal]:
+    def _in_room(self, dry: Signal, noise: Signal, chance: RandomStream) -> tuple[Signal, Signal, Signal]:
         """The target, the speech as it is heard, and the noise."""
         sr, p_reverb = self.recipe.sr, self.recipe.p_reverb if self.rooms else 0
         for_speech, for_noise = chance.hits(p_reverb), chance.hits(p_reverb)
@@ -160,7 +160,7 @@ class Mixer:
             return reverberation.target_in_room(dry, response, sr), signals.convolved(dry, response), noise
         return dry, dry, noise
 
-    def _response(self, chance: Chance) -> Signal:
+    def _response(self, chance: RandomStream) -> Signal:
         for _ in range(_MOST_DRAWS):
             file, number = self.rooms.draw(chance)
             if signals.peak(response := file.crop(number, None, chance, self.store).signal):

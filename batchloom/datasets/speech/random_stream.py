@@ -9,7 +9,7 @@ import numpy as np
 T = TypeVar("T")
 
 
-class Chance:
+class RandomStream:
     """Built on `random.random`, whose sequence for a seed Python promises never to change."""
 
     def __init__(self, seed: int) -> None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom.datasets.speech.chance import Chance
 from batchloom.datasets.speech.clips import CODECS, opened_clip
 from batchloom.datasets.speech.config import Entry, hertz
+from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.signals import Signal, resampled
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array
@@ -59,7 +59,7 @@ class AudioFile:
     def path_of(self, number: int) -> str:
         return f"{self.role}/{self.names[number]}"
 
-    def crop(self, number: int, length: int | None, chance: Chance, store: Store) -> Crop:
+    def crop(self, number: int, length: int | None, chance: RandomStream, store: Store) -> Crop:
         """`length` samples at the loader's rate from a random place, or the whole recording if it has fewer."""
         array = store.held(self.file, "recordings", lambda: _Descriptions(self.file)).of(self.path_of(number))
         with opened_clip(array, self.codec, store) as clip:
@@ -116,6 +116,6 @@ class Pool:
     def __str__(self) -> str:
         return listed(file.file.path for file in self.files)
 
-    def draw(self, chance: Chance) -> tuple[AudioFile, int]:
+    def draw(self, chance: RandomStream) -> tuple[AudioFile, int]:
         file = self.files[bisect.bisect_right(self._ends, chance.below(self._ends[-1]))]
         return file, chance.below(len(file.names))

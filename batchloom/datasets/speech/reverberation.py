@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchloom.datasets.speech.chance import Chance
+from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.signals import Signal, convolved, energy, peak, resampled, with_energy
 
 _TAIL_FLOOR = 1e-4  # 80 dB under the peak
@@ -15,7 +15,7 @@ def decayed(response: Signal, start: int, rt60: float, sr: int) -> Signal:
     return response * np.exp(elapsed * np.float32(-3 * np.log(10) / (sr * rt60)))
 
 
-def varied(response: Signal, sr: int, p_reverb: float, chance: Chance) -> Signal:
+def varied(response: Signal, sr: int, p_reverb: float, chance: RandomStream) -> Signal:
     """Another room like this one, at unit energy."""
     if chance.hits(p_reverb):
         stretched = resampled(response, sr, sr * chance.uniform(0.8, 1.2))

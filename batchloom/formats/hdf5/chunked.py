@@ -7,14 +7,14 @@ import numpy as np
 from batchloom.formats.array import Array
 from batchloom.formats.hdf5.chunk_index import NotIndexable
 from batchloom.formats.hdf5.filters import Filter
-from batchloom.formats.storage import ChunkIndex, Storage, strides_of
+from batchloom.formats.storage import ChunkIndex, ChunkStorage, strides_of
 from batchloom.io.files import File, Unreadable
-from batchloom.kernel.tables import Step
+from batchloom.kernel.tables import DecodeStep
 from batchloom.sampling.frozen import plain_chunks
 
 
 class ChunkedArray(Array):
-    storage: Storage
+    storage: ChunkStorage
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class ChunkedArray(Array):
         self.filters = filters
         self.encoded = bool(filters)
         self.method = f"threads: {', '.join(each.name for each in filters) or 'uncompressed'} chunks"
-        self.storage = Storage(
+        self.storage = ChunkStorage(
             tile,
             strides_of(tile, self.stored.itemsize),
             (0,) * len(tile),
@@ -55,7 +55,7 @@ class ChunkedArray(Array):
         sizes = self.index.sizes
         skipped = np.broadcast_to(np.uint32(0), sizes.shape) if self.index.skipped is None else self.index.skipped
         for bit, each in enumerate(self.filters):
-            if each.step == Step.SHUFFLE and not each.parameters and not (skipped[sizes > 0] >> bit & 1).all():
+            if each.step == DecodeStep.SHUFFLE and not each.parameters and not (skipped[sizes > 0] >> bit & 1).all():
                 raise NotIndexable("a shuffle without a width")
         # A writer may leave edge chunks unfiltered, and neither their mask nor h5py says so.
         for axis in range(sizes.ndim):

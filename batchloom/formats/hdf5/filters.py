@@ -3,15 +3,15 @@
 from typing import Any, NamedTuple
 
 from batchloom.kernel.choice import decodes_lzf
-from batchloom.kernel.tables import COMPRESSORS, MAX_STEPS, Step
+from batchloom.kernel.tables import COMPRESSORS, MAX_STEPS, DecodeStep
 
 FILTER_NAMES = {
     1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "n-bit", 6: "scale-offset", 307: "bzip2",
     32000: "lzf", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "Zstandard", 32026: "Blosc2",
 }  # fmt: skip
 _STEPS = {
-    1: Step.ZLIB, 2: Step.SHUFFLE, 3: Step.FLETCHER32,
-    32000: Step.LZF, 32001: Step.BLOSC, 32004: Step.LZ4, 32015: Step.ZSTD,
+    1: DecodeStep.ZLIB, 2: DecodeStep.SHUFFLE, 3: DecodeStep.FLETCHER32,
+    32000: DecodeStep.LZF, 32001: DecodeStep.BLOSC, 32004: DecodeStep.LZ4, 32015: DecodeStep.ZSTD,
 }  # fmt: skip
 _BLOSC_SNAPPY = 3  # not built into numcodecs
 
@@ -22,7 +22,7 @@ class Filter(NamedTuple):
     name: str
 
     @property
-    def step(self) -> Step:
+    def step(self) -> DecodeStep:
         return _STEPS[self.id]
 
 
@@ -40,11 +40,11 @@ def obstacle(filters: tuple[Filter, ...], element_bytes: int) -> str | None:
     """Why these filters must be left to h5py, if they must."""
     for each in filters:
         step = _STEPS.get(each.id)
-        snappy = step == Step.BLOSC and each.parameters[6:7] == (_BLOSC_SNAPPY,)
-        if step is None or snappy or (step == Step.LZF and not decodes_lzf()):
+        snappy = step == DecodeStep.BLOSC and each.parameters[6:7] == (_BLOSC_SNAPPY,)
+        if step is None or snappy or (step == DecodeStep.LZF and not decodes_lzf()):
             return f"the {each.name} filter"
         # HDF5 gives the shuffle of variable-length data no width, and then skips it. The index shows if it did.
-        if step == Step.SHUFFLE and each.parameters[:1] not in ((), (element_bytes,)):
+        if step == DecodeStep.SHUFFLE and each.parameters[:1] not in ((), (element_bytes,)):
             return "a shuffle of another width than its type's"
     if sum(each.step in COMPRESSORS for each in filters) > 1:
         return "two compressors in turn"
