@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from batchloom.datamodules.speech import SpeechDataModule as SpeechDataModule
     from batchloom.datasets.arrays import HDF5Dataset as HDF5Dataset
     from batchloom.datasets.arrays import NPZDataset as NPZDataset
+    from batchloom.datasets.arrays.opening import open_field as open_field
     from batchloom.datasets.base import Dataset as Dataset
     from batchloom.datasets.clicks import ClickHistoryDataset as ClickHistoryDataset
     from batchloom.datasets.language_model import LanguageModelDataset as LanguageModelDataset
-    from batchloom.datasets.opening import open_field as open_field
     from batchloom.datasets.speech import SpeechDataset as SpeechDataset
     from batchloom.datasets.speech import SpeechFeatures as SpeechFeatures
     from batchloom.errors import DataError as DataError
@@ -48,7 +48,7 @@ _HOMES = {
     "SpeechDataset": "datasets.speech",
     "SpeechFeatures": "datasets.speech",
     "StreamingDataset": "loading.streaming",
-    "open_field": "datasets.opening",
+    "open_field": "datasets.arrays.opening",
 }
 _MODULES = ("testing", "transforms")
 __all__ = list(_HOMES)

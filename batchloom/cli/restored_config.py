@@ -16,8 +16,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from batchloom.cli.hydra_app import run_app
 from batchloom.cli.running import overridden
 from batchloom.cli.saved_run import WHERE_CHECKPOINTS_ARE, as_text, read_checkpoint, run_in
+from batchloom.config_values import plain
 from batchloom.datamodules.base import SPLITS
-from batchloom.datasets.sources import plain
 from batchloom.io.urls import is_url
 
 _CONFIG_NAME = "batchloom_from_checkpoint"

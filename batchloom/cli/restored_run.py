@@ -13,10 +13,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from batchloom.cli.restored_config import Restored
 from batchloom.cli.running import keep_earlier_metrics, overridden, report, sigterm_as_status, start
 from batchloom.cli.saved_run import Shapes, shapes_of
+from batchloom.config_values import plain
 from batchloom.datamodules.arrays import ArrayDataModule
 from batchloom.datamodules.base import SPLITS, DataModule
 from batchloom.datasets.provenance import files_of
-from batchloom.datasets.sources import plain
 from batchloom.errors import DataError, listed
 from batchloom.loading.once_logger import log
 from batchloom.results.writer import PredictionWriter, check_output

@@ -11,8 +11,8 @@ from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Callback, LightningModule, Trainer
 from omegaconf import DictConfig, OmegaConf
 
+from batchloom.config_values import launch_folder
 from batchloom.datamodules.arrays import ArrayDataModule
-from batchloom.datasets.sources import launch_folder
 from batchloom.io.urls import has_secrets, without_secrets
 
 KEY = "batchloom_run"

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.cli.request import Request, check_option_names, storage_of
+from batchloom.datasets.arrays.field_finder import FieldFinder, parse_fields
 from batchloom.datasets.clicks.shards import ARRAYS as CLICK_ARRAYS
 from batchloom.datasets.clicks.shards import SHARD_ENDING
 from batchloom.datasets.conventions.matlab import holds_references
-from batchloom.datasets.fields import FieldFinder, parse_fields
 from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.vocabulary import read_vocabulary
 from batchloom.datasets.metadata_progress import with_progress

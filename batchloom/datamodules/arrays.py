@@ -4,12 +4,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from batchloom.config_values import plain
 from batchloom.datamodules.base import SPLITS, DataModule
 from batchloom.datamodules.targets import without_absent_fields
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
-from batchloom.datasets.field_specs import names_steps, parse_specs
+from batchloom.datasets.arrays.field_specs import names_steps, parse_specs
 from batchloom.datasets.patches import PatchOptions, checked_patch
-from batchloom.datasets.sources import plain
 from batchloom.errors import DataError, check_choice, listed
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchloom import transforms
-from batchloom.datasets.sources import plain
+from batchloom.config_values import plain
 from batchloom.io.urls import has_secrets
 from batchloom.loading.options import plain_option
 

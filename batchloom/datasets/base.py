@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from batchloom.datasets.collation import Samples, checked_samples, one_sample
-from batchloom.datasets.inference import inferred_layout
+from batchloom.datasets.layout_inference import inferred_layout
 from batchloom.datasets.patches import Patches
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, ints

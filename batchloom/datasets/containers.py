@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from batchloom.datasets.sources import launch_folder, plain
+from batchloom.config_values import launch_folder, plain
 from batchloom.formats.container import Container
 from batchloom.formats.detection import open_container
 from batchloom.io.settings import StorageSettings, checked_settings, with_settings

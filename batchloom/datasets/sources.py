@@ -1,17 +1,15 @@
 """Reading the description of a source: paths, lists, and mappings with options."""
 
-import contextlib
 import math
-import os
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from batchloom.config_values import launch_folder, plain
+from batchloom.config_values import relative_to as relative_to
 from batchloom.datasets.conditions import parse_where
 from batchloom.errors import DataError, check_choice, listed
 from batchloom.formats.paths import find_files, is_array_file
@@ -20,43 +18,6 @@ from batchloom.io.urls import Url
 from batchloom.sampling.runs import Runs
 
 SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups", "where", "concatenate")
-
-_folder: ContextVar[str] = ContextVar("folder", default="")
-
-
-def launch_folder() -> str:
-    """Where relative paths start: the working folder, or the one from which Hydra moved away."""
-    if folder := _folder.get():
-        return folder
-    if "hydra" in sys.modules:
-        from hydra.utils import to_absolute_path
-
-        return os.path.abspath(to_absolute_path("."))
-    return os.getcwd()
-
-
-@contextlib.contextmanager
-def relative_to(folder: str) -> Iterator[None]:
-    token = _folder.set(folder)
-    try:
-        yield
-    finally:
-        _folder.reset(token)
-
-
-def plain(value: Any) -> Any:
-    """Config containers, paths and NumPy scalars as built-ins. Anything else stays as it is."""
-    if value is None or type(value) in (int, float, bool, str):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) in (list, tuple) or type(value).__name__ == "ListConfig":
-        return [plain(item) for item in value]
-    if type(value) is dict or type(value).__name__ in ("DictConfig", "AttributeDict", "OrderedDict"):
-        return {key: plain(item) for key, item in value.items()}
-    return value
 
 
 @dataclass

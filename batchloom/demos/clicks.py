@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from batchloom.config_values import launch_folder
 from batchloom.datasets.clicks.shards import FIELDS
-from batchloom.datasets.sources import launch_folder
 from batchloom.errors import check_integer
 from batchloom.io.writing import atomically
 

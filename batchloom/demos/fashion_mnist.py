@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from batchloom.datasets.sources import launch_folder
+from batchloom.config_values import launch_folder
 from batchloom.errors import DataError
 from batchloom.io.writing import atomically
 

@@ -11,9 +11,9 @@ import h5py
 import numpy as np
 from lightning.pytorch import Callback
 
+from batchloom.config_values import launch_folder
 from batchloom.datamodules.packages import ForOnePackage
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.sources import launch_folder
 from batchloom.io.urls import is_url
 from batchloom.loading.loader import Loader
 from batchloom.ranges import Ints, ints

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from batchloom.datasets.arrays import ArrayDataset
-from batchloom.datasets.catalog import Catalog
+from batchloom.datasets.arrays.catalog import Catalog
 from batchloom.datasets.clicks.features import SEARCHED, parse_crosses, parse_ranges, product_modulo, search_mask
 from batchloom.datasets.clicks.shards import ARRAYS, FIELDS, HISTORIES, find_shards, parse_shard_range, trimmed
 from batchloom.datasets.collation import Samples

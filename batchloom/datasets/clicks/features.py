@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.config_values import plain
 from batchloom.datasets.clicks.shards import FIELDS
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.sources import plain
 from batchloom.errors import listed
 
 SEARCHED = {"cate": ("cate",), "all": FIELDS}  # the fields that each `search_mode` compares

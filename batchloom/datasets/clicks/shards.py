@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from batchloom.config_values import launch_folder, plain
 from batchloom.datasets.metadata_progress import with_progress
-from batchloom.datasets.sources import launch_folder, parse_source, plain
+from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, listed
 from batchloom.formats.ahead import side_by_side
 from batchloom.formats.array import Array

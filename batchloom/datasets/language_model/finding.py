@@ -4,7 +4,8 @@ import os
 import re
 from typing import Any
 
-from batchloom.datasets.sources import Source, launch_folder, parse_source, plain
+from batchloom.config_values import launch_folder, plain
+from batchloom.datasets.sources import Source, parse_source
 from batchloom.formats.paths import DATA_SUFFIXES, decode_text, is_array_file
 from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, suffix_of
 from batchloom.io.locations import appended, is_file, located, with_suffix

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from batchloom.config_values import launch_folder
 from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.sources import launch_folder
 from batchloom.datasets.speech.config import SPLITS, read_config
 from batchloom.datasets.speech.features import SpeechFeatures
 from batchloom.datasets.speech.libraries import library

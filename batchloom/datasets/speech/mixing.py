@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom.datasets.sources import plain
+from batchloom.config_values import plain
 from batchloom.datasets.speech import augmentations, reverberation, signals
 from batchloom.datasets.speech.distortions import check_probability, distorted, probabilities
 from batchloom.datasets.speech.random_stream import RandomStream

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from batchloom.datasets.catalog import Catalog
+from batchloom.datasets.arrays.catalog import Catalog
+from batchloom.datasets.arrays.row_values import RowValues
 from batchloom.datasets.conditions import parse_where
-from batchloom.datasets.row_values import RowValues
 from batchloom.datasets.sources import Source, choose_rows
 from batchloom.errors import DataError
 from batchloom.sampling.runs import Runs

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from batchloom.datasets.arrays.field_specs import FieldSpec
+from batchloom.datasets.arrays.selection import Selection, resolve
+from batchloom.datasets.arrays.timeline import Reach, Timeline
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.field_specs import FieldSpec
-from batchloom.datasets.selection import Selection, resolve
-from batchloom.datasets.timeline import Reach, Timeline
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array
 from batchloom.formats.references import targets_as_rows

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from batchloom.datasets.selection import Index, parse_select
+from batchloom.datasets.arrays.selection import Index, parse_select
 from batchloom.errors import check_choice, check_integer, listed
 
 FIELD_KEYS = ("path", "stack_axis", "steps", "pad", "select", "static", "row_axis")

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from batchloom.datasets.arrays.sample_field import SampleField, SamplePositions
 from batchloom.datasets.patches import MAX_VOLUMES, Patches, PatchOptions
-from batchloom.datasets.sample_field import SampleField, SamplePositions
 from batchloom.ranges import Ints
 from batchloom.reading.volumes import VolumeField
 from batchloom.sampling.frozen import GridAxis

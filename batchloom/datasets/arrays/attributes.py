@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchloom.datasets.fields import FoundField
+from batchloom.datasets.arrays.field_finder import FoundField
 from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import common
 

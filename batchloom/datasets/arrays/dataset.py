@@ -8,24 +8,25 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from batchloom.datasets.attributes import stack_attributes
+from batchloom.config_values import plain
+from batchloom.datasets.arrays.attributes import stack_attributes
+from batchloom.datasets.arrays.balance import as_labels, classes_of, read_labels
+from batchloom.datasets.arrays.catalog import Axes, Catalog, catalog_of
+from batchloom.datasets.arrays.field_specs import names_steps
+from batchloom.datasets.arrays.patching import cut_fields, patch_layout
+from batchloom.datasets.arrays.row_choice import chosen_rows, concatenated_rows
+from batchloom.datasets.arrays.row_locator import RowLocator, steps_of_trajectories
+from batchloom.datasets.arrays.row_values import RowValues
+from batchloom.datasets.arrays.sample_field import SampleField, SamplePositions, stepped_chunkings
+from batchloom.datasets.arrays.timeline import Reach, Timeline
 from batchloom.datasets.base import LaidOutDataset, Location
-from batchloom.datasets.catalog import Axes, Catalog, catalog_of
 from batchloom.datasets.collation import Samples, is_ragged
 from batchloom.datasets.containers import using_storage
-from batchloom.datasets.field_specs import names_steps
 from batchloom.datasets.gaps import Gaps, fill_values_of
-from batchloom.datasets.labels import as_labels, classes_of, read_labels
 from batchloom.datasets.lengths import RowSizes, is_padded
 from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
-from batchloom.datasets.patching import cut_fields, patch_layout
-from batchloom.datasets.row_choice import chosen_rows, concatenated_rows
-from batchloom.datasets.row_locator import RowLocator, steps_of_trajectories
-from batchloom.datasets.row_values import RowValues
-from batchloom.datasets.sample_field import SampleField, SamplePositions, stepped_chunkings
-from batchloom.datasets.sources import parse_source, plain
-from batchloom.datasets.timeline import Reach, Timeline
+from batchloom.datasets.sources import parse_source
 from batchloom.errors import check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
 from batchloom.io.store import Store

@@ -8,12 +8,12 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
+from batchloom.datasets.arrays.field_finder import FieldFinder, FoundField, default_fields, paths_of
+from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs
+from batchloom.datasets.arrays.sample_field import SampleField
 from batchloom.datasets.containers import open_for_reading
 from batchloom.datasets.conventions.opening import warn_of_undecoded
-from batchloom.datasets.field_specs import FieldSpec, parse_specs
-from batchloom.datasets.fields import FieldFinder, FoundField, default_fields, paths_of
 from batchloom.datasets.metadata_progress import with_progress
-from batchloom.datasets.sample_field import SampleField
 from batchloom.datasets.sources import Source
 from batchloom.errors import DataError, check_choice, listed
 from batchloom.formats.ahead import opening_ahead

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from batchloom.datasets.catalog import Axes, catalog_of
+from batchloom.datasets.arrays.catalog import Axes, catalog_of
+from batchloom.datasets.arrays.row_choice import chosen_rows
 from batchloom.datasets.containers import using_storage
-from batchloom.datasets.row_choice import chosen_rows
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import check_integer
 from batchloom.reading.field import Field

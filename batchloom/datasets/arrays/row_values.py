@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.attributes import stack_attributes
-from batchloom.datasets.catalog import Catalog
+from batchloom.datasets.arrays.attributes import stack_attributes
+from batchloom.datasets.arrays.catalog import Catalog
+from batchloom.datasets.arrays.sample_field import SampleField, SamplePositions
+from batchloom.datasets.arrays.timeline import Timeline
 from batchloom.datasets.collation import as_text, is_ragged
 from batchloom.datasets.conditions import Condition, UnfitCondition
-from batchloom.datasets.sample_field import SampleField, SamplePositions
-from batchloom.datasets.timeline import Timeline
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
 from batchloom.io.store import Store

@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
+from batchloom.datasets.arrays.catalog import Axes, Catalog
+from batchloom.datasets.arrays.sample_field import SampleField
+from batchloom.datasets.arrays.timeline import Timeline
 from batchloom.datasets.base import Location
-from batchloom.datasets.catalog import Axes, Catalog
-from batchloom.datasets.sample_field import SampleField
-from batchloom.datasets.timeline import Timeline
 from batchloom.formats.array import field_error
 from batchloom.ranges import Ints, ints, range_of
 from batchloom.reading.field import check_trajectories

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs
 from batchloom.datasets.collation import as_text
 from batchloom.datasets.conventions.opening import open_array, variables_among
 from batchloom.datasets.conventions.sparse import is_scipy_file
-from batchloom.datasets.field_specs import FieldSpec, parse_specs
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.errors import DataError, MissingField, listed
 from batchloom.formats.array import Array, field_error

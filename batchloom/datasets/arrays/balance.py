@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from batchloom.datasets.arrays.sample_field import SampleField, SamplePositions
 from batchloom.datasets.collation import as_text
-from batchloom.datasets.sample_field import SampleField, SamplePositions
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.reading.conversion import MISSING_CODE

@@ -1,0 +1,53 @@
+"""Values as they come from a config or a caller: containers as built-ins, and where relative paths start."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+# The containers of OmegaConf and Lightning are known by name, so that neither has to be imported.
+_LIST_CLASS_NAMES = ("ListConfig",)
+_DICT_CLASS_NAMES = ("DictConfig", "AttributeDict", "OrderedDict")
+
+_folder_override: ContextVar[str] = ContextVar("folder", default="")
+
+
+def plain(value: Any) -> Any:
+    """Convert config containers, paths and NumPy scalars to built-ins, at any depth. Anything else stays as it is."""
+    if value is None or type(value) in (int, float, bool, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple) or type(value).__name__ in _LIST_CLASS_NAMES:
+        return [plain(item) for item in value]
+    if type(value) is dict or type(value).__name__ in _DICT_CLASS_NAMES:
+        return {key: plain(item) for key, item in value.items()}
+    return value
+
+
+def launch_folder() -> str:
+    """Where relative paths start: the working folder, or the one from which Hydra moved away."""
+    override = _folder_override.get()
+    if override:
+        return override
+    if "hydra" in sys.modules:
+        from hydra.utils import to_absolute_path
+
+        return os.path.abspath(to_absolute_path("."))
+    return os.getcwd()
+
+
+@contextlib.contextmanager
+def relative_to(folder: str) -> Iterator[None]:
+    """Make `folder` the `launch_folder()` inside this block."""
+    token = _folder_override.set(folder)
+    try:
+        yield
+    finally:
+        _folder_override.reset(token)
