@@ -32,8 +32,8 @@ fuzz: .venv/.test
 	$(CC) -std=c11 -O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
 		-shared -fPIC $(KERNEL) -o build/libkernel-sanitized.so
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-		$(BIN)/python tests/kernel_fuzzing.py build/libkernel-sanitized.so $(ROUNDS)
+		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=tests \
+		$(BIN)/python -m support.kernel_fuzzing build/libkernel-sanitized.so $(ROUNDS)
 
 .venv/.base: pyproject.toml $(KERNEL) batchloom/kernel/kernel.h
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -24,7 +24,7 @@ import batchloom
 from benchmarks.measuring import FOLDER, Epoch, one_pass, print_header, print_row
 from benchmarks.workloads import WORKLOADS, Workload, fashion_mnist
 
-SERVER = Path(__file__).resolve().parents[1] / "tests" / "range_server.py"
+SERVER = Path(__file__).resolve().parents[1] / "tests" / "support" / "range_server.py"
 DELAY_SECONDS = 0.03
 ROUNDS = 3
 RACED = (("image-gzip", 4), ("field-gzip", 4), ("image-gzip", 1), ("field-gzip", 1), ("small-gzip-256", 1))

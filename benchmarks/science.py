@@ -21,7 +21,7 @@ from hydra.utils import instantiate
 
 from batchloom import HDF5DataModule
 from benchmarks.measuring import print_header, print_row
-from tests import science_files as files
+from tests.support import science_files as files
 
 WORKERS = range(len(os.sched_getaffinity(0)) + 1)
 MOST_SECONDS = 3

@@ -3,8 +3,9 @@ import os
 
 import pytest
 import torch
-from storage_support import bucket, served, server, short_pauses  # noqa: F401 - fixtures
-from transform_support import backend, load  # noqa: F401 - fixtures
+from support import ROOT
+from support.storage import bucket, served, server, short_pauses  # noqa: F401 - fixtures
+from support.transforms import backend, load  # noqa: F401 - fixtures
 
 from batchloom.kernel.choice import BUILT
 
@@ -13,6 +14,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # Or importing netCDF4 would point h5py to filters that are built for another copy of HDF5.
 os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
+# The scripts that tests start import `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
 
 def pytest_collection_modifyitems(items):

@@ -1,7 +1,7 @@
 """Every constant and rule that an order or a split depends on. Users' seeds and checkpoints rely on each bit.
 
 Nothing here may change, and nothing here is for tuning: the cache, the jobs and the reads have numbers of their own.
-`tests/released_orders.py` pins the result.
+`tests/support/released_orders.py` pins the result.
 """
 
 import math

@@ -1,0 +1,317 @@
+"""The `device` option and the hand-over to CUDA: its logic with stand-ins, and the real thing where there is a GPU."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from types import SimpleNamespace
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from support import reader_threads, write_h5
+from support.transforms import needs_dali
+
+from batchloom import HDF5DataModule, HDF5Dataset, Loader
+from batchloom.loading import pinned, transfer
+from batchloom.loading.devices import destination_of
+from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+CPU = torch.device("cpu")
+CUDA = torch.device("cuda", 0)
+X = np.random.default_rng(0).integers(0, 256, (43, 3, 10, 10), "u1")
+CHAIN = [RandomCrop("x", 8, padding=1), RandomFlip("x"), Normalize("x", [120, 110, 100], 60)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_h5(tmp_path / "a.h5", x=X, y=np.arange(len(X)))
+
+
+def assert_same(batches, expected, atol=0):
+    torch.testing.assert_close(batches, expected, atol=atol, rtol=0, check_device=False)
+
+
+def unchanged(batch):
+    return batch
+
+
+def with_odd_strides(batch):
+    x = batch["x"]
+    return batch | {
+        "expanded": batch["y"][:, None].expand(-1, 5),
+        "overlapping": x.unfold(-1, 4, 1),
+        "channels_last": x.contiguous(memory_format=torch.channels_last),
+        "half": x[:, :1],
+        "as_bits": x.view(torch.int8),
+        "scalar": batch["y"].sum(),
+        "empty": x[:, :0],
+    }
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stand-ins for torch's CUDA calls. They show the order of the calls, and nothing of what a GPU does."""
+    seen = SimpleNamespace(calls=[], blocks=[], events=0, copying_threads=set())
+    to = torch.Tensor.to
+
+    def allocate(size, device):
+        seen.blocks.append(torch.empty(size, dtype=torch.uint8))
+        return seen.blocks[-1]
+
+    def is_pinned(tensor):
+        """By its storage, as torch's allocator knows a block. The address alone would not do."""
+        return any(tensor.untyped_storage()._cdata == block.untyped_storage()._cdata for block in seen.blocks)
+
+    def record_event(event=None):
+        seen.events += 1
+        number = seen.events
+        seen.calls.append(f"event {number}")
+        return SimpleNamespace(number=number, synchronize=lambda: seen.calls.append(f"synchronize {number}"))
+
+    @contextlib.contextmanager
+    def stream(side):
+        seen.calls.append("side")
+        yield
+        seen.calls.append("back")
+
+    def copy(tensor, *arguments, **options):
+        if arguments != (CUDA,):
+            return to(tensor, *arguments, **options)
+        if not options:  # the check that nothing is left behind
+            return tensor
+        assert (is_pinned(tensor) or not tensor.numel()) and options == {"non_blocking": True}
+        seen.calls.append(f"copy {tensor.dtype}")
+        seen.copying_threads.add(threading.current_thread().name)
+        return tensor.clone()
+
+    current = SimpleNamespace(wait_event=lambda event: seen.calls.append(f"wait {event.number}"), wait_stream=id)
+    stand_ins = {
+        "device": lambda device: contextlib.nullcontext(),
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "default_stream": id,
+        "current_stream": lambda device: current,
+        "stream": stream,
+        "Event": dict,
+    }
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(transfer, "_side_stream", lambda device: SimpleNamespace(record_event=record_event))
+    monkeypatch.setattr(pinned, "_allocate", allocate)
+    monkeypatch.setattr(torch.Tensor, "to", copy)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, on: seen.calls.append(f"claim {on is current}"))
+    seen.is_pinned = is_pinned
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("asked", "trainers", "hooks", "device", "gpu"),
+    [
+        ("auto", None, False, None, None),
+        ("auto", CPU, True, CPU, None),
+        ("auto", CUDA, False, CUDA, CUDA),
+        ("auto", CUDA, True, CPU, CUDA),
+        ("cpu", CUDA, False, CPU, CUDA),
+        ("cpu", CPU, False, CPU, None),
+        ("cuda", None, False, CUDA, CUDA),
+    ],
+)
+def test_where_batches_go(cuda, asked, trainers, hooks, device, gpu):
+    destination = destination_of(asked, trainers, hooks)
+    assert (destination.device, destination.gpu) == (device, gpu)
+
+
+@pytest.mark.parametrize("device", ["gpu", 0, None, "cuda:99"])
+def test_a_bad_device_is_refused(path, device):
+    with pytest.raises(ValueError, match="device="):
+        Loader(HDF5Dataset(path), device=device)
+
+
+def test_another_kind_of_device_gets_all_of_a_batch(path):
+    @dataclasses.dataclass(frozen=True)
+    class Batch:
+        x: torch.Tensor
+        more: tuple
+
+    def regrouped(batch):
+        return Batch(batch["x"], ({"y": batch["y"]}, "text"))
+
+    batch = next(iter(Loader(HDF5Dataset(path), device=torch.device("meta"), transform=regrouped)))
+    assert batch.x.is_meta and batch.more[0]["y"].is_meta and batch.more[1] == "text"
+
+
+def test_a_plain_job_is_gathered_into_pinned_memory_and_copied_at_once(path, cuda, monkeypatch):
+    staged = []
+    copy = torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source: staged.append(source) or copy(target, source))
+    options = {"batch_size": 8, "num_threads": 1, "return_index": True}
+    batches = list(Loader(HDF5Dataset(path), device="cuda", **options))
+    assert_same(batches, list(Loader(HDF5Dataset(path), **options)))
+    copies = ["copy torch.uint8", "copy torch.int64", "copy torch.int64"]
+    assert cuda.calls == ["side", *copies, "event 1", "back", "synchronize 1", *["claim True"] * 18]
+    assert cuda.copying_threads == {"batchloom-reader"}
+    assert len(staged) == 1, "only the index is made outside pinned memory"
+    assert {type(batch) for batch in batches} == {dict}
+
+
+def test_changing_a_batch_in_place_leaves_the_gradient_of_another(path, cuda):
+    first, second, *_ = Loader(HDF5Dataset(path), device="cuda", batch_size=8)
+    weight = torch.ones(8, requires_grad=True)
+    loss = (weight * first["y"]).sum()
+    second["y"] += 1
+    loss.backward()
+    assert_same(weight.grad, first["y"].float())
+
+
+def test_a_lent_block_is_known_again_and_a_foreign_one_is_copied(cuda):
+    buffers = pinned.PinnedBuffers(CUDA)
+    array = buffers.empty((4, 3), np.dtype("f4"))
+    array[...] = np.arange(12).reshape(4, 3)
+    again = buffers.pinned(torch.from_numpy(array))
+    assert again.data_ptr() == array.ctypes.data and cuda.is_pinned(again)
+    for other in (torch.from_numpy(array[:1]).expand(4, 3), torch.from_numpy(array[1:]), torch.ones(4, 3)):
+        copied = buffers.pinned(other)
+        assert copied.data_ptr() != other.data_ptr() and cuda.is_pinned(copied)
+        assert_same(copied, other)
+
+
+def test_a_transformed_batch_is_copied_as_uint8_one_step_ahead(path, cuda):
+    options = {"transform": CHAIN, "batch_size": 16, "backend": "torch"}
+    loader = Loader(HDF5Dataset(path), device="cuda", **options)
+    batches = iter(loader)
+    first = next(batches)
+    sends = [["side", "copy torch.uint8", "copy torch.int64", f"event {n}", "back"] for n in (1, 2)]
+    assert cuda.calls == [*sends[0], *sends[1], "wait 1", "claim True", "claim True"]
+    assert loader.state_dict()["position"] == 16
+    assert_same([first, *batches], list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
+    assert not reader_threads()
+
+
+@pytest.mark.parametrize(
+    "options", [{"sample_transform": unchanged}, {"transform": [*CHAIN, unchanged]}, {"transform": with_odd_strides}]
+)
+def test_batches_finished_on_the_host(path, cuda, options):
+    batches = list(Loader(HDF5Dataset(path), batch_size=8, device="cuda", **options))
+    assert_same(batches, list(Loader(HDF5Dataset(path), batch_size=8, **options)))
+    assert cuda.calls.count("claim True") == len(batches[0]) * len(batches)
+    if "channels_last" in batches[0]:
+        assert batches[0]["channels_last"].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": CHAIN}])
+def test_host_batches_are_tensors_that_torchs_allocator_knows(path, cuda, monkeypatch, options):
+    expected = list(Loader(HDF5Dataset(path), batch_size=8, **options))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    batches = list(Loader(HDF5Dataset(path), batch_size=8, device="cpu", **options))
+    assert_same(batches, expected)
+    assert all(cuda.is_pinned(tensor) for batch in batches for tensor in batch.values()) and not cuda.calls
+
+
+def test_an_error_comes_after_the_batch_sent_ahead_of_it(path, cuda):
+    def fail_third(batch):
+        return batch if batch["y"][0] < 16 else 1 / 0
+
+    batches = iter(Loader(HDF5Dataset(path), batch_size=8, shuffle=False, transform=fail_third, device="cuda"))
+    assert [int(next(batches)["y"][0]) for _ in range(2)] == [0, 8]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+
+@needs_dali
+@pytest.mark.skipif(torch.cuda.is_available(), reason="DALI can use the GPU")
+def test_auto_falls_back_if_dali_cannot_use_the_gpu(path, cuda, caplog):
+    caplog.set_level(logging.INFO, "lightning.pytorch.batchloom")
+    loader = Loader(HDF5Dataset(path), transform=CHAIN, num_threads=0, device="cuda")
+    assert_same(list(loader), list(Loader(HDF5Dataset(path), transform=CHAIN)), atol=1e-6)
+    assert loader.stats()["backend"] == "torch" and "could not build a pipeline" in caplog.text
+
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.batches = []
+
+    def training_step(self, batch):
+        self.batches.append(batch)
+        return (self.weight * batch["x"]).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Hooked(Model):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        assert batch["x"].is_pinned()
+        return batch | {"y": torch.from_numpy(batch["y"].numpy() + 1)}
+
+
+def running_on_cuda(model, data):
+    """A real Trainer, in the state that it has during a test on a GPU."""
+    trainer = pl.Trainer(accelerator="cpu", **QUIET)
+    trainer.strategy._root_device = CUDA
+    trainer.strategy.connect(model)
+    trainer.state.status = "running"
+    trainer.datamodule = data
+    data.trainer = trainer
+    return trainer
+
+
+def test_the_trainers_device_counts_only_while_it_runs(path, cuda):
+    data = HDF5DataModule(test=path)
+    trainer = running_on_cuda(Model(), data)
+    kept = data.test_dataloader()
+    during = list(kept)
+    assert "copy torch.uint8" in cuda.calls
+    trainer.state.status = "finished"
+    cuda.calls.clear()
+    cuda.blocks.clear()
+    assert_same([list(kept), list(data.test_dataloader())], [during, during])
+    assert not cuda.calls and not cuda.blocks
+
+
+def test_a_transfer_hook_gets_host_batches(path, cuda):
+    data = HDF5DataModule(test=path)
+    running_on_cuda(Hooked(), data)
+    assert all(cuda.is_pinned(batch["x"]) for batch in data.test_dataloader()) and not cuda.calls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+@pytest.mark.parametrize("transform", [None, with_odd_strides])
+def test_a_fit_on_the_gpu_has_the_batches_of_the_cpu_and_leaves_none_there(path, device, transform):
+    data = HDF5DataModule(path, batch_size=8, device=device, transform=transform)
+    model = Model()
+    trainer = pl.Trainer(accelerator="cuda", devices=1, max_epochs=1, **QUIET)
+    trainer.fit(model, data)
+    assert all(batch["x"].is_cuda for batch in model.batches)
+    assert_same(model.batches, list(Loader(HDF5Dataset(path), batch_size=8, transform=transform)))
+    assert next(iter(data.train_dataloader()))["x"].is_cpu and next(iter(trainer.train_dataloader))["x"].is_cpu
+
+
+@pytest.mark.gpu
+def test_a_transfer_hook_can_use_numpy_on_the_gpu(path):
+    model = Hooked()
+    pl.Trainer(accelerator="cuda", devices=1, max_epochs=1, **QUIET).fit(model, HDF5DataModule(path))
+    assert sorted(torch.cat([batch["y"] for batch in model.batches]).tolist()) == list(range(1, 44))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("backend", [None, "torch", pytest.param("dali", marks=needs_dali)])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_buffers_outlive_a_model_that_lags_far_behind(tmp_path, device, backend, own_stream):
+    x = np.random.default_rng(0).integers(0, 256, (512, 3, 128, 128), "u1")
+    dataset = HDF5Dataset(write_h5(tmp_path / "large.h5", x=x))
+    transform = None if backend is None else [RandomCrop("x", 112), RandomFlip("x"), Cast("x", "int32")]
+    options = {"transform": transform, "batch_size": 16, "prefetch": 4}
+    copies = []
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        for batch in Loader(dataset, backend=backend or "auto", device=device, **options):
+            torch.cuda._sleep(20_000_000)  # the batch is dropped long before the copy below runs
+            copies.append({"x": batch["x"].to("cuda", non_blocking=True, copy=True)})
+    torch.cuda.synchronize()
+    assert_same(copies, list(Loader(dataset, **options)))
