@@ -11,11 +11,15 @@ import numpy as np
 
 from batchloom.sizes import MIB
 
-_MOST_SIZES = 8
+_MOST_SIZES = 8  # a batch has a few fields; where sizes keep changing, keeping blocks gains nothing
 
 
 class Buffers:
-    """Safe from any thread. It keeps up to `most_spare` blocks of each size, which are freed with this object."""
+    """A pool of memory blocks. Safe from any thread.
+
+    It keeps up to `most_spare` blocks of each size, which are freed with the pool. Arrays under `least_bytes` are left
+    to the allocator.
+    """
 
     def __init__(self, least_bytes: int = 4 * MIB, most_spare: int = 3) -> None:
         self._least_bytes = least_bytes
@@ -23,6 +27,7 @@ class Buffers:
         self._spare: dict[int, deque[np.ndarray]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Like `np.empty`. The memory returns to the pool once no array or tensor refers to it."""
         size = math.prod(shape) * dtype.itemsize
         if size < self._least_bytes or dtype.hasobject or not self._most_spare:
             return np.empty(shape, dtype)
@@ -33,11 +38,12 @@ class Buffers:
             memory = np.empty(size, np.uint8)
         # Through a memoryview, so that every view and tensor keeps `lent` alive, not just `memory`.
         lent = np.frombuffer(memory.data, dtype)
-        weakref.finalize(lent, _give_back, weakref.ref(spare), memory).atexit = False
+        finalizer = weakref.finalize(lent, _give_back, weakref.ref(spare), memory)
+        finalizer.atexit = False
         return lent.reshape(shape)
 
     def _spare_of(self, size: int) -> deque[np.ndarray]:
-        if size not in self._spare and len(self._spare) >= _MOST_SIZES:  # sizes that keep changing gain nothing
+        if size not in self._spare and len(self._spare) >= _MOST_SIZES:
             self._spare = {}
         return self._spare.setdefault(size, deque(maxlen=self._most_spare))
 

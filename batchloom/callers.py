@@ -32,7 +32,7 @@ def lightning_caller(class_name: str) -> Any:
     while frame is not None:
         if module_of(frame).startswith(_LIGHTNING_PACKAGES):
             owner = frame.f_locals.get("self")
-            if any(kind.__name__ == class_name for kind in type(owner).__mro__):
+            if any(base.__name__ == class_name for base in type(owner).__mro__):
                 return owner
         frame = frame.f_back
     return None

@@ -16,10 +16,10 @@ class _HiddenFields:
         self._fields = fields
 
     def __get__(self, instance: object, owner: type | None = None) -> dict[str, Any]:
-        asker = sys._getframe(1)
-        if asker.f_code.co_name == "is_dataclass" and asker.f_back is not None:
-            asker = asker.f_back
-        if module_of(asker).startswith(_LIBRARIES_THAT_UNPACK):
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "is_dataclass" and caller.f_back is not None:
+            caller = caller.f_back
+        if module_of(caller).startswith(_LIBRARIES_THAT_UNPACK):
             raise AttributeError("__dataclass_fields__")
         return self._fields
 

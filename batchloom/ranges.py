@@ -1,45 +1,81 @@
 """Arithmetic on many integer ranges at once."""
 
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
+IntOrInts = TypeVar("IntOrInts", int, Ints)
 
 
 def ints(values: ArrayLike) -> Ints:
     return np.asarray(values, dtype=np.int64)
 
 
+def ceil_div(dividend: IntOrInts, divisor: IntOrInts | int) -> IntOrInts:
+    """Division that rounds up. Unlike `math.ceil`, it is exact for large integers."""
+    return -(-dividend // divisor)
+
+
 def edges_of(counts: ArrayLike) -> Ints:
-    """Where ranges of these lengths start when laid end to end, then where the last one stops."""
+    """Where ranges of these lengths start when laid end to end, then where the last one stops.
+
+    >>> edges_of([2, 0, 3]).tolist()
+    [0, 2, 2, 5]
+    """
     return np.concatenate([[0], np.cumsum(ints(counts))])
 
 
 def range_of(starts: Ints, values: ArrayLike) -> Ints:
-    """For each value, the last range that starts at or before it, which passes over empty ranges."""
+    """For each value, the last range that starts at or before it, which passes over empty ranges.
+
+    >>> range_of(ints([0, 2, 2, 5]), [1, 2, 4]).tolist()
+    [0, 2, 2]
+    """
     return ints(np.searchsorted(starts, ints(values), side="right") - 1)
 
 
 def spread(starts: Ints, counts: Ints, steps: Ints | int = 1) -> Ints:
-    """`counts[i]` integers from `starts[i]`, `steps[i]` apart, for every i in turn."""
+    """`counts[i]` integers from `starts[i]`, `steps[i]` apart, for every i in turn.
+
+    >>> spread(ints([10, 20]), ints([2, 3])).tolist()
+    [10, 11, 20, 21, 22]
+    """
     edges = edges_of(counts)
     within = np.arange(edges[-1]) - np.repeat(edges[:-1], counts)
-    return np.repeat(starts, counts) + within * (steps if isinstance(steps, int) else np.repeat(steps, counts))
+    if not isinstance(steps, int):
+        steps = np.repeat(steps, counts)
+    return np.repeat(starts, counts) + within * steps
 
 
 def cut(edges: Ints, grain: Ints, target: int) -> Ints:
-    """Edges that split range i into pieces of as many whole `grain[i]` as fit `target`, at least one."""
-    steps = grain * np.maximum(1, target // grain)
-    return np.append(spread(edges[:-1], -(-np.diff(edges) // steps), steps), edges[-1])
+    """Edges that split range i into pieces of as many whole `grain[i]` as fit `target`, at least one.
+
+    >>> cut(ints([0, 10]), grain=ints([2]), target=5).tolist()
+    [0, 4, 8, 10]
+    """
+    piece_lengths = grain * np.maximum(1, target // grain)
+    piece_counts = ceil_div(np.diff(edges), piece_lengths)
+    piece_starts = spread(edges[:-1], piece_counts, piece_lengths)
+    return np.append(piece_starts, edges[-1])
 
 
 def distinct(values: Ints) -> Ints:
     """`np.unique`, which is several times slower on short arrays since it began to hash."""
     ordered = np.sort(values, axis=None)
-    return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])] if len(ordered) else ordered
+    if not len(ordered):
+        return ordered
+    is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+    return ordered[is_first]
 
 
 def grouped(keys: Ints) -> list[Ints]:
-    """The indices of each distinct key, in order of key."""
+    """The indices of each distinct key, in order of key.
+
+    >>> [indices.tolist() for indices in grouped(ints([7, 3, 7]))]
+    [[1], [0, 2]]
+    """
     order = np.argsort(keys, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+    group_starts = np.flatnonzero(np.diff(keys[order])) + 1
+    return np.split(order, group_starts)

@@ -6,7 +6,7 @@ import mmap
 import os
 import threading
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, BinaryIO, Self, TypeVar
 
@@ -20,6 +20,7 @@ from batchloom.io.overlap import overlapped, overlapped_if_slow
 from batchloom.io.retries import count_nothing, retried
 from batchloom.io.streams import LARGE_READ_BYTES, Blocks, PatientFile, RemoteStream, blocks_for_stream, shared_blocks
 from batchloom.io.urls import Url
+from batchloom.lru import LRUCache
 from batchloom.sizes import MIB
 
 Bytes = NDArray[np.uint8]
@@ -133,39 +134,6 @@ class Handle:
     __del__ = close
 
 
-class _LRU:
-    """Open things, of which the one unused for longest is dropped. Safe from any thread."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._lock = threading.Lock()
-        self._items: OrderedDict[Hashable, Any] = OrderedDict()
-
-    def get(self, key: Hashable, opener: Callable[[], Any]) -> Any:
-        with self._lock:
-            if key in self._items:
-                self._items.move_to_end(key)
-                return self._items[key]
-        opened = opener()
-        with self._lock:
-            opened = self._items.setdefault(key, opened)
-            evicted = self._items.popitem(last=False) if len(self._items) > self._most else None
-        del evicted  # closes outside the lock
-        return opened
-
-    def forget(self, key: Hashable) -> None:
-        with self._lock:
-            evicted = self._items.pop(key, None)
-        del evicted
-
-    def close(self) -> None:
-        with self._lock:
-            items = list(self._items.values())
-            self._items.clear()
-        for item in items:
-            item.close()
-
-
 class _Totals:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -188,8 +156,8 @@ class Store:
         self.scratch = scratch
         allowed = open_file_limit()
         handles = _MOST_HANDLES if allowed is None else min(_MOST_HANDLES, max(4, allowed // _HANDLES_SHARE))
-        self._handles = _LRU(handles)
-        self._held = _LRU(min(handles, _MOST_HELD, max(1, scratch // _HELD_BYTES)))
+        self._handles: LRUCache[Handle] = LRUCache(handles)
+        self._held: LRUCache[Any] = LRUCache(min(handles, _MOST_HELD, max(1, scratch // _HELD_BYTES)))
         self._lock = threading.Lock()
         self._seen: set[File] = set()
         self._totals = _Totals()
@@ -203,14 +171,14 @@ class Store:
         self.decoders = threading.Semaphore(most)
 
     def handle(self, file: File) -> Handle:
-        return self._handles.get(file, lambda: Handle(self._watched(file)))
+        return self._handles.get_or_create(file, lambda: Handle(self._watched(file)))
 
     def patiently(self, action: Callable[[], Result], file: File, *others: File) -> Result:
         """Run something that uses the handles of these files. After a transient error it gets new ones."""
 
         def forget_handles() -> None:
             for each in (file, *others):
-                self._handles.forget(each)
+                self._handles.pop(each)
 
         return retried(action, file.path, self.count, forget_handles)
 
@@ -235,11 +203,11 @@ class Store:
             self._metadata[file].load(ranges, self.fetcher)
 
     def forget_held(self, file: File, key: Hashable) -> None:
-        self._held.forget((file, key))
+        self._held.pop((file, key))
 
     def held(self, file: File, key: Hashable, opener: Callable[[], Any]) -> Any:
         """What a library has opened for this file and key. It must close on `close()` and when dropped."""
-        return self._held.get((self._watched(file), key), opener)
+        return self._held.get_or_create((self._watched(file), key), opener)
 
     def read(self, file: File, offset: int, size: int) -> Bytes:
         _check_bounds(file, offset, size)
@@ -302,8 +270,8 @@ class Store:
 
     def close(self) -> None:
         """Close everything. Files open again on their next use."""
-        self._handles.close()
-        self._held.close()
+        for opened in [*self._handles.pop_all(), *self._held.pop_all()]:
+            opened.close()
         self.fetcher.close()
         self._metadata.clear()
 

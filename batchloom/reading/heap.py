@@ -1,156 +1,168 @@
-"""Reading variable-length values from HDF5's global heap, without the library and its lock."""
+"""Reading variable-length values from HDF5's global heap, without the library and its lock.
+
+An array of such values stores a reference for each: the address of a collection, a number in it, and a length.
+"""
 
 import sys
-import threading
-from collections import OrderedDict
 from itertools import pairwise
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNATURE, VariableArray, objects_in
-from batchloom.io.files import File, Unreadable
+from batchloom.io.files import Unreadable
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
 from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
-from batchloom.ranges import Ints, edges_of, ints, range_of
+from batchloom.lru import LRUCache
+from batchloom.ranges import Ints, edges_of, ints, range_of, spread
 from batchloom.reading.remote import load_remote
 from batchloom.sizes import MIB
 
-_READ_AT_A_TIME = 2 * MIB
+_READ_AT_A_TIME = 2 * MIB  # bounds the memory that a job needs beside its values
 _ENTRY_BYTES = 256  # what Python spends on each entry of a cache
-
-Value = TypeVar("Value", Ints, bytes)
-
-
-class _LRU(Generic[Value]):
-    """By file and address, within a number of bytes. Safe from any thread."""
-
-    def __init__(self, room: int) -> None:
-        self._room = room
-        self._lock = threading.Lock()
-        self._values: OrderedDict[tuple[str, int], Value] = OrderedDict()
-
-    def get(self, file: File, addresses: list[int]) -> list[Value | None]:
-        keys = [(file.path, address) for address in addresses]
-        with self._lock:
-            for key in filter(self._values.__contains__, keys):
-                self._values.move_to_end(key)
-            return list(map(self._values.get, keys))
-
-    def put(self, file: File, address: int, value: Value) -> None:
-        with self._lock:
-            if (file.path, address) not in self._values:
-                self._values[file.path, address] = value
-                self._room -= sys.getsizeof(value) + _ENTRY_BYTES
-            while self._room < 0:
-                _, evicted = self._values.popitem(last=False)
-                self._room += sys.getsizeof(evicted) + _ENTRY_BYTES
+_TABLES_SHARE = 4  # one part in so many of the room is for tables, which are far smaller than their collections
 
 
 class Heap:
-    """Values lie in collections, uncompressed, and only a walk through a collection shows where.
+    """The values of references, with a cache. Safe from any thread.
 
-    A collection is read whole for that walk, and kept while there is room. After that, its values are read alone.
+    Values lie in collections, uncompressed, and only a walk through a collection shows where. A collection is read
+    whole for that walk, and kept while there is room. After that, its values are read one by one.
     """
 
     def __init__(self, store: Store, room: int) -> None:
-        self._store = store
-        self._objects: _LRU[Ints] = _LRU(room // 4)
-        self._collections: _LRU[bytes] = _LRU(room - room // 4)
+        table_room = room // _TABLES_SHARE
+        self.store = store
+        # Both are keyed by file and address. A table has the start and the size of each object of a collection.
+        self.tables: LRUCache[Ints] = LRUCache(table_room, _cached_bytes)
+        self.collections: LRUCache[bytes] = LRUCache(room - table_room, _cached_bytes)
 
     def values(self, array: VariableArray, references: np.ndarray, rows: Ints, length: int) -> np.ndarray:
-        """The value of each reference, as objects. Each is from one of the `length` rows from its entry in `rows`."""
-        reading = _Reading(self, array, references)
+        """The value of each reference, as objects. An error blames the `length` rows from its entry in `rows`."""
+        lookup = _HeapLookup(self, array, references)
         try:
             with array.blamed():
-                stored = reading.run()
+                stored = lookup.run()
         except _BadReference as fault:
-            raise array.damage(fault.cause, range(rows[fault.number], rows[fault.number] + length)) from None
+            first_row = rows[fault.reference]
+            raise array.damage(fault.cause, range(first_row, first_row + length)) from None
         return np.fromiter(map(array.value_maker(), stored), object, len(stored))
 
 
+def _cached_bytes(value: object) -> int:
+    return sys.getsizeof(value) + _ENTRY_BYTES
+
+
 class _BadReference(Exception):
-    def __init__(self, number: int, cause: object) -> None:
-        self.number = int(number)
+    """The reference with this index does not lead to its value."""
+
+    def __init__(self, reference: int, cause: object) -> None:
+        self.reference = int(reference)
         self.cause = cause
 
 
-class _Reading:
-    """The references of one call, grouped by their collections."""
+class _HeapLookup:
+    """The references of one call, grouped by their collections.
+
+    Collection i lies at `addresses[i]`, and has the references `by_collection[edges[i] : edges[i + 1]]`.
+    """
 
     def __init__(self, heap: Heap, array: VariableArray, references: np.ndarray) -> None:
         self.heap = heap
         self.file = array.file
         self.stored = [b""] * len(references)
         self.sizes = ints(references["length"]) * array.element_bytes
-        self.numbers = ints(references["object"])
+        self.object_numbers = ints(references["object"])
+
         addresses = references["collection"].astype(np.int64)
         filled = np.flatnonzero((self.sizes > 0) & (addresses != 0))
         self.by_collection = filled[addresses[filled].argsort(kind="stable")]
-        distinct, starts = np.unique(addresses[self.by_collection], return_index=True)
-        self.addresses = distinct + array.heap_start
+        distinct_addresses, starts = np.unique(addresses[self.by_collection], return_index=True)
+        self.addresses = distinct_addresses + array.heap_start
         self.edges = np.append(starts, len(filled))
+        self.cache_keys = [(self.file.path, address) for address in self.addresses.tolist()]
 
     def run(self) -> list[bytes]:
-        addresses = self.addresses.tolist()
-        tables = self.heap._objects.get(self.file, addresses)
-        kept = self.heap._collections.get(self.file, addresses)
-        known = [at for at, table in enumerate(tables) if table is not None]
-        self._take(known, [table for table in tables if table is not None], [kept[at] for at in known])
-        self._walk(ints([at for at, table in enumerate(tables) if table is None]))
+        """The stored bytes of each reference."""
+        tables = self.heap.tables.get_many(self.cache_keys)
+        contents = self.heap.collections.get_many(self.cache_keys)
+        known = [number for number, table in enumerate(tables) if table is not None]
+        unknown = [number for number, table in enumerate(tables) if table is None]
+
+        known_tables = [table for table in tables if table is not None]
+        self._take_values(known, known_tables, [contents[number] for number in known])
+        self._walk_collections(ints(unknown))
         return self.stored
 
-    def _walk(self, collections: Ints) -> None:
+    def _walk_collections(self, collections: Ints) -> None:
+        """Read these collections whole, cache them with their tables, and take their values."""
         if not len(collections):
             return
         addresses = self.addresses[collections]
         blamed = self.by_collection[self.edges[collections]]
+        sizes = self._collection_sizes(addresses, blamed)
+        for start, stop in _stretches(sizes):
+            numbers = collections[start:stop].tolist()
+            contents = self._read(addresses[start:stop], sizes[start:stop], blamed[start:stop])
+            tables = list(map(self._cache_collection, numbers, contents, blamed[start:stop]))
+            self._take_values(numbers, tables, [*contents])
+
+    def _collection_sizes(self, addresses: Ints, blamed: Ints) -> Ints:
         header_sizes = np.full(len(addresses), COLLECTION_HEADER.itemsize)
-        headers = np.frombuffer(b"".join(self._read(addresses, header_sizes, blamed)), COLLECTION_HEADER)
+        header_bytes = b"".join(self._read(addresses, header_sizes, blamed))
+        headers = np.frombuffer(header_bytes, COLLECTION_HEADER)
         sizes = headers["size"]
         _require((headers["signature"] == COLLECTION_SIGNATURE) & (sizes >= COLLECTION_HEADER.itemsize), blamed)
         _require(sizes <= self.file.size, blamed)
-        for start, stop in _stretches(sizes):
-            contents = self._read(addresses[start:stop], sizes[start:stop], blamed[start:stop])
-            tables = []
-            for at, data in enumerate(contents, start):
-                try:
-                    tables.append(objects_in(memoryview(data)))
-                except Unreadable as error:
-                    raise _BadReference(blamed[at], error) from None
-                self.heap._objects.put(self.file, int(addresses[at]), tables[-1])
-                self.heap._collections.put(self.file, int(addresses[at]), data)
-            self._take(collections[start:stop].tolist(), tables, [*contents])
+        return sizes
 
-    def _take(self, collections: list[int], tables: list[Ints], contents: list[bytes | None]) -> None:
+    def _cache_collection(self, number: int, content: bytes, blamed: int) -> Ints:
+        """Returns its table."""
+        try:
+            table = objects_in(memoryview(content))
+        except Unreadable as error:
+            raise _BadReference(blamed, error) from None
+        self.heap.tables.setdefault(self.cache_keys[number], table)
+        self.heap.collections.setdefault(self.cache_keys[number], content)
+        return table
+
+    def _take_values(self, collections: list[int], tables: list[Ints], contents: list[bytes | None]) -> None:
         """Get the values that lie in these collections: from their contents, or else from the file."""
         if not collections:
             return
         counts = np.diff(self.edges)[collections]
-        owners = np.arange(len(collections)).repeat(counts)
-        chosen = self.by_collection[np.arange(len(owners)) + (self.edges[collections] - edges_of(counts)[:-1])[owners]]
+        references = self.by_collection[spread(self.edges[collections], counts)]
+        owners = np.arange(len(collections)).repeat(counts)  # each reference's index in the three lists
+
         table_edges = edges_of([len(table) for table in tables])
-        _require(self.numbers[chosen] < np.diff(table_edges)[owners], chosen)
-        starts, sizes = np.concatenate(tables)[table_edges[owners] + self.numbers[chosen]].T
-        _require(sizes == self.sizes[chosen], chosen)
-        at_hand = np.array([data is not None for data in contents])[owners]
-        places = np.column_stack([chosen, owners, starts, starts + sizes])
-        for number, owner, start, stop in places[at_hand].tolist():
-            self.stored[number] = (contents[owner] or b"")[start:stop]
-        offsets = (self.addresses[collections][owners] + starts)[~at_hand]
-        chosen = chosen[~at_hand]
-        for number, data in zip(chosen.tolist(), self._read(offsets, sizes[~at_hand], chosen), strict=True):
-            self.stored[number] = data
+        object_numbers = self.object_numbers[references]
+        _require(object_numbers < np.diff(table_edges)[owners], references)
+        starts, sizes = np.concatenate(tables)[table_edges[owners] + object_numbers].T
+        _require(sizes == self.sizes[references], references)
+
+        in_memory = np.array([content is not None for content in contents])[owners]
+        slices = np.column_stack([references, owners, starts, starts + sizes])
+        for reference, owner, start, stop in slices[in_memory].tolist():
+            content = contents[owner]
+            assert content is not None
+            self.stored[reference] = content[start:stop]
+
+        on_disk = ~in_memory
+        offsets = self.addresses[collections][owners] + starts
+        values = self._read(offsets[on_disk], sizes[on_disk], references[on_disk])
+        for reference, value in zip(references[on_disk].tolist(), values, strict=True):
+            self.stored[reference] = value
 
     def _read(self, offsets: Ints, sizes: Ints, blamed: Ints) -> list[bytes]:
+        """Ranges of the file. `blamed` has the reference that an error in each would name."""
         _require((offsets >= 0) & (offsets <= self.file.size - sizes), blamed)
         pieces = []
         for first, stop in _stretches(sizes):
             edges = edges_of(sizes[first:stop])
             plan = np.zeros((stop - first, PlanColumn.AXES), np.int64)
             plan[:, PlanColumn.OFFSET] = offsets[first:stop]
-            plan[:, PlanColumn.SIZE] = plan[:, PlanColumn.RUN] = sizes[first:stop]
+            plan[:, PlanColumn.SIZE] = sizes[first:stop]
+            plan[:, PlanColumn.RUN] = sizes[first:stop]
             plan[:, PlanColumn.TARGET_START] = edges[:-1]
             data = np.empty(edges[-1], np.uint8)
             try:
@@ -162,21 +174,25 @@ class _Reading:
         return pieces
 
     def _load(self, plan: Ints, data: Bytes) -> None:
-        store = self.heap._store
-
-        def attempt() -> None:
-            handle = store.handle(self.file)
-            try:
-                store.count(**kernel().load(plan, [handle], [data])._asdict())
-            except LoadError as failure:
-                raise failure.cause if isinstance(failure.cause, OSError) else failure from None
-            finally:
-                handle.check()
-
+        store = self.heap.store
         if self.file.remote:
-            load_remote(plan[plan[:, PlanColumn.OFFSET].argsort()], [self.file], [data], store)
+            in_file_order = plan[plan[:, PlanColumn.OFFSET].argsort()]
+            load_remote(in_file_order, [self.file], [data], store)
         else:
-            store.patiently(attempt, self.file)
+            store.patiently(lambda: self._load_once(plan, data), self.file)
+
+    def _load_once(self, plan: Ints, data: Bytes) -> None:
+        store = self.heap.store
+        handle = store.handle(self.file)
+        try:
+            totals = kernel().load(plan, [handle], [data])
+        except LoadError as failure:
+            if isinstance(failure.cause, OSError):  # which may call for another attempt
+                raise failure.cause from None
+            raise
+        finally:
+            handle.check()
+        store.count(**totals._asdict())
 
 
 def _stretches(sizes: Ints) -> list[tuple[int, int]]:
@@ -188,6 +204,6 @@ def _stretches(sizes: Ints) -> list[tuple[int, int]]:
     return list(pairwise([*starts.tolist(), len(sizes)]))
 
 
-def _require(sound: np.ndarray, numbers: Ints) -> None:
+def _require(sound: np.ndarray, references: Ints) -> None:
     if not sound.all():
-        raise _BadReference(numbers[sound.argmin()], "a variable-length value is not where its reference says")
+        raise _BadReference(references[sound.argmin()], "a variable-length value is not where its reference says")
