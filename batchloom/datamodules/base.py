@@ -38,7 +38,7 @@ from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import TrainerContext
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
-from batchloom.loading.statistics import is_unmeasured
+from batchloom.loading.statistics.normalize_steps import is_unmeasured
 from batchloom.sampling.hashing import digest
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.values import Statistics
@@ -239,7 +239,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
 
     def _split(self, split: str) -> dict[str, Any]:
         """The datasets of a split by name."""
-        return {name: data.given for name, data in self._opened(split).items()}
+        return {name: data.original for name, data in self._opened(split).items()}
 
     def _data_of(self, split: str, name: str = "") -> OpenData:
         parts = self._opened(self._source_split(split))
@@ -338,9 +338,9 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
     def _loader(self, split: str, name: str = "") -> ModuleLoader:
         data = self._data_of(split, name)
         if self._source_split(split) in self._fractions():
-            self._open_splits.check_held_out(split, data.given)
+            self._open_splits.check_held_out(split, data.original)
         loader = ModuleLoader(
-            data.given,
+            data.original,
             training=self._source_split(split) == "train",
             module=self,
             split=split,
@@ -421,7 +421,7 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         if self._has("train") and any(map(is_unmeasured, steps)) and not self._statistics.covers(steps):
             data = self._data_of("train")
             options = self._shared_options()
-            ModuleLoader(data.given, training=False, module=self, split="train", name="", **options)
+            ModuleLoader(data.original, training=False, module=self, split="train", name="", **options)
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the training data, and what `Normalize` has measured."""

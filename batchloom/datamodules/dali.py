@@ -13,7 +13,7 @@ from batchloom.datamodules.ranks import ranks_of
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datasets.sources import plain
 from batchloom.errors import check_choice, check_integer
-from batchloom.loading.dali_loader import DALILoader, check_endings, checked_names, reader_of, shard_size
+from batchloom.loading.dali_loader import DALILoader, check_epoch_ending, parse_output_map, reader_meta_of, shard_size
 from batchloom.loading.machine import default_threads, resolve_ranks
 from batchloom.loading.options import resolve_seed
 from batchloom.loading.snapshot import snapshot
@@ -58,8 +58,8 @@ class DALIDataModule(ForOnePackage, LightningDataModule):
         hide_fields(type(self))
         LightningDataModule.__init__(self)
         require_dali("DALIDataModule")
-        self.output_map, self.size = checked_names(self.output_map), plain(self.size)
-        check_endings(self.drop_last, self.carry_over)
+        self.output_map, self.size = parse_output_map(self.output_map), plain(self.size)
+        check_epoch_ending(self.drop_last, self.carry_over)
         check_integer("batch_size", self.batch_size)
         check_integer("num_threads", self.num_threads, optional=True)
         check_integer("seed", self.seed, least=0, optional=True)
@@ -95,7 +95,7 @@ class DALIDataModule(ForOnePackage, LightningDataModule):
             seed=key_of(resolve_seed(self.seed), split, rank, epoch) % 2**31,
             **_shard_arguments(factory, split, rank, world_size),
         )
-        reader, size = reader_of(pipeline), self._sizes().get(split)
+        reader, size = reader_meta_of(pipeline), self._sizes().get(split)
         if reader is not None and (reader["shard_id"], reader["number_of_shards"]) != (rank, world_size):
             raise ValueError(
                 f"The reader of `{split}` reads shard {reader['shard_id']} of {reader['number_of_shards']} on rank "

@@ -9,11 +9,10 @@ from batchloom.errors import listed
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.loader import Loader
-from batchloom.loading.measuring import StatisticsEstimator
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, plain_option
 from batchloom.loading.snapshot import snapshot
-from batchloom.loading.split_state import SplitState
+from batchloom.loading.statistics.estimator import StatisticsEstimator
 from batchloom.sizes import format_bytes
 from batchloom.transforms.values import Statistics
 
@@ -35,7 +34,8 @@ class ModuleLoader(Loader):
 
     def _attach(self) -> None:
         module = self.module
-        self._state = SplitState(module._data_of(self.split, self.name), module._progress_of(self.split, self.name))
+        self._open_data = module._data_of(self.split, self.name)
+        self._own_progress = module._progress_of(self.split, self.name)
         self._trainer_context = replace(module._trainer_context(), predicts=self.split == "predict")
         self._once_logger = module._once_logger
         self._followed = self._modules_settings()
@@ -49,7 +49,7 @@ class ModuleLoader(Loader):
 
     def _training_data(self) -> OpenData | None:
         if self.training:
-            return self._state.data
+            return self._open_data
         if self.module is not None and not self._held_back:
             self._measured_data = self.module._data_of("train") if self.module._has("train") else None
         return self._measured_data
@@ -85,7 +85,7 @@ class ModuleLoader(Loader):
         self._held_back = bool(changed) and self._trainer_counts_on_old_lengths()
         if self._held_back:
             if not self.module.trainer.reload_dataloaders_every_n_epochs:
-                self._state.data.warn_once(
+                self._open_data.warn_once(
                     f"The DataModule's {listed(changed)} changed, and with it the number of batches, but Lightning "
                     "keeps its old loaders. Set Trainer(reload_dataloaders_every_n_epochs=1) for that to take effect."
                 )
@@ -95,8 +95,8 @@ class ModuleLoader(Loader):
                 setattr(self, name, plain_option(getattr(self.module, name)))
         if self.split in changed or "overfit" in changed:
             data = self.module._data_of(self.split, self.name)
-            self._state = self._state.with_data(data)
-            self.dataset = data.given
+            self._replace_data(data)
+            self.dataset = data.original
             self.training = self.module._source_split(self.split) == "train"
         self._followed = settings
 
@@ -120,7 +120,7 @@ class ModuleLoader(Loader):
         arguments = {field.name: getattr(self, field.name) for field in fields(Loader)}
         arguments |= {name: getattr(self.module, name) for name in changed}
         arguments |= {"transform": None, "eval_transform": None}  # no part of the length, and slow to measure
-        arguments |= {"dataset": self.module._data_of(self.split, self.name).given}
+        arguments |= {"dataset": self.module._data_of(self.split, self.name).original}
         return Loader(**arguments)._source().steps_from(Cursor()) != self._latest_source.steps_from(Cursor())
 
     def _choices(self) -> str:

@@ -36,7 +36,7 @@ class OpenSplits:
         parts = {}
         for name, dataset in datasets.items():
             # A dataset of the user's may come again, and a stream must still know where it began.
-            parts[name] = old[name] if name in old and old[name].is_of(dataset) else OpenData(dataset)
+            parts[name] = old[name] if name in old and old[name].holds(dataset) else OpenData(dataset)
         for name, data in old.items():
             if parts.get(name) is not data:
                 data.close()
@@ -54,7 +54,7 @@ class OpenSplits:
 
     def changed_file(self, split: str) -> str | None:
         parts = self._splits[split].parts.values() if split in self._splits else ()
-        changed = changed_among([file for data in parts for file in files_of(data.given)])
+        changed = changed_among([file for data in parts for file in files_of(data.original)])
         return changed[0].path if changed else None
 
     def note_divided(self, dataset: Any) -> None:

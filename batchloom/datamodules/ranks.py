@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 from batchloom.errors import DataError
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.file_order import FileOrder
-from batchloom.loading.machine import distributed
-from batchloom.loading.precision import changes_default_dtype
+from batchloom.loading.integration.precision import changes_default_dtype
+from batchloom.loading.machine import is_distributed
 from batchloom.loading.run_config import TrainerContext
 
 
@@ -64,7 +64,7 @@ def ranks_of(trainer: Trainer | None) -> dict[str, Any]:
 
 def check_ranks_agree(trainer: Trainer | None, look: Callable[[], list[SplitReport]]) -> None:
     """Run `look` on every rank. If it fails on one or the results differ, raise on all, so that none hangs."""
-    if trainer is None or trainer.world_size == 1 or not distributed() or not _in_lightnings_setup():
+    if trainer is None or trainer.world_size == 1 or not is_distributed() or not _in_lightnings_setup():
         look()
         return
     failure: Exception | None = None

@@ -5,7 +5,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
@@ -26,7 +26,7 @@ class _Member:
     progress: TrainerProgress
 
     def state(self) -> dict[str, Any]:
-        cursor = self.progress.now()
+        cursor = self.progress.cursor()
         source = self.progress.source if cursor.under_way else None
         return save_state(cursor, source or self.loader._last_source())
 
@@ -55,11 +55,11 @@ class FitState:
             if not isinstance(loader, Loader):
                 continue
             name = str(slot)
-            if loader._state.progress is own_progress and not own_seen:
+            if loader._own_progress is own_progress and not own_seen:
                 name = _OWN
                 own_seen = True
-            elif loader._state.progress is own_progress:  # `super().train_dataloader()` was called twice
-                loader._state = replace(loader._state, progress=Progress())
+            elif loader._own_progress is own_progress:  # `super().train_dataloader()` was called twice
+                loader._own_progress = Progress()
             self._track(name, loader)
             names.add(name)
         self._members = {name: member for name, member in self._members.items() if name in names}
@@ -68,7 +68,7 @@ class FitState:
         if name not in self._members:
             self._members[name] = _Member(loader, TrainerProgress(self.trainer, leads=not self._members))
         self._members[name].loader = loader
-        loader._state.progress.in_fit = self._members[name].progress
+        loader._own_progress.fit_progress = self._members[name].progress
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the leading loader, with that of any others under "others"."""

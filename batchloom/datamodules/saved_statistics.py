@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from batchloom.loading.statistics import is_unmeasured
+from batchloom.loading.statistics.normalize_steps import is_unmeasured
 from batchloom.transforms import Normalize, Scale, SubtractMean
 from batchloom.transforms.base import Key
 from batchloom.transforms.values import Statistics

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.fit_loop import FitLoopFetch
+from batchloom.loading.integration.fit_loop import FitLoopFetch
 from batchloom.loading.progress import Progress
 
 _HISTORY = 1024  # the model lags behind the batches handed over by an accumulation window at most
@@ -60,7 +60,7 @@ class TrainerProgress(Progress):
         return max(0, self._counters.total.processed - self._total_at_origin)
 
     def _handed(self) -> int:
-        return self._passes[-1][0] + self._pass.handed
+        return self._passes[-1][0] + self._pass.delivered
 
     def _after(self, steps: int) -> Cursor:
         batches = steps
@@ -68,13 +68,13 @@ class TrainerProgress(Progress):
             batches = next((before for step, before in self._step_starts if step >= steps), self._handed())
         begun = (entry for entry in reversed(self._passes) if entry[0] < batches)
         before, run = next(begun, self._passes[0])
-        return run.cursor_after(max(0, min(batches - before, run.handed)))
+        return run.cursor_after(max(0, min(batches - before, run.delivered)))
 
-    def now(self) -> Cursor:
+    def cursor(self) -> Cursor:
         steps = self._steps()
         epoch_is_over = self.trainer.fit_loop.epoch_progress.current.processed > self._epoch
-        if epoch_is_over and self._step_takes_batches and self._alone and self._pass.now().finished:
-            return self._pass.now()  # the last step may have run out of batches, and then was not counted
+        if epoch_is_over and self._step_takes_batches and self._alone and self._pass.cursor().finished:
+            return self._pass.cursor()  # the last step may have run out of batches, and then was not counted
         cursor = self._after(steps)
         if steps and self._has_ended(steps, cursor):
             return replace(cursor, finished=True)
@@ -93,14 +93,14 @@ class TrainerProgress(Progress):
             return counters.is_last_batch and steps == self._handed()
         return counters.is_last_batch and counters.current.processed == counters.current.ready
 
-    def begin(self, source: BatchSource, fetch: FitLoopFetch | None) -> EpochPass:
+    def begin_pass(self, source: BatchSource, fetch: FitLoopFetch | None) -> EpochPass:
         epoch = self.trainer.current_epoch
         if fetch is None and not self._may_be_for_training():
             return EpochPass(Cursor(epoch=epoch), source)  # someone looks at the data, which moves nothing
-        if self._epoch == epoch and self._is_same_iteration(fetch) and self._pass.now().finished:
+        if self._epoch == epoch and self._is_same_iteration(fetch) and self._pass.cursor().finished:
             self._begin_cycle(source)
         elif self._resuming and epoch <= self._epoch and not self._steps():
-            run = EpochPass(self._carried_over(self._passes[0][1].origin, source), source)
+            run = EpochPass(self._carry_over(self._passes[0][1].start, source), source)
             self._set_origin(run, epoch=self._epoch, total=self._total_at_origin, index=self._index_at_origin)
         else:
             self._begin_epoch(source, epoch)
@@ -119,18 +119,18 @@ class TrainerProgress(Progress):
         return not self._counters.current.ready or (self._resuming and not self._steps())
 
     def _begin_cycle(self, source: BatchSource) -> None:
-        origin = self._pass.now().next_cycle()
+        origin = self._pass.cursor().next_cycle()
         if self._chosen_epoch is not None:
             origin = replace(origin, cycle=0)
         before = self._handed()
-        self._pass = EpochPass(self._carried_over(origin, source), source)
+        self._pass = EpochPass(self._carry_over(origin, source), source)
         self._passes.append((before, self._pass))
 
     def _begin_epoch(self, source: BatchSource, epoch: int) -> None:
-        cursor = self.now()
+        cursor = self.cursor()
         own_epoch = epoch if self.leads or self._chosen_epoch is None else self._chosen_epoch
         origin = Cursor(epoch=own_epoch, stream=None if cursor.under_way else cursor.stream)
-        run = EpochPass(self._carried_over(origin, source), source)
+        run = EpochPass(self._carry_over(origin, source), source)
         self._set_origin(run, epoch=epoch, total=self._counters.total.processed, index=0)
         self._resuming = False
 

@@ -6,37 +6,36 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from batchloom.loading.batch_stage import BatchStage
+from batchloom.loading.batch_format import CountedBatch
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.index_tracker import IndexTracker
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.sample_stage import SampleStage
+from batchloom.loading.stages.batch_stage import BatchStage
+from batchloom.loading.stages.sample_stage import SampleStage
 from batchloom.sampling.blocks import Shuffle
-
-Counted = tuple[Any, int]  # a batch, and the samples in it
 
 
 @dataclass
 class EpochPass:
     """One run through the data."""
 
-    origin: Cursor
+    start: Cursor
     source: "BatchSource | None" = None  # what the origin is a place in
     after: Callable[[int], Cursor] | None = None  # set by the source
-    handed: int = 0  # batches
+    delivered: int = 0  # batches
     before_batch: Callable[[], None] | None = None  # called before each is handed over
     index_tracker: IndexTracker | None = None  # in a prediction, for the source to fill
 
     def cursor_after(self, batches: int) -> Cursor:
-        return self.origin if self.after is None else self.after(batches)
+        return self.start if self.after is None else self.after(batches)
 
-    def now(self) -> Cursor:
-        return self.cursor_after(self.handed)
+    def cursor(self) -> Cursor:
+        return self.cursor_after(self.delivered)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EpochPass, (self.now(),)
+        return EpochPass, (self.cursor(),)
 
 
 class BatchSource(ABC):
@@ -70,8 +69,8 @@ class BatchSource(ABC):
         """The batches left in the pass for this rank, if that is known."""
 
     @abstractmethod
-    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[Counted, None, None]:
-        """The batches from `run.origin` on. Sets `run.after`, and adds the work done to `totals`."""
+    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[CountedBatch, None, None]:
+        """The batches from `run.start` on. Sets `run.after`, and adds the work done to `totals`."""
 
     @abstractmethod
     def data_identity(self) -> dict[str, Any]:

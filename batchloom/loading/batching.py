@@ -16,14 +16,15 @@ from batchloom.datasets.collation import Samples, collate_samples, is_numeric, i
 from batchloom.errors import StorageUnavailable
 from batchloom.io.overlap import IN_FLIGHT
 from batchloom.loading.allocator import reuse_freed_memory
-from batchloom.loading.batch_stage import BatchStage, as_tensors, with_index
+from batchloom.loading.batch_format import CountedBatch, as_tensors, with_index, with_replaced
 from batchloom.loading.caching import CacheSlot, decoding_warning
-from batchloom.loading.damage import SampleReplacer, with_replaced
+from batchloom.loading.devices.transfer import PinnedMemoryTransfer
 from batchloom.loading.index_tracker import IndexTracker
 from batchloom.loading.jobs import Job, jobs_of
 from batchloom.loading.prefetch import Load, Prefetcher
-from batchloom.loading.sample_stage import SampleStage, SampleTask
-from batchloom.loading.transfer import PinnedMemoryTransfer
+from batchloom.loading.sample_replacer import SampleReplacer
+from batchloom.loading.stages.batch_stage import BatchStage
+from batchloom.loading.stages.sample_stage import SampleStage, SampleTask
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Cache, JobRequests
 from batchloom.sampling.blocks import Shuffle
@@ -41,7 +42,6 @@ _LEAST_PREFETCH_SHARE = 16  # of the limit, however much of it the cache takes
 _MOST_JOBS_AHEAD = 1024
 _PLANNED_SAMPLE_BYTES = 1024  # of the limit for each sample that is planned ahead, which takes about a sixteenth of it
 
-Counted = tuple[Any, int]  # a batch, and the samples in it
 Built = tuple[Any, Exception | None]  # a job's batches up to the first that failed, and why it did
 
 
@@ -74,7 +74,7 @@ class Batcher:
         self.max_damaged = max_damaged
         self._batch_rows = min(sampler.length, -(-sampler.step_size // sampler.world_size))
         # Widening in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
-        self._widened_late = () if batch_stage.prepares or stage.needed else dataset._narrow_keys()
+        self._widened_late = () if batch_stage.needed or stage.needed else dataset._narrow_keys()
         self._under_way: list[tuple[Cache, Counter[str]]] = []
         cache = cache_slot.cache_for(dataset, sampler, sampler.shuffle)
         self._batch_bytes = max(1, self._batch_rows * (dataset.layout.sample_bytes + cache.heap_sample_bytes))
@@ -96,7 +96,7 @@ class Batcher:
         position: int,
         totals: Counter[str],
         index_tracker: IndexTracker | None = None,
-    ) -> Generator[Counted, None, None]:
+    ) -> Generator[CountedBatch, None, None]:
         """This rank's batches, once all ranks have taken `position` samples. The work is added to `totals`."""
         sampler = self.sampler
         steps, first = sampler.steps(position)
@@ -110,7 +110,7 @@ class Batcher:
         together, prefetcher = self._prefetcher(cache, replacer)
         jobs = jobs_of(steps, first, order, self._batch_rows, together, seed, epoch, sampler.training)
         if index_tracker is not None:
-            jobs = index_tracker.following(jobs)
+            jobs = index_tracker.track(jobs)
         # Forked workers would not inherit pinned memory.
         pinned = None if self.stage.needed else self.batch_stage.pinned_buffers
         try:
@@ -125,15 +125,15 @@ class Batcher:
             self._under_way = [other for other in self._under_way if other is not counted]
             totals.update(cache.store.totals() - counted[1])
 
-    def _through_stage(self, tasks: Iterator[Any]) -> Iterator[Counted]:
+    def _through_stage(self, tasks: Iterator[Any]) -> Iterator[CountedBatch]:
         with contextlib.closing(self.stage.run(tasks)) as collated:
             for batch, task in collated:
                 if task.replaced is not None:
                     batch = with_replaced(batch, task.replaced)
-                if self.dataset._finish_batch is not None and self.stage.collate is None and isinstance(batch, dict):
+                if self.dataset._finish_batch is not None and self.stage.collate_fn is None and isinstance(batch, dict):
                     batch = as_tensors(self.dataset._finish_batch(batch))
-                if self.batch_stage.prepares:
-                    padded = task.ragged if self.stage.collate is None else []
+                if self.batch_stage.needed:
+                    padded = task.ragged if self.stage.collate_fn is None else []
                     batch = self.batch_stage.prepare(batch, self._origin(task.rows, task.draws, padded, 1))
                 yield batch, len(task.draws)
 
@@ -143,7 +143,7 @@ class Batcher:
         budget = max(self.sampler.limit // _LEAST_PREFETCH_SHARE, self.sampler.limit - cache.nbytes)
         window = threads + 2  # so that a thread finds a job while the first is still being built
         together = 1
-        if self.dataset.read_together and not (self.batch_stage.transforms or self.stage.needed):
+        if self.dataset.read_together and not (self.batch_stage.has_transforms or self.stage.needed):
             epoch_bytes = self.sampler.length // self.sampler.step_size * self._batch_bytes
             size = max(_LEAST_JOB_BYTES, epoch_bytes // (_JOBS_FOR_EACH_THREAD * max(1, threads)))
             size = min(size, _JOB_BYTES, budget // (window + 1))
@@ -151,7 +151,7 @@ class Batcher:
         if self.prefetch is not None:
             together = max(1, min(together, self.prefetch // window))
             window = self.prefetch // together
-        enlarges = self.batch_stage.transforms and not self.stage.needed  # by how much, the first batch shows
+        enlarges = self.batch_stage.has_transforms and not self.stage.needed  # by how much, the first batch shows
 
         def fit(job_bytes: int) -> int:
             return max(1, min(window, budget // job_bytes - 1))  # one more is with the caller
@@ -181,7 +181,7 @@ class Batcher:
             if isinstance(error, StorageUnavailable) or (len(job.edges) == 2 and replacer is None):
                 return [], error
         if replacer is not None:
-            return replacer.mend(job, partial(self._finish, cache=cache, side_by_side=side_by_side))
+            return replacer.repair(job, partial(self._finish, cache=cache, side_by_side=side_by_side))
         made: list[Any] = []
         for single in job.batches():  # to find the batch that the error belongs to
             try:
@@ -201,10 +201,10 @@ class Batcher:
         if self.stage.needed:
             return self._tasks(job, samples)
         transfer = self.batch_stage.transfer
-        if transfer is not None and not self.batch_stage.transforms and self._is_plain(samples):
+        if transfer is not None and not self.batch_stage.has_transforms and self._is_plain(samples):
             return self._handed_over(job, samples, transfer)
         made = self._tensors(job, samples)
-        if not self.batch_stage.prepares:
+        if not self.batch_stage.needed:
             return made
         # With transforms, a job is one batch.
         origin = self._origin(job.rows, job.draws[:], _ragged_keys(samples), side_by_side)
@@ -214,7 +214,7 @@ class Batcher:
         """Whether batches are mere slices of these arrays."""
         return self.dataset._finish_batch is None and all(map(is_numeric, samples.values()))
 
-    def _handed_over(self, job: Job, samples: Samples, transfer: PinnedMemoryTransfer) -> Iterator[Counted]:
+    def _handed_over(self, job: Job, samples: Samples, transfer: PinnedMemoryTransfer) -> Iterator[CountedBatch]:
         """A whole job goes towards the GPU at once."""
         if self.return_index:
             index = with_index(samples, self.dataset.index_of(job.rows))["index"]
@@ -238,7 +238,7 @@ class Batcher:
         threads = -(-self.threads // side_by_side)
         return BatchContext(draws, locate, ragged, self.dataset.ragged, threads, self.dataset.pad_values)
 
-    def _tensors(self, job: Job, samples: Samples) -> Iterator[Counted]:
+    def _tensors(self, job: Job, samples: Samples) -> Iterator[CountedBatch]:
         """Plain arrays are wrapped by whoever iterates, one batch at a time, which costs the GIL least."""
         parts = list(map(slice, job.edges, job.edges[1:]))
         batches: Iterator[Any]

@@ -13,7 +13,7 @@ from batchloom.transforms.backends import require_dali
 Outputs = dict[str, torch.Tensor]
 
 
-def checked_names(output_map: Any) -> list[str]:
+def parse_output_map(output_map: Any) -> list[str]:
     names = plain(output_map)
     if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
         raise ValueError(f"output_map={names!r} is not valid. Give a name for each output, like ['data', 'label'].")
@@ -22,14 +22,14 @@ def checked_names(output_map: Any) -> list[str]:
     return names
 
 
-def check_endings(drop_last: object, carry_over: object) -> None:
+def check_epoch_ending(drop_last: object, carry_over: object) -> None:
     check_choice("drop_last", drop_last, (False, True))
     check_choice("carry_over", carry_over, (False, True))
     if drop_last and carry_over:
         raise ValueError("drop_last and carry_over both say how an epoch ends. Keep one.")
 
 
-def reader_of(pipeline: Any) -> dict[str, Any] | None:
+def reader_meta_of(pipeline: Any) -> dict[str, Any] | None:
     """What DALI knows of the pipeline's reader, if it has one."""
     pipeline.build()
     return next(iter(pipeline.reader_meta().values()), None)
@@ -62,9 +62,9 @@ class DALILoader:
         carry_over: bool = False,
     ) -> None:
         require_dali("DALILoader")
-        self.output_map, self.drop_last, self.carry_over = checked_names(output_map), drop_last, carry_over
+        self.output_map, self.drop_last, self.carry_over = parse_output_map(output_map), drop_last, carry_over
         check_integer("size", size, optional=True)
-        check_endings(drop_last, carry_over)
+        check_epoch_ending(drop_last, carry_over)
         self._several = isinstance(pipelines, list | tuple)
         given = list(pipelines) if self._several else [pipelines]
         if not given or not all(hasattr(pipeline, "reader_meta") for pipeline in given):
@@ -75,7 +75,7 @@ class DALILoader:
         self.batch_size: int = sizes.pop()
         self._step_size, self._carried = self.batch_size * len(given), 0
         if size is None:
-            if (reader := reader_of(given[0])) is None:
+            if (reader := reader_meta_of(given[0])) is None:
                 raise ValueError("The pipeline has no reader that knows its length. Set `size`.")
             size = -(-reader["epoch_size"] * len(given) // reader["number_of_shards"])
         self.size: int = size
@@ -108,7 +108,7 @@ class _Stream:
 
     def __init__(self, pipeline: Any, names: list[str]) -> None:
         self._pipeline, self._names = pipeline, names
-        self._reader = reader_of(pipeline)
+        self._reader = reader_meta_of(pipeline)
         self._held: list[Outputs] = []  # read, and not yet taken
         self._runs = 0
 

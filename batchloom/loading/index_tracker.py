@@ -23,7 +23,7 @@ class IndexTracker:
     def add(self, samples: Ints) -> None:
         self._batches.append(samples)
 
-    def following(self, jobs: Iterator[Job]) -> Iterator[Job]:
+    def track(self, jobs: Iterator[Job]) -> Iterator[Job]:
         for job in jobs:
             self._batches.extend(job.rows[start:stop] for start, stop in pairwise(job.edges))
             yield job

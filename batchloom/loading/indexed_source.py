@@ -9,14 +9,15 @@ from typing import Any
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.provenance import files_of
 from batchloom.loading.adapters import users_dataset
-from batchloom.loading.batch_source import BatchSource, Counted, EpochPass
+from batchloom.loading.batch_format import CountedBatch
+from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.batching import Batcher
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.open_data import OpenData
-from batchloom.loading.real_values import tell_channels
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.sample_stage import SampleStage
+from batchloom.loading.stages.sample_stage import SampleStage
+from batchloom.loading.statistics.real_values import tell_channels
 from batchloom.reading.decoded import DecodedFile
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.sampler import Sampler
@@ -78,7 +79,7 @@ class IndexedSource(BatchSource):
         return any(isinstance(file, DecodedFile) for file in files_of(self.dataset))
 
     def released_digests(self) -> Mapping[str, str]:
-        return getattr(self.data.given, "_released_digests", {})
+        return getattr(self.data.original, "_released_digests", {})
 
     def file_order(self) -> FileOrder:
         return self._file_order
@@ -94,8 +95,8 @@ class IndexedSource(BatchSource):
     def work_under_way(self) -> Counter[str]:
         return self._batcher.work_under_way()
 
-    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[Counted, None, None]:
-        origin = run.origin
+    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[CountedBatch, None, None]:
+        origin = run.start
         sampler = self.sampler
         # An epoch under way is finished in the order it began with, whatever the options are now.
         shuffle = origin.shuffle if origin.position and origin.shuffle else sampler.shuffle

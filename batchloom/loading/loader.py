@@ -19,21 +19,20 @@ from batchloom.errors import check_integer
 from batchloom.kernel.choice import kernel
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.fabric import FabricReady
-from batchloom.loading.fit_loop import FitLoopFetch, load_overlooked_state
 from batchloom.loading.index_tracker import IndexTracker, with_seen_indices
 from batchloom.loading.indexed_source import IndexedSource
+from batchloom.loading.integration.fabric import FabricReady
+from batchloom.loading.integration.fit_loop import FitLoopFetch, load_overlooked_state
+from batchloom.loading.integration.precision import changes_default_dtype, shielded
 from batchloom.loading.machine import resolve_ranks
-from batchloom.loading.measuring import SharedStatistics, StatisticsEstimator, settled
 from batchloom.loading.once_logger import OnceLogger
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import Options, resolve_seed
-from batchloom.loading.precision import changes_default_dtype, shielded
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import RunConfig, TrainerContext
 from batchloom.loading.snapshot import snapshot
-from batchloom.loading.split_state import SplitState
 from batchloom.loading.state import save_state
+from batchloom.loading.statistics.estimator import SharedStatistics, StatisticsEstimator, settled
 from batchloom.loading.stream_source import StreamSource
 from batchloom.ranges import ints
 from batchloom.transforms import Normalize
@@ -86,7 +85,8 @@ class Loader(Options, FabricReady):
 
     def _attach(self) -> None:
         """Set what a loader's owner supplies."""
-        self._state = SplitState(OpenData(self.dataset))
+        self._open_data = OpenData(self.dataset)
+        self._own_progress = Progress()
         self._trainer_context = TrainerContext()
         self._once_logger = OnceLogger()
 
@@ -98,20 +98,26 @@ class Loader(Options, FabricReady):
 
     @property
     def _progress(self) -> Progress:
-        return self._state.progress.current()
+        return self._own_progress.current()
+
+    def _replace_data(self, data: OpenData) -> None:
+        """Drop what was read and measured from the old data. The count of epochs goes on."""
+        if data is not self._open_data:
+            self._open_data.cache.drop()
+        self._open_data = data
 
     def _training_data(self) -> OpenData | None:
         """What `Normalize` measures."""
-        return self._state.data if self.training else None
+        return self._open_data if self.training else None
 
     def _statistics_for(self, steps: list[Any], estimator: StatisticsEstimator) -> dict[int, Statistics]:
         return estimator.statistics_for(steps)
 
     def _source(self) -> BatchSource:
         """The source for the dataset and the options as they now are."""
-        if not self._state.data.is_of(self.dataset):
-            self._state = self._state.with_data(OpenData(self.dataset))
-        data = self._state.data
+        if not self._open_data.holds(self.dataset):
+            self._replace_data(OpenData(self.dataset))
+        data = self._open_data
         values = self._shared_options()
         options = Options(**values)
         rank, world_size = resolve_ranks(self.rank, self.world_size)
@@ -161,7 +167,7 @@ class Loader(Options, FabricReady):
         source, run = self._begin_pass()
         before_batch = run.before_batch
         totals = self._totals
-        left = source.steps_from(run.origin)
+        left = source.steps_from(run.start)
         final_form = source.batch_stage.final_form
         batches = source.batch_stage.deliver(source.batches(run, totals), source.runs_users_code)
         if source.runs_users_code:
@@ -171,8 +177,8 @@ class Loader(Options, FabricReady):
                 batch = final_form(batch)
                 if before_batch is not None:
                     before_batch()
-                run.handed += 1
-                if run.handed == left:  # Lightning never asks for more, so clean up before the last batch
+                run.delivered += 1
+                if run.delivered == left:  # Lightning never asks for more, so clean up before the last batch
                     batches.close()
                 totals["samples"] += count
                 totals["batches"] += 1
@@ -191,12 +197,12 @@ class Loader(Options, FabricReady):
             self._check_length_is_as_told(fetch, source)
         elif loop is not None:
             self._check_means_are_exact(loop.trainer, source)
-        run = self._progress.begin(source, fetch)
+        run = self._progress.begin_pass(source, fetch)
         if loop is not None and loop.trainer.predicting:
             self._index_tracker = run.index_tracker = IndexTracker()
             run.before_batch = run.index_tracker.note_handed
-        if fetch is not None and (run.origin.position or run.origin.cycle):
-            fetch.catch_up(self, source.steps_before(run.origin), cycled=run.origin.cycle > 0)
+        if fetch is not None and (run.start.position or run.start.cycle):
+            fetch.catch_up(self, source.steps_before(run.start), cycled=run.start.cycle > 0)
         return source, run
 
     def _check_length_is_as_told(self, fetch: FitLoopFetch, source: BatchSource) -> None:
@@ -262,12 +268,12 @@ class Loader(Options, FabricReady):
         for_trainer = lightning_caller("CombinedLoader") is not None
         fit_pass = self._progress.last_fit_pass() if for_trainer else None
         place = fit_pass or self._progress
-        cursor = place.now()
+        cursor = place.cursor()
         # A position means something only in the order that it was reached in.
         if place.source is not None and (cursor.under_way or for_trainer):
             return save_state(cursor, place.source)
         source = self._source()
-        if place.source is not None and place.source.data.given is not source.data.given:
+        if place.source is not None and place.source.data.original is not source.data.original:
             cursor = replace(cursor, stream=None)
         return save_state(cursor, source)
 
@@ -292,7 +298,7 @@ class Loader(Options, FabricReady):
         """End any pass under way and free the cache. The loader can be used again."""
         for batches in list(self._passes):
             batches.close()
-        self._state.data.cache.drop()
+        self._open_data.cache.drop()
 
     def __enter__(self) -> Self:
         return self

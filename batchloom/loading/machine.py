@@ -11,7 +11,7 @@ from batchloom.errors import check_integer
 _MAX_THREADS = 16  # beyond this, the share of the work that holds the GIL leaves nothing to gain
 
 
-def distributed() -> bool:
+def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
@@ -19,8 +19,8 @@ def resolve_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     check_integer("rank", rank, least=0, optional=True)
     check_integer("world_size", world_size, optional=True)
     if world_size is None:
-        world_size = torch.distributed.get_world_size() if distributed() else 1
-    if rank is None and world_size > 1 and not distributed():
+        world_size = torch.distributed.get_world_size() if is_distributed() else 1
+    if rank is None and world_size > 1 and not is_distributed():
         raise ValueError(f"world_size={world_size} needs a `rank`, as torch.distributed is not running.")
     if rank is None:
         rank = torch.distributed.get_rank() if world_size > 1 else 0

@@ -26,7 +26,7 @@ class OpenData:
     """The one owner of what is derived from a dataset. Other data gets a new one, so nothing old can reach it."""
 
     def __init__(self, given: Any) -> None:
-        self.given = given
+        self.original = given
         self.cache = CacheSlot()
         self.measurements: list[Measurement] = []
         self.stream_start: Any = None  # an iterable's state before its first pass, to which evaluation returns
@@ -37,9 +37,9 @@ class OpenData:
     @cached_property
     def dataset(self) -> Any:
         """One of our datasets, or an iterable."""
-        return adapted(self.given)
+        return adapted(self.original)
 
-    def is_of(self, given: Any) -> bool:
+    def holds(self, given: Any) -> bool:
         return dataset_snapshot(given) == self._snapshot
 
     def warn_once(self, message: str) -> None:
@@ -50,6 +50,6 @@ class OpenData:
     def close(self) -> None:
         """Free the memory and the files. What was measured stays."""
         self.cache.drop()
-        dataset = vars(self).get("dataset", self.given)
+        dataset = vars(self).get("dataset", self.original)
         if isinstance(dataset, Dataset):
             dataset.close()

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchloom.datasets.sources import plain
 from batchloom.errors import check_choice, check_integer
-from batchloom.loading.devices import check_device
+from batchloom.loading.devices.destination import check_device
 from batchloom.opaque import hide_fields
 from batchloom.sizes import parse_bytes
 from batchloom.transforms.chain import Chain

@@ -6,13 +6,13 @@ from typing import Any
 
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.fit_loop import FitLoopFetch
+from batchloom.loading.integration.fit_loop import FitLoopFetch
 from batchloom.loading.state import restore_state, save_state
 
 
 class Progress:
     def __init__(self) -> None:
-        self.in_fit: Progress | None = None  # stands in for this one while a DataModule's fit runs
+        self.fit_progress: Progress | None = None  # stands in for this one while a DataModule's fit runs
         self._pass = EpochPass(Cursor())
         self._resuming = False
         self._pinned = False  # once an epoch has been set, epochs move only that way
@@ -22,12 +22,12 @@ class Progress:
 
     def current(self) -> "Progress":
         """The one in charge. After a fit, this one goes on from where that stopped."""
-        if self.in_fit is not None and not self.in_fit.running:
-            self._pass = EpochPass(self.in_fit.now(), self.in_fit.source)
+        if self.fit_progress is not None and not self.fit_progress.running:
+            self._pass = EpochPass(self.fit_progress.cursor(), self.fit_progress.source)
             self._resuming = False
             self._pinned = False
-            self.in_fit = None
-        return self.in_fit or self
+            self.fit_progress = None
+        return self.fit_progress or self
 
     @property
     def running(self) -> bool:
@@ -38,21 +38,21 @@ class Progress:
         """What the cursor is a place in, if a pass has begun or state was loaded in this process."""
         return self._pass.source
 
-    def now(self) -> Cursor:
-        return self._pass.now()
+    def cursor(self) -> Cursor:
+        return self._pass.cursor()
 
     def last_fit_pass(self) -> EpochPass | None:
         """For a Trainer's checkpoint, which the passes of others must not move."""
         return self._fit_pass
 
-    def begin(self, source: BatchSource, fetch: FitLoopFetch | None) -> EpochPass:
+    def begin_pass(self, source: BatchSource, fetch: FitLoopFetch | None) -> EpochPass:
         """Start a pass. `fetch` is given if a Trainer is going to train on it."""
-        if self._fit_pass is not None and self._is_same_iteration(fetch) and self._fit_pass.now().finished:
+        if self._fit_pass is not None and self._is_same_iteration(fetch) and self._fit_pass.cursor().finished:
             self._pass = self._fit_pass
-            origin = self._upcoming() if self._set_by_user else self.now().next_cycle()
+            origin = self._upcoming() if self._set_by_user else self.cursor().next_cycle()
         else:
             origin = self._upcoming()
-        self._pass = EpochPass(self._carried_over(origin, source), source)
+        self._pass = EpochPass(self._carry_over(origin, source), source)
         self._resuming = False
         if fetch is not None:
             self._fit_pass = self._pass
@@ -64,7 +64,7 @@ class Progress:
 
     def _upcoming(self) -> Cursor:
         """Where the next pass starts. One that was broken off starts its epoch again."""
-        cursor = self.now()
+        cursor = self.cursor()
         if cursor.finished and not self._pinned:
             return cursor.next_epoch()
         if self._resuming:
@@ -72,14 +72,14 @@ class Progress:
         start = self._pass.cursor_after(0)
         return Cursor(epoch=cursor.epoch, stream=None if start.position else start.stream)
 
-    def _carried_over(self, origin: Cursor, source: BatchSource) -> Cursor:
+    def _carry_over(self, origin: Cursor, source: BatchSource) -> Cursor:
         """The origin, if it still holds where data or options were assigned since it was reached or loaded."""
         earlier = self.source
         if earlier is None or earlier is source:
             return origin
         if origin.under_way:
             return restore_state(save_state(origin, earlier), source)
-        return origin if earlier.data.given is source.data.given else replace(origin, stream=None)
+        return origin if earlier.data.original is source.data.original else replace(origin, stream=None)
 
     def set_epoch(self, epoch: int) -> None:
         """The user's choice."""
@@ -90,7 +90,7 @@ class Progress:
         """A Trainer's, before it trains on the loader or evaluates it."""
         fit_pass = self._fit_pass
         # Without a length, Lightning takes its first batch before it says which epoch that is.
-        begun = fit_pass is self._pass and fit_pass.origin.epoch == epoch and self.now().under_way
+        begun = fit_pass is self._pass and fit_pass.start.epoch == epoch and self.cursor().under_way
         if training and begun:
             self._pinned = True
         else:
@@ -100,7 +100,7 @@ class Progress:
             self._fit_pass = self._pass
 
     def _pin(self, epoch: int) -> None:
-        cursor = self.now()
+        cursor = self.cursor()
         self._pinned = True
         if epoch != cursor.epoch or not self._resuming:
             stream = cursor.stream if cursor.finished else self._upcoming().stream
@@ -109,8 +109,8 @@ class Progress:
 
     def end_pass(self) -> None:
         """Make a pass that was broken off count as its whole epoch."""
-        if self._pass.handed and not self._pinned:
-            self._pass = EpochPass(replace(self.now(), finished=True), self.source)
+        if self._pass.delivered and not self._pinned:
+            self._pass = EpochPass(replace(self.cursor(), finished=True), self.source)
 
     def load(self, state: Any, source: BatchSource) -> None:
         self._pass = EpochPass(restore_state(state, source), source)

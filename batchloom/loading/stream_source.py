@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch.distributed
 
-from batchloom.loading.batch_source import BatchSource, Counted, EpochPass
+from batchloom.loading.batch_format import CountedBatch
+from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.machine import distributed
+from batchloom.loading.machine import is_distributed
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.sample_stage import SampleStage, SampleTask, borrowed_generators, seed_generators
+from batchloom.loading.stages.sample_stage import SampleStage, SampleTask, borrowed_generators, seed_generators
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.steps import SharedSteps
@@ -80,8 +81,8 @@ class StreamSource(BatchSource):
     def _snapshot(self) -> Any:
         return copy.deepcopy(self.dataset.state_dict()) if self._stateful else None
 
-    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[Counted, None, None]:
-        origin = run.origin
+    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[CountedBatch, None, None]:
+        origin = run.start
         if origin.finished:
             return
         if self.data.stream_start is None:
@@ -98,7 +99,7 @@ class StreamSource(BatchSource):
             for batch, task in collated:
                 if run.index_tracker is not None:
                     run.index_tracker.add(task.draws.positions)
-                if self.batch_stage.prepares:
+                if self.batch_stage.needed:
                     batch = self.batch_stage.prepare(batch, self._origin(task.draws))
                 yield batch, len(task.draws)
 
@@ -161,7 +162,7 @@ class StreamSource(BatchSource):
 
     def _check_same_stream(self, sample: Any) -> None:
         """A stream that shards itself would be sharded twice, and most of its samples silently lost."""
-        if not distributed() or torch.distributed.get_world_size() != self.config.world_size:
+        if not is_distributed() or torch.distributed.get_world_size() != self.config.world_size:
             return
         marks: list[Any] = [None] * self.config.world_size
         torch.distributed.all_gather_object(marks, digest(_content(sample)))

@@ -14,7 +14,7 @@ from batchloom.datasets.collation import one_sample
 from batchloom.errors import check_integer
 from batchloom.loading.adapters import adapted, users_dataset
 from batchloom.loading.caching import CacheSlot, decoding_warning
-from batchloom.loading.machine import distributed, resolve_ranks
+from batchloom.loading.machine import is_distributed, resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.sampler import Sampler
@@ -106,7 +106,7 @@ class StreamingDataset(IterableDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = self.__dict__.copy()
-        if distributed():  # a spawned worker is not part of the process group
+        if is_distributed():  # a spawned worker is not part of the process group
             state["rank"], state["world_size"] = resolve_ranks(self.rank, self.world_size)
         return state
 

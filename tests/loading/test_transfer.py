@@ -14,8 +14,8 @@ from support import reader_threads, write_h5
 from support.transforms import needs_dali
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
-from batchloom.loading import pinned, transfer
-from batchloom.loading.devices import destination_of
+from batchloom.loading.devices import pinned, transfer
+from batchloom.loading.devices.destination import destination_of
 from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from batchloom import HDF5Dataset, Loader
+from batchloom.loading.devices.transfer import DeferredOps, finished_on
 from batchloom.loading.run_config import TrainerContext
-from batchloom.loading.transfer import DeferredOps, finished_on
 from batchloom.transforms import (
     torch_backend,
 )

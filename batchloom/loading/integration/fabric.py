@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from batchloom.callers import lightning_caller
-from batchloom.loading.precision import changes_default_dtype
+from batchloom.loading.integration.precision import changes_default_dtype
 from batchloom.loading.run_config import TrainerContext
 
 

@@ -1,12 +1,11 @@
 """`max_damaged`: going on past a few damaged training samples, each replaced by a seeded other one."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DamagedRows, DataError
@@ -64,7 +63,7 @@ class SampleReplacer:
         self._most = most
         self._met = 0
 
-    def mend(self, job: Job, finish: Finish) -> tuple[RepairedBatches, Exception | None]:
+    def repair(self, job: Job, finish: Finish) -> tuple[RepairedBatches, Exception | None]:
         """A job's batches up to the first that cannot be mended, and why it cannot."""
         mended = RepairedBatches(self._note)
         for batch in job.batches():
@@ -134,12 +133,3 @@ class SampleReplacer:
             ) from error
         self._cache.store.count(replaced=1)
         log.warning("Sample %d is replaced by sample %d. %s", replacement.damaged, replacement.substitute, error)
-
-
-def with_replaced(batch: Any, replaced: np.ndarray) -> Any:
-    marks = torch.tensor(replaced)
-    if not isinstance(batch, Mapping):
-        return (*batch, marks) if isinstance(batch, tuple | list) else (batch, marks)
-    if "replaced" in batch:
-        raise ValueError("max_damaged adds 'replaced', which is also a field. Rename it in `fields`.")
-    return {**batch, "replaced": marks}

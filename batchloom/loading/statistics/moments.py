@@ -9,9 +9,9 @@ import torch
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError
-from batchloom.loading.real_values import without_inner_padding
+from batchloom.loading.statistics.real_values import without_inner_padding
 from batchloom.sampling.runs import Runs
-from batchloom.transforms import Normalize, Scale, SubtractMean
+from batchloom.transforms import Normalize
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import by_key
 from batchloom.transforms.ops import Form
@@ -20,22 +20,6 @@ from batchloom.transforms.values import Statistics
 
 _RUNS = 1000  # of consecutive samples, so that a few samples do not decode all of a compressed file
 _BATCH_VALUES = 2**22
-
-
-def is_unmeasured(step: Any) -> bool:
-    return isinstance(step, Normalize) and step.mean is None
-
-
-def counterpart(steps: list[Any], place: int, training_steps: list[Any]) -> int | None:
-    """The place of the training Normalize that measures the same values, whatever crops come before each."""
-
-    def units(chain: list[Any], stop: int) -> list[str]:
-        fields = set(steps[place].fields)
-        changing = (step for step in chain[: stop + 1] if isinstance(step, Normalize | Scale | SubtractMean))
-        return [repr(step) for step in changing if fields.intersection(step.fields)]
-
-    places = (at for at, step in enumerate(training_steps) if is_unmeasured(step))
-    return next((at for at in places if units(training_steps, at) == units(steps, place)), None)
 
 
 def thinned(dataset: Dataset, most: int | None) -> Dataset:

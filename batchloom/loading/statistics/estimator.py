@@ -17,10 +17,11 @@ from batchloom.loading.cursor import Cursor
 from batchloom.loading.indexed_source import IndexedSource
 from batchloom.loading.open_data import Measurement, OpenData
 from batchloom.loading.options import Options
-from batchloom.loading.real_values import tell_channels, warn_of_steps_as_channels, with_gaps_marked
 from batchloom.loading.run_config import RunConfig, TrainerContext
 from batchloom.loading.snapshot import ByIdentity, attribute_snapshots, snapshot
-from batchloom.loading.statistics import combined, counterpart, is_unmeasured, moments_of, thinned
+from batchloom.loading.statistics.moments import combined, moments_of, thinned
+from batchloom.loading.statistics.normalize_steps import counterpart, is_unmeasured
+from batchloom.loading.statistics.real_values import tell_channels, warn_of_steps_as_channels, with_gaps_marked
 from batchloom.transforms import Normalize
 from batchloom.transforms.base import Transform
 from batchloom.transforms.chain import Chain

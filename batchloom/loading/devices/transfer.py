@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from batchloom.loading.pinned import PinnedBuffers
+from batchloom.loading.devices.pinned import PinnedBuffers
 from batchloom.transforms import tensor_ops
 from batchloom.transforms.ops import Op
 

@@ -16,10 +16,10 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from batchloom.datasets.collation import padded
 from batchloom.loading.adapters import fetches_batches
-from batchloom.loading.albumentations import use_global_generators
-from batchloom.loading.batch_stage import as_tensors, with_index
+from batchloom.loading.batch_format import as_tensors, with_index
 from batchloom.loading.options import Options
 from batchloom.loading.prefetch import Prefetcher
+from batchloom.loading.stages.albumentations import use_global_generators
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 
@@ -89,7 +89,7 @@ class SampleStage:
     ) -> None:
         own = training or options.eval_sample_transform is None
         self.transform = options.sample_transform if own else options.eval_sample_transform
-        self.collate: Callable[[list[Any]], Any] | None = options.collate_fn
+        self.collate_fn: Callable[[list[Any]], Any] | None = options.collate_fn
         self.dataset = dataset
         self.ragged = ragged
         self.pad_values = pad_values or {}
@@ -101,7 +101,7 @@ class SampleStage:
 
     @property
     def needed(self) -> bool:
-        return not (self.dataset is None and self.transform is None and self.collate is None)
+        return not (self.dataset is None and self.transform is None and self.collate_fn is None)
 
     def run(self, tasks: Iterator[SampleTask]) -> Generator[tuple[Any, SampleTask], None, None]:
         if self.workers:
@@ -141,10 +141,10 @@ class SampleStage:
 
     def _make(self, task: SampleTask, seed: Callable[[int], None]) -> Any:
         if self._seeded_in != os.getpid():
-            use_global_generators(self.transform, self.collate, self.dataset)
+            use_global_generators(self.transform, self.collate_fn, self.dataset)
             self._seeded_in = os.getpid()
         samples = self._samples(task, seed)
-        batch = self._collate(samples, task) if self.collate is None else self.collate(samples)
+        batch = self._collate(samples, task) if self.collate_fn is None else self.collate_fn(samples)
         return batch if task.index is None else with_index(batch, task.index)
 
     def _samples(self, task: SampleTask, seed: Callable[[int], None]) -> Any:

@@ -9,34 +9,16 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from batchloom.buffers import Buffers
 from batchloom.errors import listed
+from batchloom.loading.devices.transfer import Batches, DeferredOps, DeviceTransfer, PinnedMemoryTransfer, moved
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.transfer import Batches, DeferredOps, DeviceTransfer, PinnedMemoryTransfer, moved
-from batchloom.ranges import Ints
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import Unsupported, choose_backend, refusal
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.planning import BatchContext, FieldOps
-
-
-def as_tensors(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return torch.from_numpy(value)
-    if isinstance(value, dict):
-        return {key: as_tensors(item) for key, item in value.items()}
-    return [as_tensors(item) for item in value] if isinstance(value, list) else value
-
-
-def with_index(batch: Any, index: Ints) -> Any:
-    if isinstance(batch, Mapping):
-        if "index" in batch:
-            raise ValueError("return_index adds 'index', which is also a field. Rename it in `fields`.")
-        return {**batch, "index": torch.tensor(index)}
-    return (*batch, torch.tensor(index)) if isinstance(batch, tuple | list) else (batch, torch.tensor(index))
 
 
 @dataclass(frozen=True)
@@ -97,13 +79,13 @@ class BatchStage:
         self._say(f"batchloom uses the {self.backend} back end on {self._place}: {reason}.")
 
     @property
-    def transforms(self) -> bool:
+    def has_transforms(self) -> bool:
         return bool(self.chain.steps or self.reduce)
 
     @property
-    def prepares(self) -> bool:
+    def needed(self) -> bool:
         """Whether `prepare` has anything to do."""
-        return self.transforms or self.transfer is not None
+        return self.has_transforms or self.transfer is not None
 
     def prepare(self, batch: Any, origin: BatchContext) -> Any:
         """Safe from any thread."""
@@ -158,10 +140,10 @@ class BatchStage:
         elif self.chain.has_users_code:
             self._callers_thread = threading.get_ident()
             self._callers_dtype = torch.get_default_dtype()
-        if self.transforms:
+        if self.has_transforms:
             batches = self._released_after(batches)
         if self.transfer is not None:
-            batches = self.transfer.deliver(batches, made_on_device=self.transforms or made_by_users_code)
+            batches = self.transfer.deliver(batches, made_on_device=self.has_transforms or made_by_users_code)
         return batches if self._moves_to is None else _moved(batches, self._moves_to)
 
     def _transformed_in_caller(self, batches: Generator[Any, None, None]) -> Generator[tuple[Any, int], None, None]:

@@ -1,0 +1,1 @@
+"""Choosing the device that batches go to, and copying them there."""

@@ -1,0 +1,1 @@
+"""What a Loader must know of Lightning's Trainer and Fabric to run under them."""
