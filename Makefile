@@ -4,14 +4,21 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 KERNEL := $(wildcard batchloom/kernel/*.c)
 ROUNDS ?= 3000
+# Processes that run tests side by side. With 0 they run in pytest's own.
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile
 
-.PHONY: train test lint bench fuzz gpu
+.PHONY: train test test-slow lint bench fuzz gpu
 
 train: .venv/.base
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# What `test` leaves out: the long sweeps, and most tests that start processes of their own.
+test-slow: .venv/.test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

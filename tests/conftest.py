@@ -1,11 +1,16 @@
-import logging
+"""Settings and fixtures for all tests. `support` has the builders, servers and scripts that they share."""
+
+import gc
 import os
 
 import pytest
 import torch
 from support import ROOT
+from support.commands import run  # noqa: F401 - a fixture
+from support.isolation import isolated_process_state  # noqa: F401 - a fixture
 from support.storage import bucket, served, server, short_pauses  # noqa: F401 - fixtures
 from support.transforms import backend, load  # noqa: F401 - fixtures
+from support.waiting import stall  # noqa: F401 - a fixture
 
 from batchloom.kernel.choice import BUILT
 
@@ -14,30 +19,34 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # Or importing netCDF4 would point h5py to filters that are built for another copy of HDF5.
 os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
-# The scripts that tests start import `support` too.
+# The scripts that tests start import this checkout's batchloom, and `support`.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    # The libraries are imported by now. Every full garbage collection would walk all of their objects.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["native", "numpy"])
 def engine(request, monkeypatch):
+    """Runs a test once with the compiled kernel and once without."""
     if request.param == "native" and not BUILT.exists():
         pytest.skip("the kernel is not built")
     monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1" if request.param == "numpy" else "0")
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def restore_process_state():
-    """`seed_everything` and Lightning's launchers write to the environment."""
-    before, level = dict(os.environ), logging.getLogger("lightning.pytorch").level
-    yield
-    os.environ.clear()
-    os.environ.update(before)
-    logging.getLogger("lightning.pytorch").setLevel(level)
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    """Makes the test's temporary folder the working folder."""
+    monkeypatch.chdir(tmp_path)

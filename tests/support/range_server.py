@@ -23,6 +23,7 @@ class RangeServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.delay = delay
         self.fault = lambda number: None  # for the n-th request: a status, "short", "reset", "less" or None
+        self.before_reply = lambda path: None  # may hold the reply back
         self.serves_ranges = True
         self.lists = True
         self.gives_versions = True
@@ -69,6 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
             server.headers_seen += self.headers.values()
         time.sleep(server.delay)
+        server.before_reply(self.path)
         with server.lock:
             server.in_flight -= 1
         self._answer(fault)

@@ -1,4 +1,4 @@
-"""A model that records what it is given, and a quiet Trainer."""
+"""Models that record what they are given, and a quiet Trainer."""
 
 from pathlib import Path
 
@@ -16,10 +16,14 @@ HOOKS = [
 
 
 class Recorder(LightningModule):
+    """Learns from the files of `numbered_h5`, so that its weights depend on every batch and on their order."""
+
     def __init__(self, estimate_steps=False):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.linspace(-1, 1, 6))
-        self.estimate_steps, self.trained, self.validated = estimate_steps, [], []
+        self.estimate_steps = estimate_steps
+        self.trained = []
+        self.validated = []
 
     def training_step(self, batch, batch_idx):
         self.trained.append((self.current_epoch, batch_idx, batch["y"].tolist(), batch["x"][:, 0].tolist()))
@@ -45,9 +49,35 @@ class Recorder(LightningModule):
         return [row for at, _, rows, _ in self.trained if at == epoch for row in rows]
 
 
+class BatchRecorder(LightningModule):
+    """Keeps every batch whole. Its weight depends on their `x`."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.batches = []
+        self.validated = []
+
+    def training_step(self, batch):
+        self.batches.append(batch)
+        return (self.weight * batch["x"]).square().mean()
+
+    def validation_step(self, batch):
+        self.validated.append(batch)
+
+    def predict_step(self, batch):
+        return batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
 class SaveEverywhere(Callback):
+    """Saves a checkpoint in each of `hooks`. `saved` has its path, and the number of batches trained on until then."""
+
     def __init__(self, folder, hooks=HOOKS):
-        self.folder, self.saved = Path(folder), []
+        self.folder = Path(folder)
+        self.saved = []
         for hook in hooks:
             setattr(self, hook, lambda trainer, model, *args, hook=hook, **kwargs: self.save(trainer, model, hook))
 
@@ -58,10 +88,19 @@ class SaveEverywhere(Callback):
 
 
 def quiet_trainer(**options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    return Trainer(**quiet | {"enable_checkpointing": False, "num_sanity_val_steps": 0} | options)
+    """A Trainer on the CPU that prints and writes nothing, unless `options` say otherwise."""
+    defaults = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+        "enable_progress_bar": False,
+        "num_sanity_val_steps": 0,
+    }
+    return Trainer(**defaults | options)
 
 
 def flipping_data(path, shuffle="global", **options):
+    """A DataModule with both a shuffle and random draws for a resumed run to get right."""
     options = {"val": 0.2, "batch_size": 6, "transform": RandomFlip("x")} | SHUFFLES[shuffle] | options
     return HDF5DataModule(train=path, **options)

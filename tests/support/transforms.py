@@ -18,7 +18,8 @@ from support import write_h5
 needs_dali = pytest.mark.skipif(
     not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")), reason="DALI is absent"
 )
-MEAN, STD = np.array([120.0, 110, 100]), np.array([60.0, 50, 70])
+MEAN = np.array([120.0, 110, 100])
+STD = np.array([60.0, 50, 70])
 FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
 
 
