@@ -61,6 +61,18 @@ def cut(edges: Ints, grain: Ints, target: int) -> Ints:
     return np.append(piece_starts, edges[-1])
 
 
+def c_strides(shapes: Ints, itemsize: int = 1) -> Ints:
+    """The strides of C-contiguous arrays. Each row of `shapes` is one array's shape.
+
+    >>> c_strides(ints([[2, 3, 4]]), itemsize=8).tolist()
+    [[96, 32, 8]]
+    """
+    inner_lengths_reversed = shapes[:, :0:-1]
+    strides = np.full_like(shapes, itemsize)
+    strides[:, :-1] *= inner_lengths_reversed.cumprod(axis=1)[:, ::-1]
+    return strides
+
+
 def distinct(values: Ints) -> Ints:
     """`np.unique`, which is several times slower on short arrays since it began to hash."""
     ordered = np.sort(values, axis=None)

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from batchloom.ranges import Ints, cut, distinct, ints, range_of
+from batchloom.ranges import Ints, ceil_div, cut, distinct, ints, range_of
 from batchloom.sampling import frozen
 from batchloom.sampling.frozen import SHARED_CHUNK_FACTOR, kept_whole
 from batchloom.sampling.grids import GridLayout
 from batchloom.sampling.layout import Chunking, Layout
+from batchloom.sampling.runs import Runs
 
-Kind = Literal["global", "blocks", "none"]
+ShuffleKind = Literal["global", "blocks", "none"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class Blocks:
     edges: Ints
     block_bytes: int  # of the largest, decoded
     data_bytes: int
-    fits: bool
+    fits: bool  # whether all blocks fit the memory limit at once
     samples_at: Callable[[Ints], Ints] | None = None
 
     @property
@@ -32,7 +33,7 @@ class Blocks:
 
 @dataclass(frozen=True, eq=False)
 class SteppedChunking(Chunking):
-    """Of a field in a dataset where each takes its own offsets from a sample's row."""
+    """The chunking of a field with its own `steps`: these offsets from a sample's row."""
 
     offsets: Ints
     shared: bool  # whether samples decode the same rows
@@ -42,83 +43,120 @@ class SteppedChunking(Chunking):
 class Shuffle:
     """The settings that an order follows from, once "auto" is resolved. Checkpoints hold them."""
 
-    kind: Kind
+    kind: ShuffleKind
     memory_limit: int = 0
     block_size: int | None = None
     lanes: int = 0
     bucket_step: int = 0  # the samples in a step that `bucket` cut for
 
     def saved(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value or name != "bucket_step"}
+        """As a checkpoint holds it. `bucket_step` is there only when it is set."""
+        settings = asdict(self)
+        if not self.bucket_step:
+            del settings["bucket_step"]
+        return settings
 
 
 def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blocks:
+    """Blocks of about `block_size` rows, or of a size that suits the limit. None spans two sources."""
     if isinstance(layout, GridLayout):
         edges, samples_at, block_bytes, data_bytes = layout.grids.regroup(layout.samples, limit, block_size)
         return Blocks(edges, block_bytes, data_bytes, data_bytes <= limit, samples_at)
+
     samples = layout.samples
-    total = sum(field.nbytes for field in layout.fields)
-    span = _span_of_blocks(layout, limit)
-    rows = int(samples.stops[-1])
-    fields = layout.fields or (Chunking(ints([0, rows]), ints([1]), frozen.UNKNOWN_ROW_BYTES, 0, True),)
+    fields = layout.fields or (_unknown_chunking(int(samples.stops[-1])),)
+    total_bytes = sum(field.nbytes for field in fields)
     row_bytes = max(1, sum(field.row_bytes for field in fields))
-    wanted = min(total, len(samples) * max(span, samples.stride) * row_bytes)
-    edges, grain, least = _shared_grain(fields, limit)
+    span = _span_of_blocks(layout, limit)
+
+    segments, grain, fewest_rows = _shared_grain(fields, limit)
+    stored_rows = int(segments[-1])
     if block_size is None:
-        target = frozen.target_block_bytes(min(limit, wanted), [field.row_bytes for field in fields]) // row_bytes
+        wanted_bytes = min(total_bytes, len(samples) * max(span, samples.stride) * row_bytes)
+        target_bytes = frozen.target_block_bytes(min(limit, wanted_bytes), [field.row_bytes for field in fields])
+        target_rows = target_bytes // row_bytes
         overlap = max(0, span - samples.stride)
-        least = max(least, frozen.fewest_block_rows(int(edges[-1]), limit, overlap))
-        grain = grain * np.maximum(1, -(-least // grain))
+        fewest_rows = max(fewest_rows, frozen.fewest_block_rows(stored_rows, limit, overlap))
+        grain = grain * np.maximum(1, ceil_div(ints(fewest_rows), grain))
     else:
-        target = frozen.chosen_block_rows(block_size, int(edges[-1]))
+        target_rows = frozen.chosen_block_rows(block_size, stored_rows)
         grain = np.ones_like(grain)
-    stored = cut(edges, grain, target)
-    sample_edges = distinct(np.concatenate([samples.below(stored), layout.source_edges]))
-    starts, lasts = samples.at(sample_edges[:-1]), samples.at(sample_edges[1:] - 1)
-    stops = np.minimum(lasts + span, edges[range_of(edges, lasts) + 1])
-    block_bytes = int((stops - starts).max()) * row_bytes
-    fits = total <= limit or len(starts) * block_bytes <= limit
-    data_bytes = min(total, int((stops - starts).sum()) * row_bytes) or len(samples) * row_bytes
+    row_edges = cut(segments, grain, target_rows)
+    sample_edges = distinct(np.concatenate([samples.below(row_edges), layout.source_edges]))
+
+    block_rows = _rows_in_blocks(samples, sample_edges, span, segments)
+    block_bytes = int(block_rows.max()) * row_bytes
+    fits = total_bytes <= limit or len(block_rows) * block_bytes <= limit
+    data_bytes = min(total_bytes, int(block_rows.sum()) * row_bytes)
+    if not data_bytes:  # the dataset says nothing of its storage
+        data_bytes = len(samples) * row_bytes
     return Blocks(sample_edges, block_bytes, data_bytes, fits)
 
 
+def _unknown_chunking(rows: int) -> Chunking:
+    return Chunking(edges=ints([0, rows]), grain=ints([1]), row_bytes=frozen.UNKNOWN_ROW_BYTES, nbytes=0, singly=True)
+
+
+def _rows_in_blocks(samples: Runs, sample_edges: Ints, span: int, segments: Ints) -> Ints:
+    """The stored rows from each block's first sample to the end of its last, which stays within its segment."""
+    first_rows = samples.at(sample_edges[:-1])
+    last_rows = samples.at(sample_edges[1:] - 1)
+    segment_stops = segments[range_of(segments, last_rows) + 1]
+    return np.minimum(last_rows + span, segment_stops) - first_rows
+
+
 def _large_fields(fields: tuple[Chunking, ...], limit: int) -> list[Chunking]:
+    """Those that are not kept whole in memory, and so have a say in the blocks."""
     whole = kept_whole([field.nbytes for field in fields], limit)
-    return [field for field, kept in zip(fields, whole, strict=True) if not kept]
+    return [field for field, is_whole in zip(fields, whole, strict=True) if not is_whole]
 
 
 def _span_of_blocks(layout: Layout, limit: int) -> int:
     """The rows that a sample reaches over. Of fields with their own steps, the small ones have no say."""
     offsets = [field.offsets for field in _large_fields(layout.fields, limit) if isinstance(field, SteppedChunking)]
-    return int(np.ptp(np.concatenate(offsets))) + 1 if offsets else layout.span
+    if not offsets:
+        return layout.span
+    return int(np.ptp(np.concatenate(offsets))) + 1
 
 
 def _shared_grain(fields: tuple[Chunking, ...], limit: int) -> tuple[Ints, Ints, int]:
     """Segments, a grain for each, and the fewest rows in a block, so that no field is decoded much twice."""
     large = _large_fields(fields, limit)
-    main = max(large or fields, key=lambda field: (int(field.grain.max()) * field.row_bytes, field.nbytes))
-    grain, least = main.grain, 0
+    main = max(large or fields, key=_coarseness)
+    grain = main.grain
+    fewest_rows = 0
     for other in large:
         if np.array_equal(other.edges, main.edges):
-            shared = np.lcm(grain, other.grain)
-            aligned = shared <= np.maximum(grain, SHARED_CHUNK_FACTOR * other.grain)
-            grain = np.where(aligned, shared, grain)
-            least = max(least, SHARED_CHUNK_FACTOR * int(other.grain[~aligned].max(initial=0)))
+            # Blocks end where the chunks of both fields do, unless that makes them far larger.
+            common_grain = np.lcm(grain, other.grain)
+            aligned = common_grain <= np.maximum(grain, SHARED_CHUNK_FACTOR * other.grain)
+            grain = np.where(aligned, common_grain, grain)
+            straddling_grain = int(other.grain[~aligned].max(initial=0))
+            fewest_rows = max(fewest_rows, SHARED_CHUNK_FACTOR * straddling_grain)
         elif other.grain.max() > 1:
-            least = max(least, SHARED_CHUNK_FACTOR * int(other.grain.max()))
-    return main.edges, grain, least
+            fewest_rows = max(fewest_rows, SHARED_CHUNK_FACTOR * int(other.grain.max()))
+    return main.edges, grain, fewest_rows
+
+
+def _coarseness(field: Chunking) -> tuple[int, int]:
+    """The bytes that decode together, then the field's size."""
+    return int(field.grain.max()) * field.row_bytes, field.nbytes
 
 
 def choose_shuffle(layout: Layout, blocks: Blocks, asked: object, limit: int, block_size: int | None) -> Shuffle:
+    """Resolve the `shuffle` option. Left to us, it is global wherever that decodes each chunk about once."""
     if asked is False or layout.continuous:
         return Shuffle("none")
+    if asked == "global":
+        return Shuffle("global")
     lanes = frozen.lane_count(limit, blocks.block_bytes, blocks.data_bytes)
-    if asked == "global" or (asked != "blocks" and (blocks.fits or _reads_singly(layout, limit, lanes))):
+    if asked != "blocks" and (blocks.fits or _reads_singly(layout, limit, lanes)):
         return Shuffle("global")
     return Shuffle("blocks", limit, block_size, lanes)
 
 
 def _reads_singly(layout: Layout, limit: int, lanes: int) -> bool:
+    """Whether samples are large, and each can be read without decoding its neighbours."""
     large = _large_fields(layout.fields, limit)
     sample_bytes = 0
     for field in large:

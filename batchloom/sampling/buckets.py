@@ -31,26 +31,31 @@ class Buckets:
 
     def order(self, plain: Order, length: int, step_size: int, seed: int, epoch: int) -> Order:
         """A short last step stays as it is. Sorted in, it would hold the longest samples, for `drop_last` to drop."""
-        whole = length - length % step_size
-        size = min(self.steps * step_size, max(1, whole))
+        sorted_length = length - length % step_size
+        bucket_size = min(self.steps * step_size, max(1, sorted_length))
         key = key_of(seed, epoch, "buckets")
 
-        def bucketed(positions: Ints) -> Ints:
-            sorted_in = positions < whole
-            samples = np.empty_like(positions)
-            if not sorted_in.all():
-                samples[~sorted_in] = plain(positions[~sorted_in])
-            if not sorted_in.any():
-                return samples
-            buckets, offsets = np.divmod(positions[sorted_in], size)
+        def sorted_samples(positions: Ints) -> Ints:
+            buckets, offsets = np.divmod(positions, bucket_size)
             touched = distinct(buckets)
-            sizes = np.minimum(size, whole - touched * size)
-            pool = plain(spread(touched * size, sizes))
+            sizes = np.minimum(bucket_size, sorted_length - touched * bucket_size)
+
+            # All samples of the touched buckets, bucket after bucket, each sorted by length.
+            pool = plain(spread(touched * bucket_size, sizes))
             pool = pool[np.lexsort((self._lengths(pool), touched.repeat(sizes)))]
-            found = np.searchsorted(touched, buckets)
-            steps, within = np.divmod(offsets, step_size)
-            steps = frozen.permute(steps, sizes[found] // step_size, keys_of(key, buckets))
-            samples[sorted_in] = pool[found * size + steps * step_size + within]
+
+            in_pool = np.searchsorted(touched, buckets)
+            steps, within_step = np.divmod(offsets, step_size)
+            steps = frozen.permute(steps, sizes[in_pool] // step_size, keys_of(key, buckets))
+            return pool[in_pool * bucket_size + steps * step_size + within_step]
+
+        def bucketed(positions: Ints) -> Ints:
+            is_sorted = positions < sorted_length
+            samples = np.empty_like(positions)
+            if is_sorted.any():
+                samples[is_sorted] = sorted_samples(positions[is_sorted])
+            if not is_sorted.all():
+                samples[~is_sorted] = plain(positions[~is_sorted])
             return samples
 
         return bucketed

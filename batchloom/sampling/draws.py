@@ -9,14 +9,24 @@ from batchloom.ranges import Ints, ints
 from batchloom.sampling.frozen import Keys
 from batchloom.sampling.hashing import key_of, keys_of
 
+_FLOAT_BITS = 53  # the precision of a float64
+
 
 class Draws:
-    """Each call gives the next draw for every sample, of shape `(samples, *size)`. Not for sharing between threads."""
+    """Seeded random numbers for some samples: the `rng` that a `Dataset` is given.
+
+    Each call gives the next draw for every sample, as an array of shape `(samples, *size)`. A sample's draws do not
+    depend on its batch, rank or thread. In evaluation they are the same in every epoch.
+    Not for sharing between threads.
+    """
 
     def __init__(self, seed: int, epoch: int, positions: Ints, training: bool, names: tuple[int | str, ...] = ()):
-        self.seed, self.positions, self.training = seed, positions, training
+        self.seed = seed
+        self.positions = positions
+        self.training = training
         self.epoch = epoch if training else 0
-        self._names, self._calls = names, 0
+        self._names = names
+        self._calls = 0
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -33,22 +43,29 @@ class Draws:
         """64 random bits; also a seed for a sample's own generator."""
         self._calls += 1
         key = key_of(self.seed, self.epoch, "draws", self.training, *self._names, self._calls)
-        samples = keys_of(key, self.positions)
+        sample_keys = keys_of(key, self.positions)
         if not size:
-            return samples
-        return keys_of(samples[:, None], np.arange(math.prod(size))).reshape(len(self), *size)
+            return sample_keys
+        element_keys = keys_of(sample_keys[:, None], np.arange(math.prod(size)))
+        return element_keys.reshape(len(self), *size)
 
     def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: tuple[int, ...] = ()) -> np.ndarray:
-        unit = (self.bits(size) >> np.uint64(11)) * 2.0**-53
+        """Floats from `low` up to but not including `high`."""
+        mantissas = self.bits(size) >> np.uint64(64 - _FLOAT_BITS)
+        unit = mantissas * 2.0**-_FLOAT_BITS
         return np.asarray(low) + unit * (np.asarray(high) - np.asarray(low))
 
     def integers(self, low: ArrayLike, high: ArrayLike | None = None, size: tuple[int, ...] = ()) -> Ints:
         """From `low` up to but not including `high`, or from 0 to `low`."""
-        start, stop = (ints(0), ints(low)) if high is None else (ints(low), ints(high))
+        start = ints(0 if high is None else low)
+        stop = ints(low if high is None else high)
         if (stop <= start).any():
             raise ValueError(f"integers({low!r}, {high!r}) has nothing to draw from: `high` is excluded.")
-        return start + (self.bits(size) % (stop - start).astype(np.uint64)).astype(np.int64)
+        offsets = self.bits(size) % (stop - start).astype(np.uint64)
+        return start + offsets.astype(np.int64)
 
     def normal(self, mean: ArrayLike = 0.0, std: ArrayLike = 1.0, size: tuple[int, ...] = ()) -> np.ndarray:
+        """Normally distributed floats, by the Box-Muller transform."""
         radius = np.sqrt(-2 * np.log1p(-self.uniform(size=size)))
-        return np.asarray(mean) + np.asarray(std) * radius * np.cos(self.uniform(0, 2 * np.pi, size))
+        angle = self.uniform(0, 2 * np.pi, size)
+        return np.asarray(mean) + np.asarray(std) * radius * np.cos(angle)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.ranges import Ints, distinct, edges_of, ints
+from batchloom.ranges import Ints, distinct, edges_of, ints, spread
 from batchloom.sampling import frozen, shares
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
@@ -16,85 +16,109 @@ from batchloom.sampling.runs import Runs
 class EpochSamples:
     """Entry i gives `counts[i]` of the `sizes[i]` places from `firsts[i]`.
 
-    A place is a sample, or where `drawn` is given, what that turns into one.
+    A place is a sample, unless there is a `samples_at` to turn it into one.
     """
 
     firsts: Ints
     sizes: Ints
     counts: Ints
-    drawn: Callable[[Ints], Ints] | None = None
+    samples_at: Callable[[Ints], Ints] | None = None
 
 
 def epoch_length(layout: Layout) -> int:
     if layout.by_share:
         return sum(source_quotas(layout))
-    return (
-        sum(frozen.weighted_count(count, weight) for count, weight in layout.sources) if layout.sources else len(layout)
-    )
+    if layout.sources:
+        return sum(frozen.weighted_count(count, weight) for count, weight in layout.sources)
+    return len(layout)
 
 
 def source_quotas(layout: Layout) -> list[int]:
     """The samples that each epoch takes from each source with a share."""
     total = layout.epoch_samples or len(layout)
     counts = shares.quotas(layout.weights, total)
-    for number, ((samples, share), count) in enumerate(zip(layout.sources, counts, strict=True), 1):
-        source = f"Source {number} of {len(counts)} has share={share:g}"
+    for index, (samples, share) in enumerate(layout.sources):
+        source = f"Source {index + 1} of {len(counts)} has share={share:g}"
         if share and not samples:
             raise ValueError(f"{source} but no sample to train on. Check its files and the splits, or leave it out.")
-        if share and not count:
+        if share and not counts[index]:
             raise ValueError(f"{source}, which is no sample in an epoch of {total}. Raise it, or `epoch_samples`.")
     return counts
 
 
 def list_epoch(layout: Layout, edges: Ints, seed: int, epoch: int) -> EpochSamples:
     """List the blocks between `edges`, none of which spans two sources."""
-    key = key_of(seed, epoch)
     if layout.classes is not None:
-        drawn = _balanced(layout.classes, key)
-        edges = ints(np.searchsorted(drawn, edges))
-        return EpochSamples(edges[:-1], np.diff(edges), np.diff(edges), drawn.__getitem__)
+        return _by_class(layout.classes, edges, key_of(seed, epoch))
     if layout.by_share:
         return _by_share(layout, distinct(edges), seed, epoch)
-    sizes, chosen, counts = np.diff(edges), [], []
-    bounds = np.searchsorted(edges, layout.source_edges)
+    return _by_weight(layout, edges, key_of(seed, epoch))
+
+
+def _by_weight(layout: Layout, edges: Ints, key: int) -> EpochSamples:
+    """Each source whole as often as its weight says, then some of its blocks for the fraction that is left."""
+    sizes = np.diff(edges)
+    first_blocks = np.searchsorted(edges, layout.source_edges)
+    chosen = []
+    counts = []
     for source, weight in enumerate(layout.weights):
-        blocks = np.arange(bounds[source], bounds[source + 1])
-        if not (samples := int(sizes[blocks].sum())):
+        blocks = np.arange(first_blocks[source], first_blocks[source + 1])
+        samples = int(sizes[blocks].sum())
+        if not samples:
             continue
         repeats, rest = divmod(frozen.weighted_count(samples, weight), samples)
-        chosen.append(np.tile(blocks, repeats))
-        counts.append(sizes[chosen[-1]])
-        if rest:  # whole blocks in this epoch's hashed order, the last one cut
-            blocks = blocks[np.argsort(keys_of(key_of(key, frozen.PARTIAL_WEIGHT, source), blocks), kind="stable")]
-            taken = np.clip(rest - edges_of(sizes[blocks])[:-1], 0, sizes[blocks])
-            back = np.argsort(blocks[taken > 0])
-            chosen.append(blocks[taken > 0][back])
-            counts.append(taken[taken > 0][back])
+        repeated = np.tile(blocks, repeats)
+        chosen.append(repeated)
+        counts.append(sizes[repeated])
+        if rest:
+            taken = _partial_counts(blocks, sizes[blocks], rest, key_of(key, frozen.PARTIAL_WEIGHT, source))
+            chosen.append(blocks[taken > 0])
+            counts.append(taken[taken > 0])
     listed = np.concatenate(chosen)
     return EpochSamples(edges[listed], sizes[listed], np.concatenate(counts))
 
 
+def _partial_counts(blocks: Ints, sizes: Ints, total: int, key: int) -> Ints:
+    """How many of `total` samples each block gives: whole blocks in a hashed order, the last one cut."""
+    order = np.argsort(keys_of(key, blocks), kind="stable")
+    taken_before = edges_of(sizes[order])[:-1]
+    counts = np.empty_like(sizes)
+    counts[order] = np.clip(total - taken_before, 0, sizes[order])
+    return counts
+
+
 def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> EpochSamples:
     """Each source whole as often as fits its quota, then the samples whose turn it is, at places after all samples."""
+    first_blocks = np.searchsorted(edges, layout.source_edges)
     places = [Runs([0], [len(layout)])]
     next_place = len(layout)
     firsts = []
     sizes = []
-    bounds = np.searchsorted(edges, layout.source_edges)
     for source, quota in enumerate(source_quotas(layout)):
         if not quota:
             continue
-        own = edges[bounds[source] : bounds[source + 1] + 1]
-        samples = int(own[-1] - own[0])
-        turn = shares.turn_of(samples, quota, epoch, key_of(seed, "shares", source))
-        turn = Runs(own[0] + turn.firsts, turn.counts)
-        turn_edges = distinct(turn.below(own))
-        firsts += [np.tile(own[:-1], quota // samples), next_place + turn_edges[:-1]]
-        sizes += [np.tile(np.diff(own), quota // samples), np.diff(turn_edges)]
+        block_edges = edges[first_blocks[source] : first_blocks[source + 1] + 1]
+        samples = int(block_edges[-1] - block_edges[0])
+        repeats = quota // samples
+        firsts.append(np.tile(block_edges[:-1], repeats))
+        sizes.append(np.tile(np.diff(block_edges), repeats))
+
+        turn_in_source = shares.turn_of(samples, quota, epoch, key_of(seed, "shares", source))
+        turn = Runs(block_edges[0] + turn_in_source.firsts, turn_in_source.counts)
+        turn_edges = distinct(turn.below(block_edges))
+        firsts.append(next_place + turn_edges[:-1])
+        sizes.append(np.diff(turn_edges))
         places.append(turn)
         next_place += len(turn)
     counts = np.concatenate(sizes)
     return EpochSamples(np.concatenate(firsts), counts, counts, Runs.joined(places).at)
+
+
+def _by_class(classes: Ints, edges: Ints, key: int) -> EpochSamples:
+    drawn = _balanced(classes, key)
+    place_edges = ints(np.searchsorted(drawn, edges))
+    sizes = np.diff(place_edges)
+    return EpochSamples(place_edges[:-1], sizes, sizes, drawn.__getitem__)
 
 
 def _balanced(classes: Ints, key: int) -> Ints:
@@ -108,12 +132,19 @@ def _balanced(classes: Ints, key: int) -> Ints:
     classes = np.where(classless, spare_class, classes)
     sizes = np.bincount(classes)
     present = np.flatnonzero(sizes if classless.all() else sizes[:spare_class])
+
+    # The classes share the epoch equally, and a seeded few get one sample more.
     quotas = np.zeros_like(sizes)
     quotas[present] = total // len(present)
-    turns = np.argsort(keys_of(key_of(key, frozen.CLASS_QUOTAS), present), kind="stable")
-    quotas[present[turns[: total % len(present)]]] += 1
-    order = np.lexsort((keys_of(key_of(key, frozen.ROWS_IN_CLASS), np.arange(total)), classes))
-    place_in_class = np.empty(total, np.int64)
-    place_in_class[order] = np.arange(total) - np.repeat(edges_of(sizes)[:-1], sizes)
+    class_order = np.argsort(keys_of(key_of(key, frozen.CLASS_QUOTAS), present), kind="stable")
+    quotas[present[class_order[: total % len(present)]]] += 1
+
+    # So do the samples of a class share its quota.
+    sample_keys = keys_of(key_of(key, frozen.ROWS_IN_CLASS), np.arange(total))
+    sample_order = np.lexsort((sample_keys, classes))
+    rank_in_class = np.empty(total, np.int64)
+    rank_in_class[sample_order] = spread(np.zeros_like(sizes), sizes)
     repeats, rest = np.divmod(quotas, np.maximum(1, sizes))
-    return np.repeat(np.arange(total), repeats[classes] + (place_in_class < rest[classes]))
+    counts = repeats[classes]
+    counts[rank_in_class < rest[classes]] += 1
+    return np.repeat(np.arange(total), counts)

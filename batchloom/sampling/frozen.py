@@ -8,13 +8,14 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchloom.ranges import Ints, distinct, range_of
+from batchloom.ranges import Ints, ceil_div, distinct, range_of
 
 Keys = NDArray[np.uint64]
 
@@ -38,6 +39,7 @@ ROWS_IN_CLASS = 7
 # The permutation. kernel/order.c does the same.
 
 _ROUNDS = 8
+_LEAST_HALF_BITS = 2  # so that even the smallest permutations have two halves to mix
 _U = np.uint64
 
 
@@ -48,30 +50,39 @@ def permute(values: Ints, size: int | Ints, key: int | Keys) -> Ints:
     """
     sizes = np.array(size, _U, ndmin=1)
     keys = np.array(key, _U, ndmin=1)
-    low_bits = np.maximum(2, np.frexp((sizes - _U(1)).astype(float))[1] // 2).astype(_U)
-    high_size = np.maximum(_U(4), ((sizes - _U(1)) >> low_bits) + _U(1))
+    largest = sizes - _U(1)
+    bits = np.frexp(largest.astype(float))[1]
+    low_bits = np.maximum(_LEAST_HALF_BITS, bits // 2).astype(_U)
+    high_size = np.maximum(_U(2**_LEAST_HALF_BITS), (largest >> low_bits) + _U(1))
+
     out = _feistel(values.astype(_U), low_bits, high_size, keys)
     outside = np.flatnonzero(out >= sizes)
     while len(outside):
-        bounds, *rest = (each[outside] if len(each) > 1 else each for each in (sizes, low_bits, high_size, keys))
-        again = _feistel(out[outside], *rest)
+        again = _feistel(out[outside], _only(low_bits, outside), _only(high_size, outside), _only(keys, outside))
         out[outside] = again
-        outside = outside[again >= bounds]
+        outside = outside[again >= _only(sizes, outside)]
     return out.view(np.int64)
 
 
+def _only(parameter: Keys, chosen: Ints) -> Keys:
+    """A parameter for the chosen values. It has one entry for each value, or one for them all."""
+    return parameter[chosen] if len(parameter) > 1 else parameter
+
+
 def _feistel(values: Keys, low_bits: Keys, high_size: Keys, keys: Keys) -> Keys:
+    """The low half is a number of bits, and the high half any range, so that the domain fits the size closely."""
     low_mask = (_U(1) << low_bits) - _U(1)
     high = values >> low_bits
     low = values & low_mask
     for step in range(0, _ROUNDS, 2):
         low ^= _round(high, keys, step) & low_mask
-        high += _round(low, keys, step + 1) * high_size >> _U(32)
+        high += (_round(low, keys, step + 1) * high_size) >> _U(32)
         np.minimum(high, high - high_size, out=high)  # a remainder, as the difference wraps when too small
-    return high << low_bits | low
+    return (high << low_bits) | low
 
 
 def _round(half: Keys, keys: Keys, step: int) -> Keys:
+    """A 32-bit hash of one half."""
     mixed = half + (keys + _U(step * INCREMENT & MASK))
     mixed *= _U(FIRST_MULTIPLIER)
     mixed ^= mixed >> _U(32)
@@ -85,9 +96,10 @@ def in_lanes(positions: Ints, length: int, lanes: int) -> Ints:
 
     10 in 3 lanes: 0 1 2 3 | 4 5 6 | 7 8 9  ->  0 4 7  1 5 8  2 6 9  3
     """
-    shortest, longer = divmod(length, lanes)
+    shortest_lane, longer_lanes = divmod(length, lanes)
     step, lane = np.divmod(positions, lanes)
-    return lane * shortest + np.minimum(lane, longer) + step
+    lane_starts = lane * shortest_lane + np.minimum(lane, longer_lanes)
+    return lane_starts + step
 
 
 def shuffled_places(blocks: Ints, length: int, lanes: int, shift: int, positions: Ints) -> Ints:
@@ -95,9 +107,12 @@ def shuffled_places(blocks: Ints, length: int, lanes: int, shift: int, positions
 
     A row of `blocks` has the block's start in the stream, its first place, its size and its key.
     """
-    offsets = positions if (lanes, shift) == (1, 0) else (in_lanes(positions, length, lanes) + shift) % length
-    found = blocks if len(blocks) == 1 else blocks.take(range_of(blocks[:, 0], offsets), 0)
-    starts, firsts, sizes, keys = found.T
+    offsets = positions
+    if lanes > 1 or shift:
+        offsets = (in_lanes(positions, length, lanes) + shift) % length
+    if len(blocks) > 1:
+        blocks = blocks.take(range_of(blocks[:, 0], offsets), axis=0)
+    starts, firsts, sizes, keys = blocks.T
     return firsts + permute(offsets - starts, sizes, keys.view(_U))
 
 
@@ -118,11 +133,11 @@ def _natural_key(name: str) -> list[str | int]:
     key: list[str | int] = [""]
     for decimal, characters in groupby(unicodedata.normalize("NFD", name), str.isdecimal):
         if decimal:
-            key += int("".join(characters)), ""
+            key += [int("".join(characters)), ""]
             continue
         for character in characters:
             if character.isdigit():
-                key += unicodedata.digit(character), ""
+                key += [unicodedata.digit(character), ""]
             else:
                 key[-1] = f"{key[-1]}{character}"
     return key
@@ -132,9 +147,11 @@ def _natural_key(name: str) -> list[str | int]:
 
 LARGE_SAMPLE = 2**16  # from this size on, a seek for each sample costs little beside reading it
 OBJECT_BYTES = 112  # what Python and NumPy spend on each variable-length value
-_PROBED_ROWS = 32
-_PROBED_VALUES = 64
-_PROBED_SAMPLES = 256
+_PROBED_ROWS = 32  # that are read at set-up to estimate the size of variable-length values
+_PROBED_VALUES = 64  # of each of those rows
+_PROBED_SAMPLES = 256  # of a user's own dataset, whose requests are looked at
+_SPARE_SHARE = 4  # a sample may decode one part in so many beyond what it needs, and still count as read alone
+_SMALL_FIELDS_SHARE = 8  # one part in so many of the limit is for small fields, which are kept whole
 
 
 def probed_rows(rows: int) -> list[int]:
@@ -147,13 +164,14 @@ def probed_box(shape: tuple[int, ...], axes: tuple[int, ...], row: int) -> tuple
     """Only the first few values of a row, whose claimed size nothing has checked yet."""
     box = [slice(0, min(1, length)) for length in shape]
     box[-1:] = [slice(0, min(_PROBED_VALUES, length)) for length in shape[-1:]]
-    places = divmod(row, shape[axes[1]]) if len(axes) == 2 else (row,)
-    for axis, place in zip(axes, places, strict=False):
-        box[axis] = slice(place, place + 1)
+    indices = divmod(row, shape[axes[1]]) if len(axes) == 2 else (row,)
+    for axis, index in zip(axes, indices, strict=False):
+        box[axis] = slice(index, index + 1)
     return tuple(box)
 
 
 def object_bytes(itemsize: int, probed_bytes: int, probed_values: int) -> int:
+    """What one variable-length value takes in memory, on average."""
     return itemsize + OBJECT_BYTES + probed_bytes // max(1, probed_values)
 
 
@@ -164,7 +182,8 @@ def probed_samples(length: int) -> Ints:
 
 def plain_chunks(tile: tuple[int, ...], shape: tuple[int, ...], all_written: bool) -> tuple[int, ...]:
     """What counts as a chunk of an unfiltered array that is read without h5py: a row, if that is a run of bytes."""
-    return (1, *tile[1:]) if all_written and tile[1:] == shape[1:] else tile
+    holds_whole_rows = tile[1:] == shape[1:]
+    return (1, *tile[1:]) if all_written and holds_whole_rows else tile
 
 
 def flattened_chunk(shape: tuple[int, ...], chunks: tuple[int, ...], one_run: bool) -> int:
@@ -172,24 +191,28 @@ def flattened_chunk(shape: tuple[int, ...], chunks: tuple[int, ...], one_run: bo
     rows, width = shape
     if one_run:
         return 1
-    return max(1, chunks[1] if rows == 1 else min(rows, chunks[0]) * width)
+    if rows == 1:
+        return max(1, chunks[1])
+    return max(1, min(rows, chunks[0]) * width)
 
 
 _CHUNKS_IN_SPARSE_GRAIN = 4  # rows end anywhere in a chunk, so reading them decodes one more: a quarter
-_ARRAYS_IN_SPARSE_LINE = 3  # the places, the values and their pair
+_ARRAYS_IN_SPARSE_LINE = 3  # the indices, the values and their pair
 
 
 def sparse_chunk(lines: int, entries: int, chunk_entries: int) -> int:
     """How many rows of a CSR matrix count as a chunk, if its values are stored in chunks of so many."""
     if chunk_entries == 1:
         return 1
-    return max(1, min(lines, _CHUNKS_IN_SPARSE_GRAIN * chunk_entries * lines // max(1, entries)))
+    lines_in_grain = _CHUNKS_IN_SPARSE_GRAIN * chunk_entries * lines // max(1, entries)
+    return max(1, min(lines, lines_in_grain))
 
 
 def sparse_line_bytes(lines: int, entries: int, width: int, value_bytes: int) -> int:
     """What a row of a CSR matrix takes in memory, on average."""
-    place_bytes = 2 if width <= 2**16 else 4
-    return entries * (place_bytes + value_bytes) // max(1, lines) + _ARRAYS_IN_SPARSE_LINE * OBJECT_BYTES
+    index_bytes = 2 if width <= 2**16 else 4
+    entry_bytes = entries * (index_bytes + value_bytes)
+    return entry_bytes // max(1, lines) + _ARRAYS_IN_SPARSE_LINE * OBJECT_BYTES
 
 
 def segments_of(lengths: Sequence[int], sides: Sequence[int]) -> tuple[list[int], int]:
@@ -198,8 +221,10 @@ def segments_of(lengths: Sequence[int], sides: Sequence[int]) -> tuple[list[int]
     `lengths` and `sides` are the array's and its chunks', along the axes that number rows.
     """
     rows = math.prod(lengths)
-    if len(sides) < 2:
-        return [rows], sides[0] if sides else 1
+    if not sides:
+        return [rows], 1
+    if len(sides) == 1:
+        return [rows], sides[0]
     trajectories, steps = lengths
     if sides[0] > 1:
         return [rows], max(1, sides[0] * steps)
@@ -210,8 +235,11 @@ def segments_of(lengths: Sequence[int], sides: Sequence[int]) -> tuple[list[int]
 
 def reads_singly(grain: int, row_bytes: int, span: int) -> bool:
     """Whether a sample of `span` rows can be read without decoding much of its neighbours."""
-    spare = (grain - 1) * row_bytes
-    return spare == 0 or 4 * spare <= span * row_bytes >= LARGE_SAMPLE
+    spare_bytes = (grain - 1) * row_bytes
+    if spare_bytes == 0:
+        return True
+    sample_bytes = span * row_bytes
+    return sample_bytes >= LARGE_SAMPLE and _SPARE_SHARE * spare_bytes <= sample_bytes
 
 
 def kept_whole(sizes: Sequence[int], limit: int) -> list[bool]:
@@ -219,7 +247,7 @@ def kept_whole(sizes: Sequence[int], limit: int) -> list[bool]:
     if sum(sizes) <= limit:
         return [True] * len(sizes)
     kept = [False] * len(sizes)
-    room = limit // 8
+    room = limit // _SMALL_FIELDS_SHARE
     for field in sorted(range(len(sizes)), key=sizes.__getitem__):
         room -= sizes[field]
         kept[field] = room >= 0
@@ -231,17 +259,20 @@ def kept_whole(sizes: Sequence[int], limit: int) -> list[bool]:
 UNKNOWN_ROW_BYTES = 2**10  # for a dataset that says nothing of its storage
 SHARED_CHUNK_FACTOR = 8  # a block is this many times what it shares with the next, so that little is decoded twice
 GOOD_LANES = 24  # with fewer, data sorted by label trains measurably worse
+FEW_LANES = 8  # the most below `GOOD_LANES` that divide among 2, 4 and 8 ranks
 
-_MIN_BLOCK_BYTES = 2**16
-_MAX_BLOCKS = 2**20
-_BLOCKS_IN_MEMORY = 1024
-_FEWEST_BLOCKS_IN_MEMORY = 128
-_BLOCKS_ALWAYS_ALLOWED = 2**14
-_LIMIT_PER_LISTED_BLOCK = 2**10  # their table takes memory too
-_MAX_CHOSEN_BLOCKS = 16 * _MAX_BLOCKS
-_MINOR_FIELD_SHARE = 16
-FEW_LANES = 8
+_MIN_BLOCK_BYTES = 2**16  # a smaller read is mostly overhead
+_BLOCKS_IN_MEMORY = 1024  # the aim: enough for a few hundred lanes
+_FEWEST_BLOCKS_IN_MEMORY = 128  # where many fields ask for larger blocks: still enough for a good shuffle
+_MINOR_FIELD_SHARE = 16  # a field with less than one part in so many of a row does not ask for larger blocks
 _BLOCKS_IN_A_LANE = 5  # with fewer, too many are shared by two lanes
+_LIMIT_FOR_A_LANE = Fraction(8, 3)  # in blocks: a lane holds two, and all lanes get three quarters of the limit
+
+# An epoch's order has a table of its blocks, so their number is bounded.
+_MAX_BLOCKS = 2**20
+_MAX_CHOSEN_BLOCKS = 16 * _MAX_BLOCKS  # where the user has set `block_size`
+_LIMIT_PER_LISTED_BLOCK = 2**10  # bytes: a small limit allows only a small table
+_BLOCKS_ALWAYS_ALLOWED = 2**14  # whatever the limit
 
 
 def target_block_bytes(room: int, field_row_bytes: Sequence[int]) -> int:
@@ -254,17 +285,19 @@ def target_block_bytes(room: int, field_row_bytes: Sequence[int]) -> int:
 
 def fewest_block_rows(rows: int, limit: int, overlap: int) -> int:
     """A block also decodes the `overlap` of its last window, and there must not be too many blocks."""
-    most_blocks = min(_MAX_BLOCKS, max(_BLOCKS_ALWAYS_ALLOWED, limit // _LIMIT_PER_LISTED_BLOCK))
+    by_limit = max(_BLOCKS_ALWAYS_ALLOWED, limit // _LIMIT_PER_LISTED_BLOCK)
+    most_blocks = min(_MAX_BLOCKS, by_limit)
     return max(SHARED_CHUNK_FACTOR * overlap, rows // most_blocks)
 
 
 def chosen_block_rows(block_size: int, rows: int) -> int:
+    """The user's `block_size`, unless that makes too many blocks."""
     return max(block_size, rows // _MAX_CHOSEN_BLOCKS)
 
 
 def lane_count(limit: int, block_bytes: int, data_bytes: int) -> int:
     """The largest of 1, 2, 4, 8, 24, 48, 96, ... that suits. Multiples of 24 divide among 2, 3, 4, 6 and 8 ranks."""
-    by_memory = 3 * limit // (8 * block_bytes)  # two blocks a lane, in three quarters of the limit
+    by_memory = limit // (_LIMIT_FOR_A_LANE * block_bytes)
     by_data = max(FEW_LANES, data_bytes // (_BLOCKS_IN_A_LANE * block_bytes))
     most = min(by_memory, by_data)
     if most >= GOOD_LANES:
@@ -276,7 +309,7 @@ def limit_for_good_lanes(block_bytes: int, data_bytes: int) -> int:
     """The least limit at which `lane_count` gives a good shuffle, or the data fits."""
     if data_bytes < _BLOCKS_IN_A_LANE * GOOD_LANES * block_bytes:
         return data_bytes
-    return 8 * GOOD_LANES * block_bytes // 3
+    return math.floor(_LIMIT_FOR_A_LANE * GOOD_LANES * block_bytes)
 
 
 def _largest_power_of_two(most: int) -> int:
@@ -284,12 +317,13 @@ def _largest_power_of_two(most: int) -> int:
 
 
 def weighted_count(samples: int, weight: float) -> int:
+    """The samples that an epoch takes from a source. Halves round up, unlike with `round`."""
     return math.floor(samples * weight + 0.5)
 
 
 # Blocks of patches
 
-_GRID_BLOCK_GROWTH = 1.25
+_GRID_BLOCK_GROWTH = 1.25  # of one side at a time: small steps end close to the allowed size
 _SLAB_PLACES = 10  # an axis with fewer places on the grid is too coarse for the usual fractions
 
 
@@ -304,38 +338,50 @@ class GridAxis(NamedTuple):
 
 def decoded_length(axis: GridAxis, samples: int) -> int:
     """What so many neighbouring samples decode along an axis."""
-    chunks = -(-((samples - 1) * axis.stride + axis.reach) // axis.chunk)
-    return axis.chunk * (chunks if axis.aligned else chunks + 1)
+    covered = (samples - 1) * axis.stride + axis.reach
+    chunks = ceil_div(covered, axis.chunk)
+    if not axis.aligned:
+        chunks += 1
+    return axis.chunk * chunks
 
 
 def grid_block_bytes(limit: int, data_bytes: int) -> int:
     """As large as a good shuffle allows, since a block shares the chunks on all its faces with others."""
-    by_memory = 3 * limit // (8 * GOOD_LANES)
-    return max(_MIN_BLOCK_BYTES, min(by_memory, data_bytes // (_BLOCKS_IN_A_LANE * GOOD_LANES)))
+    by_memory = limit // (_LIMIT_FOR_A_LANE * GOOD_LANES)
+    by_data = data_bytes // (_BLOCKS_IN_A_LANE * GOOD_LANES)
+    return max(_MIN_BLOCK_BYTES, min(by_memory, by_data))
 
 
 def grid_block(
     grid: Sequence[int], axes: Sequence[GridAxis], most_elements: int, most_samples: int | None
 ) -> list[int]:
     """The samples along each axis of a block. It grows from one chunk, always where that wastes the most."""
-    units = [-(-axis.chunk // axis.stride) for axis in axes]
-    sides = [1] * len(axes) if most_samples else list(map(min, units, grid))
+    units = [ceil_div(axis.chunk, axis.stride) for axis in axes]
+    if most_samples:  # the user's `block_size`, which has no regard for chunks
+        units = [1] * len(axes)
+    sides = list(map(min, units, grid))
 
-    def waste(at: int) -> tuple[float, int, int]:
-        return decoded_length(axes[at], sides[at]) / (sides[at] * axes[at].stride), -sides[at], at
+    def waste(axis: int) -> tuple[float, int, int]:
+        """Ties go to the shorter side, and then to the later axis."""
+        decoded = decoded_length(axes[axis], sides[axis])
+        return decoded / (sides[axis] * axes[axis].stride), -sides[axis], axis
 
-    growing = [at for at in range(len(axes)) if sides[at] < grid[at]]
+    def is_allowed(grown: list[int]) -> bool:
+        if most_samples:
+            return math.prod(grown) <= most_samples
+        return math.prod(map(decoded_length, axes, grown)) <= most_elements
+
+    growing = [axis for axis in range(len(axes)) if sides[axis] < grid[axis]]
     while growing:
-        at = max(growing, key=waste)
-        unit = 1 if most_samples else units[at]
+        axis = max(growing, key=waste)
+        unit_count = math.ceil(sides[axis] * _GRID_BLOCK_GROWTH / units[axis])
         grown = sides.copy()
-        grown[at] = min(grid[at], unit * math.ceil(sides[at] * _GRID_BLOCK_GROWTH / unit))
-        elements = math.prod(map(decoded_length, axes, grown))
-        allowed = math.prod(grown) <= most_samples if most_samples else elements <= most_elements
+        grown[axis] = min(grid[axis], unit_count * units[axis])
+        allowed = is_allowed(grown)
         if allowed:
             sides = grown
-        if not allowed or sides[at] == grid[at]:
-            growing.remove(at)
+        if not allowed or sides[axis] == grid[axis]:
+            growing.remove(axis)
     return sides
 
 
@@ -358,20 +404,24 @@ def pool_tokens(capacity: int) -> int:
 
 # Held-out fractions
 
-_MAX_HELD_RUNS = 1000
+_MAX_HELD_RUNS = 1000  # each run cuts through chunks that training decodes too
 _MIN_HELD_RUNS = 100  # where there are samples enough: fewer would miss classes in sorted data
-_SAMPLES_IN_A_RUN = 16
-_WINDOWS_IN_A_RUN = 4
+_SAMPLES_IN_A_RUN = 16  # the aim, between those two bounds
+_WINDOWS_IN_A_RUN = 4  # times the windows that are lost at its ends
 
 
 def held_count(fraction: float, total: int) -> int:
+    """How many of `total` a fraction holds out: at least one."""
     return max(1, round(fraction * total))
 
 
 def held_runs(count: int, total: int, span: int, stride: int) -> int:
     """In how many runs `count` of `total` samples are held out."""
-    runs = min(_MAX_HELD_RUNS, max(_MIN_HELD_RUNS, count // _SAMPLES_IN_A_RUN), count)
+    wanted = max(_MIN_HELD_RUNS, count // _SAMPLES_IN_A_RUN)
+    runs = min(_MAX_HELD_RUNS, wanted, count)
     if span == 1:
         return runs
     overlap = (span - 1) // stride  # each run costs the windows that overlap its ends
-    return max(1, min(runs, min(count, total - count) // (_WINDOWS_IN_A_RUN * (overlap + 1))))
+    smaller_side = min(count, total - count)
+    affordable = smaller_side // (_WINDOWS_IN_A_RUN * (overlap + 1))
+    return max(1, min(runs, affordable))

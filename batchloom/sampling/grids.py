@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.ranges import Ints, edges_of, ints, range_of, spread
+from batchloom.ranges import Ints, c_strides, ceil_div, edges_of, ints, range_of, spread
 from batchloom.sampling import frozen
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
@@ -33,16 +33,21 @@ class SampleGrids:
     element_bytes: int  # of all that the patches cut, at one place in a volume
 
     def regroup(self, samples: Runs, limit: int, block_size: int | None) -> BlockNumbering:
+        """Cut the grids into boxes of neighbouring samples, which are the blocks."""
         pieces = samples.split_at(self.edges)
         shapes = self._shapes_of(pieces)
-        unlike, which = np.unique(shapes, axis=0, return_inverse=True)
-        which = which.reshape(-1)
-        sizes = ints([self._bytes_of(shape) for shape in unlike.tolist()])
-        data_bytes = min(self.most_bytes, int(sizes[which].sum()))
+        # Many volumes have one shape, and the search for a block's sides is done once for each shape.
+        unique_shapes, shape_numbers = np.unique(shapes, axis=0, return_inverse=True)
+        shape_numbers = shape_numbers.reshape(-1)
+
+        shape_bytes = ints([self._bytes_of(shape) for shape in unique_shapes.tolist()])
+        data_bytes = min(self.most_bytes, int(shape_bytes[shape_numbers].sum()))
         most_elements = frozen.grid_block_bytes(limit, data_bytes) // self.element_bytes
-        sides = [frozen.grid_block(shape, self.axes, most_elements, block_size) for shape in unlike.tolist()]
-        edges, samples_at = _tiled(pieces.edges[:-1], shapes, ints(sides)[which])
-        return BlockNumbering(edges, samples_at, max(map(self._bytes_of, sides)), data_bytes)
+        sides = [frozen.grid_block(shape, self.axes, most_elements, block_size) for shape in unique_shapes.tolist()]
+        block_bytes = max(map(self._bytes_of, sides))
+
+        edges, samples_at = _tiled(pieces.edges[:-1], shapes, ints(sides)[shape_numbers])
+        return BlockNumbering(edges, samples_at, block_bytes, data_bytes)
 
     def _bytes_of(self, shape: list[int]) -> int:
         return self.element_bytes * math.prod(map(frozen.decoded_length, self.axes, shape))
@@ -64,21 +69,21 @@ class SampleGrids:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GridLayout(Layout):
-    """Of samples that are places on `grids`, not rows."""
+    """The layout of samples that are points on `grids`, not rows."""
 
     grids: SampleGrids
 
 
 def _tiled(firsts: Ints, shapes: Ints, sides: Ints) -> tuple[Ints, Callable[[Ints], Ints]]:
     """Cut grids into boxes with these sides. Gives the boxes' edges among the places, and the sample at each place."""
-    counts = -(-shapes // sides)
+    counts = ceil_div(shapes, sides)
     totals = counts.prod(1)
     grid = np.arange(len(shapes)).repeat(totals)
-    corners = _unravelled(spread(np.zeros_like(totals), totals), counts[grid]) * sides[grid]
+    numbers_in_grid = spread(np.zeros_like(totals), totals)
+    corners = _unravelled(numbers_in_grid, counts[grid]) * sides[grid]
     extents = np.minimum(sides[grid], shapes[grid] - corners)
     edges = edges_of(extents.prod(1))
-    strides = np.ones_like(shapes)
-    strides[:, :-1] = shapes[:, :0:-1].cumprod(1)[:, ::-1]
+    strides = c_strides(shapes)
 
     def samples_at(places: Ints) -> Ints:
         block = range_of(edges, places)
@@ -89,6 +94,7 @@ def _tiled(firsts: Ints, shapes: Ints, sides: Ints) -> tuple[Ints, Callable[[Int
 
 
 def _unravelled(numbers: Ints, shapes: Ints) -> Ints:
+    """`np.unravel_index`, with a shape for each number."""
     cells = np.empty_like(shapes)
     for axis in reversed(range(shapes.shape[1])):
         numbers, cells[:, axis] = np.divmod(numbers, shapes[:, axis])

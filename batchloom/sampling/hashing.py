@@ -13,23 +13,24 @@ _U = np.uint64
 
 
 def key_of(*parts: int | str) -> int:
-    """The hash of some integers or names."""
-    z = 0
+    """The hash of some integers or names: one step of SplitMix64 for each."""
+    key = 0
     for part in parts:
         number = int(digest(part), 16) if isinstance(part, str) else int(part)
-        z = ((z + INCREMENT) ^ number) & MASK
-        z = (z ^ z >> 30) * FIRST_MULTIPLIER & MASK
-        z = (z ^ z >> 27) * SECOND_MULTIPLIER & MASK
-        z ^= z >> 31
-    return z
+        key = ((key + INCREMENT) ^ number) & MASK
+        key = ((key ^ (key >> 30)) * FIRST_MULTIPLIER) & MASK
+        key = ((key ^ (key >> 27)) * SECOND_MULTIPLIER) & MASK
+        key ^= key >> 31
+    return key
 
 
 def keys_of(prefix: int | Keys, last: np.ndarray) -> Keys:
     """`key_of(*parts, value)` for each value in `last`, where `prefix` is `key_of(*parts)`."""
-    z = (np.array(prefix, _U, ndmin=1) + _U(INCREMENT)) ^ last.astype(_U)
-    z = (z ^ z >> _U(30)) * _U(FIRST_MULTIPLIER)
-    z = (z ^ z >> _U(27)) * _U(SECOND_MULTIPLIER)
-    return z ^ z >> _U(31)
+    keys = np.array(prefix, _U, ndmin=1)
+    keys = (keys + _U(INCREMENT)) ^ last.astype(_U)
+    keys = (keys ^ (keys >> _U(30))) * _U(FIRST_MULTIPLIER)
+    keys = (keys ^ (keys >> _U(27))) * _U(SECOND_MULTIPLIER)
+    return keys ^ (keys >> _U(31))
 
 
 class ArrayPieces(NamedTuple):
@@ -42,7 +43,7 @@ class ArrayPieces(NamedTuple):
 def digest(*parts: object) -> str:
     """A short fingerprint of plain values and integer arrays, the same on every machine."""
     state = hashlib.blake2b(digest_size=8)
-    for part in parts:
+    for part in parts:  # each behind its size in bytes, so that no two lists of parts run together
         if isinstance(part, np.ndarray):
             part = ArrayPieces(part.size, [part])
         if isinstance(part, ArrayPieces):

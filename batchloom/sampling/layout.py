@@ -25,6 +25,8 @@ class Chunking:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """A dataset as the sampler sees it: where its samples lie, how its fields are chunked, and their weights."""
+
     samples: Runs  # the first stored row of each sample
     fields: tuple[Chunking, ...] = ()  # none where reading is not in blocks
     span: int = 1  # stored rows in a sample
@@ -41,6 +43,7 @@ class Layout:
 
     @property
     def source_edges(self) -> Ints:
+        """Where each source's samples start, then where the last one's stop. Without weights there is one source."""
         return edges_of([count for count, _ in self.sources] or [len(self)])
 
     @property
@@ -52,7 +55,9 @@ class Layout:
         """Equal for layouts in which a position in an epoch means the same sample."""
         runs = self.samples
         parts = (*runs.for_digest(), runs.stride, self.span, self.sources, self.classes, self.continuous)
-        return digest(*parts, "shares", self.epoch_samples or len(self)) if self.by_share else digest(*parts)
+        if self.by_share:
+            return digest(*parts, "shares", self.epoch_samples or len(self))
+        return digest(*parts)
 
     def with_epoch_samples(self, count: int | None) -> "Layout":
         check_integer("epoch_samples", count, optional=True)
@@ -66,10 +71,8 @@ class Layout:
         return replace(self, epoch_samples=int(count))
 
     def select(self, chosen: Runs) -> "Layout":
+        """The layout of a subset of the samples."""
         counts = np.diff(chosen.below(self.source_edges)).tolist()
-        return replace(
-            self,
-            samples=self.samples.select(chosen),
-            sources=tuple(zip(counts, self.weights, strict=True)) if self.sources else (),
-            classes=None if self.classes is None else self.classes[chosen.values()],
-        )
+        sources = tuple(zip(counts, self.weights, strict=True)) if self.sources else ()
+        classes = None if self.classes is None else self.classes[chosen.values()]
+        return replace(self, samples=self.samples.select(chosen), sources=sources, classes=classes)

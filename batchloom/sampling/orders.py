@@ -17,64 +17,81 @@ from batchloom.sampling.layout import Layout
 Order = Callable[[Ints], Ints]
 
 
+def stored_order(positions: Ints) -> Ints:
+    """The samples as the dataset numbers them."""
+    return positions
+
+
 def training_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, epoch: int) -> Order:
-    key = key_of(seed, epoch)
-    samples_at = blocks.samples_at
-    if shuffle.kind == "blocks" and samples_at is not None:
-        if layout.classes is not None:
-            layout = replace(layout, classes=layout.classes[samples_at(np.arange(len(layout)))])
-        places = training_order(layout, replace(blocks, samples_at=None), shuffle, seed, epoch)
-        return lambda positions: samples_at(places(positions))
+    """The order of one training epoch, with its weights and its shuffle."""
     if shuffle.kind == "blocks":
-        return _block_order(layout, list_epoch(layout, blocks.edges, seed, epoch), shuffle.lanes, key)
-    listed = _listed_order(layout, seed, epoch)
+        return _block_order(layout, blocks, shuffle.lanes, seed, epoch)
+    unshuffled = _unshuffled_order(layout, seed, epoch)
     if shuffle.kind == "none":
-        return listed
+        return unshuffled
+    # A global shuffle is a stream of a single block.
     length = epoch_length(layout)
-    one_block = np.array([[0, 0, length, key]], np.uint64).view(np.int64)
-    permuted = _shuffled(one_block, length, lanes=1, shift=0)
-    return lambda positions: listed(permuted(positions))
+    one_block = np.array([[0, 0, length, key_of(seed, epoch)]], np.uint64).view(np.int64)
+    return _chained(_shuffled(one_block, length, lanes=1, shift=0), unshuffled)
+
+
+def _chained(first: Order, then: Order | None) -> Order:
+    if then is None:
+        return first
+    return lambda positions: then(first(positions))
 
 
 def _shuffled(blocks: Ints, length: int, lanes: int, shift: int) -> Order:
     kernel = native_kernel()
-    return partial(frozen.shuffled_places if kernel is None else kernel.order, blocks, length, lanes, shift)
+    shuffled_places = frozen.shuffled_places if kernel is None else kernel.order
+    return partial(shuffled_places, blocks, length, lanes, shift)
 
 
-def _listed_order(layout: Layout, seed: int, epoch: int) -> Order:
+def _unshuffled_order(layout: Layout, seed: int, epoch: int) -> Order:
+    """Source after source, each as often as its weight says."""
     if not layout.sources and layout.classes is None:
-        return lambda positions: positions
-    key = key_of(seed, epoch)
-    listing = list_epoch(layout, layout.source_edges, seed, epoch)
-    edges = edges_of(listing.counts)
+        return stored_order
+    entry_key = key_of(key_of(seed, epoch), frozen.ROWS_IN_BLOCK)
+    samples = list_epoch(layout, layout.source_edges, seed, epoch)
+    edges = edges_of(samples.counts)
+    is_partial = samples.counts < samples.sizes
 
-    def order(positions: Ints) -> Ints:
-        entry = range_of(edges, positions)
-        offsets = positions - edges[entry]
+    def places_at(positions: Ints) -> Ints:
+        entries = range_of(edges, positions)
+        offsets = positions - edges[entries]
         # The fractional part of a weight takes other samples each epoch.
-        cut_short = np.flatnonzero((listing.counts < listing.sizes)[entry])
-        if len(cut_short):
-            some = entry[cut_short]
-            keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), some)
-            offsets[cut_short] = frozen.permute(offsets[cut_short], listing.sizes[some], keys)
-        places = listing.firsts[entry] + offsets
-        return places if listing.drawn is None else listing.drawn(places)
+        in_partial = np.flatnonzero(is_partial[entries])
+        if len(in_partial):
+            partial_entries = entries[in_partial]
+            keys = keys_of(entry_key, partial_entries)
+            offsets[in_partial] = frozen.permute(offsets[in_partial], samples.sizes[partial_entries], keys)
+        return samples.firsts[entries] + offsets
 
-    return order
+    return _chained(places_at, samples.samples_at)
 
 
-def _block_order(layout: Layout, listing: EpochSamples, lanes: int, key: int) -> Order:
+def _block_order(layout: Layout, blocks: Blocks, lanes: int, seed: int, epoch: int) -> Order:
     """Shuffled blocks form a stream that is read in lanes, so that only a few are in memory at a time."""
+    if blocks.samples_at is not None and layout.classes is not None:  # blocks of patches number the samples anew
+        renumbered = blocks.samples_at(np.arange(len(layout)))
+        layout = replace(layout, classes=layout.classes[renumbered])
+    key = key_of(seed, epoch)
     length = epoch_length(layout)
-    entries = np.arange(len(listing.counts))
-    # Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted.
-    strata = edges_of(listing.counts)[:-1] * lanes // length
-    stratum_keys = keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
-    entries = np.lexsort((keys_of(key_of(key, frozen.BLOCK_ORDER), entries), stratum_keys))
-    starts = edges_of(listing.counts[entries])[:-1]
-    keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), entries).view(np.int64)
-    stream = np.column_stack([starts, listing.firsts[entries], listing.sizes[entries], keys])
+    samples = list_epoch(layout, blocks.edges, seed, epoch)
+    stream = _block_stream(samples, length, lanes, key)
     shift = key_of(key, frozen.STREAM_SHIFT) % length  # so that `drop_last` drops all rows equally often
-    places = _shuffled(stream, length, lanes, shift)
-    drawn = listing.drawn
-    return places if drawn is None else lambda positions: drawn(places(positions))
+    places_at = _shuffled(stream, length, lanes, shift)
+    return _chained(_chained(places_at, samples.samples_at), blocks.samples_at)
+
+
+def _block_stream(samples: EpochSamples, length: int, lanes: int, key: int) -> Ints:
+    """The blocks in this epoch's order, as the table that `frozen.shuffled_places` takes."""
+    # Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted.
+    strata = edges_of(samples.counts)[:-1] * lanes // length
+    stratum_keys = keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
+    block_keys = keys_of(key_of(key, frozen.BLOCK_ORDER), np.arange(len(samples.counts)))
+    entries = np.lexsort((block_keys, stratum_keys))
+
+    starts = edges_of(samples.counts[entries])[:-1]
+    row_keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), entries).view(np.int64)
+    return np.column_stack([starts, samples.firsts[entries], samples.sizes[entries], row_keys])

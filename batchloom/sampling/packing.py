@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
+from batchloom.ranges import Ints, ceil_div, distinct, edges_of, ints, range_of, spread
 from batchloom.sampling import frozen
 from batchloom.sampling.hashing import key_of, keys_of
 
@@ -48,7 +48,9 @@ def pack(lengths: np.ndarray, capacity: int, seed: int, cuts: Ints) -> Packs:
         packs = _pack_numbers(lengths[first:stop], capacity, shuffled)
         members[first:stop] = first + _stable_order(packs)
         sizes.append(np.bincount(packs))
-    return Packs(members, edges_of(np.concatenate(sizes)), edges_of([len(each) for each in sizes]))
+    pack_edges = edges_of(np.concatenate(sizes))
+    pool_edges = edges_of([len(pool) for pool in sizes])
+    return Packs(members, pack_edges, pool_edges)
 
 
 def _pool_edges(lengths: np.ndarray, capacity: int, cuts: Ints) -> Ints:
@@ -56,8 +58,9 @@ def _pool_edges(lengths: np.ndarray, capacity: int, cuts: Ints) -> Ints:
     token_edges = edges_of(lengths)
     bounds = distinct(np.concatenate([[0], cuts, [len(lengths)]]))
     totals = np.diff(token_edges[bounds])
-    pools = -(-totals // frozen.pool_tokens(capacity))
-    firsts = range_of(token_edges, spread(token_edges[bounds[:-1]], pools, totals // pools))
+    pool_counts = ceil_div(totals, frozen.pool_tokens(capacity))
+    first_tokens = spread(token_edges[bounds[:-1]], pool_counts, totals // pool_counts)
+    firsts = range_of(token_edges, first_tokens)
     return distinct(np.append(firsts, len(lengths)))
 
 
@@ -66,12 +69,15 @@ def _pack_numbers(lengths: np.ndarray, capacity: int, shuffled: Ints) -> Ints:
     slot_lengths, pack_sizes = _slots(lengths, capacity)
     slot_packs = np.arange(len(pack_sizes)).repeat(pack_sizes)
     packs = np.empty(len(lengths), np.int64)
-    packs[shuffled[_stable_order(lengths[shuffled])]] = slot_packs[_stable_order(slot_lengths)]
+    by_length = shuffled[_stable_order(lengths[shuffled])]
+    packs[by_length] = slot_packs[_stable_order(slot_lengths)]
+
     # Number the packs by their first examples, but end with the one that has the last.
     firsts = _stable_order(packs)[edges_of(pack_sizes)[:-1]]
     if packs[-1] != packs[0]:
         firsts[packs[-1]] = len(lengths)
-    return firsts.argsort().argsort()[packs]
+    new_numbers = firsts.argsort().argsort()
+    return new_numbers[packs]
 
 
 def _slots(lengths: np.ndarray, capacity: int) -> tuple[Ints, Ints]:

@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
+from batchloom.ranges import Ints, ceil_div, distinct, edges_of, ints, range_of, spread
 from batchloom.sampling.hashing import ArrayPieces
 
-_DIGESTED_AT_A_TIME = 2**16
+_DIGESTED_AT_A_TIME = 2**16  # runs, which take a few MiB
 
 
 class Runs:
@@ -20,17 +20,18 @@ class Runs:
     """
 
     def __init__(self, firsts: ArrayLike, counts: ArrayLike, stride: int = 1, steps: ArrayLike | None = None) -> None:
-        kept = ints(counts) > 0
-        self.firsts = ints(firsts)[kept]
-        self.counts = ints(counts)[kept]
+        filled = ints(counts) > 0
+        self.firsts = ints(firsts)[filled]
+        self.counts = ints(counts)[filled]
         self.stride = stride
-        self.edges = edges_of(self.counts)
-        self._stepped = steps is not None and bool((ints(steps)[kept] != stride).any())
-        self.steps = ints(steps)[kept] if steps is not None and self._stepped else self._even_steps()
-        self._unbroken = stride == 1 and not self._stepped and np.array_equal(self.firsts, self.edges[:-1])
+        self.edges = edges_of(self.counts)  # of the runs, among the indices of the integers
 
-    def _even_steps(self) -> Ints:
-        return np.broadcast_to(np.int64(self.stride), self.firsts.shape)
+        self._stepped = False
+        self.steps: Ints = np.broadcast_to(np.int64(stride), self.firsts.shape)
+        if steps is not None and (ints(steps)[filled] != stride).any():
+            self._stepped = True
+            self.steps = ints(steps)[filled]
+        self._is_range = stride == 1 and not self._stepped and np.array_equal(self.firsts, self.edges[:-1])
 
     @classmethod
     def of(cls, values: Ints) -> Self:
@@ -55,20 +56,22 @@ class Runs:
     def values(self) -> Ints:
         return spread(self.firsts, self.counts, self.steps)
 
-    def at(self, places: Ints) -> Ints:
-        if self._unbroken:
-            return places
+    def at(self, indices: Ints) -> Ints:
+        """`values()[indices]`, without the table."""
+        if self._is_range:
+            return indices
         if len(self.firsts) == 1:
-            return self.firsts[0] + places * self.steps[0]
-        run = range_of(self.edges, places)
-        return self.firsts[run] + (places - self.edges[run]) * (self.steps[run] if self._stepped else self.stride)
+            return self.firsts[0] + indices * self.steps[0]
+        run = range_of(self.edges, indices)
+        step = self.steps[run] if self._stepped else self.stride
+        return self.firsts[run] + (indices - self.edges[run]) * step
 
     def below(self, values: ArrayLike) -> Ints:
         """How many of the integers are less than each value."""
         if not len(self):
             return np.zeros_like(ints(values))
         run = np.maximum(0, range_of(self.firsts, values))
-        within = -((self.firsts[run] - ints(values)) // self.steps[run])
+        within = ceil_div(ints(values) - self.firsts[run], self.steps[run])
         return self.edges[run] + np.clip(within, 0, self.counts[run])
 
     def split_at(self, values: Ints) -> "Runs":
@@ -76,8 +79,8 @@ class Runs:
         edges = distinct(np.concatenate([self.edges, self.below(values)]))
         return Runs(self.at(edges[:-1]), np.diff(edges), self.stride, self._steps_at(edges[:-1]))
 
-    def _steps_at(self, places: Ints) -> Ints:
-        return self.steps[range_of(self.edges, places)]
+    def _steps_at(self, indices: Ints) -> Ints:
+        return self.steps[range_of(self.edges, indices)]
 
     def merged(self) -> "Runs":
         """The same integers, with all neighbours in one run. The stride must be one."""
@@ -85,20 +88,24 @@ class Runs:
         if self._stepped:  # only the ends of a stepped run can have neighbours
             stepped = self.steps > 1
             runs = self.split_at(np.concatenate([self.firsts[stepped] + 1, self.stops[stepped] - 1]))
-        kept = np.flatnonzero(runs.firsts != np.append(-1, runs.stops)[:-1])
+        previous_stops = np.append(-1, runs.stops)[:-1]
+        leading = np.flatnonzero(runs.firsts != previous_stops)
+        counts = np.diff(runs.edges[leading], append=len(runs))
         steps = np.where(runs.counts > 1, runs.steps, 1)
-        return Runs(runs.firsts[kept], np.diff(runs.edges[kept], append=len(runs)), steps=steps[kept])
+        return Runs(runs.firsts[leading], counts, steps=steps[leading])
 
     def without_steps(self) -> "Runs":
         """The same integers, with each stepped run spelt out."""
-        return (
-            self.split_at(self.values()[np.repeat(self.steps != self.stride, self.counts)]) if self._stepped else self
-        )
+        if not self._stepped:
+            return self
+        in_stepped_run = np.repeat(self.steps != self.stride, self.counts)
+        return self.split_at(self.values()[in_stepped_run])
 
-    def select(self, places: "Runs") -> "Runs":
-        """The integers at `places`, which have a stride of one."""
-        pieces = places.split_at(self.edges)
-        return Runs(self.at(pieces.firsts), pieces.counts, self.stride, self._steps_at(pieces.firsts) * pieces.steps)
+    def select(self, indices: "Runs") -> "Runs":
+        """The integers at `indices`, which have a stride of one."""
+        pieces = indices.split_at(self.edges)
+        steps = self._steps_at(pieces.firsts) * pieces.steps
+        return Runs(self.at(pieces.firsts), pieces.counts, self.stride, steps)
 
     def without(self, starts: Ints, stops: Ints) -> "Runs":
         """The integers outside the given ranges, which are in order and may overlap."""
@@ -121,6 +128,6 @@ class Runs:
                 firsts = self.firsts[run] + (numbers - edges[run]) * self.steps[run]
                 yield firsts, np.where(stepped[run], 1, self.counts[run])
 
-        return ArrayPieces(total, (firsts for firsts, _ in pieces())), ArrayPieces(
-            total, (counts for _, counts in pieces())
-        )
+        all_firsts = ArrayPieces(total, (firsts for firsts, _ in pieces()))
+        all_counts = ArrayPieces(total, (counts for _, counts in pieces()))
+        return all_firsts, all_counts

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.ranges import Ints, edges_of, ints
+from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.sampling.frozen import held_count, held_runs, permute
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
@@ -23,37 +23,55 @@ def hold_out(
     layout: Layout, fractions: Mapping[str, float], seed: int, units: SplitUnits | None = None
 ) -> dict[str, Runs]:
     """Disjoint samples for each named fraction, and the rest under `"train"`."""
-    rest, held, taken = Runs([0], [len(layout)]), {}, 0
+    held = {}
+    rest = Runs([0], [len(layout)])
     total = len(layout) if units is None else int(units.owners.max()) + 1
+    units_taken = 0
     # `test` first, so that it stays the same when `val` is changed.
     for name in sorted(fractions):
         count = held_count(fractions[name], total)
-        if count >= (len(rest) if units is None else total - taken):
-            raise _too_small(fractions, total, units is not None)
-        if units is not None:
-            turn = permute(units.owners, total, key_of(seed, "units"))
-            chosen = (taken <= turn) & (turn < (taken := taken + count))
-            held[name] = Runs(units.edges[:-1][chosen], np.diff(units.edges)[chosen])
-        else:
+        available = len(rest) if units is None else total - units_taken
+        if count >= available:
+            raise _too_small(fractions, total, by_units=units is not None)
+        if units is None:
             held[name] = rest.select(_spread_runs(layout, len(rest), count, key_of(seed, name)))
+        else:
+            held[name] = _samples_of_units(units, range(units_taken, units_taken + count), seed)
+            units_taken += count
         rest = rest.without(*_reach(layout, held[name]))
     if not len(rest):
-        raise _too_small(fractions, len(layout), False)
+        raise _too_small(fractions, len(layout), by_units=False)
     return held | {"train": rest}
 
 
-def _too_small(fractions: Mapping[str, float], count: int, grouped: bool) -> ValueError:
+def _samples_of_units(units: SplitUnits, turns: range, seed: int) -> Runs:
+    """The samples of the units that have these turns in a seeded order of them all."""
+    total = int(units.owners.max()) + 1
+    turn = permute(units.owners, total, key_of(seed, "units"))
+    chosen = (turns.start <= turn) & (turn < turns.stop)
+    return Runs(units.edges[:-1][chosen], np.diff(units.edges)[chosen])
+
+
+def _too_small(fractions: Mapping[str, float], count: int, by_units: bool) -> ValueError:
     asked = " and ".join(f"{name}={share}" for name, share in fractions.items())
-    what, remedy = ("groups or files", "split_by='row'") if grouped else ("samples", "smaller fractions")
-    return ValueError(f"{asked} leaves nothing to train on among {count} {what}. Use {remedy} or more data.")
+    counted = "groups or files" if by_units else "samples"
+    remedy = "split_by='row'" if by_units else "smaller fractions"
+    return ValueError(f"{asked} leaves nothing to train on among {count} {counted}. Use {remedy} or more data.")
 
 
 def _spread_runs(layout: Layout, total: int, count: int, key: int) -> Runs:
-    """`count` of `total` places: one run at a random spot in each of several equal stretches."""
+    """`count` of `total` indices: one run at a random spot in each of several equal stretches."""
     runs = held_runs(count, total, layout.span, layout.samples.stride)
-    held, kept = (np.diff(ints([at * size // runs for at in range(runs + 1)])) for size in (count, total - count))
-    offsets = (keys_of(key, np.arange(runs)) % (kept + 1).astype(np.uint64)).astype(np.int64)
-    return Runs(edges_of(held + kept)[:-1] + offsets, held)
+    held = _equal_parts(count, runs)
+    left = _equal_parts(total - count, runs)
+    stretch_starts = edges_of(held + left)[:-1]
+    offsets = keys_of(key, np.arange(runs)) % (left + 1).astype(np.uint64)
+    return Runs(stretch_starts + offsets.astype(np.int64), held)
+
+
+def _equal_parts(total: int, parts: int) -> Ints:
+    # In Python's integers, since the products may not fit 64 bits.
+    return np.diff(ints([part * total // parts for part in range(parts + 1)]))
 
 
 def _reach(layout: Layout, chosen: Runs) -> tuple[Ints, Ints]:
@@ -61,8 +79,7 @@ def _reach(layout: Layout, chosen: Runs) -> tuple[Ints, Ints]:
     samples = layout.samples
     overlap = (layout.span - 1) // samples.stride
     pieces = chosen.split_at(samples.edges)
-    run = np.searchsorted(samples.edges, pieces.firsts, side="right") - 1
-    return (
-        np.maximum(samples.edges[run], pieces.firsts - overlap),
-        np.minimum(samples.edges[run + 1], pieces.stops + overlap),
-    )
+    run = range_of(samples.edges, pieces.firsts)
+    starts = np.maximum(samples.edges[run], pieces.firsts - overlap)
+    stops = np.minimum(samples.edges[run + 1], pieces.stops + overlap)
+    return starts, stops
