@@ -100,7 +100,7 @@ class ArrayDataModule(DataModule):
             dataset, absent = without_absent_fields(build, plain(self.fields))
             if absent:
                 rank = 0 if self.trainer is None else self.trainer.global_rank
-                self._once_logger.say(rank, f"`predict` has no {listed(absent)}, so its batches come without.")
+                self._once_logger.info(rank, f"`predict` has no {listed(absent)}, so its batches come without.")
         else:
             dataset = build(self.fields)
         dataset._evaluation_patch = self._evaluation_patch()

@@ -121,7 +121,7 @@ class Loader(Options, FabricReady):
         values = self._shared_options()
         options = Options(**values)
         rank, world_size = resolve_ranks(self.rank, self.world_size)
-        say = partial(self._once_logger.say, rank)
+        say = partial(self._once_logger.info, rank)
         steps = Chain(options._transform_for(self.training)).steps
         estimator = StatisticsEstimator(
             self._training_data, options, self._trainer_context, self._shared_statistics, say
