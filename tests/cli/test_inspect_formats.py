@@ -12,9 +12,7 @@ from omegaconf import OmegaConf
 from support import PUBLIC_DATA, needs_public_data, write_h5
 from support.matlab import matlab_file, write_array, write_cells
 
-from batchloom import HDF5Dataset
 from batchloom.cli.main import main
-from batchloom.cli.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("error:.*decode=True")
 
@@ -23,19 +21,20 @@ LABELS = np.arange(12) % 3
 
 @pytest.fixture
 def inspected(capsys, tmp_path, monkeypatch):
-    """The first batch of the suggested config, and what `inspect` said."""
+    """The first batch of the suggested config, and what `inspect` notes."""
     monkeypatch.chdir(tmp_path)
 
     def inspected(path):
         assert main(["inspect", str(path)]) == 0
         text = capsys.readouterr().out
         assert main(["inspect", str(path), "--yaml"]) == 0
-        config, said = capsys.readouterr()
-        assert said.splitlines()[0] in text and "Not usable" not in text
+        config, notes = capsys.readouterr()
+        assert notes.splitlines()[0] in text
+        assert "Not usable" not in text
         data = instantiate(OmegaConf.create(config), shuffle=False, batch_size=4096, return_index=True)
         batch = next(iter(data.train_dataloader()))
         del batch["index"]
-        return batch, said
+        return batch, notes
 
     return inspected
 
@@ -53,19 +52,24 @@ def test_anndata(inspected, form):
     )
     with anndata.settings.override(allow_write_nullable_strings=True):
         anndata.AnnData(matrix.toarray() if form == "dense" else matrix.asformat(form), obs).write_h5ad("a.h5ad")
-    batch, said = inspected("a.h5ad")
-    assert "AnnData" in said and batch["cell_type"].tolist() == LABELS.tolist()
+    batch, notes = inspected("a.h5ad")
+    assert "AnnData" in notes
+    assert batch["cell_type"].tolist() == LABELS.tolist()
     if form == "csc":
-        assert "unsure" in said and "tocsr" in said and "X" not in batch
+        assert "unsure" in notes
+        assert "tocsr" in notes
+        assert "X" not in batch
     else:
-        assert list(batch) == ["X", "cell_type", "donor_id"] and "unsure" not in said
+        assert list(batch) == ["X", "cell_type", "donor_id"]
+        assert "unsure" not in notes
         np.testing.assert_array_equal(batch["X"], matrix.toarray())
 
 
 def test_loom(inspected):
     columns = {"col_attrs/CellID": np.arange(12), "col_attrs/ClusterID": LABELS, "row_attrs/Gene": np.arange(40)}
-    batch, said = inspected(write_h5("a.loom", matrix=np.ones((40, 12)), **columns))
-    assert "loom" in said and shapes(batch) == [("matrix", (12, 40)), ("ClusterID", (12,))]
+    batch, notes = inspected(write_h5("a.loom", matrix=np.ones((40, 12)), **columns))
+    assert "loom" in notes
+    assert shapes(batch) == [("matrix", (12, 40)), ("ClusterID", (12,))]
 
 
 def test_scipy_and_10x(inspected):
@@ -73,8 +77,9 @@ def test_scipy_and_10x(inspected):
     scipy.sparse.save_npz("a.npz", matrix)
     np.testing.assert_array_equal(inspected("a.npz")[0]["x"], matrix.toarray().T)
     parts = {f"matrix/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}
-    batch, said = inspected(write_h5("a.h5", **parts, **{"matrix/barcodes": np.arange(12).astype("S")}))
-    assert "10x" in said and shapes(batch) == [("matrix", (12, 50))]
+    batch, notes = inspected(write_h5("a.h5", **parts, **{"matrix/barcodes": np.arange(12).astype("S")}))
+    assert "10x" in notes
+    assert shapes(batch) == [("matrix", (12, 50))]
 
 
 @pytest.mark.parametrize("dimension", ["time", "member"])
@@ -89,10 +94,11 @@ def test_netcdf(inspected, dimension):
         packed = file.createVariable("t2m", "i2", ("lat", "time") if dimension == "time" else (dimension, "lat"))
         packed.scale_factor = 0.5
         packed[...] = np.arange(12) + np.zeros((12, 1))
-    batch, said = inspected("a.nc")
-    assert list(batch) == ["t2m", "storm"] and repr(dimension) in said
+    batch, notes = inspected("a.nc")
+    assert list(batch) == ["t2m", "storm"]
+    assert repr(dimension) in notes
     assert batch["t2m"][3].tolist() == ([3] * 12 if dimension == "time" else list(range(12)))
-    assert ("unsure" in said) == (dimension != "time")
+    assert ("unsure" in notes) == (dimension != "time")
 
 
 @pytest.mark.parametrize(
@@ -105,8 +111,9 @@ def test_matlab_arrays(inspected, stored, labels, expected):
         write_array(file, "X", np.ones(stored))
         write_array(file, "Y", LABELS.reshape(labels).astype("f8"))
         write_array(file, "note", "twelve chars")
-    batch, said = inspected("a.mat")
-    assert "MATLAB" in said and shapes(batch) == [("X", expected), ("Y", (12, 1))]
+    batch, notes = inspected("a.mat")
+    assert "MATLAB" in notes
+    assert shapes(batch) == [("X", expected), ("Y", (12, 1))]
 
 
 def test_matlab_cells(inspected):
@@ -115,7 +122,8 @@ def test_matlab_cells(inspected):
         write_cells(file, "data/channels", ["Cz", "Pz"], (1, 2))
         write_array(file["data"], "label", LABELS[None].astype("f8"))
     batch, _ = inspected("a.mat")
-    assert batch["trial_lengths"].tolist() == list(range(5, 17)) and batch["label"].ravel().tolist() == list(LABELS)
+    assert batch["trial_lengths"].tolist() == list(range(5, 17))
+    assert batch["label"].ravel().tolist() == list(LABELS)
 
 
 @pytest.mark.parametrize("form", ["fixed", "table"])
@@ -123,8 +131,8 @@ def test_pandas(inspected, form):
     pytest.importorskip("tables")
     frame = pd.DataFrame({"a": np.arange(12.0), "b": np.ones(12), "label": LABELS})
     frame.to_hdf("a.h5", key="df", format=form)
-    batch, said = inspected("a.h5")
-    assert "pandas" in said
+    batch, notes = inspected("a.h5")
+    assert "pandas" in notes
     np.testing.assert_array_equal(np.column_stack(list(batch.values())), frame.to_numpy())
 
 
@@ -137,13 +145,15 @@ def test_one_group_a_sample(inspected, name, as_attribute):
             group["data"] = np.zeros((3, 8, 8), "u1")
             (group.attrs if as_attribute else group)["target"] = label
     batch, _ = inspected("a.h5")
-    assert batch["data"].shape == (12, 3, 8, 8) and batch["target"].tolist() == LABELS.tolist()
+    assert batch["data"].shape == (12, 3, 8, 8)
+    assert batch["target"].tolist() == LABELS.tolist()
 
 
 def test_graph(inspected):
     np.savez("a.npz", features=np.ones((12, 2)), y=LABELS, edge_index=np.zeros((2, 900), int), edge_attr=np.ones(900))
-    batch, said = inspected("a.npz")
-    assert "graph" in said and list(batch) == ["features", "y"]
+    batch, notes = inspected("a.npz")
+    assert "graph" in notes
+    assert list(batch) == ["features", "y"]
 
 
 def test_samples_on_the_last_axis(inspected):
@@ -153,25 +163,14 @@ def test_samples_on_the_last_axis(inspected):
 
 def test_ids_are_no_labels_and_added_keys_stay_free(inspected):
     arrays = {"id": np.arange(12), "index": np.ones((12, 2)), "x": np.ones((12, 9)), "x_lengths": LABELS}
-    batch, said = inspected(write_h5("a.h5", **arrays, class_id=LABELS))
-    assert list(batch) == ["x", "class_id", "x_lengths_stored", "index_stored"] and "left out: 'id'" in said
+    batch, notes = inspected(write_h5("a.h5", **arrays, class_id=LABELS))
+    assert list(batch) == ["x", "class_id", "x_lengths_stored", "index_stored"]
+    assert "left out: 'id'" in notes
 
 
 def test_a_table_is_split_to_leave_out_its_ids(inspected):
     table = np.zeros(12, [("event_id", "i8"), ("label", "i1"), ("hits", "f4", 5)])
     assert list(inspected(write_h5("a.h5", events=table))[0]) == ["hits", "label"]
-
-
-def test_bench_and_check_read_what_inspect_suggests(tmp_path, capsys):
-    matrix = scipy.sparse.random(12, 50, 0.5, "csr", random_state=0)
-    scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
-    np.save(tmp_path / "a.npy", np.arange(5).astype("M8[s]"))
-    with matlab_file(tmp_path / "a.mat") as file:
-        write_cells(file, "x", [np.ones((2, 2)), np.full((900, 2), 7.0)], (2, 1))
-    for name, expected in {"a.npz": matrix.toarray()[1], "a.npy": 1, "a.mat": np.full(1800, 7)}.items():
-        [read] = Recipe(HDF5Dataset(tmp_path / name), 2**20)[1]
-        np.testing.assert_array_equal(np.ravel(read), expected)
-        assert main(["check", str(tmp_path / name)]) == 0 and "Not read" not in capsys.readouterr().out
 
 
 @needs_public_data

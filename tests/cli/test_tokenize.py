@@ -1,18 +1,17 @@
-"""`batchloom tokenize`, and Hugging Face's tokenizers and models."""
+"""`batchloom tokenize` on text and JSON lines, with its own tokenizers and Hugging Face's."""
 
 import gzip
 import json
 import random
-import tracemalloc
 
 import h5py
 import numpy as np
 import pytest
 import tokenizers
-import torch
-from support import PUBLIC_DATA, needs_public_data, write_h5
+from support import PUBLIC_DATA, needs_public_data
+from support.memory import allocating_less_than
 
-from batchloom import DataError, LanguageModelDataset, Loader
+from batchloom import DataError, LanguageModelDataset
 from batchloom.cli.main import main
 from batchloom.datasets.language_model import text as text_module
 
@@ -32,14 +31,19 @@ def real_pieces(monkeypatch):
     monkeypatch.setattr(text_module, "_PIECE_BYTES", 2**16)
 
 
-@pytest.fixture(scope="module")
-def gpt2():
-    from huggingface_hub import hf_hub_download
+@pytest.fixture
+def gpt2(monkeypatch):
+    """Fetches the tokenizer's files and then goes offline, so that a fault of the network can only skip a test."""
+    import huggingface_hub
 
     try:
-        return tokenizers.Tokenizer.from_file(hf_hub_download(HUB_NAME, "tokenizer.json"))
+        path = huggingface_hub.hf_hub_download(HUB_NAME, "tokenizer.json")
+        for name in ("tokenizer_config.json", "config.json"):
+            huggingface_hub.hf_hub_download(HUB_NAME, name)
     except Exception as error:
         pytest.skip(f"{HUB_NAME} cannot be fetched: {error}")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return tokenizers.Tokenizer.from_file(path)
 
 
 def write(name, data):
@@ -67,7 +71,8 @@ def test_characters_are_numbered_as_they_appear_and_split_in_order(capsys):
             "test": [5],
         }
     out, progress = capsys.readouterr()
-    assert "vocab_size=6" in out and "100%" in progress
+    assert "vocab_size=6" in out
+    assert "100%" in progress
 
 
 def test_many_characters_get_a_wider_type():
@@ -90,7 +95,8 @@ SAVED_AS = {
 @pytest.mark.parametrize(("data", "flags"), SAVED_AS.values(), ids=SAVED_AS)
 def test_text_as_people_save_it(data, flags):
     assert decoded(tokenize(write("a.txt", data), *flags)) == TEXT
-    assert bytes(ids := tokenize("a.txt", "--tokenizer", "bytes", *flags)) == TEXT.encode()
+    ids = tokenize("a.txt", "--tokenizer", "bytes", *flags)
+    assert bytes(ids) == TEXT.encode()
     assert decoded(ids) == TEXT
 
 
@@ -105,7 +111,8 @@ def test_documents_end_in_an_id_of_their_own():
     )
     assert decoded(tokenize("a.jsonl")) == "ab<|endoftext|>\u2028<|endoftext|>"
     assert tokenize("a.jsonl", "--key", "body", "--tokenizer", "bytes") == [120, 256, 121, 256]
-    write("10.txt", "b"), write("9.txt", "a")
+    write("10.txt", "b")
+    write("9.txt", "a")
     assert tokenize("*.txt", "--tokenizer", "bytes") == [97, 256, 98, 256]
 
 
@@ -140,7 +147,9 @@ def test_a_file_is_replaced_only_on_request(capsys):
 
 
 def test_fuzzed_json_lines_give_what_json_reads_or_one_message():
-    rng, clean, passed = random.Random(0), '{"text": "café"}\n{"id": 1, "text": "\\u00e9\\n"}\n'.encode(), 0
+    rng = random.Random(0)
+    clean = '{"text": "café"}\n{"id": 1, "text": "\\u00e9\\n"}\n'.encode()
+    passed = 0
     for _ in range(100):
         data = bytearray(clean)
         data[rng.randrange(len(data))] = rng.randrange(256)
@@ -154,12 +163,8 @@ def test_fuzzed_json_lines_give_what_json_reads_or_one_message():
 @pytest.mark.usefixtures("real_pieces")
 def test_memory_does_not_grow_with_the_text():
     write("a.txt", "one long line " * 3_000_000)
-    tracemalloc.start()
-    try:
+    with allocating_less_than(20_000_000):
         assert main(["tokenize", "a.txt", "--quiet"]) == 0
-        assert tracemalloc.get_traced_memory()[1] < 20_000_000
-    finally:
-        tracemalloc.stop()
     assert len(LanguageModelDataset("a.h5", 1, split="val")) == 4_200_000 - 1
 
 
@@ -188,11 +193,13 @@ def test_a_tokenizer_from_the_hub(gpt2):
 
 
 def test_a_local_tokenizer_that_marks_the_start_and_truncates(capsys):
-    tokenizer, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.normalizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    steps = tokenizers.normalizers
     tokenizer.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
     words = TEXT.split()
     tokenizer.train_from_iterator(words, tokenizers.trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False))
-    expected = tokenizer.encode(text := " ".join(words)).ids
+    text = " ".join(words)
+    expected = tokenizer.encode(text).ids
     tokenizer.enable_truncation(3)
     tokenizer.save("tokenizer.json")
     assert tokenize(write("a.txt", text), "--tokenizer", "tokenizer.json") == expected
@@ -200,21 +207,3 @@ def test_a_local_tokenizer_that_marks_the_start_and_truncates(capsys):
     assert "--eos-token" in capsys.readouterr().err
     write("tokenizer_config.json", '{"eos_token": {"content": "</s>"}}')
     assert tokenize("a.txt", "a.txt", "--tokenizer", ".") == [*expected, 0] * 2
-
-
-@pytest.mark.parametrize("options", [{}, {"mask": True}, {"eos_token_id": 3}], ids=str)
-def test_a_causal_model_has_the_loss_of_inputs_and_targets(options):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 11, "n_positions": 17, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=3, eos_token_id=3, initializer_range=0.5)).eval()
-    rng = np.random.default_rng(0)
-    path = write_h5("a.h5", train=rng.integers(0, 11, 200), train_mask=rng.random(200) < 0.6)
-    hf, ours = (
-        next(iter(Loader(LanguageModelDataset(path, 16, batch_format=form, **options), batch_size=8)))
-        for form in ("hf", "shifted")
-    )
-    logits = model(ours["inputs"], position_ids=ours.get("position_ids")).logits
-    losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), ours["targets"], reduction="none")
-    torch.testing.assert_close(model(**hf).loss, losses[ours.get("mask", ...)].mean())

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import tracemalloc
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,19 +12,18 @@ import pytest
 import tokenizers
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
+from support.cases import slow
 from support.language import MARKED, UNMARKED, save_tokenizer, write_jsonl
+from support.memory import allocating_less_than
 
 from batchloom.cli.main import main
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 PAIRS = [{"q": f"What is {n} + {n}? ", "a": f"It is {2 * n}, café."} for n in range(20)]
 PAIR_KEYS = ["--prompt-key", "q", "--response-key", "a"]
 TURNS = [("system", "Be brief."), ("user", "yes"), ("assistant", "yes"), ("user", "Sure?"), ("assistant", "Oui, é.")]
 CHAT = [{"role": role, "content": content} for role, content in TURNS]
-
-
-@pytest.fixture(autouse=True)
-def in_own_folder(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
 
 
 def write_parquet(name, records):
@@ -137,21 +135,18 @@ def test_a_mistake_is_named_and_leaves_no_file(tmp_path, capsys, text, flags, ca
     assert {path.name for path in tmp_path.iterdir()} == {"a.jsonl", "chat", "plain"}
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_examples():
     write_jsonl("a.jsonl", [{"q": "q" * 3000, "a": "a" * 1000}] * 7000)
-    tracemalloc.start()
-    try:
+    with allocating_less_than(20_000_000):
         assert main(["tokenize", "a.jsonl", *PAIR_KEYS, "--tokenizer", "bytes", "--quiet"]) == 0
-        assert tracemalloc.get_traced_memory()[1] < 20_000_000
-    finally:
-        tracemalloc.stop()
 
 
 NAMES = ["a.h5", "é (1), b=2.h5", 'it\'s "x".h5', "a\\", "${seed}.h5", "{split}[1].h5", "$(x) *.h5", "12", "???"]
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("flags", [["--key", "a"], PAIR_KEYS], ids=["documents", "pairs"])
+@pytest.mark.parametrize("flags", [slow(["--key", "a"], id="documents"), pytest.param(PAIR_KEYS, id="pairs")])
 def test_the_printed_command_finds_its_file(capsys, name, flags):
     assert main(["tokenize", write_jsonl("a.jsonl", PAIRS), "-o", name, *flags]) == 0
     words = shlex.split(capsys.readouterr().out.splitlines()[-1])
