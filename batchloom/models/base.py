@@ -1,11 +1,17 @@
-"""What the models of train.py share."""
+"""The base class of the models of `train.py`."""
 
 import torch
 from lightning.pytorch import LightningModule
 
+from batchloom.errors import check_integer
+
 
 class Model(LightningModule):
-    """A subclass has a classmethod `for_data(datamodule, ...)` that reads its sizes from the data."""
+    """A LightningModule that logs exact means over an epoch.
+
+    Each subclass has a classmethod `for_data(datamodule, ...)`, which reads the model's sizes from the data. The
+    configs in `conf/model` name that method as their `_target_`.
+    """
 
     def log_mean(self, name: str, value: torch.Tensor | float, count: torch.Tensor | float) -> None:
         """Log an epoch's exact mean over all ranks, given this batch's mean `value` over `count` items."""
@@ -13,12 +19,20 @@ class Model(LightningModule):
         weight = float(count)
         self.log(
             name,
-            value if weight else 0.0,  # the mean of nothing is NaN
+            value if weight else 0.0,  # the mean of no items is NaN
             batch_size=weight,  # type: ignore[arg-type]
             on_step=False,
             on_epoch=True,
             sync_dist=True,
             prog_bar=True,
         )
-        if name == "train/loss" and weight:  # something to watch during a long epoch
+
+        # The epoch's mean appears only at its end, so the progress bar also gets each batch's loss.
+        if name == "train/loss" and weight:
             self.log("train/batch_loss", value, batch_size=1, on_step=True, on_epoch=False, prog_bar=True)
+
+
+def check_sizes(**sizes: int) -> None:
+    """Raise `ValueError` unless each keyword argument is a whole number, 1 or more."""
+    for name, size in sizes.items():
+        check_integer(name, size)

@@ -14,23 +14,40 @@ log = logging.getLogger("lightning.pytorch.batchloom")
 
 
 class LastCheckpoint(Checkpoint):
-    """Rewrites one file after each epoch, every so many optimizer steps, and on SIGTERM.
+    """A callback that rewrites one checkpoint file after each epoch, every so many optimizer steps, and on SIGTERM.
 
-    `ModelCheckpoint` takes one of these triggers at a time. It also saves on either all exceptions or none, and
-    saving waits for every rank, so an error on one rank would become a hang.
+    Lightning's `ModelCheckpoint` takes only one of these triggers at a time. It also saves on either all exceptions
+    or none, and saving waits for every rank, so an error on one rank would become a hang.
+
+    Args:
+        path: The file to write.
+        every_n_steps: Optimizer steps between saves within an epoch. None saves only after epochs and on SIGTERM.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from batchloom.models.checkpoint import LastCheckpoint
+        >>> trainer = Trainer(callbacks=[LastCheckpoint("last.ckpt", every_n_steps=500)], logger=False)
+        >>> trainer.checkpoint_callback.path
+        'last.ckpt'
     """
 
     def __init__(self, path: str, every_n_steps: int | None = 1000) -> None:
         check_integer("every_n_steps", every_n_steps, optional=True)
-        self.path, self.every_n_steps = path, every_n_steps
-        self._step = 0
+        self.path = path
+        self.every_n_steps = every_n_steps
+        self._last_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step = trainer.global_step
+        self._last_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        before, self._step = self._step, trainer.global_step
-        if self.every_n_steps and before // self.every_n_steps != self._step // self.every_n_steps:
+        previous_step = self._last_step
+        self._last_step = trainer.global_step
+        if self.every_n_steps is None:
+            return
+
+        # A batch may take no optimizer step or several, so look for a multiple that has been passed.
+        if previous_step // self.every_n_steps != trainer.global_step // self.every_n_steps:
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,4 +1,4 @@
-"""A small classifier that fits itself to the data: a CNN for images, and an MLP for anything else."""
+"""The default model of `train.py`: a small classifier that takes its sizes from the data."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,12 +9,18 @@ from torch import nn
 
 from batchloom.datamodules.base import DataModule
 from batchloom.errors import DataError, listed
-from batchloom.models.classifier_data import check_evaluation_splits, find_classes, first_samples, has_category_codes
+from batchloom.models.classifier_data import (
+    check_evaluation_splits,
+    find_classes,
+    has_category_codes,
+    read_first_batches,
+)
 from batchloom.models.supervised import Supervised
 from batchloom.reading.conversion import MISSING_CODE
 from batchloom.transforms.base import Key
 
-_OTHER_MODELS = {
+# The DataModules that a classifier does not suit, and what to suggest for each.
+_SUITABLE_MODELS = {
     "LanguageModelDataModule": "model=lstm or model=transformer",
     "SpeechDataModule": "model=denoiser",
     "ClickHistoryDataModule": "model=clicks",
@@ -22,21 +28,35 @@ _OTHER_MODELS = {
 
 
 class Classifier(Supervised):
-    """Takes inputs as they are stored, and returns one logit for each of `classes`.
+    """A small classifier, `model=classifier`: a CNN for images, and an MLP for anything else.
+
+    It takes inputs as they are stored, standardizes them itself, and returns one logit for each of `classes`. Labels
+    may be whole numbers, text or one-hot rows. It logs each split's `loss`, and the `accuracy` of `val` and `test`.
 
     Args:
         shape: One input's shape: HW, CHW or HWC for an image. Any other is flattened.
         classes: The labels, sorted. For one-hot labels, the column numbers.
-        input_key: Where a batch has the inputs.
-        label_key: Where a batch has the labels.
+        input_key: The key of the inputs in a batch.
+        label_key: The key of the labels in a batch.
         width: Channels of the first convolution. Later ones have more.
         hidden: Units of each hidden linear layer.
         lr: The peak of the one-cycle learning rate.
-        weight_decay: For AdamW.
+        weight_decay: AdamW's weight decay.
         missing: A label that stands for no class. Its samples count in neither loss nor accuracy.
+
+    Example:
+        >>> import torch
+        >>> from batchloom import HDF5DataModule
+        >>> from batchloom.demos import digits
+        >>> from batchloom.models.classifier import Classifier
+        >>> model = Classifier.for_data(HDF5DataModule(digits.path(), batch_size=256))
+        >>> model.classes
+        [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+        >>> model(torch.zeros(2, 8, 8)).shape
+        torch.Size([2, 10])
     """
 
-    numbers: torch.Tensor
+    numbers: torch.Tensor  # a buffer: `classes` as a tensor, or empty if they are text
 
     def __init__(
         self,
@@ -50,50 +70,84 @@ class Classifier(Supervised):
         weight_decay: float = 0.05,
         missing: int | None = None,
     ) -> None:
-        super().__init__(shape, len(classes), input_key, width, hidden, lr, weight_decay)
+        super().__init__(
+            shape,
+            outputs=len(classes),
+            input_key=input_key,
+            width=width,
+            hidden=hidden,
+            lr=lr,
+            weight_decay=weight_decay,
+        )
         self.save_hyperparameters()
         self.classes = list(classes)
         self.label_key = label_key
         self.missing = missing
-        self._names = {name: at for at, name in enumerate(classes) if isinstance(name, str)}
-        self.register_buffer("numbers", torch.tensor([] if self._names else classes), persistent=False)
+
+        self._index_of_name = {name: index for index, name in enumerate(classes) if isinstance(name, str)}
+        numeric_classes = [] if self._index_of_name else classes
+        self.register_buffer("numbers", torch.tensor(numeric_classes), persistent=False)
 
     @classmethod
     def for_data(
         cls, data: DataModule, input_key: Key | None = None, label_key: Key | None = None, **options: Any
     ) -> Self:
-        """Takes the input's shape and scale from the first training batches, and the classes from all labels."""
-        if (kind := type(data).__name__) in _OTHER_MODELS and input_key is None and label_key is None:
-            raise ValueError(f"The default model, a classifier, does not suit {kind}. Add {_OTHER_MODELS[kind]}.")
-        input_key, label_key, inputs, _ = first_samples(data, input_key, label_key)
-        check_evaluation_splits(data, input_key, label_key, inputs.shape[1:])
-        if has_category_codes(data, label_key):
+        """Make a classifier for a DataModule.
+
+        The input's shape and scale come from the first training batches, and the classes from all labels.
+
+        Args:
+            data: The DataModule.
+            input_key: By default "x", or else the larger of the first two fields.
+            label_key: By default "y", or else the other of those fields.
+            **options: The other arguments of the class, such as `lr`.
+
+        Raises:
+            DataError: The inputs are not real numbers of one shape, or the labels are not classes.
+        """
+        module_name = type(data).__name__
+        if module_name in _SUITABLE_MODELS and input_key is None and label_key is None:
+            suggestion = _SUITABLE_MODELS[module_name]
+            raise ValueError(f"The default model, a classifier, does not suit {module_name}. Add {suggestion}.")
+
+        first = read_first_batches(data, input_key, label_key)
+        check_evaluation_splits(data, first)
+
+        if has_category_codes(data, first.label_key):
             options.setdefault("missing", MISSING_CODE)
-        classes = find_classes(data, label_key, options.get("missing"))
-        model = cls(list(inputs.shape[1:]), classes, input_key, label_key, **options)
-        model._scale_like(inputs)
-        rank_zero_info(f"Classifier: {model._described_input()}; {label_key!r} has {len(model.classes)} classes")
+        classes = find_classes(data, first.label_key, options.get("missing"))
+
+        model = cls(first.input_shape, classes, first.input_key, first.label_key, **options)
+        model._measure_inputs(first.inputs)
+        rank_zero_info(f"Classifier: {model._describe_input()}; {first.label_key!r} has {len(model.classes)} classes")
         return model
 
-    def _targets(self, labels: Any) -> torch.Tensor:
-        """Each label's place in `classes`."""
-        if self._names:
-            return torch.tensor([self._names[name] for name in labels], device=self.device)
-        flat = labels.reshape(len(labels), -1)
-        if flat.shape[1] > 1:
-            return flat.float().argmax(1)
-        return torch.searchsorted(self.numbers, flat[:, 0].long().contiguous())
+    def _class_indices(self, labels: Any) -> torch.Tensor:
+        """Each label's index in `classes`."""
+        if self._index_of_name:
+            return torch.tensor([self._index_of_name[name] for name in labels], device=self.device)
 
-    def _check_known(self, labels: Any) -> None:
-        """New data may have a class that training did not, which would be counted as its neighbour."""
-        if self._names:
-            unknown = sorted(set(labels) - self._names.keys())
-        else:
-            flat = labels.reshape(len(labels), -1)
-            if flat.shape[1] > 1:
-                unknown = list(range(len(self.classes), flat.shape[1]))
-            else:
-                unknown = sorted(set(flat[:, 0].tolist()) - {*self.classes, self.missing})
+        rows = labels.reshape(len(labels), -1)
+        is_one_hot = rows.shape[1] > 1
+        if is_one_hot:
+            return rows.float().argmax(dim=1)
+        return torch.searchsorted(self.numbers, rows[:, 0].long().contiguous())
+
+    def _unknown_labels(self, labels: Any) -> list[Any]:
+        """The distinct labels that are not in `classes`, sorted."""
+        if self._index_of_name:
+            return sorted(set(labels) - self._index_of_name.keys())
+
+        rows = labels.reshape(len(labels), -1)
+        is_one_hot = rows.shape[1] > 1
+        if is_one_hot:
+            return list(range(len(self.classes), rows.shape[1]))
+        known = {*self.classes, self.missing}
+        return sorted(set(rows[:, 0].tolist()) - known)
+
+    def _check_labels_are_known(self, labels: Any) -> None:
+        """New data may have a class that training did not, which `_class_indices` would take for its neighbour."""
+        unknown = self._unknown_labels(labels)
         if unknown:
             raise DataError(
                 f"The label {self.label_key!r} has {listed(unknown)}, but the model knows only {listed(self.classes)}. "
@@ -101,17 +155,24 @@ class Classifier(Supervised):
             )
 
     def _step(self, batch: Any, split: str) -> torch.Tensor:
-        if self._trainer is not None and self._trainer.state.fn != "fit":  # a fit's classes are those of its data
-            self._check_known(batch[self.label_key])
+        labels = batch[self.label_key]
+        # A fit needs no check, since the classes were read from its data.
+        if self._trainer is not None and self._trainer.state.fn != "fit":
+            self._check_labels_are_known(labels)
+
         logits = self(batch[self.input_key])
-        targets = self._targets(batch[self.label_key])
+        targets = self._class_indices(labels)
         if self.missing is not None:
-            labelled = batch[self.label_key].reshape(len(targets)) != self.missing
-            logits = logits[labelled]
-            targets = targets[labelled]
-        # With no label in a batch, the sum of no logits gives every rank its gradients all the same.
-        loss = nn.functional.cross_entropy(logits, targets) if len(targets) else logits.sum()
-        self.log_mean(f"{split}/loss", loss, len(targets))
+            is_labelled = labels.reshape(len(targets)) != self.missing
+            logits = logits[is_labelled]
+            targets = targets[is_labelled]
+
+        # Other ranks wait for this one's gradients even if it has no label. The sum of no logits gives zeros.
+        count = len(targets)
+        loss = nn.functional.cross_entropy(logits, targets) if count else logits.sum()
+        self.log_mean(f"{split}/loss", loss, count)
+
         if split != "train":
-            self.log_mean(f"{split}/accuracy", (logits.argmax(1) == targets).float().mean(), len(targets))
+            is_correct = logits.argmax(dim=1) == targets
+            self.log_mean(f"{split}/accuracy", is_correct.float().mean(), count)
         return loss

@@ -8,42 +8,62 @@ from torch import nn
 
 from batchloom.datamodules.speech import SpeechDataModule
 from batchloom.datasets.speech import SpeechFeatures
-from batchloom.errors import check_integer
-from batchloom.models.base import Model
+from batchloom.models.base import Model, check_sizes
+
+_EPSILON = 1e-10  # added to energies, so that silence gives no division by zero or logarithm of zero
 
 
 def si_sdr(estimate: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """The scale-invariant signal-to-distortion ratio along the last axis, in dB."""
-    scale = (estimate * target).sum(-1, keepdim=True) / (target.square().sum(-1, keepdim=True) + 1e-10)
-    wanted = scale * target
-    return 10 * torch.log10((wanted.square().sum(-1) + 1e-10) / ((estimate - wanted).square().sum(-1) + 1e-10))
+    correlation = (estimate * target).sum(dim=-1, keepdim=True)
+    target_energy = target.square().sum(dim=-1, keepdim=True) + _EPSILON
+    projection = correlation / target_energy * target
+
+    signal_energy = projection.square().sum(dim=-1) + _EPSILON
+    distortion_energy = (estimate - projection).square().sum(dim=-1) + _EPSILON
+    return 10 * torch.log10(signal_energy / distortion_energy)
 
 
 class Denoiser(Model):
-    """Takes a batch's `noisy`, `feat_erb` and `feat_spec`, and returns the enhanced spectrum.
+    """A small speech enhancer, `model=denoiser`, for the spectra of `SpeechDataModule`.
+
+    A GRU gives each frequency bin of each frame a gain from 0 to 1. The model logs each split's `loss`, which is the
+    negative SI-SDR in dB. For `val` and `test` it also logs `si_sdr_gain`, the improvement over the noisy input.
 
     Args:
         features: The arguments of the `SpeechFeatures` that make its inputs.
         hidden: Units of the GRU.
-        lr: For Adam.
+        lr: Adam's learning rate.
+
+    Example:
+        >>> import torch
+        >>> from batchloom.models.denoiser import Denoiser
+        >>> model = Denoiser({"sr": 8000, "fft_size": 256, "hop_size": 128, "nb_erb": 16, "nb_spec": None})
+        >>> noisy = torch.ones(2, 1, 10, 129, dtype=torch.complex64)  # clips, channels, frames, bins
+        >>> enhanced = model(noisy, feat_erb=torch.zeros(2, 1, 10, 16))
+        >>> model.waveform(enhanced).shape
+        torch.Size([2, 1, 1152])
     """
 
-    window: torch.Tensor
+    window: torch.Tensor  # a buffer: the window of the features' STFT
 
     def __init__(self, features: dict[str, Any], hidden: int = 96, lr: float = 0.003) -> None:
         super().__init__()
-        check_integer("hidden", hidden)
+        check_sizes(hidden=hidden)
         self.save_hyperparameters()
-        self.features = made = SpeechFeatures(**features)
-        self.register_buffer("window", torch.from_numpy(made._window.copy()), persistent=False)
-        self.encode = nn.Sequential(
-            nn.Linear(made.nb_erb + (made.nb_spec or 0), hidden), nn.LayerNorm(hidden), nn.ReLU()
-        )
+        self.features = SpeechFeatures(**features)
+        self.register_buffer("window", torch.from_numpy(self.features._window.copy()), persistent=False)
+
+        input_size = self.features.nb_erb
+        if self.features.nb_spec is not None:
+            input_size += self.features.nb_spec
+        self.encode = nn.Sequential(nn.Linear(input_size, hidden), nn.LayerNorm(hidden), nn.ReLU())
         self.recur = nn.GRU(hidden, hidden, batch_first=True)
-        self.decode = nn.Sequential(nn.Linear(hidden, made.bins), nn.Sigmoid())
+        self.decode = nn.Sequential(nn.Linear(hidden, self.features.bins), nn.Sigmoid())
 
     @classmethod
     def for_data(cls, data: SpeechDataModule, **options: Any) -> Self:
+        """Make a model for the features of a DataModule that has `spectra=True`. `options` go to the class."""
         if not isinstance(data, SpeechDataModule) or not data.spectra:
             raise ValueError("model=denoiser needs datamodule=speech, with spectra=true.")
         return cls(dataclasses.asdict(data.features), **options)
@@ -51,35 +71,55 @@ class Denoiser(Model):
     def forward(
         self, noisy: torch.Tensor, feat_erb: torch.Tensor, feat_spec: torch.Tensor | None = None
     ) -> torch.Tensor:
-        inputs = feat_erb if feat_spec is None else torch.cat([feat_erb, feat_spec.abs().sqrt()], -1)
-        encoded = self.encode(inputs.flatten(0, -3))
-        return noisy * self.decode(encoded + self.recur(encoded)[0]).float().view(noisy.shape)
+        """The enhanced spectrum, in the shape of `noisy`. The arguments are a batch's entries of the same names."""
+        inputs = feat_erb
+        if feat_spec is not None:
+            inputs = torch.cat([feat_erb, feat_spec.abs().sqrt()], dim=-1)
+
+        sequences = inputs.flatten(0, -3)  # each channel of each clip is a sequence of frames
+        encoded = self.encode(sequences)
+        context, _ = self.recur(encoded)
+        gains = self.decode(encoded + context).float()
+        return noisy * gains.view(noisy.shape)
 
     def waveform(self, spec: torch.Tensor) -> torch.Tensor:
-        """The inverse of the features' STFT, up to the last sample that all its frames have reached."""
-        size, hop, frames = self.features.fft_size, self.features.hop_size, spec.shape[-2]
+        """Invert the features' STFT. The signal ends at the last sample for which `spec` has all frames."""
+        *leading_shape, frame_count, bin_count = spec.shape
+        fft_size = self.features.fft_size
 
-        def overlapped(pieces: torch.Tensor) -> torch.Tensor:
-            whole = nn.functional.fold(pieces.mT, (1, (frames - 1) * hop + size), (1, size), stride=(1, hop))
-            return whole.flatten(1)[:, size - hop : frames * hop]
+        spectra = spec.reshape(-1, frame_count, bin_count)
+        frames = torch.fft.irfft(spectra, fft_size, norm="forward") * self.window
+        window_power = self.window.square().expand(1, frame_count, fft_size)
+        signal = self._overlap_add(frames) / self._overlap_add(window_power)
+        return signal.view(*leading_shape, -1)
 
-        pieces = torch.fft.irfft(spec.reshape(-1, *spec.shape[-2:]), size, norm="forward") * self.window
-        signal = overlapped(pieces) / overlapped(self.window.square().expand(1, frames, size))
-        return signal.view(*spec.shape[:-2], -1)
+    def _overlap_add(self, frames: torch.Tensor) -> torch.Tensor:
+        """Add up frames of shape (signals, frames, fft_size), one hop apart, and trim both incomplete ends."""
+        frame_count = frames.shape[1]
+        fft_size = self.features.fft_size
+        hop_size = self.features.hop_size
+
+        length = (frame_count - 1) * hop_size + fft_size
+        summed = nn.functional.fold(frames.mT, output_size=(1, length), kernel_size=(1, fft_size), stride=(1, hop_size))
+        return summed.flatten(1)[:, fft_size - hop_size : frame_count * hop_size]
 
     def _step(self, batch: dict[str, torch.Tensor], split: str) -> torch.Tensor:
         speech = self.waveform(batch["speech"])
-        spoken = speech.any(-1)  # SI-SDR means nothing without speech
-        count = int(spoken.sum())
+        has_speech = speech.any(dim=-1)  # SI-SDR means nothing for a clip without speech
+        count = int(has_speech.sum())
 
-        def score(spec: torch.Tensor) -> torch.Tensor:
-            return (si_sdr(self.waveform(spec), speech) * spoken).sum() / max(1, count)
+        def mean_si_sdr(spec: torch.Tensor) -> torch.Tensor:
+            ratios = si_sdr(self.waveform(spec), speech)
+            return ratios.where(has_speech, 0).sum() / max(1, count)
 
-        enhanced = score(self.predict_step(batch))
-        self.log_mean(f"{split}/loss", -enhanced, count)
+        enhanced_si_sdr = mean_si_sdr(self.predict_step(batch))
+        loss = -enhanced_si_sdr
+        self.log_mean(f"{split}/loss", loss, count)
+
         if split != "train":
-            self.log_mean(f"{split}/si_sdr_gain", enhanced - score(batch["noisy"]), count)
-        return -enhanced
+            gain = enhanced_si_sdr - mean_si_sdr(batch["noisy"])
+            self.log_mean(f"{split}/si_sdr_gain", gain, count)
+        return loss
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         return self._step(batch, "train")
@@ -91,7 +131,8 @@ class Denoiser(Model):
         self._step(batch, "test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> torch.Tensor:
+        """The enhanced spectrum of each clip."""
         return self(batch["noisy"], batch["feat_erb"], batch.get("feat_spec"))
 
-    def configure_optimizers(self) -> Any:
-        return torch.optim.Adam(self.parameters(), self.hparams["lr"])
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=self.hparams["lr"])

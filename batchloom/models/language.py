@@ -1,4 +1,4 @@
-"""What the language models share: the loss, the schedule and a sample of their writing."""
+"""What the language models share: the loss, the schedule and a sample of generated text."""
 
 from typing import Any, Self
 
@@ -11,37 +11,49 @@ from batchloom.errors import check_integer
 from batchloom.models.base import Model
 from batchloom.models.schedule import follow_one_cycle
 
-_WARM_UP = 0.05  # the share of the steps in which the learning rate rises
-_TEMPERATURE = 0.7
+_WARM_UP = 0.05  # the fraction of the steps in which the learning rate rises
+_TEMPERATURE = 0.7  # below 1, so that generated text favours the likelier tokens
 
 
 class LanguageModel(Model):
-    """Logs the loss in nats a token. A subclass saves `lr`, `weight_decay` and `sample_length` as hyperparameters."""
+    """The base class of the small language models. It logs each split's `loss`, in nats a token.
+
+    A subclass writes `_logits` and `_next_logits`, and saves `lr`, `weight_decay` and `sample_length` as
+    hyperparameters.
+    """
+
+    _prompt: Tensor | None = None  # from the latest training batch, to start the text that is printed after training
 
     @classmethod
     def for_data(cls, data: LanguageModelDataModule, **options: Any) -> Self:
+        """Make a model with the DataModule's `vocab_size`. `options` go to the class, and may override it."""
         if not isinstance(data, LanguageModelDataModule):
             raise ValueError(f"{cls.__name__} needs tokens, not {type(data).__name__}. Set datamodule=language_model.")
         if data.as_tuple:
             raise ValueError(f"{cls.__name__} takes batches by their keys. Unset datamodule.as_tuple.")
         check_integer("sample_length", options.get("sample_length", 0), least=0)
-        return cls(**{"vocab_size": data.vocab_size} | options)
 
-    def _logits(self, batch: dict[str, Tensor], stream: str) -> Tensor:
-        """For each of `inputs`. `stream` names the loader that the batch is from."""
+        options.setdefault("vocab_size", data.vocab_size)
+        return cls(**options)
+
+    def _logits(self, batch: dict[str, Tensor], split: str, dataloader_idx: int) -> Tensor:
+        """The logits of the token after each of `batch["inputs"]`. The other arguments say which loader gave it."""
         raise NotImplementedError
 
     def _next_logits(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """For the token after `tokens`. `state` is what the last call returned, or None."""
+        """The logits of the token after `tokens`, and the `state` for the next call. The first call gets None."""
         raise NotImplementedError
 
-    def _step(self, batch: dict[str, Tensor], split: str, loader: int = 0) -> Tensor:
-        batch = _shifted(batch)
-        logits = self._logits(batch, f"{split} {loader}").flatten(0, 1)
+    def _step(self, batch: dict[str, Tensor], split: str, dataloader_idx: int = 0) -> Tensor:
+        batch = _as_inputs_and_targets(batch)
+        logits = self._logits(batch, split, dataloader_idx).flatten(0, 1)
         losses = nn.functional.cross_entropy(logits, batch["targets"].flatten(), reduction="none")
+
         weights = batch["mask"].flatten().float() if "mask" in batch else torch.ones_like(losses)
         count = float(weights.sum())
-        loss = (losses * weights).sum() / (count or 1)
+        loss = (losses * weights).sum()
+        if count:
+            loss = loss / count
         self.log_mean(f"{split}/loss", loss, count)
         return loss
 
@@ -56,54 +68,92 @@ class LanguageModel(Model):
         self._step(batch, "test", dataloader_idx)
 
     def predict_step(self, batch: dict[str, Tensor], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        """The likeliest next token at each place."""
-        return self._logits(_shifted(batch), f"predict {dataloader_idx}").argmax(2)
+        """The likeliest next token at each position."""
+        logits = self._logits(_as_inputs_and_targets(batch), "predict", dataloader_idx)
+        return logits.argmax(dim=2)
 
     @torch.no_grad()
     def generate(self, prompt: Tensor, length: int, temperature: float = _TEMPERATURE, seed: int = 0) -> Tensor:
-        """`length` ids that go on from the one-dimensional `prompt`."""
-        training, generator = self.training, torch.Generator().manual_seed(seed)
-        tokens, state = prompt.to(self.device), None
+        """Sample the tokens that follow a prompt.
+
+        Args:
+            prompt: Token ids, on one axis.
+            length: The number of tokens to sample.
+            temperature: Divides the logits. Lower values favour the likelier tokens.
+            seed: Fixes the draws.
+
+        Returns:
+            The new ids, without the prompt.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        tokens = prompt.to(self.device)
+        state = None
+
+        was_training = self.training
         self.eval()
         for _ in range(length):
             logits, state = self._next_logits(tokens, state)
-            drawn = torch.multinomial((logits.float().cpu() / temperature).softmax(0), 1, generator=generator)
-            tokens = torch.cat([tokens, drawn.to(self.device)])
-        self.train(training)
+            probabilities = (logits.float().cpu() / temperature).softmax(dim=0)
+            token = torch.multinomial(probabilities, num_samples=1, generator=generator)
+            tokens = torch.cat([tokens, token.to(self.device)])
+        self.train(was_training)
         return tokens[len(prompt) :]
 
     def on_train_end(self) -> None:
-        prompt, length = self.__dict__.pop("_prompt", None), self.hparams["sample_length"]
+        """Print `sample_length` tokens of generated text."""
+        prompt = self._prompt
+        self._prompt = None
+        length = self.hparams["sample_length"]
         if prompt is None or not length or not self.trainer.is_global_zero:
             return
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
-            return  # it diverged, as the loss has shown
-        ids = self.generate(prompt, length)
+            return  # training diverged, as the loss has shown
+
+        text = self._decode(self.generate(prompt, length))
+        print(f"\nA sample of generated text:\n{_printable(text)}\n")
+
+    def _decode(self, ids: Tensor) -> str:
+        """The text of these ids, or the ids themselves if the data has no vocabulary."""
         try:
-            text = self.trainer.datamodule.decode(ids)  # type: ignore[attr-defined]
-        except (AttributeError, ValueError, ImportError):  # there is no vocabulary
-            text = " ".join(map(str, ids.tolist()))
-        shown = "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
-        print(f"\nA sample of generated text:\n{shown}\n")
+            return self.trainer.datamodule.decode(ids)  # type: ignore[attr-defined]
+        except (AttributeError, ValueError, ImportError):
+            return " ".join(map(str, ids.tolist()))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
+        return torch.optim.AdamW(self.parameters(), lr=self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        follow_one_cycle(self.trainer, batch_idx, self.hparams["lr"], _WARM_UP)
+        follow_one_cycle(self.trainer, batch_idx, peak=self.hparams["lr"], warm_up=_WARM_UP)
+
+
+def _printable(text: str) -> str:
+    """The text with each control code, other than newline and tab, replaced by U+FFFD."""
+    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
 
 
 def _first_example(batch: dict[str, Tensor]) -> Tensor:
     """The first row's inputs, without padding or the other examples of its pack."""
-    inputs = _shifted(batch)["inputs"][0]
+    inputs = _as_inputs_and_targets(batch)["inputs"][0]
     if "document_ids" in batch:
-        return inputs[: int((batch["document_ids"][0] == 0).sum())]
-    return inputs[: max(1, int(batch["attention_mask"][0].sum()))] if "attention_mask" in batch else inputs
+        in_first_document = batch["document_ids"][0] == 0
+        return inputs[: int(in_first_document.sum())]
+    if "attention_mask" in batch:
+        length = int(batch["attention_mask"][0].sum())
+        return inputs[: max(1, length)]
+    return inputs
 
 
-def _shifted(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+def _as_inputs_and_targets(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Turn a batch in Hugging Face's format into `inputs`, `targets` and `mask`. Others have that form already."""
     if "input_ids" not in batch:
         return batch
-    ids, kept = batch["input_ids"], batch["labels"][:, 1:] != IGNORED_LABEL
-    positions = {"position_ids": batch["position_ids"][:, :-1]} if "position_ids" in batch else {}
-    return {"inputs": ids[:, :-1], "targets": ids[:, 1:], "mask": kept} | positions
+
+    ids = batch["input_ids"]
+    shifted = {
+        "inputs": ids[:, :-1],
+        "targets": ids[:, 1:],
+        "mask": batch["labels"][:, 1:] != IGNORED_LABEL,
+    }
+    if "position_ids" in batch:
+        shifted["position_ids"] = batch["position_ids"][:, :-1]
+    return shifted

@@ -1,4 +1,4 @@
-"""A small regressor that fits itself to the data: a CNN for images, and an MLP for anything else."""
+"""A small regressor that takes its sizes and scales from the data."""
 
 import math
 from collections.abc import Sequence
@@ -10,28 +10,44 @@ from torch import nn
 
 from batchloom.datamodules.base import DataModule
 from batchloom.errors import DataError
-from batchloom.models.classifier_data import check_evaluation_splits, first_samples
-from batchloom.models.supervised import Supervised, scale_of
+from batchloom.models.classifier_data import check_evaluation_splits, field_of, is_real_tensor, read_first_batches
+from batchloom.models.supervised import Supervised, mean_and_std
 from batchloom.transforms import Normalize, Scale, SubtractMean
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import Chain
 
 
 class Regressor(Supervised):
-    """Takes inputs as batches have them, and returns targets in the units of the file.
+    """A small regressor, `model=regressor`: a CNN for images, and an MLP for anything else.
+
+    It takes inputs as batches have them, and standardizes inputs and targets itself. Its predictions are in the units
+    of the file, even if `Normalize`, `Scale` or `SubtractMean` changes the targets of a batch. It logs each split's
+    `loss`, which is the mean squared error of the standardized targets, and the `mae` of `val` and `test`.
 
     Args:
         shape: One input's shape: HW, CHW or HWC for an image. Any other is flattened.
         target_shape: One target's shape.
-        input_key: Where a batch has the inputs.
-        label_key: Where a batch has the targets.
+        input_key: The key of the inputs in a batch.
+        label_key: The key of the targets in a batch.
         width: Channels of the first convolution. Later ones have more.
         hidden: Units of each hidden linear layer.
         lr: The peak of the one-cycle learning rate.
-        weight_decay: For AdamW.
+        weight_decay: AdamW's weight decay.
+
+    Example:
+        >>> import numpy as np
+        >>> import torch
+        >>> from batchloom import NPZDataModule
+        >>> from batchloom.models.regressor import Regressor
+        >>> x = np.random.default_rng(0).random((100, 5))
+        >>> np.savez("table.npz", x=x, y=1000 * x[:, :2])
+        >>> model = Regressor.for_data(NPZDataModule("table.npz", batch_size=50))
+        >>> model(torch.zeros(3, 5)).shape
+        torch.Size([3, 2])
     """
 
-    # The network's outputs are standardized targets. These give the units of a batch, and those of the file.
+    # The network's outputs are standardized targets. These buffers convert them to the units that targets have in a
+    # batch, after the transforms, and to those that they have in the file.
     batch_mean: torch.Tensor
     batch_std: torch.Tensor
     stored_mean: torch.Tensor
@@ -48,65 +64,105 @@ class Regressor(Supervised):
         lr: float = 0.005,
         weight_decay: float = 0.05,
     ) -> None:
-        super().__init__(shape, math.prod(target_shape), input_key, width, hidden, lr, weight_decay)
+        super().__init__(
+            shape,
+            outputs=math.prod(target_shape),
+            input_key=input_key,
+            width=width,
+            hidden=hidden,
+            lr=lr,
+            weight_decay=weight_decay,
+        )
         self.save_hyperparameters()
         self.target_shape = tuple(target_shape)
         self.label_key = label_key
-        for units in ("batch", "stored"):
-            self.register_buffer(f"{units}_mean", torch.zeros(self.target_shape))
-            self.register_buffer(f"{units}_std", torch.ones(self.target_shape))
+
+        self.register_buffer("batch_mean", torch.zeros(self.target_shape))
+        self.register_buffer("batch_std", torch.ones(self.target_shape))
+        self.register_buffer("stored_mean", torch.zeros(self.target_shape))
+        self.register_buffer("stored_std", torch.ones(self.target_shape))
 
     @classmethod
     def for_data(
         cls, data: DataModule, input_key: Key | None = None, label_key: Key | None = None, **options: Any
     ) -> Self:
-        """Takes the shapes and scales of the input and the target from the first training batches."""
-        input_key, label_key, inputs, batches = first_samples(data, input_key, label_key)
-        if not all(isinstance(y, torch.Tensor) and not y.is_complex() and y.numel() for y in batches):
-            raise DataError(f"The target {label_key!r} is not real numbers. Set model.label_key to a field that is.")
-        if len({y.shape[1:] for y in batches}) > 1:
-            raise DataError(f"The target {label_key!r} varies in shape. Resize or crop it in datamodule.transform.")
-        targets = torch.cat(batches).cpu().double()
-        check_evaluation_splits(data, input_key, label_key, inputs.shape[1:])
-        model = cls(list(inputs.shape[1:]), list(targets.shape[1:]), input_key, label_key, **options)
-        model._scale_like(inputs)
+        """Make a regressor with the shapes and scales of a DataModule's first training batches.
 
-        scale = scale_of(targets.reshape(len(targets), -1).T, f"target {label_key!r}")
-        mean, std = (values.view(model.target_shape) for values in scale)
-        field = data.as_tuple[label_key] if data.as_tuple and isinstance(label_key, int) else label_key
-        stored = _in_stored_units(torch.stack([mean, mean + std]), field, Chain(data.transform).steps)
-        model.batch_mean.copy_(mean)
-        model.batch_std.copy_(std)
-        model.stored_mean.copy_(stored[0])
-        model.stored_std.copy_(stored[1] - stored[0])
-        rank_zero_info(f"Regressor: {model._described_input()}; {label_key!r} has shape {model.target_shape}")
+        Args:
+            data: The DataModule.
+            input_key: By default "x", or else the larger of the first two fields.
+            label_key: By default "y", or else the other of those fields.
+            **options: The other arguments of the class, such as `lr`.
+
+        Raises:
+            DataError: The inputs or the targets are not finite real numbers of one shape.
+        """
+        first = read_first_batches(data, input_key, label_key)
+        targets = _join_targets(first.label_batches, first.label_key)
+        check_evaluation_splits(data, first)
+
+        target_shape = list(targets.shape[1:])
+        model = cls(first.input_shape, target_shape, first.input_key, first.label_key, **options)
+        model._measure_inputs(first.inputs)
+        model._measure_targets(targets, data)
+        rank_zero_info(f"Regressor: {model._describe_input()}; {first.label_key!r} has shape {model.target_shape}")
         return model
 
-    def _standardized(self, x: torch.Tensor) -> torch.Tensor:
+    def _measure_targets(self, targets: torch.Tensor, data: DataModule) -> None:
+        """Set the four buffers from a sample of the targets in training batches."""
+        values_by_element = targets.reshape(len(targets), -1).T
+        mean, std = mean_and_std(values_by_element, f"target {self.label_key!r}")
+        mean = mean.view(self.target_shape)
+        std = std.view(self.target_shape)
+        self.batch_mean.copy_(mean)
+        self.batch_std.copy_(std)
+
+        # The transforms that can be undone are affine, so two points give the mean and deviation in the file's units.
+        points = torch.stack([mean, mean + std])
+        field = field_of(data, self.label_key)
+        stored_mean, stored_mean_plus_std = _to_stored_units(points, field, Chain(data.transform).steps)
+        self.stored_mean.copy_(stored_mean)
+        self.stored_std.copy_(stored_mean_plus_std - stored_mean)
+
+    def _predict_standardized(self, x: torch.Tensor) -> torch.Tensor:
+        outputs = super().forward(x).view(len(x), *self.target_shape)
         # As float32 at least: under mixed precision, 8 bits would be all that is left of a large target.
-        return super().forward(x).view(len(x), *self.target_shape).to(self.stored_std.dtype)
+        return outputs.to(self.stored_std.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._standardized(x) * self.stored_std + self.stored_mean
+        """The predicted targets of a batch of inputs, in the units of the file."""
+        return self._predict_standardized(x) * self.stored_std + self.stored_mean
 
     def _step(self, batch: Any, split: str) -> torch.Tensor:
         targets = batch[self.label_key]
-        if tuple(targets.shape[1:]) != self.target_shape:
-            raise DataError(
-                f"The target {self.label_key!r} has shape {tuple(targets.shape[1:])}, "
-                f"not the model's {self.target_shape}."
-            )
-        outputs = self._standardized(batch[self.input_key])
-        wanted = (targets.to(outputs.dtype) - self.batch_mean) / self.batch_std
-        loss = nn.functional.mse_loss(outputs, wanted)
+        shape = tuple(targets.shape[1:])
+        if shape != self.target_shape:
+            raise DataError(f"The target {self.label_key!r} has shape {shape}, not the model's {self.target_shape}.")
+
+        outputs = self._predict_standardized(batch[self.input_key])
+        standardized_targets = (targets.to(outputs.dtype) - self.batch_mean) / self.batch_std
+        loss = nn.functional.mse_loss(outputs, standardized_targets)
         self.log_mean(f"{split}/loss", loss, len(targets))
+
         if split != "train":
-            self.log_mean(f"{split}/mae", ((outputs - wanted) * self.stored_std).abs().mean(), len(targets))
+            errors = (outputs - standardized_targets) * self.stored_std
+            self.log_mean(f"{split}/mae", errors.abs().mean(), len(targets))
         return loss
 
 
-def _in_stored_units(targets: torch.Tensor, field: Key, steps: list[Any]) -> torch.Tensor:
-    """Undo what the built-in transforms have done to the values of a batch."""
+def _join_targets(batches: list[Any], key: Key) -> torch.Tensor:
+    """The targets of several batches as one float64 tensor on the CPU."""
+    if not all(is_real_tensor(targets) for targets in batches):
+        raise DataError(f"The target {key!r} is not real numbers. Set model.label_key to a field that is.")
+
+    shapes = {targets.shape[1:] for targets in batches}
+    if len(shapes) > 1:
+        raise DataError(f"The target {key!r} varies in shape. Resize or crop it in datamodule.transform.")
+    return torch.cat(batches).cpu().double()
+
+
+def _to_stored_units(targets: torch.Tensor, field: Key, steps: list[Any]) -> torch.Tensor:
+    """Undo what the built-in transforms among `steps` do to the values of this field."""
     for step in reversed(steps):
         if isinstance(step, Normalize) and field in step.fields:
             targets = step.inverse(targets, field)

@@ -1,34 +1,50 @@
-"""What the classifier and the regressor share: a small network that fits itself to its input."""
+"""What the classifier and the regressor share: a small network whose layers follow from the shape of its input."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from batchloom.errors import DataError, check_integer
-from batchloom.models.base import Model
+from batchloom.errors import DataError
+from batchloom.models.base import Model, check_sizes
 from batchloom.models.schedule import follow_one_cycle
 from batchloom.transforms.base import Key
 
-_LEAST_SIDE = 4  # anything narrower is a table of features rather than an image
-_LAST_SIDE = 8  # stages halve the image until it is no larger than this
-_WARM_UP = 0.2  # the share of the steps in which the learning rate rises
-_ROUNDING = 1e-6  # a deviation below this share of the mean is float32's noise, and the value a constant
+_MIN_IMAGE_SIDE = 4  # a narrower input is a table of features rather than an image
+_MAX_FINAL_SIDE = 8  # stages halve the image until no side is longer than this
+_MIN_STAGES = 2  # even an image that needs no halving gets this many convolutions
+_MAX_WIDTH_DOUBLINGS = 2  # each stage doubles the channels, up to four times `width`
+_WARM_UP = 0.2  # the fraction of the steps in which the learning rate rises
+_CONSTANT_TOLERANCE = 1e-6  # a standard deviation below this fraction of the mean is float32's rounding noise
 
 
-def scale_of(values: torch.Tensor, what: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean and the deviation of each row. That of a constant is 1."""
+def mean_and_std(values: torch.Tensor, description: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean and the standard deviation of each row. A constant row gets 1, so that dividing by it is safe.
+
+    `description` names the values in the error for NaN or infinity.
+    """
     if not values.isfinite().all():
-        raise DataError(f"The {what} holds NaN or infinity. `batchloom check` finds the rows.")
-    std, mean = torch.std_mean(values, 1, correction=0)
-    return mean, torch.where(std > _ROUNDING * mean.abs(), std, 1)
+        raise DataError(f"The {description} holds NaN or infinity. `batchloom check` finds the rows.")
+
+    std, mean = torch.std_mean(values, dim=1, correction=0)
+    varies = std > _CONSTANT_TOLERANCE * mean.abs()
+    return mean, torch.where(varies, std, 1)
 
 
 class Supervised(Model):
-    """A CNN for images and an MLP for anything else. A subclass saves `lr` and `weight_decay` as hyperparameters."""
+    """A CNN for images and an MLP for anything else, which standardizes its own inputs.
 
+    A subclass writes `_step`, and saves `lr` and `weight_decay` as hyperparameters.
+
+    Attributes:
+        shape: The shape of one input.
+        input_key: The key of the inputs in a batch.
+        axes: "HW", "CHW" or "HWC" if the input is an image, and otherwise None.
+        net: The layers.
+    """
+
+    # Buffers that standardize each channel of an image, or each feature of a vector.
     mean: torch.Tensor
     std: torch.Tensor
 
@@ -43,50 +59,60 @@ class Supervised(Model):
         weight_decay: float,
     ) -> None:
         super().__init__()
-        check_integer("width", width)
-        check_integer("hidden", hidden)
-        for name, value in (("lr", lr), ("weight_decay", weight_decay)):
-            if not (isinstance(value, int | float) and value >= 0):
-                raise ValueError(f"{name}={value!r} is not valid. Give a number, 0 or more.")
+        check_sizes(width=width, hidden=hidden)
+        _check_non_negative("lr", lr)
+        _check_non_negative("weight_decay", weight_decay)
         self.shape = tuple(shape)
         self.input_key = input_key
         self.axes = _image_axes(self.shape)
 
-        _, features, *sides = self._arranged(torch.zeros(1, *shape)).shape
-        self.register_buffer("mean", torch.zeros(features, *[1] * len(sides)))
+        # A vector has no sides, and each of its features counts as a channel.
+        _, channels, *sides = self._to_network_layout(torch.zeros(1, *shape)).shape
+        broadcast_axes = [1] * len(sides)
+        self.register_buffer("mean", torch.zeros(channels, *broadcast_axes))
         self.register_buffer("std", torch.ones_like(self.mean))
+
         if sides:
-            body, features = _convolutions(features, sides, width)
+            body, feature_count = _convolution_stages(channels, sides, width)
         else:
-            body = [nn.Linear(features, hidden), nn.ReLU()]
-            features = hidden
-        self.net = nn.Sequential(*body, nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+            body = [nn.Linear(channels, hidden), nn.ReLU()]
+            feature_count = hidden
+        head = [nn.Linear(feature_count, hidden), nn.ReLU(), nn.Linear(hidden, outputs)]
+        self.net = nn.Sequential(*body, *head)
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def _scale_like(self, inputs: torch.Tensor) -> None:
-        mean, std = scale_of(self._arranged(inputs).transpose(0, 1).flatten(1), f"input {self.input_key!r}")
+    def _measure_inputs(self, inputs: torch.Tensor) -> None:
+        """Set the buffers `mean` and `std` from a sample of the training inputs."""
+        values_by_channel = self._to_network_layout(inputs).transpose(0, 1).flatten(1)
+        mean, std = mean_and_std(values_by_channel, f"input {self.input_key!r}")
         self.mean.copy_(mean.view_as(self.mean))
         self.std.copy_(std.view_as(self.std))
 
-    def _described_input(self) -> str:
+    def _describe_input(self) -> str:
         form = "a vector" if self.axes is None else f"an image ({self.axes})"
         return f"{self.input_key!r} is {form} of {self.shape}"
 
-    def _arranged(self, x: torch.Tensor) -> torch.Tensor:
-        """A batch as floats: NCHW for images, else flat."""
-        if tuple(x.shape[1:]) != self.shape:
-            raise DataError(
-                f"The input {self.input_key!r} has shape {tuple(x.shape[1:])}, not the model's {self.shape}."
-            )
+    def _to_network_layout(self, x: torch.Tensor) -> torch.Tensor:
+        """A batch of inputs as floats: NCHW for images, and one flat row a sample for anything else."""
+        sample_shape = tuple(x.shape[1:])
+        if sample_shape != self.shape:
+            raise DataError(f"The input {self.input_key!r} has shape {sample_shape}, not the model's {self.shape}.")
+
         x = x.to(self.dtype)
         if self.axes is None:
             return x.reshape(len(x), -1)
-        return x.movedim(-1, 1) if self.axes == "HWC" else x.reshape(len(x), -1, *self.shape[-2:])
+        if self.axes == "HWC":
+            return x.movedim(-1, 1)
+        height, width = self.shape[-2:]
+        return x.reshape(len(x), -1, height, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.net((self._arranged(x) - self.mean) / self.std)
+        """The network's outputs, one row for each input. `x` may have any real dtype, and needs no scaling."""
+        standardized = (self._to_network_layout(x) - self.mean) / self.std
+        return self.net(standardized)
 
     def _step(self, batch: Any, split: str) -> torch.Tensor:
+        """Log the batch's metrics under the name of the split, and return its loss."""
         raise NotImplementedError
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
@@ -99,35 +125,64 @@ class Supervised(Model):
         self._step(batch, "test")
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> torch.Tensor:
+        """What `forward` gives for the batch's inputs. The batch needs no labels."""
         return self(batch[self.input_key])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
+        return torch.optim.AdamW(self.parameters(), lr=self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        follow_one_cycle(self.trainer, batch_idx, self.hparams["lr"], _WARM_UP)
+        follow_one_cycle(self.trainer, batch_idx, peak=self.hparams["lr"], warm_up=_WARM_UP)
+
+
+def _check_non_negative(name: str, value: object) -> None:
+    if not (isinstance(value, int | float) and value >= 0):
+        raise ValueError(f"{name}={value!r} is not valid. Give a number, 0 or more.")
 
 
 def _image_axes(shape: tuple[int, ...]) -> str | None:
-    if len(shape) == 2:
-        return "HW" if min(shape) >= _LEAST_SIDE else None
-    if len(shape) != 3:
+    """The order of the axes if an input of this shape is an image, and otherwise None."""
+    if len(shape) not in (2, 3):
         return None
-    # Channels are the shorter end, and come first in a tie.
-    axes, sides = ("HWC", shape[:2]) if shape[2] < shape[0] else ("CHW", shape[1:])
-    return axes if min(sides) >= _LEAST_SIDE else None
+
+    # Of three axes, the channels are the shorter of the first and the last. In a tie they are the first.
+    if len(shape) == 2:
+        axes = "HW"
+    elif shape[2] < shape[0]:
+        axes = "HWC"
+    else:
+        axes = "CHW"
+
+    height = shape[axes.index("H")]
+    width = shape[axes.index("W")]
+    return axes if min(height, width) >= _MIN_IMAGE_SIDE else None
 
 
-def _convolutions(channels: int, sides: Sequence[int], width: int) -> tuple[list[nn.Module], int]:
-    """At least two stages, and the number of features that they end in."""
+def _convolution_stages(channels: int, sides: Sequence[int], width: int) -> tuple[list[nn.Module], int]:
+    """The layers that turn an image into a vector, and the length of that vector."""
     layers: list[nn.Module] = []
+    rows, columns = sides
     stage = 0
-    while stage < 2 or max(sides) > _LAST_SIDE:
-        out = width * 2 ** min(stage, 2)
-        layers.append(nn.Conv2d(channels, out, 3, padding=1, bias=False))
-        pool = [2 if side >= 2 * _LEAST_SIDE else 1 for side in sides]
-        if max(pool) > 1:  # before the norm, which then has a quarter of the work
-            layers.append(nn.MaxPool2d((pool[0], pool[1])))
-        layers += [nn.BatchNorm2d(out), nn.ReLU()]
-        channels, sides, stage = out, [side // by for side, by in zip(sides, pool, strict=True)], stage + 1
-    return [*layers, nn.Flatten()], channels * math.prod(sides)
+    while stage < _MIN_STAGES or max(rows, columns) > _MAX_FINAL_SIDE:
+        out_channels = width * 2 ** min(stage, _MAX_WIDTH_DOUBLINGS)
+        layers.append(nn.Conv2d(channels, out_channels, kernel_size=3, padding=1, bias=False))
+
+        # Pooling comes before the norm, which then has a quarter of the work.
+        pool_size = (_pool_length(rows), _pool_length(columns))
+        if max(pool_size) > 1:
+            layers.append(nn.MaxPool2d(pool_size))
+        layers.append(nn.BatchNorm2d(out_channels))
+        layers.append(nn.ReLU())
+
+        channels = out_channels
+        rows //= pool_size[0]
+        columns //= pool_size[1]
+        stage += 1
+
+    layers.append(nn.Flatten())
+    return layers, channels * rows * columns
+
+
+def _pool_length(side: int) -> int:
+    """2 to halve this side of an image, or 1 if half of it would be too short."""
+    return 2 if side >= 2 * _MIN_IMAGE_SIDE else 1
