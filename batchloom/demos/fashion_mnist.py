@@ -12,8 +12,11 @@ from batchloom.config_values import launch_folder
 from batchloom.errors import DataError
 from batchloom.io.writing import atomically
 
-_PREFIXES = {"train": "train", "test": "t10k"}
-_CHUNK_ROWS = 256
+_IDX_PREFIX_OF_SPLIT = {"train": "train", "test": "t10k"}
+_IDX_UINT8 = 8  # IDX's code for the type of the values
+_IDX_WORD_BYTES = 4  # the length of the magic number, and of each size after it
+_CHUNK_ROWS = 256  # about 200 kB of images in each gzip chunk
+_FORMAT_VERSION = 1
 _REMEDY = (
     "Install Debian's dataset-fashion-mnist, or download the four IDX files from "
     "https://github.com/zalandoresearch/fashion-mnist and set prepare.source to their folder."
@@ -21,33 +24,76 @@ _REMEDY = (
 
 
 def convert(source: str, target: str) -> None:
-    """Write train.h5 and test.h5, with images `x` and labels `y`, into `target` unless they are there."""
-    folder, out = (Path(launch_folder(), Path(str(given)).expanduser()) for given in (source, target))
-    for split, prefix in _PREFIXES.items():
-        if (out / f"{split}.h5").exists():
+    """Convert Fashion-MNIST to `train.h5` and `test.h5`, each with images `x` and labels `y`.
+
+    Files that exist are left as they are.
+
+    Args:
+        source: The folder of the four IDX files, which may be gzipped.
+        target: The folder to write in. It is made if need be.
+
+    Raises:
+        DataError: An IDX file is missing or damaged.
+
+    Example:
+        This needs the downloaded IDX files.
+
+        >>> import os
+        >>> from batchloom.demos import fashion_mnist
+        >>> fashion_mnist.convert("downloads", "fashion")  # doctest: +SKIP
+        >>> sorted(os.listdir("fashion"))  # doctest: +SKIP
+        ['test.h5', 'train.h5']
+    """
+    source_folder = _absolute(source)
+    target_folder = _absolute(target)
+    for split, prefix in _IDX_PREFIX_OF_SPLIT.items():
+        path = target_folder / f"{split}.h5"
+        if path.exists():
             continue
-        images = _read_idx(folder / f"{prefix}-images-idx3-ubyte", axes=3)
-        labels = _read_idx(folder / f"{prefix}-labels-idx1-ubyte", axes=1)
+
+        images = _read_idx(source_folder / f"{prefix}-images-idx3-ubyte", ndim=3)
+        labels = _read_idx(source_folder / f"{prefix}-labels-idx1-ubyte", ndim=1)
         if len(images) != len(labels):
-            raise DataError(f"{folder}: {prefix} has {len(images)} images but {len(labels)} labels. {_REMEDY}")
-        with atomically(out / f"{split}.h5") as temporary, h5py.File(temporary, "w") as file:
-            file.attrs["format_version"] = 1
-            for name, values in (("x", images), ("y", labels)):
-                chunks = (min(_CHUNK_ROWS, len(values)), *values.shape[1:])
-                file.create_dataset(name, data=values, chunks=chunks, compression="gzip")
+            raise DataError(f"{source_folder}: {prefix} has {len(images)} images but {len(labels)} labels. {_REMEDY}")
+        _write_hdf5(path, {"x": images, "y": labels})
 
 
-def _read_idx(plain: Path, axes: int) -> np.ndarray:
-    """IDX is two zero bytes, a type (8 is uint8), the number of axes, their big-endian sizes, then the values."""
-    path = plain if plain.is_file() else plain.with_suffix(".gz")
+def _absolute(folder: str) -> Path:
+    # `str`, since a config gives a folder named like 2024 as a number.
+    return Path(launch_folder(), Path(str(folder)).expanduser())
+
+
+def _write_hdf5(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    with atomically(path) as temporary, h5py.File(temporary, "w") as file:
+        file.attrs["format_version"] = _FORMAT_VERSION
+        for name, values in arrays.items():
+            chunk_rows = min(_CHUNK_ROWS, len(values))
+            file.create_dataset(name, data=values, chunks=(chunk_rows, *values.shape[1:]), compression="gzip")
+
+
+def _read_idx(plain_path: Path, ndim: int) -> np.ndarray:
+    """Read an IDX file of bytes from `plain_path`, or else from the same name with `.gz`.
+
+    The format is two zero bytes, a type code, the number of axes, each axis's size in big-endian, and then the values.
+    """
+    path = plain_path if plain_path.is_file() else plain_path.with_suffix(".gz")
     if not path.is_file():
         raise DataError(f"{path} does not exist. {_REMEDY}")
-    try:
-        content = path.read_bytes() if path == plain else gzip.decompress(path.read_bytes())
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is damaged: {error}. {_REMEDY}") from error
-    start = 4 + 4 * axes
-    shape = [int.from_bytes(content[at : at + 4], "big") for at in range(4, start, 4)]
-    if content[:4] != bytes([0, 0, 8, axes]) or not 0 < math.prod(shape) == len(content) - start:
-        raise DataError(f"{path} is not a whole IDX file of bytes with {axes} axes. {_REMEDY}")
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+
+    content = path.read_bytes()
+    if path != plain_path:
+        try:
+            content = gzip.decompress(content)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DataError(f"{path} is damaged: {error}. {_REMEDY}") from error
+
+    header_length = _IDX_WORD_BYTES * (1 + ndim)
+    magic, *sizes = (content[start : start + _IDX_WORD_BYTES] for start in range(0, header_length, _IDX_WORD_BYTES))
+    shape = [int.from_bytes(size, "big") for size in sizes]
+
+    value_count = math.prod(shape)
+    is_idx = magic == bytes([0, 0, _IDX_UINT8, ndim])
+    is_whole = value_count > 0 and len(content) == header_length + value_count
+    if not (is_idx and is_whole):
+        raise DataError(f"{path} is not a whole IDX file of bytes with {ndim} axes. {_REMEDY}")
+    return np.frombuffer(content, np.uint8, offset=header_length).reshape(shape)

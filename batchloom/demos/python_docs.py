@@ -6,16 +6,35 @@ from pathlib import Path
 from batchloom.datasets.language_model.tokenizing import write_tokens
 from batchloom.io.writing import atomically
 
+_HELD_OUT_FRACTION = 0.05  # of the text, for each of `val` and `test`
+
 
 def write(target: str) -> None:
-    """Tokenize the pages by characters, unless `target` is there already."""
+    """Write Python's reference pages as a token file, with one token for each character.
+
+    Args:
+        target: The HDF5 file to write, with the splits `train`, `val` and `test`. If it exists, it is left as it is.
+
+    Example:
+        >>> import h5py
+        >>> from batchloom.demos import python_docs
+        >>> python_docs.write("docs.h5")
+        >>> with h5py.File("docs.h5") as file:
+        ...     {"train", "val", "test"} <= set(file)
+        True
+    """
     if Path(target).exists():
         return
-    from pydoc_data.topics import topics
 
+    from pydoc_data.topics import topics  # large, so imported only when it is needed
+
+    paragraphs = []
+    for page in topics.values():
+        paragraphs += page.split("\n\n")
     # Many pages quote others whole, which would put validation text into training.
-    paragraphs = dict.fromkeys(part for page in topics.values() for part in page.split("\n\n"))
+    distinct_paragraphs = dict.fromkeys(paragraphs)
+
     with tempfile.TemporaryDirectory() as folder, atomically(Path(target)) as temporary:
-        text = Path(folder, "topics.txt")
-        text.write_text("\n\n".join(paragraphs), encoding="utf-8")
-        write_tokens([str(text)], temporary, val=0.05, test=0.05, quiet=True)
+        text_path = Path(folder, "topics.txt")
+        text_path.write_text("\n\n".join(distinct_paragraphs), encoding="utf-8")
+        write_tokens([str(text_path)], temporary, val=_HELD_OUT_FRACTION, test=_HELD_OUT_FRACTION, quiet=True)
