@@ -1,8 +1,6 @@
 """The shipped YAML against the constructors, and the Hydra plugin as another app meets it."""
 
 import inspect
-import subprocess
-import sys
 
 import pytest
 from hydra import compose, initialize_config_dir
@@ -10,6 +8,7 @@ from hydra.errors import ConfigCompositionException
 from hydra.utils import get_object, instantiate
 from omegaconf import OmegaConf
 from support import ROOT, numbered_h5
+from support.processes import run_python
 
 from batchloom import DataModule
 
@@ -30,17 +29,24 @@ def arguments_of(node):
     return {key: value for key, value in OmegaConf.to_container(node).items() if not key.startswith("_")}
 
 
+def as_yaml(value):
+    if isinstance(value, tuple | list):
+        return [as_yaml(item) for item in value]
+    if value is inspect.Parameter.empty:
+        return "???"
+    return value
+
+
 def defaults_of(target):
-    def as_yaml(value):
-        return [as_yaml(item) for item in value] if isinstance(value, tuple | list) else value
-
-    def default(parameter):
-        field = getattr(target, "__dataclass_fields__", {}).get(parameter.name)
-        made = field is not None and callable(field.default_factory)
-        return field.default_factory() if made else parameter.default
-
-    parameters = inspect.signature(target).parameters.values()
-    return {p.name: as_yaml(default(p)) for p in parameters if p.kind is not p.VAR_KEYWORD}
+    """The default of each argument of a class, as a config would spell it."""
+    defaults = {}
+    fields = getattr(target, "__dataclass_fields__", {})
+    for name, parameter in inspect.signature(target).parameters.items():
+        if name in fields and callable(fields[name].default_factory):
+            defaults[name] = as_yaml(fields[name].default_factory())
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            defaults[name] = as_yaml(parameter.default)
+    return defaults
 
 
 def own_class_configs():
@@ -58,7 +64,7 @@ def test_a_class_config_holds_every_argument_at_its_default(name):
     config = composed(f"datamodule={name}").datamodule
     expected = defaults_of(get_object(config._target_))
     assert config._convert_ == "all"
-    assert arguments_of(config) == {k: "???" if v is inspect.Parameter.empty else v for k, v in expected.items()}
+    assert arguments_of(config) == expected
 
 
 @pytest.mark.parametrize(
@@ -108,5 +114,4 @@ import sys, hydra
 with hydra.initialize_config_dir({str(app)!r}, version_base="1.3"):
     print(hydra.compose("config").datamodule.batch_size, {{"batchloom", "torch", "nvidia"}} & set(sys.modules))
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=app, capture_output=True, text=True)
-    assert done.stdout == "32 set()\n", done.stderr
+    assert run_python("-c", script, cwd=app).stdout == "32 set()\n"

@@ -31,7 +31,8 @@ def test_anndata(tmp_path):
     for loader in (data.train_dataloader(), data.val_dataloader(), data.test_dataloader()):
         donors_by_split.append(set())
         for index, sample in samples_of(loader):
-            file, row = files[index // 60], index % 60
+            file = files[index // 60]
+            row = index % 60
             np.testing.assert_array_equal(sample["x"], file.X[row].toarray()[0], strict=True)
             assert data.categories["y"][sample["y"]] == file.obs["cell_type"].iloc[row]
             donors_by_split[-1].add(file.obs["donor_id"].iloc[row])
@@ -59,6 +60,7 @@ def test_matlab(tmp_path, form):
             expected = file["X"][index] if form == "images" else file[file["X"][...].ravel()[index]][...]
             length = sample.get("x_lengths", len(expected))
             np.testing.assert_array_equal(sample["x"][:length], expected, strict=True)
-            assert not sample["x"][length:].any() and sample["y"] == file["Y"][0, index]
+            assert not sample["x"][length:].any()
+            assert sample["y"] == file["Y"][0, index]
             seen.append(index)
     assert sorted(seen) == list(range(30))

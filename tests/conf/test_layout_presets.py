@@ -3,9 +3,7 @@
 import h5py
 import numpy as np
 import pytest
-from hydra import compose, initialize_config_dir
-from hydra.utils import instantiate
-from support import ROOT, write_h5
+from support import presets, write_h5
 from support.stored import assert_same
 
 from batchloom import DataError
@@ -24,9 +22,7 @@ def rng():
 
 
 def datamodule(name, *overrides):
-    with initialize_config_dir(str(ROOT / "batchloom" / "conf"), version_base="1.3"):
-        config = compose("batchloom_train", [f"datamodule={name}", "datamodule.return_index=true", *overrides])
-    module = instantiate(config.datamodule)
+    module = presets.datamodule(name, "data", *overrides)
     module.setup()
     return module
 
@@ -79,12 +75,14 @@ def test_medmnist(data, rng, shape):
 
 
 def test_modelnet40(data, rng):
-    (folder := data / "modelnet40_ply_hdf5_2048").mkdir()
+    folder = data / "modelnet40_ply_hdf5_2048"
+    folder.mkdir()
     names = {}
     for split, counts in (("train", [16, 16, 5]), ("test", [16, 3])):
         names[split] = [f"data/{folder.name}/ply_data_{split}{n}.h5" for n in range(len(counts))]
         for name, rows in zip(names[split], counts, strict=True):
-            points, labels = rng.random((rows, 2048, 3), "f4"), rng.integers(40, size=(rows, 1), dtype="u1")
+            points = rng.random((rows, 2048, 3), "f4")
+            labels = rng.integers(40, size=(rows, 1), dtype="u1")
             write_h5(name, {"compression": "gzip"}, data=points, label=labels, faceId=np.zeros((rows, 2048), "i4"))
         (folder / f"{split}_files.txt").write_text("\n".join(names[split]) + "\n")
     module = datamodule("modelnet40")
@@ -106,17 +104,24 @@ def test_patchcamelyon(data, rng):
 
 
 @pytest.mark.parametrize(
-    ("rows", "chosen"), [("null", slice(None)), ("'::4'", slice(0, None, 4)), ("'24:72'", slice(24, 72))]
+    ("rows", "chosen"),
+    [
+        pytest.param("null", slice(None), id="all_rows"),
+        pytest.param("'::4'", slice(0, None, 4), id="every_fourth"),
+        pytest.param("'24:72'", slice(24, 72), id="a_range"),
+    ],
 )
 def test_radioml(data, rng, rows, chosen):
-    classes, snrs = np.repeat(np.eye(24, dtype="i8"), 6, 0), np.tile([[-20], [-20], [0], [0], [30], [30]], (24, 1))
+    classes = np.repeat(np.eye(24, dtype="i8"), 6, 0)
+    snrs = np.tile([[-20], [-20], [0], [0], [30], [30]], (24, 1))
     path = write_h5(data / "GOLD_XYZ_OSC.0001_1024.hdf5", X=rng.random((144, 1024, 2), "f4"), Y=classes, Z=snrs)
     expected = {key: values[chosen] for key, values in read_all([path], x="X", y="Y", snr="Z").items()}
     assert_serves(datamodule("radioml", f"datamodule.train.rows={rows}"), "train val test", expected)
 
 
 def test_synapse(data, rng):
-    (folder := data / "Synapse" / "train_npz").mkdir(parents=True)
+    folder = data / "Synapse" / "train_npz"
+    folder.mkdir(parents=True)
     paths = [folder / f"case000{case}_slice00{n}.npz" for case in (5, 6) for n in range(3)]
     for path in paths:
         np.savez(path, image=rng.random((512, 512), "f4"), label=rng.integers(9, size=(512, 512)).astype("f4"))
@@ -155,7 +160,8 @@ def test_robomimic(data, rng):
         for split, demos in zip(("train", "val"), masks.values(), strict=True):
             expected = {key: [] for key in (*names, "window_mask")}
             for group in (file[f"data/demo_{demo}"] for demo in demos):
-                for start in range(steps := len(group["actions"])):
+                steps = len(group["actions"])
+                for start in range(steps):
                     for key, name in names.items():
                         window = group[name][start : start + 10]
                         expected[key].append(np.pad(window, [(0, 10 - len(window)), (0, 0)], "edge"))
@@ -166,7 +172,8 @@ def test_robomimic(data, rng):
 def test_fastmri(data, rng):
     slices = {"train": [], "val": []}
     for split, widths in (("train", [36, 38, 36]), ("val", [37])):
-        (folder := data / "fastmri" / f"singlecoil_{split}").mkdir(parents=True)
+        folder = data / "fastmri" / f"singlecoil_{split}"
+        folder.mkdir(parents=True)
         for n, width in enumerate(widths):
             with h5py.File(folder / f"file100000{n}.h5", "w") as file:
                 file["kspace"] = rng.random((3 + n, 64, width, 2), "f4").view("c8")[..., 0]
@@ -192,12 +199,14 @@ def test_fastmri(data, rng):
 
 def test_the_well(data, rng):
     names = {"density": "t0_fields/density", "pressure": "t0_fields/pressure", "velocity": "t1_fields/velocity"}
+    shapes = {"density": (3, 11, 8, 12), "pressure": (3, 11, 8, 12), "velocity": (3, 11, 8, 12, 2)}
     expected = {}
     for split, name, files in (("train", "train", 2), ("val", "valid", 1), ("test", "test", 1)):
-        (folder := data / "turbulent_radiative_layer_2D" / "data" / name).mkdir(parents=True)
+        folder = data / "turbulent_radiative_layer_2D" / "data" / name
+        folder.mkdir(parents=True)
         paths = []
         for n in range(files):
-            arrays = {path: rng.random((3, 11, 8, 12, *[2] * (key == "velocity")), "f4") for key, path in names.items()}
+            arrays = {path: rng.random(shapes[key], "f4") for key, path in names.items()}
             paths.append(write_h5(folder / f"tcool_{n}.hdf5", **arrays, **{"dimensions/time": np.arange(11.0)}))
         expected[split] = {
             key: [trajectory[start : start + 5] for trajectory in values for start in range(7)]

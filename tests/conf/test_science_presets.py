@@ -94,7 +94,8 @@ def test_unet3d(tmp_path):
         moves.append(np.abs(sample["patch_origin"] - origin))
     assert len(flips) == len(by_hand)
     assert len(set(flips)) > 4
-    assert (np.max(moves, 0) > 0).all() and (np.max(moves, 0) <= [8, 16, 16]).all()
+    assert (np.max(moves, 0) > 0).all()
+    assert (np.max(moves, 0) <= [8, 16, 16]).all()
 
 
 def test_salt(tmp_path):

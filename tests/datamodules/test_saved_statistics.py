@@ -2,16 +2,15 @@
 
 import os
 
-import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from support import write_h5
+from support.trainers import BatchRecorder, quiet_trainer
 
 from batchloom import DataError, HDF5DataModule, Loader, NPZDataModule, NPZDataset
 from batchloom.transforms import Normalize, Scale
 
-QUIET = {"accelerator": "cpu", "barebones": True}
 RNG = np.random.default_rng(0)
 X = RNG.normal([5, -30, 0], [1, 10, 1e-3], (64, 3)).astype("f4")
 Y = RNG.normal(1000, 50, 64).astype("f4")
@@ -19,26 +18,8 @@ NEW = RNG.normal(size=(5, 3)).astype("f4")
 EXPECTED = (NEW - X.mean(0)) / X.std(0)
 
 
-class Echo(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(1))
-        self.batches = []
-
-    def training_step(self, batch):
-        self.batches.append(batch)
-        return self.weight.sum()
-
-    def predict_step(self, batch):
-        return batch
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-
-
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(in_tmp_path):
     np.savez("train.npz", x=X, y=Y)
     np.savez("new.npz", x=NEW)
 
@@ -48,13 +29,13 @@ def module(kind=NPZDataModule, **options):
 
 
 def save(data):
-    trainer = pl.Trainer(max_epochs=1, **QUIET)
-    trainer.fit(Echo(), data)
+    trainer = quiet_trainer(max_epochs=1)
+    trainer.fit(BatchRecorder(), data)
     trainer.save_checkpoint("a.ckpt")
 
 
 def predicted(data, ckpt_path="a.ckpt"):
-    (batch,) = pl.Trainer(**QUIET).predict(Echo(), data, ckpt_path=ckpt_path)
+    (batch,) = quiet_trainer().predict(BatchRecorder(), data, ckpt_path=ckpt_path)
     return batch
 
 
@@ -89,8 +70,8 @@ def test_a_resume_keeps_the_numbers_and_a_new_fit_measures_again():
     np.savez("train.npz", x=X, y=Y + 500)
     data = module()
     for ckpt_path, mean in (("a.ckpt", 500 / Y.std()), (None, 0)):
-        model = Echo()
-        pl.Trainer(max_epochs=2, **QUIET).fit(model, data, ckpt_path=ckpt_path)
+        model = BatchRecorder()
+        quiet_trainer(max_epochs=2).fit(model, data, ckpt_path=ckpt_path)
         assert_close(torch.cat([batch["y"] for batch in model.batches]).mean(), mean)
 
 

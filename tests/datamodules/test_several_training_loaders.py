@@ -6,6 +6,7 @@ from lightning import Fabric
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import CombinedLoader
 from support import numbered_h5
+from support.cases import slow, sweep
 from support.streams import Stream, with_noise
 from support.trainers import SaveEverywhere, quiet_trainer
 
@@ -68,6 +69,8 @@ def noisy_loader(path, **options):
 
 
 def with_another(path, make_other, mode="max_size_cycle", **options):
+    """A DataModule that trains on its own loader and on `make_other()` at once."""
+
     class Data(HDF5DataModule):
         def train_dataloader(self):
             return CombinedLoader({"own": super().train_dataloader(), "other": make_other()}, mode)
@@ -82,6 +85,7 @@ def assert_resumes_everywhere(tmp_path, make_data, kind=Model, hooks=HOOKS, **op
     for checkpoint, trained in saver.saved:
         model = kind()
         quiet_trainer(max_epochs=2, **options).fit(model, make_data(), ckpt_path=checkpoint)
+        # A resumed run repeats the batches whose gradients had been accumulated, but not yet applied.
         again = trained + len(model.trained) - len(reference.trained)
         assert 0 <= again < options.get("accumulate_grad_batches", 1), checkpoint
         assert model.trained == reference.trained[trained - again :], checkpoint
@@ -93,13 +97,17 @@ def assert_resumes_everywhere(tmp_path, make_data, kind=Model, hooks=HOOKS, **op
 @pytest.mark.parametrize(
     ("own_is_short", "mode", "options"),
     [
-        (True, "max_size_cycle", {}),
-        (False, "max_size_cycle", {"accumulate_grad_batches": 4}),
-        (True, "max_size_cycle", {"limit_train_batches": 5, "reload_dataloaders_every_n_epochs": 1}),
-        (True, "max_size", {}),
-        (False, "min_size", {}),
+        pytest.param(True, "max_size_cycle", {}, id="own_cycled"),
+        slow(False, "max_size_cycle", {"accumulate_grad_batches": 4}, id="added_cycled_with_accumulation"),
+        slow(
+            True,
+            "max_size_cycle",
+            {"limit_train_batches": 5, "reload_dataloaders_every_n_epochs": 1},
+            id="limited_and_reloaded",
+        ),
+        slow(True, "max_size", {}, id="max_size"),
+        slow(False, "min_size", {}, id="min_size"),
     ],
-    ids=["own_cycled", "added_cycled_with_accumulation", "limited_and_reloaded", "max_size", "min_size"],
 )
 def test_a_loader_that_a_subclass_adds(tmp_path, few, many, own_is_short, mode, options):
     own, other = (few, many) if own_is_short else (many, few)
@@ -119,7 +127,7 @@ def test_a_short_loader_beside_a_longer_one_of_torchs(tmp_path, few):
         assert_resumes_everywhere(tmp_path, make_data, hooks=["on_train_batch_end"])
 
 
-@pytest.mark.parametrize("case", ["alone", "odd_batches", "accumulation", "cycled"])
+@pytest.mark.parametrize("case", sweep(["alone", "odd_batches", "accumulation", "cycled"], quick=["odd_batches"]))
 def test_dataloader_iter(tmp_path, few, many, case):
     def make_data():
         if case == "cycled":
@@ -138,7 +146,8 @@ def test_bare_loaders_of_which_one_is_cycled(tmp_path, few, many, estimate_steps
     reference = assert_resumes_everywhere(tmp_path, make_loaders, lambda: Model(estimate_steps), ["on_train_batch_end"])
     batches = [batch["few"] for *_, batch in reference.trained]
     cycles = [tuple(first["y"] + second["y"]) for first, second in zip(batches[::2], batches[1::2], strict=True)]
-    assert len(set(cycles)) == 6 and all(sorted(cycle) == list(range(8)) for cycle in cycles)
+    assert len(set(cycles)) == 6
+    assert all(sorted(cycle) == list(range(8)) for cycle in cycles)
     assert len({noise for batch in batches for noise in batch["noise"]}) == 48
     assert batches[:2] == [listed(batch) for batch in noisy_loader(few)]
 
@@ -148,13 +157,13 @@ def test_bare_loaders_of_which_one_is_cycled(tmp_path, few, many, estimate_steps
 def test_cycles_repeat_on_request(few, many, how, bare):
     short = noisy_loader(few, overfit=2 if how == "overfit" else 0)
 
-    class Setting(Callback):
+    class SetEpoch(Callback):
         def on_train_epoch_start(self, trainer, model):
             short.set_epoch(7)
 
     model = Model()
     data = {"own": noisy_loader(many), "other": short} if bare else with_another(many, lambda: short)
-    quiet_trainer(max_epochs=1, callbacks=[Setting()] if how == "set_epoch" else []).fit(model, data)
+    quiet_trainer(max_epochs=1, callbacks=[SetEpoch()] if how == "set_epoch" else []).fit(model, data)
     alone = noisy_loader(few)
     alone.set_epoch(7 if how == "set_epoch" else 0)
     assert [batch["other"] for *_, batch in model.trained] == [listed(batch) for batch in alone] * 3

@@ -1,8 +1,7 @@
-"""The DataModules with the Trainer's options, the Tuner, LightningCLI and Fabric."""
+"""The DataModules under a Trainer, with its options."""
 
 import copy
 import pickle
-import sys
 import warnings
 
 import numpy as np
@@ -11,9 +10,7 @@ import torch
 from lightning import Fabric
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
 from support import joined, numbered_h5, open_files, reader_threads, values_of
 from support.trainers import Recorder, flipping_data, quiet_trainer
@@ -40,7 +37,8 @@ def test_all_four_splits(tmp_path):
     for first, split in enumerate(["train", "val", "test", "predict"]):
         np.savez(tmp_path / f"{split}.npz", x=np.ones((10, 6), "f4"), y=np.arange(10) + 10 * first)
     source = tmp_path / "{split}.npz"
-    data, model = NPZDataModule(source, source, source, source, batch_size=4, eval_batch_size=8), Recorder()
+    data = NPZDataModule(source, source, source, source, batch_size=4, eval_batch_size=8)
+    model = Recorder()
     trainer = quiet_trainer(max_epochs=1)
     trainer.fit(model, data)
     trainer.test(model, data, verbose=False)
@@ -51,7 +49,8 @@ def test_all_four_splits(tmp_path):
 
 
 def test_a_split_that_is_assigned_is_read_anew(path, tmp_path):
-    data, trainer = HDF5DataModule(predict=path), quiet_trainer()
+    data = HDF5DataModule(predict=path)
+    trainer = quiet_trainer()
     trainer.predict(Recorder(), data)
     data.predict = numbered_h5(tmp_path / "b.h5", 3, 100)
     assert torch.cat(trainer.predict(Recorder(), data)).tolist() == [100, 101, 102]
@@ -78,7 +77,9 @@ def test_printing_shows_splits_fields_and_choices(path):
         "  train has 48 samples of 'x' float32 (6,), 'y' int64 ()",
         "    2 batches of 32, shuffle=global, backend=torch, num_threads=3, memory_limit=1GiB, seed=0",
     ]
-    assert ("val has 12" in shown[3], "not shuffled" in shown[4], "absent.h5" in shown[5]) == (True, True, True)
+    assert "val has 12" in shown[3]
+    assert "not shuffled" in shown[4]
+    assert "absent.h5" in shown[5]
 
 
 def test_setup_reports_what_metadata_shows(path, tmp_path):
@@ -106,14 +107,22 @@ def test_the_trainers_overfit_batches_freezes_order_and_draws(path):
 @pytest.mark.parametrize(
     ("options", "steps", "validations"),
     [
-        ({"limit_train_batches": 3, "limit_val_batches": 1}, 3, [3, 6]),
-        ({"limit_train_batches": 0.5, "limit_val_batches": 0.5}, 4, [4, 8]),
-        ({"val_check_interval": 0.5, "limit_val_batches": 1}, 8, [4, 8, 12, 16]),
-        ({"reload_dataloaders_every_n_epochs": 1, "num_sanity_val_steps": 1}, 8, [0, 8, 8, 16, 16]),
+        pytest.param({"limit_train_batches": 3, "limit_val_batches": 1}, 3, [3, 6], id="counts"),
+        pytest.param({"limit_train_batches": 0.5, "limit_val_batches": 0.5}, 4, [4, 8], id="fractions"),
+        pytest.param(
+            {"val_check_interval": 0.5, "limit_val_batches": 1}, 8, [4, 8, 12, 16], id="validation_in_mid_epoch"
+        ),
+        pytest.param(
+            {"reload_dataloaders_every_n_epochs": 1, "num_sanity_val_steps": 1},
+            8,
+            [0, 8, 8, 16, 16],
+            id="reloading_and_sanity_check",
+        ),
     ],
 )
 def test_trainer_limits_cut_the_same_epochs(path, options, steps, validations):
-    full, model = fit(flipping_data(path), max_epochs=2), fit(flipping_data(path), max_epochs=2, **options)
+    full = fit(flipping_data(path), max_epochs=2)
+    model = fit(flipping_data(path), max_epochs=2, **options)
     assert model.trained == [step for step in full.trained if step[1] < steps]
     assert [step for step, *_ in model.validated] == validations
     assert not reader_threads() + open_files(path)
@@ -126,7 +135,9 @@ def test_fast_dev_run_then_a_full_fit(path):
 
 
 def test_a_second_fit_goes_on_with_the_next_epoch(path):
-    trainer, model, data = quiet_trainer(max_epochs=1), Recorder(), flipping_data(path)
+    trainer = quiet_trainer(max_epochs=1)
+    model = Recorder()
+    data = flipping_data(path)
     trainer.fit(model, data)
     assert len(list(data.train_dataloader())) == 8
     trainer.fit_loop.max_epochs = 2
@@ -151,19 +162,11 @@ def test_several_validation_loaders(path, tmp_path):
     assert [entry[1:] for entry in model.validated] == [(0, [100, 101, 102] * 2), (1, [0, 1])]
 
 
-def test_the_tuner_leaves_a_whole_first_epoch(path, tmp_path):
-    trainer, model, data = quiet_trainer(max_epochs=2, default_root_dir=tmp_path), Recorder(), flipping_data(path)
-    found = Tuner(trainer).scale_batch_size(model, datamodule=data, max_trials=2, steps_per_trial=2)
-    model.trained.clear()
-    trainer.fit(model, data)
-    assert found == data.batch_size != 6
-    assert model.trained == fit(flipping_data(path, batch_size=found), max_epochs=2).trained
-
-
 def test_load_from_checkpoint_rebuilds_the_module_or_asks_for_what_it_lacks(path, tmp_path):
     def saved(**options):
         trainer = quiet_trainer(max_epochs=1)
-        trainer.fit(Recorder(), data := HDF5DataModule(val=np.float64(0.2), batch_size=np.int64(5), **options))
+        data = HDF5DataModule(val=np.float64(0.2), batch_size=np.int64(5), **options)
+        trainer.fit(Recorder(), data)
         trainer.save_checkpoint(tmp_path / "a.ckpt")
         return data
 
@@ -202,51 +205,38 @@ class Bare(LightningModule):
 def test_a_default_run_and_its_resume_warn_of_nothing_and_show_the_total(path, tmp_path, model, val, bar):
     class Bar(bar):
         def on_train_batch_end(self, trainer, *args):
-            totals.add(
-                (
-                    self.train_progress_bar
-                    if bar is TQDMProgressBar
-                    else self.progress._tasks[self.train_progress_bar_id]
-                ).total
-            )
+            if bar is TQDMProgressBar:
+                totals.add(self.train_progress_bar.total)
+            else:
+                totals.add(self.progress._tasks[self.train_progress_bar_id].total)
             trainer.should_stop = trainer.global_step == 3
 
-    totals, checkpoint = set(), None
+    totals = set()
+    checkpoint = None
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.simplefilter("ignore", ResourceWarning)  # of files that other tests left open
         warnings.filterwarnings("ignore", ".*LeafSpec")
         warnings.filterwarnings("ignore", "Experiment logs directory")
         for stop in (True, False):
             options = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1, "num_sanity_val_steps": 2}
             trainer = quiet_trainer(max_epochs=2, enable_progress_bar=True, callbacks=Bar(), **options)
             trainer.fit(model(), HDF5DataModule(train=path, val=val, batch_size=6), ckpt_path=checkpoint)
-            trainer.save_checkpoint(checkpoint := tmp_path / f"{stop}.ckpt")
+            checkpoint = tmp_path / f"{stop}.ckpt"
+            trainer.save_checkpoint(checkpoint)
     assert totals == {8 if val else 10}
 
 
-@pytest.mark.parametrize("subclass_mode", [False, True])
-def test_lightning_cli(path, tmp_path, monkeypatch, subclass_mode):
-    monkeypatch.setattr(sys, "argv", ["main.py"])
-    flip = '{"class_path": "batchloom.transforms.RandomFlip", "init_args": {"field": "x"}}'
-    arguments = [
-        *["--data=batchloom.HDF5DataModule"] * subclass_mode,
-        f"--data.train={path}", "--data.val=0.2", "--data.batch_size=6", "--data.fields=[x,y]",
-        f"--data.transform={flip}", "--data.shuffle=global", "--data.memory_limit=1MiB", "--seed_everything=3",
-        "--trainer.max_epochs=1", "--trainer.enable_progress_bar=false", f"--trainer.default_root_dir={tmp_path}",
-        "--trainer.log_every_n_steps=1",
-    ]  # fmt: skip
-    cli = LightningCLI(Recorder, None if subclass_mode else HDF5DataModule, args=["fit", *arguments])
-    assert cli.model.trained == fit(flipping_data(path, seed=3), max_epochs=1).trained
-
-
 def test_a_plain_loader_follows_the_trainers_epochs(path, tmp_path):
-    reference, model = Loader(HDF5Dataset(path), batch_size=6), Recorder()
+    reference = Loader(HDF5Dataset(path), batch_size=6)
+    model = Recorder()
     quiet_trainer(max_epochs=2, limit_train_batches=3).fit(model, Loader(HDF5Dataset(path), batch_size=6))
     assert [step[2] for step in model.trained] == values_of(reference)[:3] + values_of(reference)[:3]
 
 
 def test_a_loader_resumes_in_a_fabric_loop(path, tmp_path):
-    fabric, loader = Fabric(accelerator="cpu"), Loader(HDF5Dataset(path), batch_size=6)
+    fabric = Fabric(accelerator="cpu")
+    loader = Loader(HDF5Dataset(path), batch_size=6)
     seen = []
     for step, batch in enumerate(loader):
         seen.append(fabric.to_device(batch)["y"].tolist())

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from support import FIXTURES, numbered_h5, numbered_x, open_files, reader_threads
+from support.cases import slow, sweep
 from support.streams import SizedStream, Stream
 from support.trainers import SHUFFLES, Recorder, SaveEverywhere, flipping_data, quiet_trainer
 
@@ -21,8 +22,11 @@ def path(tmp_path):
 
 
 def assert_goes_on(reference, checkpoint, trained, make_data, model=None, **options):
+    """A run resumed after `trained` batches gets the rest of the reference's batches, and ends with its weights."""
     model = model or Recorder()
     quiet_trainer(**options).fit(model, make_data(), ckpt_path=checkpoint)
+
+    # It repeats the batches whose gradients had been accumulated, but not yet applied.
     again = trained - (len(reference.trained) - len(model.trained))
     assert 0 <= again < options.get("accumulate_grad_batches", 1), checkpoint
     assert model.trained == reference.trained[trained - again :], checkpoint
@@ -42,11 +46,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", sweep(CASES, quick=["global", "accumulation"]))
 def test_resumes_from_every_hook(path, tmp_path, case):
     data_options, options = CASES[case]
     options = {"max_epochs": 2, **options}
-    reference, saver = Recorder(), SaveEverywhere(tmp_path)
+    reference = Recorder()
+    saver = SaveEverywhere(tmp_path)
     quiet_trainer(callbacks=saver, **options).fit(reference, flipping_data(path, **data_options))
     for checkpoint, trained in saver.saved:
         model = assert_goes_on(reference, checkpoint, trained, lambda: flipping_data(path, **data_options), **options)
@@ -55,16 +60,20 @@ def test_resumes_from_every_hook(path, tmp_path, case):
         assert later[0] == later[1], checkpoint
 
 
-@pytest.mark.parametrize("shuffle", SHUFFLES)
+@pytest.mark.parametrize("shuffle", sweep(SHUFFLES, quick=["blocks"]))
 @pytest.mark.parametrize("stops", [(2, 4), (3, 5, 6), (5, 10)], ids=["twice_in_one_epoch", "last_batch", "epoch_ends"])
 @pytest.mark.parametrize("estimate_steps", [False, True])
 def test_resumes_again_and_again_after_max_steps(path, tmp_path, shuffle, stops, estimate_steps):
-    reference, trained, checkpoint = Recorder(), [], None
+    reference = Recorder()
+    trained = []
+    checkpoint = None
     quiet_trainer(max_epochs=3).fit(reference, flipping_data(path, shuffle))
     for stop in stops:
-        trainer, model = quiet_trainer(max_steps=stop), Recorder(estimate_steps)
+        trainer = quiet_trainer(max_steps=stop)
+        model = Recorder(estimate_steps)
         trainer.fit(model, flipping_data(path, shuffle), ckpt_path=checkpoint)
-        trainer.save_checkpoint(checkpoint := tmp_path / f"{stop}.ckpt")
+        checkpoint = tmp_path / f"{stop}.ckpt"
+        trainer.save_checkpoint(checkpoint)
         trained += model.trained
     assert trained == reference.trained[: stops[-1]]
     model = Recorder(estimate_steps)
@@ -82,7 +91,8 @@ def test_resumes_after_a_signal_or_an_exception(path, tmp_path, shuffle, stop):
                 signal.raise_signal(signal.SIGTERM)
             return super().training_step(batch, batch_idx)
 
-    reference, model = Recorder(), Stopped()
+    reference = Recorder()
+    model = Stopped()
     quiet_trainer(max_epochs=3).fit(reference, flipping_data(path, shuffle))
     saver = ModelCheckpoint(tmp_path, save_on_exception=True)
     with pytest.raises((SIGTERMException, ZeroDivisionError)):
@@ -97,7 +107,13 @@ def as_rows(batch):
 
 
 @pytest.mark.parametrize("kind", [Stream, SizedStream])
-@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2, "reload_dataloaders_every_n_epochs": 1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="plain"),
+        slow({"accumulate_grad_batches": 2, "reload_dataloaders_every_n_epochs": 1}, id="accumulation_and_reloading"),
+    ],
+)
 def test_an_iterable_resumes_through_its_own_state(tmp_path, kind, options):
     def make_data():
         return DataModule(train=kind(), batch_size=6, transform=as_rows)
@@ -106,7 +122,8 @@ def test_an_iterable_resumes_through_its_own_state(tmp_path, kind, options):
         def configure_optimizers(self):
             return super().configure_optimizers()[0]
 
-    reference, saver = Unscheduled(), SaveEverywhere(tmp_path)
+    reference = Unscheduled()
+    saver = SaveEverywhere(tmp_path)
     quiet_trainer(max_epochs=2, callbacks=saver, **options).fit(reference, make_data())
     assert reference.rows(0) == reference.rows(1) == list(range(23))
     for checkpoint, trained in saver.saved:
@@ -116,7 +133,8 @@ def test_an_iterable_resumes_through_its_own_state(tmp_path, kind, options):
 @pytest.fixture
 def stopped(path, tmp_path):
     """A model stopped two batches into its second epoch, and its checkpoint."""
-    trainer, model = quiet_trainer(max_steps=7), Recorder()
+    trainer = quiet_trainer(max_steps=7)
+    model = Recorder()
     trainer.fit(model, flipping_data(path))
     trainer.save_checkpoint(tmp_path / "stopped.ckpt")
     return model, tmp_path / "stopped.ckpt"
@@ -149,7 +167,8 @@ def test_peeking_at_the_data_does_not_move_the_place(path, tmp_path):
         def on_train_batch_end(self, *args):
             next(iter(self.trainer.datamodule.train_dataloader()))
 
-    reference, trainer = Recorder(), quiet_trainer(max_steps=7)
+    reference = Recorder()
+    trainer = quiet_trainer(max_steps=7)
     quiet_trainer(max_epochs=2).fit(reference, flipping_data(path))
     trainer.fit(Peeking(), flipping_data(path))
     trainer.save_checkpoint(tmp_path / "a.ckpt")
@@ -176,7 +195,8 @@ def test_a_checkpoint_without_our_state_starts_its_epoch_afresh(path, tmp_path):
         torch.save(content, checkpoint)
         with pytest.warns(UserWarning, match=f"no batchloom state, so epoch {trained // 5} starts afresh"):
             after = resumed(flipping_data(path), checkpoint)
-        assert [len(after.rows(epoch)) for epoch in range(3)] == [28 * (trained < 5), 28, 28]
+        rows_of_epoch_0 = 28 if trained < 5 else 0
+        assert [len(after.rows(epoch)) for epoch in range(3)] == [rows_of_epoch_0, 28, 28]
 
 
 def test_an_unknown_checkpoint_layout_gets_a_warning(path, stopped):

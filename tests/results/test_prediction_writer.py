@@ -1,8 +1,6 @@
 """PredictionWriter, and the indices that Lightning's own writers get."""
 
 import os
-import subprocess
-import sys
 
 import h5py
 import lightning.pytorch as pl
@@ -10,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from support import write_h5
+from support.processes import run_python
+from support.trainers import quiet_trainer
 
 from batchloom import HDF5DataModule, HDF5Dataset, LanguageModelDataModule, Loader, PredictionWriter
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
 X = np.random.default_rng(0).random((23, 3), "f4")
 
 
@@ -46,7 +45,7 @@ def read(path="out.h5"):
 
 
 def written(model, data, **options):
-    pl.Trainer(callbacks=[PredictionWriter("out.h5")], **QUIET, **options).predict(model, data)
+    quiet_trainer(callbacks=[PredictionWriter("out.h5")], **options).predict(model, data)
     assert not [name for name in os.listdir() if name.endswith(".part")]
     return read()
 
@@ -91,21 +90,23 @@ def test_dicts_text_padding_and_several_loaders(path):
     np.testing.assert_equal(found["a/half"], torch.from_numpy(X).bfloat16().float().numpy())
     assert [name.decode() for name in found["b/name"]] == ["é3", "é4"]
     assert found["b/more/odd"].tolist() == [True, False]
-    assert found["a/wide"][15:17].tolist() == [[15, 0], [16, 16]] and found["a/wide_shapes"][15:17].tolist() == [
-        [1],
-        [2],
-    ]
+    assert found["a/wide"][15:17].tolist() == [[15, 0], [16, 16]]
+    assert found["a/wide_shapes"][15:17].tolist() == [[1], [2]]
 
 
 @pytest.mark.parametrize(
     ("function", "options", "words"),
     [
-        (lambda batch: batch["x"].sum(), {}, "samples on the first axis"),
-        (lambda batch: (batch["x"], batch["y"]), {}, "a tuple"),
-        (lambda batch: {str(batch["y"][0]): batch["x"]}, {}, "same keys"),
-        (lambda batch: batch["x"].double() if batch["y"][0] else batch["x"], {}, "one type"),
-        (lambda batch: batch["x"] if batch["y"][0] < 8 else int("bug"), {}, "bug"),
-        (lambda batch: batch["x"], {"limit_predict_batches": 2}, "limit_predict_batches"),
+        pytest.param(lambda batch: batch["x"].sum(), {}, "samples on the first axis", id="no_sample_axis"),
+        pytest.param(lambda batch: (batch["x"], batch["y"]), {}, "a tuple", id="a_tuple"),
+        pytest.param(lambda batch: {str(batch["y"][0]): batch["x"]}, {}, "same keys", id="keys_change"),
+        pytest.param(
+            lambda batch: batch["x"].double() if batch["y"][0] else batch["x"], {}, "one type", id="type_changes"
+        ),
+        pytest.param(lambda batch: batch["x"] if batch["y"][0] < 8 else int("bug"), {}, "bug", id="the_model_raises"),
+        pytest.param(
+            lambda batch: batch["x"], {"limit_predict_batches": 2}, "limit_predict_batches", id="limited_batches"
+        ),
     ],
 )
 def test_a_failure_leaves_nothing(path, function, options, words):
@@ -143,10 +144,11 @@ def test_lightnings_writer_gets_the_indices(path):
 
     writer = Writer("batch_and_epoch")
     data = HDF5DataModule(predict=path, batch_size=10)
-    pl.Trainer(callbacks=[writer], **QUIET).predict(Predicts(lambda batch: batch["y"]), data)
+    quiet_trainer(callbacks=[writer]).predict(Predicts(lambda batch: batch["y"]), data)
     assert writer.indices == [[list(range(10)), list(range(10, 20)), [20, 21, 22]]]
 
 
+@pytest.mark.slow
 def test_three_ranks_of_the_separate_package(path):
     script = """
 import torch, pytorch_lightning as pl
@@ -162,8 +164,7 @@ trainer.predict(Model(), HDF5DataModule(predict="in.h5", batch_size=1), return_p
 """
     with open("run.py", "w") as file:
         file.write(script)
-    done = subprocess.run([sys.executable, "run.py"], capture_output=True, text=True, timeout=180)
-    assert done.returncode == 0, done.stderr
+    run_python("run.py")
     np.testing.assert_equal(read(), {"x": X * 2, "rank": np.repeat([0, 1, 2], [7, 8, 8])})
     assert sorted(os.listdir()) == ["in.h5", "out.h5", "run.py"]
 
@@ -200,8 +201,8 @@ def test_overlaps_are_weighted_means_and_classes_are_not_averaged(path):
     found = written(Predicts(outputs), patched(patch=[4, 4], patch_stride=2))
     origins = [(top, left) for top in (0, 2, 4) for left in (0, 2, 3)]
     weights = np.zeros((len(origins), 8, 7))
-    for each, (top, left) in zip(weights, origins, strict=True):
-        each[top : top + 4, left : left + 4] = np.outer([1, 2, 2, 1], [1, 2, 2, 1])
+    for weight, (top, left) in zip(weights, origins, strict=True):
+        weight[top : top + 4, left : left + 4] = np.outer([1, 2, 2, 1], [1, 2, 2, 1])
     numbers = np.array(origins) @ [100, 1]
     np.testing.assert_allclose(found["mean/0"], np.tensordot(numbers, weights, 1) / weights.sum(0))
     chosen = np.searchsorted(numbers, found["class/0"])
