@@ -1,47 +1,72 @@
-"""From the spools of all ranks to the datasets of the finished file."""
+"""Merging the spools of all ranks into the datasets of the finished file."""
 
-from typing import Any
+from collections.abc import Collection
 
 import h5py
 
-from batchloom.results.rows import Rows
-from batchloom.results.spool import Column, Spool, Summary
-from batchloom.results.volumes import PatchGrids, Volumes
+from batchloom.datasets.base import Dataset
+from batchloom.ranges import Ints
+from batchloom.results.rows import RowWriter
+from batchloom.results.spool import OutputSpec, Spool, SpoolManifest
+from batchloom.results.volumes import PatchGrids, VolumeWriter
 
-_PLACE_KEYS = ("patch_volume", "patch_origin")
 
+def merge_spools(group: h5py.Group, spools: list[Spool], dataset: Dataset | None) -> None:
+    """Write the predictions for one loader into `group`, and delete its spools.
 
-def merge(group: h5py.Group, spools: list[Spool], expected: int | None, patched: Any) -> None:
-    """Write one loader's predictions. `patched` is its dataset, if that has patches."""
-    summary = Summary()
+    `dataset` is the loader's dataset if that is one of batchloom's, and otherwise None.
+    """
+    manifest = SpoolManifest()
     for spool in spools:
-        summary.add(spool.summary)
-    count = summary.stop if expected is None else expected
-    if summary.samples < count:
+        manifest.add(spool.manifest)
+
+    sample_count = manifest.sample_stop if dataset is None else len(dataset)
+    if manifest.sample_count < sample_count:
         raise ValueError(
-            f"Only {summary.samples} of {count} samples were predicted, so no file is written. "
+            f"Only {manifest.sample_count} of {sample_count} samples were predicted, so no file is written. "
             "Use a loader that gives every sample, without `drop_last` or `max_batches`."
         )
 
-    grids = None if patched is None else PatchGrids(patched)
-    targets: dict[str, Rows | Volumes] = {}
-    for key, column in summary.columns.items():
-        if grids is not None and grids.fits(column):
-            targets[key] = Volumes(group, key, column, grids)
-        else:
-            targets[key] = Rows(group, key, column, count)
+    grids = None
+    if dataset is not None and dataset.patches is not None:
+        grids = PatchGrids(dataset)
 
-    places: dict[str, Rows] = {}  # a row for each patch means little without them
-    if grids is not None and any(isinstance(target, Rows) for target in targets.values()):
-        shapes = zip(_PLACE_KEYS, ([], [len(grids.patch)]), strict=True)
-        places = {key: Rows(group, key, Column("int64", shape), count) for key, shape in shapes if key not in targets}
+    writers: dict[str, RowWriter | VolumeWriter] = {}
+    for key, spec in manifest.specs.items():
+        if grids is not None and grids.has_patch_shape(spec):
+            writers[key] = VolumeWriter(group, key, spec, grids)
+        else:
+            writers[key] = RowWriter(group, key, spec, sample_count)
+
+    # A row for each patch is of little use unless the file also says where each patch lies.
+    location_writer = None
+    if grids is not None and any(isinstance(writer, RowWriter) for writer in writers.values()):
+        location_writer = _PatchLocationWriter(group, grids, sample_count, taken_keys=writers)
 
     for spool in spools:
-        for samples, arrays in spool:
-            for key, target in targets.items():
-                target.write(samples, arrays[key])
-            if grids is not None and places:
-                located = dict(zip(_PLACE_KEYS, grids.locate(samples), strict=True))
-                for key, rows in places.items():
-                    rows.write(samples, located[key])
-        spool.path.unlink(missing_ok=True)  # its room on the disk can serve the rest
+        for samples, outputs in spool:
+            for key, writer in writers.items():
+                writer.write(samples, outputs[key])
+            if location_writer is not None:
+                location_writer.write(samples)
+        spool.path.unlink(missing_ok=True)  # at once, since the output may need its room on the disk
+
+
+class _PatchLocationWriter:
+    """Writes `patch_volume` and `patch_origin` for each patch, unless the predictions have a key of that name."""
+
+    def __init__(self, group: h5py.Group, grids: PatchGrids, sample_count: int, taken_keys: Collection[str]) -> None:
+        self._grids = grids
+        specs = {
+            "patch_volume": OutputSpec("int64", shape=[]),
+            "patch_origin": OutputSpec("int64", shape=[len(grids.patch_shape)]),
+        }
+        self._writers = {
+            key: RowWriter(group, key, spec, sample_count) for key, spec in specs.items() if key not in taken_keys
+        }
+
+    def write(self, samples: Ints) -> None:
+        volumes, origins = self._grids.locate(samples)
+        locations = {"patch_volume": volumes, "patch_origin": origins}
+        for key, writer in self._writers.items():
+            writer.write(samples, locations[key])

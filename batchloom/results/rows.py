@@ -1,32 +1,44 @@
-"""Putting predictions in an HDF5 dataset, each at its sample's row."""
+"""Writing predictions to an HDF5 dataset, each in the row of its sample."""
 
 import h5py
 import numpy as np
 
 from batchloom.ranges import Ints
-from batchloom.results.spool import Column
+from batchloom.results.spool import OutputSpec
 
 
-class Rows:
-    """Samples that differ in shape are padded with zeros, and `<key>_shapes` has the shape that each came in."""
+class RowWriter:
+    """Writes one key of the predictions to a dataset that has a row for each sample.
 
-    def __init__(self, group: h5py.Group, key: str, column: Column, count: int) -> None:
-        self._is_text = column.dtype == "str"
-        dtype = h5py.string_dtype() if self._is_text else np.dtype(column.dtype)
-        self._values = group.create_dataset(key, (count, *column.shape), dtype)
+    If samples differ in shape, they are padded with zeros, and the dataset `<key>_shapes` has each one's own shape.
+    """
+
+    def __init__(self, group: h5py.Group, key: str, spec: OutputSpec, sample_count: int) -> None:
+        self._is_text = spec.is_text
+        dtype = h5py.string_dtype() if spec.is_text else np.dtype(spec.dtype)
+        self._values = group.create_dataset(key, (sample_count, *spec.shape), dtype)
+
         self._shapes = None
-        if column.varies:
-            self._shapes = group.create_dataset(f"{key}_shapes", (count, len(column.shape)), np.int64)
+        if spec.shape_varies:
+            self._shapes = group.create_dataset(f"{key}_shapes", (sample_count, len(spec.shape)), np.int64)
 
     def write(self, samples: Ints, values: np.ndarray) -> None:
+        """Write one batch. `samples` may be in any order, and a sample that is repeated keeps its first value."""
         if not len(samples):
             return
-        rows: slice | Ints = slice(samples[0], samples[-1] + 1)
-        if (np.diff(samples) != 1).any():
-            rows, firsts = np.unique(samples, return_index=True)  # h5py takes only rising indices
-            values = values[firsts]
+
+        rows: slice | Ints
+        are_consecutive = (np.diff(samples) == 1).all()
+        if are_consecutive:
+            rows = slice(samples[0], samples[-1] + 1)
+        else:
+            # h5py takes only strictly increasing indices.
+            rows, first_occurrences = np.unique(samples, return_index=True)
+            values = values[first_occurrences]
+
+        sample_shape = values.shape[1:]
         if values.size:
-            corner = tuple(map(slice, values.shape[1:]))
-            self._values[(rows, *corner)] = values.astype(object) if self._is_text else values
+            unpadded = [slice(0, length) for length in sample_shape]
+            self._values[rows, *unpadded] = values.astype(object) if self._is_text else values
         if self._shapes is not None:
-            self._shapes[rows] = np.tile(values.shape[1:], (len(values), 1))
+            self._shapes[rows] = np.tile(sample_shape, (len(values), 1))

@@ -1,131 +1,127 @@
-"""A rank's predictions, batch after batch in a temporary file, until all ranks are done."""
+"""The temporary file that holds one rank's predictions, batch after batch, until all ranks are done."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
 from batchloom.errors import listed
 from batchloom.ranges import Ints
+from batchloom.results.outputs import Outputs
 
-LONE_KEY = "prediction"
-
-Arrays = dict[str, np.ndarray]
-
-
-def as_arrays(outputs: Any, count: int | None) -> Arrays:
-    """What `predict_step` has returned for `count` samples, if that is known. Nested dicts become groups."""
-    arrays = dict(_flattened(outputs, "") if isinstance(outputs, Mapping) else [(LONE_KEY, _array(LONE_KEY, outputs))])
-    if not arrays:
-        raise ValueError("predict_step returned an empty dict, so there is nothing to write.")
-    for key, values in arrays.items():
-        if count is None and values.ndim:
-            count = len(values)
-        if values.shape[:1] != (count,):
-            raise ValueError(
-                f"predict_step gave {key!r} the shape {values.shape} for a batch of {count} samples. "
-                "PredictionWriter needs the samples on the first axis."
-            )
-    return arrays
-
-
-def _flattened(outputs: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
-    for key, value in outputs.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", _array(f"{prefix}{key}", value)
-
-
-def _array(key: str, value: Any) -> np.ndarray:
-    if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
-        value = np.array(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufcU":
-        return value
-    raise ValueError(
-        f"PredictionWriter cannot write {key!r}, a {type(value).__name__}. "
-        "Have predict_step return a tensor, or a dict of tensors, arrays and lists of strings."
-    )
+_TEXT_DTYPE = "str"  # stands for NumPy's strings of any length
 
 
 @dataclass
-class Column:
-    """One key over many batches."""
+class OutputSpec:
+    """The dtype and the shape of a sample for one key of the predictions, over one batch or many."""
 
     dtype: str
-    shape: list[int]  # of a sample: the largest on each axis
-    varies: bool = False
+    shape: list[int]  # the largest length on each axis
+    shape_varies: bool = False
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Column":
-        return cls("str" if values.dtype.kind == "U" else values.dtype.name, list(values.shape[1:]))
+    def of(cls, values: np.ndarray) -> "OutputSpec":
+        dtype = _TEXT_DTYPE if values.dtype.kind == "U" else values.dtype.name
+        return cls(dtype, list(values.shape[1:]))
 
-    def joined(self, other: "Column", key: str) -> "Column":
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == _TEXT_DTYPE
+
+    def combined_with(self, other: "OutputSpec", key: str) -> "OutputSpec":
+        """The spec that covers both. `key` is for the error if there is none."""
         if other.dtype != self.dtype or len(other.shape) != len(self.shape):
             raise ValueError(
                 f"predict_step gave {key!r} as {self.dtype} {tuple(self.shape)} for one batch and as {other.dtype} "
                 f"{tuple(other.shape)} for another. Give it one type and one number of axes."
             )
-        largest = list(map(max, self.shape, other.shape))
-        return Column(self.dtype, largest, self.varies or other.varies or self.shape != other.shape)
+
+        largest_shape = [max(lengths) for lengths in zip(self.shape, other.shape, strict=True)]
+        shape_varies = self.shape_varies or other.shape_varies or self.shape != other.shape
+        return OutputSpec(self.dtype, largest_shape, shape_varies)
 
 
 @dataclass
-class Summary:
-    columns: dict[str, Column] = field(default_factory=dict)
-    batches: int = 0
-    samples: int = 0
-    stop: int = 0  # one past the highest sample number
+class SpoolManifest:
+    """What one spool or several hold. It is enough to create the output's datasets before any batch is read back."""
 
-    def add(self, other: "Summary") -> None:
-        if self.batches and other.batches and other.columns.keys() != self.columns.keys():
+    specs: dict[str, OutputSpec] = field(default_factory=dict)
+    batch_count: int = 0
+    sample_count: int = 0
+    sample_stop: int = 0  # one past the highest sample number
+
+    @classmethod
+    def of_batch(cls, samples: Ints, outputs: Outputs) -> "SpoolManifest":
+        return cls(
+            specs={key: OutputSpec.of(values) for key, values in outputs.items()},
+            batch_count=1,
+            sample_count=len(samples),
+            sample_stop=int(samples.max(initial=-1)) + 1,
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> "SpoolManifest":
+        entries = json.loads(text)
+        specs = {key: OutputSpec(**spec) for key, spec in entries.pop("specs").items()}
+        return cls(specs, **entries)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def add(self, other: "SpoolManifest") -> None:
+        """Count the batches of `other` too. They must have the same keys."""
+        if self.batch_count and other.batch_count and other.specs.keys() != self.specs.keys():
             raise ValueError(
-                f"predict_step gave the keys {listed(self.columns)} for one batch and {listed(other.columns)} for "
+                f"predict_step gave the keys {listed(self.specs)} for one batch and {listed(other.specs)} for "
                 "another. Return the same keys each time."
             )
-        for key, column in other.columns.items():
-            self.columns[key] = self.columns.get(key, column).joined(column, key)
-        self.batches += other.batches
-        self.samples += other.samples
-        self.stop = max(self.stop, other.stop)
+
+        for key, spec in other.specs.items():
+            spec_so_far = self.specs.get(key, spec)
+            self.specs[key] = spec_so_far.combined_with(spec, key)
+        self.batch_count += other.batch_count
+        self.sample_count += other.sample_count
+        self.sample_stop = max(self.sample_stop, other.sample_stop)
 
 
 class Spool:
-    """A run of NPY arrays: for each batch its sample numbers, and then each key's values."""
+    """The predictions of one rank for one loader.
+
+    The file is a sequence of NPY arrays: for each batch its sample numbers, and then the values of each key. `finish`
+    writes the manifest beside it, after which any rank can read it back.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.summary = Summary()
-        self._summary_path = path.with_suffix(".json")
-
-    def append(self, samples: Ints, arrays: Arrays) -> None:
-        columns = {key: Column.of(values) for key, values in arrays.items()}
-        self.summary.add(Summary(columns, 1, len(samples), int(samples.max(initial=-1)) + 1))
-        with self.path.open("ab") as file:
-            for values in (samples, *(arrays[key] for key in self.summary.columns)):
-                np.save(file, values, allow_pickle=False)
-
-    def finish(self) -> None:
-        self._summary_path.write_text(json.dumps(asdict(self.summary)))
+        self.manifest = SpoolManifest()
+        self._manifest_path = path.with_suffix(".json")
 
     @classmethod
-    def finished_at(cls, path: Path) -> "Spool":
+    def open_finished(cls, path: Path) -> "Spool":
         spool = cls(path)
-        saved = json.loads(spool._summary_path.read_text())
-        columns = {key: Column(**column) for key, column in saved.pop("columns").items()}
-        spool.summary = Summary(columns, **saved)
+        spool.manifest = SpoolManifest.from_json(spool._manifest_path.read_text())
         return spool
 
-    def __iter__(self) -> Iterator[tuple[Ints, Arrays]]:
-        if not self.summary.batches:
-            return
+    def append(self, samples: Ints, outputs: Outputs) -> None:
+        self.manifest.add(SpoolManifest.of_batch(samples, outputs))
+        with self.path.open("ab") as file:
+            np.save(file, samples, allow_pickle=False)
+            for key in self.manifest.specs:  # in the same order for every batch
+                np.save(file, outputs[key], allow_pickle=False)
+
+    def finish(self) -> None:
+        self._manifest_path.write_text(self.manifest.to_json())
+
+    def __iter__(self) -> Iterator[tuple[Ints, Outputs]]:
+        """The sample numbers and the outputs of each batch."""
+        if not self.manifest.batch_count:
+            return  # there is no file
+
         with self.path.open("rb") as file:
-            for _ in range(self.summary.batches):
+            for _ in range(self.manifest.batch_count):
                 samples = np.load(file, allow_pickle=False)
-                yield samples, {key: np.load(file, allow_pickle=False) for key in self.summary.columns}
+                outputs = {key: np.load(file, allow_pickle=False) for key in self.manifest.specs}
+                yield samples, outputs

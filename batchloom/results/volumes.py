@@ -1,7 +1,8 @@
 """Blending patches into volumes in an HDF5 file, with one patch in memory at a time.
 
-The grid is a product of its axes, and so is a patch's weight. The sum of the weights at an element is then the
-product of one sum for each axis, and each patch can be added with its final share:
+Where patches overlap, the result is their weighted mean. The grid of patches is a product of its axes, and a patch's
+weight is a product of one weight for each axis. So the total weight at an element is also a product, of one total for
+each axis. Each patch can therefore be added with its final share, and no volume of weights is kept:
 
     weights    1 2 2 1          shares    1 1 ⅔ ⅓
                    1 2 2 1                    ⅓ ⅔ 1 1
@@ -9,53 +10,69 @@ product of one sum for each axis, and each patch can be added with its final sha
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
 
 from batchloom.ranges import Ints
-from batchloom.results.spool import Column
+from batchloom.results.spool import OutputSpec
 from batchloom.sizes import MIB
 
-_LOCATED_AT_A_TIME = 2**16
-_CHUNK_BYTES = MIB
+_PATCHES_PER_LOOKUP = 2**16  # bounds the memory that listing the patches of a dataset takes
+_MAX_CHUNK_BYTES = MIB  # of an HDF5 chunk in the output, so that the writer's chunk cache holds several
 
 
-class _Axis:
-    """The places of a volume's patches along one axis."""
+class _BlendAxis:
+    """Where a volume's patches start along one axis, and how much each counts at each element of that axis."""
 
-    def __init__(self, origins: set[int], patch: int, length: int) -> None:
-        # Highest in the middle, where a model has seen most context, and nowhere 0.
-        rising = np.arange(1.0, patch + 1)
-        self._weights = np.minimum(rising, rising[::-1])
+    def __init__(self, origins: set[int], patch_length: int, volume_length: int) -> None:
         self._origins = np.array(sorted(origins))
-        self._patch = patch
-        self._length = length
+        self._patch_length = patch_length
+        self._volume_length = volume_length
+
+        # Highest in the middle, where a model has seen most context, and nowhere 0.
+        rising = np.arange(1.0, patch_length + 1)
+        self._weights = np.minimum(rising, rising[::-1])
 
     def span(self, origin: int) -> slice:
-        return slice(origin, min(origin + self._patch, self._length))
+        """The elements of the volume that the patch at `origin` covers."""
+        return slice(origin, min(origin + self._patch_length, self._volume_length))
 
     def shares(self, origin: int) -> np.ndarray:
-        """Of the patch at `origin`, in each element of its `span`."""
-        first, stop = np.searchsorted(self._origins, [origin - self._patch + 1, origin + self._patch])
-        totals = np.zeros(3 * self._patch)  # from one patch before `origin`
-        for start in (self._origins[first:stop] - origin + self._patch).tolist():
-            totals[start : start + self._patch] += self._weights
-        shares = self._weights / totals[self._patch : 2 * self._patch]
-        return shares[: self._length - origin]
+        """The share that the patch at `origin` has in each element of its `span`."""
+        length = self._patch_length
+        first, stop = np.searchsorted(self._origins, [origin - length + 1, origin + length])
+        overlapping_origins = self._origins[first:stop]
+
+        # The patches that overlap this one lie in a window of three lengths, with this one in the middle.
+        window_start = origin - length
+        total_weights = np.zeros(3 * length)
+        for start in (overlapping_origins - window_start).tolist():
+            total_weights[start : start + length] += self._weights
+
+        shares = self._weights / total_weights[length : 2 * length]
+        return shares[: self._volume_length - origin]
 
     def core(self, origin: int) -> slice:
-        """The elements that lie nearer to the middle of this patch than to that of any other."""
-        place = int(np.searchsorted(self._origins, origin))
+        """The elements that lie nearer to the middle of the patch at `origin` than to that of any other."""
+        index = int(np.searchsorted(self._origins, origin))
         span = self.span(origin)
+
         start = span.start
+        if index > 0:
+            start = max(start, self._midpoint_after(index - 1))
+
         stop = span.stop
-        if place > 0:
-            start = max(start, (int(self._origins[place - 1]) + origin + self._patch) // 2)
-        if place + 1 < len(self._origins):
-            stop = min(stop, (origin + int(self._origins[place + 1]) + self._patch) // 2)
+        if index + 1 < len(self._origins):
+            stop = min(stop, self._midpoint_after(index))
         return slice(start, stop)
+
+    def _midpoint_after(self, index: int) -> int:
+        """The element halfway between the middle of this patch and that of the next."""
+        origin, next_origin = self._origins[index : index + 2].tolist()
+        return (origin + next_origin + self._patch_length) // 2
 
 
 class PatchGrids:
@@ -63,66 +80,111 @@ class PatchGrids:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.patch: tuple[int, ...] = tuple(map(int, dataset.patches.shape))
+        self.patch_shape: tuple[int, ...] = tuple(map(int, dataset.patches.shape))
+
+        # For each volume and each of its axes, the distinct elements at which patches start.
         self._origins: dict[int, list[set[int]]] = {}
-        for first in range(0, len(dataset), _LOCATED_AT_A_TIME):
-            volumes, origins = self.locate(np.arange(first, min(len(dataset), first + _LOCATED_AT_A_TIME)))
-            for volume, origin in zip(volumes.tolist(), origins.tolist(), strict=True):
-                known = self._origins.setdefault(volume, [set() for _ in self.patch])
-                for of_axis, start in zip(known, origin, strict=True):
-                    of_axis.add(start)
+        for start in range(0, len(dataset), _PATCHES_PER_LOOKUP):
+            stop = min(start + _PATCHES_PER_LOOKUP, len(dataset))
+            self._add_origins(np.arange(start, stop))
+
+    def _add_origins(self, samples: Ints) -> None:
+        volumes, origins = self.locate(samples)
+        for volume, origin in zip(volumes.tolist(), origins.tolist(), strict=True):
+            if volume not in self._origins:
+                self._origins[volume] = [set() for _ in self.patch_shape]
+            for axis_origins, coordinate in zip(self._origins[volume], origin, strict=True):
+                axis_origins.add(coordinate)
 
     def locate(self, samples: Ints) -> tuple[Ints, Ints]:
+        """The number of each sample's volume, and the origin of its patch in that volume."""
         return self._dataset.patches.locate(self._dataset.index_of(samples))
 
     def shape_of(self, volume: int) -> tuple[int, ...]:
         return tuple(self._dataset.patches.volume_shapes[volume].tolist())
 
-    def axes_of(self, volume: int) -> list[_Axis]:
-        return list(map(_Axis, self._origins[volume], self.patch, self.shape_of(volume)))
+    def axes_of(self, volume: int) -> list[_BlendAxis]:
+        axes = zip(self._origins[volume], self.patch_shape, self.shape_of(volume), strict=True)
+        return [_BlendAxis(origins, patch_length, volume_length) for origins, patch_length, volume_length in axes]
 
-    def fits(self, column: Column) -> bool:
-        """Whether these predictions have a value for each element of a patch."""
-        return column.dtype != "str" and not column.varies and tuple(column.shape[-len(self.patch) :]) == self.patch
+    def has_patch_shape(self, spec: OutputSpec) -> bool:
+        """Whether these predictions have a number for each element of a patch, so that they can be blended."""
+        if spec.is_text or spec.shape_varies:
+            return False
+        last_axes = spec.shape[-len(self.patch_shape) :]
+        return tuple(last_axes) == self.patch_shape
 
 
-class Volumes:
-    """Floats are averaged where patches overlap. A mean of classes would be no class, so for integers and booleans
-    the patch with the nearest middle wins."""
+@dataclass(frozen=True)
+class _OutputVolume:
+    """One volume of the output that is being written."""
 
-    def __init__(self, group: h5py.Group, key: str, column: Column, grids: PatchGrids) -> None:
+    number: int
+    values: h5py.Dataset
+    axes: list[_BlendAxis]
+
+
+class VolumeWriter:
+    """Writes one key of the predictions as a group, with a dataset for each volume.
+
+    Floats are averaged where patches overlap. A mean of classes would be no class, so for integers and booleans each
+    element comes from the patch whose middle is nearest.
+    """
+
+    def __init__(self, group: h5py.Group, key: str, spec: OutputSpec, grids: PatchGrids) -> None:
         self._group = group.create_group(key)
         self._grids = grids
-        self._leading = tuple(column.shape[: -len(grids.patch)])  # such as channels
-        self._blends = np.dtype(column.dtype).kind in "fc"
-        # Sums in float16 would lose more than rounding once does.
-        self._dtype = np.promote_types(column.dtype, np.float32) if self._blends else np.dtype(column.dtype)
-        self._open: tuple[int, h5py.Dataset, list[_Axis]] | None = None
+        self._leading_shape = tuple(spec.shape[: -len(grids.patch_shape)])  # such as channels
+        self._current_volume: _OutputVolume | None = None
+
+        self._dtype = np.dtype(spec.dtype)
+        self._averages = self._dtype.kind in "fc"
+        if self._averages:
+            # Summing in float16 would round after every patch.
+            self._dtype = np.promote_types(self._dtype, np.float32)
 
     def write(self, samples: Ints, values: np.ndarray) -> None:
-        volumes, origins = self._grids.locate(samples)
-        for volume, origin, patch in zip(volumes.tolist(), origins.tolist(), values, strict=True):
-            target, axes = self._volume(volume)
-            choose = _Axis.span if self._blends else _Axis.core
-            box = list(map(choose, axes, origin))
-            inside = [slice(part.start - start, part.stop - start) for part, start in zip(box, origin, strict=True)]
-            piece = patch[(..., *inside)]
-            if self._blends:
-                shares = functools.reduce(np.multiply.outer, map(_Axis.shares, axes, origin))
-                piece = target[(..., *box)] + piece * shares
-            target[(..., *box)] = piece.astype(self._dtype, copy=False)
+        """Add one batch of patches to their volumes."""
+        numbers, origins = self._grids.locate(samples)
+        for number, origin, patch in zip(numbers.tolist(), origins.tolist(), values, strict=True):
+            volume = self._open_volume(number)
+            if self._averages:
+                self._add_share(volume, origin, patch)
+            else:
+                self._copy_core(volume, origin, patch)
 
-    def _volume(self, volume: int) -> tuple[h5py.Dataset, list[_Axis]]:
-        """Patches come volume by volume, so only one is open, with its cache of chunks."""
-        if self._open is None or self._open[0] != volume:
-            shape = (*self._leading, *self._grids.shape_of(volume))
-            target = self._group.require_dataset(str(volume), shape, self._dtype, chunks=self._chunks(shape))
-            self._open = volume, target, self._grids.axes_of(volume)
-        return self._open[1:]
+    def _add_share(self, volume: _OutputVolume, origin: list[int], patch: np.ndarray) -> None:
+        box = [axis.span(start) for axis, start in zip(volume.axes, origin, strict=True)]
+        shares_by_axis = [axis.shares(start) for axis, start in zip(volume.axes, origin, strict=True)]
+        shares = functools.reduce(np.multiply.outer, shares_by_axis)
 
-    def _chunks(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        chunks = list(map(min, (*self._leading, *self._grids.patch), shape))
-        while math.prod(chunks) * self._dtype.itemsize > _CHUNK_BYTES:
-            longest = chunks.index(max(chunks))
-            chunks[longest] = -(-chunks[longest] // 2)
-        return tuple(chunks)
+        total = volume.values[..., *box] + _part_in_box(patch, origin, box) * shares
+        volume.values[..., *box] = total.astype(self._dtype, copy=False)
+
+    def _copy_core(self, volume: _OutputVolume, origin: list[int], patch: np.ndarray) -> None:
+        box = [axis.core(start) for axis, start in zip(volume.axes, origin, strict=True)]
+        volume.values[..., *box] = _part_in_box(patch, origin, box)
+
+    def _open_volume(self, number: int) -> _OutputVolume:
+        """Patches come volume by volume, so only one is kept open, with its cache of chunks."""
+        if self._current_volume is None or self._current_volume.number != number:
+            shape = (*self._leading_shape, *self._grids.shape_of(number))
+            values = self._group.require_dataset(str(number), shape, self._dtype, chunks=self._chunk_shape(shape))
+            self._current_volume = _OutputVolume(number, values, self._grids.axes_of(number))
+        return self._current_volume
+
+    def _chunk_shape(self, volume_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of one patch's predictions, with its longest axis halved until a chunk is small enough."""
+        prediction_shape = (*self._leading_shape, *self._grids.patch_shape)
+        chunk_shape = [min(lengths) for lengths in zip(prediction_shape, volume_shape, strict=True)]
+        while math.prod(chunk_shape) * self._dtype.itemsize > _MAX_CHUNK_BYTES:
+            longest_axis = chunk_shape.index(max(chunk_shape))
+            chunk_shape[longest_axis] = math.ceil(chunk_shape[longest_axis] / 2)
+        return tuple(chunk_shape)
+
+
+def _part_in_box(patch: np.ndarray, origin: list[int], box: list[slice]) -> np.ndarray:
+    """The part of the patch at `origin` that lies in `box`. Both are in the volume's coordinates."""
+    box_in_patch = [slice(side.start - start, side.stop - start) for side, start in zip(box, origin, strict=True)]
+    index = (..., *box_in_patch)
+    return patch[index]

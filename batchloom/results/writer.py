@@ -1,9 +1,13 @@
-"""The callback that writes a Trainer's predictions to one HDF5 file."""
+"""The callback that writes a Trainer's predictions to one HDF5 file.
 
+Each rank appends its batches to a spool, in a hidden folder beside the output. At the end, rank 0 merges the spools
+into one file in that folder, and renames it to the output.
+"""
+
+import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +21,18 @@ from batchloom.datasets.base import Dataset
 from batchloom.io.urls import is_url
 from batchloom.loading.loader import Loader
 from batchloom.ranges import Ints, ints
-from batchloom.results.merging import merge
-from batchloom.results.spool import Spool, as_arrays
+from batchloom.results.collectives import gather_from_ranks, on_all_ranks
+from batchloom.results.merging import merge_spools
+from batchloom.results.outputs import to_arrays
+from batchloom.results.spool import Spool
 from batchloom.sizes import MIB
 
-FORMAT = 1
+FORMAT = 1  # the version of the output's layout, stored in its attribute `batchloom_format`
 _CHUNK_CACHE_BYTES = 16 * MIB  # for the chunks that neighbouring patches share
 
 
 def check_output(path: Path) -> None:
+    """Raise `FileExistsError` if anything is at `path`, even a broken link."""
     if os.path.lexists(path):
         raise FileExistsError(f"{path} exists, and predictions never replace a file. Remove it, or choose a new name.")
 
@@ -33,165 +40,218 @@ def check_output(path: Path) -> None:
 class PredictionWriter(ForOnePackage, Callback):
     """Writes what `predict_step` returns to one HDF5 file, in the order of the source, from any number of ranks.
 
-    A tensor is stored as `prediction`, and a dict under its keys. Patches are blended into volumes,
-    `<key>/<number of the volume>`. With several loaders, each has a group. The file appears only when it is whole.
-    Call `trainer.predict(..., return_predictions=False)`, or Lightning also keeps them all in memory.
+    A tensor is stored as `prediction`, and a dict under its keys. Predictions for patches are blended into whole
+    volumes, stored as `<key>/<number of the volume>`. With several loaders, each has a group. The file appears only
+    when it is complete.
+
+    Call `trainer.predict(..., return_predictions=False)`, or Lightning also keeps all predictions in memory.
 
     Args:
-        path: A file that does not exist yet, in a folder that all ranks can reach.
+        path: A local file that does not exist yet, in a folder that all ranks can reach.
+
+    Attributes:
+        path: That file, as an absolute `Path`.
+
+    Example:
+        >>> import h5py
+        >>> import numpy as np
+        >>> from lightning.pytorch import LightningModule, Trainer
+        >>> from batchloom import NPZDataModule, PredictionWriter
+        >>> np.savez("new.npz", x=np.arange(5))
+        >>> class Doubler(LightningModule):
+        ...     def predict_step(self, batch):
+        ...         return 2 * batch["x"]
+        >>> writer = PredictionWriter("doubled.h5")
+        >>> trainer = Trainer(callbacks=[writer], devices=1, logger=False, enable_progress_bar=False)
+        >>> data = NPZDataModule(predict="new.npz", batch_size=2)
+        >>> trainer.predict(Doubler(), datamodule=data, return_predictions=False)
+        >>> with h5py.File("doubled.h5") as file:
+        ...     file["prediction"][:].tolist()
+        [0, 2, 4, 6, 8]
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or is_url(os.fspath(path)):
+        if not _is_local_path(path):
             raise ValueError("PredictionWriter needs the path of a local file, like 'predictions.h5'.")
         self.path = Path(launch_folder(), os.path.expanduser(path))
-        self._folder: Path | None = None  # of the work under way
+
+        # These describe the prediction under way.
+        self._work_folder: Path | None = None
         self._loaders: list[Any] = []
-        self._spools: list[Spool] = []
+        self._spools: list[Spool] = []  # this rank's, one for each loader
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Raise `FileExistsError`, before any work, if the file exists."""
         if stage == "predict":
             check_output(self.path)
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        """Check that the loaders give every sample, and make the temporary folder that all ranks write in."""
         self._loaders = list(trainer.predict_loop._combined_loader.flattened)
-        name = trainer.strategy.broadcast(f".{self.path.name}.{uuid.uuid4().hex}.part")
-        self._folder = self.path.with_name(name)
-        _on_all_ranks(trainer, lambda: self._prepare(trainer))
-        _on_all_ranks(trainer, lambda: self._check_folder_is_shared(trainer))
-        self._spools = [Spool(self._spool_path(place, trainer.global_rank)) for place in range(len(self._loaders))]
+        folder_name = trainer.strategy.broadcast(f".{self.path.name}.{uuid.uuid4().hex}.part")
+        self._work_folder = self.path.with_name(folder_name)
 
-    def _prepare(self, trainer: Any) -> None:
-        assert self._folder is not None
-        for loader, batches in zip(self._loaders, trainer.num_predict_batches, strict=True):
-            _check_loader(loader, batches)
-        if trainer.is_global_zero:
-            self._folder.mkdir(parents=True)
+        with on_all_ranks(trainer):
+            for loader, batch_limit in zip(self._loaders, trainer.num_predict_batches, strict=True):
+                _check_gives_every_sample(loader, batch_limit)
+            if trainer.is_global_zero:
+                self._work_folder.mkdir(parents=True)
 
-    def _check_folder_is_shared(self, trainer: Any) -> None:
-        assert self._folder is not None
-        # By listing, since a network file system may remember that a name was absent.
-        if not (self.path.parent.is_dir() and self._folder.name in os.listdir(self.path.parent)):
-            raise ValueError(
-                f"Rank {trainer.global_rank} does not see the same {self.path.parent} as rank 0. "
-                "Write predictions to a folder that all nodes share."
-            )
+        with on_all_ranks(trainer):
+            _check_folder_is_shared(self._work_folder, trainer.global_rank)
 
-    def _spool_path(self, loader: int, rank: int) -> Path:
-        assert self._folder is not None
-        return self._folder / f"loader{loader}-rank{rank}.spool"
+        self._spools = [Spool(self._spool_path(index, trainer.global_rank)) for index in range(len(self._loaders))]
+
+    def _spool_path(self, dataloader_idx: int, rank: int) -> Path:
+        assert self._work_folder is not None
+        return self._work_folder / f"loader{dataloader_idx}-rank{rank}.spool"
 
     def on_predict_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        """Append the batch's predictions to this rank's temporary file."""
+        loader = self._loaders[dataloader_idx]
         spool = self._spools[dataloader_idx]
-        samples = _samples_of(self._loaders[dataloader_idx], batch_idx)
-        arrays = as_arrays(outputs, None if samples is None else len(samples))
-        if samples is None:
-            if trainer.world_size > 1:
-                raise ValueError(
-                    f"A {type(self._loaders[dataloader_idx]).__name__} does not say which samples each rank has, so "
-                    "their order is unknown. Use a batchloom Loader, or one device."
-                )
-            samples = spool.summary.samples + np.arange(len(next(iter(arrays.values()))))
+        samples = _sample_numbers(loader, batch_idx)
+        if samples is not None:
+            spool.append(samples, to_arrays(outputs, len(samples)))
+            return
+
+        # The loader does not number its samples, so they are numbered as they arrive.
+        arrays = to_arrays(outputs, sample_count=None)
+        if trainer.world_size > 1:
+            raise ValueError(
+                f"A {type(loader).__name__} does not say which samples each rank has, so "
+                "their order is unknown. Use a batchloom Loader, or one device."
+            )
+        first_array = next(iter(arrays.values()))
+        samples = spool.manifest.sample_count + np.arange(len(first_array))
         spool.append(samples, arrays)
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
-        _on_all_ranks(trainer, self._finish_spools)
-        # Under model parallelism several ranks have the same samples, and the first of them stands for all.
-        own_share = (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
-        shares = _gathered(trainer, own_share)
-        ranks = [shares.index(share) for share in sorted(set(shares))]
+        """Merge the predictions of all ranks into the file. All ranks wait until it is written."""
+        with on_all_ranks(trainer):
+            for spool in self._spools:
+                spool.finish()
+
+        ranks = _ranks_with_distinct_samples(trainer)
         try:
-            _on_all_ranks(trainer, lambda: self._write(ranks) if trainer.is_global_zero else None)
+            with on_all_ranks(trainer):
+                if trainer.is_global_zero:
+                    self._write_file(ranks)
         finally:
             self._clean_up()
 
-    def _finish_spools(self) -> None:
-        for spool in self._spools:
-            spool.finish()
-
-    def _write(self, ranks: list[int]) -> None:
-        assert self._folder is not None
-        unfinished = self._folder / "unfinished"
-        with h5py.File(unfinished, "w", rdcc_nbytes=_CHUNK_CACHE_BYTES) as file:
-            for place, loader in enumerate(self._loaders):
-                name = getattr(loader, "name", "") if isinstance(loader, Loader) else ""
-                group = file.create_group(name or str(place)) if name or len(self._loaders) > 1 else file
-                spools = [Spool.finished_at(self._spool_path(place, rank)) for rank in ranks]
-                dataset = _our_dataset(loader)
-                patched = dataset if getattr(dataset, "patches", None) is not None else None
-                merge(group, spools, None if dataset is None else len(dataset), patched)
+    def _write_file(self, ranks: list[int]) -> None:
+        assert self._work_folder is not None
+        temporary = self._work_folder / "unfinished"
+        with h5py.File(temporary, "w", rdcc_nbytes=_CHUNK_CACHE_BYTES) as file:
+            for dataloader_idx, loader in enumerate(self._loaders):
+                group = self._group_for_loader(file, dataloader_idx)
+                spools = [Spool.open_finished(self._spool_path(dataloader_idx, rank)) for rank in ranks]
+                merge_spools(group, spools, _batchloom_dataset(loader))
             file.attrs["batchloom_format"] = FORMAT
-        with unfinished.open("rb+") as written:
-            os.fsync(written.fileno())
-        self._publish(unfinished)
 
-    def _publish(self, whole: Path) -> None:
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        self._move_into_place(temporary)
+
+    def _group_for_loader(self, file: h5py.File, dataloader_idx: int) -> h5py.Group:
+        """A new group with the loader's name or number. A single loader without a name gets the file's root."""
+        loader = self._loaders[dataloader_idx]
+        name = getattr(loader, "name", "") if isinstance(loader, Loader) else ""
+        if name:
+            return file.create_group(name)
+        if len(self._loaders) > 1:
+            return file.create_group(str(dataloader_idx))
+        return file
+
+    def _move_into_place(self, temporary: Path) -> None:
+        """Rename the finished file to `path`. If another file has taken that name, keep both."""
         if not os.path.lexists(self.path):
-            whole.rename(self.path)
+            temporary.rename(self.path)
             return
-        aside = self.path.with_name(f"{self.path.stem}.{uuid.uuid4().hex[:8]}{self.path.suffix}")
-        whole.rename(aside)
-        raise FileExistsError(f"{self.path} has appeared meanwhile, so the predictions are in {aside}.")
+
+        random_tag = uuid.uuid4().hex[:8]
+        other_path = self.path.with_name(f"{self.path.stem}.{random_tag}{self.path.suffix}")
+        temporary.rename(other_path)
+        raise FileExistsError(f"{self.path} has appeared meanwhile, so the predictions are in {other_path}.")
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Remove the temporary folder."""
         self._clean_up()
 
     def _clean_up(self) -> None:
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder = None
+        if self._work_folder is not None:
+            shutil.rmtree(self._work_folder, ignore_errors=True)
+        self._work_folder = None
         self._loaders = []
         self._spools = []
 
 
-def _our_dataset(loader: Any) -> Dataset | None:
-    dataset = loader._last_source().data.dataset if isinstance(loader, Loader) else None
+def _is_local_path(path: object) -> bool:
+    if not isinstance(path, str | os.PathLike):
+        return False
+    text = os.fspath(path)
+    return bool(text) and not is_url(text)
+
+
+def _check_folder_is_shared(folder: Path, rank: int) -> None:
+    """Raise unless this rank sees the folder that rank 0 has made."""
+    # By listing its parent, since a network file system may remember that a name was absent.
+    if not (folder.parent.is_dir() and folder.name in os.listdir(folder.parent)):
+        raise ValueError(
+            f"Rank {rank} does not see the same {folder.parent} as rank 0. "
+            "Write predictions to a folder that all nodes share."
+        )
+
+
+def _ranks_with_distinct_samples(trainer: Any) -> list[int]:
+    """One rank for each shard of the data. Under model parallelism several ranks have the same samples."""
+    shard = trainer.global_rank
+    if trainer.distributed_sampler_kwargs:
+        shard = trainer.distributed_sampler_kwargs.get("rank", shard)
+
+    shard_of_rank = gather_from_ranks(trainer, shard)
+    return [shard_of_rank.index(shard) for shard in sorted(set(shard_of_rank))]
+
+
+def _batchloom_dataset(loader: Any) -> Dataset | None:
+    """The dataset of a batchloom Loader. None for other loaders, and for iterable datasets."""
+    if not isinstance(loader, Loader):
+        return None
+    dataset = loader._last_source().data.dataset
     return dataset if isinstance(dataset, Dataset) else None
 
 
-def _check_loader(loader: Any, batches: float) -> None:
+def _check_gives_every_sample(loader: Any, batch_limit: float) -> None:
+    """`batch_limit` is the number of batches that the Trainer will take from the loader."""
+    batch_count: float
     try:
-        length = len(loader)
+        batch_count = len(loader)
     except (TypeError, NotImplementedError):
-        length = float("inf")  # type: ignore[assignment]
-    if batches < length:
+        batch_count = math.inf
+    if batch_limit < batch_count:
         raise ValueError(
             "PredictionWriter writes every sample, but `limit_predict_batches` or `fast_dev_run` would leave some "
             "out. Remove it, and choose samples with the source's `rows`."
         )
-    dataset = _our_dataset(loader)
+
+    dataset = _batchloom_dataset(loader)
     if dataset is None or not loader.training:
         return
     repeats_samples = bool(dataset.layout.sources) or dataset.layout.classes is not None
-    if repeats_samples or getattr(dataset, "patches", None) is not None:
+    if repeats_samples or dataset.patches is not None:
         raise ValueError("A training Loader does not give each sample once and in its place. Set training=False.")
 
 
-def _samples_of(loader: Any, batch: int) -> Ints | None:
-    """The numbers, within the loader's dataset, of the samples of a batch."""
+def _sample_numbers(loader: Any, batch_idx: int) -> Ints | None:
+    """The numbers, within the loader's dataset, of the samples of a batch. None if the loader does not say."""
     if isinstance(loader, Loader):
         assert loader._index_tracker is not None
-        return loader._index_tracker[batch]
-    seen = getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)  # Lightning's, for a DataLoader
-    return ints(seen[batch]) if seen else None
+        return loader._index_tracker[batch_idx]
 
-
-def _gathered(trainer: Any, value: Any) -> list[Any]:
-    return [trainer.strategy.broadcast(value, src=rank) for rank in range(trainer.world_size)]
-
-
-def _on_all_ranks(trainer: Any, action: Callable[[], None]) -> None:
-    """Returns once all have done it. If it fails on one, all raise, so that none hangs."""
-    failure: Exception | None = None
-    try:
-        action()
-    except Exception as error:
-        failure = error
-    messages = _gathered(trainer, None if failure is None else str(failure))
-    if failure is not None:
-        raise failure
-    for rank, message in enumerate(messages):
-        if message is not None:
-            raise ValueError(f"Rank {rank} cannot write the predictions: {message}")
+    # Lightning wraps the batch sampler of a torch DataLoader in one that records the indices.
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    indices_by_batch = getattr(batch_sampler, "seen_batch_indices", None)
+    return ints(indices_by_batch[batch_idx]) if indices_by_batch else None
