@@ -186,5 +186,5 @@ class VolumeWriter:
 def _part_in_box(patch: np.ndarray, origin: list[int], box: list[slice]) -> np.ndarray:
     """The part of the patch at `origin` that lies in `box`. Both are in the volume's coordinates."""
     box_in_patch = [slice(side.start - start, side.stop - start) for side, start in zip(box, origin, strict=True)]
-    index = (..., *box_in_patch)
+    index: tuple[Any, ...] = (..., *box_in_patch)
     return patch[index]
