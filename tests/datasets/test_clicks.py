@@ -1,14 +1,14 @@
 """Click histories: SIM's worked examples, masks and crosses against plain loops, and bad input."""
 
-import csv
 import pickle
 
 import numpy as np
 import pytest
 from support import joined, open_files, values_of
+from support.cases import seeds
+from support.commands import last_metrics, train
 
 from batchloom import ClickHistoryDataModule, ClickHistoryDataset, DataError, Loader
-from batchloom.cli.main import main
 
 FIELDS = ("item", "cate", "shop", "node", "product", "brand")
 
@@ -78,10 +78,10 @@ def test_a_search_without_ranges_warns_and_masks_only_padding(tmp_path):
 @pytest.mark.parametrize(
     "spelling",
     [
-        "item_cate:10,cate_item:8",
-        ["item_cate:10", " cate_item: 8"],
-        [("item_cate", 10), ("cate_item", 8)],
-        {"item_cate": 10, "cate_item": 8},
+        pytest.param("item_cate:10,cate_item:8", id="one_string"),
+        pytest.param(["item_cate:10", " cate_item: 8"], id="strings"),
+        pytest.param([("item_cate", 10), ("cate_item", 8)], id="pairs"),
+        pytest.param({"item_cate": 10, "cate_item": 8}, id="mapping"),
     ],
 )
 def test_worked_crosses(tmp_path, spelling):
@@ -133,14 +133,19 @@ def looped_mask(candidate, history, mode, ranges):
 
 
 @pytest.mark.filterwarnings("ignore:The shuffle is poor")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, quick=10))
 def test_any_options_match_a_plain_loop(tmp_path, seed):
     rng = np.random.default_rng(seed)
-    pick = lambda *choices: choices[rng.integers(len(choices))]  # noqa: E731
-    width, save = int(rng.integers(1, 20)), pick(np.savez, np.savez, np.savez_compressed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    width = int(rng.integers(1, 20))
+    save = pick(np.savez, np.savez, np.savez_compressed)
     sizes = rng.integers(1, 14, pick(1, 3, 11)).tolist()
     stored = write_shards(tmp_path, sizes, save, width=width, dtype=pick("i8", "i4", "f8", ">i2"), seed=seed)
-    seq_len, mode = int(rng.integers(-width - 2, width + 3)), pick("cate", "all")
+    seq_len = int(rng.integers(-width - 2, width + 3))
+    mode = pick("cate", "all")
     kept = slice(seq_len, None) if seq_len <= 0 else slice(seq_len)
     length = len(range(width)[kept])
     ranges = [sorted(rng.choice(length + 1, 2, replace=False).tolist()) for _ in range(pick(1, 2, 4))]
@@ -148,7 +153,8 @@ def test_any_options_match_a_plain_loop(tmp_path, seed):
     spelling = pick(ranges, texts, ",".join(texts))
     options = {"seq_len": seq_len, "search_mode": mode, "long_seq_split": spelling, "cross_feature": "cate_item:7"}
     dataset = pickle.loads(pickle.dumps(ClickHistoryDataset(tmp_path, **options)))
-    limit, shuffle = pick("1GiB", "32KiB"), pick("global", "blocks", False)
+    limit = pick("1GiB", "32KiB")
+    shuffle = pick("global", "blocks", False)
     batches = list(Loader(dataset, batch_size=5, memory_limit=limit, shuffle=shuffle, num_threads=pick(0, 2)))
     got = {key: joined(batches, key) for key in batches[0]}
     assert sorted(got["uid"]) == list(range(sum(sizes)))
@@ -168,7 +174,8 @@ def test_any_options_match_a_plain_loop(tmp_path, seed):
 @pytest.mark.parametrize("dtype", ["i8", "u8", "i4", "u1"])
 @pytest.mark.parametrize("modulus", [1, 1000003, 2**32 - 1, 2**32, 2**40 + 15, 2**62 + 1, 2**63 - 1])
 def test_crosses_of_any_size_match_pythons_integers(tmp_path, dtype, modulus):
-    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    rng = np.random.default_rng(0)
+    limits = np.iinfo(dtype)
     source, history = (rng.integers(limits.min, limits.max, (4, n), dtype, endpoint=True) for n in (7, 6))
     source[:2, 1] = history[0, :2] = history[1, :2] = limits.min, limits.max
     write_one(tmp_path, source_array=source, history_cate_array=history)
@@ -191,8 +198,9 @@ def test_rows_weights_and_fractions_come_from_the_core(tmp_path):
     source = [{"path": str(tmp_path / "train_0_*"), "weight": 2, "rows": "0:3"}, tmp_path / "train_2_processed.npz"]
     assert sorted(joined(Loader(ClickHistoryDataset(source)), "uid")) == [0, 0, 1, 1, 2, 2, *range(20, 30)]
     data = ClickHistoryDataModule(tmp_path, val=0.3, split_by="file")
-    train, val = (sorted(joined(loader, "uid")) for loader in (data.train_dataloader(), data.val_dataloader()))
-    assert sorted(train + val) == list(range(30)) and val == list(range(val[0] // 10 * 10, val[0] + 10))
+    trained, val = (sorted(joined(loader, "uid")) for loader in (data.train_dataloader(), data.val_dataloader()))
+    assert sorted(trained + val) == list(range(30))
+    assert val == list(range(val[0] // 10 * 10, val[0] + 10))
 
 
 def test_seq_len_evens_out_shards_of_different_widths(tmp_path):
@@ -209,13 +217,17 @@ def test_seq_len_evens_out_shards_of_different_widths(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"neg_history_shop_array": None}, "lacks 'neg_history_shop_array'"),
-        ({"source_array": np.zeros((4, 6))}, r"'source_array'.*must be \(4, 7\)"),
-        ({"target_array": np.zeros(4)}, "'target_array'.*two axes"),
-        ({"history_node_array": np.zeros((3, 6))}, r"'history_node_array'.*must be \(4, 6\)"),
-        ({"history_node_array": np.zeros((4, 5))}, r"'history_node_array'.*must be \(4, 6\)"),
-        ({"history_item_array": np.full((4, 6), "a")}, "'history_item_array'.*numbers"),
-        ({"history_item_array": np.full((4, 6), None)}, "'history_item_array'.*pickle"),
+        pytest.param({"neg_history_shop_array": None}, "lacks 'neg_history_shop_array'", id="missing_array"),
+        pytest.param({"source_array": np.zeros((4, 6))}, r"'source_array'.*must be \(4, 7\)", id="narrow_source"),
+        pytest.param({"target_array": np.zeros(4)}, "'target_array'.*two axes", id="flat_target"),
+        pytest.param(
+            {"history_node_array": np.zeros((3, 6))}, r"'history_node_array'.*must be \(4, 6\)", id="fewer_rows"
+        ),
+        pytest.param(
+            {"history_node_array": np.zeros((4, 5))}, r"'history_node_array'.*must be \(4, 6\)", id="shorter_history"
+        ),
+        pytest.param({"history_item_array": np.full((4, 6), "a")}, "'history_item_array'.*numbers", id="text"),
+        pytest.param({"history_item_array": np.full((4, 6), None)}, "'history_item_array'.*pickle", id="objects"),
     ],
 )
 def test_bad_shards(tmp_path, changes, cause):
@@ -266,13 +278,11 @@ def test_bad_options_are_refused_before_any_file_is_opened(option, value):
         ClickHistoryDataModule("absent", val=0.1, **{option: value})
 
 
-def test_the_experiment_gains_a_tenth_of_auc_from_the_history(tmp_path):
+def test_the_experiment_gains_a_tenth_of_auc_from_the_history(in_tmp_path):
     def auc(use_history):
-        run = tmp_path / f"run_{use_history}"
-        small = ["+prepare.train_shards=2", "+prepare.rows=3000", "trainer.enable_progress_bar=false"]
-        places = [f"data_dir={tmp_path}", f"hydra.run.dir={run}", "trainer.accelerator=cpu"]
-        assert main(["train", "experiment=click_history", f"model.use_history={use_history}", *small, *places]) == 0
-        with open(run / "metrics.csv") as file:
-            return float(list(csv.DictReader(file))[-1]["test/auc"])
+        folder = f"run_{use_history}"
+        small = ["+prepare.train_shards=2", "+prepare.rows=3000"]
+        assert train("experiment=click_history", f"model.use_history={use_history}", *small, folder=folder) == 0
+        return last_metrics(folder)["test/auc"]
 
-    assert auc(True) >= auc(False) + 0.1
+    assert auc(use_history=True) >= auc(use_history=False) + 0.1

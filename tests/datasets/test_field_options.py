@@ -11,8 +11,7 @@ from support import joined, write_h5
 from batchloom import DataError, HDF5DataModule, HDF5Dataset, LanguageModelDataModule, Loader
 from batchloom.transforms import Normalize, Permute, Scale
 
-RNG = np.random.default_rng(0)
-LEVELS = RNG.random((40, 13, 6, 5), "f4") * np.arange(1, 14, dtype="f4")[:, None, None]
+LEVELS = np.random.default_rng(0).random((40, 13, 6, 5), "f4") * np.arange(1, 14, dtype="f4")[:, None, None]
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def test_one_level_of_thirteen_decodes_a_thirteenth_however_many_fields_use_it(p
 
 @pytest.mark.usefixtures("engine")
 def test_thirty_columns_decode_their_table_once(tmp_path):
-    values = RNG.random((500, 30), "f4")
+    values = np.random.default_rng(0).random((500, 30), "f4")
     table = values.view([(f"c{column}", "f4") for column in range(30)])[:, 0]
     path = write_h5(tmp_path / "a.h5", {"chunks": (50,), "compression": "gzip"}, table=table)
     dataset = HDF5Dataset(path, {"x": [f"table.{name}" for name in table.dtype.names], "y": "table.c3"})
@@ -57,7 +56,7 @@ def test_steps_cross_files_only_where_they_are_concatenated(tmp_path):
 
 
 def test_steps_along_trajectories_with_a_static_field(tmp_path):
-    u = RNG.random((3, 6, 4))
+    u = np.random.default_rng(0).random((3, 6, 4))
     path = write_h5(tmp_path / "a.h5", u=u, grid=np.arange(4), viscosity=[0.1, 0.2, 0.3])
     fields = {"x": {"path": "u", "steps": "-1:1"}, "grid": {"path": "grid", "static": True}, "nu": "viscosity"}
     dataset = HDF5Dataset(path, fields, window_axis=1, stride=2)
@@ -80,10 +79,10 @@ def test_pad_fills_rows_of_varying_length(tmp_path, options):
 @pytest.mark.parametrize(
     ("where", "kept"),
     [
-        ("t >= 37", [37, 38, 39]),
-        (["t < 6", "name == lung"], [0, 2, 4]),
-        (["t in [1, 2, 3]", "name not in [lung, skin]"], [1, 3]),
-        (["step <= 2", "t != 1"], [0, 2]),
+        pytest.param("t >= 37", [37, 38, 39], id="one_condition"),
+        pytest.param(["t < 6", "name == lung"], [0, 2, 4], id="number_and_text"),
+        pytest.param(["t in [1, 2, 3]", "name not in [lung, skin]"], [1, 3], id="lists"),
+        pytest.param(["step <= 2", "t != 1"], [0, 2], id="by_key"),
     ],
 )
 def test_where(path, where, kept):
@@ -91,13 +90,13 @@ def test_where(path, where, kept):
 
 
 def test_split_by_a_field_keeps_each_value_in_one_split(tmp_path):
-    donors = RNG.integers(12, size=300)
+    donors = np.random.default_rng(0).integers(12, size=300)
     path = write_h5(tmp_path / "a.h5", donor=donors, row=np.arange(300))
     source = {"path": path, "where": "donor < 10"}
     data = HDF5DataModule(train=source, val=0.2, test=0.1, fields=["row"], split_by={"field": "donor"})
     rows = [joined(loader, "row") for loader in (data.train_dataloader(), data.val_dataloader())]
     rows.append(joined(data.test_dataloader(), "row"))
-    assert [len(set(donors[each])) for each in rows] == [7, 2, 1]
+    assert [len(set(donors[split])) for split in rows] == [7, 2, 1]
     assert sorted(np.concatenate(rows)) == np.flatnonzero(donors < 10).tolist()
 
 
@@ -109,15 +108,20 @@ def test_tokens_cannot_be_split_by_a_field():
 @pytest.mark.parametrize(
     ("field", "earlier", "axis"),
     [
-        ({"path": "a", "steps": "0:3"}, [], 1),
-        ({"path": "a", "steps": "0:3", "select": ":, 0, 0"}, [], 1),
-        ({"path": "a", "steps": "0:3", "select": "2"}, [], None),
-        ({"path": "a", "steps": "0:3", "select": "2, 0, 0"}, [], None),
-        ({"path": "a", "steps": 1}, [], 0),
-        ({"path": "a", "steps": "0:3"}, [Permute("x", [1, 0, 2, 3])], 0),
-        ({"path": ["a", "b"], "select": "2, 0"}, [], 0),
-        ({"path": ["a", "b"], "steps": "0:3", "stack_axis": -1}, [], 4),
-        ({"path": ["a", "b"], "steps": "0:3", "select": "2", "stack_axis": -1}, [Permute("x", [0, 3, 1, 2])], 1),
+        pytest.param({"path": "a", "steps": "0:3"}, [], 1, id="steps"),
+        pytest.param({"path": "a", "steps": "0:3", "select": ":, 0, 0"}, [], 1, id="steps_of_vectors"),
+        pytest.param({"path": "a", "steps": "0:3", "select": "2"}, [], None, id="steps_of_images"),
+        pytest.param({"path": "a", "steps": "0:3", "select": "2, 0, 0"}, [], None, id="steps_of_numbers"),
+        pytest.param({"path": "a", "steps": 1}, [], 0, id="one_step"),
+        pytest.param({"path": "a", "steps": "0:3"}, [Permute("x", [1, 0, 2, 3])], 0, id="permuted"),
+        pytest.param({"path": ["a", "b"], "select": "2, 0"}, [], 0, id="stacked"),
+        pytest.param({"path": ["a", "b"], "steps": "0:3", "stack_axis": -1}, [], 4, id="stacked_last"),
+        pytest.param(
+            {"path": ["a", "b"], "steps": "0:3", "select": "2", "stack_axis": -1},
+            [Permute("x", [0, 3, 1, 2])],
+            1,
+            id="stacked_last_and_permuted",
+        ),
     ],
 )
 def test_normalize_finds_the_channels(path, field, earlier, axis):
@@ -135,18 +139,18 @@ def test_normalize_finds_the_channels(path, field, earlier, axis):
 @pytest.mark.parametrize(
     ("source", "field", "named", "remedy"),
     [
-        ({}, {"path": "a", "select": "13"}, "'a'", "Change `select`"),
-        ({}, {"path": "a", "select": [0, -14]}, "'a'", "Change `select`"),
-        ({}, {"path": "a", "select": "0, 0, 0, 0"}, "'a'", "Change `select`"),
-        ({}, {"path": "a", "select": "5:5"}, "'a'", "Change `select`"),
-        ({}, {"path": ["a", "short"]}, "'short'", "a key of its own"),
-        ({}, {"path": ["a", "b"], "stack_axis": 4}, "'a'", "from -4 to 3"),
-        ({}, {"path": "t", "steps": "0:2", "pad": 0.5}, "'t'", "Change `pad`"),
-        ({}, {"path": "t", "steps": [-20, 20]}, "'x'", "`pad`"),
-        ({"where": "t > 100"}, "t", "'t'", "Loosen"),
-        ({"where": "a > 0"}, "t", "'a'", "Name a field with one"),
-        ({"where": "name > lung"}, "t", "'name'", "Use =="),
-        ({"where": "absent > 0"}, "t", "'absent'", "'short'"),
+        pytest.param({}, {"path": "a", "select": "13"}, "'a'", "Change `select`", id="select_past_the_end"),
+        pytest.param({}, {"path": "a", "select": [0, -14]}, "'a'", "Change `select`", id="select_before_the_start"),
+        pytest.param({}, {"path": "a", "select": "0, 0, 0, 0"}, "'a'", "Change `select`", id="too_many_axes"),
+        pytest.param({}, {"path": "a", "select": "5:5"}, "'a'", "Change `select`", id="empty_selection"),
+        pytest.param({}, {"path": ["a", "short"]}, "'short'", "a key of its own", id="stack_of_two_shapes"),
+        pytest.param({}, {"path": ["a", "b"], "stack_axis": 4}, "'a'", "from -4 to 3", id="no_such_stack_axis"),
+        pytest.param({}, {"path": "t", "steps": "0:2", "pad": 0.5}, "'t'", "Change `pad`", id="fractional_pad"),
+        pytest.param({}, {"path": "t", "steps": [-20, 20]}, "'x'", "`pad`", id="steps_too_far_apart"),
+        pytest.param({"where": "t > 100"}, "t", "'t'", "Loosen", id="no_row_left"),
+        pytest.param({"where": "a > 0"}, "t", "'a'", "Name a field with one", id="condition_on_arrays"),
+        pytest.param({"where": "name > lung"}, "t", "'name'", "Use ==", id="order_of_text"),
+        pytest.param({"where": "absent > 0"}, "t", "'absent'", "'short'", id="condition_on_nothing"),
     ],
 )
 def test_what_does_not_fit_the_file_is_refused_at_set_up(path, source, field, named, remedy):

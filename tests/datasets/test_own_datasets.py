@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 from support import joined, numbered_h5, numbered_x, write_h5
+from support.cases import slow
 from torch.utils.data import DataLoader
 
 from batchloom import DataError, DataModule, Dataset, Loader, open_field
@@ -12,7 +13,8 @@ from batchloom.testing import check_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor", "ignore:Each epoch decodes")
 
-ROWS, WIDTH = 12_000, 64
+ROWS = 12_000
+WIDTH = 64
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize("table", TABLES)
-@pytest.mark.parametrize("memory_limit", ["1GiB", "1MiB"])
+@pytest.mark.parametrize("memory_limit", [slow("1GiB"), "1MiB"])
 @pytest.mark.parametrize("shuffle", ["auto", "blocks", False])
 def test_any_rows_have_the_right_values(files, engine, table, memory_limit, shuffle):
     rows = TABLES[table]

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from support import joined, values_of, write_h5
-from support.transforms import backend, load, noise  # noqa: F401 - fixtures
+from support.transforms import noise
 
 from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader
 from batchloom.transforms import RandomFlip
@@ -77,7 +77,7 @@ def test_jittered_patches_resume_on_other_threads(tmp_path):
     assert before + values_of(resumed, "raw") == expected
 
 
-def test_flips_along_several_axes_keep_fields_aligned(load):  # noqa: F811
+def test_flips_along_several_axes_keep_fields_aligned(load):
     raw = noise(64, 2, 3, 4, 5)
     batches = load({"raw": raw, "label": raw[:, 0]}, RandomFlip(["raw", "label"], axis=[-3, -1]))
     choices = [(), (-3,), (-1,), (-3, -1)]

@@ -11,13 +11,11 @@ from support import joined, numbered_h5, numbered_x, values_of, write_h5
 
 from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader, NPZDataModule
 
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def whole(source, fields=None, **options):
+    """All samples as one batch of lists, from a dataset that has been through a pickle."""
     dataset = pickle.loads(pickle.dumps(HDF5Dataset(source, fields, **options)))
     batch = next(iter(Loader(dataset, batch_size=10_000, shuffle=False)))
     return {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
@@ -36,18 +34,21 @@ def write_groups(path="g.h5", numbers=(10, 2, 1), prefix="data/demo_"):
 
 
 def test_join_across_formats_and_file_boundaries():
-    numbered_h5("x1.h5", 4, chunk=3), numbered_h5("x2.h5", 6, first=4)
+    numbered_h5("x1.h5", 4, chunk=3)
+    numbered_h5("x2.h5", 6, first=4)
     np.save("y.npy", np.arange(10))
     write_h5("w.h5", only_array=np.arange(10) * 2)
     dataset = HDF5Dataset({"join": {"x": "x*.h5", "y": "y.npy", "w": "w.h5"}, "rows": "1:"})
     batches = list(Loader(dataset, batch_size=4))
     y = joined(batches, "y")
     assert sorted(y) == list(range(1, 10))
-    assert (joined(batches, "x") == numbered_x(y)).all() and (joined(batches, "w") == 2 * y).all()
+    assert (joined(batches, "x") == numbered_x(y)).all()
+    assert (joined(batches, "w") == 2 * y).all()
 
 
 def test_join_with_fields_naming_the_arrays():
-    write_h5("a.h5", images=[1, 2], other=[0]), write_h5("b.h5", labels=[3, 4], other=[0])
+    write_h5("a.h5", images=[1, 2], other=[0])
+    write_h5("b.h5", labels=[3, 4], other=[0])
     assert whole({"join": {"x": "a.h5", "y": "b.h5"}}, {"x": "images", "y": "labels"}) == {"x": [1, 2], "y": [3, 4]}
 
 
@@ -63,7 +64,8 @@ def test_joined_files_with_different_row_counts(counts):
 @pytest.mark.parametrize("path", ["data/*/y", "data/*@label"])
 @pytest.mark.parametrize("numbers", [(1, 2, 4), (1,)])
 def test_joined_groups_pair_by_name(path, numbers):
-    write_groups("a.h5", (1, 2, 3)), write_groups("b.h5", numbers)
+    write_groups("a.h5", (1, 2, 3))
+    write_groups("b.h5", numbers)
     path = path.replace("*", "demo_*")
     with pytest.raises(DataError, match=r"\.h5: field"):
         HDF5Dataset({"join": {"x": "a.h5", "y": "b.h5"}}, {"x": "data/demo_*/y", "y": path})
@@ -102,18 +104,17 @@ def test_a_source_has_its_own_fields_and_split_fills_paths():
     ids=str,
 )
 def test_rows_count_across_the_files_of_their_source(rows, expected):
-    numbered_h5("1.h5", 4), numbered_h5("2.h5", 6, first=4, chunk=4), numbered_h5("other.hdf5", 3, first=20)
+    numbered_h5("1.h5", 4)
+    numbered_h5("2.h5", 6, first=4, chunk=4)
+    numbered_h5("other.hdf5", 3, first=20)
     assert whole({"path": "*.h5", "rows": rows})["y"] == expected
     assert whole(["other.hdf5", {"path": "*.h5", "rows": rows}])["y"] == [20, 21, 22, *expected]
 
 
 def test_rows_of_rows():
     numbered_h5("a.h5", 10)
-    assert whole({"path": [{"path": "a.h5", "rows": "::2"}, {"path": "a.h5", "rows": [1]}], "rows": "3:"})["y"] == [
-        6,
-        8,
-        1,
-    ]
+    source = {"path": [{"path": "a.h5", "rows": "::2"}, {"path": "a.h5", "rows": [1]}], "rows": "3:"}
+    assert whole(source)["y"] == [6, 8, 1]
 
 
 @pytest.mark.parametrize("rows", ["0:11", "11:", "5:5", [10], [-11], [], [True] * 9], ids=str)
@@ -147,7 +148,8 @@ def test_star_joins_groups_in_natural_order_with_their_attributes():
 
 def test_star_over_arrays_in_hdf5_and_npz():
     arrays = {f"{kind}_{n}": [n, sign * n] for n in (10, 9) for kind, sign in (("image", 1), ("mask", -1))}
-    write_h5("a.h5", **arrays), np.savez("a.npz", **arrays)
+    write_h5("a.h5", **arrays)
+    np.savez("a.npz", **arrays)
     for path in ("a.h5", "a.npz"):
         batch = whole(path, {"x": "image_*", "y": "mask_*"}, row_axis=None)
         assert batch == {"x": [[9, 9], [10, 10]], "y": [[9, -9], [10, -10]]}
@@ -194,7 +196,9 @@ def test_groups(groups):
 
 
 def test_groups_spread_over_files_some_of_which_have_none():
-    write_groups("1.h5", (1, 2)), write_groups("2.h5", (3,)), write_groups("3.h5", (4, 5))
+    write_groups("1.h5", (1, 2))
+    write_groups("2.h5", (3,))
+    write_groups("3.h5", (4, 5))
     batch = whole({"path": "*.h5", "groups": [2, 5]}, {"y": "data/demo_*/y", "max": "@max"})
     assert batch["y"] == [20, 21, 50, 51]
 
@@ -202,15 +206,25 @@ def test_groups_spread_over_files_some_of_which_have_none():
 @pytest.mark.parametrize(
     ("fields", "groups", "message"),
     [
-        (["data/run_*/y"], None, r"'data/run_\*': `\*` matches nothing.*'demo_1'"),
-        (["absent/*"], None, r"'absent/\*': `\*` matches nothing"),
-        (["mask/*/y"], None, "only arrays"),
-        (["data/*/y", "data/*/obs/x"], None, r"'data/demo_2/obs/x': there is no such array"),
-        (["data/*/y", "data/*@name"], None, r"'data/demo_10@name': there is no such attribute.*'label'"),
-        (["data/*/y", "@min"], None, r"'@min': there is no such attribute.*'max'"),
-        (["data/*/y"], ["demo_1", "demo_7"], "`groups` names 'demo_7'"),
-        (["data/*/y"], "mask/valid", "'mask/valid': there is no such array"),
-        (["data/demo_1*/y"], "mask/more", "`groups` names 'demo_2'"),
+        pytest.param(["data/run_*/y"], None, r"'data/run_\*': `\*` matches nothing.*'demo_1'", id="no_group_matches"),
+        pytest.param(["absent/*"], None, r"'absent/\*': `\*` matches nothing", id="absent_parent"),
+        pytest.param(["mask/*/y"], None, "only arrays", id="star_over_arrays"),
+        pytest.param(
+            ["data/*/y", "data/*/obs/x"],
+            None,
+            r"'data/demo_2/obs/x': there is no such array",
+            id="array_missing_in_one",
+        ),
+        pytest.param(
+            ["data/*/y", "data/*@name"],
+            None,
+            r"'data/demo_10@name': there is no such attribute.*'label'",
+            id="attribute_missing_in_one",
+        ),
+        pytest.param(["data/*/y", "@min"], None, r"'@min': there is no such attribute.*'max'", id="absent_attribute"),
+        pytest.param(["data/*/y"], ["demo_1", "demo_7"], "`groups` names 'demo_7'", id="unknown_group"),
+        pytest.param(["data/*/y"], "mask/valid", "'mask/valid': there is no such array", id="absent_list_of_groups"),
+        pytest.param(["data/demo_1*/y"], "mask/more", "`groups` names 'demo_2'", id="listed_group_does_not_match"),
     ],
 )
 def test_faults_in_groups_name_the_place(fields, groups, message):
@@ -224,7 +238,8 @@ def test_faults_in_groups_name_the_place(fields, groups, message):
 @pytest.mark.parametrize("axis", [1, -1, None])
 def test_row_axis(axis):
     values = np.arange(24).reshape(2, 3, 4)
-    write_h5("1.h5", x=values), write_h5("2.h5", {"compression": "gzip"}, x=-values)
+    write_h5("1.h5", x=values)
+    write_h5("2.h5", {"compression": "gzip"}, x=-values)
     parts = [side[None] if axis is None else np.moveaxis(side, axis, 0) for side in (values, -values)]
     assert whole("*.h5", row_axis=axis)["x"] == np.concatenate(parts).tolist()
 
@@ -252,27 +267,32 @@ def test_ragged_pads_or_lists_only_the_fields_that_differ():
 def test_a_split_of_one_shape_is_batched_like_training(ragged, val):
     write_uneven()
     data = HDF5DataModule(train="*.h5", val=val, test="1.h5", ragged=ragged)
-    test, train = next(iter(data.test_dataloader())), next(iter(data.train_dataloader()))
+    test = next(iter(data.test_dataloader()))
+    train = next(iter(data.train_dataloader()))
     assert {key: type(value) for key, value in test.items()} == {key: type(value) for key, value in train.items()}
     assert test["x"][0].tolist() == [[1], [1]]
 
 
 def test_locate_leads_back_to_the_stored_row():
-    write_groups("1.h5", (1, 2)), write_groups("2.h5", (3, 4, 5))
+    write_groups("1.h5", (1, 2))
+    write_groups("2.h5", (3, 4, 5))
     source = {"path": "*.h5", "rows": "1:"}
     data = HDF5DataModule(train=source, val=0.3, fields={"y": "data/*/y"}, return_index=True, batch_size=2)
-    places = set()
+    locations = set()
     for loader in (data.train_dataloader(), data.val_dataloader()):
         for batch in loader:
             for index, value in zip(batch["index"].tolist(), batch["y"].tolist(), strict=True):
-                places.add(place := loader.dataset.locate(index))
-                with h5py.File(place.file) as file:
-                    assert file[place.group]["y"][place.row] == value
-    assert len(places) == 9
+                location = loader.dataset.locate(index)
+                locations.add(location)
+                with h5py.File(location.file) as file:
+                    assert file[location.group]["y"][location.row] == value
+    assert len(locations) == 9
 
 
 def test_locate_without_groups():
-    numbered_h5("1.h5", 3), numbered_h5("2.h5", 0), numbered_h5("3.h5", 2)
+    numbered_h5("1.h5", 3)
+    numbered_h5("2.h5", 0)
+    numbered_h5("3.h5", 2)
     file, group, row = HDF5Dataset("*.h5").locate(-2)
     assert (file.endswith("/3.h5"), group, row) == (True, None, 0)
     with pytest.raises(IndexError):

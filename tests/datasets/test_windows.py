@@ -1,4 +1,4 @@
-"""Windows with groups, attributes, subsets and ragged steps. Plain ones are in test_reading_properties."""
+"""Windows with groups, attributes, subsets and ragged steps. Plain ones are in reading/test_random_files.py."""
 
 import h5py
 import numpy as np

@@ -4,8 +4,6 @@ import json
 import logging
 import pickle
 import struct
-import subprocess
-import sys
 from collections import Counter
 
 import h5py
@@ -15,12 +13,13 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningCLI
 from support import ROOT, write_h5
+from support.cases import sweep
 from support.language import write_jsonl
+from support.processes import run_python
 
 from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
 from batchloom.cli.main import main
 from batchloom.sampling import frozen
-from batchloom.sampling.packing import pack
 from batchloom.testing import check_dataset
 
 EOS = 1
@@ -38,6 +37,7 @@ EXAMPLES = make_examples()
 
 
 def stream(folder, examples=EXAMPLES, name="a.h5", **storage):
+    """Writes the examples end to end. Like the other writers here, it returns the arguments that open the file."""
     tokens = np.concatenate(examples).astype("u2")
     path = write_h5(folder / name, storage, train=tokens, train_mask=tokens % 3 > 0)
     return {"source": path, "eos_token_id": EOS}
@@ -69,6 +69,11 @@ def two_files(folder):
     return {"source": paths, "eos_token_id": EOS}
 
 
+def number_of(location):
+    """The number of an example. The second of `two_files` starts with example 50."""
+    return location.row + 50 if location.file.endswith("1.h5") else location.row
+
+
 FILES = {
     "plain": stream,
     "gzip": lambda folder: stream(folder, compression="gzip", chunks=(100,)),
@@ -79,6 +84,7 @@ FILES = {
 
 
 def examples_in(batches, key="input_ids"):
+    """The examples of padded or packed batches, without their padding."""
     found = []
     for batch in batches:
         documents = batch["document_ids"] if "document_ids" in batch else batch["attention_mask"] - 1
@@ -87,14 +93,14 @@ def examples_in(batches, key="input_ids"):
     return found
 
 
-def dataset_of(given, mode, seq_len=79, **options):
-    return LanguageModelDataset(**{"batch_format": "hf"} | given | options, seq_len=seq_len, examples=mode)
+def dataset_of(arguments, mode, seq_len=79, **options):
+    return LanguageModelDataset(**{"batch_format": "hf"} | arguments | options, seq_len=seq_len, examples=mode)
 
 
-def module_of(given, mode, seq_len=79, **options):
-    given = dict(given)
+def module_of(arguments, mode, seq_len=79, **options):
+    arguments = dict(arguments)
     return LanguageModelDataModule(
-        given.pop("source"), **given, seq_len=seq_len, examples=mode, batch_format="hf", **options
+        arguments.pop("source"), **arguments, seq_len=seq_len, examples=mode, batch_format="hf", **options
     )
 
 
@@ -108,17 +114,18 @@ def test_each_example_comes_once_and_whole(tmp_path, write, mode):
     assert len(batches) == len(loader)
     for batch in batches:
         assert batch["input_ids"].shape[1] == (80 if mode == "pack" else batch["attention_mask"].sum(1).max())
-        places = [place for index in batch["index"].tolist() for place in dataset.locate_examples(index)]
-        numbers = [place.row + 50 * place.file.endswith("1.h5") for place in places]
+        locations = [location for index in batch["index"].tolist() for location in dataset.locate_examples(index)]
+        numbers = [number_of(location) for location in locations]
         assert [EXAMPLES[number] for number in numbers] == examples_in([batch])
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("write", [stream, variable])
 def test_only_the_masked_tokens_are_labels(tmp_path, write, mode):
-    given = write(tmp_path)
+    arguments = write(tmp_path)
     hf, shifted = (
-        list(Loader(dataset_of(given, mode, mask=True, batch_format=form), batch_size=9)) for form in ("hf", "shifted")
+        list(Loader(dataset_of(arguments, mode, mask=True, batch_format=form), batch_size=9))
+        for form in ("hf", "shifted")
     )
     for example, labels in zip(examples_in(hf), examples_in(hf, "labels"), strict=True):
         assert labels[1:] == tuple(token if token % 3 else -100 for token in example[1:])
@@ -147,12 +154,19 @@ def test_a_packed_batch_in_full(tmp_path):
         assert dataset.locate(0).row == 0
 
 
-@pytest.mark.parametrize("options", [{}, {"sample_transform": dict}, {"transform": lambda batch: batch}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="plain"),
+        pytest.param({"sample_transform": dict}, id="sample_transform"),
+        pytest.param({"transform": lambda batch: batch}, id="transform"),
+    ],
+)
 def test_boundaries_of_windows_and_of_padded_examples(tmp_path, options):
-    given = stream(tmp_path, [(5, 6, 1), (7, 1), (8, 9, 9, 1)])
-    windows = LanguageModelDataset(**given, seq_len=4, cu_seqlens=True)
+    arguments = stream(tmp_path, [(5, 6, 1), (7, 1), (8, 9, 9, 1)])
+    windows = LanguageModelDataset(**arguments, seq_len=4, cu_seqlens=True)
     assert next(iter(Loader(windows, shuffle=False, **options)))["cu_seq_lens_q"].tolist() == [0, 3, 4, 5, 8]
-    padded = dataset_of(given, "pad", cu_seqlens=True)
+    padded = dataset_of(arguments, "pad", cu_seqlens=True)
     batch = next(iter(Loader(padded, batch_size=2, shuffle=False, **options)))
     assert batch["labels"].tolist() == [[5, 6, 1], [7, 1, -100]]
     assert batch["cu_seq_lens_q"].tolist() == [0, 3, 5, 6]
@@ -172,14 +186,18 @@ def test_the_order_promises_hold(tmp_path, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_overlong_examples(tmp_path, mode, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch.batchloom"), "handlers", [caplog.handler])
-    given = stream(tmp_path)
+    arguments = stream(tmp_path)
     long = [at for at, example in enumerate(EXAMPLES) if len(example) > 41]
     with pytest.raises(DataError, match=rf"a\.h5.*example {long[0]} has.*{len(long)} of 120.*`overlong`"):
-        dataset_of(given, mode, 40)
-    expected = {"drop": [each for each in EXAMPLES if len(each) <= 41], "truncate": [each[:41] for each in EXAMPLES]}
+        dataset_of(arguments, mode, 40)
+    expected = {
+        "drop": [example for example in EXAMPLES if len(example) <= 41],
+        "truncate": [example[:41] for example in EXAMPLES],
+    }
     for overlong, examples in expected.items():
-        assert sorted(examples_in(Loader(dataset_of(given, mode, 40, overlong=overlong)))) == examples
-        assert f"{len(long)} of 120 examples are longer" in caplog.messages[-1] and "a.h5" in caplog.messages[-1]
+        assert sorted(examples_in(Loader(dataset_of(arguments, mode, 40, overlong=overlong)))) == examples
+        assert f"{len(long)} of 120 examples are longer" in caplog.messages[-1]
+        assert "a.h5" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -195,9 +213,9 @@ def test_fractions_are_the_last_examples_whatever_seq_len_is(tmp_path, mode, seq
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_weight_repeats_whole_examples(tmp_path, mode):
-    given = two_files(tmp_path)
-    given["source"][0] = {"path": given["source"][0], "weight": 2}
-    assert Counter(examples_in(Loader(dataset_of(given, mode)))) == Counter(EXAMPLES + EXAMPLES[:50])
+    arguments = two_files(tmp_path)
+    arguments["source"][0] = {"path": arguments["source"][0], "weight": 2}
+    assert Counter(examples_in(Loader(dataset_of(arguments, mode)))) == Counter(EXAMPLES + EXAMPLES[:50])
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -215,7 +233,7 @@ def test_a_resume_on_other_ranks_gives_the_rest(tmp_path, mode):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", sweep(MODES, quick=["pack"]))
 def test_compressed_examples_beyond_the_memory_limit_are_decoded_about_once(tmp_path, mode, monkeypatch):
     monkeypatch.setattr(frozen, "pool_tokens", lambda capacity: 2**15)
     tokens = np.random.default_rng(0).integers(2, 1000, 2**22, "u2")
@@ -229,17 +247,19 @@ def test_compressed_examples_beyond_the_memory_limit_are_decoded_about_once(tmp_
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_file_listed_twice_keeps_its_held_out_examples_out_of_training(tmp_path, mode):
-    given = stream(tmp_path)
-    data = module_of(given | {"source": [given["source"]] * 2}, mode, val=0.1)
+    arguments = stream(tmp_path)
+    data = module_of(arguments | {"source": [arguments["source"]] * 2}, mode, val=0.1)
     assert sorted(examples_in(data.val_dataloader())) == EXAMPLES[96:]
     assert sorted(examples_in(data.train_dataloader())) == sorted(EXAMPLES[:96] * 2)
 
 
 @pytest.mark.parametrize("mode", [None, *MODES])
 def test_shares_count_samples(tmp_path, mode):
-    given = two_files(tmp_path)
-    given["source"] = [{"path": path, "share": share} for path, share in zip(given["source"], (3, 1), strict=True)]
-    loader = module_of(given, mode, val=0.1, epoch_samples=200, batch_size=200).train_dataloader()
+    arguments = two_files(tmp_path)
+    arguments["source"] = [
+        {"path": path, "share": share} for path, share in zip(arguments["source"], (3, 1), strict=True)
+    ]
+    loader = module_of(arguments, mode, val=0.1, epoch_samples=200, batch_size=200).train_dataloader()
     (batch,) = loader
     firsts = batch["input_ids"].max(1).values
     assert ((firsts < 150).sum(), (firsts >= 150).sum()) == (150, 50)
@@ -263,10 +283,10 @@ def test_lightnings_command_line_takes_the_options(tmp_path, monkeypatch):
     assert batches[0]["cu_seq_lens_q"][-1] == batches[0]["inputs"].numel()
 
 
+@pytest.mark.slow
 def test_two_ranks_stop_and_resume_in_a_trainer(tmp_path):
     script = ROOT / "tests" / "support" / "examples_run.py"
-    done = subprocess.run([sys.executable, script, stream(tmp_path)["source"]], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_python(script, stream(tmp_path)["source"])
     for mode in MODES:
         reports = [json.loads(path.read_text()) for path in tmp_path.glob(f"{mode}.*.json")]
         assert len(reports) == 4  # two ranks, before and after
@@ -288,44 +308,23 @@ def test_what_tokenize_marks(tmp_path, capsys):
 
 
 def test_empty_rows_and_lone_tokens(tmp_path):
-    given = variable(tmp_path, [(), (5,), (), (6, 7)])
-    assert examples_in(Loader(dataset_of(given, "pack"))) == [(5,), (6, 7)]
-    batches = Loader(dataset_of(given, "pad", batch_format="shifted"), batch_size=1, shuffle=False)
+    arguments = variable(tmp_path, [(), (5,), (), (6, 7)])
+    assert examples_in(Loader(dataset_of(arguments, "pack"))) == [(5,), (6, 7)]
+    batches = Loader(dataset_of(arguments, "pad", batch_format="shifted"), batch_size=1, shuffle=False)
     assert [batch["mask"].tolist() for batch in batches] == [[[False]], [[True]]]
 
 
 def test_mistakes_name_their_remedy(tmp_path):
-    given = stream(tmp_path)
+    arguments = stream(tmp_path)
     with pytest.raises(DataError, match=r"a\.h5.*Set `eos_token_id`"):
-        dataset_of(given, "pad", eos_token_id=None)
+        dataset_of(arguments, "pad", eos_token_id=None)
     with pytest.raises(DataError, match=r"a\.h5: eos_token_id='auto' needs"):
-        dataset_of(given, "pad", eos_token_id="auto")
+        dataset_of(arguments, "pad", eos_token_id="auto")
     with pytest.raises(ValueError, match="`offset` is for windows"):
-        dataset_of(given, "pack", offset="random")
+        dataset_of(arguments, "pack", offset="random")
     with pytest.raises(ValueError, match="Set `examples`"):
-        dataset_of(given, None, overlong="drop")
+        dataset_of(arguments, None, overlong="drop")
     with pytest.raises(DataError, match="token 0 of example 119 has the id 219, outside vocab_size=219"):
-        list(Loader(dataset_of(given, "pack", vocab_size=219)))
+        list(Loader(dataset_of(arguments, "pack", vocab_size=219)))
     with pytest.raises(DataError, match=r"rows differ in length\. Set `examples`"):
         dataset_of(variable(tmp_path), None)
-
-
-def test_packing_is_tight_and_seeded():
-    lengths = np.clip(np.random.default_rng(0).lognormal(np.log(75), 0.6, 60_000).astype(int), 1, 512)
-    packs, other = (pack(lengths, 512, seed, np.array([777])) for seed in (0, 1))
-    assert np.array_equal(np.sort(packs.members), np.arange(len(lengths)))
-    assert np.add.reduceat(lengths[packs.members], packs.edges[:-1]).max() <= 512
-    assert lengths.sum() > 0.99 * 512 * len(packs)
-    assert 777 in packs.edges and packs.members[:777].max() == 776
-    assert len(other) == len(packs) and not np.array_equal(other.members, packs.members)
-
-
-def test_packing_stays_as_it_is():
-    packs = pack(np.array([3, 5, 2, 3, 8, 1, 3, 5, 2, 4]), 8, 0, np.array([], int))
-    assert [part.tolist() for part in np.split(packs.members, packs.edges[1:-1])] == [
-        [0, 5, 9],
-        [1, 3],
-        [2, 8],
-        [4],
-        [6, 7],
-    ]

@@ -1,8 +1,5 @@
 """Windows of tokens, against plain NumPy slicing."""
 
-import pickle
-import random
-
 import h5py
 import numpy as np
 import pytest
@@ -69,109 +66,13 @@ def test_both_shakespeare_files_give_the_same_batches():
     assert one.decode(joined(ours, "inputs").ravel()) == zero.decode(joined(theirs, "inputs").ravel()) == text
 
 
-def store(rng, path, tokens, mask):
-    """Write the arrays in some format that can hold them."""
-    kinds = ["plain", "gzip", "npz", "deflated", *["npy", "fortran", "bin"][: (mask is None) * (4 - tokens.ndim)]]
-    kind, arrays = rng.choice(kinds), {"train": tokens} | ({} if mask is None else {"train_mask": mask})
-    if kind == "bin":
-        tokens.astype("u2").tofile(path.with_suffix(".bin"))
-        return str(path.with_suffix(".bin"))
-    tokens = arrays["train"] = tokens.astype(rng.choice(["u1", "i2", ">u2", "u4", "i8"]))
-    if kind in ("npy", "fortran"):
-        return npy(path.with_suffix(".npy"), np.asfortranarray(tokens) if kind == "fortran" else tokens)
-    if kind in ("npz", "deflated"):
-        (np.savez if kind == "npz" else np.savez_compressed)(path.with_suffix(".npz"), **arrays)
-        return str(path.with_suffix(".npz"))
-    chunks = tuple(rng.randint(1, min(side, 40)) for side in tokens.shape)
-    return write_h5(
-        path.with_suffix(".h5"), {"chunks": chunks, "compression": "gzip"} if kind == "gzip" else {}, **arrays
-    )
-
-
-def sliced(run, weights, start, seq_len, one_based, preinputs, batch_format, eos_token_id):
-    """The sample whose window, with any preinputs, begins at `start`."""
-    run, start = run - one_based, start + seq_len * preinputs
-    window = slice(start, start + seq_len + 1)
-    if batch_format == "hf":
-        labels = run[window] if weights is None else np.where(weights[window], run[window], -100)
-        sample = {"input_ids": run[window], "labels": labels}
-    else:
-        sample = {"inputs": run[window][:-1], "targets": run[window][1:]}
-        sample |= {} if weights is None else {"mask": weights[window][1:]}
-        sample |= {"preinputs": run[start - seq_len : start]} if preinputs else {}
-    if eos_token_id is not None:
-        sample["position_ids"] = positions = [0]
-        for token in next(iter(sample.values()))[:-1]:
-            positions.append(0 if token == eos_token_id else positions[-1] + 1)
-    return {key: list(values) for key, values in sample.items()}
-
-
-def by_index(loader):
-    return [
-        (int(index), {key: values[row].tolist() for key, values in batch.items() if key != "index"})
-        for batch in loader
-        for row, index in enumerate(batch["index"])
-    ]
-
-
-@pytest.mark.filterwarnings("ignore:The shuffle is poor", "ignore:.*files are too short")
-@pytest.mark.parametrize("seed", range(150))
-def test_every_option_against_slicing(tmp_path, seed, monkeypatch):
-    rng, values = random.Random(seed), np.random.default_rng(seed)
-    monkeypatch.setenv("BATCHLOOM_NO_MMAP", rng.choice("001"))
-    seq_len, hf, masked = rng.randint(1, 9), rng.random() < 0.3, rng.random() < 0.4
-    options = {
-        "seq_len": seq_len,
-        "one_based": rng.random() < 0.5,
-        "preinputs": not hf and rng.random() < 0.4,
-        "batch_format": "hf" if hf else "shifted",
-        "eos_token_id": rng.choice([None, 3]),
-    }
-    offset = rng.choice([0, 0, 1, 11, "random", "random"])
-    first, length = 0 if offset == "random" else offset, seq_len * (1 + options["preinputs"]) + 1
-    paths, runs, width = [], [], first + length + rng.choice([0, 0, 2, 30])
-    for file in range(rng.randint(1, 4)):
-        size = rng.choice([rng.randint(1, 40), rng.randint(1, 3000)]) + (first + length) * (file == 0)
-        shape = (rng.randint(1, 30), width) if rng.random() < 0.3 else (size,)
-        tokens, mask = values.integers(1, 9, shape), values.integers(0, 3, shape).astype("f4") / 2 if masked else None
-        paths.append(store(rng, tmp_path / str(file), tokens, mask))
-        rows = np.atleast_2d(tokens)
-        runs += zip(rows, np.atleast_2d(mask) if masked else [None] * len(rows), strict=True)
-    dataset = LanguageModelDataset(paths, dtype="uint16", offset=offset, mask=masked, **options)
-
-    def expected(move):
-        samples = []
-        for run, weights in runs:
-            starts = range(first, len(run) - length + 1, seq_len)
-            if offset == "random" and starts:
-                room = min(seq_len, len(run) - length + 1)
-                starts = [start + move % room for start in starts if start + room - 1 + length <= len(run)]
-            samples += [sliced(run, weights, start, **options) for start in starts]
-        return list(enumerate(samples))
-
-    small = max(4 * sum(column.least_bytes for column in dataset._fields()), 3000)
-    settings = {
-        "batch_size": rng.randint(3, 40),
-        "shuffle": rng.choice(["global", "blocks", False]),
-        "memory_limit": rng.choice([small, "1GiB"]),
-        "block_size": rng.choice([None, 50]),
-        "num_threads": rng.choice([0, 2]),
-        "return_index": True,
-        "seed": seed,
-    }
-    trained = sorted(by_index(Loader(dataset, **settings)), key=lambda pair: pair[0])
-    assert any(trained == expected(move) for move in range(seq_len if offset == "random" else 1))
-    assert by_index(Loader(dataset, training=False, **settings)) == expected(0)
-    last = pickle.loads(pickle.dumps(dataset))[-1]
-    assert {key: value.tolist() for key, value in last.items()} == expected(0)[-1][1]
-
-
 @pytest.mark.parametrize("batch_format", ["shifted", "hf"])
 def test_values_are_int64_and_share_no_memory(tmp_path, batch_format):
     dataset = LanguageModelDataset(npy(tmp_path / "a.npy", np.arange(99)), 7, batch_format=batch_format)
     first, second = next(iter(Loader(dataset, batch_size=1))).values()
     assert first.dtype == second.dtype == torch.int64
-    assert first.is_contiguous() and second.is_contiguous()
+    assert first.is_contiguous()
+    assert second.is_contiguous()
     assert not np.shares_memory(first.numpy(), second.numpy())
 
 
@@ -206,20 +107,30 @@ def test_lanes_go_on_on_every_rank(tmp_path, training, world_size):
     assert sorted(seen) == list(range(4 * 46))
 
 
-@pytest.mark.parametrize("options", [{}, {"continuous": True, "offset": "random"}, {"val": 0.2, "offset": "random"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="plain"),
+        pytest.param({"continuous": True, "offset": "random"}, id="continuous"),
+        pytest.param({"val": 0.2, "offset": "random"}, id="held_out"),
+    ],
+)
 def test_resumes_at_any_step(tmp_path, options):
     path = counting(tmp_path, 120)
 
     def loader():
         return LanguageModelDataModule(path, seq_len=5, batch_size=4, seed=3, **options).train_dataloader()
 
-    running, batches, states = loader(), [], []
+    running = loader()
+    batches = []
+    states = []
     for _ in range(2):
         for batch in running:
             batches.append(batch["inputs"].tolist())
             states.append(running.state_dict())
     for step, state in enumerate(states[: len(running)], 1):
-        (resumed := loader()).load_state_dict(state)
+        resumed = loader()
+        resumed.load_state_dict(state)
         assert values_of([*resumed, *resumed], "inputs")[: len(batches) - step] == batches[step:]
 
 
@@ -236,11 +147,19 @@ def test_what_may_change_at_a_resume(tmp_path):
     for change, cause in [({"batch_size": 8}, "global batch size"), ({"seq_len": 10}, "middle of an epoch")]:
         with pytest.raises(ValueError, match=cause):
             loader(**change).load_state_dict(states[2])
-        (resumed := loader(**change)).load_state_dict(states[-1])
+        resumed = loader(**change)
+        resumed.load_state_dict(states[-1])
         assert values_of(resumed, "inputs") == values_of(loader(**change), "inputs")
 
 
-@pytest.mark.parametrize("options", [{}, {"offset": "random"}, {"preinputs": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="plain"),
+        pytest.param({"offset": "random"}, id="random_offset"),
+        pytest.param({"preinputs": True}, id="preinputs"),
+    ],
+)
 def test_the_held_out_tail_stays_put_when_seq_len_changes(tmp_path, options):
     paths = [counting(tmp_path, 700), counting(tmp_path, 300, "b.npy", 700)]
     data = LanguageModelDataModule(paths, 0.2, 0.1, **options)
@@ -280,7 +199,8 @@ def test_matlab_vectors_are_one_run(tmp_path, shape):
 
 
 def test_the_field_is_the_split_or_the_only_integers(tmp_path):
-    ids, zeros = np.arange(9), np.zeros(9, int)
+    ids = np.arange(9)
+    zeros = np.zeros(9, int)
     splits = write_h5(tmp_path / "a.h5", train=ids, val=ids + 10)
     assert LanguageModelDataset(splits, 2, split="val")[0]["inputs"].tolist() == [10, 11]
     lone = write_h5(tmp_path / "b.h5", ids=ids, ids_mask=zeros, scores=ids / 2, count=9)
@@ -308,7 +228,8 @@ def test_auto_looks_for_a_zero_in_every_split_but_not_in_masks(tmp_path, val_fir
 
 
 def test_vocab_size_is_scanned_for_once_and_only_on_demand(tmp_path, monkeypatch):
-    reads, read = [], corpus.read_range
+    reads = []
+    read = corpus.read_range
     monkeypatch.setattr(corpus, "read_range", lambda field, *args: reads.append(field) or read(field, *args))
     path = counting(tmp_path, 300)
     data = LanguageModelDataModule(path, 0.5, seq_len=8)

@@ -18,67 +18,54 @@ def test_matches_deepfilterlib(case):
         known = {key.partition(".")[2]: file[key] for key in file if key.startswith(f"{case}.")}
     features = SpeechFeatures(**{field.name: known[field.name].item() for field in dataclasses.fields(SpeechFeatures)})
     audio = torch.from_numpy(known["audio"])
-    made = features(audio)
+    computed = features(audio)
     assert list(features.erb_widths) == known["erb_widths"].tolist()
-    assert list(made) == ["spec", "feat_erb", "feat_spec"]
+    assert list(computed) == ["spec", "feat_erb", "feat_spec"]
     for key, tolerance in {"spec": 1e-6, "feat_erb": 1e-4, "feat_spec": 1e-4}.items():
-        assert (made[key].numpy().dtype, made[key].shape) == (known[key].dtype, known[key].shape)
-        assert_allclose(made[key], known[key], rtol=0, atol=tolerance)
+        assert (computed[key].numpy().dtype, computed[key].shape) == (known[key].dtype, known[key].shape)
+        assert_allclose(computed[key], known[key], rtol=0, atol=tolerance)
     plain = dataclasses.replace(features, norm_alpha=None)(audio)
     assert_allclose(plain["feat_erb"], known["erb_db"], rtol=0, atol=5e-3)
 
 
 def test_worked_example():
-    made = SpeechFeatures(8000, 8, 4, 2, 1, 2, 0.9)(torch.arange(1, 10)[None] / 10)
+    computed = SpeechFeatures(8000, 8, 4, 2, 1, 2, 0.9)(torch.arange(1, 10)[None] / 10)
     spec = [0.27099, -0.13139 + 0.01522j, -0.01082 - 0.02212j, 0.00811 + 0.00001j, 0.00320]
-    assert_allclose(made["spec"][0, 1], spec, atol=1e-5)
-    assert_allclose(made["feat_erb"][0], [[0.78338, 1.29732], [1.01649, 1.36820]], atol=1e-5)
-    assert_allclose(made["feat_spec"][0], [[0.68794, -0.38901 + 0.52701j], [1.49481, -1.00042 + 0.11587j]], atol=1e-5)
+    assert_allclose(computed["spec"][0, 1], spec, atol=1e-5)
+    assert_allclose(computed["feat_erb"][0], [[0.78338, 1.29732], [1.01649, 1.36820]], atol=1e-5)
+    assert_allclose(
+        computed["feat_spec"][0], [[0.68794, -0.38901 + 0.52701j], [1.49481, -1.00042 + 0.11587j]], atol=1e-5
+    )
 
 
 def test_default_bands():
-    assert SpeechFeatures().erb_widths == (2,) * 13 + (
-        5,
-        5,
-        7,
-        7,
-        8,
-        10,
-        12,
-        13,
-        15,
-        18,
-        20,
-        24,
-        28,
-        31,
-        37,
-        42,
-        50,
-        56,
-        67,
-    )
+    wider = (5, 5, 7, 7, 8, 10, 12, 13, 15, 18, 20, 24, 28, 31, 37, 42, 50, 56, 67)
+    assert SpeechFeatures().erb_widths == (2,) * 13 + wider
 
 
 @pytest.mark.parametrize("alpha", [0.01, 0.9, 0.999])
 def test_long_audio_matches_a_plain_loop(alpha):
     audio = torch.randn(2, 20001, generator=torch.Generator().manual_seed(0))
     features = SpeechFeatures(8000, 15, 5, 3, 1, 4, alpha)
-    made, plain = features(audio), dataclasses.replace(features, norm_alpha=None)(audio)
-    erb, low = plain["feat_erb"].numpy().astype("f8"), plain["feat_spec"].numpy().astype("c16")
-    mean, size = np.linspace(-60, -90, 3), np.linspace(1e-3, 1e-4, 4)
+    computed = features(audio)
+    plain = dataclasses.replace(features, norm_alpha=None)(audio)
+    erb = plain["feat_erb"].numpy().astype("f8")
+    low = plain["feat_spec"].numpy().astype("c16")
+    mean = np.linspace(-60, -90, 3)
+    size = np.linspace(1e-3, 1e-4, 4)
     for frame in range(4000):
         mean = alpha * mean + (1 - alpha) * erb[:, frame]
         size = alpha * size + (1 - alpha) * np.abs(low[:, frame])
-        erb[:, frame], low[:, frame] = (erb[:, frame] - mean) / 40, low[:, frame] / np.sqrt(size)
-    assert_allclose(made["feat_erb"], erb, atol=1e-5)
-    assert_allclose(made["feat_spec"], low, atol=1e-5)
+        erb[:, frame] = (erb[:, frame] - mean) / 40
+        low[:, frame] = low[:, frame] / np.sqrt(size)
+    assert_allclose(computed["feat_erb"], erb, atol=1e-5)
+    assert_allclose(computed["feat_spec"], low, atol=1e-5)
 
 
 @pytest.mark.parametrize("samples", [0, 3, 4, 100_000])
 def test_silence_of_any_length_is_finite(samples):
-    made = SpeechFeatures(8000, 8, 4, 2, 1, 2, 0.5)(torch.zeros(1, samples))
-    assert all(value.shape[:2] == (1, samples // 4) and value.isfinite().all() for value in made.values())
+    computed = SpeechFeatures(8000, 8, 4, 2, 1, 2, 0.5)(torch.zeros(1, samples))
+    assert all(value.shape[:2] == (1, samples // 4) and value.isfinite().all() for value in computed.values())
 
 
 def test_without_nb_spec():

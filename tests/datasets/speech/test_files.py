@@ -64,30 +64,36 @@ def test_a_short_sample_reads_little_of_a_long_clip(tmp_path, codec):
 
 def test_the_stored_dtype_wins_over_the_attribute(tmp_path):
     values = tone(440, 0.25) / np.float32(32767)
-    made = epoch(corpus(tmp_path, [values], dtype="int16"), **PLAIN, gains=[0], snrs=[40])
-    assert_array_equal(made["speech"][0, 0], values)
+    samples = epoch(corpus(tmp_path, [values], dtype="int16"), **PLAIN, gains=[0], snrs=[40])
+    assert_array_equal(samples["speech"][0, 0], values)
 
 
 @pytest.mark.parametrize(
     ("rate", "attributes", "fallbacks", "max_freq"),
     [
-        (44100, {"sr": 44100}, [], 8000),
-        (8000, {"sr": 8000, "max_freq": 0}, [48000], 4000),
-        (8000, {"sr": None}, [8000, 3000], 3000),
-        (8000, {"sr": np.array([8000.0]), "max_freq": 2000, "codec": np.bytes_("PCM")}, [None, 3000], 2000),
-        (SR, {"sr": None}, [], 8000),
-        (8000, {"sr": None, "codec": "flac"}, [], 4000),
+        pytest.param(44100, {"sr": 44100}, [], 8000, id="higher_rate"),
+        pytest.param(8000, {"sr": 8000, "max_freq": 0}, [48000], 4000, id="attribute_over_fallback"),
+        pytest.param(8000, {"sr": None}, [8000, 3000], 3000, id="fallbacks"),
+        pytest.param(
+            8000,
+            {"sr": np.array([8000.0]), "max_freq": 2000, "codec": np.bytes_("PCM")},
+            [None, 3000],
+            2000,
+            id="odd_attribute_types",
+        ),
+        pytest.param(SR, {"sr": None}, [], 8000, id="no_rate"),
+        pytest.param(8000, {"sr": None, "codec": "flac"}, [], 4000, id="rate_of_the_stream"),
     ],
 )
 def test_sample_rates_and_bandwidth(tmp_path, rate, attributes, fallbacks, max_freq):
     clip = tone(440, sr=rate)
     corpus(tmp_path, [encoded(clip, "flac", rate) if attributes.get("codec") == "flac" else clip], **attributes)
-    made = epoch(write_config(tmp_path, ["speech.hdf5", 4, *fallbacks], ["noise.hdf5"]), **PLAIN)
-    assert audio.pitches(made["speech"]).tolist() == [440] * 4
-    assert made["max_freq"].tolist() == [max_freq] * 4
-    assert audio.share_above(made["noise"], max_freq).max() < 1e-6
-    assert audio.share_above(made["noise"], 0.8 * max_freq).min() > 0.05
-    assert_allclose(audio.ratio_db(made["speech"], made["noise"]), made["snr"], atol=0.01)
+    samples = epoch(write_config(tmp_path, ["speech.hdf5", 4, *fallbacks], ["noise.hdf5"]), **PLAIN)
+    assert audio.pitches(samples["speech"]).tolist() == [440] * 4
+    assert samples["max_freq"].tolist() == [max_freq] * 4
+    assert audio.share_above(samples["noise"], max_freq).max() < 1e-6
+    assert audio.share_above(samples["noise"], 0.8 * max_freq).min() > 0.05
+    assert_allclose(audio.ratio_db(samples["speech"], samples["noise"]), samples["snr"], atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -128,21 +134,29 @@ def splits(*entries):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "is empty"),
-        ('{\n"train": [],\n}', r"line \d, column \d+: it is not JSON.*trailing commas"),
-        ("[]", "must be an object with the keys"),
-        ('{"train": [], "val": [], "test": []}', "'valid'.*but it has the keys 'train', 'val', 'test'"),
-        ('{"train": [], "train": []}', "'train' comes twice"),
-        ('{"train": "speech.hdf5", "valid": [], "test": []}', "'train' must be a list"),
-        (splits("speech.hdf5", 10), "entry 2 of 'train': 10 is not an entry"),
-        (splits(["speech.hdf5", -1]), "entry 1 of 'train': the sampling factor -1"),
-        (splits(["speech.hdf5", "2"]), "sampling factor '2'"),
-        (splits(["speech.hdf5", float("nan")]), "sampling factor nan"),
-        (splits(["speech.hdf5", 1, 44.1]), "fallback_sr is 44.1"),
-        (splits(["speech.hdf5"], ["gone.hdf5"]), "entry 2 of 'train': there is no file .*gone.hdf5"),
-        (splits(["speech.hdf5"]), "'train' has no noise"),
-        (splits(["speech.hdf5"], ["noise.hdf5", 0]), "'train' has no noise"),
-        (splits(["noise.hdf5"]), "'train' has no speech"),
+        pytest.param("", "is empty", id="empty"),
+        pytest.param(
+            '{\n"train": [],\n}', r"line \d, column \d+: it is not JSON.*trailing commas", id="trailing_comma"
+        ),
+        pytest.param("[]", "must be an object with the keys", id="no_object"),
+        pytest.param(
+            '{"train": [], "val": [], "test": []}',
+            "'valid'.*but it has the keys 'train', 'val', 'test'",
+            id="val_for_valid",
+        ),
+        pytest.param('{"train": [], "train": []}', "'train' comes twice", id="repeated_key"),
+        pytest.param('{"train": "speech.hdf5", "valid": [], "test": []}', "'train' must be a list", id="no_list"),
+        pytest.param(splits("speech.hdf5", 10), "entry 2 of 'train': 10 is not an entry", id="bare_factor"),
+        pytest.param(splits(["speech.hdf5", -1]), "entry 1 of 'train': the sampling factor -1", id="negative_factor"),
+        pytest.param(splits(["speech.hdf5", "2"]), "sampling factor '2'", id="text_factor"),
+        pytest.param(splits(["speech.hdf5", float("nan")]), "sampling factor nan", id="nan_factor"),
+        pytest.param(splits(["speech.hdf5", 1, 44.1]), "fallback_sr is 44.1", id="rate_in_kilohertz"),
+        pytest.param(
+            splits(["speech.hdf5"], ["gone.hdf5"]), "entry 2 of 'train': there is no file .*gone.hdf5", id="absent_file"
+        ),
+        pytest.param(splits(["speech.hdf5"]), "'train' has no noise", id="no_noise"),
+        pytest.param(splits(["speech.hdf5"], ["noise.hdf5", 0]), "'train' has no noise", id="noise_of_factor_0"),
+        pytest.param(splits(["noise.hdf5"]), "'train' has no speech", id="no_speech"),
     ],
 )
 def test_bad_configs(tmp_path, text, message):
@@ -164,13 +178,15 @@ def test_something_else_as_the_config(tmp_path, name, message):
 @pytest.mark.parametrize(
     ("role", "clips", "attributes", "message"),
     [
-        ("speech", [tone(440)], {"codec": "mp3"}, "`codec` attribute is 'mp3'"),
-        ("speech", [tone(440)], {"codec": "flac"}, "clip000.*must be 1-D uint8"),
-        ("speech", [encoded(tone(440), "flac")], {}, "clip000.*set the file's `codec`"),
-        ("speech", [np.zeros((SR, 2), "i2")], {}, r"clip000.*\(channels, samples\)"),
-        ("speech", [tone(440)], {"sr": "fast"}, "`sr` is 'fast'"),
-        ("speech", [], {}, "has no recordings"),
-        ("clean", [tone(440)], {}, "one of the groups.*holds 'clean'"),
+        pytest.param("speech", [tone(440)], {"codec": "mp3"}, "`codec` attribute is 'mp3'", id="unknown_codec"),
+        pytest.param("speech", [tone(440)], {"codec": "flac"}, "clip000.*must be 1-D uint8", id="pcm_called_flac"),
+        pytest.param(
+            "speech", [encoded(tone(440), "flac")], {}, "clip000.*set the file's `codec`", id="flac_called_pcm"
+        ),
+        pytest.param("speech", [np.zeros((SR, 2), "i2")], {}, r"clip000.*\(channels, samples\)", id="channels_last"),
+        pytest.param("speech", [tone(440)], {"sr": "fast"}, "`sr` is 'fast'", id="text_rate"),
+        pytest.param("speech", [], {}, "has no recordings", id="no_recordings"),
+        pytest.param("clean", [tone(440)], {}, "one of the groups.*holds 'clean'", id="unknown_group"),
     ],
 )
 def test_bad_files_are_refused_at_once(tmp_path, role, clips, attributes, message):

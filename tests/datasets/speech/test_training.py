@@ -1,6 +1,5 @@
 """Speech under the core's promises: epochs, threads, ranks, overfit and resume; and the experiment."""
 
-import csv
 import json
 import pickle
 from collections import Counter
@@ -8,14 +7,14 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import open_files
 from support import speech as audio
+from support.commands import last_metrics, train
 from support.speech import PLAIN, SMALL, assert_same, corpus, hiss, together, tone
+from support.trainers import quiet_trainer
 
 from batchloom import Loader, SpeechDataModule, SpeechDataset, SpeechFeatures
-from batchloom.cli.main import main
 from batchloom.models.denoiser import Denoiser, si_sdr
 
 FIVE = [tone(400 * number) for number in range(1, 6)]
@@ -34,15 +33,18 @@ def test_sampling_factors(tmp_path, factor, samples):
     assert audio.pitches(together(data.val_dataloader())["speech"]).tolist() == [
         400 * (i % 5 + 1) for i in range(samples)
     ]
-    loader, seen = data.train_dataloader(), Counter()
+    loader = data.train_dataloader()
+    seen = Counter()
     for _ in range(24):
-        made = together(loader)
-        pitches = audio.pitches(made["speech"]).tolist()
+        mixtures = together(loader)
+        pitches = audio.pitches(mixtures["speech"]).tolist()
         assert len(pitches) == samples
         assert {pitches.count(400 * number) for number in range(1, 6)} <= {samples // 5, -(-samples // 5)}
-        assert [400 * (loader.dataset.locate(index).row + 1) for index in made["index"]] == pitches
+        assert [400 * (loader.dataset.locate(index).row + 1) for index in mixtures["index"]] == pitches
         seen.update(pitches)
-    assert len(seen) == 5 and min(seen.values()) > 24 * (samples // 5) - (samples % 5 == 0)
+    assert len(seen) == 5
+    if samples % 5:  # each recording has had a turn at the samples that are left over
+        assert min(seen.values()) > 24 * (samples // 5)
 
 
 def test_each_split_has_its_own_files_and_factors(tmp_path):
@@ -61,11 +63,12 @@ def test_each_split_has_its_own_files_and_factors(tmp_path):
 def test_mixtures_depend_on_seed_and_epoch_alone(config):
     dataset = SpeechDataset(config, **BUSY)
     loader = Loader(dataset, batch_size=4, num_threads=0)
-    first, second = together(loader), together(loader)
+    first = together(loader)
+    second = together(loader)
     assert_same(together(Loader(pickle.loads(pickle.dumps(dataset)), batch_size=3, num_threads=4)), first)
     ranks = [list(Loader(dataset, global_batch_size=4, rank=rank, world_size=2)) for rank in (0, 1)]
     shared = together(batch for step in zip(*ranks, strict=True) for batch in step)
-    noises = [[noise.tobytes() for noise in made["noise"]] for made in (first, shared, second)]
+    noises = [[noise.tobytes() for noise in mixtures["noise"]] for mixtures in (first, shared, second)]
     assert sorted(noises[0]) == sorted(noises[1])
     other_seed = [noise.tobytes() for noise in together(Loader(dataset, seed=1))["noise"]]
     assert len({*noises[0], *noises[2], *other_seed}) == 3 * 22
@@ -97,8 +100,8 @@ def test_a_resumed_fit_ends_with_the_same_weights(config, tmp_path):
         torch.manual_seed(0)
         model = Denoiser.for_data(data, hidden=8)
         saving = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=4, save_top_k=-1)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        Trainer(accelerator="cpu", max_epochs=2, callbacks=saving, **quiet).fit(model, datamodule=data, **options)
+        trainer = quiet_trainer(max_epochs=2, callbacks=saving, enable_checkpointing=True)
+        trainer.fit(model, datamodule=data, **options)
         return model.state_dict()
 
     expected = fit(SpeechDataModule(config, **BUSY, batch_size=8))
@@ -122,8 +125,7 @@ def test_the_model_measures_real_waveforms(hop_size):
     assert si_sdr(torch.tensor([30.0, 3.0]), torch.tensor([1.0, 0.0])).item() == pytest.approx(20)
 
 
-def test_the_experiment_gains_3_db_on_held_out_data(tmp_path):
-    shorter = ["trainer.max_epochs=4", "trainer.check_val_every_n_epoch=4", "trainer.enable_progress_bar=false"]
-    assert main(["train", "experiment=speech", f"data_dir={tmp_path}", f"hydra.run.dir={tmp_path}/run", *shorter]) == 0
-    with open(tmp_path / "run" / "metrics.csv") as file:
-        assert float(list(csv.DictReader(file))[-1]["test/si_sdr_gain"]) > 3
+@pytest.mark.slow
+def test_the_experiment_gains_3_db_on_held_out_data(in_tmp_path):
+    assert train("experiment=speech", "trainer.max_epochs=4", "trainer.check_val_every_n_epoch=4") == 0
+    assert last_metrics()["test/si_sdr_gain"] > 3
