@@ -130,7 +130,7 @@ class _Stream:
         return {name: values[:count] for name, values in whole.items()}
 
     def _run(self) -> Outputs:
-        from batchloom.transforms.dali_tensors import copied  # DALI is optional
+        from batchloom.transforms.dali_tensors import copy_to_torch  # DALI is optional
 
         try:
             outputs = self._pipeline.run()
@@ -149,7 +149,7 @@ class _Stream:
                     f"The samples of the output {name!r} have the shapes {listed(sorted(shapes), 3)}. "
                     "Give them one shape in the pipeline, with fn.resize or fn.pad."
                 )
-            tensors[name] = torch.as_tensor(copied(output, self._pipeline.device_id, stacked=True))[:real]
+            tensors[name] = torch.as_tensor(copy_to_torch(output, self._pipeline.device_id, stacked=True))[:real]
         return tensors
 
     def _real_samples(self) -> int:

@@ -13,7 +13,7 @@ from batchloom.loading.jobs import Job
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Cache
 from batchloom.sampling.orders import Order
-from batchloom.transforms.decoding import Undecodable
+from batchloom.transforms.decoding import UndecodableImage
 
 log = logging.getLogger("batchloom")
 
@@ -101,7 +101,7 @@ class SampleReplacer:
 
     def _damaged_in(self, job: Job, reserved: Ints, error: DataError) -> dict[int, DataError]:
         """By their place in the batch. Nothing, if the error is of another kind."""
-        if isinstance(error.__context__, Undecodable):  # an image, as `DecodeImage` reports it
+        if isinstance(error.__context__, UndecodableImage):  # an image, as `DecodeImage` reports it
             return {error.__context__.sample: error}
         if not isinstance(error, DamagedRows):
             return {}

@@ -1,4 +1,13 @@
-"""Transforms of whole batches. Shapes and axes are those of one sample, and images are CHW or HW."""
+"""Transforms of whole batches, for the `transform` option of a Loader or a DataModule.
+
+Shapes and axes are those of one sample, without the batch axis. Images are CHW or HW.
+
+The first argument of every transform is `field`: a batch key, or a position such as 0 where batches are tuples. The
+fields of a list get the same random draws, so that an image and its mask are cropped and flipped alike.
+
+A bad argument raises `ValueError` when the transform is made. A field that does not suit the transform raises
+`ValueError` at the first batch that shows it, and the message names the sample.
+"""
 
 from batchloom.transforms.axes import Permute, Reshape
 from batchloom.transforms.decoding import DecodeImage

@@ -1,75 +1,146 @@
-"""What the built-in transforms share."""
+"""The base class of the built-in transforms, and what a new one must provide.
 
+A built-in transform never touches values. It looks at the shapes and the dtype of a field, makes its random draws, and
+returns operations. A back end runs those, so one transform serves NumPy, torch and DALI::
+
+    Chain -> planning.plan -> Transform.plan -> [Op, ...] -> torch_backend or dali_backend
+
+To add a transform:
+
+1. Subclass `Transform` under `@dataclass(eq=False)`, with a dataclass field for each argument. Checkpoints store these
+   fields and make the transform again from them, so they must be plain values. `eq=False` keeps it hashable.
+2. Override `check` to refuse bad arguments.
+3. Implement `plan` with the operations in `ops.py`.
+4. Set `random`, `aligned` and `settles_size` where they apply.
+5. Export it in `__init__.py`. Checkpoints restore only the names in `__all__`.
+6. Give it a docstring with an example, and test it against NumPy or Pillow on each back end.
+
+For example::
+
+    @dataclass(eq=False)
+    class Shift(Transform):
+        amount: float
+
+        def check(self) -> None:
+            if type(self.amount) not in (int, float):
+                raise self.invalid("amount", "a number")
+
+        def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+            if spec.dtype.is_complex:
+                raise self.unfit(key, spec, "it is for real numbers")
+            return [affine(spec, offset=-self.amount, factor=1)]
+
+Two cases need more:
+
+- If the existing operations cannot express it, add one to `ops.py`. Implement it in `tensor_ops.apply` and in
+  `DALIGraph._apply`. A case in `torch_backend._apply` is optional, and makes it faster on the host.
+- If it changes the units of values, as `Shift` does, the code that follows units must learn of it: the statistics of
+  `Normalize` and the regressor's metrics. `git grep SubtractMean` finds those places.
+"""
+
+import dataclasses
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import ClassVar
 
 from batchloom.datasets.sources import plain
 from batchloom.opaque import hide_fields
 from batchloom.sampling.draws import Draws
-from batchloom.transforms.ops import Form, Op
+from batchloom.transforms.ops import Op, TensorSpec, dtype_name
 
-Key = str | int  # a number is a place in a batch that is a tuple
-
-
-@dataclass(eq=False)
-class Transform(ABC):
-    """Checks a field and draws parameters for it. It touches no values: a back end does."""
-
-    field: Key | list[Key]
-
-    random: ClassVar[bool] = False  # whether it draws for each sample
-    aligned: ClassVar[bool] = False  # whether its fields must agree in height and width to be treated alike
-
-    def __post_init__(self) -> None:
-        hide_fields(type(self))
-        for argument in fields(self):
-            setattr(self, argument.name, plain(getattr(self, argument.name)))
-        keys = self.fields
-        if not keys or any(type(key) not in (str, int) for key in keys) or len(set(keys)) < len(keys):
-            raise self.invalid("field", "a batch key, or a list of different ones")
-        self.check()
-
-    def check(self) -> None:  # noqa: B027 - not every transform has arguments
-        """Refuse bad arguments."""
-
-    def _repr_without_default(self, name: str) -> str:
-        """Programs name runs and caches after a repr, so a further argument shows only where it is set."""
-        shown = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
-        if shown[name] == getattr(type(self), name):
-            del shown[name]
-        return f"{type(self).__qualname__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
-
-    @property
-    def fields(self) -> list[Key]:
-        return self.field if isinstance(self.field, list) else [self.field]
-
-    @property
-    def settles_size(self) -> bool:
-        """Whether images of mixed sizes leave it with one size."""
-        return False
-
-    @abstractmethod
-    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
-        """The operations for one field. Each field gets the same `draws`."""
-
-    def invalid(self, argument: str, wanted: str) -> ValueError:
-        given = getattr(self, argument)
-        return ValueError(f"{type(self).__name__}'s {argument}={given!r:.200} is not valid. Give {wanted}.")
-
-    def unfit(self, key: Key, form: Form, problem: str, sample: int = 0) -> "UnfitSample":
-        dtype = str(form.dtype).removeprefix("torch.")
-        return UnfitSample(
-            f"{self} cannot take {key!r}, a {dtype} sample of shape {form.shape(sample)}: {problem}.", sample
-        )
-
-    def __str__(self) -> str:
-        return f"{type(self).__name__}({self.field!r})"
+Key = str | int  # a batch key, or a position in a batch that is a tuple
 
 
 class UnfitSample(Exception):
-    """A sample that a transform cannot take. Whoever knows where the sample came from reports it."""
+    """A transform cannot take the sample at index `sample` of the batch.
+
+    A transform does not know where a sample is stored. `planning.locating_errors` adds the file and the row.
+    """
 
     def __init__(self, message: str, sample: int) -> None:
         super().__init__(message)
         self.sample = sample
+
+
+@dataclass(eq=False)
+class Transform(ABC):
+    """A built-in transform. It checks a field and plans the operations on it, which a back end then runs.
+
+    Args:
+        field: The batch key to transform, or a list of them.
+    """
+
+    field: Key | list[Key]
+
+    random: ClassVar[bool] = False
+    """Whether it draws for each sample. If so, a field with another number of samples than the batch is refused."""
+
+    aligned: ClassVar[bool] = False
+    """Whether its fields must have the same height and width, as they must for a crop to cut them alike."""
+
+    def __post_init__(self) -> None:
+        hide_fields(type(self))
+        for argument in dataclasses.fields(self):
+            setattr(self, argument.name, plain(getattr(self, argument.name)))
+
+        keys = self.fields
+        are_keys = all(type(key) in (str, int) for key in keys)
+        if not keys or not are_keys or len(set(keys)) < len(keys):
+            raise self.invalid("field", "a batch key, or a list of different ones")
+        self.check()
+
+    def check(self) -> None:  # noqa: B027 - not every transform has arguments
+        """Refuse bad arguments with `invalid`. Tuples and Hydra's containers have become lists and dicts by now.
+
+        It runs when the transform is made, and again on the copy that each loader takes. So it must accept whatever
+        it has itself assigned. It must open no file, since `prepare_data` may not have written it yet.
+        """
+
+    @abstractmethod
+    def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+        """Return the operations for one field of one batch, or refuse the field with `unfit`.
+
+        The first operation starts from `spec`, and each other from the `after` of the one before. The list may be
+        empty. Its kinds of operations and their constants must be the same for every batch with this dtype and number
+        of axes, because DALI builds one graph for them all. Several threads call this at once.
+
+        Args:
+            key: The field.
+            spec: The field's dtype and the shape of each sample. Samples may differ in shape.
+            draws: The only source of randomness. Each field gets the same draws. Where `draws.training` is false, a
+                random transform must do something fixed instead.
+        """
+
+    @property
+    def fields(self) -> list[Key]:
+        """The keys in `field`, as a list even if there is one."""
+        return self.field if isinstance(self.field, list) else [self.field]
+
+    @property
+    def settles_size(self) -> bool:
+        """Whether it gives images of mixed sizes one size, so that they can be stacked without padding."""
+        return False
+
+    def invalid(self, argument: str, wanted: str) -> ValueError:
+        """The error for a bad argument. `wanted` completes the sentence "Give ..."."""
+        value = getattr(self, argument)
+        return ValueError(f"{type(self).__name__}'s {argument}={value!r:.200} is not valid. Give {wanted}.")
+
+    def unfit(self, key: Key, spec: TensorSpec, problem: str, sample: int = 0) -> UnfitSample:
+        """The error for a sample that it cannot take. `problem` gives the cause and the remedy, with no last period."""
+        description = f"a {dtype_name(spec.dtype)} sample of shape {spec.shape(sample)}"
+        return UnfitSample(f"{self} cannot take {key!r}, {description}: {problem}.", sample)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self.field!r})"
+
+    def _repr_without_default(self, name: str) -> str:
+        """The dataclass's repr, without the argument `name` while that has its default.
+
+        Programs name runs and caches after a repr, so adding an argument to a released transform must not change it.
+        """
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        if values[name] == getattr(type(self), name):
+            del values[name]
+        arguments = ", ".join(f"{key}={value!r}" for key, value in values.items())
+        return f"{type(self).__qualname__}({arguments})"

@@ -1,52 +1,146 @@
-"""Running a list of transforms, ours and users' own, each with draws of its own."""
+"""Running a list of transforms on a batch: built-in ones and users' functions, each with draws of its own."""
 
 import copy
 import inspect
 from collections.abc import Callable, Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform
-from batchloom.transforms.planning import BatchContext, FieldOps, Values, located, plan, store
+from batchloom.transforms.planning import BatchContext, FieldOps, Values, locating_errors, plan, store_result
 
-Backend = Callable[[FieldOps, bool], Values]  # the flag says that no function of the user's follows
+# Runs the operations of one field. The flag is true if they end the chain, so that no function of the user's follows.
+Backend = Callable[[FieldOps, bool], Values]
 
 
 class Rng:
-    """Seeded draws for a user's transform. Each call returns a tensor with one new draw for each sample."""
+    """Seeded random numbers for your own transform, which gets them if it takes a second argument.
+
+    Each call returns a tensor with one new draw for each sample of the batch. A sample's draws follow from the seed,
+    the epoch, its position in the epoch and the transform's position in the list. So threads, ranks and a resume do
+    not change them.
+
+    Attributes:
+        training: False in validation, testing and prediction.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import Loader, NPZDataset
+        >>> np.savez("ones.npz", x=np.ones((4, 3), np.float32))
+        >>> def brighten(batch, rng):
+        ...     gain = rng.uniform(2, 3)[:, None] if rng.training else 1.0
+        ...     return batch | {"x": batch["x"] * gain}
+        >>> batch = next(iter(Loader(NPZDataset("ones.npz"), transform=brighten, training=True)))
+        >>> bool((batch["x"] >= 2).all())
+        True
+    """
 
     def __init__(self, draws: Draws) -> None:
-        self._draws, self.training = draws, draws.training
+        self._draws = draws
+        self.training = draws.training
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> torch.Tensor:
+        """Draw float32 numbers evenly between `low` and `high`."""
         return torch.from_numpy(self._draws.uniform(low, high)).float()
 
     def integers(self, low: int, high: int | None = None) -> torch.Tensor:
-        """From `low` up to but not including `high`, or from 0 to `low`."""
+        """Draw int64 numbers from `low` up to but not including `high`. Without `high`, from 0 up to `low`."""
         return torch.from_numpy(self._draws.integers(low, high))
 
     def normal(self, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
+        """Draw float32 numbers from a normal distribution."""
         return torch.from_numpy(self._draws.normal(mean, std)).float()
 
 
-def _takes_rng(function: Callable[..., Any]) -> bool:
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    except (TypeError, ValueError):
-        return False
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return len(positional) > 1 and (positional[1].default is inspect.Parameter.empty or positional[1].name == "rng")
+class _StepGroup(NamedTuple):
+    """Consecutive steps of a chain that are all built in, or all functions of the user's."""
+
+    built_in: bool
+    positions: list[int]
+
+
+class Chain:
+    """The `transform` option as a list of steps, which can be called on a batch from any thread.
+
+    Consecutive built-in transforms are planned together, so that the back end passes over each field once.
+
+    Attributes:
+        steps: The built-in transforms and the user's functions, in order.
+        on_absent: If set, a field that a batch lacks is no error. It is passed over, and reported to this function.
+    """
+
+    def __init__(self, transforms: Any) -> None:
+        self.steps = _checked_steps(transforms)
+        self.on_absent: Callable[[Transform, Key], None] | None = None
+
+        is_built_in = [isinstance(step, Transform) for step in self.steps]
+        groups = groupby(range(len(self.steps)), key=lambda position: is_built_in[position])
+        self._groups = [_StepGroup(built_in, list(positions)) for built_in, positions in groups]
+        self._takes_rng = [_takes_rng(step) for step in self.steps]
+
+    @property
+    def has_users_code(self) -> bool:
+        return not all(group.built_in for group in self._groups)
+
+    def __call__(self, batch: Any, context: BatchContext, backend: Backend) -> Any:
+        draws = context.draws.child("transform")
+        for group in self._groups:
+            if group.built_in:
+                batch = self._run_built_ins(group.positions, batch, draws, context, backend)
+            else:
+                batch = self._run_functions(group.positions, batch, draws)
+        return batch
+
+    def _run_functions(self, positions: list[int], batch: Any, draws: Draws) -> Any:
+        for position in positions:
+            function = self.steps[position]
+            batch = function(batch, Rng(draws.child(position))) if self._takes_rng[position] else function(batch)
+            if batch is None:
+                raise ValueError(f"The transform {name_of(function)} returned None. It must return the batch.")
+        return batch
+
+    def _run_built_ins(
+        self, positions: list[int], batch: Any, draws: Draws, context: BatchContext, backend: Backend
+    ) -> Any:
+        fields = batch_as_dict(batch, self.steps[positions[0]])
+        steps_and_draws = []
+        for position in positions:
+            step = self._without_absent_fields(self.steps[position], fields)
+            steps_and_draws.append((step, draws.child(position)))
+
+        ends_chain = positions[-1] == len(self.steps) - 1
+        for field_ops in plan(steps_and_draws, fields, context):
+            # A list of samples may have to be stacked, even if no operation changes them.
+            if field_ops.ops or isinstance(field_ops.values, list):
+                with locating_errors(field_ops.key, context):
+                    values = backend(field_ops, ends_chain)
+                    store_result(fields, field_ops, values, context)
+        return _rebuild_batch(fields, like=batch)
+
+    def _without_absent_fields(self, step: Transform, fields: dict[Any, Any]) -> Transform:
+        """The step itself, or under `on_absent` a copy that names only the fields that the batch has."""
+        if self.on_absent is None or all(key in fields for key in step.fields):
+            return step
+        for key in step.fields:
+            if key not in fields:
+                self.on_absent(step, key)
+        narrowed = copy.copy(step)
+        narrowed.field = [key for key in step.fields if key in fields]
+        return narrowed
 
 
 def name_of(step: Any) -> str:
-    return str(step) if isinstance(step, Transform) else getattr(step, "__name__", type(step).__name__)
+    """What messages call a built-in transform, a function or a callable object."""
+    if isinstance(step, Transform):
+        return str(step)
+    return getattr(step, "__name__", type(step).__name__)
 
 
-def by_key(batch: Any, step: Transform) -> dict[Any, Any]:
-    """A new dict of a batch's fields. Those of a tuple go by their places."""
+def batch_as_dict(batch: Any, step: Transform) -> dict[Any, Any]:
+    """A new dict of a batch's fields, for `step` to work on. The keys of a tuple's fields are their positions."""
     if isinstance(batch, Mapping):
         return dict(batch)
     if isinstance(batch, list | tuple):
@@ -54,55 +148,42 @@ def by_key(batch: Any, step: Transform) -> dict[Any, Any]:
     raise ValueError(f"{step} needs batches that are dicts or tuples, but they are {type(batch).__name__}.")
 
 
-def shaped_like(batch: Any, fields: dict[Any, Any]) -> Any:
-    if isinstance(batch, Mapping):
+def _rebuild_batch(fields: dict[Any, Any], like: Any) -> Any:
+    """Undo `batch_as_dict`."""
+    if isinstance(like, Mapping):
         return fields
-    return getattr(batch, "_make", tuple if isinstance(batch, tuple) else list)(fields.values())
+    if hasattr(like, "_make"):  # a named tuple
+        return like._make(fields.values())
+    if isinstance(like, tuple):
+        return tuple(fields.values())
+    return list(fields.values())
 
 
-class Chain:
-    def __init__(self, transforms: Any) -> None:
-        self.steps = [] if transforms is None else transforms if isinstance(transforms, list) else [transforms]
-        for step in self.steps:
-            if isinstance(step, type) or not (isinstance(step, Transform) or callable(step)):
-                raise ValueError(
-                    f"{step!r} is not a transform. Give one like RandomFlip('x'), a function of a batch, or a list."
-                )
-        self._with_rng = [not isinstance(step, Transform) and _takes_rng(step) for step in self.steps]
-        runs = groupby(range(len(self.steps)), lambda place: isinstance(self.steps[place], Transform))
-        self._runs = [(built_in, list(places)) for built_in, places in runs]
-        # If set, a field that a batch lacks is passed over and reported here, instead of being an error.
-        self.on_absent: Callable[[Transform, Key], None] | None = None
+def _checked_steps(transforms: Any) -> list[Any]:
+    if transforms is None:
+        return []
+    steps = transforms if isinstance(transforms, list) else [transforms]
+    for step in steps:
+        if isinstance(step, type) or not (isinstance(step, Transform) or callable(step)):
+            raise ValueError(
+                f"{step!r} is not a transform. Give one like RandomFlip('x'), a function of a batch, or a list."
+            )
+    return steps
 
-    def _for_present(self, step: Transform, fields: dict[Any, Any]) -> Transform:
-        if self.on_absent is None or all(key in fields for key in step.fields):
-            return step
-        narrowed = copy.copy(step)
-        narrowed.field = [key for key in step.fields if key in fields]
-        for key in step.fields:
-            if key not in fields:
-                self.on_absent(step, key)
-        return narrowed
 
-    @property
-    def has_users_code(self) -> bool:
-        return not all(built_in for built_in, _ in self._runs)
+def _takes_rng(step: Any) -> bool:
+    """Whether a step is a function whose second positional parameter is required, or is named `rng`."""
+    if isinstance(step, Transform):
+        return False
+    function = getattr(step, "forward", step)  # a torch module's own signature is (*args, **kwargs)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # some functions that are written in C have no signature
+        return False
 
-    def __call__(self, batch: Any, origin: BatchContext, backend: Backend) -> Any:
-        draws = origin.draws.child("transform")
-        for built_in, places in self._runs:
-            if not built_in:
-                for place in places:
-                    step = self.steps[place]
-                    batch = step(batch, Rng(draws.child(place))) if self._with_rng[place] else step(batch)
-                    if batch is None:
-                        raise ValueError(f"The transform {name_of(step)} returned None. It must return the batch.")
-                continue
-            fields = by_key(batch, self.steps[places[0]])
-            steps = [(self._for_present(self.steps[place], fields), draws.child(place)) for place in places]
-            for work in plan(steps, fields, origin):
-                if work.ops or isinstance(work.values, list):
-                    with located(work.key, origin):
-                        store(fields, work, backend(work, places[-1] == len(self.steps) - 1), origin)
-            batch = shaped_like(batch, fields)
-        return batch
+    positional_kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    positional = [parameter for parameter in parameters if parameter.kind in positional_kinds]
+    if len(positional) < 2:
+        return False
+    second = positional[1]
+    return second.default is inspect.Parameter.empty or second.name == "rng"

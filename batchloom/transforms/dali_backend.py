@@ -1,113 +1,195 @@
-"""The DALI back end: a pipeline for each field, run once for each batch. It draws nothing and holds no state."""
+"""The DALI back end: a pipeline for each field, run once for each batch. It draws nothing and has no state to save."""
 
+import io
 import itertools
 import threading
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from nvidia.dali import Pipeline
+from PIL import Image
 
 from batchloom.transforms import torch_backend
-from batchloom.transforms.backends import Unsupported
-from batchloom.transforms.dali_graph import Graph, encoded_rows
-from batchloom.transforms.dali_tensors import DALI_TYPES, copied
-from batchloom.transforms.decoding import decoded_sample
-from batchloom.transforms.ops import Crop, Decode, Flip, Form, Op, Resample
+from batchloom.transforms.backends import UnsupportedByDALI
+from batchloom.transforms.dali_graph import SPATIAL_OPS, DALIGraph
+from batchloom.transforms.dali_tensors import DALI_DTYPES, copy_to_torch
+from batchloom.transforms.decoding import decode_frame, decode_sample
+from batchloom.transforms.ops import Crop, Decode, Flip, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
 
 
+class _BuiltPipeline(NamedTuple):
+    """A DALI pipeline that is ready to run, and the graph that knows its inputs."""
+
+    pipeline: Pipeline
+    graph: DALIGraph
+
+
 class DALIBackend:
-    """Safe from any thread. One batch runs at a time, on all of DALI's threads, since a GPU decoder is large."""
+    """Runs operations with DALI, on the GPU `device_id` or, if that is None, on the CPU.
+
+    It is safe from any thread. One batch runs at a time, on all of DALI's threads, since a GPU decoder is large.
+    """
 
     def __init__(self, device_id: int | None, threads: int) -> None:
-        self._device_id, self._threads = device_id, max(1, threads)
-        self._built: dict[Hashable, tuple[Pipeline, Graph]] = {}
+        self._device_id = device_id
+        self._threads = max(1, threads)
+        self._pipelines: dict[Hashable, _BuiltPipeline] = {}
         self._lock = threading.Lock()
 
-    def run(self, work: FieldOps) -> Values:
-        for op, cause in zip(work.ops, work.causes, strict=True):
-            for dtype in {op.before.dtype, op.after.dtype} - DALI_TYPES.keys():
-                raise Unsupported(f"DALI cannot run {cause} on {str(dtype).removeprefix('torch.')} values")
-        first = work.ops[0]
+    def run(self, field_ops: FieldOps) -> Values:
+        """Run a field's operations, of which there is at least one. Raises `UnsupportedByDALI` if DALI cannot."""
+        _check_dtypes(field_ops)
+        first = field_ops.ops[0]
         if not isinstance(first, Decode):
-            # Given a torch tensor, DALI asks for a CUDA stream even where there is none.
-            stacked = isinstance(work.values, torch.Tensor)
-            return self._run(work, _array(work.values) if stacked else list(map(_array, work.values)))
+            return self._run_pipeline(field_ops, _as_arrays(field_ops.values))
+
         try:
-            return self._run(work, encoded_rows(first)) if first.before.ndim == 1 else self._run_by_frames(work, first)
-        except Unsupported:
-            for sample in range(len(first.before)):  # DALI does not say which image it was
-                decoded_sample(first, sample)
+            if first.before.ndim == 1:  # one file in each sample
+                return self._run_pipeline(field_ops, _files_for_dali(first))
+            return self._run_by_frames(field_ops, first)
+        except UnsupportedByDALI:
+            # An image may be damaged. DALI does not say which, but Pillow raises an error that does.
+            for sample in range(len(first.before)):
+                decode_sample(first, sample)
             raise
-
-    def _run_by_frames(self, work: FieldOps, decode: Decode) -> Values:
-        """DALI decodes one image a sample. So it gets the frames as samples, for as long as they are treated alike."""
-        counts = decode.before.shapes[:, :-1].prod(1)
-        spatial = itertools.takewhile(lambda op: isinstance(op, Crop | Flip | Resample), work.ops[1:])
-        ops = [decode, *spatial]
-        frame_ops = [_for_frames(op, counts) for op in ops]
-        frame_work = FieldOps(work.key, [], frame_ops[-1].after, "list", frame_ops, work.causes[: len(ops)])
-        frames = iter(self._run(frame_work, encoded_rows(decode)))
-        samples = [
-            torch.stack(list(itertools.islice(frames, count))).view(shape)
-            for count, shape in zip(counts.tolist(), ops[-1].after.shapes.tolist(), strict=True)
-        ]
-        rest = work.ops[len(ops) :]
-        values = torch.stack(samples) if ops[-1].after.uniform else samples
-        return torch_backend.run(values, rest, work.ragged is None, self._threads)
-
-    def _run(self, work: FieldOps, values: Any) -> Values:
-        first = work.ops[0]
-        key = (work.key, first.before.dtype, first.before.ndim)
-        with self._lock:
-            pipeline, graph = self._pipeline(key, work, len(values))
-            inputs = {name: supply(work.ops[place]) for name, (place, supply) in graph.inputs.items()}
-            try:
-                (output,) = pipeline.run(values=values, **inputs)
-            except (RuntimeError, ValueError) as error:
-                self._built.pop(key, None)  # a pipeline that has failed stays so
-                raise Unsupported(f"DALI failed to run {_names(work)}: {error}") from error
-            if [tuple(shape) for shape in output.shape()] != list(map(tuple, work.form.shapes.tolist())):
-                raise Unsupported(f"DALI gave other shapes than expected for {_names(work)}")
-            return copied(output, self._device_id, stacked=work.ragged is None)
 
     def release(self) -> None:
         """End DALI's threads and free its buffers. The next batch builds its pipelines anew."""
-        self._built = {}
+        self._pipelines = {}
 
-    def _pipeline(self, key: Hashable, work: FieldOps, samples: int) -> tuple[Pipeline, Graph]:
-        built = self._built.get(key)
-        if built is None or built[0].max_batch_size < samples:
+    def _run_by_frames(self, field_ops: FieldOps, decode: Decode) -> Values:
+        """Run the operations on samples that hold several image files each.
+
+        DALI decodes one image a sample, so it gets each frame as a sample. That works for as long as the operations
+        treat all frames alike. The torch back end runs the rest.
+        """
+        spatial_ops = itertools.takewhile(lambda op: isinstance(op, SPATIAL_OPS), field_ops.ops[1:])
+        dali_ops = [decode, *spatial_ops]
+        remaining_ops = field_ops.ops[len(dali_ops) :]
+
+        frame_counts = decode.before.shapes[:, :-1].prod(axis=1)
+        frame_ops = [_repeated_for_frames(op, frame_counts) for op in dali_ops]
+        frame_field = FieldOps(
+            key=field_ops.key,
+            values=[],
+            spec=frame_ops[-1].after,
+            ragged="list",
+            ops=frame_ops,
+            causes=field_ops.causes[: len(dali_ops)],
+        )
+        frames = self._run_pipeline(frame_field, _files_for_dali(decode))
+
+        samples = _frames_to_samples(frames, frame_counts, dali_ops[-1].after)
+        return torch_backend.run(samples, remaining_ops, stacked=field_ops.ragged is None, threads=self._threads)
+
+    def _run_pipeline(self, field_ops: FieldOps, samples: Any) -> Values:
+        input_spec = field_ops.ops[0].before
+        cache_key = (field_ops.key, input_spec.dtype, input_spec.ndim)
+        with self._lock:
+            built = self._pipelines.get(cache_key)
+            if built is None or built.pipeline.max_batch_size < len(samples):
+                built = self._build_pipeline(field_ops, max_batch_size=len(samples))
+                self._pipelines[cache_key] = built
+
+            inputs = built.graph.inputs_for(field_ops.ops)
             try:
-                pipeline = Pipeline(samples, self._threads, self._device_id, prefetch_queue_depth=1, exec_dynamic=True)
-                with pipeline:
-                    graph = Graph(work.ops, on_gpu=self._device_id is not None)
-                pipeline.set_outputs(graph.output)
-                pipeline.build()
+                (output,) = built.pipeline.run(values=samples, **inputs)
             except (RuntimeError, ValueError) as error:
-                raise Unsupported(f"DALI could not build a pipeline for {_names(work)}: {error}") from error
-            self._built[key] = built = pipeline, graph
-        return built
+                self._pipelines.pop(cache_key, None)  # a pipeline that has failed cannot run again
+                raise UnsupportedByDALI(f"DALI failed to run {_transform_names(field_ops)}: {error}") from error
+
+            if [list(shape) for shape in output.shape()] != field_ops.spec.shapes.tolist():
+                raise UnsupportedByDALI(f"DALI gave other shapes than expected for {_transform_names(field_ops)}")
+            return copy_to_torch(output, self._device_id, stacked=field_ops.ragged is None)
+
+    def _build_pipeline(self, field_ops: FieldOps, max_batch_size: int) -> _BuiltPipeline:
+        try:
+            pipeline = Pipeline(
+                batch_size=max_batch_size,
+                num_threads=self._threads,
+                device_id=self._device_id,
+                prefetch_queue_depth=1,
+                exec_dynamic=True,
+            )
+            with pipeline:
+                graph = DALIGraph(field_ops.ops, on_gpu=self._device_id is not None)
+            pipeline.set_outputs(graph.output)
+            pipeline.build()
+        except (RuntimeError, ValueError) as error:
+            names = _transform_names(field_ops)
+            raise UnsupportedByDALI(f"DALI could not build a pipeline for {names}: {error}") from error
+        return _BuiltPipeline(pipeline, graph)
 
 
-def _for_frames(op: Op, counts: np.ndarray) -> Op:
-    """An operation on the last axes, for each of the `counts` frames of each sample."""
-    before = Form(op.before.shapes[:, -1 if isinstance(op, Decode) else -3 :].repeat(counts, 0), op.before.dtype)
-    after = Form(op.after.shapes[:, -3:].repeat(counts, 0), op.after.dtype)
+def _check_dtypes(field_ops: FieldOps) -> None:
+    for op, transform in zip(field_ops.ops, field_ops.causes, strict=True):
+        for dtype in (op.before.dtype, op.after.dtype):
+            if dtype not in DALI_DTYPES:
+                raise UnsupportedByDALI(f"DALI cannot run {transform} on {dtype_name(dtype)} values")
+
+
+def _transform_names(field_ops: FieldOps) -> str:
+    distinct_names = dict.fromkeys(str(transform) for transform in field_ops.causes)
+    return ", ".join(distinct_names)
+
+
+def _as_arrays(values: Values) -> np.ndarray | list[np.ndarray]:
+    """DALI gets NumPy arrays. Given a torch tensor, it asks for a CUDA stream even where there is none."""
+    if isinstance(values, torch.Tensor):
+        return values.contiguous().numpy(force=True)
+    return [sample.contiguous().numpy(force=True) for sample in values]
+
+
+def _files_for_dali(op: Decode) -> list[np.ndarray]:
+    """The bytes of every frame of every sample.
+
+    Pillow decodes the unusual images, such as CMYK ones, so that both back ends read them alike. DALI gets those as
+    uncompressed PNG files.
+    """
+    rows = []
+    for sample, files in enumerate(op.files):
+        for file, is_portable in zip(files, op.portable[sample], strict=True):
+            if file and is_portable:
+                rows.append(np.frombuffer(bytearray(file), np.uint8))
+            else:
+                rows.append(_uncompressed_png(decode_frame(op, sample, file)))
+    return rows
+
+
+def _uncompressed_png(pixels: np.ndarray) -> np.ndarray:
+    if pixels.shape[-1] == 1:  # Pillow takes a grey image without its channel axis
+        pixels = pixels[..., 0]
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=0)
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def _repeated_for_frames(op: Op, frame_counts: np.ndarray) -> Op:
+    """The same operation for a batch in which each frame is a sample."""
+
+    def frame_spec(spec: TensorSpec, frame_ndim: int) -> TensorSpec:
+        return TensorSpec(spec.shapes[:, -frame_ndim:].repeat(frame_counts, axis=0), spec.dtype)
+
+    # A frame is one row of bytes until it is decoded, and CHW from then on.
+    before = frame_spec(op.before, frame_ndim=1 if isinstance(op, Decode) else 3)
+    after = frame_spec(op.after, frame_ndim=3)
     match op:
         case Crop():
-            return replace(op, before=before, after=after, corners=op.corners.repeat(counts, 0))
+            return replace(op, before=before, after=after, corners=op.corners.repeat(frame_counts, axis=0))
         case Flip():
-            return replace(op, before=before, after=after, flipped=op.flipped.repeat(counts))
+            return replace(op, before=before, after=after, flipped=op.flipped.repeat(frame_counts))
     return replace(op, before=before, after=after)
 
 
-def _array(tensor: Any) -> np.ndarray:
-    return tensor.contiguous().numpy(force=True)
-
-
-def _names(work: FieldOps) -> str:
-    return ", ".join(dict.fromkeys(map(str, work.causes)))
+def _frames_to_samples(frames: Values, frame_counts: np.ndarray, spec: TensorSpec) -> Values:
+    """Join consecutive frames into the samples that `spec` describes, and stack those if they have one shape."""
+    remaining_frames = iter(frames)
+    samples = []
+    for count, shape in zip(frame_counts.tolist(), spec.shapes.tolist(), strict=True):
+        sample_frames = list(itertools.islice(remaining_frames, count))
+        samples.append(torch.stack(sample_frames).view(shape))
+    return torch.stack(samples) if spec.uniform else samples

@@ -1,173 +1,219 @@
-"""The operations as a DALI graph. All that differs between batches comes in through named inputs."""
+"""The operations on one field as a DALI graph.
 
-import io
+A graph is built once, from the operations of the first batch. All that differs between batches, such as shapes and
+draws, comes in through named inputs, which are fed from each later batch's operations.
+"""
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from nvidia.dali import fn, math, types
-from PIL import Image
 
-from batchloom.transforms.dali_tensors import DALI_TYPES
-from batchloom.transforms.decoding import decoded_frame
-from batchloom.transforms.ops import Affine, Convert, Crop, Decode, Flip, Form, Op, Resample, Transpose, View
+from batchloom.transforms.dali_tensors import DALI_DTYPES
+from batchloom.transforms.ops import Affine, Convert, Crop, Decode, Flip, Op, Resample, TensorSpec, Transpose, View
 
-Node = Any
-# Each input is a function of its operation, so that one graph serves every batch.
-Input = Callable[[Any], Any]
+Node = Any  # a DALI DataNode
+Getter = Callable[[Any], np.ndarray]  # gives the data of an input, from one batch's operation
 
-_FILTERS = {
+SPATIAL_OPS = (Crop, Flip, Resample)  # those that treat all channels and frames of a sample alike
+
+_INTERPOLATION_TYPES = {
     "nearest": types.DALIInterpType.INTERP_NN,
     "bilinear": types.DALIInterpType.INTERP_LINEAR,
     "bicubic": types.DALIInterpType.INTERP_CUBIC,
 }
 
 
-def encoded_rows(op: Decode) -> list[np.ndarray]:
-    """Pillow decodes the unusual images, such as CMYK, so that both back ends read them alike."""
-    return [
-        np.frombuffer(bytearray(file), np.uint8) if file and plain else _as_bitmap(decoded_frame(op, sample, file))
-        for sample, files in enumerate(op.files)
-        for file, plain in zip(files, op.plain[sample], strict=True)
-    ]
+class _GraphInput(NamedTuple):
+    """How one named input of a graph gets its data for a batch."""
+
+    op_index: int
+    getter: Getter
 
 
-def _as_bitmap(pixels: np.ndarray) -> np.ndarray:
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(file, "PNG", compress_level=0)
-    return np.frombuffer(file.getbuffer(), np.uint8)
+class DALIGraph:
+    """The DALI operators for a list of operations. Make it inside the `with` block of a pipeline.
 
-
-def _ints(values: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(values, np.int32)
-
-
-def _planes(form: Form) -> np.ndarray:
-    """Each shape as planes, height and width."""
-    shapes = np.pad(form.shapes, ((0, 0), (2, 0)), constant_values=1)
-    return np.column_stack([shapes[:, :-2].prod(1), shapes[:, -2:]])
-
-
-class Graph:
-    """Built inside a pipeline's scope. `inputs` maps a name to the place of an operation and what it supplies."""
+    The samples go in under the name "values", and `output` is the node of the results.
+    """
 
     def __init__(self, ops: Sequence[Op], on_gpu: bool) -> None:
-        self.inputs: dict[str, tuple[int, Input]] = {}
         self._on_gpu = on_gpu
-        self._channels_last = False  # as images are decoded; turning them is cheapest after crops and resizes
+        self._inputs: dict[str, _GraphInput] = {}
+        self._op_index = 0  # of the operation that is being added
+        # Images are decoded as HWC. They stay so through crops and resizes, after which turning them costs least.
+        self._channels_last = False
+
         node = fn.external_source(name="values")
         if on_gpu and not isinstance(ops[0], Decode):
             node = node.gpu()
-        for self._place, op in enumerate(ops):
-            if not isinstance(op, Crop | Flip | Resample):
-                node = self._channels_first(node)
+        for index, op in enumerate(ops):
+            self._op_index = index
+            if not isinstance(op, SPATIAL_OPS):
+                node = self._to_channels_first(node)
             node = self._apply(op, node)
-        self.output = self._channels_first(node)
+        self.output = self._to_channels_first(node)
 
-    def _input(self, supply: Input) -> Node:
-        name = f"input{len(self.inputs)}"
-        self.inputs[name] = self._place, supply
+    def inputs_for(self, ops: Sequence[Op]) -> dict[str, np.ndarray]:
+        """The data of each named input, for a batch that has these operations."""
+        return {name: getter(ops[op_index]) for name, (op_index, getter) in self._inputs.items()}
+
+    def _add_input(self, getter: Getter) -> Node:
+        """A new input for the current operation. `getter` must use the operation that it is called with."""
+        name = f"input{len(self._inputs)}"
+        self._inputs[name] = _GraphInput(self._op_index, getter)
         return fn.external_source(name=name)
-
-    def _channels_first(self, node: Node) -> Node:
-        turn, self._channels_last = self._channels_last, False
-        return fn.transpose(node, perm=[2, 0, 1]) if turn else node
 
     def _apply(self, op: Op, node: Node) -> Node:
         match op:
             case Decode():
-                self._channels_last = True
-                return fn.decoders.image(
-                    node,
-                    device="mixed" if self._on_gpu else "cpu",
-                    output_type=types.DALIImageType.RGB if op.mode == "RGB" else types.DALIImageType.GRAY,
-                    adjust_orientation=False,
-                    jpeg_fancy_upsampling=True,  # as libjpeg does
-                )
+                return self._decode(op, node)
             case Crop():
-                return self._moved(op, node, self._crop)
+                return self._move_pixels(op, node, self._crop)
             case Flip():
-                flipped = self._input(lambda op: _ints(op.flipped))
-                return self._moved(op, node, lambda frames: fn.flip(frames, horizontal=flipped))
+                return self._move_pixels(op, node, self._flip)
             case Resample(interpolation="nearest"):
-                return self._moved(op, node, self._nearest)
+                return self._move_pixels(op, node, self._resize_nearest)
             case Resample():
-                return self._blend(op, node)
+                return self._interpolate(op, node)
             case Affine():
                 return self._affine(op, node)
             case Convert():
-                return _converted(op, node)
+                return _convert(op, node)
             case Transpose():
                 return fn.transpose(node, perm=list(op.dims), transpose_layout=False) if op.after.ndim > 1 else node
             case View():
-                return self._reshaped(node, op.after.dtype)
+                return self._view_as_result(node, op.after.dtype)
         raise TypeError(f"{type(op).__name__} has no DALI operator")
 
-    def _reshaped(self, node: Node, dtype: torch.dtype) -> Node:
-        return fn.reinterpret(node, self._input(lambda op: _ints(op.after.shapes)), dtype=DALI_TYPES[dtype], layout="")
+    def _decode(self, op: Decode, node: Node) -> Node:
+        self._channels_last = True
+        return fn.decoders.image(
+            node,
+            device="mixed" if self._on_gpu else "cpu",
+            output_type=types.DALIImageType.RGB if op.mode == "RGB" else types.DALIImageType.GRAY,
+            adjust_orientation=False,
+            jpeg_fancy_upsampling=True,  # as libjpeg does
+        )
 
-    def _moved(self, op: Op, node: Node, move: Callable[[Node], Node]) -> Node:
-        """Moves the bytes of each value as if they were a pixel's channels, which is exact for every type."""
+    def _to_channels_first(self, node: Node) -> Node:
+        if not self._channels_last:
+            return node
+        self._channels_last = False
+        return fn.transpose(node, perm=[2, 0, 1])
+
+    def _view_as_result(self, node: Node, dtype: torch.dtype) -> Node:
+        """The same bytes as `dtype`, in the shapes that the current operation results in."""
+        shapes = self._add_input(lambda op: _int32(op.after.shapes))
+        return fn.reinterpret(node, shapes, dtype=DALI_DTYPES[dtype], layout="")
+
+    def _move_pixels(self, op: Op, node: Node, move: Callable[[Node], Node]) -> Node:
+        """Apply `move` to the bytes of each value as if they were a pixel's channels, which is exact for every type."""
         if self._channels_last:
             return move(node)
-        size = op.before.dtype.itemsize
-        shapes = self._input(lambda op: _ints(np.pad(_planes(op.before), ((0, 0), (0, 1)), constant_values=size)))
-        return self._reshaped(
-            move(fn.reinterpret(node, shapes, dtype=DALI_TYPES[torch.uint8], layout="FHWC")), op.after.dtype
-        )
+        shapes = self._add_input(lambda op: _int32(_byte_plane_shapes(op.before)))
+        planes = fn.reinterpret(node, shapes, dtype=DALI_DTYPES[torch.uint8], layout="FHWC")
+        return self._view_as_result(move(planes), op.after.dtype)
 
     def _crop(self, node: Node) -> Node:
-        corners, sizes = (
-            self._input(lambda op: _ints(op.corners)),
-            self._input(lambda op: _ints(op.after.shapes[:, -2:])),
-        )
+        corners = self._add_input(lambda op: _int32(op.corners))
+        sizes = self._add_input(lambda op: _int32(op.after.image_sizes))
         return fn.slice(node, start=corners, shape=sizes, axis_names="HW", out_of_bounds_policy="pad")
 
+    def _flip(self, node: Node) -> Node:
+        flipped = self._add_input(lambda op: _int32(op.flipped))
+        return fn.flip(node, horizontal=flipped)
+
     def _resize(self, node: Node, interpolation: str, **options: Any) -> Node:
-        sizes = self._input(lambda op: op.after.shapes[:, -2:].astype(np.float32, order="C"))
-        return fn.resize(node, size=sizes, interp_type=_FILTERS[interpolation], **options)
+        sizes = self._add_input(lambda op: _float32(op.after.image_sizes))
+        return fn.resize(node, size=sizes, interp_type=_INTERPOLATION_TYPES[interpolation], **options)
 
-    def _nearest(self, node: Node) -> Node:
-        # A new pixel's centre can lie on the edge between two old ones. The nudge settles that as torch does:
-        # it is half of the least distance that a centre can otherwise have from an edge.
-        def nudges(op: Op) -> np.ndarray:
-            sizes = op.after.shapes[:, -2:]
-            return np.gcd(op.before.shapes[:, -2:], sizes) / (4 * sizes)
-
-        start = self._input(lambda op: nudges(op).astype(np.float32, order="C"))
-        end = self._input(lambda op: (op.before.shapes[:, -2:] + nudges(op)).astype(np.float32, order="C"))
+    def _resize_nearest(self, node: Node) -> Node:
+        start = self._add_input(lambda op: _float32(_tie_nudges(op)))
+        end = self._add_input(lambda op: _float32(op.before.image_sizes + _tie_nudges(op)))
         return self._resize(node, "nearest", antialias=False, roi_start=start, roi_end=end)
 
-    def _blend(self, op: Resample, node: Node) -> Node:
+    def _interpolate(self, op: Resample, node: Node) -> Node:
         if self._channels_last:
             return self._resize(node, op.interpolation)
+
         dtype = op.before.dtype
-        node = fn.reshape(node, self._input(lambda op: _ints(_planes(op.before))), layout="CHW")
+        shapes = self._add_input(lambda op: _int32(_plane_shapes(op.before)))
+        planes = fn.reshape(node, shapes, layout="CHW")
         if dtype in (torch.uint8, torch.float32):
-            return self._reshaped(self._resize(node, op.interpolation), dtype)
-        node = self._resize(fn.cast(node, dtype=DALI_TYPES[torch.float32]), op.interpolation)
-        return self._reshaped(fn.cast(node, dtype=DALI_TYPES[dtype]), dtype)
+            resized = self._resize(planes, op.interpolation)
+        else:
+            resized_floats = self._resize(_cast(planes, torch.float32), op.interpolation)
+            resized = _cast(resized_floats, dtype)
+        return self._view_as_result(resized, dtype)
 
     def _affine(self, op: Affine, node: Node) -> Node:
-        def constant(name: str) -> Node:
-            if op.offset.dtype == np.float32:
-                return types.Constant(getattr(op, name), device="gpu" if self._on_gpu else "cpu")
-            given = self._input(lambda op: np.repeat(getattr(op, name)[None], len(op.before), 0))
-            return given.gpu() if self._on_gpu else given  # DALI's constants cannot be float64
+        if op.offset.dtype == np.float32:
+            compute_dtype = torch.float32
+            device = "gpu" if self._on_gpu else "cpu"
+            offset = types.Constant(op.offset, device=device)
+            factor = types.Constant(op.factor, device=device)
+        else:
+            compute_dtype = torch.float64
+            offset = self._float64_constant(lambda op: op.offset)
+            factor = self._float64_constant(lambda op: op.factor)
 
-        work = torch.float32 if op.offset.dtype == np.float32 else torch.float64
-        node = node if op.before.dtype == work else fn.cast(node, dtype=DALI_TYPES[work])
-        node = (node - constant("offset")) * constant("factor")
-        return node if op.after.dtype == work else fn.cast(node, dtype=DALI_TYPES[op.after.dtype])
+        if op.before.dtype != compute_dtype:
+            node = _cast(node, compute_dtype)
+        node = (node - offset) * factor
+        if op.after.dtype != compute_dtype:
+            node = _cast(node, op.after.dtype)
+        return node
+
+    def _float64_constant(self, getter: Getter) -> Node:
+        """DALI's constants cannot be float64, so this is an input that has the same array for each sample."""
+        node = self._add_input(lambda op: np.repeat(getter(op)[None], len(op.before), axis=0))
+        return node.gpu() if self._on_gpu else node
 
 
-def _converted(op: Convert, node: Node) -> Node:
-    before, after = op.before.dtype, op.after.dtype
-    if after != torch.bool and (after.is_floating_point or not before.is_floating_point):
-        return fn.cast(node, dtype=DALI_TYPES[after])
-    node = fn.cast(node, dtype=DALI_TYPES[torch.float64])
-    if after == torch.bool:
-        return node != 0
-    whole = math.floor(math.max(node, 0)) + math.ceil(math.min(node, 0))  # DALI's cast would round
-    return fn.cast(whole, dtype=DALI_TYPES[after])
+def _convert(op: Convert, node: Node) -> Node:
+    source = op.before.dtype
+    target = op.after.dtype
+    if target == torch.bool:
+        return _cast(node, torch.float64) != 0
+    if source.is_floating_point and not target.is_floating_point:
+        # DALI's cast would round, so the fraction is dropped first.
+        node = _cast(node, torch.float64)
+        node = math.floor(math.max(node, 0)) + math.ceil(math.min(node, 0))
+    return _cast(node, target)
+
+
+def _cast(node: Node, dtype: torch.dtype) -> Node:
+    return fn.cast(node, dtype=DALI_DTYPES[dtype])
+
+
+def _tie_nudges(op: Op) -> np.ndarray:
+    """How far to shift the region that nearest-neighbour resizing samples, so that it settles ties as torch does.
+
+    A new pixel's centre can lie on the edge between two old ones. The shift is half of the least distance that a
+    centre can otherwise have from an edge, so it moves no other centre into another pixel.
+    """
+    new_sizes = op.after.image_sizes
+    return np.gcd(op.before.image_sizes, new_sizes) / (4 * new_sizes)
+
+
+def _plane_shapes(spec: TensorSpec) -> np.ndarray:
+    """Each sample's shape as (planes, height, width). Leading axes are merged, and missing ones have length 1."""
+    shapes = np.pad(spec.shapes, ((0, 0), (2, 0)), constant_values=1)
+    planes = shapes[:, :-2].prod(axis=1)
+    return np.column_stack([planes, shapes[:, -2:]])
+
+
+def _byte_plane_shapes(spec: TensorSpec) -> np.ndarray:
+    """Each sample's shape as (planes, height, width, bytes of a value)."""
+    return np.column_stack([_plane_shapes(spec), np.full(len(spec), spec.dtype.itemsize)])
+
+
+def _int32(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, np.int32)
+
+
+def _float32(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, np.float32)

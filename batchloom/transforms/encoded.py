@@ -1,4 +1,4 @@
-"""Finding the image files in one field of a batch. A sample has one, or several along any leading axes."""
+"""Finding the image files in one field of a batch. A sample has one file, or several along its leading axes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,68 +7,86 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchloom.transforms.ops import Form
+from batchloom.transforms.ops import ImageBytes, TensorSpec
 
-ENDS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
-
-File = bytes | None  # None for a step that is only padding
+FILE_ENDS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}  # by Pillow's names of the formats
+_FILE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 @dataclass(frozen=True)
-class Encoded(Form):
-    """The form of rows of bytes, with the bytes: an image's size is in its header."""
+class EncodedSpec(TensorSpec):
+    """The spec of rows of bytes, with the files in them. Planning needs those, as an image's size is in its header."""
 
-    files: Sequence[Sequence[File]] = ()  # for each sample, in C order
+    files: Sequence[Sequence[ImageBytes]] = ()  # of each sample, in C order
 
 
-def as_rows(value: Any) -> Any:
-    """One sample's files as a tensor, each in a row that is padded with zeros. Those stored as strings are `str`."""
-    if isinstance(value, str):
-        value = value.encode("utf-8", "surrogateescape")
-    if isinstance(value, bytes):
-        return torch.from_numpy(np.frombuffer(value, np.uint8).copy())
-    if not isinstance(value, list | tuple) or not value:
-        return value
-    parts = [as_rows(part) for part in value]
-    if not all(
-        isinstance(part, torch.Tensor) and part.ndim and part.shape[:-1] == parts[0].shape[:-1] for part in parts
-    ):
-        return value
-    rows = parts[0].new_zeros((len(parts), *parts[0].shape[:-1], max(part.shape[-1] for part in parts)))
+def as_byte_rows(sample: Any) -> Any:
+    """One sample's files as a tensor, each in a row that is padded with zeros. Other values are returned as they are.
+
+    The sample may be bytes, a `str` if it was stored as a string, or nested lists of those.
+    """
+    if isinstance(sample, str):
+        sample = sample.encode("utf-8", "surrogateescape")
+    if isinstance(sample, bytes):
+        return torch.from_numpy(np.frombuffer(sample, np.uint8).copy())
+    if not isinstance(sample, list | tuple) or not sample:
+        return sample
+
+    parts = [as_byte_rows(part) for part in sample]
+    if not all(isinstance(part, torch.Tensor) and part.ndim for part in parts):
+        return sample
+    leading_shape = parts[0].shape[:-1]
+    if any(part.shape[:-1] != leading_shape for part in parts):
+        return sample
+
+    longest = max(part.shape[-1] for part in parts)
+    rows = parts[0].new_zeros((len(parts), *leading_shape, longest))
     for row, part in zip(rows, parts, strict=True):
         row[..., : part.shape[-1]] = part
     return rows
 
 
-def as_encoded(samples: Any, form: Form, real_steps: Any) -> Form:
-    """The form with its files, if these samples can be files. `real_steps` may mask them, or their first axis."""
-    if form.dtype != torch.uint8 or not form.ndim or not form.shapes[:, :-1].all():
-        return form
-    files: list[list[File]] = []
+def with_image_files(spec: TensorSpec, samples: Any, real_steps: Any) -> TensorSpec:
+    """An `EncodedSpec` if these samples can be image files, and else `spec` itself.
+
+    `real_steps` is the batch's `<key>_mask`, if any. It may mask whole samples, or the steps on their first axis.
+    """
+    if spec.dtype != torch.uint8 or not spec.ndim or not spec.shapes[:, :-1].all():
+        return spec
+
+    files: list[list[ImageBytes]] = []
     for sample in samples:
         rows = sample.numpy().reshape(sample.shape[:-1].numel(), sample.shape[-1])
-        files.append([_unpadded(row.tobytes()) for row in rows])
+        files.append([_without_zero_padding(row.tobytes()) for row in rows])
     if isinstance(real_steps, torch.Tensor) and real_steps.dtype == torch.bool:
-        _blank_padding(files, form, real_steps.numpy())
-    if form.ndim == 1:
-        return Encoded(form.shapes, form.dtype, files)
-    # Rows of pixels are rows of uint8 too.
-    looks_encoded = any(file is None or file.startswith(_STARTS) for sample in files for file in sample)
-    return Encoded(form.shapes, form.dtype, files) if looks_encoded else form
+        _blank_padded_steps(files, spec, real_steps.numpy())
+
+    # A sample with several rows of uint8 may just as well be pixels.
+    if spec.ndim > 1 and not _any_looks_encoded(files):
+        return spec
+    return EncodedSpec(spec.shapes, spec.dtype, files)
 
 
-def _unpadded(row: bytes) -> bytes:
-    file = row.rstrip(b"\0")
-    return file if file.endswith(tuple(ENDS.values())) else row
+def _any_looks_encoded(files: list[list[ImageBytes]]) -> bool:
+    return any(file is None or file.startswith(_FILE_STARTS) for sample_files in files for file in sample_files)
 
 
-def _blank_padding(files: list[list[File]], form: Form, real_steps: np.ndarray) -> None:
-    """Steps that were padded with a number hold no file. Those that repeat the edge do."""
-    masks_steps = real_steps.ndim == 2 and form.ndim > 1 and (form.shapes[:, 0] == real_steps.shape[1]).all()
-    if real_steps.shape[:1] != (len(form),) or not (masks_steps or real_steps.ndim == 1):
+def _without_zero_padding(row: bytes) -> bytes:
+    """Trailing zeros count as padding only if the end of a file comes just before them."""
+    stripped = row.rstrip(b"\0")
+    return stripped if stripped.endswith(tuple(FILE_ENDS.values())) else row
+
+
+def _blank_padded_steps(files: list[list[ImageBytes]], spec: TensorSpec, real_steps: np.ndarray) -> None:
+    """Put None for the steps that were padded with a number. Those that repeat the edge hold a file, and keep it."""
+    masks_samples = real_steps.ndim == 1
+    masks_steps = real_steps.ndim == 2 and spec.ndim > 1 and (spec.shapes[:, 0] == real_steps.shape[1]).all()
+    if not (masks_samples or masks_steps) or len(real_steps) != len(spec):
         return
-    for sample, real in zip(files, real_steps.reshape(len(form), -1), strict=True):
-        for place in np.flatnonzero(~real.repeat(len(sample) // len(real))).tolist():
-            if not (sample[place] or b"").startswith(_STARTS):
-                sample[place] = None
+
+    for sample_files, is_real in zip(files, real_steps.reshape(len(spec), -1), strict=True):
+        files_per_step = len(sample_files) // len(is_real)
+        for index in np.flatnonzero(~is_real.repeat(files_per_step)).tolist():
+            file = sample_files[index]
+            if file is not None and not file.startswith(_FILE_STARTS):
+                sample_files[index] = None

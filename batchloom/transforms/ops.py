@@ -1,17 +1,25 @@
-"""The few operations that transforms are made of. They hold all that was drawn, so back ends draw nothing."""
+"""The operations that transforms are made of. Each holds all that was drawn for it, so back ends draw nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from batchloom.ranges import Ints
 
+ImageBytes = bytes | None  # a JPEG or PNG file, or None for a step that is only padding
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a dtype without its "torch." prefix."""
+    return str(dtype).removeprefix("torch.")
+
 
 @dataclass(frozen=True)
-class Form:
-    """What one field of a batch is like between two operations."""
+class TensorSpec:
+    """The dtype of one field of a batch, and the shape of each of its samples. Its length is the number of samples."""
 
     shapes: Ints  # a row for each sample
     dtype: torch.dtype
@@ -21,66 +29,83 @@ class Form:
 
     @property
     def ndim(self) -> int:
+        """The number of axes of a sample."""
         return self.shapes.shape[1]
 
     @property
     def uniform(self) -> bool:
+        """Whether all samples have one shape."""
         return bool((self.shapes == self.shapes[:1]).all())
+
+    @property
+    def image_sizes(self) -> Ints:
+        """The height and width of each sample, which are its last two axes."""
+        return self.shapes[:, -2:]
 
     def shape(self, sample: int = 0) -> tuple[int, ...]:
         return tuple(self.shapes[sample].tolist())
 
-    def sized(self, sizes: Ints | list[int]) -> "Form":
-        """With other heights and widths."""
+    def with_image_sizes(self, sizes: Ints | list[int]) -> "TensorSpec":
+        """A copy with one height and width for all samples, or with a row of them for each."""
         shapes = self.shapes.copy()
         shapes[:, -2:] = sizes
-        return Form(shapes, self.dtype)
+        return TensorSpec(shapes, self.dtype)
 
-    def typed(self, dtype: torch.dtype) -> "Form":
-        return Form(self.shapes, dtype)
+    def with_dtype(self, dtype: torch.dtype) -> "TensorSpec":
+        return TensorSpec(self.shapes, dtype)
+
+    def permuted(self, dims: tuple[int, ...]) -> "TensorSpec":
+        return TensorSpec(self.shapes[:, dims], self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    before: Form
-    after: Form
+    """One operation on all samples of a field, with the specs of its input and its output."""
+
+    before: TensorSpec
+    after: TensorSpec
 
 
 @dataclass(frozen=True, eq=False)
 class Decode(Op):
-    """Encoded bytes to CHW, after any leading axes."""
+    """Decodes image files to CHW, and keeps any leading axes. Padding becomes a black image."""
 
     mode: str
-    files: Sequence[Sequence[bytes | None]]  # of each sample, in C order; None is a black image
-    plain: list[list[bool]]  # for each image, whether all decoders agree on how it becomes `mode`
+    files: Sequence[Sequence[ImageBytes]]  # of each sample, in C order
+    portable: list[list[bool]]  # for each file, whether all decoders agree on how it becomes `mode`
 
 
 @dataclass(frozen=True, eq=False)
 class Crop(Op):
-    """Cuts the last two axes. What lies outside the image is zero."""
+    """Cuts a box from the last two axes. What lies outside the image is zero."""
 
     corners: Ints  # top and left, for each sample
 
     @property
     def margin(self) -> int:
-        """How far any crop reaches beyond its image."""
-        beyond = self.corners + self.after.shapes[:, -2:] - self.before.shapes[:, -2:]
-        return int(max(0, -self.corners.min(), beyond.max()))
+        """The farthest that any box reaches beyond an edge of its image."""
+        before_start = -self.corners
+        beyond_end = self.corners + self.after.image_sizes - self.before.image_sizes
+        return int(max(0, before_start.max(), beyond_end.max()))
 
 
 @dataclass(frozen=True, eq=False)
 class Flip(Op):
-    flipped: np.ndarray  # for each sample, whether its last axis is reversed
+    """Reverses the last axis of some samples."""
+
+    flipped: np.ndarray  # a bool for each sample
 
 
 @dataclass(frozen=True, eq=False)
 class Resample(Op):
+    """Resizes the last two axes. Every interpolation but "nearest" antialiases."""
+
     interpolation: str
 
 
 @dataclass(frozen=True, eq=False)
 class Affine(Op):
-    """`(x - offset) * factor`, in the type of these two. They have as many axes as a sample."""
+    """Computes `(x - offset) * factor` in the dtype of those two arrays, which have as many axes as a sample."""
 
     offset: np.ndarray
     factor: np.ndarray
@@ -88,14 +113,33 @@ class Affine(Op):
 
 @dataclass(frozen=True, eq=False)
 class Convert(Op):
-    """To integers, it drops the fraction and stops at the ends of the type's range."""
+    """Changes the dtype. To integers, it drops the fraction and stops at the ends of the type's range."""
 
 
 @dataclass(frozen=True, eq=False)
 class Transpose(Op):
+    """Reorders the axes of each sample."""
+
     dims: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class View(Op):
-    """The same values in another shape."""
+    """Gives the same values another shape."""
+
+
+def affine(spec: TensorSpec, offset: ArrayLike, factor: ArrayLike, dtype: torch.dtype | None = None) -> Affine:
+    """The operation `(x - offset) * factor`. Without `dtype`, floats keep their type and integers become float32."""
+    if dtype is None:
+        keeps_dtype = spec.dtype.is_floating_point or spec.dtype.is_complex
+        dtype = spec.dtype if keeps_dtype else torch.float32
+
+    # Wide values, such as timestamps, would lose their differences in float32.
+    widest_exact = torch.float32 if spec.dtype.is_floating_point else torch.int16
+    compute_dtype = np.float64 if spec.dtype.itemsize > widest_exact.itemsize else np.float32
+    return Affine(
+        spec,
+        spec.with_dtype(dtype),
+        offset=np.array(offset, compute_dtype, ndmin=spec.ndim),
+        factor=np.array(factor, compute_dtype, ndmin=spec.ndim),
+    )

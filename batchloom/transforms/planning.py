@@ -1,4 +1,8 @@
-"""From built-in transforms and a batch to the operations for each field, and back to a batch."""
+"""Planning the operations on each field of a batch, and putting their results back into the batch.
+
+Samples that differ in shape come padded, with `<key>_lengths` and perhaps `<key>_shapes`. Transforms see them without
+the padding, and they are padded again only if they may still differ afterwards.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,146 +15,217 @@ import torch
 from batchloom.errors import DataError, listed
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
-from batchloom.transforms.decoding import DecodeImage, Undecodable
-from batchloom.transforms.encoded import Encoded, as_encoded, as_rows
-from batchloom.transforms.ops import Decode, Form, Op
+from batchloom.transforms.decoding import DecodeImage, UndecodableImage
+from batchloom.transforms.encoded import EncodedSpec, as_byte_rows, with_image_files
+from batchloom.transforms.ops import Decode, Op, TensorSpec
 
 Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in shape
+
+_IMAGE_AXES = 3  # CHW. A sample with more axes, such as a video, may still differ in those after a crop or resize
 
 
 @dataclass
 class BatchContext:
-    """What the loader knows of a batch."""
+    """What the loader knows of a batch besides its values."""
 
     draws: Draws
-    locate: Callable[[int], str] = lambda sample: f"sample {sample} of the batch"
+    locate: Callable[[int], str] = lambda sample: f"sample {sample} of the batch"  # names a sample in a message
     padded: Collection[str] = ()  # keys whose samples were padded, and so come with `<key>_lengths`
     ragged: str | None = None  # how samples that differ in shape are to be batched
-    threads: int = 1  # that may work on this batch
+    threads: int = 1  # how many may work on this batch
     pad_values: Mapping[Any, float] = field(default_factory=dict)  # by key, where padding is not 0
 
 
 @dataclass
 class FieldOps:
-    """All that is to be done to one field."""
+    """One field of a batch, and the operations that a back end is to run on it."""
 
     key: Key
-    values: Values
-    form: Form  # after the operations so far
+    values: Values  # before the operations, without padding
+    spec: TensorSpec  # after the operations
     ragged: str | None  # "pad" or "list" if the result is batched so, or None if it is stacked
     ops: list[Op] = field(default_factory=list)
-    causes: list[Transform] = field(default_factory=list)  # of each operation
+    causes: list[Transform] = field(default_factory=list)  # the transform that planned each operation
 
 
-def is_padded(batch: dict[Any, Any], key: Key, origin: BatchContext) -> bool:
-    return key in origin.padded and f"{key}_lengths" in batch and isinstance(batch[key], torch.Tensor)
+def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], context: BatchContext) -> list[FieldOps]:
+    """The operations of some consecutive transforms, for each field that they name. The batch is not changed."""
+    planned: dict[Key, FieldOps] = {}
+    for step, draws in steps:
+        for key in step.fields:
+            if key not in planned:
+                planned[key] = start_field_ops(batch, key, step, context)
+
+        nonempty = [planned[key] for key in step.fields if len(planned[key].spec)]
+        if step.aligned:
+            _check_aligned(step, nonempty, context)
+        for field_ops in nonempty:
+            _add_step(field_ops, step, draws, context)
+
+    for field_ops in planned.values():
+        _check_stackable(field_ops, context)
+    return list(planned.values())
+
+
+def start_field_ops(batch: dict[Any, Any], key: Key, step: Transform, context: BatchContext) -> FieldOps:
+    """A field without its padding, and with no operations yet. `step` is the first transform that names it."""
+    if key not in batch:
+        raise ValueError(f"{step} needs {key!r}, but batches have {listed(batch)}.")
+    values = batch[key]
+    if isinstance(values, np.ndarray):
+        values = torch.from_numpy(values.copy())
+
+    decodes = isinstance(step, DecodeImage)
+    ragged = None
+    if _is_padded(batch, key, context):
+        ragged = "pad"
+        values = _unpadded_samples(batch, key)
+    elif isinstance(values, list | tuple):
+        ragged = "list"
+        values = [as_byte_rows(sample) for sample in values] if decodes else list(values)
+
+    spec = _spec_of(values, key, step)
+    if decodes:
+        spec = with_image_files(spec, values, real_steps=batch.get(f"{key}_mask"))
+    if isinstance(spec, EncodedSpec):
+        ragged = context.ragged  # the lengths of the files say nothing of the sizes of their images
+    return FieldOps(key, values, spec, ragged)
+
+
+def _spec_of(values: Any, key: Key, step: Transform) -> TensorSpec:
+    """The spec of a tensor or a list of tensors. Anything else is refused."""
+    if isinstance(values, torch.Tensor) and values.ndim:
+        sample_shape = np.array(values.shape[1:], np.int64)
+        return TensorSpec(np.tile(sample_shape, (len(values), 1)), values.dtype)
+
+    if isinstance(values, list) and values:
+        first = values[0]
+        if all(isinstance(sample, torch.Tensor) and sample.ndim == first.ndim for sample in values):
+            shapes = np.array([sample.shape for sample in values], np.int64)
+            return TensorSpec(shapes, first.dtype)
+        description = f"a list of {type(first).__name__}"
+    else:
+        description = f"a {type(values).__name__}"
+    raise ValueError(f"{step} needs numbers for each sample, but {key!r} is {description}.")
+
+
+def _add_step(field_ops: FieldOps, step: Transform, draws: Draws, context: BatchContext) -> None:
+    if step.random and len(field_ops.spec) != len(draws):
+        raise ValueError(
+            f"{step} draws for {len(draws)} samples, but {field_ops.key!r} has {len(field_ops.spec)}. "
+            "Put it before the code that changes the number of samples."
+        )
+
+    rewound_draws = draws[:]  # a copy that starts from the first call, so that all fields get the same numbers
+    with locating_errors(field_ops.key, context):
+        for op in step.plan(field_ops.key, field_ops.spec, rewound_draws):
+            field_ops.ops.append(op)
+            field_ops.causes.append(step)
+            field_ops.spec = op.after
+
+    if step.settles_size and field_ops.spec.ndim <= _IMAGE_AXES:
+        field_ops.ragged = None
+
+
+def _check_aligned(step: Transform, fields: list[FieldOps], context: BatchContext) -> None:
+    """Refuse a sample whose fields differ in height or width."""
+    for other in fields[1:]:
+        first = fields[0]
+        if first.spec.image_sizes.shape != other.spec.image_sizes.shape:
+            continue  # the transform itself says what is wrong with such a field
+        differing = np.flatnonzero((first.spec.image_sizes != other.spec.image_sizes).any(axis=1))
+        if len(differing):
+            sample = int(differing[0])
+            raise ValueError(
+                f"{step} cuts its fields alike, but {first.key!r} has shape {first.spec.shape(sample)} and "
+                f"{other.key!r} has {other.spec.shape(sample)} ({context.locate(sample)}). "
+                "Resize them to one size first."
+            )
+
+
+def _check_stackable(field_ops: FieldOps, context: BatchContext) -> None:
+    """Refuse results that differ in shape, unless they are to be padded or listed."""
+    spec = field_ops.spec
+    if field_ops.ragged is not None or spec.uniform:
+        return
+    differs = (spec.shapes != spec.shapes[0]).any(axis=1)
+    sample = int(differs.argmax())
+    raise DataError(
+        f"{context.locate(sample)}: {field_ops.key!r} has shape {spec.shape(sample)} after {field_ops.causes[-1]}, "
+        f"but {context.locate(0)} has {spec.shape()}. Crop or resize to one size, or set `ragged`."
+    )
+
+
+@contextmanager
+def locating_errors(key: Key, context: BatchContext) -> Iterator[None]:
+    """Turn an `UnfitSample` into an error that says where the sample is stored."""
+    try:
+        yield
+    except UndecodableImage as error:
+        raise DataError(
+            f"{context.locate(error.sample)}: the image in {key!r} does not decode: {error}. "
+            "Repair it, or leave it out with the source's `rows`."
+        ) from error.__cause__
+    except UnfitSample as error:
+        raise ValueError(f"{error} It is {context.locate(int(error.sample))}.") from None
+
+
+def store_result(batch: dict[Any, Any], field_ops: FieldOps, values: Values, context: BatchContext) -> None:
+    """Put a field's result in the batch. `values` is one tensor if `field_ops.ragged` is None, and else a list."""
+    _drop_old_lengths(batch, field_ops, context)
+    if field_ops.ragged == "pad":
+        _store_padded(batch, field_ops, values, context)
+    else:
+        batch[field_ops.key] = values
+
+
+def _drop_old_lengths(batch: dict[Any, Any], field_ops: FieldOps, context: BatchContext) -> None:
+    """Remove the keys that describe a field's padding before its operations."""
+    key = field_ops.key
+    if _is_padded(batch, key, context):
+        del batch[f"{key}_lengths"]
+        sample_ndim = batch[key].ndim - 1
+        if sample_ndim > 1:
+            batch.pop(f"{key}_shapes", None)
+    elif field_ops.ops and isinstance(field_ops.ops[0], Decode) and inner_lengths(batch, key) is not None:
+        del batch[f"{key}_lengths"]
+
+
+def _store_padded(batch: dict[Any, Any], field_ops: FieldOps, samples: Values, context: BatchContext) -> None:
+    key = field_ops.key
+    shapes = field_ops.spec.shapes
+    largest_shape = shapes.max(axis=0).tolist()
+    padded = samples[0].new_full((len(samples), *largest_shape), context.pad_values.get(key, 0))
+    for target, sample in zip(padded, samples, strict=True):
+        target[_leading_box(sample.shape)] = sample
+
+    batch[key] = padded
+    batch[f"{key}_lengths"] = torch.tensor(shapes[:, 0])
+    if field_ops.spec.ndim > 1:
+        batch[f"{key}_shapes"] = torch.tensor(shapes)
+    context.padded = {*context.padded, str(key)}
+
+
+def _is_padded(batch: dict[Any, Any], key: Key, context: BatchContext) -> bool:
+    """Whether the loader padded this field, and no function of the user's has undone that."""
+    return key in context.padded and f"{key}_lengths" in batch and isinstance(batch[key], torch.Tensor)
+
+
+def _unpadded_samples(batch: dict[Any, Any], key: Key) -> list[torch.Tensor]:
+    shapes = batch.get(f"{key}_shapes", batch[f"{key}_lengths"][:, None])
+    return [sample[_leading_box(shape)] for sample, shape in zip(batch[key], shapes.tolist(), strict=True)]
+
+
+def _leading_box(shape: Sequence[int]) -> tuple[slice, ...]:
+    """The index of the real values in a sample that was padded from this shape."""
+    return tuple(map(slice, shape))
 
 
 def inner_lengths(batch: dict[Any, Any], key: Key) -> torch.Tensor | None:
-    """Those of the rows on the last axis, where each sample has several of varying length, as a window does."""
+    """The lengths of the rows on the last axis, if each sample has several of varying length, as a window does."""
     values = batch.get(key)
     lengths = batch.get(f"{key}_lengths")
     if not isinstance(values, torch.Tensor) or not isinstance(lengths, torch.Tensor):
         return None
-    return lengths if lengths.ndim > 1 and lengths.shape == values.shape[:-1] else None
-
-
-def work_on(batch: dict[Any, Any], key: Key, step: Transform, origin: BatchContext) -> FieldOps:
-    """A field as it stands, without any padding."""
-    if key not in batch:
-        raise ValueError(f"{step} needs {key!r}, but batches have {listed(batch)}.")
-    values, ragged, decodes = batch[key], None, isinstance(step, DecodeImage)
-    if isinstance(values, np.ndarray):
-        values = torch.from_numpy(values.copy())
-    if is_padded(batch, key, origin):
-        shapes = batch.get(f"{key}_shapes", batch[f"{key}_lengths"][:, None]).tolist()
-        values, ragged = [row[tuple(map(slice, shape))] for row, shape in zip(values, shapes, strict=True)], "pad"
-    elif isinstance(values, list | tuple):
-        values, ragged = [as_rows(value) if decodes else value for value in values], "list"
-    if isinstance(values, torch.Tensor) and values.ndim:
-        form = Form(np.tile(np.array(values.shape[1:], np.int64), (len(values), 1)), values.dtype)
-    elif ragged and values and all(isinstance(v, torch.Tensor) and v.ndim == values[0].ndim for v in values):
-        form = Form(np.array([value.shape for value in values], np.int64), values[0].dtype)
-    else:
-        held = f"a list of {type(values[0]).__name__}" if ragged and values else f"a {type(values).__name__}"
-        raise ValueError(f"{step} needs numbers for each sample, but {key!r} is {held}.")
-    if decodes:
-        form = as_encoded(values, form, batch.get(f"{key}_mask"))
-    return FieldOps(key, values, form, origin.ragged if isinstance(form, Encoded) else ragged)
-
-
-def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], origin: BatchContext) -> list[FieldOps]:
-    works: dict[Key, FieldOps] = {}
-    for step, draws in steps:
-        works |= {key: work_on(batch, key, step, origin) for key in step.fields if key not in works}
-        own = [works[key] for key in step.fields if len(works[key].form)]
-        if step.aligned:
-            _check_aligned(step, own, origin)
-        for work in own:
-            if step.random and len(work.form) != len(draws):
-                raise ValueError(
-                    f"{step} draws for {len(draws)} samples, but {work.key!r} has {len(work.form)}. "
-                    "Put it before the code that changes the number of samples."
-                )
-            with located(work.key, origin):
-                for op in step.plan(work.key, work.form, draws[:]):
-                    work.ops.append(op)
-                    work.causes.append(step)
-                    work.form = op.after
-            if step.settles_size and work.form.ndim <= 3:  # more axes, as of a video, may still differ
-                work.ragged = None
-    for work in works.values():
-        if work.ragged is None and not work.form.uniform:
-            other = int((work.form.shapes != work.form.shapes[0]).any(1).argmax())
-            raise DataError(
-                f"{origin.locate(other)}: {work.key!r} has shape {work.form.shape(other)} after {work.causes[-1]}, "
-                f"but {origin.locate(0)} has {work.form.shape()}. Crop or resize to one size, or set `ragged`."
-            )
-    return list(works.values())
-
-
-def _check_aligned(step: Transform, works: list[FieldOps], origin: BatchContext) -> None:
-    for work in works[1:]:
-        first, sizes = works[0].form.shapes[:, -2:], work.form.shapes[:, -2:]
-        if first.shape == sizes.shape and len(differing := np.flatnonzero((first != sizes).any(1))):
-            at = int(differing[0])
-            raise ValueError(
-                f"{step} cuts its fields alike, but {works[0].key!r} has shape {works[0].form.shape(at)} and "
-                f"{work.key!r} has {work.form.shape(at)} ({origin.locate(at)}). Resize them to one size first."
-            )
-
-
-@contextmanager
-def located(key: Key, origin: BatchContext) -> Iterator[None]:
-    """Say which stored sample was at fault."""
-    try:
-        yield
-    except Undecodable as error:
-        raise DataError(
-            f"{origin.locate(error.sample)}: the image in {key!r} does not decode: {error}. "
-            "Repair it, or leave it out with the source's `rows`."
-        ) from error.__cause__
-    except UnfitSample as error:
-        raise ValueError(f"{error} It is {origin.locate(int(error.sample))}.") from None
-
-
-def store(batch: dict[Any, Any], work: FieldOps, values: Values, origin: BatchContext) -> None:
-    """Put a field's result in the batch. `values` is one tensor if `work.ragged` is None, else a list."""
-    lengths, shapes = f"{work.key}_lengths", f"{work.key}_shapes"
-    if is_padded(batch, work.key, origin):
-        del batch[lengths]
-        if batch[work.key].ndim > 2:
-            batch.pop(shapes, None)
-    elif work.ops and isinstance(work.ops[0], Decode) and inner_lengths(batch, work.key) is not None:
-        del batch[lengths]
-    if work.ragged != "pad":
-        batch[work.key] = values
-        return
-    sizes = work.form.shapes
-    batch[work.key] = values[0].new_full((len(values), *sizes.max(0).tolist()), origin.pad_values.get(work.key, 0))
-    for target, sample in zip(batch[work.key], values, strict=True):
-        target[tuple(map(slice, sample.shape))] = sample
-    batch[lengths] = torch.tensor(sizes[:, 0])
-    if work.form.ndim > 1:
-        batch[shapes] = torch.tensor(sizes)
-    origin.padded = {*origin.padded, str(work.key)}
+    has_one_for_each_row = lengths.ndim > 1 and lengths.shape == values.shape[:-1]
+    return lengths if has_one_for_each_row else None

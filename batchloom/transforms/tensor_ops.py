@@ -1,4 +1,4 @@
-"""The operations on torch tensors, a whole batch at a time and on any device."""
+"""The operations on torch tensors: many samples at a time, on any device."""
 
 from collections.abc import Sequence
 
@@ -8,73 +8,114 @@ from torch.nn import functional
 
 from batchloom.transforms.ops import Affine, Convert, Crop, Flip, Op, Resample, Transpose, View
 
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+# torch cannot index these unsigned types, so their bits are moved as the signed type of the same size.
+_SIGNED_DTYPES = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_NCHW_AXES = 4
 
 
 def apply_all(ops: Sequence[Op], values: torch.Tensor, rows: slice = slice(0, None)) -> torch.Tensor:
-    """`values` are the samples `rows` of a batch, and have one shape at every step."""
+    """Run operations on the samples `rows` of a batch, which are `values`. They must have one shape at every step."""
     for op in ops:
         values = apply(op, values, rows)
     return values.contiguous()
 
 
 def apply(op: Op, values: torch.Tensor, rows: slice) -> torch.Tensor:
-    def sent(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(values.device, non_blocking=True)
-
+    """Run one operation on the samples `rows` of a batch. The result may be a view of `values`."""
     shape = op.after.shape(rows.start)
-    bits = values.view(_SIGNED[values.dtype]) if values.dtype in _SIGNED else values  # torch cannot index those
     match op:
+        case Crop() | Flip() | Resample(interpolation="nearest") if values.dtype in _SIGNED_DTYPES:
+            signed = values.view(_SIGNED_DTYPES[values.dtype])
+            return apply(op, signed, rows).view(values.dtype)
         case Crop():
-            padded = functional.pad(bits, [op.margin] * 4) if op.margin else bits
-            windows = padded.unfold(-2, shape[-2], 1).unfold(-2, shape[-1], 1).movedim((-4, -3), (1, 2))
-            tops, lefts = sent(op.corners[rows] + op.margin).unbind(1)
-            moved = windows[torch.arange(len(values), device=values.device), tops, lefts]
+            return _crop(values, op.corners[rows], shape, op.margin)
         case Flip():
-            moved = torch.where(sent(op.flipped[rows]).view(-1, *[1] * len(shape)), bits.flip(-1), bits)
+            return _flip(values, op.flipped[rows])
         case Resample(interpolation="nearest"):
-            down, across = (sent(nearest(values.shape[axis], shape[axis])) for axis in (-2, -1))
-            moved = bits[..., down[:, None], across]
+            return _resize_nearest(values, shape)
         case Resample():
-            return _blended(values, shape, op.interpolation)
+            return _interpolate(values, shape, op.interpolation)
         case Affine():
-            offset, factor = sent(op.offset), sent(op.factor)
-            result = (values if values.is_complex() else values.to(offset.dtype)) - offset
-            return result.mul_(factor).to(op.after.dtype)
+            return _affine(values, op)
         case Convert():
-            return _converted(values, op.after.dtype)
+            return _convert(values, op.after.dtype)
         case Transpose():
             return values.permute(0, *(dim + 1 for dim in op.dims))
         case View():
             return values.reshape(len(values), *shape)
-        case _:
-            raise TypeError(f"{type(op).__name__} is not an operation on tensors")
-    return moved.view(values.dtype) if values.dtype in _SIGNED else moved
+    raise TypeError(f"{type(op).__name__} is not an operation on tensors")
 
 
-def nearest(length: int, new_length: int) -> np.ndarray:
-    """The old pixel under the centre of each new one. In integers, so that no device rounds a tie its own way."""
-    return (2 * np.arange(new_length) + 1) * length // (2 * new_length)
+def nearest_indices(length: int, new_length: int) -> np.ndarray:
+    """The old pixel under the centre of each new one. It uses integers, so that no device rounds a tie its own way."""
+    doubled_centres = 2 * np.arange(new_length) + 1
+    return doubled_centres * length // (2 * new_length)
 
 
-def _blended(values: torch.Tensor, shape: tuple[int, ...], mode: str) -> torch.Tensor:
-    images = values if values.ndim == 4 else values.reshape(len(values), -1, *values.shape[-2:])
-    if not (values.dtype == torch.uint8 and values.is_cpu) and values.dtype != torch.float64:
+def _to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def _crop(values: torch.Tensor, corners: np.ndarray, shape: tuple[int, ...], margin: int) -> torch.Tensor:
+    if margin:
+        values = functional.pad(values, [margin, margin, margin, margin])
+    height, width = shape[-2:]
+    # A view of every possible box, with the axes (sample, top, left, ..., height, width).
+    boxes = values.unfold(-2, height, 1).unfold(-2, width, 1).movedim((-4, -3), (1, 2))
+
+    samples = torch.arange(len(values), device=values.device)
+    tops, lefts = _to_device(corners + margin, values.device).unbind(1)
+    return boxes[samples, tops, lefts]
+
+
+def _flip(values: torch.Tensor, flipped: np.ndarray) -> torch.Tensor:
+    sample_ndim = values.ndim - 1
+    is_flipped = _to_device(flipped, values.device).view([-1] + [1] * sample_ndim)
+    return torch.where(is_flipped, values.flip(-1), values)
+
+
+def _resize_nearest(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    rows = _to_device(nearest_indices(values.shape[-2], shape[-2]), values.device)
+    columns = _to_device(nearest_indices(values.shape[-1], shape[-1]), values.device)
+    return values[..., rows[:, None], columns]
+
+
+def _interpolate(values: torch.Tensor, shape: tuple[int, ...], mode: str) -> torch.Tensor:
+    images = values
+    if images.ndim != _NCHW_AXES:
+        images = images.reshape(len(images), -1, *images.shape[-2:])
+    keeps_dtype = values.dtype == torch.float64 or (values.dtype == torch.uint8 and values.is_cpu)
+    if not keeps_dtype:
         images = images.float()
+
     images = functional.interpolate(images, shape[-2:], mode=mode, antialias=True)
     if images.is_floating_point() and not values.is_floating_point():
         images = images.round()
-    return _converted(images, values.dtype).reshape(len(values), *shape)
+    return _convert(images, values.dtype).reshape(len(values), *shape)
 
 
-def _converted(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _affine(values: torch.Tensor, op: Affine) -> torch.Tensor:
+    offset = _to_device(op.offset, values.device)
+    factor = _to_device(op.factor, values.device)
+    if not values.is_complex():
+        values = values.to(offset.dtype)
+    shifted = values - offset
+    return shifted.mul_(factor).to(op.after.dtype)
+
+
+def _convert(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Like `values.to(dtype)`, but numbers beyond an integer type's range stop at its ends instead of wrapping."""
     if values.dtype == dtype or dtype.is_floating_point or torch.bool in (dtype, values.dtype):
         return values.to(dtype)
-    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+    limits = torch.iinfo(dtype)
     if values.is_floating_point():
-        highest = float(high) if float(high) == high else float(np.nextafter(float(high), 0))
-        return values.double().clamp(low, highest).to(dtype)
+        highest = float(limits.max)
+        if highest != limits.max:  # float64 rounds the largest 64-bit integers up, out of the range
+            highest = float(np.nextafter(highest, 0))
+        return values.double().clamp(limits.min, highest).to(dtype)
+
     wide = values.long()
-    if values.dtype == torch.uint64:
+    if values.dtype == torch.uint64:  # its upper half has wrapped around to negative numbers
         wide = wide.masked_fill(wide < 0, torch.iinfo(torch.int64).max)
-    return wide.clamp(low, high).to(dtype)
+    return wide.clamp(limits.min, limits.max).to(dtype)

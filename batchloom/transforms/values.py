@@ -1,4 +1,4 @@
-"""Transforms that change values and leave them in their places."""
+"""Transforms that change each value and move none."""
 
 import dataclasses
 import os
@@ -14,70 +14,54 @@ from batchloom.formats.detection import open_container
 from batchloom.reading.engine import read
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform
-from batchloom.transforms.ops import Affine, Convert, Form, Op
+from batchloom.transforms.ops import Convert, Op, TensorSpec, affine, dtype_name
 
 Statistics = dict[Key, tuple[list[float], list[float]]]  # each field's means and standard deviations
 
-_CAST_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_CAST_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_DTYPE_ALIASES = {"long": "int64", "float": "float32", "double": "float64", "half": "float16"}
 
 
-def _finite_numbers(value: Any) -> np.ndarray | None:
-    try:
-        numbers = np.asarray(value)
-    except (TypeError, ValueError):
-        return None
-    valid = numbers.dtype.kind in "iuf" and numbers.size and np.isfinite(numbers).all()
-    return numbers.astype(np.float64) if valid else None
-
-
-def _absolute(path: str) -> str:
-    return os.path.join(launch_folder(), os.path.expanduser(path))
-
-
-def _numbers_in(path: str, name: str) -> np.ndarray:
-    with open_container(path) as container:
-        array = container.array(next(container.walk()) if container.format == "NPY" else name)
-        numbers = _finite_numbers(read(array, array.whole, container.store))
-    if numbers is None:
-        raise DataError(f"{path}: field {name!r} is no mean or deviation: it must hold finite numbers.")
-    return numbers
-
-
-def _affine(form: Form, offset: Any, factor: Any, dtype: torch.dtype | None = None) -> list[Op]:
-    """By default floats keep their type, and integers become float32."""
-    if dtype is None:
-        dtype = form.dtype if form.dtype.is_floating_point or form.dtype.is_complex else torch.float32
-    # Wide values, such as timestamps, would lose their differences in float32.
-    wide = form.dtype.itemsize > (4 if form.dtype.is_floating_point else 2)
-    work = np.float64 if wide else np.float32
-    constants = [np.array(value, work, ndmin=form.ndim) for value in (offset, factor)]
-    return [Affine(form, form.typed(dtype), *constants)]
-
-
-def _along(values: np.ndarray, axis: int, ndim: int) -> np.ndarray:
-    return values.reshape([-1 if other == axis else 1 for other in range(ndim)])
-
-
-class Channels(NamedTuple):
-    """Where a field's samples have their channels, as its options show."""
+class ChannelLayout(NamedTuple):
+    """Where a field's samples have their channels, as far as the dataset's options show it."""
 
     axis: int = 0
-    stacked: bool = False  # whether each is an array of its own
+    stacked: bool = False  # whether each channel is a stored array of its own
 
 
 @dataclass(eq=False)
 class Normalize(Transform):
-    """`(x - mean) / std` for each channel, in stored units, as float32.
+    """Computes `(x - mean) / std` for each channel, as float32.
 
-    Without `mean` and `std` they are measured on the training split, and then found in `statistics`.
+    `mean` and `std` are in the units of the values: 0 to 255 for uint8. Without them, both are measured on the
+    training split, after the transforms that come before this one.
 
     Args:
-        mean: A number, one for each channel, or the path of a file that has them: NPY, or else under `mean`.
-        std: The same, under `std`.
-        axis: The axis of the channels. By default the first, or under `steps` the first of a step; two axes are
-            measured as one channel. A field that stacks arrays has them as its channels.
+        field: A batch key, or a list of them.
+        mean: A number, one for each channel, or the path of a file that has them. An HDF5 or NPZ file has them in the
+            array `mean`, and an NPY file as its only array.
+        std: The standard deviations, given in the same ways. An HDF5 or NPZ file has them in the array `std`.
+        axis: The axis of the channels. By default the first, or under `steps` the first of a step. A sample of two
+            axes is measured as one channel. A field that stacks arrays has them as its channels.
         max_samples: The most samples that are measured. None measures all.
         min_std: The least deviation to divide by, so that the noise of a nearly constant channel is not blown up.
+
+    Attributes:
+        statistics: For each field, the lists of the means and the standard deviations, once they are measured.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import Loader, NPZDataset
+        >>> from batchloom.transforms import Normalize
+        >>> np.savez("table.npz", x=[[0.0, 10.0], [2.0, 30.0]])
+        >>> normalize = Normalize("x")
+        >>> batch = next(iter(Loader(NPZDataset("table.npz"), transform=normalize, shuffle=False)))
+        >>> batch["x"].tolist()
+        [[-1.0, -1.0], [1.0, 1.0]]
+        >>> normalize.statistics["x"]
+        ([1.0, 20.0], [1.0, 10.0])
+        >>> normalize.inverse(batch["x"]).tolist()
+        [[0.0, 10.0], [2.0, 30.0]]
     """
 
     mean: Any = None
@@ -93,106 +77,163 @@ class Normalize(Transform):
         check_integer("Normalize's max_samples", self.max_samples, optional=True)
         if type(self.min_std) not in (int, float) or not 0 <= self.min_std < np.inf:
             raise self.invalid("min_std", "a number, 0 or more")
-        self._read: dict[str, list[float]] = {}
-        self._channels: dict[Key, Channels] = getattr(self, "_channels", {})  # a copy shares them until it is told
+
+        self._read_from_files: dict[str, list[float]] = {}  # under "mean" and "std"
+        # A loader's copy shares this dict with the original until `_note_channels`.
+        self._channels: dict[Key, ChannelLayout] = getattr(self, "_channels", {})
+
         if self.mean is None and self.std is None:
             return
-        for name in ("mean", "std"):
-            given = getattr(self, name)
-            if isinstance(given, str) and os.path.splitext(given)[1][1:2].isalpha():
-                setattr(self, name, _absolute(given))  # read at first use, since `prepare_data` may yet write it
-                continue
-            numbers = _finite_numbers(given)
-            if numbers is None or numbers.ndim > 1:
-                raise self.invalid(name, "a number, or one for each channel; or neither mean nor std, to measure both")
-            setattr(self, name, numbers.tolist())
+        self.mean = self._checked_numbers_or_path("mean")
+        self.std = self._checked_numbers_or_path("std")
         if not isinstance(self.std, str):
             self._check_std(self.std)
+
+    def _checked_numbers_or_path(self, argument: str) -> Any:
+        value = getattr(self, argument)
+        if _looks_like_path(value):
+            return _absolute_path(value)  # read at first use, since `prepare_data` may yet write it
+        numbers = _finite_numbers(value)
+        if numbers is None or numbers.ndim > 1:
+            raise self.invalid(argument, "a number, or one for each channel; or neither mean nor std, to measure both")
+        return numbers.tolist()
+
+    def _check_std(self, std: Any) -> None:
+        least = np.min(std)
+        if least < 0 or max(least, self.min_std) == 0:
+            raise self.invalid("std", "numbers above 0, or set `min_std`")
 
     def __repr__(self) -> str:
         return self._repr_without_default("min_std")
 
-    def _note_channels(self, found: dict[Key, Channels]) -> None:
-        """For a loader's own copy. The original learns them too, for `inverse`."""
-        self._channels.update(found)
-        self._channels = found
+    def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+        axis = self.channel_axis(key, spec)
+        mean, std = self._mean_and_std(key)
 
-    def _axis_of(self, key: Key, ndim: int) -> int:
-        if self.axis is not None:
-            return self.axis % max(1, ndim)
-        return min(self._channels.get(key, Channels()).axis, max(0, ndim - 1))
+        channel_counts = spec.shapes[:, axis] if spec.ndim else np.ones(1, np.int64)
+        for argument, numbers in (("mean", mean), ("std", std)):
+            if len(numbers) == 1:
+                continue
+            mismatched = np.flatnonzero(channel_counts != len(numbers))
+            if len(mismatched):
+                sample = mismatched[0]
+                problem = (
+                    f"`{argument}` has {len(numbers)} values, but axis {axis} has {channel_counts[sample]} channels. "
+                    "Give one value, or one for each channel; if the channels are another axis, set `axis`"
+                )
+                raise self.unfit(key, spec, problem, sample)
 
-    def _has_one_channel(self, key: Key, ndim: int, ragged: bool) -> bool:
-        """Whether a sample, or a step of it, is a number, a grey image or a waveform."""
-        channels = self._channels.get(key, Channels())
-        step_ndim = ndim - channels.axis
-        return self.axis is None and not channels.stacked and (step_ndim in (0, 2) or (step_ndim == 1 and ragged))
-
-    def _check_std(self, std: Any) -> None:
-        if np.min(std) < 0 or max(np.min(std), self.min_std) == 0:
-            raise self.invalid("std", "numbers above 0, or set `min_std`")
-
-    def _given(self, name: str) -> Any:
-        given = getattr(self, name)
-        if not isinstance(given, str):
-            return given
-        if name not in self._read:
-            numbers = _numbers_in(given, name).squeeze()  # they are often stored with axes to broadcast along
-            if numbers.ndim > 1:
-                raise DataError(f"{given}: {name!r} has shape {numbers.shape}. {self} needs one number a channel.")
-            if name == "std":
-                self._check_std(numbers)
-            self._read[name] = numbers.tolist()
-        return self._read[name]
-
-    def _numbers(self, key: Key) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = self.statistics[key] if self.mean is None else (self._given("mean"), self._given("std"))
-        return np.array(mean, ndmin=1), np.maximum(np.array(std, ndmin=1), self.min_std)
+        offset = _along_axis(mean, axis, spec.ndim)
+        factor = _along_axis(1 / std, axis, spec.ndim)
+        return [affine(spec, offset, factor, dtype=torch.float32)]
 
     def inverse(self, tensor: torch.Tensor, field: Key | None = None) -> torch.Tensor:
-        """A batch of normalized values, such as predictions, in the units that `field` had before."""
-        if field not in self.fields and not (field is None and len(self.fields) == 1):
+        """Take normalized values, such as predictions, back to the units that the field had before.
+
+        Args:
+            tensor: A batch whose samples have their channels where the field has them.
+            field: The field whose numbers to use. It may be left out if the transform has only one.
+
+        Returns:
+            `tensor * std + mean` on the tensor's device, as float32 or wider.
+
+        Raises:
+            ValueError: If the field is not one of this transform's, nothing is measured yet, or the tensor has another
+                number of channels.
+        """
+        key = self.fields[0] if field is None and len(self.fields) == 1 else field
+        if key is None or key not in self.fields:
             raise ValueError(f"{self} cannot invert field={field!r}. Give one of {listed(self.fields)}.")
-        key = self.fields[0] if field is None else field
         if self.mean is None and key not in self.statistics:
             raise ValueError(f"{self} has measured nothing yet. Set up its DataModule, or load a checkpoint, first.")
-        sample_axes = tensor.ndim - 1
-        axis = self._axis_of(key, sample_axes)
-        mean, std = self._numbers(key)
+
+        sample_ndim = tensor.ndim - 1
+        axis = self._axis_of(key, sample_ndim)
+        mean, std = self._mean_and_std(key)
         channels = max(len(mean), len(std))
-        if channels > 1 and (sample_axes < 1 or tensor.shape[1 + axis] != channels):
+        if channels > 1 and (sample_ndim < 1 or tensor.shape[1 + axis] != channels):
             raise ValueError(
                 f"{self} has {channels} channels for {key!r}, but the tensor has shape {tuple(tensor.shape)}. "
                 f"Give a batch whose samples have them on axis {axis}."
             )
+
         dtype = torch.promote_types(tensor.dtype, torch.float32)
-        factor, offset = (torch.tensor(_along(each, axis, sample_axes), dtype=dtype) for each in (std, mean))
+        factor = torch.tensor(_along_axis(std, axis, sample_ndim), dtype=dtype)
+        offset = torch.tensor(_along_axis(mean, axis, sample_ndim), dtype=dtype)
         return tensor.to(dtype) * factor.to(tensor.device) + offset.to(tensor.device)
 
-    def channel_axis(self, key: Key, form: Form) -> int:
-        if form.dtype.is_complex:
-            raise self.unfit(key, form, "it is for real numbers")
-        if self.axis is not None and not -form.ndim <= self.axis < form.ndim:
-            raise self.unfit(key, form, f"it has no axis={self.axis}. Leave out the batch axis")
-        return self._axis_of(key, form.ndim)
+    def channel_axis(self, key: Key, spec: TensorSpec) -> int:
+        """The axis of a sample that holds a field's channels. It refuses complex values and an axis out of range."""
+        if spec.dtype.is_complex:
+            raise self.unfit(key, spec, "it is for real numbers")
+        if self.axis is not None and not -spec.ndim <= self.axis < spec.ndim:
+            raise self.unfit(key, spec, f"it has no axis={self.axis}. Leave out the batch axis")
+        return self._axis_of(key, spec.ndim)
 
-    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
-        axis = self.channel_axis(key, form)
-        mean, std = self._numbers(key)
-        channels = form.shapes[:, axis] if form.ndim else np.ones(1, np.int64)
-        for name, values in (("mean", mean), ("std", std)):
-            if len(values) > 1 and len(wrong := np.flatnonzero(channels != len(values))):
-                problem = (
-                    f"`{name}` has {len(values)} values, but axis {axis} has {channels[wrong[0]]} channels. "
-                    "Give one value, or one for each channel; if the channels are another axis, set `axis`"
-                )
-                raise self.unfit(key, form, problem, wrong[0])
-        return _affine(form, _along(mean, axis, form.ndim), _along(1 / std, axis, form.ndim), torch.float32)
+    def _axis_of(self, key: Key, ndim: int) -> int:
+        if self.axis is not None:
+            return self.axis % max(1, ndim)
+        layout = self._channels.get(key, ChannelLayout())
+        last_axis = max(0, ndim - 1)
+        return min(layout.axis, last_axis)
+
+    def _has_one_channel(self, key: Key, ndim: int, ragged: bool) -> bool:
+        """Whether a sample, or a step of it, is measured whole: it is a number, a grey image or a waveform."""
+        layout = self._channels.get(key, ChannelLayout())
+        if self.axis is not None or layout.stacked:
+            return False
+        step_ndim = ndim - layout.axis
+        is_number = step_ndim == 0
+        is_waveform = step_ndim == 1 and ragged
+        is_grey_image = step_ndim == 2
+        return is_number or is_waveform or is_grey_image
+
+    def _note_channels(self, layouts: dict[Key, ChannelLayout]) -> None:
+        """Tell a loader's copy of the transform where the channels of that loader's fields are."""
+        self._channels.update(layouts)  # the original still shares this dict, and needs them for `inverse`
+        self._channels = layouts
+
+    def _mean_and_std(self, key: Key) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers for a field, whether measured or given, with `min_std` applied."""
+        if self.mean is None:
+            mean, std = self.statistics[key]
+        else:
+            mean = self._numbers_of("mean")
+            std = self._numbers_of("std")
+        return np.array(mean, ndmin=1), np.maximum(np.array(std, ndmin=1), self.min_std)
+
+    def _numbers_of(self, argument: str) -> Any:
+        """The value of `mean` or `std`. If that is a path, the numbers in the file, which is read once."""
+        value = getattr(self, argument)
+        if not isinstance(value, str):
+            return value
+        if argument not in self._read_from_files:
+            numbers = _read_numbers(value, argument).squeeze()  # they are often stored with axes to broadcast along
+            if numbers.ndim > 1:
+                raise DataError(f"{value}: {argument!r} has shape {numbers.shape}. {self} needs one number a channel.")
+            if argument == "std":
+                self._check_std(numbers)
+            self._read_from_files[argument] = numbers.tolist()
+        return self._read_from_files[argument]
 
 
 @dataclass(eq=False)
 class Scale(Transform):
-    """Multiplies by `factor`. Integers become float32."""
+    """Multiplies each value by a number. Integers become float32, and floats keep their type.
+
+    Args:
+        field: A batch key, or a list of them.
+        factor: The number, such as `1 / 255`.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import Loader, NPZDataset
+        >>> from batchloom.transforms import Scale
+        >>> np.savez("rows.npz", x=np.array([[0, 64, 128]], np.uint8))
+        >>> loader = Loader(NPZDataset("rows.npz"), transform=Scale("x", 1 / 256))
+        >>> next(iter(loader))["x"].tolist()
+        [[0.0, 0.25, 0.5]]
+    """
 
     factor: float
 
@@ -200,17 +241,28 @@ class Scale(Transform):
         if type(self.factor) not in (int, float) or _finite_numbers(self.factor) is None:
             raise self.invalid("factor", "a number")
 
-    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
-        return _affine(form, 0, self.factor)
+    def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+        return [affine(spec, offset=0, factor=self.factor)]
 
 
 @dataclass(eq=False)
 class SubtractMean(Transform):
-    """Subtracts a number, one for each channel, or an array of a sample's shape. Integers become float32.
+    """Subtracts a mean from each sample. Integers become float32, and floats keep their type.
 
     Args:
-        mean: Those values, or the path of an HDF5, NPZ or NPY file that holds them.
-        name: The array in that file.
+        field: A batch key, or a list of them.
+        mean: A number, one for each channel on the first axis, or an array of a sample's shape. It may also be the
+            path of an HDF5, NPZ or NPY file that holds them.
+        name: The array in that HDF5 or NPZ file.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import Loader, NPZDataset
+        >>> from batchloom.transforms import SubtractMean
+        >>> np.savez("rows.npz", x=[[[10, 11], [20, 22]]])
+        >>> loader = Loader(NPZDataset("rows.npz"), transform=SubtractMean("x", [10, 20]))
+        >>> next(iter(loader))["x"].tolist()
+        [[[0.0, 1.0], [0.0, 2.0]]]
     """
 
     mean: Any
@@ -219,8 +271,8 @@ class SubtractMean(Transform):
 
     def check(self) -> None:
         self._values: np.ndarray | None = None
-        if isinstance(self.mean, str):  # read at first use, since `prepare_data` may yet write it
-            self.mean = _absolute(self.mean)
+        if isinstance(self.mean, str):
+            self.mean = _absolute_path(self.mean)  # read at first use, since `prepare_data` may yet write it
             return
         self._values = _finite_numbers(self.mean)
         if self._values is None:
@@ -228,49 +280,115 @@ class SubtractMean(Transform):
         self.mean = self._values.tolist() if self._values.ndim < 2 else self._values
 
     def values(self) -> np.ndarray:
+        """The mean as float64, in the shape that it was given in. A file is read at the first call."""
         if self._values is None:
-            self._values = _numbers_in(self.mean, self.name)
+            self._values = _read_numbers(self.mean, self.name)
         return self._values
 
     def for_axes(self, ndim: int) -> np.ndarray:
-        """The mean, shaped to broadcast over a sample of so many axes."""
+        """The mean, shaped to broadcast over a sample of `ndim` axes."""
         mean = self.values()
         while mean.ndim > ndim and mean.shape[0] == 1:  # Caffe stores it as a batch of one
             mean = mean[0]
         if mean.ndim == 1 and ndim:
-            mean = _along(mean, 0, ndim)
+            mean = _along_axis(mean, 0, ndim)
         return np.array(mean, ndmin=ndim)
 
-    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
-        mean = self.for_axes(form.ndim)
-        lengths = np.array(mean.shape)
-        fits = mean.ndim == form.ndim and ((form.shapes == lengths) | (lengths == 1)).all(1)
-        if not np.all(fits):
+    def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+        mean = self.for_axes(spec.ndim)
+        fits = _broadcasts_to_samples(mean, spec)
+        if not fits.all():
             problem = (
                 f"the mean has shape {self.values().shape}. Give one number, one for each channel, or an array "
                 "of a sample's shape; subtract a mean image before cropping"
             )
-            raise self.unfit(key, form, problem, int(np.argmin(fits)))
-        return _affine(form, mean, 1)
+            raise self.unfit(key, spec, problem, int(fits.argmin()))
+        return [affine(spec, offset=mean, factor=1)]
 
 
 @dataclass(eq=False)
 class Cast(Transform):
-    """Converts to `dtype`. To integers, it drops the fraction and stops at the ends of the type's range."""
+    """Converts to another dtype. To integers, it drops the fraction and stops at the ends of the type's range.
+
+    Args:
+        field: A batch key, or a list of them.
+        dtype: A torch or NumPy dtype, or its name: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32
+            or float64. torch's aliases, such as "long", work too.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import Loader, NPZDataset
+        >>> from batchloom.transforms import Cast
+        >>> np.savez("rows.npz", x=[[-3.0, 1.9, 300.0]])
+        >>> loader = Loader(NPZDataset("rows.npz"), transform=Cast("x", "uint8"))
+        >>> next(iter(loader))["x"].tolist()
+        [[0, 1, 255]]
+    """
 
     dtype: Any
 
     def check(self) -> None:
-        if isinstance(self.dtype, np.dtype) or (isinstance(self.dtype, type) and issubclass(self.dtype, np.generic)):
+        is_numpy_scalar_type = isinstance(self.dtype, type) and issubclass(self.dtype, np.generic)
+        if is_numpy_scalar_type or isinstance(self.dtype, np.dtype):
             self.dtype = np.dtype(self.dtype).name
-        name = str(self.dtype).removeprefix("torch.")
-        name = {"long": "int64", "float": "float32", "double": "float64", "half": "float16"}.get(name, name)
-        if name not in _CAST_TYPES:
-            raise self.invalid("dtype", f"one of {', '.join(_CAST_TYPES)}")
+
+        name = dtype_name(self.dtype)
+        name = _DTYPE_ALIASES.get(name, name)
+        if name not in _CAST_DTYPES:
+            raise self.invalid("dtype", f"one of {', '.join(_CAST_DTYPES)}")
         self.dtype = name
 
-    def plan(self, key: Key, form: Form, draws: Draws) -> list[Op]:
-        if form.dtype.is_complex:
-            raise self.unfit(key, form, "its imaginary part would be lost")
+    def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+        if spec.dtype.is_complex:
+            raise self.unfit(key, spec, "its imaginary part would be lost")
         dtype = getattr(torch, self.dtype)
-        return [] if dtype == form.dtype else [Convert(form, form.typed(dtype))]
+        if dtype == spec.dtype:
+            return []
+        return [Convert(spec, spec.with_dtype(dtype))]
+
+
+def _finite_numbers(value: Any) -> np.ndarray | None:
+    """The value as a float64 array, or None unless it is one or more finite real numbers."""
+    try:
+        numbers = np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    if numbers.dtype.kind not in "iuf" or not numbers.size or not np.isfinite(numbers).all():
+        return None
+    return numbers.astype(np.float64)
+
+
+def _looks_like_path(value: Any) -> bool:
+    """Whether it is a string whose suffix starts with a letter: "mean.npy", but not a quoted "0.5"."""
+    if not isinstance(value, str):
+        return False
+    suffix = os.path.splitext(value)[1].removeprefix(".")
+    return suffix[:1].isalpha()
+
+
+def _absolute_path(path: str) -> str:
+    return os.path.join(launch_folder(), os.path.expanduser(path))
+
+
+def _read_numbers(path: str, name: str) -> np.ndarray:
+    """The array `name` of an HDF5 or NPZ file, or the only array of an NPY file, as float64."""
+    with open_container(path) as container:
+        array_name = next(container.walk()) if container.format == "NPY" else name
+        array = container.array(array_name)
+        numbers = _finite_numbers(read(array, array.whole, container.store))
+    if numbers is None:
+        raise DataError(f"{path}: field {name!r} is no mean or deviation: it must hold finite numbers.")
+    return numbers
+
+
+def _along_axis(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
+    """Reshape a vector to lie along `axis` of a sample of `ndim` axes, and to broadcast over the others."""
+    return vector.reshape([-1 if other == axis else 1 for other in range(ndim)])
+
+
+def _broadcasts_to_samples(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """For each sample, whether `array` has as many axes, and each is as long as the sample's or has length 1."""
+    if array.ndim != spec.ndim:
+        return np.zeros(len(spec), bool)
+    lengths = np.array(array.shape)
+    return ((spec.shapes == lengths) | (lengths == 1)).all(axis=1)

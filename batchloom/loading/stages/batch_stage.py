@@ -16,7 +16,7 @@ from batchloom.errors import listed
 from batchloom.loading.devices.transfer import Batches, DeferredOps, DeviceTransfer, PinnedMemoryTransfer, moved
 from batchloom.loading.run_config import RunConfig
 from batchloom.transforms import torch_backend
-from batchloom.transforms.backends import Unsupported, choose_backend, refusal
+from batchloom.transforms.backends import UnsupportedByDALI, choose_backend, refusal
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.planning import BatchContext, FieldOps
 
@@ -122,7 +122,7 @@ class BatchStage:
         if (dali := self._dali) is not None and work.ops:
             try:
                 return dali.run(work)
-            except Unsupported as obstacle:
+            except UnsupportedByDALI as obstacle:
                 if self._insists:
                     raise refusal(obstacle) from obstacle.__cause__
                 self.backend, self._dali = "torch", None

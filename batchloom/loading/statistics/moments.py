@@ -13,9 +13,9 @@ from batchloom.loading.statistics.real_values import without_inner_padding
 from batchloom.sampling.runs import Runs
 from batchloom.transforms import Normalize
 from batchloom.transforms.base import Key
-from batchloom.transforms.chain import by_key
-from batchloom.transforms.ops import Form
-from batchloom.transforms.planning import BatchContext, located, work_on
+from batchloom.transforms.chain import batch_as_dict
+from batchloom.transforms.ops import TensorSpec
+from batchloom.transforms.planning import BatchContext, locating_errors, start_field_ops
 from batchloom.transforms.values import Statistics
 
 _RUNS = 1000  # of consecutive samples, so that a few samples do not decode all of a compressed file
@@ -60,9 +60,9 @@ def moments_of(step: Normalize) -> Callable[[Any, BatchContext], dict[Key, list[
     def reduce(batch: Any, origin: BatchContext) -> dict[Key, list[Moments]]:
         moments = {}
         for key in step.fields:
-            work = work_on(without_inner_padding(by_key(batch, step), key), key, step, origin)
-            with located(key, origin):
-                axis = _measured_axis(step, key, work.form, ragged=work.ragged is not None)
+            work = start_field_ops(without_inner_padding(batch_as_dict(batch, step), key), key, step, origin)
+            with locating_errors(key, origin):
+                axis = _measured_axis(step, key, work.spec, ragged=work.ragged is not None)
             if isinstance(work.values, torch.Tensor):
                 parts: Iterable[torch.Tensor] = work.values.split(max(1, _BATCH_VALUES // work.values[0].numel()))
             else:
@@ -73,9 +73,9 @@ def moments_of(step: Normalize) -> Callable[[Any, BatchContext], dict[Key, list[
     return reduce
 
 
-def _measured_axis(step: Normalize, key: Key, form: Form, ragged: bool) -> int | None:
-    axis = step.channel_axis(key, form)
-    return None if step._has_one_channel(key, form.ndim, ragged) else axis
+def _measured_axis(step: Normalize, key: Key, spec: TensorSpec, ragged: bool) -> int | None:
+    axis = step.channel_axis(key, spec)
+    return None if step._has_one_channel(key, spec.ndim, ragged) else axis
 
 
 def _by_channel(samples: torch.Tensor, axis: int | None) -> np.ndarray:

@@ -16,7 +16,7 @@ from batchloom.datasets.subset import Subset
 from batchloom.transforms import Cast, DecodeImage, Normalize, Permute, Reshape
 from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.planning import inner_lengths
-from batchloom.transforms.values import Channels
+from batchloom.transforms.values import ChannelLayout
 
 
 def _gaps_in(dataset: Any, key: Key) -> Gaps:
@@ -54,18 +54,18 @@ def tell_channels(dataset: Any, steps: list[Any]) -> None:
             step._note_channels({key: _channels_of(dataset, key, steps[:place]) for key in step.fields})
 
 
-def _channels_of(dataset: Any, key: Key, earlier: list[Any]) -> Channels:
+def _channels_of(dataset: Any, key: Key, earlier: list[Any]) -> ChannelLayout:
     gaps = _gaps_in(dataset, key)
     stack_axis = gaps.stack_axis
     step_axis = 0 if gaps.steps_first else None
     for other in earlier:
         if isinstance(other, Reshape) and key in other.fields:
-            return Channels()
+            return ChannelLayout()
         if isinstance(other, DecodeImage) and key in other.fields and stack_axis is not None:
-            return Channels(1 + gaps.steps_first)  # the colours, after the axis of the cameras
+            return ChannelLayout(1 + gaps.steps_first)  # the colours, after the axis of the cameras
         stack_axis = _moved(stack_axis, other, key)
         step_axis = _moved(step_axis, other, key)
-    return Channels(int(step_axis == 0)) if stack_axis is None else Channels(stack_axis, stacked=True)
+    return ChannelLayout(int(step_axis == 0)) if stack_axis is None else ChannelLayout(stack_axis, stacked=True)
 
 
 def _needs_stored_values(step: Any, key: Key) -> bool:
