@@ -12,104 +12,121 @@ from batchloom.errors import DataError
 from batchloom.io.saved_configs import conceal_in_hydra_files
 from batchloom.io.secrets import concealed, concealed_lines
 
-_FULL_ERROR = "HYDRA_FULL_ERROR"
-_PLUGIN_SWITCH = "BATCHLOOM_HYDRA_PLUGIN"
+_FULL_ERROR_VARIABLE = "HYDRA_FULL_ERROR"
+_PLUGIN_VARIABLE = "BATCHLOOM_HYDRA_PLUGIN"
 
 
-def run_app(config_name: str, overrides: list[str], work: Callable[[Any], None]) -> int:
+def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], None]) -> int:
+    """Compose the config, call `task` with it, and return the exit status.
+
+    `overrides` may hold Hydra's flags too, such as `--multirun`. A user's mistake is raised as a `ValueError`.
+    """
     import hydra
 
-    argv = list(sys.argv)
-    full_error = os.environ.get(_FULL_ERROR)
-    folder = os.getcwd()
+    user_argv = list(sys.argv)
+    user_full_error = os.environ.get(_FULL_ERROR_VARIABLE)
+    launch_folder = os.getcwd()
 
-    def task(config: Any) -> None:
+    def run_task(config: Any) -> None:
         conceal_in_hydra_files()
-        # `python -m batchloom` finds a user's modules there, and an installed command would not.
-        if folder not in sys.path:
-            sys.path.append(folder)
-        with _process_as(argv, full_error):  # under ddp, Lightning starts the other ranks from these
-            work(config)
+        # `python -m batchloom` finds a user's modules in this folder, and an installed command would not.
+        if launch_folder not in sys.path:
+            sys.path.append(launch_folder)
+        # Under ddp, Lightning starts the other ranks with this process's arguments and environment.
+        with _using_argv(user_argv), _using_variable(_FULL_ERROR_VARIABLE, user_full_error):
+            task(config)
 
     # Our configs come through the plugin, so that those under `--config-dir` win over them.
-    app = hydra.main(None, config_name, version_base="1.3")(task)
+    app = hydra.main(config_path=None, config_name=config_name, version_base="1.3")(run_task)
     try:
-        # Hydra reads `sys.argv`, and prints a traceback itself unless told to raise.
-        with _process_as([argv[0], *overrides], "1"), _all_groups_offered(), _hydras_state_kept():
+        with (
+            _using_argv([user_argv[0], *overrides]),  # Hydra reads its arguments from there
+            _using_variable(_FULL_ERROR_VARIABLE, "1"),  # so that Hydra raises an error rather than printing it
+            _using_variable(_PLUGIN_VARIABLE, "all"),  # even where the plugin is turned off for other apps
+            _restoring_hydra_config(),
+        ):
             app()
     except Exception as error:
         # Users add a `logger` group of their own with `+`, which Hydra refuses where a config lists that group.
-        without_plus = [re.sub(r"^\+logger=", "logger=", word) for word in overrides]
+        without_plus = [re.sub(r"^\+logger=", "logger=", override) for override in overrides]
         if str(error).startswith("Multiple values for logger") and without_plus != overrides:
-            return run_app(config_name, without_plus, work)
-        if full_error == "1":
+            return run_hydra_app(config_name, without_plus, task)
+
+        if user_full_error == "1":
             traceback.print_exc()
             return 1
-        if isinstance(error, BrokenPipeError) or (message := _explain(error)) is None:
+        if isinstance(error, BrokenPipeError):
+            raise
+        message = _message_for_user(error)
+        if message is None:
             raise
         raise ValueError(concealed_lines(message)) from error
     return 0
 
 
 @contextlib.contextmanager
-def _process_as(argv: list[str], full_error: str | None) -> Iterator[None]:
-    def assign(argv: list[str], full_error: str | None) -> None:
-        sys.argv = argv
-        os.environ.pop(_FULL_ERROR, None)
-        if full_error is not None:
-            os.environ[_FULL_ERROR] = full_error
-
-    before = sys.argv, os.environ.get(_FULL_ERROR)
-    assign(argv, full_error)
+def _using_argv(argv: list[str]) -> Iterator[None]:
+    previous = sys.argv
+    sys.argv = argv
     try:
         yield
     finally:
-        assign(*before)
+        sys.argv = previous
 
 
 @contextlib.contextmanager
-def _hydras_state_kept() -> Iterator[None]:
+def _using_variable(name: str, value: str | None) -> Iterator[None]:
+    """Set an environment variable for the length of the block. None unsets it."""
+    previous = os.environ.get(name)
+    _set_variable(name, value)
+    try:
+        yield
+    finally:
+        _set_variable(name, previous)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _restoring_hydra_config() -> Iterator[None]:
     """After `--cfg`, Hydra would still seem to run, and relative paths would start from this folder for good."""
     from hydra.core.hydra_config import HydraConfig
 
-    before = HydraConfig.instance().cfg
+    previous = HydraConfig.instance().cfg
     try:
         yield
     finally:
-        HydraConfig.instance().cfg = before
+        HydraConfig.instance().cfg = previous
 
 
-@contextlib.contextmanager
-def _all_groups_offered() -> Iterator[None]:
-    """This command needs the plugin, also where it is turned off for other apps."""
-    before = os.environ.get(_PLUGIN_SWITCH)
-    os.environ[_PLUGIN_SWITCH] = "all"
-    try:
-        yield
-    finally:
-        del os.environ[_PLUGIN_SWITCH]
-        if before is not None:
-            os.environ[_PLUGIN_SWITCH] = before
-
-
-def _explain(error: BaseException) -> str | None:
+def _message_for_user(error: BaseException) -> str | None:
     """The message for a user's mistake, or None for what may be a bug and needs its traceback."""
     from hydra.errors import HydraException, InstantiationException, OverrideParseException
     from omegaconf.errors import OmegaConfBaseException
 
     if isinstance(error, InstantiationException) and error.__cause__ is not None:
-        return _explain(error.__cause__) or str(error)
+        return _message_for_user(error.__cause__) or str(error)
+
     if isinstance(error, OverrideParseException):
-        if concealed(error.override) != error.override:  # Hydra's own words would quote the secret
-            return f"Hydra cannot parse this. Give its value two levels of quotes: {concealed(error.override)}"
+        without_secrets = concealed(error.override)
+        if without_secrets != error.override:  # Hydra's own message would quote the secret
+            return f"Hydra cannot parse this. Give its value two levels of quotes: {without_secrets}"
         return (
             f"Hydra cannot parse {error.override!r}: {str(error).splitlines()[0]}. Write NAME=VALUE. A value with "
             "braces, brackets, commas or = as text needs two levels of quotes: \"datamodule.train='d/{split}.h5'\"."
         )
+
     if isinstance(error, HydraException) and str(error).startswith("Could not override"):
         return f"{error}\nIf it is misspelt: `--cfg job` lists the options that exist."
-    mistakes = (DataError, ValueError, ImportError, OSError, HydraException, OmegaConfBaseException)
-    # By name, so that a mistake in an override need not wait for Lightning to load.
-    if isinstance(error, mistakes) or type(error).__name__ == "MisconfigurationException":
-        return str(error).partition("\nConfig search path:")[0].replace("\t", "  ").strip()
+
+    user_errors = (DataError, ValueError, ImportError, OSError, HydraException, OmegaConfBaseException)
+    # Lightning's error is matched by name, so that a mistake in an override need not wait for Lightning to load.
+    if isinstance(error, user_errors) or type(error).__name__ == "MisconfigurationException":
+        message, _, _ = str(error).partition("\nConfig search path:")
+        return message.replace("\t", "  ").strip()
     return None

@@ -1,4 +1,4 @@
-"""The `batchloom` command: it finds the subcommand, and turns a user's mistake into one message."""
+"""The entry point: it finds the subcommand, and turns a user's mistake into one message."""
 
 import argparse
 import io
@@ -11,7 +11,7 @@ from typing import NoReturn
 from batchloom.cli.text import printable
 from batchloom.errors import DataError
 
-# Each is a module here with `add_arguments(parser)` and `run(args)`. Only the one that is run gets imported.
+# Each is a module in `commands/`. Only the one that is run gets imported.
 COMMANDS = {
     "inspect": "list a source's fields, say how they would be read, and print a config",
     "check": "read everything, and report damage, NaNs and files that disagree",
@@ -22,41 +22,83 @@ COMMANDS = {
     "evaluate": "evaluate a checkpoint, on its own data or on new data",
     "predict": "write a checkpoint's predictions to an HDF5 file",
 }
-_HAVE_OWN_PARSER = {"train", "evaluate", "predict"}  # Hydra reads these arguments, `--help` among them
-_MISTAKES = (DataError, ValueError, ImportError, OSError)
-FAILED = 2  # as for argparse; 1 is for `check` to say that it found faults
+_HYDRA_COMMANDS = {"train", "evaluate", "predict"}  # Hydra parses their arguments, `--help` among them
+_USER_ERRORS = (DataError, ValueError, ImportError, OSError)
+
+_EXIT_USER_ERROR = 2  # as for argparse; 1 is for `check` to say that it found faults
+_EXIT_INTERRUPTED = 130  # as a shell reports SIGINT
+_EXIT_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 
 
-class _Parser(argparse.ArgumentParser):
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv`, by default that of the process, and return the exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    show_traceback = "--traceback" in argv
+    arguments = [argument for argument in argv if argument != "--traceback"]
+
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding cannot show
+
+    try:
+        status = _run_command(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as with `| head`
+        # Python flushes stdout again at exit, which would fail a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _EXIT_BROKEN_PIPE
+    except KeyboardInterrupt:
+        if show_traceback:
+            raise
+        return _EXIT_INTERRUPTED
+    except _USER_ERRORS as error:
+        if show_traceback:
+            raise
+        print(f"batchloom {arguments[0]}: {_printable_message(error)}", file=sys.stderr)
+        return _EXIT_USER_ERROR
+
+
+class _OneLineErrorParser(argparse.ArgumentParser):
+    """An argument parser that reports a mistake in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
-        self.exit(FAILED, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+        self.exit(_EXIT_USER_ERROR, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def _run_command(arguments: list[str]) -> int:
+    name = _parse_command_name(arguments[0] if arguments else "--help")
+    command = import_module(f"batchloom.cli.commands.{name}")
+
+    # With a prefix that no argument can have, argparse takes Hydra's flags for positional arguments.
+    is_hydra_command = name in _HYDRA_COMMANDS
+    parser = _OneLineErrorParser(
+        prog=f"batchloom {name}",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        prefix_chars="\0" if is_hydra_command else "-",
+        add_help=not is_hydra_command,
+    )
+    command.add_arguments(parser)
+
+    parse = parser.parse_args if is_hydra_command else parser.parse_intermixed_args
+    return command.run(parse(arguments[1:]))
+
+
+def _parse_command_name(first_argument: str) -> str:
+    """The name of the subcommand. For `--help`, `--version` or an unknown name, this prints and exits."""
     listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    top = _Parser(
+    parser = _OneLineErrorParser(
         prog="batchloom",
         usage="batchloom [--traceback] COMMAND ...",
         description=f"Fast, reproducible data loading for PyTorch Lightning.\n\ncommands:\n{listing}",
         epilog="`batchloom COMMAND --help` describes a command.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
-    top.add_argument("--traceback", action="store_true", help="show where an error came from")
-    top.add_argument("--version", action="version", version=_version() if arguments[:1] == ["--version"] else "")
-    name = top.parse_args(arguments[:1] or ["--help"]).command
-    command = import_module(f"batchloom.cli.{name}")
-    untouched = name in _HAVE_OWN_PARSER
-    parser = _Parser(
-        prog=f"batchloom {name}",
-        description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        prefix_chars="\0" if untouched else "-",
-        add_help=not untouched,
-    )
-    command.add_arguments(parser)
-    parser.set_defaults(run=command.run)
-    return (parser.parse_args if untouched else parser.parse_intermixed_args)(arguments[1:])
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    parser.add_argument("--version", action="version", version=_version() if first_argument == "--version" else "")
+    return parser.parse_args([first_argument]).command
 
 
 def _version() -> str:
@@ -65,28 +107,9 @@ def _version() -> str:
     return f"batchloom {version('batchloom')}"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    given = list(sys.argv[1:] if argv is None else argv)
-    arguments = [argument for argument in given if argument != "--traceback"]
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
-    try:
-        args = _parse(arguments)
-        status: int = args.run(args)
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:  # as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except KeyboardInterrupt:
-        if given != arguments:
-            raise
-        return 130
-    except _MISTAKES as error:
-        if given != arguments:
-            raise
-        # Hydra's messages have several lines. In one about data, a line break is part of a name.
-        lines = [str(error)] if isinstance(error, DataError) else str(error).expandtabs(2).split("\n")
-        message = "\n".join(map(printable, lines))
-        print(f"batchloom {arguments[0]}: {message}", file=sys.stderr)
-        return FAILED
+def _printable_message(error: Exception) -> str:
+    if isinstance(error, DataError):
+        return printable(str(error))  # a line break in it is part of a name from a file
+
+    lines = str(error).expandtabs(2).split("\n")  # Hydra's messages have several lines
+    return "\n".join(map(printable, lines))

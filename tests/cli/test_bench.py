@@ -7,8 +7,8 @@ from support import numbered_h5, write_h5
 from support.matlab import matlab_file, write_cells
 
 from batchloom import HDF5Dataset, LanguageModelDataset
+from batchloom.cli.inspection.per_sample import PerSampleDataset
 from batchloom.cli.main import main
-from batchloom.cli.recipe import Recipe
 
 
 def test_the_recipe_reads_the_same_samples(tmp_path):
@@ -20,12 +20,12 @@ def test_the_recipe_reads_the_same_samples(tmp_path):
     files = [tmp_path / "0.h5", tmp_path / "1.npz"]
     shapes = [{"row_axis": 2}, {"row_axis": None}, {"window": 2}, {"window": 3, "window_axis": 1}]
     for dataset in (HDF5Dataset(files, ["x", "t.a"]), *(HDF5Dataset(files, ["x"], **shape) for shape in shapes)):
-        recipe = Recipe(dataset, memory_limit=1)
+        recipe = PerSampleDataset(dataset, memory_limit=1)
         for at, sample in enumerate(dataset):
             np.testing.assert_equal(recipe[at], list(sample.values()))
     tokens = LanguageModelDataset(tmp_path / "rows.npy", 4)
     for at, sample in enumerate(tokens):
-        (window,) = Recipe(tokens, 1)[at]
+        (window,) = PerSampleDataset(tokens, 1)[at]
         assert window[1:].tolist() == sample["targets"].tolist()
 
 
@@ -45,7 +45,7 @@ def test_bench_and_check_read_what_inspect_suggests(tmp_path, capsys):
     with matlab_file(tmp_path / "a.mat") as file:
         write_cells(file, "x", [np.ones((2, 2)), np.full((900, 2), 7.0)], (2, 1))
     for name, expected in {"a.npz": matrix.toarray()[1], "a.npy": 1, "a.mat": np.full(1800, 7)}.items():
-        [read] = Recipe(HDF5Dataset(tmp_path / name), 2**20)[1]
+        [read] = PerSampleDataset(HDF5Dataset(tmp_path / name), 2**20)[1]
         np.testing.assert_array_equal(np.ravel(read), expected)
         assert main(["check", str(tmp_path / name)]) == 0
         assert "Not read" not in capsys.readouterr().out

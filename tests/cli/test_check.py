@@ -12,7 +12,7 @@ from support import (
     write_h5,
 )
 
-from batchloom.cli import scanning
+from batchloom.cli.inspection import scanner
 
 DAMAGE = b"\xff" * 8
 
@@ -28,7 +28,7 @@ def findings(run, *arguments):
 @pytest.mark.parametrize("piece", [200, 2**20])
 @pytest.mark.parametrize("options", [{"compression": "gzip"}, {"compression": "lzf", "fletcher32": True}])
 def test_check_finds_each_damaged_chunk_and_nan(run, tmp_path, monkeypatch, options, piece):
-    monkeypatch.setattr(scanning, "_PIECE_BYTES", piece)
+    monkeypatch.setattr(scanner, "_PIECE_BYTES", piece)
     x = np.random.default_rng(0).random((95, 6))
     write_h5("0.h5", options | {"chunks": (10, 4)}, x=x)
     x[[3, 39, 40], [0, 5, 1]] = np.nan, np.inf, np.nan

@@ -1,0 +1,83 @@
+"""Building the DataModule that a command line describes, for the commands that load batches."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException, InstantiationException
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+import batchloom
+from batchloom.cli.inspection.data_spec import CONFIG_FOLDER, DataSpec
+from batchloom.cli.inspection.suggestion import suggest_config
+from batchloom.cli.inspection.survey import Survey
+from batchloom.errors import DataError
+
+
+def datamodule_from_spec(spec: DataSpec, survey: Survey) -> Any:
+    """The DataModule of the config that `inspect` would print."""
+    suggestion = suggest_config(spec, survey)
+
+    # Only the user's own options are instantiated, never names that come from files.
+    arguments = dict(suggestion.arguments)
+    for name, value in spec.options.items():
+        if _has_target(value):
+            arguments[name] = _instantiate({"value": value})["value"]
+
+    datamodule_class = getattr(batchloom, suggestion.datamodule_class)
+    return datamodule_class(**arguments)
+
+
+def datamodule_from_config(config_dir: str | None, config_name: str | None, overrides: Sequence[str]) -> Any:
+    """The DataModule that `batchloom train` would build. A config without `datamodule` is taken to be that of one."""
+    if config_dir is not None and not Path(config_dir).is_dir():
+        raise ValueError(f"--config-dir {config_dir} is no folder. Check the path.")
+
+    try:
+        config = _compose(config_dir, config_name, overrides)
+        node = config.get("datamodule", config)
+        if "_target_" not in node:
+            raise ValueError(f"The config {config_name!r} has no `datamodule` with a `_target_`.")
+        if config.get("prepare") is not None:
+            _instantiate(config.prepare)
+        return _instantiate(node)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ValueError(str(error)) from error
+
+
+def _compose(config_dir: str | None, config_name: str | None, overrides: Sequence[str]) -> DictConfig:
+    if config_name is not None:
+        folder = Path(config_dir or ".").resolve()
+    elif config_dir is not None:
+        # The user's folder is searched first, so that its configs win over ours.
+        folder = Path(config_dir).resolve()
+        overrides = [*overrides, f"hydra.searchpath=['file://{CONFIG_FOLDER}']"]
+    else:
+        folder = CONFIG_FOLDER
+
+    with initialize_config_dir(str(folder), version_base="1.3"):
+        return compose(config_name or "batchloom_train", list(overrides))
+
+
+def _has_target(value: Any) -> bool:
+    """Whether there is a `_target_` anywhere in an option's value."""
+    if isinstance(value, dict):
+        return "_target_" in value or any(map(_has_target, value.values()))
+    if isinstance(value, list):
+        return any(map(_has_target, value))
+    return False
+
+
+def _instantiate(node: Any) -> Any:
+    """Hydra's `instantiate`, with its errors turned into those that the command prints as one message."""
+    try:
+        return instantiate(node, _convert_="all")
+    except InstantiationException as error:
+        if isinstance(error.__cause__, DataError | ValueError):
+            raise error.__cause__ from None
+        raise ValueError(str(error)) from error
+    except OmegaConfBaseException as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,144 @@
+"""One training run, from a composed Hydra config."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import instantiate, to_absolute_path
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from omegaconf import DictConfig
+
+from batchloom.cli.training.run_setup import (
+    instantiate_callbacks,
+    is_overridden,
+    is_weights_mismatch,
+    keep_earlier_metrics,
+    log_final_metrics,
+    set_up_process,
+)
+from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, RunRecorder, read_checkpoint
+from batchloom.cli.training.sigterm import exit_on_sigterm
+from batchloom.datamodules.base import DataModule
+from batchloom.loading.once_logger import log
+from batchloom.models.checkpoint import LastCheckpoint
+
+_DEFAULT_MAX_EPOCHS = 20  # as in conf/trainer/default.yaml
+
+
+def fit_and_test(config: DictConfig) -> None:
+    """Train the config's model, test it if there is a test split, and log the final metrics."""
+    set_up_process(config)
+    callbacks = instantiate_callbacks(config)
+    ckpt_path = _checkpoint_to_resume(config.ckpt_path, callbacks)
+    _lift_default_epoch_limit(config.trainer)
+    trainer = instantiate(config.trainer, callbacks=callbacks)
+
+    if config.prepare is not None:
+        instantiate(config.prepare, _convert_="all")
+    datamodule = instantiate(config.datamodule)
+    _open_splits_early(datamodule)
+
+    model = instantiate(config.model)
+    if config.model.get("_partial_"):  # it reads its sizes from the data
+        model = model(datamodule)
+
+    trainer.callbacks.insert(0, RunRecorder(config, datamodule))
+    keep_earlier_metrics(trainer)
+    _fit(trainer, model, datamodule, ckpt_path)
+    _warn_if_epochs_ran_out(trainer)
+    metrics = dict(trainer.callback_metrics)
+
+    if _has_test_split(datamodule):
+        _test_current_weights(trainer, model, datamodule)
+        metrics |= trainer.callback_metrics
+
+    metrics.pop("train/batch_loss", None)
+    log_final_metrics(trainer, metrics)
+    if trainer.is_global_zero:
+        log.info("Metrics and checkpoints are in %s", trainer.default_root_dir)
+
+
+def _checkpoint_to_resume(ckpt_path: Any, callbacks: list[Callback]) -> str | None:
+    """The path for `Trainer.fit` that the config's `ckpt_path` stands for. None starts afresh."""
+    if ckpt_path is None or "://" in str(ckpt_path):
+        return ckpt_path
+
+    last_paths = (callback.path for callback in callbacks if isinstance(callback, LastCheckpoint))
+    last_path = next(last_paths, None)
+    if ckpt_path == "last" and last_path is not None:
+        if Path(last_path).exists():
+            return last_path
+        log.info("There is no %s yet, so training starts afresh.", last_path)
+        return None
+
+    path = to_absolute_path(str(Path(str(ckpt_path)).expanduser()))
+    checkpoint = read_checkpoint(path, ckpt_path)
+    if not isinstance(checkpoint, dict) or "optimizer_states" not in checkpoint:
+        raise ValueError(
+            f"ckpt_path={ckpt_path!r} is not a Lightning checkpoint with an optimizer's state. {WHERE_CHECKPOINTS_ARE}"
+        )
+    return path
+
+
+def _lift_default_epoch_limit(trainer_config: DictConfig) -> None:
+    """With `max_steps`, training should not be cut short by a `max_epochs` that nobody has asked for."""
+    max_steps = trainer_config.get("max_steps")
+    has_step_limit = isinstance(max_steps, int) and max_steps > 0
+    has_default_epochs = trainer_config.get("max_epochs") == _DEFAULT_MAX_EPOCHS
+    if has_step_limit and has_default_epochs and not is_overridden("trainer.max_epochs"):
+        trainer_config.max_epochs = -1
+
+
+def _open_splits_early(datamodule: LightningDataModule) -> None:
+    """The model reads its sizes from the data, and a fault in the test split should not wait for the fit to end."""
+    if not isinstance(datamodule, DataModule):
+        return  # the `prepare_data` and `setup` of a user's own class may count on the Trainer
+
+    level = log.level
+    log.setLevel(logging.WARNING)  # the Trainer's own `setup` describes the splits
+    try:
+        datamodule.prepare_data()
+        datamodule.setup("fit")
+        if _has_test_split(datamodule):
+            datamodule.setup("test")
+    finally:
+        log.setLevel(level)
+
+
+def _has_test_split(datamodule: LightningDataModule) -> bool:
+    if isinstance(datamodule, DataModule):
+        return datamodule._has("test")
+    return type(datamodule).test_dataloader is not LightningDataModule.test_dataloader
+
+
+def _fit(trainer: Trainer, model: LightningModule, datamodule: LightningDataModule, ckpt_path: str | None) -> None:
+    try:
+        with exit_on_sigterm(trainer):
+            trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
+    except RuntimeError as error:
+        if not is_weights_mismatch(error):
+            raise
+        raise ValueError(
+            f"{ckpt_path} is of another model. Give the same overrides as in the run that saved it. {error}"
+        ) from error
+
+
+def _warn_if_epochs_ran_out(trainer: Trainer) -> None:
+    out_of_epochs = trainer.max_epochs is not None and 0 < trainer.max_epochs <= trainer.current_epoch
+    if trainer.is_global_zero and out_of_epochs and trainer.global_step < trainer.max_steps:
+        log.warning(
+            "Training ended at max_epochs=%d, after %d of max_steps=%d. Set trainer.max_epochs=-1 to take them all.",
+            trainer.max_epochs,
+            trainer.global_step,
+            trainer.max_steps,
+        )
+
+
+def _test_current_weights(trainer: Trainer, model: LightningModule, datamodule: LightningDataModule) -> None:
+    # Under Slurm, Lightning takes `ckpt_path=None` to mean the checkpoint of the last requeue, also in `test`.
+    # It has no public way to ask for the weights as they are.
+    trainer._checkpoint_connector._ckpt_path = None
+    trainer._checkpoint_connector._user_managed = True
+
+    with exit_on_sigterm(trainer):
+        trainer.test(model, datamodule=datamodule, verbose=False)

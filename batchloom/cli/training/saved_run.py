@@ -1,0 +1,175 @@
+"""What `train` puts in a checkpoint, so that `evaluate` and `predict` need nothing else."""
+
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from lightning.pytorch import Callback, LightningModule, Trainer
+from omegaconf import DictConfig, OmegaConf
+
+from batchloom.config_values import launch_folder
+from batchloom.datamodules.arrays import ArrayDataModule
+from batchloom.io.urls import has_secrets, without_secrets
+
+WHERE_CHECKPOINTS_ARE = "A run saves checkpoints/last.ckpt in its folder."
+
+_CHECKPOINT_KEY = "batchloom_run"
+_FORMAT_VERSION = 1
+
+_CONFIG_KEYS_NOT_SAVED = ("ckpt_path", "logger", "trainer")  # they belong to one run
+_TRAINER_KEYS_SAVED = ("precision", "deterministic")  # the others describe training, or the machine that it ran on
+_RUN_SPECIFIC_INTERPOLATION = re.compile(r"\$\{\s*(hydra:|now:|trainer\.|logger\.)")
+
+SampleShapes = dict[str | int, list[int] | None]  # by the key in a batch; None for what is no tensor
+
+
+@dataclass
+class SavedRun:
+    """A training run, as `RunRecorder` has described it in a checkpoint."""
+
+    checkpoint_path: str
+    config: dict[str, Any]
+    choices: dict[str, str | None]  # the options chosen in the config groups `datamodule` and `model`
+    launch_folder: str  # where the config's relative paths start
+    sample_shapes: SampleShapes
+    training_fields: Any  # of an ArrayDataModule, or None
+    model_class: str
+    hyperparameters: dict[str, Any] | None  # the model's, if it has saved any
+
+
+class RunRecorder(Callback):
+    """Adds the config, the model's class and the shapes of the samples to every checkpoint."""
+
+    def __init__(self, config: DictConfig, datamodule: Any) -> None:
+        choices = HydraConfig.get().runtime.choices
+        self._record: dict[str, Any] = {
+            "format": _FORMAT_VERSION,
+            "config": _portable_config(config),
+            "choices": {group: choices.get(group) for group in ("datamodule", "model")},
+            "folder": launch_folder(),
+            "shapes": {},
+            "training_fields": datamodule._training_fields() if isinstance(datamodule, ArrayDataModule) else None,
+        }
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._record["shapes"] = checkpoint.get(_CHECKPOINT_KEY, {}).get("shapes", {})
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if not self._record["shapes"]:
+            self._record["shapes"] = sample_shapes_of(batch)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        model_class = type(pl_module)
+        class_path = f"{model_class.__module__}.{model_class.__qualname__}"
+        checkpoint[_CHECKPOINT_KEY] = self._record | {"model_class": class_path}
+
+
+def load_saved_run(ckpt_path: str) -> SavedRun:
+    """Read the run from the checkpoint that the command line names."""
+    path = os.path.abspath(os.path.expanduser(ckpt_path))
+    checkpoint = read_checkpoint(path, ckpt_path)
+
+    record = checkpoint.get(_CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(record, dict):
+        raise ValueError(
+            f"ckpt_path={ckpt_path!r} has no config: `batchloom train` did not save it, or an older version did. "
+            "Resume it once with `batchloom train`, or load it in Python and use a Trainer with PredictionWriter."
+        )
+    if record.get("format") != _FORMAT_VERSION:
+        raise ValueError(f"ckpt_path={ckpt_path!r} has a config of format {record.get('format')!r}. Upgrade batchloom.")
+
+    return SavedRun(
+        checkpoint_path=path,
+        config=record["config"],
+        choices=record["choices"],
+        launch_folder=record["folder"],
+        sample_shapes=record["shapes"],
+        training_fields=record["training_fields"],
+        model_class=record["model_class"],
+        hyperparameters=checkpoint.get("hyper_parameters"),
+    )
+
+
+def read_checkpoint(path: str, ckpt_path: object) -> Any:
+    """Load the file at `path` without running any code in it. Errors quote `ckpt_path`, as the user wrote it."""
+    if not Path(path).is_file():
+        raise ValueError(f"ckpt_path={ckpt_path!r} is not a file. {WHERE_CHECKPOINTS_ARE}")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"ckpt_path={ckpt_path!r} is damaged, or not a checkpoint of plain values. {WHERE_CHECKPOINTS_ARE}"
+        ) from error
+
+
+def sample_shapes_of(batch: Any) -> SampleShapes:
+    """The shape of one sample of each field. The fields of a batch that has no keys are numbered."""
+    if isinstance(batch, list | tuple):
+        batch = dict(enumerate(batch))
+    elif not isinstance(batch, Mapping):
+        batch = {0: batch}
+
+    shapes: SampleShapes = {}
+    for key, value in batch.items():
+        if value is not None and type(key) in (str, int):
+            shapes[key] = list(value.shape[1:]) if isinstance(value, torch.Tensor) else None
+    return shapes
+
+
+def escape_interpolations(value: Any) -> Any:
+    """Escape each `${` in a string, so that OmegaConf takes it as text. Other values pass through."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # backslashes in front of it are doubled
+
+
+def _portable_config(config: DictConfig) -> dict[str, Any]:
+    """The parts of the config that a later run can use, as plain values.
+
+    Most interpolations stay, so that an override of `data_dir` works later and no environment variable is saved.
+    """
+    plain_config = _plain_node(config, resolve_run_specific=True)
+    if config.callbacks is not None:
+        # Callbacks should write to the folder of the later run.
+        plain_config["callbacks"] = _plain_node(config.callbacks, resolve_run_specific=False)
+
+    portable = {key: value for key, value in plain_config.items() if key not in _CONFIG_KEYS_NOT_SAVED}
+    portable["trainer"] = {key: config.trainer[key] for key in _TRAINER_KEYS_SAVED if key in config.trainer}
+    return portable
+
+
+def _plain_node(node: Any, resolve_run_specific: bool) -> Any:
+    """A config node as a dict or a list, without secrets.
+
+    With `resolve_run_specific`, interpolations that a later run would resolve differently get their present values.
+    """
+    container: Any = OmegaConf.to_container(node)
+    keys = list(container) if isinstance(container, dict) else range(len(container))
+    for key in keys:
+        value = container[key]
+        if key == "storage_options":  # they may hold credentials
+            container[key] = None
+        elif isinstance(value, dict | list):
+            container[key] = _plain_node(node[key], resolve_run_specific)
+        elif resolve_run_specific and isinstance(value, str) and _RUN_SPECIFIC_INTERPOLATION.search(value):
+            container[key] = _plain_value(escape_interpolations(node[key]))
+        else:
+            container[key] = _plain_value(value)
+    return container
+
+
+def _plain_value(value: Any) -> Any:
+    """The value without secrets, as a type that `torch.load` accepts with `weights_only`."""
+    if OmegaConf.is_config(value):
+        return _plain_node(value, resolve_run_specific=False)
+    if has_secrets(value):
+        return without_secrets(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return str(value)
