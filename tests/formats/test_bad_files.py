@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-import tracemalloc
 import zipfile
 
 import h5py
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.io
 from support import numbered_h5, numbered_x, write_h5
+from support.memory import allocating_less_than
 
 from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader
 
@@ -56,15 +56,19 @@ def test_matlab_4_file(tmp_path):
 @pytest.mark.parametrize(
     ("source", "fields", "message"),
     [
-        ("gone.h5", None, r"gone\.h5: there is no such file"),
-        ("*.hdf5", None, r"\*\.hdf5: no file matches"),
-        ("empty", None, "empty: the folder holds no data files"),
-        ("1.h5", ["z"], r"1\.h5: field 'z'.*'g/deep', 'x', 'y'"),
-        ("1.h5", ["g"], r"1\.h5: field 'g'.*group.*'g/deep'"),
-        ("1.h5", ["x", "g/deep"], r"1\.h5: field 'g/deep': it has 2 rows but 'x' has 5"),
-        ("[12].h5", ["x"], r"2\.h5: field 'x'.*\(4,\).*1\.h5.*\(3,\).*ragged"),
-        (["1.h5", "3.h5"], None, r"3\.h5: it has the fields 'x', but .*1\.h5 has 'x', 'y'"),
-        ("4.h5", None, r"4\.h5: there are no rows"),
+        pytest.param("gone.h5", None, r"gone\.h5: there is no such file", id="absent_file"),
+        pytest.param("*.hdf5", None, r"\*\.hdf5: no file matches", id="glob_of_nothing"),
+        pytest.param("empty", None, "empty: the folder holds no data files", id="empty_folder"),
+        pytest.param("1.h5", ["z"], r"1\.h5: field 'z'.*'g/deep', 'x', 'y'", id="absent_field"),
+        pytest.param("1.h5", ["g"], r"1\.h5: field 'g'.*group.*'g/deep'", id="a_group"),
+        pytest.param(
+            "1.h5", ["x", "g/deep"], r"1\.h5: field 'g/deep': it has 2 rows but 'x' has 5", id="row_counts_differ"
+        ),
+        pytest.param("[12].h5", ["x"], r"2\.h5: field 'x'.*\(4,\).*1\.h5.*\(3,\).*ragged", id="shapes_differ"),
+        pytest.param(
+            ["1.h5", "3.h5"], None, r"3\.h5: it has the fields 'x', but .*1\.h5 has 'x', 'y'", id="fields_differ"
+        ),
+        pytest.param("4.h5", None, r"4\.h5: there are no rows", id="no_rows"),
     ],
 )
 def test_setup_reports_what_metadata_shows(tmp_path, monkeypatch, source, fields, message):
@@ -120,8 +124,12 @@ def overwrite(path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + 10**9))  # clocks may be coarse
 
 
-HARMS = {"truncated": lambda path: os.truncate(path, 3000), "deleted": os.remove, "replaced": replace}
-HARMS["changed"] = overwrite
+HARMS = {
+    "truncated": lambda path: os.truncate(path, 3000),
+    "deleted": os.remove,
+    "replaced": replace,
+    "changed": overwrite,
+}
 
 
 def test_truncated_file_is_refused_on_opening(path):
@@ -135,7 +143,10 @@ def test_truncated_file_is_refused_on_opening(path):
 def test_change_between_epochs(path, harm, reader):
     dataset = HDF5Dataset(path, ["x"])
     loader = Loader(dataset, batch_size=500)
-    epoch = (lambda: list(loader)) if reader == "loader" else lambda: dataset.__getitems__(range(len(dataset)))
+
+    def epoch():
+        return list(loader) if reader == "loader" else dataset.__getitems__(range(len(dataset)))
+
     epoch()
     HARMS[harm](path)
     with pytest.raises(DataError, match=f"data: .*{harm}"):
@@ -174,24 +185,29 @@ def test_no_map_is_made_on_request(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("array", "options", "message"),
     [
-        ({"shape": (2**40, 2**30), "chunks": (1, 8)}, {}, "claims the shape"),
-        ({"shape": (2**50,), "chunks": (8,)}, {}, "rows supported"),
-        ({"shape": (2, 2**40), "chunks": (1, 8)}, {}, "one row takes"),
-        ({"shape": (2, 2**33), "chunks": (1, 8)}, {}, "Set memory_limit=10.7GiB"),
-        ({"shape": (2, 2**31), "chunks": (1, 8), "dtype": h5py.string_dtype()}, {}, "one row takes|memory_limit"),
-        ({"shape": (2**40, 9), "chunks": (1, 2)}, {"window": 2, "window_axis": 1}, "trajectories"),
+        pytest.param({"shape": (2**40, 2**30), "chunks": (1, 8)}, {}, "claims the shape", id="too_many_values"),
+        pytest.param({"shape": (2**50,), "chunks": (8,)}, {}, "rows supported", id="too_many_rows"),
+        pytest.param({"shape": (2, 2**40), "chunks": (1, 8)}, {}, "one row takes", id="huge_row"),
+        pytest.param({"shape": (2, 2**33), "chunks": (1, 8)}, {}, "Set memory_limit=10.7GiB", id="row_above_the_limit"),
+        pytest.param(
+            {"shape": (2, 2**31), "chunks": (1, 8), "dtype": h5py.string_dtype()},
+            {},
+            "one row takes|memory_limit",
+            id="huge_row_of_text",
+        ),
+        pytest.param(
+            {"shape": (2**40, 9), "chunks": (1, 2)},
+            {"window": 2, "window_axis": 1},
+            "trajectories",
+            id="too_many_trajectories",
+        ),
     ],
 )
 def test_claimed_sizes_are_refused_before_anything_is_allocated(tmp_path, array, options, message):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", **{"dtype": "u1"} | array)
-    tracemalloc.start()
-    try:
-        with pytest.raises(DataError, match=rf"a\.h5: field 'x'.*({message})"):
-            Loader(HDF5Dataset(tmp_path / "a.h5", **options))
-        assert tracemalloc.get_traced_memory()[1] < 2**25
-    finally:
-        tracemalloc.stop()
+    with allocating_less_than(2**25), pytest.raises(DataError, match=rf"a\.h5: field 'x'.*({message})"):
+        Loader(HDF5Dataset(tmp_path / "a.h5", **options))
 
 
 def test_a_trillion_rows_need_no_table(tmp_path):

@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 from numpy.lib import format as npy_format
-from support import joined
+from support import flip_bits, joined
 from support.stored import assert_reads_as
 
 from batchloom import DataError, Loader, NPZDataset
@@ -96,17 +96,11 @@ def test_object_arrays_are_refused_and_their_neighbours_usable(tmp_path, dtype):
     assert_reads_as(tmp_path / "a.npz", "x", VALUES)
 
 
-def flip(path, at):
-    data = bytearray(path.read_bytes())
-    data[at] ^= 1
-    path.write_bytes(data)
-
-
 @pytest.mark.parametrize("scratch", [100, 2**20], ids=["streamed", "in_one_call"])
 def test_crc_is_checked_after_inflating(tmp_path, scratch):
     with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
         archive.writestr("x.npy", npy_bytes(VALUES))
-    flip(tmp_path / "a.npz", 30_000)
+    flip_bits(tmp_path / "a.npz", 30_000, mask=1)
     with Store(scratch) as files, pytest.raises(DataError, match=r"a\.npz: field 'x'.*CRC"):
         read_range(NPZDataset(tmp_path / "a.npz")._fields()[0], 0, 1, files)
 
@@ -115,7 +109,7 @@ def test_crc_of_a_mapped_member_is_checked_on_request(tmp_path):
     np.savez(tmp_path / "a.npz", x=VALUES)
     with Store() as files:
         NPZDataset(tmp_path / "a.npz")._fields()[0].arrays[0].verify(files)
-    flip(tmp_path / "a.npz", 30_000)
+    flip_bits(tmp_path / "a.npz", 30_000, mask=1)
     with Store() as files, pytest.raises(DataError, match="CRC"):
         NPZDataset(tmp_path / "a.npz")._fields()[0].arrays[0].verify(files)
 
@@ -131,26 +125,29 @@ def test_member_larger_than_the_limit_is_refused_with_a_limit_that_does(tmp_path
 @pytest.mark.parametrize(
     ("descr", "shape"),
     [
-        ("'<f8'", (2**40, 2**40)),
-        ("'<f8'", (10**12,)),
-        ("'<f8'", (-1,)),
-        ("'<f8'", (-2, -1)),
-        ("'<f8'", (1,) * 70),
-        ("'<f8'", (2**70, 0)),
-        ("'S0'", (2**40,)),
-        ("'S2000000000'", (1,)),
-        ("('<f8', (99999, 9999))", (1,)),
-        ("__import__('os')", (1,)),
+        pytest.param("'<f8'", (2**40, 2**40), id="too_many_values"),
+        pytest.param("'<f8'", (10**12,), id="too_many_rows"),
+        pytest.param("'<f8'", (-1,), id="negative_length"),
+        pytest.param("'<f8'", (-2, -1), id="two_negative_lengths"),
+        pytest.param("'<f8'", (1,) * 70, id="too_many_axes"),
+        pytest.param("'<f8'", (2**70, 0), id="huge_but_empty"),
+        pytest.param("'S0'", (2**40,), id="empty_strings"),
+        pytest.param("'S2000000000'", (1,), id="huge_string"),
+        pytest.param("('<f8', (99999, 9999))", (1,), id="huge_element"),
+        pytest.param("__import__('os')", (1,), id="code"),
     ],
 )
 def test_header_that_claims_what_is_not_there(tmp_path, descr, shape, zipped):
-    data = npy_with_header(
-        f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}", bytes(8 * (descr != "'S0'"))
-    )
-    (path := tmp_path / "a.npy").write_bytes(data)
+    body = b"" if descr == "'S0'" else bytes(8)
+    data = npy_with_header(f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}", body)
     if zipped:
-        with zipfile.ZipFile(path := tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        path = tmp_path / "a.npz"
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("data.npy", data)
+    else:
+        path = tmp_path / "a.npy"
+        path.write_bytes(data)
+
     with pytest.raises(DataError, match=r"a\.np.: field 'data'"):
         NPZDataset(path)
 
@@ -172,12 +169,14 @@ def test_large_uncompressed_samples(tmp_path, stored, window):
     if window:
         expected = np.stack([part[at : at + window] for part in parts for at in range(len(part) - window + 1)])
     batches = list(Loader(NPZDataset(tmp_path, ["x"], window=window), batch_size=4, return_index=True))
-    assert sorted(index := joined(batches, "index")) == list(range(len(expected)))
+    index = joined(batches, "index")
+    assert sorted(index) == list(range(len(expected)))
     assert np.array_equal(joined(batches, "x"), expected[index])
 
 
 def test_large_samples_of_a_file_that_shrinks(tmp_path):
-    np.save(path := tmp_path / "a.npy", np.ones((8, 9000), "i4"))
+    path = tmp_path / "a.npy"
+    np.save(path, np.ones((8, 9000), "i4"))
     batches = iter(Loader(NPZDataset(path, ["x"]), batch_size=1, shuffle=False, num_threads=0, prefetch=1))
     next(batches)
     os.truncate(path, 40_000)

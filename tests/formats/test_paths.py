@@ -19,7 +19,8 @@ def rows(source):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    (folder := tmp_path / "my data [v2]").mkdir()
+    folder = tmp_path / "my data [v2]"
+    folder.mkdir()
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -28,34 +29,34 @@ def folder(tmp_path, monkeypatch):
     return folder
 
 
-def each(template, end="\n"):
+def listing(template, end="\n"):
     return "".join(template.format(name) + end for name in NAMES)
 
 
 LISTS = {
-    "clean": each("{}").encode(),
-    "no_last_line_end": each("{}").strip().encode(),
-    "windows": each("{}", "\r\n").encode(),
-    "old_mac": each("{}", "\r").encode(),
-    "dos_end_of_file": each("{}").encode() + b"\x1a",
+    "clean": listing("{}").encode(),
+    "no_last_line_end": listing("{}").strip().encode(),
+    "windows": listing("{}", "\r\n").encode(),
+    "old_mac": listing("{}", "\r").encode(),
+    "dos_end_of_file": listing("{}").encode() + b"\x1a",
     **{
-        encoding: each("{}", "\r\n").encode(encoding)
+        encoding: listing("{}", "\r\n").encode(encoding)
         for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
     },
-    "utf-16-be_with_mark": ("\ufeff" + each("{}")).encode("utf-16-be"),
-    "concatenated_marks": each("\ufeff{}").encode(),
-    "decomposed_accents": unicodedata.normalize("NFD", each("{}")).encode(),
-    "blank_lines": each("\n \t\n{}\n").encode(),
-    "comments": each("# shard\n  #off.h5\n{}").encode(),
-    "padding": each("  {} \t\xa0").encode(),
-    "double_quotes": each('"{}"').encode(),
-    "single_quotes": each("'{}'  # note").encode(),
-    "curly_quotes": each("“{}”").encode(),
-    "dot": each("./{}").encode(),
-    "backslashes": each(".\\{}").encode(),
-    "home": each("~/my data [v2]/{}").encode(),
-    "quoted_home": each('"~/my data [v2]/{}"').encode(),
-    "trailing_comments": each("{}  # note").encode(),
+    "utf-16-be_with_mark": ("\ufeff" + listing("{}")).encode("utf-16-be"),
+    "concatenated_marks": listing("\ufeff{}").encode(),
+    "decomposed_accents": unicodedata.normalize("NFD", listing("{}")).encode(),
+    "blank_lines": listing("\n \t\n{}\n").encode(),
+    "comments": listing("# shard\n  #off.h5\n{}").encode(),
+    "padding": listing("  {} \t\xa0").encode(),
+    "double_quotes": listing('"{}"').encode(),
+    "single_quotes": listing("'{}'  # note").encode(),
+    "curly_quotes": listing("“{}”").encode(),
+    "dot": listing("./{}").encode(),
+    "backslashes": listing(".\\{}").encode(),
+    "home": listing("~/my data [v2]/{}").encode(),
+    "quoted_home": listing('"~/my data [v2]/{}"').encode(),
+    "trailing_comments": listing("{}  # note").encode(),
 }
 
 
@@ -66,7 +67,7 @@ def test_list_as_people_save_it(folder, variant):
 
 
 def test_paths_from_the_working_folder_as_in_caffe(folder, monkeypatch):
-    (folder / "list").write_text(each("my data [v2]/{}"))
+    (folder / "list").write_text(listing("my data [v2]/{}"))
     with pytest.raises(DataError, match=r"list, line 1: .*neither beside the list nor in the working folder"):
         rows(folder / "list")
     monkeypatch.chdir(folder.parent)
@@ -89,7 +90,12 @@ def test_path_that_exists_in_both_places(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("# none\n", "names no files"), ("list.txt\n", "loop"), ("a\na 3\n", "line 2: 'a 3'")]
+    ("text", "cause"),
+    [
+        pytest.param("# none\n", "names no files", id="only_comments"),
+        pytest.param("list.txt\n", "loop", id="names_itself"),
+        pytest.param("a\na 3\n", "line 2: 'a 3'", id="label_after_the_path"),
+    ],
 )
 def test_bad_lists(folder, text, cause):
     (folder / "list.txt").write_text(text)
@@ -124,7 +130,10 @@ def test_folder_in_natural_order_without_its_clutter(tmp_path, pattern):
 def test_damaged_shard_is_never_passed_over(tmp_path, name, pattern, harm):
     numbered_h5(tmp_path / name.format(1), 3)
     damaged = tmp_path / name.format(2)
-    damaged.write_text("version https://git-lfs") if harm == "pointer" else damaged.symlink_to("gone")
+    if harm == "pointer":
+        damaged.write_text("version https://git-lfs")
+    else:
+        damaged.symlink_to("gone")
     with pytest.raises(DataError, match=name.format(2)):
         rows(f"{tmp_path}{pattern}")
 

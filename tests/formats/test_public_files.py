@@ -7,6 +7,7 @@ import hdf5plugin  # noqa: F401 - so that h5py can read the expected values
 import numpy as np
 import pytest
 from support import PUBLIC_DATA, needs_public_data
+from support.cases import slow
 from support.stored import assert_reads_as
 
 from batchloom import DataError, HDF5Dataset, Loader
@@ -18,9 +19,19 @@ MANIFEST = json.loads((FOLDER / "manifest.json").read_text()) if FOLDER.is_dir()
 
 
 def entries(readable):
+    """A case for each field that torch can hold, or cannot. Only a file's first field is quick."""
     interpreted = ("mismatched_dim", "opaque_datetimes")  # these differ from what h5py reads
-    chosen = [e for e in MANIFEST if (e["kind"] != "other") == readable and e["field"] not in interpreted]
-    return [pytest.param(FOLDER / e["file"], e["field"] or "data", id=f"{e['file']}:{e['field']}") for e in chosen]
+    cases = []
+    files = set()
+    for entry in MANIFEST:
+        file = entry["file"]
+        field = entry["field"]
+        if (entry["kind"] != "other") != readable or field in interpreted:
+            continue
+        case = slow if file in files else pytest.param
+        cases.append(case(FOLDER / file, field or "data", id=f"{file}:{field}"))
+        files.add(file)
+    return cases
 
 
 def stored_values(path, field):
@@ -40,7 +51,8 @@ def test_array_equals_what_its_library_reads(path, field):
 def test_type_that_torch_lacks_is_named(path, field):
     with pytest.raises(DataError, match="torch cannot hold") as error:
         HDF5Dataset(path, [field])
-    assert path.name in str(error.value) and field in str(error.value)
+    assert path.name in str(error.value)
+    assert field in str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +70,8 @@ def test_type_that_torch_lacks_is_named(path, field):
 def test_unreadable_field_is_refused_on_opening(file, field, cause):
     with pytest.raises(DataError, match=cause) as error:
         HDF5Dataset(FOLDER / file, [field])
-    assert file in str(error.value) and field in str(error.value)
+    assert file in str(error.value)
+    assert field in str(error.value)
 
 
 def test_conventions_in_public_files():

@@ -1,14 +1,14 @@
 """Raw, llm.c, Megatron and text files and their vocabularies: clean, as people save them, and damaged."""
 
-import contextlib
 import json
 import random
 import struct
-import tracemalloc
 
 import numpy as np
 import pytest
 from support import write_h5
+from support.cases import slow
+from support.memory import allocating_less_than
 
 from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
 from batchloom.cli.main import main
@@ -31,7 +31,7 @@ def llmc(folder, tokens=TOKENS, magic=20240520, version=1, dtype="<u2"):
 def megatron(folder, tokens=TOKENS, code=8, dtype="<u2", modes=False):
     lengths = np.array([10, 1, len(tokens) - 11], "<i4")
     pointers = np.array([0, 10, 11], "<i8") * np.dtype(dtype).itemsize
-    tables = lengths.tobytes() + pointers.tobytes() + np.arange(4, dtype="<i8").tobytes() + bytes(3 * modes)
+    tables = lengths.tobytes() + pointers.tobytes() + np.arange(4, dtype="<i8").tobytes() + bytes(3 if modes else 0)
     (folder / "a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, 4) + tables)
     return raw(folder, tokens, dtype)
 
@@ -84,12 +84,12 @@ def test_a_header_gives_the_type_whatever_dtype_says(tmp_path, dtype):
 
 OTHER_TRAINERS = {
     "litgpt": litgpt,
-    "litgpt_int32": lambda at: litgpt(at, code=4, dtype="<i4"),
+    "litgpt_int32": lambda folder: litgpt(folder, code=4, dtype="<i4"),
     "fairseq": fairseq,
-    "fairseq_uint32": lambda at: fairseq(at, 9, "<u4"),
+    "fairseq_uint32": lambda folder: fairseq(folder, 9, "<u4"),
     "megatron_lazy": lazy,
-    "deepspeed_uint16": lambda at: megatron(at, code=6),
-    "deepspeed_uint64": lambda at: megatron(at, code=8, dtype="<u8"),
+    "deepspeed_uint16": lambda folder: megatron(folder, code=6),
+    "deepspeed_uint64": lambda folder: megatron(folder, code=8, dtype="<u8"),
 }
 
 
@@ -150,7 +150,8 @@ def test_a_megatron_pair_is_read_once_by_any_name(tmp_path, name):
 
 
 def test_a_folder_gives_its_token_files_only(tmp_path):
-    raw(tmp_path, TOKENS[:2], name="10.bin"), raw(tmp_path, TOKENS[2:4], name="9.bin")
+    raw(tmp_path, TOKENS[:2], name="10.bin")
+    raw(tmp_path, TOKENS[2:4], name="9.bin")
     for name in ("meta.pkl", "prepare.py", "readme.md", "tokenizer.model"):
         (tmp_path / name).write_bytes(b"12345678")
     assert read(tmp_path, dtype="uint16") == TOKENS[[2, 3, 1]].tolist()
@@ -191,23 +192,27 @@ def holding(path, data):
 
 BAD_FILES = {
     "no_dtype": (raw, {}, "no header.*Set `dtype`"),
-    "odd_size": (lambda at: cut(raw(at), 1), {"dtype": "uint16"}, "81 bytes, is no multiple of the 2 bytes"),
+    "odd_size": (lambda folder: cut(raw(folder), 1), {"dtype": "uint16"}, "81 bytes, is no multiple of the 2 bytes"),
     "no_mask": (raw, {"dtype": "uint16", "mask": True}, "no mask"),
-    "empty": (lambda at: holding(at / "a.bin", b""), {"dtype": "uint16"}, "has 0 tokens"),
-    "lfs": (lambda at: holding(at / "a.bin", b"version https://git-lfs.x"), {"dtype": "uint8"}, "git lfs pull"),
-    "llmc_cut": (lambda at: cut(llmc(at), 2), {"dtype": "uint16"}, "claims 41 tokens.*truncated"),
-    "llmc_version": (lambda at: llmc(at, version=2), {}, "version 2"),
-    "llmc_questions": (lambda at: llmc(at, magic=20240522), {}, "multiple-choice"),
-    "megatron_cut": (lambda at: cut(megatron(at), 2), {}, "describes 82 bytes.*has 80"),
-    "megatron_floats": (lambda at: megatron(at, code=7, dtype="<f4"), {}, "floats"),
-    "litgpt_cut": (lambda at: cut(litgpt(at), 2), {"dtype": "uint16"}, "lit-gpt header claims 41"),
-    "litgpt_floats": (lambda at: litgpt(at, code=6, dtype="<f4"), {}, "lit-gpt header .* type code 6"),
+    "empty": (lambda folder: holding(folder / "a.bin", b""), {"dtype": "uint16"}, "has 0 tokens"),
+    "lfs": (lambda folder: holding(folder / "a.bin", b"version https://git-lfs.x"), {"dtype": "uint8"}, "git lfs pull"),
+    "llmc_cut": (lambda folder: cut(llmc(folder), 2), {"dtype": "uint16"}, "claims 41 tokens.*truncated"),
+    "llmc_version": (lambda folder: llmc(folder, version=2), {}, "version 2"),
+    "llmc_questions": (lambda folder: llmc(folder, magic=20240522), {}, "multiple-choice"),
+    "megatron_cut": (lambda folder: cut(megatron(folder), 2), {}, "describes 82 bytes.*has 80"),
+    "megatron_floats": (lambda folder: megatron(folder, code=7, dtype="<f4"), {}, "floats"),
+    "litgpt_cut": (lambda folder: cut(litgpt(folder), 2), {"dtype": "uint16"}, "lit-gpt header claims 41"),
+    "litgpt_floats": (lambda folder: litgpt(folder, code=6, dtype="<f4"), {}, "lit-gpt header .* type code 6"),
     "litdata": (litdata, {"dtype": "uint32"}, "LitData"),
-    "dolma_no_dtype": (lambda at: raw(at, name="a.npy"), {}, "Dolma.*`dtype`"),
-    "npy_no_magic": (lambda at: holding(at / "a.npy", b"xNUMPY{'descr': "), {"dtype": "uint8"}, "header is damaged"),
-    "arrow": (lambda at: raw(at, name="a.arrow"), {"dtype": "uint16"}, "Arrow"),
-    "utf_16": (lambda at: holding(at / "a.txt", "To be".encode("utf-16")), {}, "UTF-16"),
-    "json_lines": (lambda at: holding(at / "a.jsonl", b'{"text": "a"}'), {}, "batchloom tokenize"),
+    "dolma_no_dtype": (lambda folder: raw(folder, name="a.npy"), {}, "Dolma.*`dtype`"),
+    "npy_no_magic": (
+        lambda folder: holding(folder / "a.npy", b"xNUMPY{'descr': "),
+        {"dtype": "uint8"},
+        "header is damaged",
+    ),
+    "arrow": (lambda folder: raw(folder, name="a.arrow"), {"dtype": "uint16"}, "Arrow"),
+    "utf_16": (lambda folder: holding(folder / "a.txt", "To be".encode("utf-16")), {}, "UTF-16"),
+    "json_lines": (lambda folder: holding(folder / "a.jsonl", b'{"text": "a"}'), {}, "batchloom tokenize"),
 }
 
 
@@ -247,7 +252,8 @@ def test_splits_with_different_vocabularies_are_refused(tmp_path):
 
 def damaged(rng, data, header):
     """`data` with its first `header` bytes spoilt, or with another length."""
-    data, at = bytearray(data), rng.randrange(header)
+    data = bytearray(data)
+    at = rng.randrange(header)
     match rng.randrange(5):
         case 0:
             data[at] ^= 1 << rng.randrange(8)
@@ -263,24 +269,21 @@ def damaged(rng, data, header):
     return bytes(data)
 
 
-@contextlib.contextmanager
-def allocating_at_most(limit):
-    tracemalloc.start()
-    try:
-        yield
-        assert tracemalloc.get_traced_memory()[1] < limit
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize(
     ("write", "name", "header"),
-    [(llmc, "a.bin", 16), (litgpt, "a.bin", 24), (megatron, "a.idx", 102), (lazy, "a.idx", 144)],
+    [
+        pytest.param(llmc, "a.bin", 16, id="llmc"),
+        slow(litgpt, "a.bin", 24, id="litgpt"),
+        pytest.param(megatron, "a.idx", 102, id="megatron"),
+        slow(lazy, "a.idx", 144, id="megatron_lazy"),
+    ],
 )
 def test_fuzzed_headers_give_the_right_tokens_or_a_data_error(tmp_path, write, name, header):
-    source, rng, refused = write(tmp_path), random.Random(0), 0
+    source = write(tmp_path)
+    rng = random.Random(0)
+    refused = 0
     clean = (tmp_path / name).read_bytes()
-    with allocating_at_most(2**23):
+    with allocating_less_than(2**23):
         for _ in range(300):
             (tmp_path / name).write_bytes(damaged(rng, clean, header))
             try:
@@ -292,13 +295,15 @@ def test_fuzzed_headers_give_the_right_tokens_or_a_data_error(tmp_path, write, n
 
 
 def test_fuzzed_vocabularies_give_the_right_tokens_or_a_data_error(tmp_path):
-    source, rng, refused = raw(tmp_path, np.array([1, 2, 3, 1])), random.Random(0), 0
+    source = raw(tmp_path, np.array([1, 2, 3, 1]))
+    rng = random.Random(0)
+    refused = 0
     odd = [None, True, -1, 1.5, 10**30, float("nan"), "", "\ud800", [], {}, [[]], [256], {"x": 1}, {"2": "a"}, [None]]
     texts = [json.dumps({key: value}) for key in (*TORCH_RNN, "vocab_size") for value in odd]
     texts += [json.dumps({key: {"1": value}}) for key in TORCH_RNN for value in odd]
     texts += ['{"idx_to_token":' + "[" * 10**5, '{"vocab_size":' + "9" * 10**4 + "}", '["vocab_size"]']
     clean = json.dumps(TORCH_RNN).encode()
-    with allocating_at_most(2**23):
+    with allocating_less_than(2**23):
         for data in [*map(str.encode, texts), *(damaged(rng, clean, len(clean)) for _ in range(300))]:
             (tmp_path / "a.json").write_bytes(data)
             try:
@@ -312,7 +317,7 @@ def test_a_sparse_200_gb_file_gives_shuffled_batches_within_the_limit(tmp_path):
     with open(tmp_path / "a.bin", "wb") as stream:
         stream.truncate(200 * 10**9)
     try:
-        with allocating_at_most(256 * 2**20):
+        with allocating_less_than(256 * 2**20):
             dataset = LanguageModelDataset(tmp_path / "a.bin", 1024, dtype="uint16")
             with Loader(dataset, memory_limit="256MiB", return_index=True) as loader:
                 batch = next(iter(loader))

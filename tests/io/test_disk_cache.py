@@ -2,16 +2,18 @@
 
 import errno
 import os
-import subprocess
+import signal
 import sys
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
 import pytest
-from support import write_h5
+from support import flip_bits, write_h5
+from support.cases import slow
+from support.memory import allocating_less_than
+from support.processes import run_python
 from support.storage import SECRET, assert_every_row_once, assert_same_batches, noisy_h5
 
 from batchloom import DataError, HDF5Dataset, LanguageModelDataset, Loader, NPZDataset
@@ -33,12 +35,6 @@ def size_on_disk(cache):
     return sum(min(path.stat().st_size, 512 * path.stat().st_blocks) for path in entries(cache))
 
 
-def flip_a_byte(path, at):
-    data = bytearray(path.read_bytes())
-    data[at] ^= 0xFF
-    path.write_bytes(data)
-
-
 def test_a_second_run_fetches_next_to_nothing_whatever_its_seed_and_signature(server, served, cache):
     x = noisy_h5(served / "a.h5", rows=12000)
     for seed in range(2):
@@ -47,7 +43,8 @@ def test_a_second_run_fetches_next_to_nothing_whatever_its_seed_and_signature(se
         loader = Loader(dataset, seed=seed, memory_limit="1MiB")
         assert_every_row_once(loader, x)
     assert (server.requests, server.bytes_sent) == (1, 1)
-    assert loader.stats()["cache_hits"] > 0 == loader.stats()["bytes_fetched"]
+    assert loader.stats()["cache_hits"] > 0
+    assert loader.stats()["bytes_fetched"] == 0
     assert not [path for path in entries(cache) if SECRET.encode() in bytes(path) + path.read_bytes()]
 
 
@@ -97,7 +94,7 @@ def test_damaged_entries_are_fetched_again(server, served, cache, harm):
     for path in [*entries(cache), *cache.glob("*/usage")]:
         size = path.stat().st_size
         if harm == "flipped":
-            flip_a_byte(path, size // 3)
+            flip_bits(path, size // 3)
         elif harm == "noise":
             path.write_bytes(np.random.default_rng(0).bytes(size))
         else:
@@ -164,8 +161,9 @@ HDF5Dataset(sys.argv[1], cache_dir=sys.argv[2], cache_decoded=True)
 def test_a_kill_in_the_middle_of_a_write(server, served, cache, kind):
     x = noisy_h5(served / "a.h5")
     url = f"{server.url}/a.h5"
-    assert subprocess.run([sys.executable, "-c", KILLED, url, cache, kind], timeout=120).returncode == -9
-    assert entries(cache, "part") and not entries(cache, "rows")
+    run_python("-c", KILLED, url, cache, kind, status=-signal.SIGKILL)
+    assert entries(cache, "part")
+    assert not entries(cache, "rows")
     assert_every_row_once(Loader(HDF5Dataset(url, cache_dir=cache, cache_decoded=True)), x)
     assert not entries(cache, "part")
 
@@ -208,7 +206,7 @@ def test_decoded_rows_read_and_shuffle_as_plain_ones_do(tmp_path, cache, monkeyp
     assert dataset.locate(5).file == str(path)
 
 
-@pytest.mark.parametrize("name", ["a.npz", "a.h5"])
+@pytest.mark.parametrize("name", [slow("a.npz"), "a.h5"])
 def test_decoding_is_a_stream(tmp_path, cache, name):
     x = np.zeros((1024, 2**17), "u1")
     x[:, -1] = np.arange(1024) % 251
@@ -216,11 +214,8 @@ def test_decoding_is_a_stream(tmp_path, cache, name):
         np.savez_compressed(tmp_path / name, x=x)
     else:
         write_h5(tmp_path / name, {"chunks": x.shape, "compression": 1}, x=x)
-    tracemalloc.start()
-    dataset = NPZDataset(tmp_path / name, cache_dir=cache, cache_decoded=True)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 3
+    with allocating_less_than(x.nbytes / 3):
+        dataset = NPZDataset(tmp_path / name, cache_dir=cache, cache_decoded=True)
     loader = Loader(dataset, memory_limit="8MiB", return_index=True, batch_size=8)
     assert all(batch["x"][:, -1].tolist() == (batch["index"] % 251).tolist() for batch in loader)
     assert loader.stats()["shuffle"] == "global"
@@ -240,7 +235,7 @@ def test_rows_are_decoded_once_and_again_only_if_the_entry_is_lost(tmp_path, cac
     assert len(calls) == 1
     entries(cache, "rows")[0].unlink()
     assert_every_row_once(Loader(dataset), x)
-    flip_a_byte(entries(cache, "rows")[0], 1000)
+    flip_bits(entries(cache, "rows")[0], 1000)
     assert_every_row_once(Loader(opened()), x)
     assert len(calls) == 3
     noisy_h5(tmp_path / "a.h5", first=1)

@@ -1,23 +1,22 @@
-"""URLs as sources: the same batches as from a disk, few requests, and clear errors."""
+"""URLs as sources: the same batches as from a disk, in few requests."""
 
 import gc
 import json
 import multiprocessing
 import pickle
-import socket
 import struct
-import sys
-import traceback
+from collections import Counter, defaultdict
 
 import fsspec
 import h5py
 import numpy as np
 import pytest
 from support import reader_threads, write_h5
-from support.range_server import RangeServer
-from support.storage import SECRET, assert_every_row_once, assert_same_batches, noisy_h5
+from support.cases import slow
+from support.storage import SECRET, assert_same_batches, noisy_h5
+from support.waiting import Rendezvous
 
-from batchloom import DataError, HDF5Dataset, LanguageModelDataset, Loader, NPZDataset
+from batchloom import HDF5Dataset, LanguageModelDataset, Loader, NPZDataset
 from batchloom.cli.main import main
 from batchloom.formats.paths import find_files
 from batchloom.io.fetching import join
@@ -40,7 +39,9 @@ def write_layouts(path):
         file.attrs["gain"] = 1.5
 
 
-@pytest.mark.parametrize("options", [{}, {"memory_limit": "96KiB"}, {"shuffle": False, "num_threads": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, slow({"memory_limit": "96KiB"}), {"shuffle": False, "num_threads": 0}], ids=str
+)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_layout_gives_the_batches_of_the_disk(server, served, options):
     write_layouts(served / "a.h5")
@@ -53,7 +54,14 @@ def test_every_layout_gives_the_batches_of_the_disk(server, served, options):
     assert gc.isenabled()
 
 
-@pytest.mark.parametrize("save", [np.savez, np.savez_compressed, lambda path, x: np.save(path.with_suffix(""), x.T)])
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param(np.savez, id="stored"),
+        pytest.param(np.savez_compressed, id="deflated"),
+        pytest.param(lambda path, x: np.save(path.with_suffix(""), x.T), id="npy"),
+    ],
+)
 def test_numpy_files(server, served, save):
     for number in range(3):
         save(served / f"{number}.npz", x=np.asfortranarray(X + number))
@@ -145,13 +153,15 @@ def test_blocks_take_few_requests_and_many_are_in_flight(server, served):
     rng = np.random.default_rng(0)
     arrays = {name: rng.integers(0, 200, (7000, 1024), "u1") for name in "xz"}
     write_h5(served / "a.h5", {"chunks": (10, 1024), "compression": "gzip"}, **arrays)
-    server.delay = 0.02
     loader = Loader(HDF5Dataset(f"{server.url}/a.h5"), block_size=50, memory_limit="8MiB", num_threads=1)
     opening = server.requests
+    in_flight = Rendezvous()
+    server.before_reply = lambda path: in_flight.wait()
+
     assert sum(len(batch["x"]) for batch in loader) == 7000
     assert server.requests < 500
     assert server.bytes_sent < 1.5 * (served / "a.h5").stat().st_size
-    assert server.most_in_flight >= 8
+    assert in_flight.met
     assert loader.stats()["requests"] == server.requests - opening
 
 
@@ -170,157 +180,29 @@ def test_opening_and_checking_overlap_across_files(server, served, suffix):
             noisy_h5(served / f"{number}.h5", rows=400, first=400 * number)
         else:
             np.savez(served / f"{number}.npz", x=X, y=X[:, 0, 0])
-    server.delay = 0.03
-    alone = []
-    server.fault = lambda number: alone.append(server.in_flight == 0)
+
+    # Each file's first request meets the first of other files, its second their second, and so on.
+    requests_for = Counter()
+    turns = defaultdict(Rendezvous)
+
+    def wait_for_other_files(path):
+        with server.lock:
+            requests_for[path] += 1
+            turn = turns[requests_for[path]]
+        turn.wait()
+
+    server.before_reply = wait_for_other_files
     loader = Loader(HDF5Dataset(f"{server.url}/*.{suffix}"), batch_size=512)
-    assert sum(alone) < 16 < len(alone)
+    assert {turn.met for turn in turns.values() if turn.calls >= 24} == {True}
+
+    server.before_reply = lambda path: None
     list(loader)
     server.reset_counts()
+    checks = Rendezvous()
+    server.before_reply = lambda path: checks.wait()
     list(loader)  # all is in memory, so this only checks the files
-    assert server.requests == 24 and server.most_in_flight >= 8
-
-
-def fail_one_in_seven(server, fault):
-    """Gives the numbers of the requests that were failed, as they come."""
-    failed = []
-
-    def fault_of(number):
-        if number % 7 != 1:
-            return None
-        failed.append(number)
-        return fault
-
-    server.fault = fault_of
-    return failed
-
-
-def assert_retried(loader, failed, fault):
-    assert len(failed) > 1
-    if fault != "reset":  # aiohttp may itself try once more, unseen, when a kept connection is reset
-        assert loader.stats()["retries"] > 0
-
-
-@pytest.mark.parametrize("fault", [503, 429, "short", "less", "reset"])
-def test_one_request_in_seven_fails_and_every_row_comes_once(server, served, fault):
-    x = noisy_h5(served / "a.h5", rows=4000)
-    failed = fail_one_in_seven(server, fault)
-    loader = Loader(HDF5Dataset(f"{server.url}/*.h5"), memory_limit="512KiB")
-    assert_every_row_once(loader, x)
-    assert_retried(loader, failed, fault)
-
-
-@pytest.mark.parametrize("fault", [503, "short", "reset"])
-def test_s3_requests_are_retried_too(bucket, server, served, fault):
-    (served / "bucket").mkdir()
-    x = noisy_h5(served / "bucket/a.h5", rows=600)
-    failed = fail_one_in_seven(server, fault)
-    dataset = HDF5Dataset("s3://bucket/a.h5", storage_options=bucket.options | {"endpoint_url": server.url})
-    loader = Loader(dataset, memory_limit="128KiB", block_size=20, shuffle="blocks")
-    assert_every_row_once(loader, x)
-    assert_retried(loader, failed, fault)
-
-
-def test_resets_that_outlast_the_clients_own_retry_are_retried(bucket, server, served):
-    (served / "bucket").mkdir()
-    x = noisy_h5(served / "bucket/a.h5", rows=600)
-    server.fault = lambda number: "reset" if number <= 5 else None  # the opening's first request, again and again
-    dataset = HDF5Dataset("s3://bucket/a.h5", storage_options=bucket.options | {"endpoint_url": server.url})
-    assert server.requests > 5
-    assert_every_row_once(Loader(dataset), x)
-
-
-def test_a_store_that_stays_down_ends_the_epoch_and_is_no_damage(server, served):
-    noisy_h5(served / "a.h5")
-    loader = Loader(HDF5Dataset(f"{server.url}/a.h5", ["x"]), max_damaged=10**6)
-    server.reset_counts()
-    server.fault = lambda number: 503
-    with pytest.raises(DataError, match=r"a\.h5: it cannot be read, after 10 attempts \(HTTP status 503\)"):
-        list(loader)
-    assert server.requests <= 30
-
-
-def refusal(source, match, **options):
-    with pytest.raises(DataError, match=match) as caught:
-        list(Loader(HDF5Dataset(source, **options)))
-    assert SECRET not in "".join(traceback.format_exception(caught.value)) + str(caught.value.file)
-    return caught.value
-
-
-def test_bad_input_is_refused_at_once_with_the_remedy(server, served):
-    noisy_h5(served / "a.h5")
-    url = f"{server.url}/a.h5"
-    assert refusal(f"{url}x?sig={SECRET}", "a.h5x: there is no such object. Check the URL").file == f"{url}x"
-    server.password = "other"
-    refusal(f"{url}?sig={SECRET}", r"access is refused \(HTTP status 403\). Check the credentials")
-    refusal(url.replace("//", f"//me:{SECRET}@"), "access is refused")
-    server.password = None
-    server.lists = False
-    refusal(f"{server.url}/*.h5", "does not list it. Name the files")
-    server.serves_ranges = False
-    refusal(url, "does not serve byte ranges")
-    assert server.requests == 5
-
-
-def test_bad_input_on_s3(bucket, server):
-    refusal("s3://bucket/absent.h5", "s3://bucket/absent.h5: there is no such object", storage_options=bucket.options)
-    refusal("s3://absent/*.h5", "s3://absent: there is no such object", storage_options=bucket.options)
-    server.fault = lambda number: 403
-    refusal("s3://bucket/a.h5", "access is refused", storage_options=bucket.options | {"endpoint_url": server.url})
-    assert server.requests == 1
-
-
-def test_nobody_listens(short_pauses):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        refusal(f"http://127.0.0.1:{unused.getsockname()[1]}/a.h5?sig={SECRET}", "the store cannot be reached")
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    for module in ("gcsfs", "s3fs", "batchloom.io.clients.s3"):
-        monkeypatch.setitem(sys.modules, module, None)
-    assert "gs" not in fsspec.registry  # or fsspec would not import it again, and would connect
-    refusal("gs://bucket/a.h5", "gs://bucket/a.h5: .* `gcs` extra. Run `pip install gcsfs`")
-    refusal("s3://bucket/a.h5", "`s3` extra. Run `pip install s3fs`", storage_options={"key": "none"})
-
-
-@pytest.mark.parametrize("store", ["http", "s3"])
-def test_an_object_that_changes_is_an_error(server, served, request, store):
-    noisy_h5(served / "a.h5", compression=None)
-    bucket = request.getfixturevalue("bucket") if store == "s3" else None
-    root = bucket.upload(served, "changing") if bucket else server.url
-    dataset = HDF5Dataset(f"{root}/a.h5", storage_options=bucket and bucket.options)
-    all_in_memory = Loader(dataset)
-    list(all_in_memory)
-    noisy_h5(served / "a.h5", compression=None, first=1)  # of the same size
-    if bucket:
-        bucket.upload(served, "changing")
-    for loader in (all_in_memory, Loader(dataset)):
-        with pytest.raises(DataError, match=r"a\.h5: the object was changed"):
-            next(iter(loader))
-
-
-def test_what_refers_to_other_files_is_refused(server, served):
-    write_h5(served / "other.h5", x=np.ones(4))
-    with h5py.File(served / "a.h5", "w") as file:
-        file["x"] = np.zeros(4)
-        file["linked"] = h5py.ExternalLink("other.h5", "x")
-        file["elsewhere"] = h5py.ExternalLink("other.h5", "z")
-        layout = h5py.VirtualLayout((4,), "f8")
-        layout[:] = h5py.VirtualSource("other.h5", "x", (4,))
-        file.create_virtual_dataset("virtual", layout)
-    for field in ("linked", "elsewhere", "virtual"):
-        refusal(f"{server.url}/a.h5", "not followed from a URL", fields=[field])
-
-
-def test_a_remote_list_cannot_send_the_login_to_another_server(server, served):
-    write_h5(served / "a.h5", y=[1])
-    server.password = SECRET
-    with RangeServer(served) as other:
-        (served / "list.txt").write_text(f"a.h5\n{other.url}/a.h5\n")
-        dataset = HDF5Dataset(f"{server.url}/list.txt", storage_options={"http": {"headers": {"X-Key": SECRET}}})
-        assert [row["y"] for row in dataset] == [1, 1]
-    assert other.requests and SECRET not in other.headers_seen
+    assert server.requests == 24
+    assert checks.met
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -331,8 +213,9 @@ def test_a_dataset_survives_a_fork_and_a_pickle(server, served, request, store):
     root = bucket.upload(served, "forked") if bucket else server.url
     dataset = HDF5Dataset(f"{root}/a.h5", storage_options=bucket and bucket.options)
     assert (dataset[0]["x"] == x[0]).all()
-    child = multiprocessing.get_context("fork").Process(target=np.testing.assert_equal, args=(1, 1))
-    child.run = lambda: np.testing.assert_array_equal(dataset[1500]["x"], x[1500])
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(dataset[1500]["x"], x[1500])
+    )
     child.start()
     child.join(60)
     assert child.exitcode == 0
@@ -352,7 +235,8 @@ def test_inspect_and_check(server, served, capsys):
         file["x"].id.write_direct_chunk((40, 0), b"garbage")
     assert main(["check", server.url, login]) == 1
     shown = capsys.readouterr().out
-    assert "4,000 samples" in shown and f"{server.url}/b.h5: field 'x': 20 rows cannot be read: 40-59" in shown
+    assert "4,000 samples" in shown
+    assert f"{server.url}/b.h5: field 'x': 20 rows cannot be read: 40-59" in shown
     assert SECRET not in shown
     assert main(["bench", server.url]) == 2
     assert "reads no URLs" in capsys.readouterr().err

@@ -7,7 +7,8 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from support import write_h5
+from support import overwrite, write_h5
+from support.cases import slow
 from support.kernel_fuzzing import FUZZERS
 from support.stored import assert_reads_as
 
@@ -105,7 +106,7 @@ def write_variable(path, **options):
     return rows
 
 
-@pytest.mark.parametrize("memory_limit", ["1GiB", 300_000])
+@pytest.mark.parametrize("memory_limit", [slow("1GiB"), 300_000])
 @pytest.mark.parametrize(
     "options",
     [{}, {"userblock_size": 512}, {"chunks": (7,)}, {"compression": "lzf"}, {"compression": "gzip", "shuffle": True}],
@@ -119,7 +120,8 @@ def test_lzf_and_variable_length_rows_are_read_without_h5py(tmp_path, monkeypatc
     loader = Loader(dataset, batch_size=4, memory_limit=memory_limit, return_index=True)
     for batch in [*loader, *loader]:
         for row, values, text in zip(batch["index"].tolist(), batch["x"], batch["s"], strict=True):
-            assert np.array_equal(values, rows[row]) and text == f"é{row}" * row
+            assert np.array_equal(values, rows[row])
+            assert text == f"é{row}" * row
 
 
 @pytest.mark.parametrize(
@@ -131,8 +133,6 @@ def test_a_damaged_reference_to_a_variable_length_row(tmp_path, engine, at, new)
     write_variable(tmp_path / "a.h5")
     with h5py.File(tmp_path / "a.h5") as file:
         offset = file["x"].id.get_offset()
-    with open(tmp_path / "a.h5", "r+b") as stream:
-        stream.seek(offset + 16 * 2 + at)
-        stream.write(new)
+    overwrite(tmp_path / "a.h5", offset + 16 * 2 + at, new)  # a reference takes 16 bytes
     with pytest.raises(DataError, match=r"a\.h5: field 'x': the data from row 2 to row 2 is damaged"):
         list(Loader(HDF5Dataset(tmp_path / "a.h5", ["x"])))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import joined
+from support.cases import seeds
 from support.random_files import DTYPES, pick, random_values, write_random_file
 
 from batchloom import HDF5Dataset, Loader
@@ -29,7 +30,7 @@ def tight_limit(rng, dataset):
     return int(least * pick(rng, [1, 3, 10, 10_000]))
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", seeds(120, quick=20))
 def test_rows_equal_what_was_written(tmp_path, seed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setenv("BATCHLOOM_NO_MMAP", pick(rng, ["0", "0", "1"]))
@@ -58,13 +59,16 @@ def test_rows_equal_what_was_written(tmp_path, seed, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*shorter than window")
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", seeds(80, quick=20))
 def test_windows_equal_numpy_slices(tmp_path, seed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setenv("BATCHLOOM_NO_MMAP", pick(rng, ["0", "0", "1"]))
-    window, stride, pad = int(rng.integers(1, 9)), int(rng.integers(1, 11)), pick(rng, [None, "edge"])
+    window = int(rng.integers(1, 9))
+    stride = int(rng.integers(1, 11))
+    pad = pick(rng, [None, "edge"])
     row_axis, window_axis = pick(rng, [(0, 0), (0, 0), (0, 1), (0, 2), (1, 0), (None, 1), (2, 2)])
-    files, expected = [], []
+    files = []
+    expected = []
     for n, steps in enumerate([*rng.integers(1, 120, rng.integers(3)), 40]):
         shape = [3, 4, 5]
         shape[window_axis] = steps

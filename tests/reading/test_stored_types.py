@@ -90,9 +90,8 @@ def test_variable_length_rows_are_padded(tmp_path, lengths, storage):
         array = file.create_dataset("x", rows.shape, rows.dtype, **STORAGES[storage])
         array.id.write(h5py.h5s.ALL, h5py.h5s.ALL, rows)
     assert_reads_as(tmp_path / "a.h5", "x", rows)
-    assert [row.tolist() for row in np.ravel(rows)] == [
-        row.tolist() for row in flat(whole(tmp_path / "a.h5", ragged="list")["x"])
-    ]
+    listed = flat(whole(tmp_path / "a.h5", ragged="list")["x"])
+    assert [row.tolist() for row in listed] == [row.tolist() for row in np.ravel(rows)]
 
 
 def flat(nested):
@@ -103,7 +102,9 @@ def flat(nested):
 def test_scalars_as_samples(tmp_path, length):
     for n in range(2):
         with h5py.File(tmp_path / f"{n}.h5", "w") as file:
-            file["number"], file["text"], file["record"] = n, f"é{n}", np.array((n, 2.0), "i2,f4")
+            file["number"] = n
+            file["text"] = f"é{n}"
+            file["record"] = np.array((n, 2.0), "i2,f4")
             row = np.empty((), h5py.vlen_dtype("i4"))
             row[()] = np.arange(length + n, dtype="i4")
             file.create_dataset("row", (), row.dtype).id.write(h5py.h5s.ALL, h5py.h5s.ALL, row)
@@ -126,7 +127,10 @@ def test_strings_of_every_kind_mix(tmp_path):
 def test_one_column_of_a_table(tmp_path, column, kind):
     table = filled(NESTED)
     path = tmp_path / f"a.{kind}"
-    write_h5(path, STORAGES["shuffled"], table=table) if kind == "h5" else np.save(path, table)
+    if kind == "h5":
+        write_h5(path, STORAGES["shuffled"], table=table)
+    else:
+        np.save(path, table)
     expected = table["at"][column[3:]] if column.startswith("at.") else table[column]
     assert_reads_as(path, f"table.{column}", expected)
 
@@ -135,7 +139,10 @@ def test_one_column_of_a_table(tmp_path, column, kind):
 def test_table_whose_columns_are_stored_out_of_order(tmp_path, storage):
     inner = np.dtype({"names": ["p", "q"], "formats": ["i2", "i2"], "offsets": [2, 0]})
     table = np.zeros(9, {"names": ["a", "b", "c"], "formats": ["i4", inner, "i4"], "offsets": [8, 4, 0]})
-    table["a"], table["b"]["p"], table["b"]["q"], table["c"] = 1, 2, 3, 4
+    table["a"] = 1
+    table["b"]["p"] = 2
+    table["b"]["q"] = 3
+    table["c"] = 4
     path = write_h5(tmp_path / "a.h5", STORAGES[storage], table=table)
     dataset = HDF5Dataset(path)
     with h5py.File(path) as file:

@@ -13,14 +13,15 @@ class Rendezvous:
     """Shows that `size` calls can be under way at once.
 
     A lone call waits only for a moment, as on slow storage. Calls that overlap wait until there are `size` of them.
+    If those do not come, they go on, and later calls wait twice as long. So a busy machine gets the time it needs.
     """
 
-    def __init__(self, size=8, patience=PATIENCE_SECONDS):
+    def __init__(self, size=8):
         self.size = size
-        self.patience = patience
         self.calls = 0
         self.met = False
         self._waiting = 0
+        self._patience = 4 * LONE_SECONDS
         self._lock = threading.Lock()
         self._released = threading.Event()
 
@@ -32,10 +33,15 @@ class Rendezvous:
             if self._waiting >= self.size:
                 self.met = True
                 self._released.set()
+            seconds = LONE_SECONDS if alone else self._patience
 
-        self._released.wait(LONE_SECONDS if alone else self.patience)
+        self._released.wait(seconds)
+
         with self._lock:
             self._waiting -= 1
+            self._patience = max(self._patience, 2 * seconds)
+            if self._patience > 2 * PATIENCE_SECONDS:
+                self._released.set()
 
     def before(self, function):
         """`function`, with a `wait` before each call."""

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from support import PUBLIC_DATA, needs_public_data
+from support.cases import seeds
 from support.stored import assert_reads_as
 
 from batchloom import DataError, HDF5Dataset
@@ -56,7 +57,7 @@ def test_trees_of_any_depth_under_any_header(path, rows, libver, tracked, attrib
     assert_listed_alike(path)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=3))
 def test_arrays_written_in_any_order_and_cut_short(path, seed):
     rng = np.random.default_rng(seed)
     shape = [(3000,), (70, 60), (20, 15, 12)][seed % 3]
@@ -149,7 +150,7 @@ def test_files_of_other_writers():
             names = []
             file.visit(names.append)
             for item in map(file.__getitem__, names):
-                if isinstance(item, h5py.Dataset) and item.chunks and (listed := from_tree(item)):
-                    assert listed == from_h5py(item), (path, item.name)
+                if isinstance(item, h5py.Dataset) and item.chunks and from_tree(item):
+                    assert from_tree(item) == from_h5py(item), (path, item.name)
                     compared.add(path.parent.name)
     assert len(compared) >= 4

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,6 +10,8 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningCLI
 from support import ROOT, write_h5
+from support.commands import TWO_RANKS, last_checkpoint
+from support.processes import run_python
 from support.storage import SECRET, assert_same_batches, noisy_h5
 
 from batchloom import HDF5DataModule, LanguageModelDataModule
@@ -32,34 +32,35 @@ def files_with_the_secret(folder):
     return [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
-def test_two_ranks_train_from_s3_are_killed_and_reach_the_weights_of_a_local_run(bucket, served, tmp_path):
+@pytest.mark.slow
+def test_two_ranks_train_from_s3_are_killed_and_reach_the_weights_of_a_local_run(bucket, served, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     for number in range(2):
         x = rng.integers(0, 255, (200, 8, 8), "u1")
         write_h5(served / f"{number}.h5", {"compression": "gzip"}, x=x, y=rng.integers(0, 4, 200))
     (tmp_path / "killer.py").write_text(KILLER)
-    common = ["trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_epochs=2", "datamodule=hdf5"]
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    common = [*TWO_RANKS, "trainer.max_epochs=2", "datamodule=hdf5"]
     common += ["datamodule.batch_size=20", "datamodule.val=0.1", "callbacks.checkpoint.every_n_steps=4"]
 
-    def train(folder, *overrides):
-        command = [sys.executable, ROOT / "train.py", *common, f"hydra.run.dir={folder}", *overrides]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
-        options = {"cwd": tmp_path, "env": environment, "start_new_session": True, "timeout": 240}
-        done = subprocess.run(command, capture_output=True, text=True, **options)
+    def train(folder, *overrides, status=0):
+        arguments = [*common, f"hydra.run.dir={folder}", *overrides]
+        done = run_python(ROOT / "train.py", *arguments, cwd=tmp_path, status=status)
         assert SECRET not in done.stdout + done.stderr
-        assert done.returncode in (0, -signal.SIGKILL), done.stdout + done.stderr
-        return torch.load(tmp_path / folder / "checkpoints/last.ckpt", weights_only=True)
+        return last_checkpoint(tmp_path / folder)
 
     login = f"{{key:dummy,secret:{SECRET},endpoint_url:'{bucket.options['endpoint_url']}'"
     login += ",client_kwargs:{region_name:eu-west-1}}"
     remote = [f"datamodule.train={bucket.upload(served, 'training')}", f"datamodule.storage_options={login}"]
     remote += ["datamodule.cache_dir=cache", "ckpt_path=last"]
-    assert train("remote", *remote, "+callbacks.killer._target_=killer.Killer")["global_step"] == 12
+    killed = train("remote", *remote, "+callbacks.killer._target_=killer.Killer", status=-signal.SIGKILL)
+    assert killed["global_step"] == 12
     resumed = train("remote", *remote)
     unbroken = train("local", f"datamodule.train={served}")
     assert resumed["global_step"] == unbroken["global_step"] == 18
     torch.testing.assert_close(resumed["state_dict"], unbroken["state_dict"], rtol=0, atol=0)
-    assert list((tmp_path / "cache").rglob("*.pages")) and (tmp_path / "remote/.hydra/overrides.yaml").exists()
+    assert list((tmp_path / "cache").rglob("*.pages"))
+    assert (tmp_path / "remote/.hydra/overrides.yaml").exists()
     assert not files_with_the_secret(tmp_path)
 
 
@@ -85,7 +86,8 @@ def test_lightning_cli_takes_the_options_and_saves_no_secret(server, served, tmp
     arguments += [f"--data.cache_dir={tmp_path / 'cache'}", "--data.cache_limit=1GiB", "--data.cache_decoded=true"]
     defaults = {"max_epochs": 1, "default_root_dir": str(tmp_path), "accelerator": "cpu", "enable_progress_bar": False}
     LightningCLI(Model, HDF5DataModule, trainer_defaults=defaults, args=["fit", *arguments])
-    assert list(tmp_path.rglob("config.yaml")) and list(tmp_path.rglob("*.rows"))
+    assert list(tmp_path.rglob("config.yaml"))
+    assert list(tmp_path.rglob("*.rows"))
     assert not files_with_the_secret(tmp_path)
     (checkpoint,) = tmp_path.rglob("*.ckpt")
     with pytest.raises(ValueError, match=r"Pass it again: load_from_checkpoint\(path, train=...\)"):

@@ -4,8 +4,6 @@ import ctypes
 import os
 import pickle
 import resource
-import subprocess
-import sys
 import zlib
 from pathlib import Path
 
@@ -14,7 +12,8 @@ import hdf5plugin
 import numpy as np
 import pytest
 from h5py import h5d, h5p, h5s, h5t
-from support import write_h5
+from support import flip_bits, write_h5
+from support.processes import run_python
 from support.stored import assert_reads_as
 
 from batchloom import DataError, HDF5Dataset, Loader
@@ -130,7 +129,13 @@ def test_external_storage_is_found_beside_the_file(external):
     assert_reads_as(external, "x", VALUES)
 
 
-@pytest.mark.parametrize(("harm", "cause"), [(os.remove, "missing"), (lambda p: os.truncate(p, 99), "truncated")])
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        pytest.param(os.remove, "missing", id="deleted"),
+        pytest.param(lambda p: os.truncate(p, 99), "truncated", id="truncated"),
+    ],
+)
 def test_external_storage_without_its_bytes(external, harm, cause):
     opened = HDF5Dataset(external)
     harm(external.parent / "2.raw")
@@ -141,7 +146,8 @@ def test_external_storage_without_its_bytes(external, harm, cause):
 
 
 def write_virtual(path, parts=2, options=None, whole=True):
-    layout, rows = h5py.VirtualLayout(VALUES.shape, "i4"), 40 // parts
+    layout = h5py.VirtualLayout(VALUES.shape, "i4")
+    rows = 40 // parts
     for n in range(parts):
         write_h5(path.parent / f"part{n}.h5", options, x=VALUES[rows * n : rows * (n + 1)])
         source = h5py.VirtualSource(f"part{n}.h5", "x", (rows, 30))
@@ -218,7 +224,8 @@ def test_links(path, options, field):
 @pytest.mark.parametrize("fields", [["link"], ["link/x"], None])
 def test_dangling_link(path, link, fields):
     with h5py.File(path, "w") as file:
-        file["link"], file["y"] = link, [1]
+        file["link"] = link
+        file["y"] = [1]
     with pytest.raises(DataError, match=r"links to .*gone.*missing"):
         HDF5Dataset(path, fields)
 
@@ -290,9 +297,7 @@ def test_damaged_chunk(path, options, at):
     write_h5(path, {"chunks": (10, 30), **options}, x=VALUES)
     with h5py.File(path) as file:
         info = file["x"].id.get_chunk_info(2)
-    data = bytearray(path.read_bytes())
-    data[info.byte_offset + at % info.size] ^= 4
-    path.write_bytes(data)
+    flip_bits(path, info.byte_offset + at % info.size, mask=4)
     with pytest.raises(DataError, match=r"a\.h5: field 'x'.*damaged"):
         list(Loader(HDF5Dataset(path)))
 
@@ -391,7 +396,7 @@ except DataError as error:
 del sys.modules["hdf5plugin"]
 print(pickle.load(open("pickled", "rb"))[2]["x"][0])
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    done = run_python("-c", script, cwd=tmp_path)
     assert done.stdout.split() == ["30", "True", "True", "60"], done.stderr
 
 
@@ -406,3 +411,16 @@ def test_offsets_past_4_gib(path, options):
     assert path.stat().st_size > 2**32
     assert_reads_as(path, "x", VALUES)
     path.unlink()
+
+
+def test_a_virtual_array_that_may_grow_needs_its_whole_source(tmp_path):
+    layout = h5py.VirtualLayout((8,), "i8", maxshape=(None,))
+    layout[:] = h5py.VirtualSource("part.h5", "x", (8,))[:8]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    write_h5(tmp_path / "part.h5", x=np.arange(8))
+    with HDF5Dataset(tmp_path / "a.h5") as dataset:
+        assert dataset[7]["x"] == 7
+    write_h5(tmp_path / "part.h5", x=np.arange(4))
+    with pytest.raises(DataError, match=r"part\.h5.*shape \(4,\)"):
+        HDF5Dataset(tmp_path / "a.h5")

@@ -4,15 +4,15 @@ import errno
 import gc
 import os
 import re
-import threading
-import tracemalloc
 import weakref
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from support import joined, write_h5
+from support import joined, reader_threads, warnings_about, write_h5
+from support.cases import slow
+from support.memory import allocating_less_than
 
 from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader, NPZDataset
 from batchloom.reading.cache import Cache
@@ -51,7 +51,7 @@ PLAIN_LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", PLAIN_LAYOUTS)
-@pytest.mark.parametrize("shuffle", ["auto", "global", False])
+@pytest.mark.parametrize("shuffle", ["auto", slow("global"), slow(False)])
 @pytest.mark.parametrize("no_maps", ["0", "1"])
 def test_plain_data_is_read_once(tmp_path, monkeypatch, layout, shuffle, no_maps):
     monkeypatch.setenv("BATCHLOOM_NO_MMAP", no_maps)
@@ -69,7 +69,9 @@ def test_of_plain_data_only_the_chosen_rows_are_read(tmp_path, monkeypatch, rows
     assert epoch(loader_of(dataset, memory_limit=LIMIT // 2), chosen=X[rows])[0] < 0.5
 
 
-@pytest.mark.parametrize("chunks", [(1, 64), (50, 64), (50, 4)])
+@pytest.mark.parametrize(
+    "chunks", [slow((1, 64), id="a_row_each"), pytest.param((50, 64), id="whole_rows"), slow((50, 4), id="tiles")]
+)
 @pytest.mark.parametrize("shuffle", ["auto", False])
 @pytest.mark.parametrize("threads", [0, 3])
 def test_compressed_data_is_decoded_once_within_the_limit(tmp_path, engine, chunks, shuffle, threads):
@@ -80,7 +82,7 @@ def test_compressed_data_is_decoded_once_within_the_limit(tmp_path, engine, chun
 
 
 def caches():
-    return [each for each in gc.get_objects() if type(each) is Cache]
+    return [value for value in gc.get_objects() if type(value) is Cache]
 
 
 def test_a_batch_that_needs_more_blocks_than_fit(tmp_path, engine):
@@ -97,7 +99,7 @@ def test_a_held_out_fraction_that_fits_is_decoded_once_for_all_passes(tmp_path, 
     assert epoch(loader)[1] == 0
 
 
-@pytest.mark.parametrize("memory_limit", [LIMIT // 2, "1GiB"])
+@pytest.mark.parametrize("memory_limit", [LIMIT // 2, slow("1GiB")])
 @pytest.mark.parametrize("storage", ["gzip", "through h5py", "deflated"])
 def test_the_columns_of_a_table_share_its_decoding(tmp_path, storage, memory_limit):
     columns = [(f"c{number}", "i4") for number in range(64)]
@@ -141,9 +143,10 @@ def test_the_advice_against_repeated_decoding_works(tmp_path, case):
     path = write_h5(tmp_path / "a.h5", {"chunks": (50, 64), **GZIP}, x=X)
     dataset = HDF5Dataset({"path": path, **source}, **shape)
     options = {"batch_size": 8 if shape else 200, "memory_limit": LIMIT, **options}
-    with pytest.warns(UserWarning, match=r"Each epoch decodes about \d+ times.*a\.h5: field 'x'") as said:
+    with pytest.warns(UserWarning, match=r"Each epoch decodes about \d+ times.*a\.h5: field 'x'") as caught:
         Loader(dataset, **options)
-    [remedies] = [remedies_in(str(each.message)) for each in said if "decodes" in str(each.message)]
+    [message] = warnings_about("Each epoch decodes", caught)
+    remedies = remedies_in(message)
     assert len(remedies) == count
     for remedy in remedies:
         loader = Loader(dataset, **options | remedy)
@@ -179,24 +182,23 @@ def test_a_failed_read_leaves_the_cache_whole(tmp_path, monkeypatch):
     assert [epoch(loader)[1] for _ in range(2)] == [pytest.approx(1, abs=0.01), 0]
 
 
-def test_a_timeout_does_not_wait_for_h5pys_lock(tmp_path, monkeypatch):
+def test_a_timeout_does_not_wait_for_h5pys_lock(tmp_path, monkeypatch, stall):
     loader = Loader(HDF5Dataset(write_h5(tmp_path / "a.h5", {"scaleoffset": 0}, x=X[:9])), timeout=0.2, num_threads=1)
-    released = threading.Event()
-    real = h5py.Dataset.__getitem__
-    waits = []
+    read = h5py.Dataset.__getitem__
 
-    def stalled(dataset, box):
-        dataset.file.visit(lambda name: waits.append(released.wait(20)))  # a visit holds the lock
-        return real(dataset, box)
+    def stalled_read(dataset, box):
+        dataset.file.visit(lambda name: stall.block())  # a visit holds the lock
+        return read(dataset, box)
 
-    monkeypatch.setattr(h5py.Dataset, "__getitem__", stalled)
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", stalled_read)
     with pytest.raises(TimeoutError, match=r"field 'x' of .*a\.h5"):
         next(iter(loader))
-    assert not waits
-    released.set()
-    for thread in threading.enumerate():
-        if thread.name.startswith("batchloom"):
-            thread.join()
+    assert not stall.has_ended
+
+    stall.release()
+    for thread in reader_threads():
+        thread.join()
+    loader.timeout = None
     assert sum(len(batch["x"]) for batch in loader) == 9
 
 
@@ -210,33 +212,27 @@ def test_teardown_frees_the_cache_without_the_collector(tmp_path, transform):
         list(loader)
         kept = [weakref.ref(cache) for cache in caches() if cache.access.limit == 12_345_678]
         data.teardown("fit")
-        assert kept and not any(cache() for cache in kept)
+        assert kept
+        assert not any(cache() for cache in kept)
     finally:
         gc.enable()
 
 
-def peak_of(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_stepped_rows_need_no_table(tmp_path):
     np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "u1", (6_000_000,))
-    assert peak_of(lambda: NPZDataset({"path": tmp_path / "a.npy", "rows": "1::2"})) < 6_000_000
+    with allocating_less_than(6_000_000):
+        NPZDataset({"path": tmp_path / "a.npy", "rows": "1::2"})
 
 
-@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("libver", ["earliest", slow("latest")])
 def test_an_index_of_chunks_is_built_in_little_more_than_its_size(tmp_path, libver):
     creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_chunk((1, 2))
     creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
         h5py.h5d.create(file.id, b"x", h5py.h5t.STD_U8LE, h5py.h5s.create_simple((200_000, 2)), creation)
-    assert peak_of(lambda: HDF5Dataset(tmp_path / "a.h5")) < 40 * 200_000
+    with allocating_less_than(40 * 200_000):
+        HDF5Dataset(tmp_path / "a.h5")
 
 
 def test_variable_length_rows_with_a_long_tail_stay_within_the_limit(tmp_path):
@@ -244,20 +240,8 @@ def test_variable_length_rows_with_a_long_tail_stay_within_the_limit(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", (640,), h5py.vlen_dtype("u1"))[:] = [np.ones(size, "u1") for size in sizes]
     loader = Loader(HDF5Dataset(tmp_path / "a.h5", ragged="list"), memory_limit="16MiB", batch_size=4, num_threads=2)
-    assert peak_of(lambda: sum(len(batch["x"]) for batch in loader)) < 1.25 * 16 * 2**20
-
-
-def test_a_virtual_array_that_may_grow_needs_its_whole_source(tmp_path):
-    layout = h5py.VirtualLayout((8,), "i8", maxshape=(None,))
-    layout[:] = h5py.VirtualSource("part.h5", "x", (8,))[:8]
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_virtual_dataset("x", layout)
-    write_h5(tmp_path / "part.h5", x=np.arange(8))
-    with HDF5Dataset(tmp_path / "a.h5") as dataset:
-        assert dataset[7]["x"] == 7
-    write_h5(tmp_path / "part.h5", x=np.arange(4))
-    with pytest.raises(DataError, match=r"part\.h5.*shape \(4,\)"):
-        HDF5Dataset(tmp_path / "a.h5")
+    with allocating_less_than(1.25 * 16 * 2**20):
+        sum(len(batch["x"]) for batch in loader)
 
 
 def test_reading_needs_no_pread(tmp_path, monkeypatch):
