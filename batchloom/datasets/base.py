@@ -1,9 +1,14 @@
-"""What a dataset provides, and what it gets for that: an order, a cache, indexing and pickling."""
+"""`Dataset`, the class that every dataset extends.
+
+A batch takes two calls, with the Loader's reading between them::
+
+    requests = dataset.request(samples, rng)        # which stored rows these samples need
+    values = ...                                    # the Loader reads those rows, ahead of time and on its threads
+    batch = dataset.assemble(values, samples, rng)  # what the samples are
+"""
 
 import operator
-import os
 import sys
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -13,6 +18,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from batchloom.datasets.collation import Samples, checked_samples, one_sample
+from batchloom.datasets.indexing import IndexingCache, indexing_limit
 from batchloom.datasets.layout_inference import inferred_layout
 from batchloom.datasets.patches import Patches
 from batchloom.io.store import Store
@@ -25,162 +31,179 @@ from batchloom.sampling.frozen import probed_samples
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.splits import SplitUnits
-from batchloom.sizes import MIB
-
-_OWN_CACHE_BYTES = 64 * MIB
 
 
 class Location(NamedTuple):
+    """Where a sample is stored."""
+
     file: str
     group: str | None  # the path that `*` matched
     row: int
 
 
 class Dataset(ABC):
-    """A subclass says what its samples read, and what it makes of that. Order, threads, ranks and resume come free.
+    """The base class of all datasets. Subclass it where the options of `HDF5Dataset` cannot say what a sample is.
 
-    Both methods get an int64 array of sample numbers, often those of several batches, and may run on any thread and
-    more than once. Each sample must follow from its number and `rng` alone. `testing.check_dataset` tries that.
+    A subclass writes `__len__` and `request`, which names the stored rows that some samples need. It may also write
+    `assemble`, which makes the samples from those rows. Shuffling, caching, threads, ranks, resume, `dataset[i]` and
+    pickling then work as they do for the built-in datasets. There is no `super().__init__()` to call.
 
-    >>> class Differences(Dataset):
-    ...     def __init__(self, path):
-    ...         self.x = open_field(path, "x")
-    ...     def __len__(self):
-    ...         return len(self.x) - 1
-    ...     def request(self, samples, rng):
-    ...         return {"now": self.x.rows(samples), "next": self.x.rows(samples + 1)}
-    ...     def assemble(self, values, samples, rng):
-    ...         return {"step": values["next"] - values["now"]}
+    Both methods handle many samples at once, often those of several batches. They may run on any thread, and more than
+    once for the same samples. So each sample must follow from its number and `rng` alone, which
+    `batchloom.testing.check_dataset` checks.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import Dataset, open_field
+        >>> class Differences(Dataset):
+        ...     def __init__(self, path):
+        ...         self.x = open_field(path, "x")
+        ...
+        ...     def __len__(self):
+        ...         return len(self.x) - 1
+        ...
+        ...     def request(self, samples, rng):
+        ...         return {"now": self.x.rows(samples), "next": self.x.rows(samples + 1)}
+        ...
+        ...     def assemble(self, values, samples, rng):
+        ...         return {"step": values["next"] - values["now"]}
+        >>> np.savez("squares.npz", x=np.arange(5) ** 2)
+        >>> with Differences("squares.npz") as dataset:
+        ...     print([int(sample["step"]) for sample in dataset])
+        [1, 3, 5, 7]
     """
 
-    ragged: str | None = None  # "list" keeps variable-length rows apart; otherwise batches pad them
-    read_together = True  # whether several batches may be one job, which suits cheap samples
-    pad_values: Mapping[str, float] = MappingProxyType({})  # by batch key, where padding is not 0
-    patches: Patches | None = None
+    ragged: str | None = None
+    """How a batch holds values that differ in length: "list" keeps them apart, and anything else pads them."""
 
-    _indexing: "_Indexing | None" = None
-    # For what depends on all the samples of a batch, such as how far they are padded. `assemble` may get several.
+    pad_values: Mapping[str, float] = MappingProxyType({})
+    """For each batch key, the number that pads it. Keys that are left out are padded with 0."""
+
+    read_together = True
+    """Whether one call may get the samples of several batches. Turn it off where a sample is costly to assemble."""
+
+    patches: Patches | None = None
+    """The grid of patches, if the samples are cut from volumes."""
+
+    # Applied to each collated batch. It is for what depends on all the samples of one batch, such as how far they are
+    # padded. `assemble` cannot do that, since it may get several batches at once.
     _finish_batch: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
+    _indexing_cache: IndexingCache | None = None  # made by the first `dataset[i]`
+
+    # What a subclass writes.
+
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """The number of samples."""
 
     @abstractmethod
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
-        """The rows that these samples need, under any names. They are read ahead."""
+        """Name the stored rows that these samples need. It reads nothing itself: the Loader reads the rows ahead.
+
+        Args:
+            samples: The numbers of the samples, as a read-only int64 array.
+            rng: Random numbers. `uniform`, `integers` and `normal` give one draw for each sample, which follows from
+                the seed, the epoch and the sample's position in it. `rng.training` is false in evaluation and under
+                `dataset[i]`.
+
+        Returns:
+            Requests under any names. A field from `open_field` makes one with `rows(numbers)`.
+        """
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        """An array for each batch key, with the samples on its first axis. By default, the values as they are.
+        """Make the samples from the rows that were read. By default, the values are the samples.
 
-        `values` has a new array for each request. `rng` goes on from the draws that `request` took.
+        Args:
+            values: For each name that `request` gave, a new array of its rows, which may be changed in place.
+            samples: The same numbers that `request` got.
+            rng: It goes on from the draws that `request` took. `rng.child(name)` gives the same draws in both.
+
+        Returns:
+            An array for each batch key, with the samples on its first axis.
         """
         return values
 
+    # What a subclass may override.
+
+    def index_of(self, rows: Ints) -> Ints:
+        """The number that `return_index` gives for each of these samples. A split keeps those of its whole source."""
+        return rows
+
+    def locate(self, index: int) -> Location:
+        """The file, group and row of a sample, by the number that `return_index` gives.
+
+        Raises:
+            TypeError: If the dataset does not know where its samples are stored.
+        """
+        raise TypeError(f"The samples of {type(self).__name__} have no place in a file.")
+
+    def units(self, split_by: Any) -> SplitUnits:
+        """The sets of samples that `split_by` keeps together: those of one group, file or value of a field.
+
+        Raises:
+            ValueError: If the dataset can only be split by row.
+        """
+        raise ValueError(f"split_by={split_by!r} does not apply to {type(self).__name__}. Use 'row'.")
+
+    def sample_shapes(self) -> str:
+        """The keys, types and shapes of a sample as one line of text, which `repr` shows. By default, empty."""
+        return ""
+
     @cached_property
     def layout(self) -> Layout:
-        """All that an order knows of the data."""
+        """How the samples lie in storage, which is all that a shuffle knows of the data.
+
+        By default it is inferred from what a few samples request.
+        """
         if not len(self):
             raise ValueError(f"The {type(self).__name__} has no samples.")
         return inferred_layout(len(self), self._probe)
 
     @cached_property
     def identity(self) -> str:
-        """A digest of the data's shape, not its paths or values. A checkpoint of other data is refused."""
-        return digest(len(self), *(part for field in self._fields() for part in (field.row_shape, field.edges)))
+        """A digest of the data's shape, but not of its paths or values. A checkpoint with another one is refused."""
+        shapes: list[Any] = []
+        for field in self._fields():
+            shapes += [field.row_shape, field.edges]
+        return digest(len(self), *shapes)
 
-    def _fields(self) -> list[Field]:
-        return list(dict.fromkeys(request.field for request in self._probe(probed_samples(len(self)))))
-
-    def _probe(self, samples: Ints, training: bool = False) -> Iterable[Request]:
-        """What some samples request, outside any epoch."""
-        return self._requests(samples, Draws(0, 0, samples, training)).values()
-
-    def _requests(self, samples: Ints, rng: Draws) -> Mapping[str, Request]:
-        unchangeable = samples.view()
-        unchangeable.flags.writeable = False
-        requests = self.request(unchangeable, rng)
-        if not isinstance(requests, Mapping) or not all(isinstance(each, Request) for each in requests.values()):
-            raise TypeError(
-                f"{type(self).__name__}.request gave {requests!r:.100}. "
-                "Return a dict of requests, like {'x': self.x.rows(samples)}."
-            )
-        return requests
-
-    def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
-        """`store` is for a dataset that decides what to read as it goes."""
-        made = self.assemble(values, samples.copy(), rng)
-        return checked_samples(made, len(samples), f"{type(self).__name__}.assemble")
-
-    def _narrow_keys(self) -> Collection[str]:
-        """Keys that batches hold as int64, several times their stored size."""
-        return ()
-
-    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        """As `assemble`, but the `_narrow_keys` may be views in their stored type, for the caller to cast."""
-        return self.assemble(values, samples, rng)
-
-    def _read(self, samples: Ints, rng: Draws, cache: Cache) -> Samples:
-        """From request to samples, with nothing read ahead."""
-        values = cache.read(self._requests(samples, rng), samples)
-        return self._assembled(values, samples, rng, cache.store)
-
-    def index_of(self, rows: Ints) -> Ints:
-        """Each sample's number in its source."""
-        return rows
-
-    def locate(self, index: int) -> Location:
-        """The file, group and row of a sample, by the number that `return_index` gives."""
-        raise TypeError(f"The samples of {type(self).__name__} have no place in a file.")
-
-    def units(self, split_by: Any) -> SplitUnits:
-        """The groups, files or values of a field, for splitting by them."""
-        raise ValueError(f"split_by={split_by!r} does not apply to {type(self).__name__}. Use 'row'.")
-
-    def sample_shapes(self) -> str:
-        """The keys, shapes and types of a sample, for people."""
-        return ""
+    # Use without a Loader.
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        """One sample, as a dict of NumPy values. A negative index counts from the end."""
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Many samples in one read. torch's DataLoader calls this for each batch."""
-        kind = type(self)
-        overridden = kind.__getitem__ is not Dataset.__getitem__ and kind.__getitems__ is Dataset.__getitems__
-        # A subclass's own `__getitem__` makes the samples, and it is here that it gets the stored ones.
-        if overridden and sys._getframe(1).f_code.co_name != "__getitem__":
+        # A subclass's own `__getitem__` must make every sample. It gets the stored ones from `super().__getitem__`,
+        # which comes back here, so the caller's name tells the two visits apart.
+        if _overrides_only_getitem(type(self)) and sys._getframe(1).f_code.co_name != "__getitem__":
             return [self[index] for index in indices]
-        rows = self._checked(indices)
-        if not len(rows):
+
+        samples = self._checked(indices)
+        if not len(samples):
             return []
-        # After a fork, another thread may have held the old locks.
-        if self._indexing is None or self._indexing.cache.pid != os.getpid():
-            self._indexing = _Indexing(Cache(self._access_by_index()))
-        rng = Draws(0, 0, rows, training=False)
-        indexing = self._indexing
-        samples = self._assembled(indexing.read(self._requests(rows, rng), rows), rows, rng, indexing.cache.store)
-        return [one_sample(samples, at) for at in range(len(rows))]
+
+        if self._indexing_cache is None or self._indexing_cache.is_inherited:
+            self._indexing_cache = IndexingCache(self._access_by_index())
+        cache = self._indexing_cache
+
+        rng = fixed_draws(samples)
+        values = cache.read(self._requests(samples, rng), samples)
+        assembled = self._assembled(values, samples, rng, cache.store)
+        return [one_sample(assembled, position) for position in range(len(samples))]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """All samples, in order of their numbers."""
         return map(self.__getitem__, range(len(self)))
 
-    def _checked(self, indices: Sequence[int]) -> Ints:
-        rows, length = ints(list(map(operator.index, indices))), len(self)
-        outside = (rows < -length) | (rows >= length)
-        if outside.any():
-            raise IndexError(f"Index {rows[outside][0]} is out of range for {length} samples.")
-        return np.where(rows < 0, rows + length, rows)
-
-    def _access_by_index(self) -> AccessPattern:
-        limit = max(_OWN_CACHE_BYTES, 2 * sum(field.least_bytes for field in self._fields()))
-        return AccessPattern(limit, len(self), self._probe)
-
     def close(self) -> None:
-        """Close the files that indexing opened. They open again when needed."""
-        indexing = self._indexing
-        self._indexing = None
-        if indexing is not None and indexing.cache.pid == os.getpid():
-            indexing.cache.store.close()
+        """Close the files that `dataset[i]` opened, as a `with` block does at its end. They open again when needed."""
+        cache = self._indexing_cache
+        self._indexing_cache = None
+        if cache is not None:
+            cache.close()
 
     def __enter__(self) -> Self:
         return self
@@ -189,33 +212,86 @@ class Dataset(ABC):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_indexing": None}
+        return self.__dict__ | {"_indexing_cache": None}
 
     def __repr__(self) -> str:
+        description = f"{len(self):,} samples"
         shapes = self.sample_shapes()
-        return f"{type(self).__name__}({len(self):,} samples{': ' * bool(shapes)}{shapes})"
+        if shapes:
+            description += f": {shapes}"
+        return f"{type(self).__name__}({description})"
+
+    # What the rest of batchloom calls. The underscores leave the plain names free for subclasses.
+
+    def _requests(self, samples: Ints, rng: Draws) -> Mapping[str, Request]:
+        """Call `request`, and check its result."""
+        read_only = samples.view()
+        read_only.flags.writeable = False
+        requests = self.request(read_only, rng)
+
+        is_valid = isinstance(requests, Mapping) and all(isinstance(value, Request) for value in requests.values())
+        if not is_valid:
+            raise TypeError(
+                f"{type(self).__name__}.request gave {requests!r:.100}. "
+                "Return a dict of requests, like {'x': self.x.rows(samples)}."
+            )
+        return requests
+
+    def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
+        """Call `assemble`, and check its result. An override may read through `store` what it could not request."""
+        assembled = self.assemble(values, samples.copy(), rng)
+        return checked_samples(assembled, len(samples), f"{type(self).__name__}.assemble")
+
+    def _read(self, samples: Ints, rng: Draws, cache: Cache) -> Samples:
+        """Request, read and assemble these samples on the calling thread, with nothing read ahead."""
+        values = cache.read(self._requests(samples, rng), samples)
+        return self._assembled(values, samples, rng, cache.store)
+
+    def _narrow_keys(self) -> Collection[str]:
+        """The keys that batches hold as int64 but files store in a narrower type. Widening them late saves memory."""
+        return ()
+
+    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        """As `assemble`, but the `_narrow_keys` may be views in their stored type, which the caller widens."""
+        return self.assemble(values, samples, rng)
+
+    def _probe(self, samples: Ints, training: bool = False) -> Iterable[Request]:
+        """What some samples request outside any epoch, from which the layout and the cache are planned."""
+        return self._requests(samples, fixed_draws(samples, training)).values()
+
+    def _fields(self) -> list[Field]:
+        """The stored fields that the samples read, each once. By default, those that a few samples request."""
+        requests = self._probe(probed_samples(len(self)))
+        return list(dict.fromkeys(request.field for request in requests))
+
+    def _access_by_index(self) -> AccessPattern:
+        """What a cache is told when the samples are asked for in no known order."""
+        return AccessPattern(indexing_limit(self._fields()), len(self), self._probe)
+
+    def _checked(self, indices: Sequence[int]) -> Ints:
+        """The sample numbers for Python indices, which may be negative. Raises IndexError for one out of range."""
+        length = len(self)
+        samples = ints([operator.index(index) for index in indices])
+        outside = (samples < -length) | (samples >= length)
+        if outside.any():
+            raise IndexError(f"Index {samples[outside][0]} is out of range for {length} samples.")
+        return np.where(samples < 0, samples + length, samples)
 
 
 class LaidOutDataset(Dataset):
-    """One that sets its `layout` and `identity` itself, as all the built-in ones do."""
+    """A dataset whose constructor assigns `layout` and `identity`, as the built-in ones do. Nothing is inferred."""
 
     def __len__(self) -> int:
+        """The number of samples."""
         return len(self.layout)
 
 
-class _Indexing:
-    """The cache behind `dataset[i]`, which threads take turns at."""
+def fixed_draws(samples: Ints, training: bool = False) -> Draws:
+    """The `rng` for samples that are read outside any epoch. Its draws follow from their numbers alone."""
+    return Draws(seed=0, epoch=0, positions=samples, training=training)
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
-        self._lock = threading.Lock()
-        self._unchecked = 0  # samples since the files were last checked
 
-    def read(self, requests: Mapping[str, Request], samples: Ints) -> Samples:
-        with self._lock:
-            # Indexing has no epochs, so files are checked after as many samples as one has.
-            if self._unchecked >= self.cache.access.samples:
-                self.cache.store.recheck()
-                self._unchecked = 0
-            self._unchecked += len(samples)
-            return self.cache.read(requests, samples)
+def _overrides_only_getitem(dataset_class: type[Dataset]) -> bool:
+    has_own_getitem = dataset_class.__getitem__ is not Dataset.__getitem__
+    has_own_getitems = dataset_class.__getitems__ is not Dataset.__getitems__
+    return has_own_getitem and not has_own_getitems

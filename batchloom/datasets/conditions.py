@@ -1,5 +1,6 @@
-"""A source's `where`: conditions on rows. They are parsed, never evaluated."""
+"""A source's `where`: conditions on rows. They are parsed, never evaluated as code."""
 
+import math
 import operator
 import re
 import warnings
@@ -11,10 +12,18 @@ import numpy as np
 
 from batchloom.errors import listed
 
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt,
-}  # fmt: skip
-_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"',\[\]()<>=!&|][^"',\[\]()<>=!&|]*?)"""
+_ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_EQUALITY_AS_MEMBERSHIP = {"==": "in", "!=": "not in"}
+_BOOLEANS = {"true": 1, "false": 0}
+
+_QUOTED = r"""(?:"[^"]*"|'[^']*')"""
+_UNQUOTED = r"""[^\s"',\[\]()<>=!&|][^"',\[\]()<>=!&|]*?"""  # it may hold spaces, but no quotes, commas or operators
+_VALUE = f"(?:{_QUOTED}|{_UNQUOTED})"
 _CONDITION = re.compile(
     rf"""\s*(?P<name>[^\s<>=!()][^<>=!]*?)
     (?: \s*(?P<comparison><=|>=|==|!=|<|>)\s*(?P<value>{_VALUE})
@@ -25,97 +34,125 @@ _CONDITION = re.compile(
 )
 _LISTED_VALUE = re.compile(rf"\s*({_VALUE})\s*(?:,|$)")
 _CONNECTIVE = re.compile(r"\s(and|or)\s")
-_TRUTHS = {"true": 1, "false": 0}
 
 
 class UnfitCondition(Exception):
-    """Why a condition does not suit its field."""
+    """A condition does not suit the values of its field. The message says why."""
 
 
 @dataclass(frozen=True)
 class Condition:
-    text: str
-    name: str  # a field's key or path
-    test: str  # a comparison, "in", "not in" or "is finite"
+    """One test of one field, such as `pt > 20000`."""
+
+    text: str  # as the user wrote it
+    name: str  # the field's key or path
+    test: str  # "<", "<=", ">", ">=", "in", "not in" or "is finite"
     operands: tuple[str, ...] = ()
 
     def holds(self, values: np.ndarray) -> np.ndarray:
-        """For each row of numbers or of `str`."""
+        """Whether it holds for each row. The values are numbers or `str`."""
         values = values.reshape(len(values), -1)
-        numeric = values.dtype.kind in "biuf"
         if self.test == "is finite":
             if values.dtype.kind not in "biufc":
                 raise UnfitCondition("it holds no numbers")
-            return np.isfinite(values).all(1)
-        if values.shape[1] != 1:
-            raise UnfitCondition(f"each row has {values.shape[1]} values. Name a field with one, as `select` can make")
-        operands = [_number(operand) for operand in self.operands] if numeric else self.operands
-        if self.test in _COMPARISONS:
-            if not numeric:
+            return np.isfinite(values).all(axis=1)
+
+        column = _only_column(values)
+        is_numeric = column.dtype.kind in "biuf"
+        operands = [_parse_number(operand) for operand in self.operands] if is_numeric else self.operands
+        if self.test in _ORDERINGS:
+            if not is_numeric:
                 raise UnfitCondition("it holds text, which has no order. Use ==, !=, in or not in")
-            return _COMPARISONS[self.test](values[:, 0], operands[0])
-        found = np.logical_or.reduce([values[:, 0] == operand for operand in operands])
-        return found if self.test == "in" else ~found
+            compare = _ORDERINGS[self.test]
+            return compare(column, operands[0])
+
+        is_member = np.logical_or.reduce([column == operand for operand in operands])
+        return is_member if self.test == "in" else ~is_member
 
     def holds_for_codes(self, codes: np.ndarray, names: Sequence[Any]) -> np.ndarray:
-        """For categories, which are compared by their names. A missing one equals nothing."""
+        """As `holds`, for categories. They are compared by name, and a missing one equals nothing."""
+        codes = codes.reshape(len(codes), -1)
         if self.test == "is finite":
-            return codes.reshape(len(codes), -1).min(1) >= 0
-        if codes.size != len(codes):
-            raise UnfitCondition(
-                f"each row has {codes.size // len(codes)} values. Name a field with one, as `select` can make"
-            )
-        named = np.array([code for code, name in enumerate(names) if name is not None], np.int64)
-        by_code = np.full(len(names) + 1, self.test == "not in")
-        by_code[named] = self.holds(np.array([names[code] for code in named]))
-        codes = codes.reshape(-1).astype(np.int64)
-        return by_code[np.where((codes >= 0) & (codes < len(names)), codes, -1)]
+            return codes.min(axis=1) >= 0
+        column = _only_column(codes).astype(np.int64)
 
-    def warn_of_unknown_names(self, names: Sequence[Any], place: object) -> None:
-        if all(isinstance(name, str | None) for name in names):
-            unknown = [operand for operand in self.operands if operand not in names]
-            if unknown:
-                warnings.warn(
-                    f"{place}: where={self.text!r} names {listed(unknown)}, but the categories are {listed(names)}.",
-                    stacklevel=2,
-                )
+        # Test each name once. The table has one more entry at its end, for all codes that have no name.
+        holds_by_code = np.full(len(names) + 1, self.test == "not in")
+        named_codes = np.array([code for code, name in enumerate(names) if name is not None], np.int64)
+        holds_by_code[named_codes] = self.holds(np.array([names[code] for code in named_codes]))
+
+        in_range = (column >= 0) & (column < len(names))
+        return holds_by_code[np.where(in_range, column, -1)]
+
+    def warn_of_unknown_names(self, names: Sequence[Any], file: str) -> None:
+        """Warn of operands that are none of the categories, since they are probably misspelt."""
+        if not all(isinstance(name, str | None) for name in names):
+            return
+        unknown = [operand for operand in self.operands if operand not in names]
+        if unknown:
+            warnings.warn(
+                f"{file}: where={self.text!r} names {listed(unknown)}, but the categories are {listed(names)}.",
+                stacklevel=2,
+            )
 
 
 def parse_where(where: Any) -> list[Condition]:
-    texts = where if isinstance(where, list) else [] if where is None else [where]
+    """The conditions that a row must all meet, from None, one string or a list of them."""
+    if where is None:
+        return []
+    texts = where if isinstance(where, list) else [where]
     return [_parse_condition(text) for text in texts]
 
 
 def _parse_condition(text: Any) -> Condition:
     match = _CONDITION.fullmatch(text) if isinstance(text, str) else None
-    if match is None or _CONNECTIVE.search(re.sub(r""""[^"]*"|'[^']*'""", "", text)):
+    if match is None or _has_connective(text):
         raise ValueError(
             f"where={text!r:.200} is not valid. Give a condition like 'pt > 20000', 'tissue in [lung, liver]' or "
             "'energy is finite', or a list of them that must all hold. Quote text that has signs or commas."
         )
-    name = match["name"]
+
     if match["membership"]:
-        operands = tuple(map(_unquoted, _LISTED_VALUE.findall(match["values"])))
-        return Condition(text, name, " ".join(match["membership"].split()), operands)
-    if match["comparison"]:
-        test = {"==": "in", "!=": "not in"}.get(match["comparison"], match["comparison"])
-        return Condition(text, name, test, (_unquoted(match["value"]),))
-    return Condition(text, name, "is finite")
+        test = " ".join(match["membership"].split())
+        values = _LISTED_VALUE.findall(match["values"])
+    elif match["comparison"]:
+        test = _EQUALITY_AS_MEMBERSHIP.get(match["comparison"], match["comparison"])
+        values = [match["value"]]
+    else:
+        test = "is finite"
+        values = []
+    return Condition(text, match["name"], test, operands=tuple(map(_unquoted, values)))
+
+
+def _has_connective(text: str) -> bool:
+    """Whether `and` or `or` stands outside quotes, where it would pass for part of a name or a value."""
+    outside_quotes = re.sub(_QUOTED, "", text)
+    return _CONNECTIVE.search(outside_quotes) is not None
 
 
 def _unquoted(value: str) -> str:
     return value[1:-1] if value[0] in "'\"" else value
 
 
-def _number(text: str) -> float:
-    if text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
-    for kind in (int, float):
-        try:
-            number = kind(text)
-        except ValueError:
-            continue
-        if number != number:
-            raise UnfitCondition("nothing compares to NaN. Use 'is finite'")
-        return number
-    raise UnfitCondition(f"it holds numbers, and {text!r} is none")
+def _only_column(values: np.ndarray) -> np.ndarray:
+    width = values.shape[1]
+    if width != 1:
+        raise UnfitCondition(f"each row has {width} values. Name a field with one, as `select` can make")
+    return values[:, 0]
+
+
+def _parse_number(text: str) -> float:
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    try:
+        return int(text)  # before float, which would round a large id
+    except ValueError:
+        pass
+
+    try:
+        number = float(text)
+    except ValueError:
+        raise UnfitCondition(f"it holds numbers, and {text!r} is none") from None
+    if math.isnan(number):
+        raise UnfitCondition("nothing compares to NaN. Use 'is finite'")
+    return number

@@ -1,7 +1,7 @@
-"""Dividing a dataset into the fractions that are held out, and the rest."""
+"""Dividing a dataset into the fractions that are held out for validation and test, and the rest for training."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.base import Dataset
@@ -11,7 +11,12 @@ from batchloom.errors import check_choice
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import hold_out
 
-Parts = dict[str, tuple[Dataset, Runs]]  # for each split, a dataset and the samples of it
+
+class SplitSamples(NamedTuple):
+    """One split: a dataset, and those of its samples that belong to the split."""
+
+    dataset: Dataset
+    samples: Runs
 
 
 def check_split_by(split_by: Any) -> None:
@@ -21,24 +26,30 @@ def check_split_by(split_by: Any) -> None:
         raise ValueError(f"split_by={split_by!r} is not valid. Name a field, like {{'field': 'obs/donor'}}.")
 
 
-def divide(whole: Dataset, fractions: Mapping[str, float], seed: int, split_by: Any) -> Parts:
+def divide(whole: Dataset, fractions: Mapping[str, float], seed: int, split_by: Any) -> dict[str, SplitSamples]:
+    """Hold out the fraction of each split in `fractions`, and give the rest to "train"."""
     if isinstance(whole, ArrayDataset) and whole.patches is not None:
         return _divide_volumes(whole, fractions, seed, split_by)
+
     units = None if split_by == "row" else whole.units(split_by)
-    parts = without_held_out_copies(whole, hold_out(whole.layout, fractions, seed, units))
-    return {split: (whole, chosen) for split, chosen in parts.items()}
+    parts = hold_out(whole.layout, fractions, seed, units)
+    parts = without_held_out_copies(whole, parts)
+    return {split: SplitSamples(whole, samples) for split, samples in parts.items()}
 
 
-def _divide_volumes(whole: ArrayDataset, fractions: Mapping[str, float], seed: int, split_by: Any) -> Parts:
-    """Patches overlap, so whole volumes are held out. Evaluation may have a grid of its own."""
-    evaluated = whole._for_evaluation()
-    assert whole.patches is not None and evaluated.patches is not None
-    if len(whole.patches.volume_shapes) == 1 and split_by == "row":
-        chosen = hold_out_slabs(whole.patches, evaluated.patches, fractions)
+def _divide_volumes(
+    training: ArrayDataset, fractions: Mapping[str, float], seed: int, split_by: Any
+) -> dict[str, SplitSamples]:
+    """Patches overlap, so whole volumes are held out, or slabs if there is only one volume."""
+    evaluation = training._for_evaluation()  # it may have a grid of its own
+    assert training.patches is not None and evaluation.patches is not None
+    datasets = {"train": training} | dict.fromkeys(fractions, evaluation)
+
+    if len(training.patches.volume_shapes) == 1 and split_by == "row":
+        parts = hold_out_slabs(training.patches, evaluation.patches, fractions)
     else:
-        volumes = divide(whole._uncut(), fractions, seed, split_by)
-        chosen = {
-            split: (whole.patches if split == "train" else evaluated.patches).of_volumes(runs)
-            for split, (_, runs) in volumes.items()
-        }
-    return {split: (whole if split == "train" else evaluated, runs) for split, runs in chosen.items()}
+        parts = {}
+        for split, volumes in divide(training._uncut(), fractions, seed, split_by).items():
+            patches = training.patches if split == "train" else evaluation.patches
+            parts[split] = patches.of_volumes(volumes.samples)
+    return {split: SplitSamples(datasets[split], samples) for split, samples in parts.items()}

@@ -1,7 +1,11 @@
-"""The layout of a user's own dataset, inferred from what a few of its samples request. Its order follows from it."""
+"""The layout of a user's own dataset, inferred from what a few of its samples request.
+
+The dataset's order follows from its layout, so a change to the result would spoil saved runs.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,46 +15,91 @@ from batchloom.sampling import frozen
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
 
-Reach = tuple[Ints, Ints]  # the first and the end row of each sample
+
+class _RowExtents(NamedTuple):
+    """For each probed sample, the first row that it requests, and the row after its last."""
+
+    starts: Ints
+    stops: Ints
+
+    @property
+    def span(self) -> int:
+        """The most rows that one sample reaches over."""
+        return int((self.stops - self.starts).max())
+
+    @property
+    def is_ascending(self) -> bool:
+        return bool((np.diff(self.starts) >= 0).all())
 
 
-def inferred_layout(length: int, request: Callable[[Ints], Iterable[Request]]) -> Layout:
+def inferred_layout(length: int, probe: Callable[[Ints], Iterable[Request]]) -> Layout:
+    """The layout of `length` samples. `probe` gives the requests of some of them."""
     samples = frozen.probed_samples(length)
-    requests = list(request(samples))
-    sample_bytes = sum(each.starts.size * each.field.row_bytes for each in requests) // len(samples)
-    reaches = _reaches(requests, len(samples))
+    requests = list(probe(samples))
+    requested_bytes = sum(request.starts.size * request.field.row_bytes for request in requests)
+    sample_bytes = requested_bytes // len(samples)
+
     # Only a field that is read from front to back gains by blocks of neighbouring samples.
-    reaches = {field: reach for field, reach in reaches.items() if (np.diff(reach[0]) >= 0).all()}
-    fields = list({field.key: field for field in reaches}.values())
-    if fields and len({len(field) for field in fields}) == 1:
-        firsts = np.min([firsts for firsts, _ in reaches.values()], 0)
-        stops = np.max([stops for _, stops in reaches.values()], 0)
-        stride = max(1, int(firsts[-1] - firsts[0]) // max(1, length - 1))
-        if np.array_equal(firsts, firsts[0] + stride * samples):
-            span = int((stops - firsts).max())
-            chunkings = tuple(field.chunking(span) for field in fields)
-            return Layout(Runs(firsts[:1], [length], stride), chunkings, span, sample_bytes)
-    chunkings = tuple(_in_samples(field, reaches[field], length) for field in fields)
-    return Layout(Runs([0], [length]), chunkings, 1, sample_bytes)
+    all_extents = _extents_by_field(requests, len(samples))
+    extents = {field: extent for field, extent in all_extents.items() if extent.is_ascending}
+    fields = list({field.key: field for field in extents}.values())  # an array that was opened twice counts once
+
+    # Evenly spaced samples are laid out as windows are, so that blocks can follow the chunks.
+    field_lengths = {len(field) for field in fields}
+    if len(field_lengths) == 1:
+        overall = _union(extents.values())
+        stride = _even_stride(overall.starts, samples, length)
+        if stride is not None:
+            starts = Runs(overall.starts[:1], [length], stride)
+            chunkings = tuple(field.chunking(overall.span) for field in fields)
+            return Layout(starts, chunkings, span=overall.span, sample_bytes=sample_bytes)
+
+    chunkings = tuple(_chunking_in_samples(field, extents[field], length) for field in fields)
+    return Layout(Runs([0], [length]), chunkings, span=1, sample_bytes=sample_bytes)
 
 
-def _reaches(requests: list[Request], count: int) -> dict[Field, Reach]:
-    reaches: dict[Field, Reach] = {}
+def _extents_by_field(requests: list[Request], sample_count: int) -> dict[Field, _RowExtents]:
+    """The rows that each sample takes of each field. Requests that are not by sample are passed over."""
+    extents: dict[Field, _RowExtents] = {}
     for request in requests:
-        if request.starts.size and request.starts.shape[:1] == (count,):
-            firsts = request.starts.reshape(count, -1).min(1)
-            stops = request.stops.reshape(count, -1).max(1)
-            known_firsts, known_stops = reaches.get(request.field, (firsts, stops))
-            reaches[request.field] = np.minimum(firsts, known_firsts), np.maximum(stops, known_stops)
-    return reaches
+        is_by_sample = request.starts.size > 0 and request.starts.shape[:1] == (sample_count,)
+        if not is_by_sample:
+            continue
+        extent = _RowExtents(
+            starts=request.starts.reshape(sample_count, -1).min(axis=1),
+            stops=request.stops.reshape(sample_count, -1).max(axis=1),
+        )
+        if request.field in extents:
+            extent = _union([extent, extents[request.field]])
+        extents[request.field] = extent
+    return extents
 
 
-def _in_samples(field: Field, reach: Reach, length: int) -> Chunking:
-    """A field's storage counted in samples, whose rows are unevenly spaced, so that blocks cannot follow its chunks."""
-    firsts, stops = reach
-    rows_apart = max(1, int(stops.max() - firsts[0])) / length
-    span = int((stops - firsts).max())
-    shared_rows = int(field.grain.max()) + span - 2
+def _union(extents: Collection[_RowExtents]) -> _RowExtents:
+    return _RowExtents(
+        starts=np.min([extent.starts for extent in extents], axis=0),
+        stops=np.max([extent.stops for extent in extents], axis=0),
+    )
+
+
+def _even_stride(starts: Ints, samples: Ints, length: int) -> int | None:
+    """The rows from one sample to the next, if that is the same for all the probed `samples`."""
+    distance = int(starts[-1] - starts[0])
+    stride = max(1, distance // max(1, length - 1))
+    is_even = np.array_equal(starts, starts[0] + stride * samples)
+    return stride if is_even else None
+
+
+def _chunking_in_samples(field: Field, extents: _RowExtents, length: int) -> Chunking:
+    """A field's storage counted in samples, for samples so unevenly spaced that blocks cannot follow its chunks."""
+    covered_rows = max(1, int(extents.stops.max() - extents.starts[0]))
+    rows_apart = covered_rows / length
+
+    # Where one block ends and the next begins, both decode the rest of a chunk and the rest of a sample.
+    chunk_rows = int(field.grain.max())
+    shared_rows = (chunk_rows - 1) + (extents.span - 1)
     grain = max(1, math.ceil(frozen.SHARED_CHUNK_FACTOR * shared_rows / rows_apart))
+
     sample_bytes = math.ceil(rows_apart * field.row_bytes)
-    return Chunking(ints([0, length]), ints([grain]), sample_bytes, field.nbytes, field.chunking(span).singly)
+    singly = field.chunking(extents.span).singly
+    return Chunking(ints([0, length]), ints([grain]), sample_bytes, field.nbytes, singly)

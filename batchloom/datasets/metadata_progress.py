@@ -7,17 +7,21 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 
+_MIN_ITEMS = 16  # a shorter loop gets no bar, so that many short loops do not each pay for one
+_DELAY_SECONDS = 3  # a quick set-up prints nothing
 
-def with_progress(items: Sequence[T], what: str = "file") -> Iterable[T]:
-    if len(items) < 16:
+
+def with_progress(items: Sequence[T], unit: str = "file") -> Iterable[T]:
+    """Iterate over the items, with a bar if that takes long."""
+    if len(items) < _MIN_ITEMS:
         return items
-    return LateBar(items, desc="Reading metadata", unit=what)
+    return LateBar(items, desc="Reading metadata", unit=unit)
 
 
 class LateBar(tqdm):
-    """Appears once the work has taken a few seconds, and leaves no line behind."""
+    """A progress bar that appears once the work has taken a few seconds, and leaves no line behind."""
 
-    monitor_interval = 0  # no thread that outlives the bar
+    monitor_interval = 0  # tqdm would otherwise start a thread that outlives the bar
 
     def __init__(self, items: Iterable[Any] | None = None, **options: Any) -> None:
-        super().__init__(items, delay=3, leave=False, **options)
+        super().__init__(items, delay=_DELAY_SECONDS, leave=False, **options)

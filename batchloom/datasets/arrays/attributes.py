@@ -4,45 +4,86 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchloom.datasets.arrays.field_finder import FoundField
+from batchloom.datasets.arrays.catalog import Catalog, FoundField
+from batchloom.datasets.collation import is_numeric, is_ragged
 from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import common
+from batchloom.ranges import Ints, range_of
+
+_MAX_EXACT_INTEGER = 2**53  # float64 holds every integer up to this
 
 
-def stack_attributes(found: Sequence[FoundField], ragged: bool, always_ragged: bool = False) -> np.ndarray:
-    """The values along a new first axis; as objects, if they differ in shape."""
-    values = [np.asarray(item.value) for item in found]
-    dtype, seen = values[0].dtype, {values[0].dtype}
-    uneven = always_ragged and values[0].ndim > 0 and dtype.kind in "biufc"
-    for item, value in zip(found, values, strict=True):
-        shared = dtype if value.dtype in seen else None
-        seen.add(value.dtype)
-        if shared is None and not (dtype.hasobject or value.dtype.hasobject):
-            shared = _holding_exactly(dtype, value.dtype, values)
-        paddable = ragged and value.ndim == values[0].ndim and value.dtype.kind in "biufc"
-        if shared is None or (value.shape != values[0].shape and not paddable):
-            raise field_error(
-                item.file,
-                item.name,
-                f"it is {_described(value)}, but {found[0].name!r} in {found[0].file} is "
-                f"{_described(values[0])}. Store them alike, or for shapes set `ragged`",
-            )
-        dtype, uneven = shared, uneven or value.shape != values[0].shape
-    if not uneven:
+class AttributeField:
+    """One batch key that is an attribute. Its values are held in memory, so it requests nothing."""
+
+    def __init__(self, catalog: Catalog, key: str, may_be_ragged: bool, always_ragged: bool = False) -> None:
+        self._row_edges = catalog.edges(key)
+        self._values = _stack(catalog.fields[key], may_be_ragged, always_ragged)
+
+        self.ragged = is_ragged(self._values)
+        first = self._values[0] if self.ragged else self._values[0, ...]
+        self.dtype: np.dtype = first.dtype
+        self.shape: tuple[int, ...] = first.shape
+
+    def at(self, rows: Ints) -> np.ndarray:
+        """The value for each of these rows."""
+        return self._values[range_of(self._row_edges, rows)]
+
+
+def _stack(attributes: Sequence[FoundField], may_be_ragged: bool, always_ragged: bool) -> np.ndarray:
+    """The values along a new first axis. They are objects if they are ragged."""
+    values = [np.asarray(attribute.value) for attribute in attributes]
+    dtype = _checked_dtype(attributes, values, may_be_ragged)
+
+    first = values[0]
+    shapes_differ = any(value.shape != first.shape for value in values)
+    forced_ragged = always_ragged and first.ndim > 0 and is_numeric(first)
+    if not (shapes_differ or forced_ragged):
         return np.stack(values, dtype=dtype, casting="unsafe")
+
     stacked = np.empty(len(values), object)
-    for at, value in enumerate(values):
-        stacked[at] = value.astype(dtype)
+    for index, value in enumerate(values):
+        stacked[index] = value.astype(dtype)
     return stacked
 
 
-def _holding_exactly(left: np.dtype, right: np.dtype, values: Sequence[np.ndarray]) -> np.dtype | None:
-    """Writers store 1 as an integer and 1.5 as a float. With the values at hand, we can see that none is lost."""
-    if (shared := common(left, right)) is not None or left.names or right.names:
-        return shared
-    small = all(np.abs(value).max(initial=0) <= 2**53 for value in values if value.dtype.kind in "iu")
-    return np.promote_types(left, right) if small else None
+def _checked_dtype(attributes: Sequence[FoundField], values: Sequence[np.ndarray], may_be_ragged: bool) -> np.dtype:
+    """The type that holds all the values. Raises at the first that cannot share a batch with those before it."""
+    first = values[0]
+    dtype = first.dtype
+    seen_dtypes = {dtype}
+    for attribute, value in zip(attributes, values, strict=True):
+        promoted = dtype if value.dtype in seen_dtypes else _promote(dtype, value.dtype, values)
+        seen_dtypes.add(value.dtype)
+
+        can_be_padded = may_be_ragged and value.ndim == first.ndim and is_numeric(value)
+        shape_fits = value.shape == first.shape or can_be_padded
+        if promoted is None or not shape_fits:
+            raise field_error(
+                attribute.file,
+                attribute.name,
+                f"it is {_describe(value)}, but {attributes[0].name!r} in {attributes[0].file} is "
+                f"{_describe(first)}. Store them alike, or for shapes set `ragged`",
+            )
+        dtype = promoted
+    return dtype
 
 
-def _described(value: np.ndarray) -> str:
-    return f"{'text' if value.dtype.hasobject else value.dtype} of shape {value.shape}"
+def _promote(left: np.dtype, right: np.dtype, values: Sequence[np.ndarray]) -> np.dtype | None:
+    """A type that holds `values` of both types exactly, if there is one."""
+    if left.hasobject or right.hasobject:
+        return None
+    promoted = common(left, right)
+    if promoted is not None or left.names or right.names:
+        return promoted
+
+    # Writers store 1 as an integer and 1.5 as a float. With the values at hand, we can see that none is lost.
+    integers = [value for value in values if value.dtype.kind in "iu"]
+    if all(np.abs(value).max(initial=0) <= _MAX_EXACT_INTEGER for value in integers):
+        return np.promote_types(left, right)
+    return None
+
+
+def _describe(value: np.ndarray) -> str:
+    type_name = "text" if value.dtype.hasobject else value.dtype
+    return f"{type_name} of shape {value.shape}"

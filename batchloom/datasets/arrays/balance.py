@@ -1,49 +1,73 @@
-"""The class of each sample, for drawing classes equally often."""
+"""The class of each sample, for `balance` to draw the classes equally often."""
 
 import numpy as np
 
-from batchloom.datasets.arrays.sample_field import SampleField, SamplePositions
+from batchloom.datasets.arrays.sample_field import SampleField
+from batchloom.datasets.arrays.timeline import SamplePositions
 from batchloom.datasets.collation import as_text
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.reading.conversion import MISSING_CODE
 from batchloom.sizes import MIB
 
-_PIECE_BYTES = 16 * MIB
+MAX_BALANCED = 2**30  # each sample's class is kept in memory
+_PIECE_BYTES = 16 * MIB  # labels are read a piece at a time, since one-hot rows are far larger than their classes
 
 
-def read_labels(reader: SampleField, samples: SamplePositions) -> np.ndarray:
-    """The labels of samples that are in order, without holding many one-hot rows at once."""
-    if reader.is_cut:
-        raise ValueError(f"balance={reader.key!r} needs one class for each volume, but `patch` cuts that field.")
-    grain = int(reader.main.grain.max())
-    step = grain * max(1, _PIECE_BYTES // max(1, grain * reader.main.row_bytes))
-    rows = samples.steps if reader.has_steps else samples.rows
-    parts = []
+def read_labels(field: SampleField, positions: SamplePositions) -> np.ndarray:
+    """Read the label of each of these samples, which must be in order."""
+    if field.is_cut:
+        raise ValueError(f"balance={field.key!r} needs one class for each volume, but `patch` cuts that field.")
+
+    stored = field.stack.main
+    chunk_rows = int(stored.grain.max())
+    chunk_bytes = max(1, chunk_rows * stored.row_bytes)
+    piece_rows = chunk_rows * max(1, _PIECE_BYTES // chunk_bytes)
+
+    rows = positions.steps if field.per_step else positions.rows
+    piece_starts = np.flatnonzero(np.diff(rows // piece_rows)) + 1
+
+    labels = []
     with Store() as store:
-        for steps in np.split(samples.steps, np.flatnonzero(np.diff(rows // step)) + 1):
-            parts.append(as_labels(reader.key, reader.first_step(SamplePositions(samples.timeline, steps), store)))
-    return np.concatenate(parts)
-
-
-def classes_of(key: str, labels: np.ndarray, are_codes: bool) -> Ints:
-    """The labels numbered from 0. A missing category has no class, and gets -1."""
-    present = labels != MISSING_CODE if are_codes else np.ones(len(labels), bool)
-    if not present.any():
-        raise ValueError(f"balance={key!r} has no classes: its category is missing in every sample.")
-    classes = np.full(len(labels), MISSING_CODE, np.int64)
-    classes[present] = np.unique(labels[present], return_inverse=True)[1]
-    return classes
+        for steps in np.split(positions.steps, piece_starts):
+            values = field.read_first_steps(SamplePositions(positions.timeline, steps), store)
+            labels.append(as_labels(field.key, values))
+    return np.concatenate(labels)
 
 
 def as_labels(key: str, values: np.ndarray) -> np.ndarray:
-    """One whole number or string for each row."""
-    flat, kind = values.reshape(len(values), -1), values.dtype.kind
-    if flat.shape[1] > 1 and kind in "biuf" and (flat == 1).any(1).all() and np.count_nonzero(flat) == len(flat):
-        return flat.argmax(1)
-    if flat.shape[1] == 1:
-        if kind in "biuSU" or (kind == "f" and np.isfinite(flat).all() and not (flat % 1).any()):
-            return flat[:, 0]
-        if isinstance(flat[0, 0], str | bytes):
-            return np.array([as_text(value) for value in flat[:, 0]])
+    """One whole number or string for each row of `values`. A one-hot row gives the index of its 1."""
+    rows = values.reshape(len(values), -1)
+    if _is_one_hot(rows):
+        return rows.argmax(axis=1)
+
+    if rows.shape[1] == 1:
+        column = rows[:, 0]
+        if column.dtype.kind in "biuSU" or _are_whole_floats(column):
+            return column
+        if isinstance(column[0], str | bytes):
+            return np.array([as_text(value) for value in column])
     raise ValueError(f"balance={key!r} needs one class for each sample: a whole number, a string or a one-hot row.")
+
+
+def classes_of(key: str, labels: np.ndarray, are_codes: bool) -> Ints:
+    """Number the distinct labels from 0. If they are codes of categories, a missing one has no class and gets -1."""
+    is_present = labels != MISSING_CODE if are_codes else np.ones(len(labels), bool)
+    if not is_present.any():
+        raise ValueError(f"balance={key!r} has no classes: its category is missing in every sample.")
+
+    _, numbers = np.unique(labels[is_present], return_inverse=True)
+    classes = np.full(len(labels), MISSING_CODE, np.int64)
+    classes[is_present] = numbers
+    return classes
+
+
+def _is_one_hot(rows: np.ndarray) -> bool:
+    if rows.shape[1] <= 1 or rows.dtype.kind not in "biuf":
+        return False
+    each_has_a_one = (rows == 1).any(axis=1).all()
+    return bool(each_has_a_one and np.count_nonzero(rows) == len(rows))
+
+
+def _are_whole_floats(values: np.ndarray) -> bool:
+    return bool(values.dtype.kind == "f" and np.isfinite(values).all() and not (values % 1).any())

@@ -1,29 +1,33 @@
-"""Samples that are rows, or windows of rows, of named arrays."""
+"""`HDF5Dataset` and `NPZDataset`, and the class that implements both."""
 
 import copy
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, replace
-from functools import reduce
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from batchloom.config_values import plain
-from batchloom.datasets.arrays.attributes import stack_attributes
-from batchloom.datasets.arrays.balance import as_labels, classes_of, read_labels
-from batchloom.datasets.arrays.catalog import Axes, Catalog, catalog_of
+from batchloom.datasets.arrays.attributes import AttributeField
+from batchloom.datasets.arrays.balance import MAX_BALANCED, as_labels, classes_of, read_labels
+from batchloom.datasets.arrays.catalog import Axes, Catalog
+from batchloom.datasets.arrays.episodes import find_samples
+from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.field_specs import names_steps
-from batchloom.datasets.arrays.patching import cut_fields, patch_layout
-from batchloom.datasets.arrays.row_choice import chosen_rows, concatenated_rows
-from batchloom.datasets.arrays.row_locator import RowLocator, steps_of_trajectories
+from batchloom.datasets.arrays.field_stack import OpenedFields
+from batchloom.datasets.arrays.layouts import patch_layout, row_layout
+from batchloom.datasets.arrays.patching import cut_fields
+from batchloom.datasets.arrays.row_choice import chosen_rows
+from batchloom.datasets.arrays.row_locator import RowLocator
 from batchloom.datasets.arrays.row_values import RowValues
-from batchloom.datasets.arrays.sample_field import SampleField, SamplePositions, stepped_chunkings
-from batchloom.datasets.arrays.timeline import Reach, Timeline
-from batchloom.datasets.base import LaidOutDataset, Location
-from batchloom.datasets.collation import Samples, is_ragged
+from batchloom.datasets.arrays.sample_field import SampleField
+from batchloom.datasets.arrays.scanning import catalog_of, catalog_of_fields
+from batchloom.datasets.arrays.steps import WindowOptions
+from batchloom.datasets.arrays.timeline import SamplePositions
+from batchloom.datasets.base import LaidOutDataset, Location, fixed_draws
+from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
-from batchloom.datasets.gaps import Gaps, fill_values_of
-from batchloom.datasets.lengths import RowSizes, is_padded
+from batchloom.datasets.gaps import Gaps, gaps_of
 from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.sources import parse_source
@@ -35,11 +39,7 @@ from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
-from batchloom.sampling.layout import Layout
-from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits
-
-MAX_BALANCED = 2**30  # each sample's class is kept in memory
 
 
 def check_array_options(
@@ -51,13 +51,17 @@ def check_array_options(
     window_pad: object,
     has_steps: bool,
 ) -> None:
+    """Refuse bad options before any file is opened. `has_steps` says whether any field has `steps`."""
     check_integer("row_axis", row_axis, least=None, optional=True)
     check_choice("ragged", ragged, (None, "pad", "list"))
     check_integer("window", window, optional=True)
     check_integer("stride", stride)
     check_integer("window_axis", window_axis, least=None)
     check_choice("window_pad", window_pad, (None, "edge"))
-    if window is None and (window_pad is not None or (not has_steps and (stride, window_axis) != (1, 0))):
+
+    sets_step_options = stride != 1 or window_axis != 0
+    needs_window = window_pad is not None or (sets_step_options and not has_steps)
+    if needs_window and window is None:
         raise ValueError(
             "`stride`, `window_axis` and `window_pad` describe windows. Set `window` too; "
             "the first two also go with a field's `steps`."
@@ -65,28 +69,7 @@ def check_array_options(
 
 
 class ArrayDataset(LaidOutDataset):
-    """Rows of arrays in HDF5, NPZ or NPY files. `dataset[i]` is a dict of NumPy values.
-
-    Args:
-        source: A path, folder, glob, list file, list of sources, or mapping with `path` or `join`.
-        fields: Array paths, or a mapping of batch key to path, list of paths or options such as `steps` and
-            `select`. By default, every top-level array.
-        row_axis: The axis of the samples. None makes each file or match of `*` one sample.
-        ragged: "pad" or "list" allows samples that differ in shape.
-        ragged_fields: Keys to pad or list even where their shapes agree, so that batches match another source's.
-        window: Makes a sample of this many consecutive steps along `window_axis`, every `stride`.
-        window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
-        epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
-        decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
-        patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
-        patch_stride: From one patch to the next along each axis. By default, `patch`.
-        patch_jitter: In training, move each patch by up to half a stride each way.
-        split: What `{split}` stands for in paths.
-        storage_options: For fsspec, where the source has URLs.
-        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
-        cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
-        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
-    """
+    """The samples of named arrays in any supported format. `HDF5Dataset` documents the arguments."""
 
     def __init__(
         self,
@@ -111,262 +94,197 @@ class ArrayDataset(LaidOutDataset):
         cache_limit: int | str | None = None,
         cache_decoded: bool = False,
     ) -> None:
+        # Check the options.
         if ragged_fields and not ragged:
             raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
         has_steps = names_steps(plain(source), plain(fields))
-        check_array_options(row_axis, ragged, window, stride, window_axis, window_pad, has_steps)
+        check_array_options(
+            row_axis=row_axis,
+            ragged=ragged,
+            window=window,
+            stride=stride,
+            window_axis=window_axis,
+            window_pad=window_pad,
+            has_steps=has_steps,
+        )
         patch_options = checked_patch(plain(patch), plain(patch_stride), patch_jitter)
         self.ragged = ragged
-        self._window = None if window is None else int(window)
-        self._window_pad = window_pad
-        with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
-            parsed = parse_source(source, split, fields)
-            mixture = mixture_of(parsed)
-            along_other_axis = (window or has_steps) and window_axis != row_axis
-            catalog = catalog_of(parsed, Axes(row_axis, window_axis if along_other_axis else None), split, decode)
-        self._catalog = catalog.emptied()
-        self._chosen = chosen_rows(catalog)
-        self._keys = list(catalog.specs)
-        self._build_fields(catalog, ragged_fields)
-        samples = self._find_samples(catalog, int(stride), has_steps)
-        volume_shapes = None
-        if patch_options is not None:
-            volumes = SamplePositions(self._timeline, samples.values())
-            volume_shapes = cut_fields(list(self._readers.values()), volumes, patch_options)
-        self._open_fields(patch_options, ragged_fields)
+        self._window = WindowOptions(
+            length=None if window is None else int(window), stride=int(stride), pad=window_pad, has_steps=has_steps
+        )
 
-        source_edges = self._timeline.first_step(catalog.leaf_edges[mixture.leaf_edges])
-        counts = np.diff(samples.below(source_edges))
-        self._samples = samples  # the step of each, or with patches of each volume
-        self.layout = mixture.applied_to(self._lay_out(has_steps), counts, epoch_samples)
-        described = self._described(catalog)
-        self.identity = digest(*described, self._window)
-        if window and not (type(window) is type(stride) is int):
-            self._note_released_digests(digest(*described, window), window, stride)
+        # Find the arrays, and the rows of them that the sources choose.
+        has_step_axis = self._window.takes_steps and window_axis != row_axis
+        axes = Axes(row=row_axis, step=window_axis if has_step_axis else None)
+        with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
+            parsed_source = parse_source(source, split, fields)
+            mixture = mixture_of(parsed_source)
+            catalog = catalog_of(parsed_source, axes, split, decode)
+        self._empty_catalog = catalog.emptied()
+        self._chosen_rows = chosen_rows(catalog)
+        self._prepare_catalog(catalog)
+
+        # Work out what each key takes of its arrays, and which samples there are.
+        axes = catalog.distinct_axes()
+        self._keys = list(catalog.specs)
+        self.pad_values = {key: spec.pad_number for key, spec in catalog.specs.items() if spec.pad_number is not None}
+        drafts = [FieldDraft(catalog, key, axes, self._window) for key in catalog.array_keys()]
+        self._attribute_fields = self._read_attributes(catalog, ragged_fields)
+        per_step = [draft for draft in drafts if draft.per_step]
+        self._timeline, self._sample_steps = find_samples(catalog, axes, drafts, self._chosen_rows, self._window)
+        self._locator = RowLocator(catalog, [draft.key for draft in per_step], axes, self._timeline)
+
+        patches = None
+        if patch_options is not None:
+            volumes = SamplePositions(self._timeline, self._sample_steps.values())
+            patches = Patches(cut_fields(drafts, volumes, patch_options), patch_options)
+
+        self._sample_fields = self._open_fields(drafts, ragged_fields)
+        self._columns = {key: field.stack.main for key, field in self._sample_fields.items()}
+        self._check_added_keys(has_patches=patches is not None)
+
+        # Describe the samples to the shuffle and to checkpoints.
+        layout = row_layout(list(self._sample_fields.values()), self._sample_steps, has_steps, bool(ragged))
+        part_edges = self._samples_before(catalog.leaf_edges[mixture.leaf_edges])
+        self.layout = mixture.applied_to(layout, np.diff(part_edges), epoch_samples)
+        self._set_identity(catalog, window, stride)
+
+        # With patches, the samples so far are whole volumes.
         self._volume_layout = self.layout
         self._volume_identity = self.identity
-        self._evaluation_patch = patch_options
-        if patch_options is not None and volume_shapes is not None:
-            self._cut(Patches(volume_shapes, patch_options))
+        self._evaluation_patch: PatchOptions | None = patch_options
+        if patches is not None:
+            self._cut_into(patches)
 
-    def _described(self, catalog: Catalog) -> list[Any]:
-        """What identifies the data, apart from `window`. An option that is left out adds nothing."""
-        described: list[Any] = []
-        for key, field in self._columns.items():
-            described += self._keys.index(key), field.row_shape, field.edges
-        described += self._samples.for_digest()
-        if catalog.decode:
-            described.append("decoded")
-        options = [spec.options for spec in catalog.specs.values()]
-        if any(options):
-            described += options, self._samples.stride
-        if self._concatenates:
-            described += self._timeline.episodes.for_digest()
-        return described
+    # Reading.
 
-    def _note_released_digests(self, identity: str, window: Any, stride: Any) -> None:
-        """Version 1 of the saved state told NumPy's integers from Python's."""
-        samples = copy.copy(self.layout.samples)
-        samples.stride = stride
-        layout = replace(self.layout, samples=samples, span=window)
-        self._released_digests = {identity: self.identity, layout.fingerprint: self.layout.fingerprint}
+    def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
+        """Name the stored rows that these samples need. See `Dataset.request`."""
+        positions = self._positions(samples, rng)
+        requests: dict[str, Request] = {}
+        for field in self._sample_fields.values():
+            requests |= field.request(positions)
+        return requests
+
+    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        """Make each key from the rows that were read, and add masks and origins. See `Dataset.assemble`."""
+        positions = self._positions(samples, rng)
+        assembled: Samples = {}
+        for key in self._keys:
+            if key in self._sample_fields:
+                assembled |= self._sample_fields[key].assemble(values, positions)
+            else:
+                assembled[key] = self._attribute_fields[key].at(positions.rows)
+
+        if self._window.length and self._window.pad:
+            assembled["window_mask"] = positions.in_episode(np.arange(self._window.length))
+        if positions.origins is not None:
+            assembled["patch_origin"] = positions.origins
+        return assembled
+
+    def _positions(self, samples: Ints, rng: Draws) -> SamplePositions:
+        if self.patches is None:
+            return SamplePositions(self._timeline, self._sample_steps.at(samples))
+        volumes, origins = self.patches.locate_jittered(samples, rng)
+        return SamplePositions(self._timeline, self._sample_steps.at(volumes), origins)
+
+    def _values_of(self, key: str, samples: Ints, store: Store) -> np.ndarray:
+        """Read one key of these samples, without the other keys. It must come from arrays, not from an attribute."""
+        positions = self._positions(samples, fixed_draws(samples))
+        field = self._sample_fields[key]
+        values = {name: read_request(request, store) for name, request in field.request(positions).items()}
+        return field.assemble(values, positions)[key]
+
+    # What the samples are.
 
     @property
     def categories(self) -> dict[str, list[Any]]:
-        """For each field of categoricals or enums, the names that its codes index. The code -1 is missing."""
+        """For each field of categoricals or enums, the names that its codes index. The code -1 means missing."""
         return {key: field.categories for key, field in self._columns.items() if field.categories is not None}
 
-    def _continue_categories(self, known: Mapping[str, list[Any]]) -> None:
-        for key in known.keys() & self.categories.keys():
-            for field in self._readers[key].stored_fields.values():
-                field.continue_categories(known[key])
+    def locate(self, index: int) -> Location:
+        """The `file`, `group` and `row` of a sample, by the number that `return_index` gives.
 
-    def _build_fields(self, catalog: Catalog, ragged_fields: Collection[str]) -> None:
-        array_keys = catalog.array_keys()
-        self._axes = catalog.axes
-        with_rows = [key for key in array_keys if not catalog.specs[key].static]
-        if all(self._axes.for_field(catalog.specs[key]).coincide(catalog.fields[key][0]) for key in with_rows):
-            self._axes = Axes(self._axes.row)
-        self._readers = {key: catalog.sample_field(key, self._axes) for key in array_keys}
-        self._attributes: dict[str, tuple[Ints, np.ndarray]] = {}
-        for key, spec in catalog.specs.items():
-            if key not in self._readers:
-                may_be_ragged = bool(self.ragged) or spec.pad is not None
-                values = stack_attributes(catalog.fields[key], may_be_ragged, key in ragged_fields)
-                self._attributes[key] = catalog.edges(key), values
-        pads = {key: spec.pad for key, spec in catalog.specs.items()}
-        self.pad_values = {key: pad for key, pad in pads.items() if isinstance(pad, int | float)}
-        for key in with_rows:
-            self._give_steps(self._readers[key])
+        Where each row is a trajectory, `row` is the trajectory, and the result also has the sample's `step` in it.
+        """
+        return self._locator.locate(self._steps_of(self._checked([index])))
 
-    def _give_steps(self, reader: SampleField) -> None:
-        array = reader.named_array
-        row, step = self._axes.for_field(reader.spec).of(array)
-        if step is not None:
-            window_at = step - 1 if row is not None and row < step else step
-            reader.take_steps(self._window, self._window_pad, window_at)
-        elif self._axes.step is None:  # rows are the steps
-            reader.take_steps(self._window, self._window_pad, row or 0)
-        elif reader.spec.steps is not None:
-            raise array.error(f"its shape {array.shape} has no axis {self._axes.step} for `steps`. Check `window_axis`")
+    def sample_shapes(self) -> str:
+        """The keys, types and shapes of a sample as one line of text, which `repr` shows."""
+        fields: dict[str, SampleField | AttributeField] = {**self._sample_fields, **self._attribute_fields}
+        descriptions = []
+        for key in self._keys:
+            field = fields[key]
+            shape = f"ragged, as {field.shape}" if field.ragged else field.shape
+            descriptions.append(f"{key!r} {describe(field.dtype)} {shape}")
+        return ", ".join(descriptions)
 
-    @property
-    def _stepped(self) -> list[SampleField]:
-        return [reader for reader in self._readers.values() if reader.has_steps]
+    def _steps_of(self, samples: Ints) -> Ints:
+        """The step of each sample, or of its volume if it is a patch."""
+        if self.patches is not None:
+            samples = range_of(self.patches.edges, samples)
+        return self._sample_steps.at(samples)
 
-    def _find_samples(self, catalog: Catalog, stride: int, has_steps: bool) -> Runs:
-        """The step of each sample."""
-        self._timeline = Timeline(self._count_steps(catalog))
-        self._places = RowLocator(catalog, [reader.key for reader in self._stepped], self._axes, self._timeline)
-        concatenated = concatenated_rows(catalog.source, catalog)
-        self._concatenates = bool(len(concatenated)) and bool(self._window or has_steps)
-        if not (self._window or has_steps):
-            return self._chosen
-        if self._concatenates and self._axes.step is not None and self._axes.row is not None:
-            raise ValueError(
-                "concatenate=True makes one episode of a source's files, but here each row is an episode of its own. "
-                "Set `window_axis` to `row_axis`, or `row_axis` to None."
-            )
-        array_edges = np.concatenate([catalog.edges(reader.key) for reader in self._stepped])
-        self._timeline.cut_episodes(self._chosen, array_edges, concatenated)
-        unpadded = {reader.key: reader.reach for reader in self._stepped if reader.pad is None}
-        inside = reduce(Reach.union, unpadded.values(), Reach())
-        window = None if has_steps else self._window
-        return self._timeline.samples(inside, stride, catalog.source, window, list(unpadded))
+    def _samples_before(self, rows: Ints) -> Ints:
+        """For each of these rows, how many samples (or volumes) start before it."""
+        return self._sample_steps.below(self._timeline.first_step(rows))
 
-    def _count_steps(self, catalog: Catalog) -> Ints | None:
-        """For each row, if rows are trajectories."""
-        if self._axes.step is None:
-            return None
-        if not self._stepped:
-            array = next(iter(self._readers.values())).first_array
-            raise array.error(f"its shape {array.shape} has no axis {self._axes.step} for steps. Check `window_axis`")
-        return steps_of_trajectories(catalog, self._stepped)
+    def _fields(self) -> list[Field]:
+        stored = [stored for field in self._sample_fields.values() for stored in field.stack.by_request.values()]
+        return list(dict.fromkeys(stored))
 
-    def _open_fields(self, patch: PatchOptions | None, ragged_fields: Collection[str]) -> None:
-        opened: dict[Hashable, Field] = {}
-        for key, reader in self._readers.items():
-            reader.open(patch.shape if patch else (), bool(self.ragged), key in ragged_fields, opened)
-        self._columns = {key: reader.main for key, reader in self._readers.items()}
-        added = {reader.mask_key: f"The `pad` of {key!r}" for key, reader in self._readers.items() if reader.mask_key}
-        added |= {"window_mask": "window_pad"} if self._window_pad else {}
-        added |= {"patch_origin": "patch"} if patch else {}
-        for key in filter(added.__contains__, self._keys):
-            raise ValueError(f"{added[key]} adds {key!r}, which is also a field. Rename it in `fields`.")
+    def _gaps(self, key: str) -> Gaps:
+        """What in the samples of this key is padding or fill values."""
+        if key not in self._sample_fields:
+            return Gaps()
+        return gaps_of(self._sample_fields[key])
 
-    def _lay_out(self, has_steps: bool) -> Layout:
-        readers = self._stepped
-        span = reduce(Reach.union, (reader.reach for reader in readers), Reach()).span
-        stored = [field for reader in readers for field in reader.stored_fields.values()]
-        chunkings = (
-            stepped_chunkings(readers, self._samples.stride) if has_steps else [f.chunking(span) for f in stored]
-        )
-        padded = [field for field in stored if self.ragged or is_padded(field)]
-        sample_bytes = sum(reader.sample_bytes for reader in self._readers.values())
-        return Layout(
-            self._samples, tuple(chunkings), span, sample_bytes, length_of=RowSizes(padded) if padded else None
-        )
+    def _ragged_keys(self) -> list[str]:
+        fields: dict[str, SampleField | AttributeField] = {**self._sample_fields, **self._attribute_fields}
+        return [key for key, field in fields.items() if field.ragged]
 
-    def _cut(self, patches: Patches) -> None:
-        self.patches = patches
-        self.layout = patch_layout(self._volume_layout, list(self._readers.values()), patches)
-        self.identity = digest(self._volume_identity, patches.volume_shapes, astuple(patches.options))
+    # Splitting.
+
+    def units(self, split_by: Any) -> SplitUnits:
+        """The sets of samples that `split_by` keeps together: "group", "file", or a mapping that names a `field`."""
+        if isinstance(split_by, Mapping):
+            row_edges, owners = self._runs_of_equal_value(split_by["field"])
+        else:
+            row_edges, owners = self._locator.owners(split_by)
+
+        sample_edges = self._samples_before(row_edges)
+        has_samples = np.diff(sample_edges) > 0
+        _, unit_numbers = np.unique(owners[has_samples], return_inverse=True)
+        return SplitUnits(distinct(sample_edges), unit_numbers)
+
+    def _runs_of_equal_value(self, name: str) -> tuple[Ints, Ints]:
+        """The edges of the runs of rows in which a field has one value, and a number for each run's value."""
+        catalog = catalog_of_fields(self._empty_catalog, self._empty_catalog.source, [name])
+        classes = RowValues(catalog, name).classes(self._chosen_rows)
+        run_starts = np.flatnonzero(np.diff(classes, prepend=-1))
+        row_edges = np.append(self._chosen_rows.at(run_starts), self._chosen_rows.stops[-1])
+        return row_edges, classes[run_starts]
 
     def _for_evaluation(self) -> Self:
-        """The same volumes on the grid of evaluation."""
+        """A copy that cuts the same volumes on the grid of evaluation."""
         assert self.patches is not None and self._evaluation_patch is not None
-        evaluated = copy.copy(self)
-        evaluated._cut(Patches(self.patches.volume_shapes, self._evaluation_patch))
-        return evaluated
+        evaluation = copy.copy(self)
+        evaluation._cut_into(Patches(self.patches.volume_shapes, self._evaluation_patch))
+        return evaluation
 
     def _uncut(self) -> Self:
-        """With a sample for each volume. It serves to divide them, and cannot be read."""
+        """A copy with one sample for each volume. It serves to divide the volumes, and cannot be read."""
         volumes = copy.copy(self)
         volumes.patches = None
         volumes.layout = self._volume_layout
         return volumes
 
-    def _fields(self) -> list[Field]:
-        return list(
-            dict.fromkeys(field for reader in self._readers.values() for field in reader.stored_fields.values())
-        )
+    # Options that a DataModule applies before anything is read.
 
-    def _gaps(self, key: str) -> Gaps:
-        reader = self._readers.get(key)
-        if reader is None:
-            return Gaps()
-        fill_values = fill_values_of(*reader.stored_fields.values())
-        stack_axis = reader.spec.stack_axis
-        if stack_axis is not None:
-            step_axes = int(reader.step_axis is not None)
-            stack_axis = step_axes + stack_axis % (len(reader.shape) - step_axes)
-        if reader.offsets is None:
-            return Gaps(fill_values=fill_values, stack_axis=stack_axis)
-        mask = reader.mask_key or ("window_mask" if reader.pad else None)
-        first = reader.step_axis == 0
-        has_window = reader.spec.steps is None
-        window_first = first and has_window and stack_axis is None
-        return Gaps(reader.step_axis, mask, fill_values, window_first, first and not has_window, stack_axis)
-
-    def _ragged_keys(self) -> list[str]:
-        attributes = [key for key, (_, values) in self._attributes.items() if is_ragged(values)]
-        return [key for key, column in self._columns.items() if column.ragged] + attributes
-
-    def _moment(self, samples: Ints, rng: Draws) -> SamplePositions:
-        if self.patches is None:
-            return SamplePositions(self._timeline, self._samples.at(samples))
-        volumes, origins = self.patches.place(samples, rng)
-        return SamplePositions(self._timeline, self._samples.at(volumes), origins)
-
-    def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
-        moment = self._moment(samples, rng)
-        requests: dict[str, Request] = {}
-        for reader in self._readers.values():
-            requests |= reader.request(moment)
-        return requests
-
-    def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        moment = self._moment(samples, rng)
-        made: Samples = {}
-        for key in self._keys:
-            if key in self._readers:
-                made |= self._readers[key].assemble(values, moment)
-            else:
-                edges, stored = self._attributes[key]
-                made[key] = stored[range_of(edges, moment.rows)]
-        if self._window and self._window_pad:
-            made["window_mask"] = moment.real(np.arange(self._window))
-        if moment.origins is not None:
-            made["patch_origin"] = moment.origins
-        return made
-
-    def _step_of(self, samples: Ints) -> Ints:
-        return self._samples.at(samples if self.patches is None else range_of(self.patches.edges, samples))
-
-    def locate(self, index: int) -> Location:
-        """Where rows are trajectories, `row` is the trajectory, and the result's `step` is the sample's step in it."""
-        return self._places.locate(self._step_of(self._checked([index])))
-
-    def units(self, split_by: Any) -> SplitUnits:
-        if isinstance(split_by, Mapping):
-            return self._units_by_value(split_by["field"])
-        return self._units_of_rows(*self._places.owners(split_by))
-
-    def _units_by_value(self, name: str) -> SplitUnits:
-        classes = RowValues(self._catalog.probe(self._catalog.source, [name]), name).classes(self._chosen)
-        changes = np.flatnonzero(np.diff(classes, prepend=-1))
-        return self._units_of_rows(np.append(self._chosen.at(changes), self._chosen.stops[-1]), classes[changes])
-
-    def _units_of_rows(self, row_edges: Ints, owners: Ints) -> SplitUnits:
-        edges = self._samples.below(self._timeline.first_step(row_edges))
-        return SplitUnits(distinct(edges), np.unique(owners[np.diff(edges) > 0], return_inverse=True)[1])
-
-    def _values_of(self, key: str, samples: Ints, store: Store) -> np.ndarray:
-        """Of one key that is read from arrays, without reading the others."""
-        moment = self._moment(samples, Draws(0, 0, samples, training=False))
-        reader = self._readers[key]
-        values = {name: read_request(request, store) for name, request in reader.request(moment).items()}
-        return reader.assemble(values, moment)[key]
+    def _continue_categories(self, known: Mapping[str, list[Any]]) -> None:
+        """Give each key's categories the codes that they have in another dataset, whose `categories` are `known`."""
+        for key in known.keys() & self.categories.keys():
+            self._sample_fields[key].stack.continue_categories(known[key])
 
     def _balance(self, key: str) -> None:
         """Draw each value of this field equally often in training. A window counts by its first step."""
@@ -378,29 +296,146 @@ class ArrayDataset(LaidOutDataset):
             )
         if len(self) > MAX_BALANCED:
             raise ValueError(f"`balance` supports {MAX_BALANCED} samples, not {len(self)}. Use `weight` on sources.")
-        moment = SamplePositions(self._timeline, self._step_of(np.arange(len(self))))
-        if key in self._attributes:
-            edges, values = self._attributes[key]
-            labels = as_labels(key, values[range_of(edges, moment.rows)])
-        else:
-            labels = read_labels(self._readers[key], moment)
-        self.layout = replace(self.layout, classes=classes_of(key, labels, key in self.categories))
 
-    def sample_shapes(self) -> str:
-        shapes = {key: (reader.dtype, reader.main.ragged, reader.shape) for key, reader in self._readers.items()}
-        for key, (_, values) in self._attributes.items():
-            first = values[0] if is_ragged(values) else values[0, ...]
-            shapes[key] = first.dtype, is_ragged(values), first.shape
-        described = ((key, *shapes[key]) for key in self._keys)
-        return ", ".join(
-            f"{key!r} {describe(dtype)} {'ragged, as ' if ragged else ''}{shape}"
-            for key, dtype, ragged, shape in described
-        )
+        positions = SamplePositions(self._timeline, self._steps_of(np.arange(len(self))))
+        if key in self._attribute_fields:
+            labels = as_labels(key, self._attribute_fields[key].at(positions.rows))
+        else:
+            labels = read_labels(self._sample_fields[key], positions)
+        classes = classes_of(key, labels, are_codes=key in self.categories)
+        self.layout = replace(self.layout, classes=classes)
+
+    # The steps of the constructor.
+
+    def _prepare_catalog(self, catalog: Catalog) -> None:
+        """A subclass may replace arrays in the catalog here, by others with the same rows."""
+
+    def _read_attributes(self, catalog: Catalog, ragged_fields: Collection[str]) -> dict[str, AttributeField]:
+        attributes = {}
+        for key in catalog.attribute_keys():
+            may_be_ragged = bool(self.ragged) or catalog.specs[key].pad is not None
+            attributes[key] = AttributeField(catalog, key, may_be_ragged, always_ragged=key in ragged_fields)
+        return attributes
+
+    def _open_fields(self, drafts: Sequence[FieldDraft], ragged_fields: Collection[str]) -> dict[str, SampleField]:
+        opened: OpenedFields = {}
+        fields = {}
+        for draft in drafts:
+            fields[draft.key] = SampleField(
+                draft, may_be_ragged=bool(self.ragged), always_ragged=draft.key in ragged_fields, opened=opened
+            )
+        return fields
+
+    def _check_added_keys(self, has_patches: bool) -> None:
+        """Refuse a field that has the name of a key which some option adds to the batch."""
+        option_by_added_key = {}
+        for key, field in self._sample_fields.items():
+            if field.mask_key:
+                option_by_added_key[field.mask_key] = f"The `pad` of {key!r}"
+        if self._window.pad:
+            option_by_added_key["window_mask"] = "window_pad"
+        if has_patches:
+            option_by_added_key["patch_origin"] = "patch"
+
+        for key in self._keys:
+            if key in option_by_added_key:
+                option = option_by_added_key[key]
+                raise ValueError(f"{option} adds {key!r}, which is also a field. Rename it in `fields`.")
+
+    def _set_identity(self, catalog: Catalog, raw_window: Any, raw_stride: Any) -> None:
+        """Checkpoints hold this digest, so an option that is left out must add nothing to it."""
+        parts: list[Any] = []
+        for key, field in self._columns.items():
+            parts += [self._keys.index(key), field.row_shape, field.edges]
+        parts += self._sample_steps.for_digest()
+        if catalog.decode:
+            parts.append("decoded")
+        field_options = [spec.options for spec in catalog.specs.values()]
+        if any(field_options):
+            parts += [field_options, self._sample_steps.stride]
+        if self._timeline.concatenates:
+            parts += self._timeline.episodes.for_digest()
+        self.identity = digest(*parts, self._window.length)
+
+        # Version 1 of the saved state digested `window` and `stride` as they were passed, and NumPy's integers give
+        # other digests than Python's. Such a checkpoint is accepted through this table of old digests to new ones.
+        are_python_integers = type(raw_window) is int and type(raw_stride) is int
+        if raw_window and not are_python_integers:
+            released_samples = copy.copy(self.layout.samples)
+            released_samples.stride = raw_stride
+            released_layout = replace(self.layout, samples=released_samples, span=raw_window)
+            self._released_digests = {
+                digest(*parts, raw_window): self.identity,
+                released_layout.fingerprint: self.layout.fingerprint,
+            }
+
+    def _cut_into(self, patches: Patches) -> None:
+        """Make these patches of the volumes the samples."""
+        self.patches = patches
+        self.layout = patch_layout(self._volume_layout, list(self._sample_fields.values()), patches)
+        self.identity = digest(self._volume_identity, patches.volume_shapes, astuple(patches.options))
 
 
 class HDF5Dataset(ArrayDataset):
-    __doc__ = ArrayDataset.__doc__
+    """The rows, windows or patches of arrays in HDF5 files, which include netCDF-4, AnnData and MATLAB v7.3.
+
+    Give it to a `Loader`, or index it: `dataset[i]` is a dict of NumPy values. It holds no open file until it is read,
+    and can be pickled. Each file's format is told from its content, so a source may also have NPZ and NPY files.
+
+    Args:
+        source: A path, folder, glob, list file, list of sources, or mapping with `path` or `join`.
+        fields: Array paths, or a mapping of batch key to path, list of paths or options such as `steps` and
+            `select`. By default, every top-level array.
+        row_axis: The axis of the samples. None makes each file or match of `*` one sample.
+        ragged: Allows samples that differ in shape. "pad" pads each batch to its largest, and "list" gives lists.
+        ragged_fields: Keys to pad or list even where their shapes agree, so that batches match another source's.
+        window: Makes a sample of this many consecutive steps.
+        stride: The steps from one sample to the next, with `window` or a field's `steps`.
+        window_axis: The axis of the steps. If it is not `row_axis`, each row is a trajectory of steps.
+        window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
+        epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
+        decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
+        patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
+        patch_stride: The distance from one patch to the next along each axis. By default, `patch`.
+        patch_jitter: In training, move each patch by up to half a stride each way.
+        split: What `{split}` stands for in paths.
+        storage_options: For fsspec, where the source has URLs.
+        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
+        cache_limit: The most that folder holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
+
+    Raises:
+        DataError: If a file is damaged, lacks a field, or has fields that do not line up.
+        ValueError: If an option is not valid.
+
+    Example:
+        >>> import h5py
+        >>> import numpy as np
+        >>> from batchloom import HDF5Dataset
+        >>> with h5py.File("signals.h5", "w") as file:
+        ...     file["signal"] = np.arange(12, dtype="float32").reshape(6, 2)
+        ...     file["label"] = np.arange(6)
+        >>> with HDF5Dataset("signals.h5", fields={"x": "signal", "y": "label"}) as dataset:
+        ...     print(dataset)
+        ...     print(dataset[1]["x"])
+        HDF5Dataset(6 samples: 'x' float32 (2,), 'y' int64 ())
+        [2. 3.]
+        >>> HDF5Dataset("signals.h5", fields=["signal"], window=4)
+        HDF5Dataset(3 samples: 'signal' float32 (4, 2))
+    """
 
 
 class NPZDataset(ArrayDataset):
-    __doc__ = ArrayDataset.__doc__
+    """The rows, windows or patches of arrays in NumPy's NPZ and NPY files, compressed or not.
+
+    It takes the arguments of `HDF5Dataset`, and behaves the same in every way.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import NPZDataset
+        >>> np.savez_compressed("points.npz", x=np.eye(3), y=[7, 8, 9])
+        >>> with NPZDataset("points.npz") as dataset:
+        ...     sample = dataset[-1]
+        >>> print(sample["x"], sample["y"])
+        [0. 0. 1.] 9
+    """

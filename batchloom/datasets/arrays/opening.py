@@ -1,10 +1,11 @@
-"""Opening one field, for users' own datasets."""
+"""`open_field`, with which users' own datasets open their arrays."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from batchloom.datasets.arrays.catalog import Axes, catalog_of
+from batchloom.datasets.arrays.catalog import Axes, first_with_values
 from batchloom.datasets.arrays.row_choice import chosen_rows
+from batchloom.datasets.arrays.scanning import catalog_of
 from batchloom.datasets.containers import using_storage
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import check_integer
@@ -22,9 +23,9 @@ def open_field(
     cache_limit: int | str | None = None,
     cache_decoded: bool = False,
 ) -> Field:
-    """The rows of an array, through all files of a source. Only metadata is read, and no file stays open.
+    """Open one array for a `Dataset` of your own, with its rows numbered through all files of a source.
 
-    The result has `len()`, `shape` and `dtype`, and `rows(numbers)` makes a request for `Dataset.request`.
+    Only metadata is read, and no file stays open.
 
     Args:
         source: A path, folder, glob, list file or list of them.
@@ -33,16 +34,34 @@ def open_field(
         decode: Whether to apply netCDF's packing, fill values and time units.
         storage_options: For fsspec, where the source has URLs.
         cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
-        cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_limit: The most that folder holds: bytes, or a string like "200GiB". By default, half the free space.
         cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
+
+    Returns:
+        A field with `len()`, `shape` and `dtype`. Its `rows(numbers)` makes a request for `Dataset.request` to return.
+        The numbers may have any order, repeats and shape. The values then have that shape, followed by a row's.
+
+    Raises:
+        DataError: If a file is damaged or lacks the array, if the arrays do not fit together, or if they have no rows.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import open_field
+        >>> np.savez("part_0.npz", x=np.zeros((3, 8), "float32"))
+        >>> np.savez("part_1.npz", x=np.ones((2, 8), "float32"))
+        >>> field = open_field("part_*.npz", "x")
+        >>> print(field.shape, field.dtype)
+        (5, 8) float32
     """
     check_integer("row_axis", row_axis, least=None, optional=True)
     if not isinstance(path, str):
         raise ValueError(f"path={path!r} is not valid. Give the path of one array.")
+
     axes = Axes(row_axis)
     with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
-        catalog = catalog_of(parse_source(source, "train", [path], keys=("path", "groups")), axes, "train", decode)
-    chosen_rows(catalog)  # refuses a source without any
-    arrays: list[Any] = [found.value for found in catalog.fields[path]]
-    axis = axes.of(next((array for array in arrays if array.nbytes), arrays[0]))[0]
-    return Field(arrays, () if axis is None else (axis,))
+        parsed_source = parse_source(source, "train", fields=[path], keys=("path", "groups"))
+        catalog = catalog_of(parsed_source, axes, "train", decode)
+    chosen_rows(catalog)  # raises if there are none
+
+    arrays = catalog.arrays(path)
+    return Field(arrays, axes.of(first_with_values(arrays)).present)

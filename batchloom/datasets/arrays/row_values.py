@@ -1,96 +1,108 @@
 """Reading one field for every row at set-up, as `where` and `split_by` need."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.arrays.attributes import stack_attributes
+from batchloom.datasets.arrays.attributes import AttributeField
 from batchloom.datasets.arrays.catalog import Catalog
-from batchloom.datasets.arrays.sample_field import SampleField, SamplePositions
-from batchloom.datasets.arrays.timeline import Timeline
+from batchloom.datasets.arrays.field_draft import FieldDraft
+from batchloom.datasets.arrays.sample_field import SampleField
+from batchloom.datasets.arrays.timeline import SamplePositions, Timeline
 from batchloom.datasets.collation import as_text, is_ragged
 from batchloom.datasets.conditions import Condition, UnfitCondition
 from batchloom.errors import DataError
-from batchloom.formats.array import Array, field_error
+from batchloom.formats.array import field_error
 from batchloom.io.store import Store
-from batchloom.ranges import Ints, cut, ints, range_of
+from batchloom.ranges import Ints, cut, ints
 from batchloom.sampling.runs import Runs
 from batchloom.sizes import MIB
 
+# The field is read a piece at a time, within both limits, so that it need not fit in memory.
 _PIECE_BYTES = 16 * MIB
 _PIECE_ROWS = 2**20
 
 
 class RowValues:
-    """A field of a catalog from `Catalog.probe`."""
+    """The values of one field of a catalog from `catalog_of_fields`."""
 
     def __init__(self, catalog: Catalog, key: str) -> None:
-        self._catalog = catalog
-        self._key = key
-        self._found = catalog.fields[key]
-        self._field: SampleField | None = None
-        self.categories: Sequence[Any] | None = None
-        if isinstance(self._found[0].value, Array):
-            self._field = catalog.sample_field(key, catalog.axes)
-            self._field.open((), ragged=True, always_ragged=False, opened={})
-            self.categories = self._field.main.categories
+        self._row_count = catalog.rows
+        self._first_part = catalog.fields[key][0]
+        self._categories: Sequence[Any] | None = None
+        self._field: SampleField | AttributeField
+        if self._first_part.is_attribute:
+            self._field = AttributeField(catalog, key, may_be_ragged=True)
+        else:
+            draft = FieldDraft(catalog, key, catalog.axes)
+            self._field = SampleField(draft, may_be_ragged=True, always_ragged=False, opened={})
+            self._categories = self._field.stack.main.categories
 
     def error(self, cause: object) -> DataError:
-        return field_error(self._found[0].file, self._found[0].name, cause)
+        """An error that names the field and its first file."""
+        return field_error(self._first_part.file, self._first_part.name, cause)
 
-    def pieces(self) -> Iterator[np.ndarray]:
-        """The values of all rows in turn: numbers, or `str`."""
-        for values in self._stored_pieces():
-            if values.dtype.names:
-                raise self.error("it is a table. Name one of its columns, as 'table.column'")
-            if values.dtype.kind in "SUO" and not is_ragged(values):
-                values = np.array(list(map(as_text, values.ravel().tolist())), object).reshape(values.shape)
-            yield values
-
-    def _stored_pieces(self) -> Iterator[np.ndarray]:
-        field = self._field
-        if field is None or field.spec.static:
-            edges = cut(ints([0, self._catalog.rows]), ints([1]), _PIECE_ROWS)
-        else:
-            rows = min(_PIECE_ROWS, _PIECE_BYTES // max(1, field.sample_bytes))
-            edges = cut(field.main.segments, field.main.grain, rows)
-        attribute = stack_attributes(self._found, ragged=True) if field is None else None
-        with Store() as store:
-            for start, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
-                moment = SamplePositions(Timeline(None), np.arange(start, stop))
-                if attribute is not None:
-                    yield attribute[range_of(self._catalog.edges(self._key), moment.rows)]
-                elif field is not None:
-                    yield field.first_step(moment, store)
-
-    def meeting(self, condition: Condition) -> np.ndarray:
-        """A mask of the rows."""
-        if self.categories is not None:
-            condition.warn_of_unknown_names(self.categories, self._found[0].file)
+    def mask(self, condition: Condition) -> np.ndarray:
+        """Whether the condition holds, for each row."""
+        if self._categories is not None:
+            condition.warn_of_unknown_names(self._categories, self._first_part.file)
         try:
-            return np.concatenate([self._meeting(condition, values) for values in self.pieces()])
+            return np.concatenate([self._mask_of_piece(condition, values) for values in self._pieces()])
         except UnfitCondition as problem:
             raise self.error(f"where={condition.text!r} does not suit it: {problem}") from None
 
-    def _meeting(self, condition: Condition, values: np.ndarray) -> np.ndarray:
+    def classes(self, chosen_rows: Runs) -> Ints:
+        """For each chosen row, the index of its value among the sorted distinct values of those rows."""
+        chosen_values = []
+        first_row = 0
+        for values in self._pieces():
+            if is_ragged(values) or values.size != len(values):
+                raise self.error("`split_by` needs one value for each row. Name another field")
+            start, stop = chosen_rows.below([first_row, first_row + len(values)])
+            rows = chosen_rows.at(np.arange(start, stop))
+            chosen_values.append(values.reshape(-1)[rows - first_row])
+            first_row += len(values)
+
+        _, classes = np.unique(np.concatenate(chosen_values), return_inverse=True)
+        return classes
+
+    def _mask_of_piece(self, condition: Condition, values: np.ndarray) -> np.ndarray:
         if is_ragged(values):
             if condition.test != "is finite":
                 raise UnfitCondition("its rows differ in length. Name a field with one value for each row")
             rows = values.reshape(len(values), -1)
-            return np.array([all(np.isfinite(each).all() for each in row) for row in rows], bool)
-        if self.categories is not None:
-            return condition.holds_for_codes(values, self.categories)
+            return np.array([_are_all_finite(row) for row in rows], bool)
+        if self._categories is not None:
+            return condition.holds_for_codes(values, self._categories)
         return condition.holds(values)
 
-    def classes(self, chosen: Runs) -> Ints:
-        """For each chosen row, the place of its value among the sorted distinct values of those rows."""
-        found = []
-        first = 0
-        for values in self.pieces():
-            if is_ragged(values) or values.size != len(values):
-                raise self.error("`split_by` needs one value for each row. Name another field")
-            places = np.arange(*chosen.below([first, first + len(values)]))
-            found.append(values.reshape(-1)[chosen.at(places) - first])
-            first += len(values)
-        return np.unique(np.concatenate(found), return_inverse=True)[1]
+    def _pieces(self) -> Iterator[np.ndarray]:
+        """The values of all rows in turn, as numbers or `str`."""
+        with Store() as store:
+            for start, stop in itertools.pairwise(self._piece_edges().tolist()):
+                values = self._read(np.arange(start, stop), store)
+                if values.dtype.names:
+                    raise self.error("it is a table. Name one of its columns, as 'table.column'")
+                if values.dtype.kind in "SUO" and not is_ragged(values):
+                    texts = [as_text(value) for value in values.ravel().tolist()]
+                    values = np.array(texts, object).reshape(values.shape)
+                yield values
+
+    def _piece_edges(self) -> Ints:
+        """Pieces end where chunks do, so that none is decoded twice."""
+        field = self._field
+        if isinstance(field, AttributeField) or field.spec.static:
+            return cut(ints([0, self._row_count]), ints([1]), _PIECE_ROWS)
+        piece_rows = min(_PIECE_ROWS, _PIECE_BYTES // max(1, field.sample_bytes))
+        return cut(field.stack.main.segments, field.stack.main.grain, piece_rows)
+
+    def _read(self, rows: Ints, store: Store) -> np.ndarray:
+        if isinstance(self._field, AttributeField):
+            return self._field.at(rows)
+        return self._field.read_first_steps(SamplePositions(Timeline(), rows), store)
+
+
+def _are_all_finite(arrays: np.ndarray) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)

@@ -95,14 +95,13 @@ class ClickHistoryDataset(ArrayDataset):
             warnings.warn(f"search_mode={search_mode!r} searches nothing until `long_seq_split` is set.", stacklevel=2)
         self.layout = replace(self.layout, sample_bytes=sum(np.asarray(v).nbytes for v in self._blank().values()))
 
-    def _build_fields(self, catalog: Catalog, *options: Any) -> None:
+    def _prepare_catalog(self, catalog: Catalog) -> None:
         for key in HISTORIES:
             arrays = [found.value for found in catalog.fields[key] if isinstance(found.value, Array)]
             if self._seq_len:
                 arrays = [trimmed(array, self._seq_len) for array in arrays]
             _check_widths([array for array in arrays if array.shape[0]])
             catalog.fields[key] = [f._replace(value=a) for f, a in zip(catalog.fields[key], arrays, strict=True)]
-        super()._build_fields(catalog, *options)
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         stored = super().assemble(values, samples, rng)

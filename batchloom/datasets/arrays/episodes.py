@@ -1,0 +1,124 @@
+"""Finding the episodes of a dataset, and the steps in them at which there are samples."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchloom.datasets.arrays.catalog import Axes, Catalog
+from batchloom.datasets.arrays.field_draft import FieldDraft
+from batchloom.datasets.arrays.steps import WindowOptions, overall_reach
+from batchloom.datasets.arrays.timeline import Timeline
+from batchloom.datasets.sources import Source
+from batchloom.errors import DataError, listed
+from batchloom.formats.array import field_error
+from batchloom.ranges import Ints, ints, range_of
+from batchloom.reading.field import check_trajectories
+from batchloom.sampling.runs import Runs
+
+
+def find_samples(
+    catalog: Catalog, axes: Axes, drafts: Sequence[FieldDraft], chosen_rows: Runs, window: WindowOptions
+) -> tuple[Timeline, Runs]:
+    """The dataset's timeline, and the step of each sample on it.
+
+    There is a sample at every `stride`-th step from which all fields without padding stay inside the episode.
+    """
+    if not window.takes_steps:
+        return Timeline(), chosen_rows
+
+    per_step = [draft for draft in drafts if draft.per_step]
+    if not per_step:
+        array = drafts[0].first_array
+        raise array.error(f"its shape {array.shape} has no axis {axes.step} for steps. Check `window_axis`")
+    timeline = _timeline_of(catalog, axes, per_step, chosen_rows)
+
+    unpadded = [draft for draft in per_step if draft.steps is None or draft.steps.pad is None]
+    reach = overall_reach(draft.steps.reach for draft in unpadded if draft.steps is not None)
+    episodes = timeline.episodes
+    _check_lengths(episodes.counts, reach.span, catalog.source, window, [draft.key for draft in unpadded])
+
+    sample_counts = (episodes.counts - reach.span) // window.stride + 1
+    return timeline, Runs(episodes.firsts - reach.first, sample_counts, window.stride)
+
+
+def _timeline_of(catalog: Catalog, axes: Axes, per_step: Sequence[FieldDraft], chosen_rows: Runs) -> Timeline:
+    timeline = Timeline() if axes.step is None else Timeline(_steps_per_row(catalog, per_step))
+
+    concatenated = _concatenated_rows(catalog.source, catalog)
+    if len(concatenated) and axes.step is not None and axes.row is not None:
+        raise ValueError(
+            "concatenate=True makes one episode of a source's files, but here each row is an episode of its own. "
+            "Set `window_axis` to `row_axis`, or `row_axis` to None."
+        )
+
+    array_edges = np.concatenate([catalog.edges(draft.key) for draft in per_step])
+    timeline.cut_episodes(chosen_rows, array_edges, concatenated)
+    return timeline
+
+
+def _steps_per_row(catalog: Catalog, drafts: Sequence[FieldDraft]) -> Ints:
+    """The length of each trajectory, on which all these fields must agree."""
+    first = drafts[0]
+    check_trajectories(first.first_array, catalog.rows)
+    expected = _trajectory_lengths(catalog, first, first.key)
+
+    for draft in drafts:
+        for name in draft.spec.catalog_names(draft.key):
+            lengths = _trajectory_lengths(catalog, draft, name)
+            differing = np.flatnonzero(lengths != expected)
+            if len(differing):
+                row = differing[0]
+                found = catalog.fields[name][range_of(catalog.edges(name), row)]
+                raise field_error(
+                    found.file,
+                    found.name,
+                    f"it has {lengths[row]} steps along window_axis but {first.key!r} has "
+                    f"{expected[row]}. Set `fields` to arrays with equal numbers of steps",
+                )
+    return expected
+
+
+def _trajectory_lengths(catalog: Catalog, draft: FieldDraft, name: str) -> Ints:
+    step_axis = draft.catalog_axes[-1]
+    length_by_array = ints([found.value.shape[step_axis] for found in catalog.fields[name]])
+    return length_by_array.repeat(catalog.counts[name])
+
+
+def _concatenated_rows(source: Source, catalog: Catalog) -> Runs:
+    """A run of rows for each source whose files are one episode."""
+    if source.concatenate:
+        rows = catalog.rows_of(source)
+        return Runs([rows.start], [len(rows)])
+
+    candidates = [child for child in source.children if child.concatenate or child.children]
+    if not candidates:
+        return Runs([], [])
+    return Runs.joined([_concatenated_rows(child, catalog) for child in candidates])
+
+
+def _check_lengths(lengths: Ints, span: int, source: Source, window: WindowOptions, keys: list[str]) -> None:
+    """Warn of episodes that are shorter than `span`, or raise if all are. `keys` are the fields without padding."""
+    short_count = int(np.count_nonzero(lengths < span))
+    if window.has_steps:
+        needed = f"the {span} steps that the `steps` of {listed(keys)} reach over"
+        too_long = f"{needed} are more than"
+        shorten = "Shorten them"
+        padding = "`pad` in those fields"
+    else:
+        needed = f"window={window.length}"
+        too_long = f"{needed} is longer than"
+        shorten = "Shorten it"
+        padding = "window_pad='edge'"
+
+    if short_count == len(lengths):
+        raise DataError(
+            f"{source}: {too_long} every episode; the longest has {lengths.max(initial=0)} steps. "
+            f"{shorten}, check `window_axis`, or set {padding}."
+        )
+    if short_count:
+        warnings.warn(
+            f"{source}: {short_count} of {len(lengths)} episodes are shorter than {needed} and are left out. "
+            f"{padding} keeps them.",
+            stacklevel=4,
+        )

@@ -1,0 +1,203 @@
+"""Opening each file of a source once, to make its catalog."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from batchloom.datasets.arrays.alignment import FoundFields, add_to_catalog
+from batchloom.datasets.arrays.catalog import Axes, Catalog
+from batchloom.datasets.arrays.field_finder import FieldFinder, default_paths
+from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs, paths_of
+from batchloom.datasets.containers import open_for_reading
+from batchloom.datasets.conventions.opening import warn_of_undecoded
+from batchloom.datasets.metadata_progress import with_progress
+from batchloom.datasets.sources import Source
+from batchloom.errors import check_choice, listed
+from batchloom.formats.ahead import opening_ahead
+from batchloom.formats.container import Container
+from batchloom.ranges import ints
+
+Specs = dict[str, FieldSpec]  # by batch key
+
+
+def catalog_of(source: Source, axes: Axes, split: str, decode: bool | None = None) -> Catalog:
+    """The catalog of the source's `fields`."""
+    check_choice("decode", decode, (None, True, False))
+    catalog = Catalog(source, axes, split, decode)
+    _CatalogScan(catalog, only=()).run()
+
+    _warn_of_repeated_files(source)
+    warn_of_undecoded(found.value for parts in catalog.fields.values() for found in parts)
+    return catalog
+
+
+def catalog_of_fields(catalog: Catalog, source: Source, names: Sequence[str]) -> Catalog:
+    """A catalog of a few fields without their steps, for `source`, which is that of `catalog` or a node in it.
+
+    Each name is a batch key, or else the path of an array or attribute, which need not be among the `fields`.
+    """
+    axes = Axes(catalog.axes.row)
+    is_known = all(name in catalog.specs for name in names) and len(catalog.rows_of(source)) == catalog.rows
+    if is_known:  # then no file is opened again
+        specs = {name: catalog.specs[name].without_steps() for name in names}
+        return replace(catalog, axes=axes, specs=specs)
+
+    scanned = Catalog(source, axes, catalog.split, catalog.decode)
+    _CatalogScan(scanned, only=names).run()
+    return scanned
+
+
+class _ScanItem(NamedTuple):
+    """One file of a leaf, or with `file` None all the files that the leaf joins."""
+
+    leaf: Source
+    file: str | None
+
+
+class _CatalogScan:
+    """Fills an empty catalog from the files of its source: with all fields, or with `only` those of some names."""
+
+    def __init__(self, catalog: Catalog, only: Sequence[str]) -> None:
+        self._catalog = catalog
+        self._only = only
+        self._leaves = list(catalog.source.leaves())
+
+        # Leaves that inherit `groups` from one mapping hold the same object. They share a finder, since a name in
+        # `groups` need be in only one of their files. Likewise their `fields` is parsed once.
+        self._leaf_by_groups = {id(leaf.groups): leaf for leaf in self._leaves}
+        self._finders = {
+            groups_id: FieldFinder(leaf.groups, catalog.split, catalog.decode)
+            for groups_id, leaf in self._leaf_by_groups.items()
+        }
+        distinct_fields = {id(leaf.fields): leaf.fields for leaf in self._leaves}
+        self._specs = {fields_id: parse_specs(fields, catalog.split) for fields_id, fields in distinct_fields.items()}
+
+    def run(self) -> None:
+        # The files of all leaves go through one loop, so that a list of many paths has one progress bar.
+        items = [item for leaf in self._leaves for item in _items_of(leaf)]
+        first_specs = self._specs[id(self._leaves[0].fields)]
+        paths = {} if first_specs is None else paths_of(first_specs)
+        ahead = opening_ahead([item.file for item in items], paths.values())
+
+        leaf_stops: dict[int, int] = {}
+        for _, (leaf, file) in zip(ahead, with_progress(items), strict=True):
+            if file is None:
+                self._scan_joined(leaf)
+            else:
+                self._scan_file(leaf, file)
+            leaf_stops[id(leaf)] = self._catalog.rows
+        self._catalog.leaf_edges = ints([0, *leaf_stops.values()])
+
+        # A scan for a few fields may cover only a part of the source, and the full scan has checked `groups` already.
+        if not self._only:
+            for groups_id, leaf in self._leaf_by_groups.items():
+                self._finders[groups_id].check_groups_were_found(leaf)
+
+    def _scan_file(self, leaf: Source, file: str) -> None:
+        finder = self._finders[id(leaf.groups)]
+        specs = self._specs[id(leaf.fields)]
+        with open_for_reading(file) as container:
+            if specs is None:
+                specs = {key: FieldSpec((path,)) for key, path in default_paths(container).items()}
+            specs = self._narrowed(specs)
+            found = finder.find(container, paths_of(specs), _static_names(specs))
+            add_to_catalog(self._catalog, specs, found)
+
+    def _scan_joined(self, leaf: Source) -> None:
+        """Each key has files of its own. A field that is not among the keys is looked for beside the main one."""
+        finder = self._finders[id(leaf.groups)]
+        user_specs = self._specs[id(leaf.fields)]
+        all_specs = _specs_of_join(leaf, user_specs)
+        specs = self._narrowed(all_specs)
+
+        found: FoundFields = {}
+        for key, spec in specs.items():
+            is_joined = key in leaf.join
+            files = leaf.join[key] if is_joined else leaf.join[_main_key(all_specs)]
+            paths = paths_of({key: spec})
+            for file in _in_turn(files, paths.values()):
+                with open_for_reading(file) as container:
+                    if is_joined and user_specs is None:
+                        paths = {key: _default_joined_path(container, key)}
+                    for name, parts in finder.find(container, paths).items():
+                        found.setdefault(name, []).extend(parts)
+        add_to_catalog(self._catalog, specs, found)
+
+    def _narrowed(self, specs: Specs) -> Specs:
+        """The fields to look for. A scan for a few also takes the main array, since that says what the rows are."""
+        if not self._only:
+            return specs
+        main_key = _main_key(specs)
+        main = specs[main_key]
+        narrowed = {main_key: FieldSpec(main.paths[:1], row_axis=main.row_axis)}
+        for name in self._only:
+            spec = specs[name] if name in specs else self._spec_of_path(name, specs)
+            narrowed[name] = spec.without_steps()
+        return narrowed
+
+    def _spec_of_path(self, name: str, specs: Specs) -> FieldSpec:
+        """A field that is named by its path has its rows where the last key that reads that path has them."""
+        path = name.replace("{split}", self._catalog.split)
+        for spec in reversed(specs.values()):
+            if path in spec.paths:
+                return FieldSpec((path,), static=spec.static, row_axis=spec.row_axis)
+        return FieldSpec((path,))
+
+
+def _items_of(leaf: Source) -> list[_ScanItem]:
+    if not leaf.files:
+        return [_ScanItem(leaf, None)]
+    return [_ScanItem(leaf, file) for file in leaf.files]
+
+
+def _in_turn(files: list[str], paths: Collection[str]) -> Iterator[str]:
+    """The files one by one, with a progress bar, while the metadata of remote ones is fetched ahead."""
+    for _, file in zip(opening_ahead(files, paths), with_progress(files), strict=True):
+        yield file
+
+
+def _main_key(specs: Specs) -> str:
+    """The key that best says what the rows are: an array with rows of its own, and of those the one with most `*`."""
+
+    def rank(key: str) -> tuple[bool, int]:
+        path = specs[key].paths[0]
+        has_rows = not specs[key].static and "@" not in path
+        return has_rows, path.count("*")
+
+    return max(specs, key=rank)
+
+
+def _static_names(specs: Mapping[str, FieldSpec]) -> list[str]:
+    static_specs = {key: spec for key, spec in specs.items() if spec.static}
+    return list(paths_of(static_specs))
+
+
+def _specs_of_join(leaf: Source, user_specs: Specs | None) -> Specs:
+    if user_specs is None:
+        return {key: FieldSpec((key,)) for key in leaf.join}
+    missing = [key for key in user_specs if key not in leaf.join]
+    if missing:
+        raise ValueError(f"`fields` has {listed(missing)}, but `join` gives files only for {listed(leaf.join)}.")
+    return user_specs
+
+
+def _default_joined_path(container: Container, key: str) -> str:
+    """Without `fields`, a joined key reads the array of its own name, or else the file's only array."""
+    if container.kind(key):
+        return key
+    first_two = list(islice(container.walk(), 2))
+    return first_two[0] if len(first_two) == 1 else key
+
+
+def _warn_of_repeated_files(source: Source) -> None:
+    for leaf in source.leaves():
+        for file, count in Counter(leaf.files).most_common(1):
+            if count > 1:
+                warnings.warn(
+                    f"{file} is listed {count} times, so its rows repeat. "
+                    "To draw rows more often, give their source a `weight`.",
+                    stacklevel=4,
+                )
