@@ -82,6 +82,15 @@ def distinct(values: Ints) -> Ints:
     return ordered[is_first]
 
 
+def run_starts(numbers: Ints) -> Ints:
+    """The index at which each run of equal numbers starts. None of them may be negative.
+
+    >>> run_starts(ints([4, 4, 0, 7, 7])).tolist()
+    [0, 2, 3]
+    """
+    return np.flatnonzero(np.diff(numbers, prepend=-1))
+
+
 def grouped(keys: Ints) -> list[Ints]:
     """The indices of each distinct key, in order of key.
 

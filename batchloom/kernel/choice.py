@@ -19,7 +19,7 @@ BUILT = Path(__file__).with_name("libkernel.so")
 
 
 class Kernel(Protocol):
-    """`twin` documents the functions."""
+    """What the compiled kernel and the module `twin` have in common. The latter documents the functions."""
 
     name: str
 
@@ -31,7 +31,7 @@ class Kernel(Protocol):
         sources: Sequence[np.ndarray],
         starts: Ints,
         valid: Ints | None,
-        homes: Ints | None,
+        block_ids: Ints | None,
         out: np.ndarray,
         done: np.ndarray,
     ) -> int: ...
@@ -50,10 +50,12 @@ def _built_kernel() -> NativeKernel | None:
 
 def native_kernel() -> NativeKernel | None:
     """The compiled kernel, if it was built and is not turned off."""
-    return _built_kernel() if os.environ.get("BATCHLOOM_NO_KERNEL", "") in ("", "0") else None
+    turned_off = os.environ.get("BATCHLOOM_NO_KERNEL", "") not in ("", "0")
+    return None if turned_off else _built_kernel()
 
 
 def kernel() -> Kernel:
+    """The compiled kernel where there is one, else its NumPy twin."""
     return native_kernel() or twin
 
 

@@ -23,8 +23,9 @@ Buffer = Any  # anything that a memoryview can wrap
 
 _LIBRARY_FAULTS = (deflate.DeflateError, ValueError, RuntimeError, IndexError, struct.error)
 _BLOSC_HEADER_BYTES = 16
-_BLOSC_SMALLEST_BLOCK_LIMIT = 2**16
+_BLOSC_SMALLEST_BLOCK_LIMIT = 2**16  # a tiny chunk may name a block that is larger than itself
 _LZ4_HEADER_BYTES = 12
+_LZ4_SIZE_BYTES = 4
 
 
 class DecodeError(Exception):
@@ -53,13 +54,15 @@ def _zstd(data: Buffer, size: int) -> Buffer:
 
 def _size_in_zstd_header(frame: Buffer) -> int | None:
     """The frame's content size, as RFC 8878 lays it out."""
-    descriptor = frame[4]
+    descriptor = frame[4]  # after the magic number
     single_segment = bool(descriptor & 0x20)
-    width = (1 if single_segment else 0, 2, 4, 8)[descriptor >> 6]
-    if not width:
+    size_flag = descriptor >> 6
+    if not size_flag and not single_segment:
         return None
+    width = 2**size_flag
+    window_bytes = 0 if single_segment else 1
     dictionary_bytes = (0, 1, 2, 4)[descriptor & 3]
-    start = (5 if single_segment else 6) + dictionary_bytes
+    start = 5 + window_bytes + dictionary_bytes
     size = int.from_bytes(frame[start : start + width], "little")
     return size + 256 if width == 2 else size
 
@@ -85,12 +88,13 @@ def _lz4(data: Buffer, size: int) -> Buffer:
         raise DecodeError(WRONG_SIZE)
     data = memoryview(data)
     out = bytearray(size)
-    at = _LZ4_HEADER_BYTES
+    offset = _LZ4_HEADER_BYTES
     for start in range(0, size, block):
         target = memoryview(out)[start : start + block]
-        (stored,) = struct.unpack_from(">I", data, at)
-        payload = data[at + 4 : at + 4 + stored]
-        at += 4 + stored
+        (stored,) = struct.unpack_from(">I", data, offset)
+        offset += _LZ4_SIZE_BYTES
+        payload = data[offset : offset + stored]
+        offset += stored
         if len(payload) != stored:
             raise DecodeError(BAD_STREAM)
         if stored == len(target):  # kept raw, since it did not shrink
@@ -127,18 +131,25 @@ def unshuffle(shuffled: Bytes, width: int, out: Bytes) -> None:
     end = count * width
     planes = shuffled[:, :end].reshape(len(shuffled), width, count)
     if width in (2, 4, 8) and end == shuffled.shape[1]:
-        # Joining planes in pairs by arithmetic is vectorised: for 4 bytes, twice as fast as strided copies.
-        while planes.shape[1] > 1:
-            pairs = planes.shape[1] // 2
-            wider = np.dtype(f"<u{2 * planes.itemsize}")
-            joined = out.view(wider)[:, None] if pairs == 1 else np.empty((len(planes), pairs, count), wider)
-            np.multiply(planes[:, 1::2], wider.type(256**planes.itemsize), out=joined, dtype=wider)
-            joined |= planes[:, 0::2]
-            planes = joined
+        _join_planes(planes, out)
         return
     for plane in range(width):
         out[:, plane:end:width] = planes[:, plane]
     out[:, end:] = shuffled[:, end:]
+
+
+def _join_planes(planes: np.ndarray, out: Bytes) -> None:
+    """Join planes in pairs by arithmetic, which is vectorised: for 4 bytes, twice as fast as strided copies."""
+    chunks, _, count = planes.shape
+    while planes.shape[1] > 1:
+        pairs = planes.shape[1] // 2
+        wider = np.dtype(f"<u{2 * planes.itemsize}")
+        joined = out.view(wider)[:, None] if pairs == 1 else np.empty((chunks, pairs, count), wider)
+        low_planes = planes[:, 0::2]
+        high_planes = planes[:, 1::2]
+        np.multiply(high_planes, wider.type(256**planes.itemsize), out=joined, dtype=wider)
+        joined |= low_planes
+        planes = joined
 
 
 def _unshuffled(chunk: Buffer, width: int) -> Buffer:
@@ -155,7 +166,8 @@ def decode(chunks: list[Buffer], codec: int, size: int, width: int, checksum: in
     if shuffled:
         steps.pop()
     for number, step in enumerate(steps, 1):
-        expected = size + CHECKSUM_BYTES * steps[number:].count(DecodeStep.FLETCHER32)
+        checksums_left = steps[number:].count(DecodeStep.FLETCHER32)
+        expected = size + CHECKSUM_BYTES * checksums_left
         try:
             chunks = _undo(step, chunks, expected, width, checksum)
         except _LIBRARY_FAULTS as error:

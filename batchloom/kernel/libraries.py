@@ -6,6 +6,7 @@ None of them promises to export these. So each is looked up at run time and trie
 import ctypes
 import functools
 import importlib
+import struct
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,22 +15,25 @@ from batchloom.kernel.tables import DecodeStep
 
 KNOWN_TEXT = b"abc" * 40
 KNOWN_CRC = zlib.crc32(KNOWN_TEXT)
-_KNOWN_LZF = b"\x02abc\xe0\x6c\x02"
+_KNOWN_LZF = b"\x02abc\xe0\x6c\x02"  # three literal bytes, then a match of the other 117
 
 
 class Library(NamedTuple):
+    """A codec's C functions, in the Python extension module that brings them."""
+
     module: str
     functions: dict[str, str]  # the kernel's name for each, and the library's
     known_streams: Callable[[Any], dict[DecodeStep, bytes]]  # `KNOWN_TEXT`, compressed with the module
 
 
 def _deflated(module: Any) -> dict[DecodeStep, bytes]:
-    return {DecodeStep.ZLIB: zlib.compress(KNOWN_TEXT), DecodeStep.DEFLATE: zlib.compress(KNOWN_TEXT, wbits=-15)}
+    without_header = zlib.compress(KNOWN_TEXT, wbits=-zlib.MAX_WBITS)
+    return {DecodeStep.ZLIB: zlib.compress(KNOWN_TEXT), DecodeStep.DEFLATE: without_header}
 
 
 def _as_hdf5_lz4(module: Any) -> dict[DecodeStep, bytes]:
     block = module.compress(KNOWN_TEXT)[4:]  # numcodecs puts the size in front
-    sizes = len(KNOWN_TEXT).to_bytes(8) + len(KNOWN_TEXT).to_bytes(4) + len(block).to_bytes(4)
+    sizes = struct.pack(">QII", len(KNOWN_TEXT), len(KNOWN_TEXT), len(block))  # in all, of a block, and as stored
     return {DecodeStep.LZ4: sizes + block}
 
 

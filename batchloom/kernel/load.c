@@ -11,6 +11,7 @@
 #define CHECKSUM_BYTES 4
 #define JOINED_READ_BYTES (256 * 1024) /* neighbours are read together up to this size, which stays in cache */
 #define DIRECT_READ_BYTES 4096         /* from here on, a read of its own costs less than a second copy */
+#define LARGEST_READ_BYTES (1 << 30)   /* some systems refuse a read of 2 GiB */
 #define SHORT_AXIS 8                   /* too short to be the inner loop */
 
 typedef struct {
@@ -43,6 +44,7 @@ typedef struct {
     Axis axes[MAX_AXES];
 } Box;
 
+/* The state of one call of batchloom_load. */
 typedef struct {
     const int64_t *plan;
     int64_t count, axes;
@@ -80,6 +82,7 @@ static bool same_chunk(const Entry *one, const Entry *other)
     return !memcmp(one, other, offsetof(Entry, source_start));
 }
 
+/* Add how far an axis reaches from its first element. False if that is negative or overflows. */
 static bool add_reach(int64_t *reach, int64_t extent, int64_t stride)
 {
     int64_t more;
@@ -117,6 +120,7 @@ static bool is_sound(const Load *load, const Entry *entry)
            within(entry->target_start, target_reach, load->targets[entry->target].size);
 }
 
+/* Merge the axes that are one run on both sides, and make a long axis the inner loop. */
 static void simplify(const Entry *entry, int64_t axes, Box *box)
 {
     box->run = entry->run;
@@ -191,8 +195,8 @@ static Status read_fully(Load *load, int64_t source, int64_t offset, int64_t siz
 {
     int64_t started = nanoseconds();
     for (int64_t done = 0; done < size;) {
-        ssize_t got = pread((int)load->sources[source].descriptor, out + done, smaller(size - done, 1 << 30),
-                            offset + done);
+        int descriptor = (int)load->sources[source].descriptor;
+        ssize_t got = pread(descriptor, out + done, smaller(size - done, LARGEST_READ_BYTES), offset + done);
         if (got > 0) {
             done += got;
         } else if (!got) {
@@ -233,6 +237,7 @@ static bool in_window(const Load *load, const Entry *entry)
            within(entry->offset - load->window_offset, entry->size, load->window_size);
 }
 
+/* Point at an entry's bytes as they are stored, reading them into the window if need be. */
 static Status stored_bytes(Load *load, int64_t number, const uint8_t **stored)
 {
     const Entry *entry = entry_at(load, number);

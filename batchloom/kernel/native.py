@@ -4,8 +4,9 @@ import ctypes
 import importlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_int64, c_void_p
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from batchloom.kernel.tables import (
     BAD_CRC,
     BAD_STREAM,
     CHECKSUM_BYTES,
+    COLUMNS_PER_AXIS,
     MAX_STEPS,
     WRONG_SIZE,
     Bytes,
@@ -31,35 +33,100 @@ from batchloom.kernel.tables import (
 from batchloom.ranges import Ints
 from batchloom.sizes import KIB, MIB
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 1  # as in kernel.h
 
-_READ_FAILED, _FILE_ENDS, _BAD_STREAM, _WRONG_SIZE, _BAD_CHECKSUM, _BAD_PLAN, _NO_MEMORY = range(1, 8)
 _LEAST_WINDOW = 256 * KIB  # room for neighbouring chunks to be read together
 _MOST_KEPT_SCRATCH = 32 * MIB  # a thread keeps this much between loads, since new pages are slow to touch
+_NO_DESCRIPTOR = -1
+
+
+class _Status(IntEnum):
+    """`Status` in kernel.h."""
+
+    OK = 0
+    READ_FAILED = 1
+    FILE_ENDS = 2
+    BAD_STREAM = 3
+    WRONG_SIZE = 4
+    BAD_CHECKSUM = 5
+    BAD_PLAN = 6
+    NO_MEMORY = 7
 
 
 class _Libraries(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_void_p)
-        for name in (
-            *("new_inflater", "free_inflater", "inflate_zlib", "inflate_raw", "crc32"),
-            *("new_zstd", "free_zstd", "decompress_zstd", "decompress_lz4", "decompress_blosc"),
-        )
+    """`Libraries` in kernel.h."""
+
+    _fields_ = (
+        ("new_inflater", c_void_p),
+        ("free_inflater", c_void_p),
+        ("inflate_zlib", c_void_p),
+        ("inflate_raw", c_void_p),
+        ("crc32", c_void_p),
+        ("new_zstd", c_void_p),
+        ("free_zstd", c_void_p),
+        ("decompress_zstd", c_void_p),
+        ("decompress_lz4", c_void_p),
+        ("decompress_blosc", c_void_p),
     )
 
 
 class _Report(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_int64)
-        for name in (
-            *("entry", "step", "error_number"),
-            *("bytes_read", "bytes_decoded", "read_nanoseconds", "decode_nanoseconds"),
-        )
+    """`Report` in load.c."""
+
+    _fields_ = (
+        ("entry", c_int64),
+        ("step", c_int64),
+        ("error_number", c_int64),
+        ("bytes_read", c_int64),
+        ("bytes_decoded", c_int64),
+        ("read_nanoseconds", c_int64),
+        ("decode_nanoseconds", c_int64),
     )
 
 
-def _bound(function: Any, *argtypes: Any) -> Any:
-    function.argtypes = argtypes
+# The parameters of the exported functions, under their names in C.
+_LOAD_PARAMETERS = {
+    "plan": c_void_p,
+    "count": c_int64,
+    "axes": c_int64,
+    "sources": c_void_p,
+    "source_count": c_int64,
+    "targets": c_void_p,
+    "target_count": c_int64,
+    "scratch": c_void_p,
+    "window_room": c_int64,
+    "step_room": c_int64,
+    "libraries": c_void_p,
+    "report": c_void_p,
+}
+_GATHER_PARAMETERS = {
+    "spans": c_void_p,
+    "span_count": c_int64,
+    "sources": c_void_p,
+    "source_count": c_int64,
+    "starts": c_void_p,
+    "valid": c_void_p,
+    "block_ids": c_void_p,
+    "count": c_int64,
+    "length": c_int64,
+    "row_bytes": c_int64,
+    "out": c_void_p,
+    "done": c_void_p,
+}
+_ORDER_PARAMETERS = {
+    "blocks": c_void_p,
+    "block_count": c_int64,
+    "length": c_int64,
+    "lanes": c_int64,
+    "shift": c_int64,
+    "positions": c_void_p,
+    "count": c_int64,
+    "out": c_void_p,
+}
+
+
+def _bound(function: Any, parameters: Mapping[str, object]) -> Any:
+    function.argtypes = list(parameters.values())
     function.restype = c_int64
     return function
 
@@ -73,18 +140,19 @@ def _packed(values: Ints) -> Ints:
     return np.ascontiguousarray(values, np.int64)
 
 
-def _numbers(values: list[int]) -> Any:
+def _c_array(values: list[int]) -> Any:
     return (c_int64 * len(values))(*values)
 
 
 def _buffers(buffers: Sequence[Source]) -> Any:
+    """An array of `Buffer`, as in load.c."""
     described: list[int] = []
     for buffer in buffers:
         if isinstance(buffer, np.ndarray):
-            described += _address(buffer), len(buffer), -1
+            described += [_address(buffer), len(buffer), _NO_DESCRIPTOR]
         else:
-            described += 0, buffer.size, buffer.fileno()
-    return _numbers(described)
+            described += [0, buffer.size, buffer.fileno()]
+    return _c_array(described)
 
 
 class NativeKernel:
@@ -94,22 +162,20 @@ class NativeKernel:
 
     def __init__(self, path: Path) -> None:
         library = ctypes.CDLL(str(path))
-        if _bound(library.batchloom_interface_version)() != INTERFACE_VERSION:
+        if _bound(library.batchloom_interface_version, {})() != INTERFACE_VERSION:
             raise OSError("it was built from other sources")
-        array = c_void_p, c_int64  # its address and length
-        self._load = _bound(library.batchloom_load, *array, c_int64, *array * 3, c_int64, c_void_p, c_void_p)
-        self._gather = _bound(library.batchloom_gather, *array * 2, *[c_void_p] * 3, *[c_int64] * 3, *[c_void_p] * 2)
-        self._order = _bound(library.batchloom_order, *array, *[c_int64] * 3, *array, c_void_p)
+        self._load = _bound(library.batchloom_load, _LOAD_PARAMETERS)
+        self._gather = _bound(library.batchloom_gather, _GATHER_PARAMETERS)
+        self._order = _bound(library.batchloom_order, _ORDER_PARAMETERS)
         self._libraries = _Libraries()
         self._decodable = {0: True}  # by codec
         self._linked: dict[str, bool] = {}  # by module
         self._local = threading.local()
 
     def load(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> LoadTotals:
-        codecs = plan[:, PlanColumn.CODEC]
-        if not all(map(self._decodes, set(codecs.tolist()) if (codecs != codecs[0]).any() else [int(codecs[0])])):
-            return twin.load(plan, sources, targets)
-        return self._run(plan, sources, targets)
+        if all(map(self._decodes, _codecs_in(plan))):
+            return self._run(plan, sources, targets)
+        return twin.load(plan, sources, targets)
 
     def _run(self, plan: Ints, sources: Sequence[Source], targets: Sequence[Bytes]) -> LoadTotals:
         plan = _packed(plan)
@@ -121,7 +187,7 @@ class NativeKernel:
         status = self._load(
             _address(plan),
             len(plan),
-            (plan.shape[1] - PlanColumn.AXES) // 3,
+            (plan.shape[1] - PlanColumn.AXES) // COLUMNS_PER_AXIS,
             _buffers(sources),
             len(sources),
             _buffers(targets),
@@ -135,7 +201,10 @@ class NativeKernel:
         if status:
             raise _failure(status, report)
         return LoadTotals(
-            report.bytes_read, report.bytes_decoded, report.read_nanoseconds / 1e9, report.decode_nanoseconds / 1e9
+            bytes_read=report.bytes_read,
+            bytes_decoded=report.bytes_decoded,
+            read_seconds=report.read_nanoseconds / 1e9,
+            decode_seconds=report.decode_nanoseconds / 1e9,
         )
 
     def _scratch(self, size: int) -> Bytes:
@@ -147,6 +216,7 @@ class NativeKernel:
         return scratch
 
     def _decodes(self, codec: int) -> bool:
+        """Whether the kernel has the libraries for a codec. They are looked for on first use."""
         if codec not in self._decodable:
             needed = [LIBRARIES[step] for step in steps_of(codec) if step in LIBRARIES]
             for library in needed:
@@ -184,29 +254,30 @@ class NativeKernel:
         sources: Sequence[np.ndarray],
         starts: Ints,
         valid: Ints | None,
-        homes: Ints | None,
+        block_ids: Ints | None,
         out: np.ndarray,
         done: np.ndarray,
     ) -> int:
         if out.dtype.hasobject:  # their reference counts are Python's business
-            return twin.gather(spans, sources, starts, valid, homes, out, done)
+            return twin.gather(spans, sources, starts, valid, block_ids, out, done)
         starts = _packed(starts)
         valid = None if valid is None else _packed(valid)
-        homes = None if homes is None else _packed(homes)
-        described: list[int] = []
+        block_ids = None if block_ids is None else _packed(block_ids)
+        runs, length = out.shape[:2]
+        described: list[int] = []  # an array of `RowArray`, as in gather.c
         for source in sources:
-            described += _address(source), len(source), source.strides[0]
+            described += [_address(source), len(source), source.strides[0]]
         return self._gather(
             _address(spans),
             len(spans),
-            _numbers(described),
+            _c_array(described),
             len(sources),
             _address(starts),
             None if valid is None else _address(valid),
-            None if homes is None else _address(homes),
+            None if block_ids is None else _address(block_ids),
             len(starts),
-            out.shape[1],
-            out.nbytes // (out.shape[0] * out.shape[1]),
+            length,
+            out.nbytes // (runs * length),
             _address(out),
             _address(done),
         )
@@ -215,21 +286,37 @@ class NativeKernel:
         """As `sampling.frozen.shuffled_places`."""
         positions = _packed(positions)
         places = np.empty_like(positions)
-        arguments = length, lanes, shift, _address(positions), len(positions), _address(places)
-        if self._order(_address(blocks), len(blocks), *arguments):
+        status = self._order(
+            _address(blocks),
+            len(blocks),
+            length,
+            lanes,
+            shift,
+            _address(positions),
+            len(positions),
+            _address(places),
+        )
+        if status:
             raise IndexError(f"A position lies outside the epoch of {length} samples.")
         return places
 
 
+def _codecs_in(plan: Ints) -> set[int]:
+    codecs = plan[:, PlanColumn.CODEC]
+    if (codecs == codecs[0]).all():  # nearly always, and far quicker for a long plan
+        return {int(codecs[0])}
+    return set(codecs.tolist())
+
+
 def _failure(status: int, report: _Report) -> Exception:
-    if status == _NO_MEMORY:
+    if status == _Status.NO_MEMORY:
         return MemoryError()
     causes: dict[int, Exception | str] = {
-        _READ_FAILED: OSError(report.error_number, os.strerror(report.error_number)),
-        _FILE_ENDS: EOFError(),
-        _BAD_STREAM: BAD_STREAM,
-        _WRONG_SIZE: WRONG_SIZE,
-        _BAD_CHECKSUM: BAD_CRC if report.step == DecodeStep.DEFLATE else BAD_CHECKSUM,
-        _BAD_PLAN: "its place or size is impossible",
+        _Status.READ_FAILED: OSError(report.error_number, os.strerror(report.error_number)),
+        _Status.FILE_ENDS: EOFError(),
+        _Status.BAD_STREAM: BAD_STREAM,
+        _Status.WRONG_SIZE: WRONG_SIZE,
+        _Status.BAD_CHECKSUM: BAD_CRC if report.step == DecodeStep.DEFLATE else BAD_CHECKSUM,
+        _Status.BAD_PLAN: "its place or size is impossible",
     }
     return LoadError(report.entry, causes[status])

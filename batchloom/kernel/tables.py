@@ -11,7 +11,7 @@ Bytes = NDArray[np.uint8]
 
 
 class PlanColumn:
-    """A row of a read plan: which bytes decode to where.
+    """The columns of a read plan. Each row, an entry, says which bytes decode to where.
 
     After these columns come an extent, a source stride and a target stride for each axis of the box that is copied.
     Neighbouring entries with the same chunk share its decoding.
@@ -31,13 +31,24 @@ class PlanColumn:
     AXES = 11
 
 
-EXTENTS = slice(PlanColumn.AXES, None, 3)
-SOURCE_STRIDES = slice(PlanColumn.AXES + 1, None, 3)
-TARGET_STRIDES = slice(PlanColumn.AXES + 2, None, 3)
+COLUMNS_PER_AXIS = 3
+EXTENTS = slice(PlanColumn.AXES, None, COLUMNS_PER_AXIS)
+SOURCE_STRIDES = slice(PlanColumn.AXES + 1, None, COLUMNS_PER_AXIS)
+TARGET_STRIDES = slice(PlanColumn.AXES + 2, None, COLUMNS_PER_AXIS)
+STORED_RANGE = slice(PlanColumn.CODEC)  # the file, offset and size
+CHUNK_IDENTITY = slice(PlanColumn.SOURCE_START)  # equal for entries that share a chunk's decoding
+
+
+def plan_width(axes: int) -> int:
+    """The columns of a plan whose boxes have so many axes."""
+    return PlanColumn.AXES + COLUMNS_PER_AXIS * axes
 
 
 class SpanColumn:
-    """Rows `FIRST` to `STOP` of a field lie in an array in memory, from its row `POSITION`. Sorted by `FIRST`."""
+    """The columns of a table of spans, which is sorted by `FIRST`.
+
+    Rows `FIRST` to `STOP` of a field lie in the array in memory number `SOURCE`, from its row `POSITION`.
+    """
 
     FIRST = 0
     STOP = 1
@@ -75,6 +86,8 @@ def steps_of(codec: int) -> Iterator[DecodeStep]:
 
 
 class OpenFile(Protocol):
+    """What the kernel needs of a file that the store has opened."""
+
     size: int
 
     def fileno(self) -> int: ...
@@ -87,6 +100,8 @@ Source = OpenFile | Bytes
 
 
 class LoadTotals(NamedTuple):
+    """The work of one load, under the names that `Loader.stats` gives it."""
+
     bytes_read: int
     bytes_decoded: int
     read_seconds: float

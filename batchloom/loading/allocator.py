@@ -4,7 +4,7 @@ import numpy as np
 
 from batchloom.sizes import MIB
 
-_MOST = 31 * MIB  # glibc adapts to no more than 32 MiB
+_MOST_BYTES = 31 * MIB  # glibc adapts to no more than 32 MiB
 
 
 def reuse_freed_memory(size: int) -> None:
@@ -13,4 +13,4 @@ def reuse_freed_memory(size: int) -> None:
     Otherwise each job's arrays are new pages, and the faults cost more than the gather. glibc raises its
     thresholds to the largest block that it has seen freed, so freeing one, never touched, is all it takes.
     """
-    np.empty(min(size, _MOST), np.uint8)
+    np.empty(min(size, _MOST_BYTES), np.uint8)

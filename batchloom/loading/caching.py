@@ -1,13 +1,14 @@
 """Fitting a cache to an order, and saying when no cache can make that order cheap."""
 
 import os
+from collections.abc import Iterator
 from functools import partial
 
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DataError
 from batchloom.reading.access import AccessPattern, Pattern
 from batchloom.reading.cache import Cache
-from batchloom.reading.cache_policy import arrange
+from batchloom.reading.cache_policy import choose_policies
 from batchloom.reading.estimate import excess_decoding
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.sampler import Sampler
@@ -15,7 +16,8 @@ from batchloom.sizes import format_bytes, parse_bytes
 
 _TOLERATED_DECODING = 2.5  # times the bytes that the samples need; every other row of a chunk costs 2
 _LIMIT_GROWTH = 1.5  # from one limit that advice tries to the next
-_MOST_LIMITS_TRIED = 48
+_MOST_LIMITS_TRIED = 48  # which reaches from kilobytes to terabytes
+_PATTERNS: dict[str, Pattern] = {"none": "in order", "blocks": "blocks", "global": "scattered"}  # by kind of shuffle
 
 
 class CacheSlot:
@@ -25,35 +27,39 @@ class CacheSlot:
     """
 
     def __init__(self) -> None:
-        self._kept: tuple[object, Cache] | None = None
+        self._cache: Cache | None = None
+        self._key: object = None  # all that the cache was made for
 
     def cache_for(self, dataset: Dataset, sampler: Sampler, shuffle: Shuffle) -> Cache:
         """The kept cache if it suits and no other pass is using it; else a new one."""
         key = dataset.layout, sampler.limit, sampler.training, shuffle, _lanes(sampler, shuffle)
-        if self._kept is not None:
-            kept_key, cache = self._kept
-            if kept_key == key and cache.pid == os.getpid() and not cache.in_use:
-                return cache
-        self._kept = key, Cache(access_of(dataset, sampler, shuffle))
-        return self._kept[1]
+        cache = self._cache
+        if cache is not None and self._key == key and cache.pid == os.getpid() and not cache.in_use:
+            return cache
+        cache = Cache(access_of(dataset, sampler, shuffle))
+        self._cache = cache
+        self._key = key
+        return cache
 
     def drop(self) -> None:
-        self._kept = None
+        self._cache = None
+        self._key = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return CacheSlot, ()
 
 
 def access_of(dataset: Dataset, sampler: Sampler, shuffle: Shuffle) -> AccessPattern:
-    patterns: dict[str, Pattern] = {"none": "in order", "blocks": "blocks", "global": "scattered"}
+    """How a pass under this shuffle will ask for the dataset's samples."""
+    blocks = sampler.blocks_for(shuffle)
     return AccessPattern(
-        sampler.limit,
-        len(dataset.layout),
-        partial(dataset._probe, training=sampler.training),
-        patterns[shuffle.kind],
-        _lanes(sampler, shuffle),
-        sampler.blocks_for(shuffle).edges,
-        sampler.blocks_for(shuffle).samples_at,
+        limit=sampler.limit,
+        samples=len(dataset.layout),
+        request=partial(dataset._probe, training=sampler.training),
+        pattern=_PATTERNS[shuffle.kind],
+        lanes=_lanes(sampler, shuffle),
+        block_edges=blocks.edges,
+        samples_at=blocks.samples_at,
         ranks=sampler.world_size,
     )
 
@@ -69,28 +75,32 @@ def decoding_warning(dataset: Dataset, sampler: Sampler, cache: Cache) -> str | 
     excess = excess_decoding(cache.groups, cache.access)
     if excess <= _TOLERATED_DECODING:
         return None
-    remedies = []
-    if sampler.shuffle.kind == "global" and _is_cheap(dataset, sampler.with_options(shuffle="blocks")):
-        remedies.append('shuffle="blocks"')
-    if sampler.shuffle.block_size and _is_cheap(dataset, sampler.with_options(block_size=None)):
-        remedies.append("block_size=None")
-    limit = sampler.limit
-    for _ in range(_MOST_LIMITS_TRIED):
-        limit = parse_bytes(format_bytes(limit * _LIMIT_GROWTH + 1))
-        if _is_cheap(dataset, sampler.with_options(limit=limit)):
-            remedies.append(f"memory_limit={format_bytes(limit)}")
-            break
+    remedies = " or ".join(_remedies(dataset, sampler)) or "a larger memory_limit"
     costliest = max((group for group in cache.groups if group.encoded), key=lambda group: group.total_bytes)
     return (
         f"Each epoch decodes about {excess:,.0f} times the bytes that its samples need. {costliest.main} is decoded "
         f"in whole chunks, and memory_limit={format_bytes(sampler.limit)} cannot keep them until their other rows "
-        f"are used. Set {' or '.join(remedies) or 'a larger memory_limit'} to avoid that."
+        f"are used. Set {remedies} to avoid that."
     )
+
+
+def _remedies(dataset: Dataset, sampler: Sampler) -> Iterator[str]:
+    if sampler.shuffle.kind == "global" and _is_cheap(dataset, sampler.with_options(shuffle="blocks")):
+        yield 'shuffle="blocks"'
+    if sampler.shuffle.block_size and _is_cheap(dataset, sampler.with_options(block_size=None)):
+        yield "block_size=None"
+    limit = sampler.limit
+    for _ in range(_MOST_LIMITS_TRIED):
+        printed = format_bytes(limit * _LIMIT_GROWTH + 1)
+        limit = parse_bytes(printed)  # the very limit that the user will set
+        if _is_cheap(dataset, sampler.with_options(limit=limit)):
+            yield f"memory_limit={format_bytes(limit)}"
+            return
 
 
 def _is_cheap(dataset: Dataset, sampler: Sampler) -> bool:
     access = access_of(dataset, sampler, sampler.shuffle)
     try:
-        return excess_decoding(arrange(access), access) <= _TOLERATED_DECODING
+        return excess_decoding(choose_policies(access), access) <= _TOLERATED_DECODING
     except DataError:
         return False

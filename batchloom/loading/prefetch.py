@@ -10,12 +10,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-Job = TypeVar("Job")
+Input = TypeVar("Input")  # a job
 Result = TypeVar("Result")
-Load = Callable[[], None]
+Load = Callable[[], None]  # decodes some chunks into the cache
 
-_JOIN_SECONDS = 30
-_STUCK_JOIN_SECONDS = 0.2
+_JOIN_SECONDS = 30  # for a thread to finish what it has begun
+_STUCK_JOIN_SECONDS = 0.2  # after a timeout, when one is known to hang
 _LONGEST_WAIT_SECONDS = 3600  # a lock refuses a timeout far beyond this
 _PLANNED_AHEAD_AT_A_TIME = 2  # more than the one that is handed over, so that planning gains on the caller
 
@@ -36,15 +36,17 @@ class Reservations(Protocol):
 
 @dataclass(eq=False)
 class _Task:
+    """A job on its way through the prefetcher."""
+
     job: Any
-    number: int
+    number: int  # counted from the start of the pass
     loads_left: int
     done: bool = False
     result: Any = None
     error: BaseException | None = None
 
 
-class Prefetcher(Generic[Job, Result]):
+class Prefetcher(Generic[Input, Result]):
     """Runs `build` on each job, at most `window` ahead of the caller. One instance serves one pass.
 
     The caller plans, and threads take loads and builds from its lists. Loads run further ahead than builds, so that
@@ -54,40 +56,44 @@ class Prefetcher(Generic[Job, Result]):
 
     def __init__(
         self,
-        build: Callable[[Job], Result],
+        build: Callable[[Input], Result],
         threads: int,
         window: int,
         timeout: float | None,
         reservations: Reservations | None = None,
     ) -> None:
         self.window = window  # may be changed during the pass
-        self._build: Callable[[Job], Result] | None = build
+        self._build: Callable[[Input], Result] | None = build
         self._reservations = reservations
         self._most_threads = threads
         self._timeout = timeout
         self._pid = os.getpid()
+
+        # These are shared with the threads, under one lock.
         lock = threading.Lock()
-        self._work = threading.Condition(lock)
-        self._finished = threading.Condition(lock)
+        self._work = threading.Condition(lock)  # threads wait on it
+        self._finished = threading.Condition(lock)  # and the caller on this
         self._threads: list[threading.Thread] = []
         self._unbuilt: deque[_Task] = deque()
         self._loads: deque[tuple[_Task, Load]] = deque()
         self._running: dict[int, object] = {}  # by thread
-        self._taken = 0
+        self._taken = 0  # results, by the caller
         self._closed = False
-        self._progress_at = 0.0
+        self._progress_at = 0.0  # when a thread last finished anything
+
         # These are the caller's alone.
         self._planned: deque[_Task] = deque()
-        self._waiting: list[Job] = []  # a job that found no room yet
+        self._waiting: list[Input] = []  # a job that found no room yet
         self._alone = False  # whether the one planned job has the whole cache to itself
 
-    def run(self, jobs: Iterator[Job]) -> Generator[Result, None, None]:
+    def run(self, jobs: Iterator[Input]) -> Generator[Result, None, None]:
+        """The result of each job, in order. The threads end with the generator."""
         assert self._build is not None
         try:
             if not self._most_threads:
                 yield from map(self._build, jobs)
                 return
-            _open.add(self)
+            _open_prefetchers.add(self)
             self._plan(jobs)
             while self._planned:
                 result = self._take()
@@ -97,19 +103,22 @@ class Prefetcher(Generic[Job, Result]):
         finally:
             self.close()
 
-    def _plan(self, jobs: Iterator[Job]) -> None:
+    def _plan(self, jobs: Iterator[Input]) -> None:
         while len(self._planned) < self.window and self._plan_one(jobs, urgent=True):
             pass
         horizon = 0 if self._reservations is None else self._reservations.horizon
-        ahead = 0
+        planned_now = 0
         while 0 < len(self._planned) < horizon:
             # The caller plans a little further with each job, and far ahead only while it and the threads would wait.
             idle = len(self._loads) < self._most_threads and not self._planned[0].done
-            if (ahead >= _PLANNED_AHEAD_AT_A_TIME and not idle) or not self._plan_one(jobs, urgent=False):
+            if planned_now >= _PLANNED_AHEAD_AT_A_TIME and not idle:
                 return
-            ahead += 1
+            if not self._plan_one(jobs, urgent=False):
+                return
+            planned_now += 1
 
-    def _plan_one(self, jobs: Iterator[Job], urgent: bool) -> bool:
+    def _plan_one(self, jobs: Iterator[Input], urgent: bool) -> bool:
+        """Queue the next job with its loads. False if there is none, or no room for it yet."""
         if self._alone:
             return False
         if not self._waiting:
@@ -128,13 +137,21 @@ class Prefetcher(Generic[Job, Result]):
         with self._work:
             self._unbuilt.append(task)
             self._loads.extend((task, load) for load in loads)
-            self._work.notify(len(loads) + (1 if self._can_build() else 0))
-        while len(self._threads) < min(self._most_threads, len(self._planned) + len(self._loads)):
-            self._threads.append(threading.Thread(target=self._serve, name="batchloom-reader", daemon=True))
-            self._threads[-1].start()
+            self._work.notify(len(loads))
+            if self._can_build():
+                self._work.notify()
+        self._start_threads()
         return True
 
+    def _start_threads(self) -> None:
+        """Only as many as there is work for, since a short pass would not repay the others."""
+        while len(self._threads) < min(self._most_threads, len(self._planned) + len(self._loads)):
+            thread = threading.Thread(target=self._serve, name="batchloom-reader", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
     def _take(self) -> Result:
+        """Wait for the oldest job, and release its room in the cache."""
         task = self._planned[0]
         with self._finished:
             self._wait_for(task)
@@ -157,7 +174,8 @@ class Prefetcher(Generic[Job, Result]):
                 continue
             idle = time.monotonic() - max(asked_at, self._progress_at)
             if idle >= self._timeout:
-                waited_for = "; ".join(sorted(set(map(str, self._running.values())))) or task.job
+                under_way = sorted(set(map(str, self._running.values())))
+                waited_for = "; ".join(under_way) if under_way else task.job
                 self._closed = True  # so that `close` does not wait for the stuck thread
                 raise TimeoutError(
                     f"No progress for {self._timeout:g} s while waiting for {waited_for}. "
@@ -176,12 +194,17 @@ class Prefetcher(Generic[Job, Result]):
             pass
 
     def _serve_one(self) -> bool:
+        """Do one build, or else one load. False once the prefetcher is closed."""
         with self._work:
             self._work.wait_for(lambda: self._closed or self._can_build() or self._loads)
             build = self._build
             if self._closed or build is None:
                 return False
-            task, load = (self._unbuilt.popleft(), None) if self._can_build() else self._loads.popleft()
+            load = None
+            if self._can_build():
+                task = self._unbuilt.popleft()
+            else:
+                task, load = self._loads.popleft()
             self._running[threading.get_ident()] = load or task.job
             if self._can_build():
                 self._work.notify()
@@ -222,14 +245,15 @@ class Prefetcher(Generic[Job, Result]):
         for queue in (self._planned, self._waiting, self._unbuilt, self._loads):
             queue.clear()
         # They may refer back to this object, and such a cycle would keep the cache until the collector runs.
-        self._build = self._reservations = None
+        self._build = None
+        self._reservations = None
 
 
-_open: weakref.WeakSet[Prefetcher[Any, Any]] = weakref.WeakSet()
+_open_prefetchers: weakref.WeakSet[Prefetcher[Any, Any]] = weakref.WeakSet()
 
 
 @atexit.register
 def _close_all() -> None:
     """A daemon thread that is killed inside torch aborts the process."""
-    for prefetcher in list(_open):
+    for prefetcher in list(_open_prefetchers):
         prefetcher.close()

@@ -1,4 +1,12 @@
-"""Deciding what to keep in memory for an order, from what a few samples request. Nothing is read or allocated."""
+"""Deciding what to keep in memory for an order, from what a few samples request. Nothing is read or allocated.
+
+Each group of fields gets one of four policies:
+
+- "mapped": plain rows that the page cache holds for us.
+- "resident": what fits the limit is decoded once, and stays.
+- "lru": larger data takes turns in a few slots.
+- "direct": nothing is kept, since no two batches share any work.
+"""
 
 from dataclasses import replace
 
@@ -10,6 +18,7 @@ from batchloom.reading.access import (
     SPAN_BYTES,
     AccessPattern,
     CacheGroup,
+    RowSet,
     bytes_to_keep,
     chunks_of_samples,
     find_groups,
@@ -18,51 +27,68 @@ from batchloom.reading.access import (
     rows_of_samples,
     touched_share,
 )
-from batchloom.reading.field import Field, FieldPart
-from batchloom.reading.slabs import row_layout
+from batchloom.reading.field import Field, FieldPart, distinct_fields
+from batchloom.reading.slabs.mapped import row_layout
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB, format_bytes
 
 _DENSE_SHARE = 0.9  # where samples touch fewer of the chunks among them, the others must not be decoded along
 _MOST_MAPPED = 16  # arrays: each costs every job a check of its file
 _LARGE_READ_BYTES = 64 * KIB  # a seek costs little beside reading this much
-_LONG_RUN_BYTES = 4 * KIB
-_DISTANT_UNIT_BYTES = 4 * MIB
-_SPANS_IN_MEMORY = 1024
+_LONG_RUN_BYTES = 4 * KIB  # a page: a shorter run is not worth a read of its own
+_DISTANT_UNIT_BYTES = 4 * MIB  # enough that a request's latency is small beside its transfer
+_SPANS_IN_MEMORY = 1024  # the aim: many enough to load evenly, and few enough to search quickly
 _IN_ORDER_BYTES = 64 * MIB  # nothing is read twice, so only decoding ahead needs room:
 _IN_ORDER_SPANS = 32  # this much, or two spans for each of many threads
 _SPANS_IN_A_LANE = 16  # that fit the limit: two, for each of several fields
-_FEW_SPANS = 2**14
+_FEW_SPANS = 2**14  # whose table is small under any limit
+_TABLE_SHARE = 16  # a larger table may take one part in so many of the limit
 
 
-def arrange(access: AccessPattern) -> list[CacheGroup]:
+def _eighth(limit: int) -> int:
+    """The part of the limit for small fields, for tables, or for prefetched batches. `frozen.kept_whole` has it too."""
+    return limit // 8
+
+
+def _with_tolerance(limit: int) -> int:
+    """The most that memory may come to, before the data is refused."""
+    return limit + limit // 4
+
+
+def choose_policies(access: AccessPattern) -> list[CacheGroup]:
+    """The groups of fields that samples read, each with its policy. What cannot fit the limit is refused."""
     groups = [group for group in find_groups(access) if group.total_bytes]
     _refuse_what_cannot_fit(groups, access.limit)
     volumes = [group for group in groups if isinstance(group.main, VolumeField)]
     rows = [group for group in groups if group not in volumes]
     # Boxes of plain volumes are read where they lie.
     volumes = [group for group in volumes if group.encoded]
-    _arrange_rows(rows, replace(access, limit=access.limit // 8) if volumes else access)
-    _give_slots_to_tiles(volumes, access.limit - sum(group.nbytes for group in rows) // 2)
+    rows_limit = _eighth(access.limit) if volumes else access.limit
+    _choose_for_rows(rows, replace(access, limit=rows_limit))
+    rows_bytes = sum(group.nbytes for group in rows)
+    _give_slots_to_tiles(volumes, access.limit - rows_bytes // 2)
     return groups
 
 
-def _arrange_rows(groups: list[CacheGroup], access: AccessPattern) -> None:
+def _choose_for_rows(groups: list[CacheGroup], access: AccessPattern) -> None:
     waiting = []
     for group in groups:
         group.may_map = _is_mappable(group)
-        if not _better_unkept(group, access):
+        if group.may_map and (group.total_bytes <= access.limit or access.pattern == "scattered"):
+            group.policy = "mapped"
+        elif not _is_read_in_large_pieces(group, access):
             waiting.append(group)
+
     # Orders count only the fields that have steps, and must find room for all that they count.
-    room = access.limit + access.limit // 8
+    room = access.limit + _eighth(access.limit)
     if sum(group.total_bytes for group in waiting) <= room:
         for group in waiting:
             _keep_whole(group, access)
         return
     waiting = _keep_small_groups(waiting, access)
-    kept = sum(group.nbytes for group in groups)
-    if not _keep_wanted_rows(waiting, access, room - kept):
-        _rotate(waiting, access, kept)
+    resident_bytes = sum(group.nbytes for group in groups)
+    if not _keep_wanted_rows(waiting, access, room - resident_bytes):
+        _give_slots(waiting, access, resident_bytes)
 
 
 def _give_slots_to_tiles(groups: list[CacheGroup], room: int) -> None:
@@ -72,12 +98,14 @@ def _give_slots_to_tiles(groups: list[CacheGroup], room: int) -> None:
         tiles = group.total_bytes // group.span_bytes
         own_room = room * group.total_bytes // total
         if total > room:
-            own_room -= min(own_room // 2, own_room // 8 + tiles * SPAN_BYTES)  # for batches, and the slab's tables
-        group.keeping = "lru"
+            for_batches_and_tables = _eighth(own_room) + tiles * SPAN_BYTES
+            own_room -= min(own_room // 2, for_batches_and_tables)
+        group.policy = "lru"
         group.slots = min(tiles, max(1, own_room // group.span_bytes))
 
 
 def _skips_chunks(group: CacheGroup, access: AccessPattern) -> bool:
+    """Whether the samples leave a good part of the chunks among them untouched."""
     return access.samples < _DENSE_SHARE * len(group.main) and touched_share(group, access) < _DENSE_SHARE
 
 
@@ -86,24 +114,25 @@ def _keep_whole(group: CacheGroup, access: AccessPattern) -> None:
     touched = None
     if group.encoded and access.block_edges is not None and _skips_chunks(group, access):
         touched = chunks_of_samples(group, access, access.limit)
-    firsts, stops = touched or (group.main.edges[:1], group.main.edges[-1:])
-    _keep(group, firsts, stops, access)
+    all_rows = RowSet(group.main.edges[:1], group.main.edges[-1:])
+    _keep(group, all_rows if touched is None else touched, access)
 
 
 def _refuse_what_cannot_fit(groups: list[CacheGroup], limit: int) -> None:
-    encoded = [each for group in groups for each in {f.key: f for f in group.fields}.values() if each.encoded]
+    encoded = [field for group in groups for field in distinct_fields(group.fields) if field.encoded]
     if not encoded:
         return
-    largest = max(encoded, key=lambda each: each.least_bytes)
+    largest = max(encoded, key=lambda field: field.least_bytes)
     # One chunk of each field must stay in memory at the same time.
-    together = sum(each.least_bytes for each in encoded if _serves_several_batches(each))
-    if largest.least_bytes <= limit and together <= limit + limit // 4:
+    together = sum(field.least_bytes for field in encoded if _serves_several_batches(field))
+    if largest.least_bytes <= limit and together <= _with_tolerance(limit):
         return
     needed = max(together, largest.least_bytes)
     others = f", and {format_bytes(needed)} with the other fields" if needed > largest.least_bytes else ""
+    advised = 4 * needed // 3  # with room for batches
     raise largest.coarsest.error(
         f"it is decoded {format_bytes(largest.least_bytes)} at a time{others}, more than memory_limit. "
-        f"Set memory_limit={format_bytes(4 * needed // 3)} or more, "
+        f"Set memory_limit={format_bytes(advised)} or more, "
         "or decode it once to disk with `cache_dir` and cache_decoded=True"
     )
 
@@ -115,19 +144,18 @@ def _serves_several_batches(field: Field) -> bool:
 def _is_mappable(group: CacheGroup) -> bool:
     if group.encoded or group.distant or len(group.main.parts) > _MOST_MAPPED or not maps_allowed():
         return False
-    return all(row_layout(each, part) for each in group.fields for part in range(len(each.parts)))
+    return all(row_layout(field, part) for field in group.fields for part in range(len(field.parts)))
 
 
-def _better_unkept(group: CacheGroup, access: AccessPattern) -> bool:
-    """Plain data that the page cache can keep for us, or that is read in large pieces anyway."""
-    if group.may_map and (group.total_bytes <= access.limit or access.pattern == "scattered"):
-        group.keeping = "mapped"
-        return True
+def _is_read_in_large_pieces(group: CacheGroup, access: AccessPattern) -> bool:
+    """Whether it is plain data whose samples are so large, and so far apart, that keeping them gains nothing."""
+    if group.encoded:
+        return False
     if group.distant and group.total_bytes <= access.limit:
         return False
     large = group.row_bytes * group.sample_rows >= _LARGE_READ_BYTES
     overlapping = access.samples * group.sample_rows > 2 * len(group.main)
-    return large and not (group.encoded or overlapping) and all(map(_rows_are_long_runs, group.main.parts))
+    return large and not overlapping and all(map(_rows_are_long_runs, group.main.parts))
 
 
 def _rows_are_long_runs(part: FieldPart) -> bool:
@@ -135,19 +163,21 @@ def _rows_are_long_runs(part: FieldPart) -> bool:
     array, axes = part
     if array.storage is None:
         return False
-    run = array.stored.itemsize
+    run_bytes = array.stored.itemsize
     for axis in reversed(range(len(array.shape))):
-        if array.shape[axis] > 1 and (axis in axes or array.storage.strides[axis] != run):
-            return run >= _LONG_RUN_BYTES or set(range(axis + 1)) <= set(axes)
-        run *= min(array.shape[axis], array.storage.tile[axis])
+        run_ends_here = axis in axes or array.storage.strides[axis] != run_bytes
+        if array.shape[axis] > 1 and run_ends_here:
+            is_whole_row = set(range(axis + 1)) <= set(axes)
+            return run_bytes >= _LONG_RUN_BYTES or is_whole_row
+        run_bytes *= min(array.shape[axis], array.storage.tile[axis])
         if array.storage.tile[axis] < array.shape[axis]:
-            return run >= _LONG_RUN_BYTES
+            return run_bytes >= _LONG_RUN_BYTES
     return True
 
 
 def _keep_small_groups(groups: list[CacheGroup], access: AccessPattern) -> list[CacheGroup]:
     """Keep the smallest whole, up to an eighth of the limit, and return the others."""
-    room = access.limit // 8
+    room = _eighth(access.limit)
     large = []
     for group in sorted(groups, key=lambda group: group.total_bytes):
         room -= group.total_bytes
@@ -158,15 +188,16 @@ def _keep_small_groups(groups: list[CacheGroup], access: AccessPattern) -> list[
     return large
 
 
-def _keep(group: CacheGroup, firsts: Ints, stops: Ints, access: AccessPattern) -> None:
-    """Keep these ranges of rows, which are in order and apart. They load in units of whole chunks."""
+def _keep(group: CacheGroup, rows: RowSet, access: AccessPattern) -> None:
+    """Make these rows resident. Their ranges are in order and apart, and they load in units of whole chunks."""
+    firsts, stops = rows
     unit_bytes = max(_LARGE_READ_BYTES, min(group.total_bytes, access.limit) // _SPANS_IN_MEMORY)
     if group.distant and access.ranks == 1:  # it needs all rows before long, and each request has its price
         unit_bytes = max(unit_bytes, _DISTANT_UNIT_BYTES)
     edges = _chunk_edges(group, unit_bytes, access.limit)
     first_units = range_of(edges, firsts)
     counts = range_of(edges, stops - 1) - first_units + 1
-    group.keeping = "resident"
+    group.policy = "resident"
     group.may_map = False
     group.units = spread(first_units, counts)
     group.firsts = np.maximum(firsts.repeat(counts), edges[group.units])
@@ -176,7 +207,7 @@ def _keep(group: CacheGroup, firsts: Ints, stops: Ints, access: AccessPattern) -
 def _chunk_edges(group: CacheGroup, span_bytes: int, limit: int) -> Ints:
     """The rows cut into spans of about this size. They are larger where chunks are, or a table of them would be."""
     main = group.main
-    most_spans = max(_FEW_SPANS, limit // (16 * SPAN_BYTES))
+    most_spans = max(_FEW_SPANS, limit // (_TABLE_SHARE * SPAN_BYTES))
     rows = max(span_bytes // max(1, group.row_bytes), len(main) // most_spans)
     if not group.encoded:
         return cut(main.edges, np.ones(len(main.parts), np.int64), rows)
@@ -188,56 +219,69 @@ def _keep_wanted_rows(groups: list[CacheGroup], access: AccessPattern, room: int
     if access.block_edges is None:
         return False
     sparse = any(group.encoded and _skips_chunks(group, access) for group in groups)
-    for finder in (chunks_of_samples if sparse else rows_of_blocks, rows_of_samples, rows_of_blocks):
-        wanted = [finder(group, access, room) for group in groups]
-        found = [ranges for ranges in wanted if ranges is not None]
+    finders = [chunks_of_samples, rows_of_samples, rows_of_blocks] if sparse else [rows_of_blocks, rows_of_samples]
+    for find_rows in finders:
+        wanted = [find_rows(group, access, room) for group in groups]
+        found = [rows for rows in wanted if rows is not None]
         if len(found) == len(groups) and sum(map(bytes_to_keep, groups, found)) <= room:
-            for group, (firsts, stops) in zip(groups, found, strict=True):
-                _keep(group, firsts, stops, access)
+            for group, rows in zip(groups, found, strict=True):
+                _keep(group, rows, access)
             return True
     return False
 
 
-def _rotate(groups: list[CacheGroup], access: AccessPattern, kept: int) -> None:
-    """Give slots to the groups that gain by them. Prefetched batches get the last eighth of the limit."""
-    rotating = [group for group in groups if _choose_spans(group, access)]
-    tables = sum(len(group.firsts) for group in rotating) * 2 * SPAN_BYTES  # the slab's, and the order's
-    room = access.limit - access.limit // 8 - kept - min(tables, access.limit // 8)
-    if (access.lanes + 1) * sum(group.span_bytes for group in rotating) > room:
-        rotating = [group for group in rotating if group.encoded]  # plain rows can as well be read one by one
-    together = sum(group.span_bytes for group in rotating)
+def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes: int) -> None:
+    """Give LRU slots to the groups that gain by them. Prefetched batches get the last eighth of the limit."""
+    cached = [group for group in groups if _choose_spans(group, access)]
+    table_bytes = sum(len(group.firsts) for group in cached) * 2 * SPAN_BYTES  # the slab's, and the order's
+    room = access.limit - _eighth(access.limit) - resident_bytes - min(table_bytes, _eighth(access.limit))
+    if (access.lanes + 1) * sum(group.span_bytes for group in cached) > room:
+        cached = [group for group in cached if group.encoded]  # plain rows can as well be read one by one
+
+    slot_bytes = sum(group.span_bytes for group in cached)  # of one slot in each group
     if access.pattern == "in order":
-        room = min(room, max(_IN_ORDER_BYTES, (_IN_ORDER_SPANS + 2 * access.lanes) * together))
-    one_fits = together + kept <= access.limit + access.limit // 4
-    slots = max(room // max(1, together), 1 if one_fits else 0)
+        useful_slots = _IN_ORDER_SPANS + 2 * access.lanes
+        room = min(room, max(_IN_ORDER_BYTES, useful_slots * slot_bytes))
+    slots = max(0, room // max(1, slot_bytes))
+    if not slots and slot_bytes + resident_bytes <= _with_tolerance(access.limit):
+        slots = 1
+
     for group in groups:
-        if slots and group in rotating:
-            group.keeping = "lru"
+        if slots and group in cached:
+            group.policy = "lru"
             group.slots = min(slots, len(group.firsts))
         elif group.may_map:
-            group.keeping = "mapped"
+            group.policy = "mapped"
 
 
 def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
     """Set a group's spans. False if it is better read directly."""
-    wanted_rows = access.samples * group.sample_rows
-    reach = reach_of_blocks(group, access) if access.pattern != "scattered" else None
+    reach = None if access.pattern == "scattered" else reach_of_blocks(group, access)
     if reach is None or (group.encoded and _skips_chunks(group, access)):
-        edges = _chunk_edges(group, 0, access.limit)
-        group.firsts, group.stops = edges[:-1], edges[1:]
+        _cut_into_spans(group, access, span_bytes=0)
         # A span must be no more than a sample has to decode anyway, and hold something for other samples.
-        minimal = group.span_bytes <= sum(each.least_bytes for each in group.fields)
+        minimal = group.span_bytes <= sum(field.least_bytes for field in group.fields)
         shared = group.band_rows > 1 or group.sample_rows > 1 or access.samples_at is not None
         return group.encoded and shared and (minimal or reach is not None)
-    if group.band_rows == 1 and 2 * wanted_rows <= (reach[1] - reach[0]).sum():
-        return False  # spans would be mostly rows that nobody wants
-    if group.band_rows == 1 == group.sample_rows and group.encoded and group.row_bytes >= _LARGE_READ_BYTES:
-        return False  # each chunk can be decoded straight into its batch
+
+    if group.band_rows == 1:
+        wanted_rows = access.samples * group.sample_rows
+        if 2 * wanted_rows <= reach.total:
+            return False  # spans would be mostly rows that nobody wants
+        if group.sample_rows == 1 and group.encoded and group.row_bytes >= _LARGE_READ_BYTES:
+            return False  # each chunk can be decoded straight into its batch
+
     if access.pattern == "blocks":
-        group.by_home = True
+        group.by_block = True
         group.firsts, group.stops = reach
     else:
         span_bytes = max(_LARGE_READ_BYTES, access.limit // _SPANS_IN_MEMORY)
-        edges = _chunk_edges(group, min(span_bytes, access.limit // (_SPANS_IN_A_LANE * access.lanes)), access.limit)
-        group.firsts, group.stops = edges[:-1], edges[1:]
+        fitting_bytes = access.limit // (_SPANS_IN_A_LANE * access.lanes)
+        _cut_into_spans(group, access, min(span_bytes, fitting_bytes))
     return True
+
+
+def _cut_into_spans(group: CacheGroup, access: AccessPattern, span_bytes: int) -> None:
+    edges = _chunk_edges(group, span_bytes, access.limit)
+    group.firsts = edges[:-1]
+    group.stops = edges[1:]

@@ -26,6 +26,8 @@ _LONG_ROW_BYTES = 16 * KIB  # from here on, a call for each row costs less than 
 
 @dataclass(frozen=True)
 class _Unpacking:
+    """From one file's packed numbers or CF times to their values."""
+
     stored: np.dtype
     packing: Packing
 
@@ -43,8 +45,8 @@ class _Unpacking:
         table = _table_of(self).astype(out.dtype, copy=False)
         bits = values.view(f"u{self.stored.itemsize}")
         for start in range(0, len(bits), _LOOKED_UP_AT_A_TIME):
-            some = slice(start, start + _LOOKED_UP_AT_A_TIME)
-            table.take(bits[some], out=out[some], mode="clip")
+            piece = slice(start, start + _LOOKED_UP_AT_A_TIME)
+            table.take(bits[piece], out=out[piece], mode="clip")
 
     def computed(self, values: np.ndarray) -> np.ndarray:
         packing = self.packing
@@ -73,7 +75,8 @@ def _table_of(unpacking: _Unpacking) -> np.ndarray:
 
 def _nanoseconds(counts: np.ndarray, missing: np.ndarray, time: TimeAxis) -> Ints:
     present = counts[~missing]
-    if (np.abs(present.astype(np.float64) * time.unit + float(time.epoch)) >= 2.0**63).any():
+    roughly = present.astype(np.float64) * time.unit + float(time.epoch)
+    if (np.abs(roughly) >= 2.0**63).any():
         raise Unreadable(
             "it holds a time outside the years 1678 to 2261, which int64 nanoseconds cannot hold. "
             "Leave it out of `fields`, or set decode=False"
@@ -96,8 +99,9 @@ class _Recoding:
         self._codes = ints([codes[name] for _, name in names] or [MISSING_CODE])
 
     def __call__(self, values: np.ndarray, out: np.ndarray) -> None:
-        places = self._stored[:-1].searchsorted(values)
-        out[...] = np.where(self._stored[places] == values, self._codes[places], MISSING_CODE)
+        nearest = self._stored[:-1].searchsorted(values)
+        has_name = self._stored[nearest] == values
+        out[...] = np.where(has_name, self._codes[nearest], MISSING_CODE)
 
 
 class Conversion:
@@ -116,6 +120,7 @@ class Conversion:
             steps: list[_Unpacking | _Recoding | None] = [_unpacking_of(array) for array in arrays]
         else:
             steps = [*self._recodings(stored, known)]
+        # Arrays that are converted alike share one step, so that their rows can be converted together.
         numbers = {step: number for number, step in enumerate(dict.fromkeys(steps))}
         self._steps = list(numbers)
         self._step_of = ints([numbers[step] for step in steps])
@@ -129,20 +134,24 @@ class Conversion:
             self.categories = _by_code(next(iter(namings)))
             if known is None or self.categories == list(known):
                 return [None] * len(self._arrays)
-        self.categories = [*(known or ()), *sorted_names(names.difference(known or ()))]
+        known = known or ()
+        self.categories = [*known, *sorted_names(names.difference(known))]
         codes = {name: code for code, name in enumerate(self.categories) if name is not None}
-        dtype = dtypes.common(stored, np.min_scalar_type(-max(1, len(self.categories)))) or np.dtype(np.int64)
+        signed_code_type = np.min_scalar_type(-max(1, len(self.categories)))
+        dtype = dtypes.common(stored, signed_code_type)
+        if dtype is None:
+            dtype = np.dtype(np.int64)
         recodings = {naming: _Recoding(naming, codes, dtype) for naming in namings}
         return [recodings[array.meaning.names or ()] for array in self._arrays]
 
     def _common_dtype(self, steps: Sequence[_Unpacking | _Recoding | None]) -> np.dtype:
-        each = [array.dtype if step is None else step.dtype for array, step in zip(self._arrays, steps, strict=True)]
-        shared = each[0]
-        for array, dtype in zip(self._arrays, each, strict=True):
+        types = [array.dtype if step is None else step.dtype for array, step in zip(self._arrays, steps, strict=True)]
+        shared = types[0]
+        for array, dtype in zip(self._arrays, types, strict=True):
             promoted = dtypes.common(shared, dtype)
             if promoted is None:
                 raise array.error(
-                    f"it decodes to {dtype} but {self._arrays[0].file.path} to {each[0]}, and no type holds both "
+                    f"it decodes to {dtype} but {self._arrays[0].file.path} to {types[0]}, and no type holds both "
                     "without loss. Store them alike, or set decode=False"
                 )
             shared = promoted
@@ -163,8 +172,8 @@ class Conversion:
             for number in range(len(rows)):
                 self._convert(rows[number], parts[number : number + 1], out[number])
         else:
-            for alike in grouped(steps):
-                out[alike] = self._converted(rows[alike], parts[alike[0]])
+            for same_step in grouped(steps):
+                out[same_step] = self._converted(rows[same_step], parts[same_step[0]])
         return out
 
     def _converted(self, values: np.ndarray, part: int) -> np.ndarray:

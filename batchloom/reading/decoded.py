@@ -24,11 +24,11 @@ from batchloom.sizes import format_bytes
 
 _CRC = struct.Struct("<I")
 
-_entries_needed: weakref.WeakKeyDictionary[StorageSettings, "_Needs"] = weakref.WeakKeyDictionary()
+_required_entries: weakref.WeakKeyDictionary[StorageSettings, "_RequiredEntries"] = weakref.WeakKeyDictionary()
 
 
 @dataclass
-class _Needs:
+class _RequiredEntries:
     """The entries of the data that is opened with one set of settings. They must fit side by side."""
 
     paths: set[str] = field(default_factory=set)
@@ -36,24 +36,28 @@ class _Needs:
 
 
 class _Entry:
+    """The file in `cache_dir` that holds one array's decoded bytes."""
+
     def __init__(self, array: Array, cache: DiskCache) -> None:
         self.array = array
         self.cache = cache
         self.size = array.nbytes + _CRC.size
         # Behind an external link a name does not tell arrays apart, and a virtual array has further sources.
-        others = sorted(map(repr, {getattr(array, "entry", array.file), *getattr(array, "sources", ())} - {array.file}))
+        files = {getattr(array, "entry", array.file), *getattr(array, "sources", ())}
+        others = sorted(map(repr, files - {array.file}))
         self.path = cache.path_of(array.file, digest(array.name, _first_offset(array), others), "rows")
 
     def _crc_of(self, stream: io.BufferedIOBase) -> bytes:
         crc = deflate.crc32(os.path.basename(self.path).encode())
-        for at in range(0, self.array.nbytes, PIECE_BYTES):
-            crc = deflate.crc32(stream.read(min(PIECE_BYTES, self.array.nbytes - at)), crc)
+        for start in range(0, self.array.nbytes, PIECE_BYTES):
+            piece = stream.read(min(PIECE_BYTES, self.array.nbytes - start))
+            crc = deflate.crc32(piece, crc)
         return _CRC.pack(crc)
 
     def is_whole(self) -> bool:
         try:
             with open(self.path, "rb") as stream:
-                return self._crc_of(stream) == stream.read(_CRC.size + 1)
+                return self._crc_of(stream) == stream.read(_CRC.size + 1)  # one more, to notice a longer file
         except OSError:
             return False
 
@@ -88,7 +92,7 @@ def _first_offset(array: Array) -> int:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecodedFile(File):
-    """Its `path` is the source's, which is what users know, and it counts as changed when the source has."""
+    """A decoded copy. Its `path` is the source's, which users know, and it changes when the source does."""
 
     entry_path: str
     entry: _Entry = field(compare=False, repr=False)
@@ -112,6 +116,8 @@ class DecodedFile(File):
 
 
 class DecodedArray(ContiguousArray):
+    """An encoded array, as it is read from its decoded copy."""
+
     method = "mapped: decoded once into cache_dir"
 
     def __init__(self, entry: _Entry) -> None:
@@ -132,26 +138,29 @@ def decoded_copy(array: Array) -> Array:
     cache = cache_of(settings)
     if cache is None or not settings.cache_decoded:
         return array
-    if not (array.encoded and array.shape and array.nbytes) or array.stored.hasobject or array.base is not array:
+    if not (array.encoded and array.shape and array.nbytes):
+        return array
+    if array.stored.hasobject or array.base is not array:  # objects have no plain bytes, and a view shares its base's
         return array
     if not cache.keeps(array.file):
         raise Unreadable("the store gives no version of it, so a decoded copy might be outdated. Unset `cache_decoded`")
     entry = _Entry(array, cache)
-    _check_room(entry, _entries_needed.setdefault(settings, _Needs()))
+    _check_room(entry, _required_entries.setdefault(settings, _RequiredEntries()))
     entry.make_whole()
     return DecodedArray(entry)
 
 
-def _check_room(entry: _Entry, needs: _Needs) -> None:
-    if entry.path not in needs.paths:
-        needs.paths.add(entry.path)
-        needs.size += entry.size
+def _check_room(entry: _Entry, required: _RequiredEntries) -> None:
+    if entry.path not in required.paths:
+        required.paths.add(entry.path)
+        required.size += entry.size
     try:
         limit = entry.cache.limit
     except OSError as error:
         raise Unreadable(f"{entry.cache.folder} cannot be written ({error.strerror}). Check `cache_dir`") from None
-    if needs.size > limit:
+    if required.size > limit:
+        size = format_bytes(required.size)
         raise Unreadable(
-            f"the decoded rows take at least {format_bytes(needs.size)}, and the cache may hold {format_bytes(limit)}. "
+            f"the decoded rows take at least {size}, and the cache may hold {format_bytes(limit)}. "
             "Raise `cache_limit`, or unset `cache_decoded`"
         )

@@ -19,9 +19,9 @@ from batchloom.kernel.tables import DecodeStep, codec_of
 from batchloom.reading import engine
 from batchloom.sizes import MIB
 
-PIECE_BYTES = 8 * MIB
+PIECE_BYTES = 8 * MIB  # in memory at a time, on each thread
 _STREAMED_BYTES = 32 * MIB  # a smaller chunk is decoded in memory, which is faster
-_MOST_THREADS = 8
+_MOST_THREADS = 8  # with a piece each, which bounds the memory
 # zlib is the one codec that Python can feed piece by piece.
 _STREAMED_CODECS = (codec_of([DecodeStep.ZLIB]), codec_of([DecodeStep.ZLIB, DecodeStep.SHUFFLE]))
 
@@ -46,7 +46,9 @@ def write_decoded(array: Array, path: str) -> None:
             else:
                 engine.read(array, box, store, _values_in(path, array)[box])
 
-        threads = 1 if chunk_bytes > _STREAMED_BYTES else min(_MOST_THREADS, 2 * (os.cpu_count() or 1))
+        threads = 1
+        if chunk_bytes <= _STREAMED_BYTES:
+            threads = min(_MOST_THREADS, 2 * (os.cpu_count() or 1))  # two a core, since they also wait for the disk
         for _ in overlapped(write, _boxes(array.shape, array.chunks, array.stored.itemsize), threads):
             pass
 
@@ -64,7 +66,7 @@ def _allocate(file: BinaryIO, size: int) -> None:
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
         return
-    file.writelines(bytes(min(PIECE_BYTES, size - at)) for at in range(0, size, PIECE_BYTES))
+    file.writelines(bytes(min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES))
     file.flush()
 
 
@@ -91,7 +93,8 @@ def _chunk_at(array: Array, box: Box) -> tuple[int, int, int]:
     storage = array.storage
     assert storage is not None and storage.index is not None
     index = storage.index
-    cell = tuple(side.start // length for side, length in zip(box, storage.tile, strict=True))[: index.sizes.ndim]
+    cell = tuple(side.start // length for side, length in zip(box, storage.tile, strict=True))
+    cell = cell[: index.sizes.ndim]
     skipped = 0 if index.skipped is None else int(index.skipped[cell])
     return int(index.offsets[cell]), int(index.sizes[cell]), storage.codec(skipped)
 
@@ -114,20 +117,23 @@ def _stream_chunk(array: Array, box: Box, store: Store, path: str) -> None:
         rows = range(box[0].start, box[0].stop)
         inflated.writelines(_inflated(array, offset, size, rows, store))
         inflated.flush()
-        for piece in _boxes(tuple(side.stop - side.start for side in box), (1,) * len(box), width):
+        box_shape = tuple(side.stop - side.start for side in box)
+        for piece in _boxes(box_shape, (1,) * len(box), width):
             if codec == codec_of([DecodeStep.ZLIB]):
                 chunk = np.asarray(np.memmap(inflated, np.uint8, "r", shape=(*array.chunks, width)))
             else:
-                chunk = np.moveaxis(np.memmap(inflated, np.uint8, "r", shape=(width, *array.chunks)), 0, -1)
-            np.memmap(path, np.uint8, "r+", shape=(*array.shape, width))[box][piece] = chunk[piece]
+                byte_planes = np.memmap(inflated, np.uint8, "r", shape=(width, *array.chunks))
+                chunk = np.moveaxis(byte_planes, 0, -1)
+            target = np.memmap(path, np.uint8, "r+", shape=(*array.shape, width))
+            target[box][piece] = chunk[piece]
 
 
 def _inflated(array: Array, offset: int, size: int, rows: range, store: Store) -> Iterator[bytes]:
     inflater = zlib.decompressobj()
     left = math.prod(array.chunks) * array.stored.itemsize
     with array.blamed(), contextlib.suppress(zlib.error):
-        for at in range(offset, offset + size, PIECE_BYTES):
-            data = store.read(array.file, at, min(PIECE_BYTES, offset + size - at)).tobytes()
+        for start in range(offset, offset + size, PIECE_BYTES):
+            data = store.read(array.file, start, min(PIECE_BYTES, offset + size - start)).tobytes()
             while left >= 0 and not inflater.eof:
                 piece = inflater.decompress(data, PIECE_BYTES)
                 if not piece:

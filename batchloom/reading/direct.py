@@ -16,6 +16,7 @@ from batchloom.reading.heap import Heap
 from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.reading.volumes import boxes_of, read_boxes
 
+# To estimate the size of variable-length rows, only references are read, so many cost little.
 _RUNS_MEASURED = 64
 _REFERENCES_IN_A_RUN = 256
 
@@ -30,7 +31,7 @@ def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray
         for out in outs:
             read_boxes(request.field, boxes_of(request, runs), as_bytes(out), store)
         return
-    length = request.length or 1
+    length = request.run_length
     starts = request.starts.reshape(-1)[runs]
     stops = request.stops.reshape(-1)[runs]
     if not 0 <= starts.min() < stops.max() <= len(request.field):
@@ -38,15 +39,19 @@ def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray
     order = starts.argsort(kind="stable")
     ranges = RowRanges(starts, stops, runs * length).select(order)
     targets = [out.reshape(len(out) * length, *out.shape[2:]) for out in outs]
-    read_rows([each.field for each in requests], ranges, targets, store)
+    read_rows([request.field for request in requests], ranges, targets, store)
     if request.valid is not None:
-        short = np.flatnonzero(stops - starts < length)
-        for run, real in zip(runs[short].tolist(), (stops - starts)[short].tolist(), strict=True):
-            for out in outs:
-                out[run, real:] = out[run, real - 1 : real]
+        _repeat_last_rows(outs, runs, stops - starts)
 
 
-def finished(request: Request, held: np.ndarray, heap: Heap) -> np.ndarray:
+def _repeat_last_rows(outs: Sequence[np.ndarray], runs: Ints, real_lengths: Ints) -> None:
+    is_short = real_lengths < outs[0].shape[1]
+    for run, real in zip(runs[is_short].tolist(), real_lengths[is_short].tolist(), strict=True):
+        for out in outs:
+            out[run, real:] = out[run, real - 1 : real]
+
+
+def final_values(request: Request, held: np.ndarray, heap: Heap) -> np.ndarray:
     """A request's values, from its runs as they are held."""
     field = request.field
     if field.in_heap:
@@ -81,27 +86,28 @@ def _from_heap(request: Request, references: np.ndarray, heap: Heap) -> np.ndarr
     rows = _rows_of(request)
     references = references.reshape(len(rows), -1)
     parts = range_of(field.edges, rows)
-    for alike in grouped(parts):
-        part = parts[alike[0]]
+    for same_part in grouped(parts):
+        part = parts[same_part[0]]
         array = field.arrays[part]
         assert isinstance(array, VariableArray)
-        own_rows = (rows[alike] - field.edges[part]).repeat(references.shape[1])
-        found = heap.values(array, references[alike].reshape(-1), own_rows, 1)
+        own_rows = (rows[same_part] - field.edges[part]).repeat(references.shape[1])
+        found = heap.values(array, references[same_part].reshape(-1), own_rows, 1)
         dtypes.cast_rows(found, array.dtype, field.read_dtype)
-        values.reshape(references.shape)[alike] = found.reshape(len(alike), -1)
+        values.reshape(references.shape)[same_part] = found.reshape(len(same_part), -1)
     return values
 
 
 def _rows_of(request: Request) -> Ints:
     """Every row of every run."""
-    steps = np.arange(request.length or 1)
+    steps = np.arange(request.run_length)
     return np.minimum(request.starts.reshape(-1, 1) + steps, request.stops.reshape(-1, 1) - 1).ravel()
 
 
 def read_request(request: Request, store: Store) -> np.ndarray:
-    held = request.field.empty(request.starts.size, request.length or 1)
+    """The values of one request, with no cache."""
+    held = request.field.empty(request.starts.size, request.run_length)
     read_runs([request], np.arange(len(held)), [held], store)
-    return finished(request, held, Heap(store, room=0))
+    return final_values(request, held, Heap(store, room=0))
 
 
 def read_range(field: Field, start: int, stop: int, store: Store) -> np.ndarray:
@@ -120,4 +126,5 @@ def heap_row_bytes(field: Field, store: Store) -> int:
     read_runs([Request(field, starts, length)], np.arange(len(starts)), [references], store)
     element = dtypes.element_of(field.dtype)
     lengths = references["length"].reshape(len(starts), -1).sum(1, dtype=np.int64)
-    return int(lengths.max()) * (1 if element is None else element.itemsize) // length
+    element_bytes = 1 if element is None else element.itemsize
+    return int(lengths.max()) * element_bytes // length

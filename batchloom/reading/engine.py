@@ -13,7 +13,7 @@ from batchloom.io.store import Handle, Store, maps_allowed
 from batchloom.kernel.choice import kernel
 from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, LoadError, LoadTotals, PlanColumn
 from batchloom.kernel.twin import copy_box
-from batchloom.ranges import distinct, ints
+from batchloom.ranges import distinct, ints, run_starts
 from batchloom.reading.heap import Heap
 from batchloom.reading.plan import Boxes, Planner, ReadPlan
 from batchloom.reading.remote import load_remote, load_side_by_side
@@ -44,8 +44,10 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
 
 
 def _load_distant(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
-    numbers, which = np.unique(plan.entries[:, PlanColumn.SOURCE], return_inverse=True)
-    remote = np.array([plan.planner.files[number].remote for number in numbers.tolist()])[which]
+    """Files on a network mount are read by several threads at once, and those behind a URL are fetched."""
+    numbers, file_of_entry = np.unique(plan.entries[:, PlanColumn.SOURCE], return_inverse=True)
+    is_remote_file = np.array([plan.planner.files[number].remote for number in numbers.tolist()])
+    remote = is_remote_file[file_of_entry]
     if not remote.all():
         load_side_by_side(plan.select(~remote), lambda part: _load_local(part, targets, store), store)
         plan = plan.select(remote)
@@ -58,7 +60,7 @@ def _load_distant(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> Non
 
 def _load_local(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     files = plan.entries[:, PlanColumn.SOURCE]
-    starts = [0] if files[0] == files[-1] else np.flatnonzero(np.diff(files, prepend=-1)).tolist()
+    starts = [0] if files[0] == files[-1] else run_starts(files).tolist()
     edges = [*starts, len(files)]
     for first in range(0, len(starts), _FILES_AT_A_TIME):
         _load_files(plan, edges[first : first + _FILES_AT_A_TIME + 1], targets, store)
@@ -67,7 +69,7 @@ def _load_local(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
 def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], store: Store) -> None:
     """Load the entries from `edges[0]` to `edges[-1]`. Each of the other edges starts another file."""
     arrays = [plan.planner.arrays[plan.arrays[start]] for start in edges[:-1]]
-    for number in range(len(arrays)):
+    for number in range(len(arrays)):  # the kernel is given only these files
         plan.entries[edges[number] : edges[number + 1], PlanColumn.SOURCE] = number
 
     def attempt() -> LoadTotals:
@@ -82,8 +84,8 @@ def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], stor
             for array, handle in zip(arrays, handles, strict=True):
                 _check(array, handle)
 
-    work = store.patiently(attempt, *(array.file for array in arrays))
-    store.count(**work._asdict())
+    totals = store.patiently(attempt, *(array.file for array in arrays))
+    store.count(**totals._asdict())
 
 
 def _handle(array: Array, store: Store) -> Handle:
@@ -113,10 +115,13 @@ def _error(plan: ReadPlan, entry: int, cause: Exception | str) -> DataError:
     rows = plan.planner.rows_at(number, int(plan.entries[entry, PlanColumn.OFFSET]))
     if isinstance(cause, OSError):
         return array.error(f"the data from row {rows[0]} to row {rows[-1]} cannot be read: {cause}", rows)
-    return array.damage("the file ends inside it: it is truncated" if isinstance(cause, EOFError) else cause, rows)
+    if isinstance(cause, EOFError):
+        return array.damage("the file ends inside it: it is truncated", rows)
+    return array.damage(cause, rows)
 
 
 def _fill(plan: ReadPlan, targets: Sequence[Bytes]) -> None:
+    """Chunks that were never written hold their array's fill value."""
     plan.entries[:, SOURCE_STRIDES] = 0
     for number, entry in zip(plan.arrays.tolist(), plan.entries.tolist(), strict=True):
         storage = plan.planner.arrays[number].storage
@@ -125,6 +130,7 @@ def _fill(plan: ReadPlan, targets: Sequence[Bytes]) -> None:
 
 
 def is_plannable(array: Array, store: Store) -> bool:
+    """Whether the kernel can read the array, within the memory that one decode may take."""
     return array.storage is not None and array.base.scratch_bytes <= store.scratch
 
 
@@ -161,7 +167,13 @@ def _read_planned(array: Array, box: Box, store: Store, out: np.ndarray) -> None
         with array.blamed():
             store.read_into(array.file, offset, as_bytes(out))
         return
-    corner = ints([[side.start for side in box]])
-    boxes = Boxes(ints([0]), corner, ints([out.shape]), ints([0]), ints(out.strides))
-    for plan in Planner([array], [range(len(box))]).plans(boxes, 0, maps_allowed()):
+    boxes = Boxes(
+        arrays=ints([0]),
+        corners=ints([[side.start for side in box]]),
+        extents=ints([out.shape]),
+        target_starts=ints([0]),
+        target_strides=ints(out.strides),
+    )
+    planner = Planner([array], [range(len(box))])
+    for plan in planner.plans(boxes, 0, maps_allowed()):
         load(plan, [as_bytes(out)], store)

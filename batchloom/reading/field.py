@@ -1,7 +1,7 @@
 """A field: stored arrays laid end to end and seen as one run of rows. And requests for those rows."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from batchloom.formats.sparse import SparseRows, has_sparse_rows
 from batchloom.formats.views import FlattenedArray
 from batchloom.io.files import Unreadable
 from batchloom.io.store import Store
-from batchloom.ranges import Ints, edges_of, ints, range_of
+from batchloom.ranges import Ints, ceil_div, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.conversion import Conversion
 from batchloom.reading.plan import Planner
@@ -26,7 +26,7 @@ from batchloom.sampling import frozen
 from batchloom.sampling.layout import Chunking
 from batchloom.sizes import format_bytes
 
-MAX_ROWS = 2**48
+MAX_ROWS = 2**48  # a damaged header may claim any number, and sums of rows must not overflow
 MAX_TRAJECTORIES = 2**26  # each takes a few numbers in memory
 
 
@@ -49,8 +49,13 @@ class Request:
     corners: Ints | None = None  # for a `VolumeField`, where each box starts in its row
 
     @property
+    def run_length(self) -> int:
+        """The rows in a run. A single row counts as a run of one."""
+        return self.length or 1
+
+    @property
     def stops(self) -> Ints:
-        return self.starts + ((self.length or 1) if self.valid is None else self.valid)
+        return self.starts + (self.run_length if self.valid is None else self.valid)
 
     def only(self, runs: np.ndarray) -> "Request":
         """For some of its runs, which are counted through all axes of `starts`."""
@@ -72,7 +77,8 @@ class Field:
     `axes` are the axes of each array that number its rows: none, one, or trajectory and step. Rows that differ in
     shape between arrays are objects, if `ragged` allows them. With `always_ragged` they are so even where they agree.
 
-    Requests get the values that the arrays' `meaning` gives them, and dense rows of sparse matrices.
+    Requests get the values that the arrays' `meaning` gives them, and dense rows of sparse matrices. Caches
+    keep rows in a form that is closer to the stored one, which the attributes named `held_...` describe.
     """
 
     _may_hold_sparse = True
@@ -89,17 +95,25 @@ class Field:
             counts = np.ones(len(targets), np.int64)
             ragged = True
         # An array with no rows has no say in shape or type.
-        self.arrays = [array for array, count in zip(arrays, counts, strict=True) if count] or [arrays[0]]
-        self.edges = edges_of(counts[counts > 0] if counts.any() else [0])
+        if counts.any():
+            self.arrays = [array for array, count in zip(arrays, counts, strict=True) if count]
+            self.edges = edges_of(counts[counts > 0])
+        else:
+            self.arrays = [arrays[0]]
+            self.edges = edges_of([0])
+
         self.read_dtype = self._common_dtype()  # before any conversion
         self.conversion = Conversion(self.arrays, self.read_dtype)
         self.sparse = has_sparse_rows(self.arrays, self.axes) and self._may_hold_sparse  # whether its rows are held so
-        shapes = {self.row_shape_of(array): array for array in reversed(self.arrays)}
+
+        shapes = {self.row_shape_of(array): array for array in reversed(self.arrays)}  # each with its first array
         self.row_shape = self.row_shape_of(self.arrays[0])
-        self.ragged = len(shapes) > 1 or (always_ragged and bool(self.row_shape) and self.value_dtype.kind in "biufc")
+        rows_are_arrays = bool(self.row_shape) and self._holds_numbers
+        self.ragged = len(shapes) > 1 or (always_ragged and rows_are_arrays)
         if self.ragged:
             self._check_ragged(shapes, ragged)
             self.sparse = False
+
         self.encoded = any(array.encoded for array in self.arrays)
         self._measure_rows(max(map(math.prod, shapes)))
         self._measure_chunks()
@@ -116,6 +130,10 @@ class Field:
     def value_dtype(self) -> np.dtype:
         """The type of the numbers that requests get."""
         return self.conversion.dtype
+
+    @property
+    def _holds_numbers(self) -> bool:
+        return self.value_dtype.kind in "biufc"
 
     @property
     def dtype(self) -> np.dtype:
@@ -155,8 +173,10 @@ class Field:
     def band_of(self, rows: Ints) -> tuple[Ints, Ints]:
         """The first and the end of the rows that decode together with each row."""
         segment = range_of(self.segments[:-1], rows)
-        firsts = rows - (rows - self.segments[segment]) % self.grain[segment]
-        return firsts, np.minimum(firsts + self.grain[segment], self.segments[segment + 1])
+        grain = self.grain[segment]
+        firsts = rows - (rows - self.segments[segment]) % grain
+        stops = np.minimum(firsts + grain, self.segments[segment + 1])
+        return firsts, stops
 
     def row_shape_of(self, array: Array) -> tuple[int, ...]:
         return tuple(length for axis, length in enumerate(array.shape) if axis not in self.axes)
@@ -169,19 +189,25 @@ class Field:
     @cached_property
     def base_key(self) -> Hashable:
         """Equal for fields whose rows lie in the same chunks, as the columns of a table do."""
-        if any(max(part.axes, default=-1) >= len(part.array.base.shape) for part in self.parts):
+        rows_inside_records = any(axis >= len(part.array.base.shape) for part in self.parts for axis in part.axes)
+        if rows_inside_records:
             return self.key
         return tuple((part.array.base.key, part.axes) for part in self.parts)
 
     @cached_property
+    def leading_axes(self) -> int:
+        """How many axes of the planner's boxes number rows: two if any part has trajectories, else one."""
+        return max(1, *(len(part.axes) for part in self.parts))
+
+    @cached_property
     def planner(self) -> Planner:
-        """For boxes whose axes are the trajectory if any part has one, the row, and those of a row."""
-        leading = max(1, *(len(part.axes) for part in self.parts))
-        axes = []
-        for array, own in self.parts:
-            others = [axis for axis in range(len(array.shape)) if axis not in own]
-            axes.append([None] * (leading - len(own)) + [*own, *others])
-        return Planner([part.array for part in self.parts], axes)
+        """For boxes whose axes are the leading ones, and then those of a row."""
+        box_axes = []
+        for array, row_axes in self.parts:
+            absent_axes = [None] * (self.leading_axes - len(row_axes))
+            inner_axes = [axis for axis in range(len(array.shape)) if axis not in row_axes]
+            box_axes.append([*absent_axes, *row_axes, *inner_axes])
+        return Planner([part.array for part in self.parts], box_axes)
 
     @cached_property
     def scratch_needed(self) -> np.ndarray:
@@ -215,8 +241,11 @@ class Field:
     def _common_dtype(self) -> np.dtype:
         first = self.arrays[0]
         shared = first.dtype
-        unlike = {(array.dtype, str(array.dtype.metadata)): array for array in reversed(self.arrays)}
-        for array in filter(set(unlike.values()).__contains__, self.arrays):
+        # Types that differ only in h5py's metadata compare equal, so that is part of the key.
+        first_of_each_type: dict[tuple[np.dtype, str], Array] = {}
+        for array in self.arrays:
+            first_of_each_type.setdefault((array.dtype, str(array.dtype.metadata)), array)
+        for array in first_of_each_type.values():
             try:
                 dtypes.check_deliverable(array.dtype)
             except Unreadable as error:
@@ -233,7 +262,7 @@ class Field:
     def _check_ragged(self, shapes: dict[tuple[int, ...], Array], allowed: bool) -> None:
         first = self.arrays[0]
         for shape, array in shapes.items():
-            paddable = len(shape) == len(self.row_shape) and self.value_dtype.kind in "biufc"
+            paddable = len(shape) == len(self.row_shape) and self._holds_numbers
             if shape != self.row_shape and not (allowed and paddable):
                 remedy = "Set `ragged` to 'pad' or 'list'" if paddable else "Read them as separate sources"
                 raise array.error(
@@ -251,9 +280,10 @@ class Field:
         self._counted_row_bytes = self.row_bytes  # in a cache, where `row_bytes` is in a batch
         if self.sparse:
             self.nbytes = sum(SparseRows(array, *self.axes).held_bytes for array in self.arrays)
-            self._counted_row_bytes = -(-self.nbytes // max(1, len(self)))
+            self._counted_row_bytes = ceil_div(self.nbytes, max(1, len(self)))
 
     def _value_bytes(self) -> int:
+        """What one value takes in memory. For variable-length values, a few rows are read to estimate it."""
         if not self.read_dtype.hasobject or not len(self):
             return self.read_dtype.itemsize
         probed = []
@@ -271,7 +301,7 @@ class Field:
         segments: list[int] = []
         grains: list[int] = []
         self.least_bytes = 0  # the most that one row forces us to decode
-        self.coarsest = self.arrays[0]
+        self.coarsest = self.arrays[0]  # the array where that is so
         for array in self.arrays:
             lengths = [array.shape[axis] for axis in self.axes]
             sides = [max(1, min(array.chunks[axis], array.shape[axis])) for axis in self.axes]
@@ -305,13 +335,24 @@ class Field:
                 self.parts.append(FieldPart(array.outer, (0, 1)))
             else:
                 self.parts.append(FieldPart(array, self.axes))
+        self._choose_held_form()
+
+    def _choose_held_form(self) -> None:
         stored = self.parts[0].array.stored
         alike = not stored.hasobject and all(part.array.stored == stored for part in self.parts)
-        as_objects = self.ragged or self.sparse
-        self.held_dtype = np.dtype(object) if as_objects else stored if alike else self.read_dtype
-        self.held_shape = () if as_objects else self.row_shape
+        self.held_dtype = stored if alike else self.read_dtype
+        self.held_shape = self.row_shape
+        if self.ragged or self.sparse:
+            self.held_dtype = np.dtype(object)
+            self.held_shape = ()
+
         self.held_row_bytes = self._counted_row_bytes
         self.held_bytes = self.nbytes
         if not self.held_dtype.hasobject:
             self.held_row_bytes = math.prod(self.held_shape) * self.held_dtype.itemsize
             self.held_bytes = len(self) * self.held_row_bytes
+
+
+def distinct_fields(fields: Iterable[Field]) -> list[Field]:
+    """One of each set of fields that have the same values."""
+    return list({field.key: field for field in fields}.values())

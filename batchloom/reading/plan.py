@@ -9,8 +9,8 @@ import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.formats.storage import ChunkStorage
-from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn
-from batchloom.ranges import Ints, edges_of, grouped, ints
+from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, plan_width
+from batchloom.ranges import Ints, ceil_div, edges_of, grouped, ints
 from batchloom.sizes import KIB, MIB
 
 _MOST_ENTRIES = 2**14  # in one plan, which then takes about 3 MB
@@ -28,6 +28,20 @@ class Boxes(NamedTuple):
     extents: Ints
     target_starts: Ints
     target_strides: Ints  # for all boxes, or for each
+
+    def select(self, chosen: np.ndarray) -> "Boxes":
+        """It needs `target_strides` for each box."""
+        return Boxes(*(column[chosen] for column in self))
+
+
+class _AxisGrid(NamedTuple):
+    """How one axis of a box lies in an array's grid of chunks. The defaults are for an axis that is not stored."""
+
+    tile: int = 1  # the length of a chunk
+    origin: int = 0  # the stored index of the array's first element
+    step: int = 1  # between the stored indices of its elements
+    cell_stride: int = 0  # between the numbers of neighbouring chunks
+    cells: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +62,11 @@ class ReadPlan:
             return self
         files = self.entries[:, PlanColumn.SOURCE]
         offsets = self.entries[:, PlanColumn.OFFSET]
-        if len(self.planner.files) == 1:
-            return self if (offsets[1:] >= offsets[:-1]).all() else self.select(offsets.argsort(kind="stable"))
-        return self.select(np.lexsort((offsets, files)))
+        if len(self.planner.files) > 1:
+            return self.select(np.lexsort((offsets, files)))
+        if (offsets[1:] >= offsets[:-1]).all():
+            return self
+        return self.select(offsets.argsort(kind="stable"))
 
 
 def joined(plans: Sequence[ReadPlan]) -> ReadPlan:
@@ -58,8 +74,9 @@ def joined(plans: Sequence[ReadPlan]) -> ReadPlan:
     if len(plans) == 1:
         return plans[0]
     edges = edges_of([len(plan.entries) for plan in plans])
-    entries = np.zeros((edges[-1], max(plan.entries.shape[1] for plan in plans)), np.int64)
-    entries[:, EXTENTS] = 1
+    width = max(plan.entries.shape[1] for plan in plans)
+    entries = np.zeros((edges[-1], width), np.int64)
+    entries[:, EXTENTS] = 1  # for the axes that a narrower plan lacks
     for start, plan in zip(edges.tolist(), plans, strict=False):
         entries[start : start + len(plan.entries), : plan.entries.shape[1]] = plan.entries
     arrays = np.concatenate([plan.arrays for plan in plans])
@@ -67,7 +84,10 @@ def joined(plans: Sequence[ReadPlan]) -> ReadPlan:
 
 
 class Planner:
-    """The storage of some arrays as tables, so that boxes of them all are planned in one go."""
+    """The storage of some arrays as tables, so that boxes of them all are planned in one go.
+
+    `axes` has, for each array, its axis for each axis of a box.
+    """
 
     def __init__(self, arrays: Sequence[Array], axes: Sequence[Axes]) -> None:
         self.arrays = arrays
@@ -75,13 +95,19 @@ class Planner:
         self.files = list(dict.fromkeys(array.file for array in arrays))
         # A failed read through a map kills the process, so nothing across a network is mapped.
         self.distant = any(file.distant for file in self.files)
-        numbers = {file: number for number, file in enumerate(self.files)}
-        described = [_describe(array, own, numbers[array.file]) for array, own in zip(arrays, axes, strict=True)]
-        self._templates = ints([template for template, _ in described])
-        grids = ints([grid for _, grid in described]).reshape(len(arrays), len(axes[0]), 5)
-        self._tiles, self._origins, self._steps, self._cell_strides, self._grid_lengths = np.moveaxis(
-            grids, 2, 0
-        ).copy()
+        file_numbers = {file: number for number, file in enumerate(self.files)}
+
+        # These have a row for each array, and the grid's tables a column for each axis.
+        templates = []
+        grids = []
+        for array, array_axes in zip(arrays, axes, strict=True):
+            templates.append(_entry_template(array, array_axes, file_numbers[array.file]))
+            grids.append(_axis_grids(array, array_axes))
+        self._templates = ints(templates)
+        grid_table = ints(grids).reshape(len(arrays), len(axes[0]), len(_AxisGrid._fields))
+        grid_columns = np.moveaxis(grid_table, 2, 0).copy()
+        self._tiles, self._origins, self._steps, self._cell_strides, self._grid_lengths = grid_columns
+
         self._any_stepped = bool((self._steps > 1).any())
         storages = [array.storage for array in arrays if array.storage is not None]
         self._any_plain = any(not storage.filters for storage in storages)
@@ -93,36 +119,45 @@ class Planner:
 
     def plans(self, boxes: Boxes, target: int, may_map: bool) -> Iterator[ReadPlan]:
         """Plans that together fill the boxes in the buffer number `target`."""
-        steps = self._steps.take(boxes.arrays, 0)
-        lows = boxes.corners * steps + self._origins.take(boxes.arrays, 0)
+        # In stored indices, box i reaches from `lows[i]` to `highs[i]`.
+        steps = self._steps.take(boxes.arrays, axis=0)
+        lows = boxes.corners * steps + self._origins.take(boxes.arrays, axis=0)
         highs = lows + (boxes.extents - 1) * steps + 1
-        tiles = self._tiles.take(boxes.arrays, 0)
+
+        # It is cut into pieces along a grid, which for encoded arrays is that of the chunks.
+        tiles = self._tiles.take(boxes.arrays, axis=0)
         sides = tiles
         through_map = False
         if self._any_plain:
             sides, through_map = self._piece_sides(boxes.arrays, highs - lows, tiles, may_map)
         first_cells = lows // sides
         counts = (highs - 1) // sides - first_cells + 1
-        templates = self._templates.take(boxes.arrays, 0)
+
+        templates = self._templates.take(boxes.arrays, axis=0)
         templates[:, PlanColumn.TARGET] = target
         templates[:, TARGET_STRIDES] = boxes.target_strides
         templates[:, PlanColumn.TARGET_START] = boxes.target_starts
+
+        # From here on there is a row for each piece, and `box` has the number of its box.
         for box, cells in pieces_of(first_cells, counts):
-            piece_sides = sides.take(box, 0)
-            piece_lows = lows.take(box, 0)
+            piece_sides = sides.take(box, axis=0)
+            piece_lows = lows.take(box, axis=0)
             starts = np.maximum(cells * piece_sides, piece_lows)
-            extents = np.minimum((cells + 1) * piece_sides, highs.take(box, 0)) - starts
-            places = starts - piece_lows  # in the box
+            stops = np.minimum((cells + 1) * piece_sides, highs.take(box, axis=0))
+            extents = stops - starts
+            in_box = starts - piece_lows
             if self._any_stepped:
-                box, starts, extents, places = _on_steps(box, starts, extents, places, steps.take(box, 0))
+                box, starts, extents, in_box = _on_steps(box, starts, extents, in_box, steps.take(box, axis=0))
+
             arrays = boxes.arrays[box]
-            entries = templates.take(box, 0)
+            entries = templates.take(box, axis=0)
             entries[:, EXTENTS] = extents
-            entries[:, PlanColumn.TARGET_START] += _dot(places, entries[:, TARGET_STRIDES])
-            self._locate(entries, arrays, starts, tiles.take(box, 0))
+            entries[:, PlanColumn.TARGET_START] += _dot(in_box, entries[:, TARGET_STRIDES])
+            self._locate(entries, arrays, starts, tiles.take(box, axis=0))
             if self._any_stepped:
-                entries[:, EXTENTS] = (extents - 1) // steps.take(box, 0) + 1
-                entries[:, SOURCE_STRIDES] *= steps.take(box, 0)
+                piece_steps = steps.take(box, axis=0)
+                entries[:, EXTENTS] = ceil_div(extents, piece_steps)
+                entries[:, SOURCE_STRIDES] *= piece_steps
             yield ReadPlan(self, entries, arrays, through_map)
 
     def _piece_sides(self, arrays: Ints, extents: Ints, tiles: Ints, may_map: bool) -> tuple[Ints, bool]:
@@ -130,17 +165,17 @@ class Planner:
 
         An encoded chunk is read whole. Plain bytes are cut so that little is read that the box does not want.
         """
-        templates = self._templates.take(arrays, 0)
+        templates = self._templates.take(arrays, axis=0)
         strides = templates[:, SOURCE_STRIDES]
         extents = np.minimum(extents, tiles)
-        inner_extents = np.where(self._inner_axes.take(arrays, 0), extents[:, None, :], 1)
-        run_bytes = inner_extents.prod(2) * templates[:, PlanColumn.ELEMENT_SIZE, None]
+        inner_extents = np.where(self._inner_axes.take(arrays, axis=0), extents[:, None, :], 1)
+        run_bytes = inner_extents.prod(axis=2) * templates[:, PlanColumn.ELEMENT_SIZE, None]
         may_be_cut = (templates[:, PlanColumn.CODEC, None] == 0) & (extents > 1)
         sparse = may_be_cut & (strides > 2 * run_bytes)
         if may_map and not self.distant and (sparse & (run_bytes < _SHORT_RUN_BYTES)).any():
             return tiles, True
         # Pieces are counted from the array's start, so where it has several chunks they might straddle two.
-        unchunked = self._grid_lengths.take(arrays, 0) == 1
+        unchunked = self._grid_lengths.take(arrays, axis=0) == 1
         long = may_be_cut & unchunked & (strides * extents > _PIECE_BYTES)
         sides = np.where(long, np.maximum(1, _PIECE_BYTES // np.maximum(1, strides)), tiles)
         return np.where(sparse, 1, sides), False
@@ -150,14 +185,16 @@ class Planner:
         inside = starts
         if self._any_indexed and len(entries):
             chunks, inside = np.divmod(starts, tiles)
-            numbers = _dot(chunks, self._cell_strides.take(arrays, 0))
-            for own in [slice(None)] if len(self.arrays) == 1 else grouped(arrays):
-                _look_up(self.arrays[arrays[own][0]].storage, numbers[own], entries, own)
+            numbers = _dot(chunks, self._cell_strides.take(arrays, axis=0))
+            by_array: Sequence[Ints | slice] = [slice(None)] if len(self.arrays) == 1 else grouped(arrays)
+            for chosen in by_array:
+                array = self.arrays[arrays[chosen][0]]
+                _look_up_chunks(array.storage, numbers[chosen], entries, chosen)
         strides = entries[:, SOURCE_STRIDES]
         entries[:, PlanColumn.SOURCE_START] += _dot(inside, strides)
         plain = (entries[:, PlanColumn.CODEC] == 0) & (entries[:, PlanColumn.SIZE] > 0)
         if plain.any():  # of a plain chunk, only the records from the piece's first to its last are read
-            strides = np.where(plain[:, None] & self._between_records.take(arrays, 0), strides, 0)
+            strides = np.where(plain[:, None] & self._between_records.take(arrays, axis=0), strides, 0)
             skipped = _dot(inside, strides)
             reach = _dot(entries[:, EXTENTS] - 1, strides) + entries[:, PlanColumn.ELEMENT_SIZE]
             entries[:, PlanColumn.OFFSET] += skipped
@@ -179,12 +216,12 @@ class Planner:
         return range(max(0, start), min(array.shape[axis], start + storage.tile[axis]))
 
 
-def _describe(array: Array, axes: Axes, file_number: int) -> tuple[list[int], list[tuple[int, ...]]]:
-    """A template for its entries, and for each axis its tile, origin and step, and the grid's stride and length."""
-    template = [0] * (PlanColumn.AXES + 3 * len(axes))
+def _entry_template(array: Array, axes: Axes, file_number: int) -> list[int]:
+    """The columns that all entries of an array share."""
+    template = [0] * plan_width(len(axes))
     storage = array.storage
     if storage is None:
-        return template, [(1, 0, 1, 0, 1)] * len(axes)
+        return template
     template[PlanColumn.SOURCE] = file_number
     template[PlanColumn.OFFSET] = storage.offset
     template[PlanColumn.SIZE] = storage.size
@@ -195,28 +232,35 @@ def _describe(array: Array, axes: Axes, file_number: int) -> tuple[list[int], li
     template[PlanColumn.SOURCE_START] = storage.start
     template[PlanColumn.RUN] = array.stored.itemsize
     template[SOURCE_STRIDES] = [0 if axis is None else storage.strides[axis] for axis in axes]
-    grid = () if storage.index is None else storage.index.sizes.shape
-    grid += (1,) * (len(array.shape) - len(grid))
-    return template, [
-        (1, 0, 1, 0, 1)
-        if axis is None
-        else (
-            storage.tile[axis],
-            storage.origin[axis],
-            storage.step_along(axis),
-            math.prod(grid[axis + 1 :]),
-            grid[axis],
-        )
-        for axis in axes
-    ]
+    return template
 
 
-def _on_steps(box: Ints, starts: Ints, extents: Ints, places: Ints, steps: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+def _axis_grids(array: Array, axes: Axes) -> list[_AxisGrid]:
+    storage = array.storage
+    if storage is None:
+        return [_AxisGrid()] * len(axes)
+    cells = () if storage.index is None else storage.index.sizes.shape
+    cells += (1,) * (len(array.shape) - len(cells))
+    grids = []
+    for axis in axes:
+        if axis is None:
+            grids.append(_AxisGrid())
+            continue
+        cell_stride = math.prod(cells[axis + 1 :])
+        step = storage.step_along(axis)
+        grids.append(_AxisGrid(storage.tile[axis], storage.origin[axis], step, cell_stride, cells[axis]))
+    return grids
+
+
+def _on_steps(box: Ints, starts: Ints, extents: Ints, in_box: Ints, steps: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Pieces narrowed to run from the first to the last element that the steps choose. Those with none are left out."""
-    skipped = -places % steps
-    counts = -(-(extents - skipped) // steps)
-    kept = (counts > 0).all(1)
-    return box[kept], (starts + skipped)[kept], ((counts - 1) * steps + 1)[kept], ((places + skipped) // steps)[kept]
+    skipped = -in_box % steps
+    counts = ceil_div(extents - skipped, steps)
+    starts = starts + skipped
+    extents = (counts - 1) * steps + 1
+    in_box = (in_box + skipped) // steps
+    filled = (counts > 0).all(axis=1)
+    return box[filled], starts[filled], extents[filled], in_box[filled]
 
 
 def pieces_of(first_cells: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
@@ -226,18 +270,21 @@ def pieces_of(first_cells: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
     then still meet in the plan that decodes their tile.
     """
     boxes = np.arange(len(counts))
-    totals = counts.prod(1)
+    totals = counts.prod(axis=1)
     most = int(totals.max())
     if most == 1:
         yield boxes, first_cells
         return
-    width = most if totals.sum() <= _MOST_ENTRIES else max(1, _MOST_ENTRIES // len(boxes))
-    split_axes = np.flatnonzero(counts.max(0) > 1).tolist()
-    for first in range(0, most, width):
-        taken = np.minimum(np.maximum(0, totals - first), width)
+    pieces_at_a_time = most  # of each box
+    if totals.sum() > _MOST_ENTRIES:
+        pieces_at_a_time = max(1, _MOST_ENTRIES // len(boxes))
+    split_axes = np.flatnonzero(counts.max(axis=0) > 1).tolist()
+    for first in range(0, most, pieces_at_a_time):
+        taken = np.minimum(np.maximum(0, totals - first), pieces_at_a_time)
         box = boxes.repeat(taken)
-        numbers = np.arange(first, first + len(box)) - (taken.cumsum() - taken)[box]
-        cells = first_cells.take(box, 0)
+        taken_before = taken.cumsum() - taken
+        numbers = np.arange(first, first + len(box)) - taken_before[box]  # of each piece within its box
+        cells = first_cells.take(box, axis=0)
         for axis in reversed(split_axes[1:]):
             numbers, along = np.divmod(numbers, counts[box, axis])
             cells[:, axis] += along
@@ -245,15 +292,18 @@ def pieces_of(first_cells: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
         yield box, cells
 
 
-def _look_up(storage: ChunkStorage | None, numbers: Ints, entries: Ints, own: Ints | slice) -> None:
+def _look_up_chunks(storage: ChunkStorage | None, numbers: Ints, entries: Ints, chosen: Ints | slice) -> None:
+    """Fill in the chosen entries from the index of their array's chunks, which have these numbers."""
     if storage is None or storage.index is None:
         return
-    entries[own, PlanColumn.OFFSET] = storage.index.offsets.take(numbers)
-    entries[own, PlanColumn.SIZE] = storage.index.sizes.take(numbers)
-    if storage.index.skipped is not None:
-        masks, which = np.unique(storage.index.skipped.take(numbers), return_inverse=True)
-        entries[own, PlanColumn.CODEC] = ints([storage.codec(mask) for mask in masks.tolist()])[which]
+    entries[chosen, PlanColumn.OFFSET] = storage.index.offsets.take(numbers)
+    entries[chosen, PlanColumn.SIZE] = storage.index.sizes.take(numbers)
+    if storage.index.skipped is not None:  # some chunks were stored without some of the filters
+        masks, mask_of_chunk = np.unique(storage.index.skipped.take(numbers), return_inverse=True)
+        codecs = ints([storage.codec(mask) for mask in masks.tolist()])
+        entries[chosen, PlanColumn.CODEC] = codecs[mask_of_chunk]
 
 
 def _dot(left: Ints, right: Ints) -> Ints:
+    """The dot product of each row of one with the same row of the other."""
     return np.einsum("ij,ij->i", left, right)

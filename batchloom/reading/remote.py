@@ -10,18 +10,18 @@ from batchloom.io.files import File
 from batchloom.io.overlap import IN_FLIGHT
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
-from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
+from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, PlanColumn
 from batchloom.ranges import Ints, distinct, edges_of, range_of
 from batchloom.reading.plan import ReadPlan
 from batchloom.sizes import MIB
 
-_FETCHED_AT_A_TIME = 16 * MIB
+_FETCHED_AT_A_TIME = 16 * MIB  # by one thread, before it decodes them
 
 
 def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], store: Store) -> None:
     """Fetch the bytes of entries that are in file order, and decode them from memory."""
     store.watch(*(files[number] for number in distinct(entries[:, PlanColumn.SOURCE]).tolist()))
-    new_chunk = np.append(True, (entries[1:, : PlanColumn.CODEC] != entries[:-1, : PlanColumn.CODEC]).any(1))
+    new_chunk = np.append(True, (entries[1:, STORED_RANGE] != entries[:-1, STORED_RANGE]).any(axis=1))
     chunk_starts = np.flatnonzero(new_chunk)
     edges = edges_of(entries[chunk_starts, PlanColumn.SIZE])
     firsts = chunk_starts[distinct(range_of(edges, np.arange(0, edges[-1], _FETCHED_AT_A_TIME)))]
@@ -34,15 +34,15 @@ def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], 
             fetched = store.fetcher.fetch(files, joined)
             try:
                 with store.decoders:
-                    work = kernel().load(in_memory, [fetched], targets)
+                    totals = kernel().load(in_memory, [fetched], targets)
             except LoadError as failure:
                 raise LoadError(first + failure.entry, failure.cause) from None
-        store.count(**work._asdict())
+        store.count(**totals._asdict())
 
 
 def load_side_by_side(plan: ReadPlan, load: Callable[[ReadPlan], None], store: Store) -> None:
     """Share a plan in file order among threads, cutting it only where one read would end anyway."""
-    files, offsets, sizes = plan.entries[:, : PlanColumn.CODEC].T
+    files, offsets, sizes = plan.entries[:, STORED_RANGE].T
     apart = (np.diff(files) != 0) | (offsets[1:] > offsets[:-1] + 2 * sizes[:-1])
     starts = np.flatnonzero(np.append(True, apart))
     firsts = distinct(starts[np.arange(IN_FLIGHT) * len(starts) // IN_FLIGHT]).tolist()

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.io.store import Store, maps_allowed
 from batchloom.kernel.tables import Bytes
-from batchloom.ranges import Ints, edges_of, ints, range_of
+from batchloom.ranges import Ints, c_strides, ceil_div, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.field import Field, Request
 from batchloom.reading.plan import Boxes, pieces_of
@@ -43,12 +44,16 @@ class VolumeField(Field):
     @property
     def decoded_bytes(self) -> int:
         """Of all its volumes, as a cache holds them."""
-        return len(self.tiles) * self.tiles.most_bytes if self.encoded else sum(array.nbytes for array in self.arrays)
+        if self.encoded:
+            return len(self.tiles) * self.tiles.most_bytes
+        return sum(array.nbytes for array in self.arrays)
 
     def chunk_along(self, number: int) -> int:
         """The longest chunk along one of the axes that are cut."""
-        leading = len(self.planner.axes[0]) - len(self.row_shape)
-        return int(self.tiles.sides[:, leading + list(self._sides)[number]].max()) if self.encoded else 1
+        if not self.encoded:
+            return 1
+        axis = self.leading_axes + list(self._sides)[number]
+        return int(self.tiles.sides[:, axis].max())
 
     @cached_property
     def tiles(self) -> "Tiles":
@@ -66,18 +71,12 @@ def boxes_of(request: Request, runs: Ints) -> Boxes:
     rows = request.starts.reshape(-1)[runs]
     parts = range_of(field.edges, rows)
     rows = rows - field.edges[parts]
-    leading = len(field.planner.axes[0]) - len(field.row_shape)
-    places = np.divmod(rows, field.steps[parts]) if leading == 2 else (rows,)
-    corners = np.column_stack([*places, request.corners[runs]])
-    shape = (1,) * leading + field.row_shape
-    strides = _strides_of(ints([shape]), field.held_dtype.itemsize)[0]
-    return Boxes(parts, corners, np.broadcast_to(ints(shape), corners.shape), runs * field.held_row_bytes, strides)
-
-
-def _strides_of(shapes: Ints, itemsize: int) -> Ints:
-    strides = np.full_like(shapes, itemsize)
-    strides[:, :-1] *= shapes[:, :0:-1].cumprod(1)[:, ::-1]
-    return strides
+    leading_indices = np.divmod(rows, field.steps[parts]) if field.leading_axes == 2 else (rows,)
+    corners = np.column_stack([*leading_indices, request.corners[runs]])
+    shape = (1,) * field.leading_axes + field.row_shape
+    extents = np.broadcast_to(ints(shape), corners.shape)
+    strides = c_strides(ints([shape]), field.held_dtype.itemsize)[0]
+    return Boxes(parts, corners, extents, runs * field.held_row_bytes, strides)
 
 
 def read_boxes(field: Field, boxes: Boxes, target: Bytes, store: Store) -> None:
@@ -85,16 +84,31 @@ def read_boxes(field: Field, boxes: Boxes, target: Bytes, store: Store) -> None:
     boxes = boxes._replace(target_strides=np.broadcast_to(boxes.target_strides, boxes.corners.shape))
     planned = field.scratch_needed[boxes.arrays] <= store.scratch
     if planned.any():
-        for plan in field.planner.plans(Boxes(*(column[planned] for column in boxes)), 0, maps_allowed()):
+        for plan in field.planner.plans(boxes.select(planned), 0, maps_allowed()):
             engine.load(plan, [target], store)
-    for part, corner, extents, start, strides in zip(*(column[~planned].tolist() for column in boxes), strict=True):
-        # From the order of a box's axes to that of the array's.
-        axes = field.planner.axes[part]
-        stored = [axes.index(axis) for axis in range(len(field.parts[part].array.shape))]
-        box = tuple(slice(corner[at], corner[at] + extents[at]) for at in stored)
-        shape = [extents[at] for at in stored]
-        out = np.ndarray(shape, field.held_dtype, target, start, [strides[at] for at in stored])
-        engine.read(field.parts[part].array, box, store, out)
+    for number in np.flatnonzero(~planned).tolist():
+        _read_unplanned(field, boxes, number, target, store)
+
+
+def _read_unplanned(field: Field, boxes: Boxes, number: int, target: Bytes, store: Store) -> None:
+    part = int(boxes.arrays[number])
+    array = field.parts[part].array
+    # From the order of a box's axes to that of the array's.
+    stored_order = [field.planner.axes[part].index(axis) for axis in range(len(array.shape))]
+    starts = boxes.corners[number, stored_order].tolist()
+    shape = boxes.extents[number, stored_order].tolist()
+    strides = boxes.target_strides[number, stored_order].tolist()
+    box = tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))
+    out = np.ndarray(shape, field.held_dtype, target, int(boxes.target_starts[number]), strides)
+    engine.read(array, box, store, out)
+
+
+class BoxPieces(NamedTuple):
+    """The pieces of some boxes that each lie in one tile, box after box."""
+
+    boxes: Ints  # the number of each piece's box
+    tiles: Ints  # and of its tile
+    cells: Ints  # the tile's index along each axis
 
 
 class Tiles:
@@ -102,50 +116,67 @@ class Tiles:
 
     def __init__(self, field: Field) -> None:
         described = [
-            [(1, 1, 0) if axis is None else _tile_along(part.array, axis) for axis in axes]
+            [_tile_along(part.array, axis) for axis in axes]
             for part, axes in zip(field.parts, field.planner.axes, strict=True)
         ]
         self.lengths, self.sides, self.phases = np.moveaxis(ints(described), 2, 0)
-        self.counts = -(-(self.lengths + self.phases) // self.sides)
+        self.counts = ceil_div(self.lengths + self.phases, self.sides)
         self.edges = edges_of(self.counts.prod(1))
         self.itemsize = field.held_dtype.itemsize
-        self.strides = _strides_of(np.minimum(self.sides, self.lengths), self.itemsize)  # inside a tile
-        self.most_bytes = int(np.minimum(self.sides, self.lengths).prod(1).max()) * self.itemsize
-        self._numbering = _strides_of(self.counts, 1)
+        tile_shapes = np.minimum(self.sides, self.lengths)
+        self.strides = c_strides(tile_shapes, self.itemsize)  # inside a tile
+        self.most_bytes = int(tile_shapes.prod(axis=1).max()) * self.itemsize
+        self._numbering = c_strides(self.counts)  # from a cell to its number in its array
 
     def __len__(self) -> int:
         return int(self.edges[-1])
 
-    def touched(self, boxes: Boxes) -> tuple[Ints, Ints, Ints]:
-        """For each piece of a box that lies in one tile: the box, the tile's number, and the tile's corner."""
+    def of_request(self, request: Request) -> Ints:
+        """The numbers of the tiles that a request touches, with repeats."""
+        boxes = boxes_of(request, np.arange(request.starts.size))
+        return self.touched(boxes).tiles
+
+    def touched(self, boxes: Boxes) -> BoxPieces:
         sides = self.sides[boxes.arrays]
         shifted = boxes.corners + self.phases[boxes.arrays]
         first_cells = shifted // sides
         counts = (shifted + boxes.extents - 1) // sides - first_cells + 1
-        box, cells = (np.concatenate(column) for column in zip(*pieces_of(first_cells, counts), strict=True))
-        order = box.argsort(kind="stable")
-        box = box[order]
+        pieces = list(pieces_of(first_cells, counts))
+        box_numbers = np.concatenate([numbers for numbers, _ in pieces])
+        cells = np.concatenate([cells for _, cells in pieces])
+
+        order = box_numbers.argsort(kind="stable")
+        box_numbers = box_numbers[order]
         cells = cells[order]
-        parts = boxes.arrays[box]
-        return box, self.edges[parts] + (cells * self._numbering[parts]).sum(1), cells
+        parts = boxes.arrays[box_numbers]
+        tiles = self.edges[parts] + (cells * self._numbering[parts]).sum(axis=1)
+        return BoxPieces(box_numbers, tiles, cells)
 
     def bounds(self, parts: Ints, cells: Ints) -> tuple[Ints, Ints]:
+        """Where the tiles in these cells start and stop in their arrays."""
         starts = cells * self.sides[parts] - self.phases[parts]
         return np.maximum(0, starts), np.minimum(self.lengths[parts], starts + self.sides[parts])
 
     def boxes(self, numbers: Ints, target_starts: Ints) -> Boxes:
+        """These tiles as boxes to read."""
         parts = range_of(self.edges, numbers)
-        cells = (numbers - self.edges[parts])[:, None] // self._numbering[parts] % self.counts[parts]
+        numbers_in_array = numbers - self.edges[parts]
+        cells = (numbers_in_array[:, None] // self._numbering[parts]) % self.counts[parts]
         starts, stops = self.bounds(parts, cells)
         return Boxes(parts, starts, stops - starts, target_starts, self.strides[parts])
 
 
-def _tile_along(array: Array, axis: int) -> tuple[int, int, int]:
+def _tile_along(array: Array, axis: int | None) -> tuple[int, int, int]:
     """An axis's length, that of its tiles, and how far the first tile starts before the array does."""
+    if axis is None:
+        return 1, 1, 0
     length = array.shape[axis]
-    if not array.encoded:  # in a field with compressed files, plain ones are kept in slices
-        return length, length if axis >= len(array.shape) - 2 else 1, 0
+    if not array.encoded:  # in a field with compressed files, plain ones are kept in two-dimensional slices
+        in_slice = axis >= len(array.shape) - 2
+        return length, length if in_slice else 1, 0
     chunk = array.chunks[axis]
     storage = array.storage
-    phase = 0 if storage is None else storage.origin[axis] // storage.step_along(axis) % chunk
-    return length, chunk, phase
+    if storage is None:
+        return length, chunk, 0
+    origin = storage.origin[axis] // storage.step_along(axis)
+    return length, chunk, origin % chunk
