@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from support import joined, numbered_h5, values_of, write_h5
+from support.cases import seeds
 from support.streams import Stream, through_disk
 from support.trainers import Recorder, quiet_trainer
 
@@ -115,7 +116,7 @@ class Subject:
 
 
 @pytest.mark.parametrize("bare", [False, True], ids=["datamodule", "loader"])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", seeds(5, quick=2))
 def test_any_history_equals_a_fresh_object(paths, bare, seed):
     rng = random.Random(seed)
     subject = Subject(paths, bare, rng)

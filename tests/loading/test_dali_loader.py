@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,14 +10,14 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from support.processes import run_python
+from support.trainers import quiet_trainer
 
 pytest.importorskip("nvidia.dali")
 
 from nvidia.dali import fn, pipeline_def, types
 
 from batchloom import DALIDataModule, DALILoader, DataError
-
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def write_files(folder, count):
@@ -48,7 +47,8 @@ def test_each_epoch_has_every_sample_once(folder, reading, shuffle):
     loader = DALILoader(numbers(folder, reading=reading | ({shuffle: True} if shuffle else {})))
     for _ in range(4):
         epoch = labels(loader)
-        assert len(loader) == 3 and list(map(len, epoch)) == [4, 4, 2]
+        assert len(loader) == 3
+        assert list(map(len, epoch)) == [4, 4, 2]
         assert sorted(np.concatenate(epoch)) == list(range(10))
 
 
@@ -62,7 +62,8 @@ def test_several_pipelines_give_a_list(folder, size, expected):
 
 @pytest.mark.parametrize("padded", [False, True])
 def test_carry_over(folder, padded):
-    loader, seen = DALILoader(numbers(folder, reading={"pad_last_batch": padded}), size=10, carry_over=True), []
+    loader = DALILoader(numbers(folder, reading={"pad_last_batch": padded}), size=10, carry_over=True)
+    seen = []
     for steps in (3, 2, 3, 2):
         assert len(loader) == steps
         epoch = labels(loader)
@@ -73,7 +74,8 @@ def test_carry_over(folder, padded):
 
 def test_drop_last_stays_in_step_with_the_reader(folder):
     loader = DALILoader(numbers(folder), size=10, drop_last=True)
-    assert len(loader) == 2 and labels(loader) == labels(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert len(loader) == 2
+    assert labels(loader) == labels(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 4])
@@ -81,10 +83,8 @@ def test_drop_last_stays_in_step_with_the_reader(folder):
 def test_padding_of_uneven_shards_is_left_out(folder, stick, batch_size):
     reading = {"pad_last_batch": True, "stick_to_shard": stick}
     loader = DALILoader(numbers(folder, 1, 3, reading, batch_size=batch_size), size=20)
-    assert (
-        np.concatenate(labels(loader)).tolist()
-        == ([3, 4, 5] * 7 if stick else [*range(3, 10), *range(10), 0, 1, 2])[:20]
-    )
+    expected = [3, 4, 5] * 7 if stick else [*range(3, 10), *range(10), 0, 1, 2]
+    assert np.concatenate(labels(loader)).tolist() == expected[:20]
 
 
 def test_a_pass_that_was_broken_off_repeats_nothing(folder):
@@ -131,12 +131,12 @@ def test_external_sources_that_end_or_change_shape():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"output_map": ["x", "x"]}, "output_map repeats 'x'"),
-        ({"output_map": "xy"}, "output_map='xy' is not valid"),
-        ({"output_map": ["x"]}, "has 2 outputs"),
-        ({"size": -1}, "size=-1"),
-        ({"size": 3, "drop_last": True}, "less than one step"),
-        ({"drop_last": True, "carry_over": True}, "Keep one"),
+        pytest.param({"output_map": ["x", "x"]}, "output_map repeats 'x'", id="repeated_name"),
+        pytest.param({"output_map": "xy"}, "output_map='xy' is not valid", id="names_as_one_string"),
+        pytest.param({"output_map": ["x"]}, "has 2 outputs", id="too_few_names"),
+        pytest.param({"size": -1}, "size=-1", id="negative_size"),
+        pytest.param({"size": 3, "drop_last": True}, "less than one step", id="no_whole_step"),
+        pytest.param({"drop_last": True, "carry_over": True}, "Keep one", id="two_ways_to_end"),
     ],
 )
 def test_bad_options(folder, options, message):
@@ -147,7 +147,8 @@ def test_bad_options(folder, options, message):
 class Recorder(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), {}
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.seen = {}
 
     def note(self, stage, batch):
         self.seen.setdefault(f"{stage} {self.current_epoch}", []).extend(batch["label"].tolist())
@@ -165,11 +166,13 @@ class Recorder(pl.LightningModule):
 
 @pytest.mark.parametrize(("carry_over", "counts"), [(False, [10, 10, 10]), (True, [12, 8, 12])])
 def test_trainer_validates_on_everything_after_every_epoch(folder, carry_over, counts):
-    model, factory = Recorder(), partial(numbers, folder)
+    model = Recorder()
+    factory = partial(numbers, folder)
     data = DALIDataModule(factory, factory, batch_size=4, carry_over=carry_over)
-    pl.Trainer(max_epochs=3, accelerator="cpu", **QUIET).fit(model, data)
+    quiet_trainer(max_epochs=3).fit(model, data)
     trained = [model.seen[f"train {epoch}"] for epoch in range(3)]
-    assert list(map(len, trained)) == counts and np.concatenate(trained)[:30].tolist() == list(range(10)) * 3
+    assert list(map(len, trained)) == counts
+    assert np.concatenate(trained)[:30].tolist() == list(range(10)) * 3
     assert [model.seen[f"val {epoch}"] for epoch in range(3)] == [list(range(10))] * 3
 
 
@@ -182,13 +185,15 @@ def unsharded(folder, **options):
     return numbers(folder, batch_size=options["batch_size"])
 
 
+@pytest.mark.slow
 def test_two_ranks_each_get_a_pipeline(tmp_path):
     folder = write_files(tmp_path, 9)
-    subprocess.run([sys.executable, __file__, folder], check=True, timeout=240, cwd=folder)
+    run_python(__file__, folder, cwd=folder)
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2))
     assert (first["train 0"], second["train 0"]) == ([0, 1, 2, 3, 4], [4, 5, 6, 7, 8])
     assert first["val 0"] + second["val 0"] == first["val 1"] + second["val 1"] == list(range(9))
-    assert "Pass `shard_id` and `num_shards` on" in first["refusal"] and "on rank 1 of 2" in second["refusal"]
+    assert "Pass `shard_id` and `num_shards` on" in first["refusal"]
+    assert "on rank 1 of 2" in second["refusal"]
 
 
 class RankRecorder(Recorder):
@@ -201,5 +206,5 @@ class RankRecorder(Recorder):
 
 if __name__ == "__main__":
     factory = partial(numbers, sys.argv[1])
-    trainer = pl.Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp_fork", **QUIET)
+    trainer = quiet_trainer(max_epochs=2, devices=2, strategy="ddp_fork")
     trainer.fit(RankRecorder(), DALIDataModule(factory, factory, batch_size=2))

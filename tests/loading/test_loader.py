@@ -4,18 +4,15 @@ import gc
 import os
 import pickle
 import signal
-import threading
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from support import joined, numbered_h5, numbered_x, open_files, reader_threads, values_of, write_h5
-from torch.utils.data import DataLoader
+from support import joined, numbered_h5, numbered_x, open_files, overwrite, reader_threads, values_of, write_h5
+from support.cases import sweep
 
-from batchloom import DataError, HDF5Dataset, Loader, StreamingDataset
-from batchloom.loading.machine import cpu_quota, default_threads
-from batchloom.sizes import format_bytes, parse_bytes
+from batchloom import DataError, HDF5Dataset, Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor", "ignore:This DataLoader will create")
 
@@ -51,9 +48,7 @@ def test_a_damaged_chunk_is_raised_at_its_batch(tmp_path, threads, memory_limit)
     path = numbered_h5(tmp_path / "a.h5", 400, chunk=10)
     with h5py.File(path) as file:
         chunk = file["x"].id.get_chunk_info_by_coord((250, 0))
-    with open(path, "r+b") as stream:
-        stream.seek(chunk.byte_offset + 9)
-        stream.write(b"\xff" * 8)
+    overwrite(path, chunk.byte_offset + 9, b"\xff" * 8)
     loader = Loader(HDF5Dataset(path), batch_size=20, shuffle=False, num_threads=threads, memory_limit=memory_limit)
     seen = []
     with pytest.raises(DataError, match=r"a\.h5: field 'x'.*row 2[45]0.*damaged"):
@@ -77,14 +72,14 @@ def test_no_thread_or_file_is_left(dataset, tmp_path, ending):
     loader = Loader(dataset, batch_size=8, num_threads=3, prefetch=4)
     if ending == "break":
         for _ in loader:
-            assert reader_threads() and open_files(tmp_path)
+            assert reader_threads()
+            assert open_files(tmp_path)
             break
     elif ending == "ctrl_c":
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         with pytest.raises(KeyboardInterrupt):
             for _ in loader:
                 signal.raise_signal(signal.SIGINT)
-        signal.signal(signal.SIGINT, before)
     else:
         batches = iter(loader)
         for _ in range(1 if ending in ("close", "dropped") else len(loader)):
@@ -111,20 +106,29 @@ def test_two_passes_at_once_do_not_disturb_each_other(dataset):
         np.testing.assert_array_equal(other["x"], numbered_x(one["y"]))
 
 
-def test_timeout_says_what_it_waited_for(dataset):
-    released = threading.Event()
-    loader = Loader(dataset, timeout=0.2, num_threads=1, transform=lambda batch: released.wait() and batch)
+def test_timeout_says_what_it_waited_for(dataset, stall):
+    def stalled(batch):
+        stall.block()
+        return batch
+
+    loader = Loader(dataset, timeout=0.2, num_threads=1, transform=stalled)
     with pytest.raises(TimeoutError, match=r"0.2 s while waiting for batch 0 of epoch 0"):
         next(iter(loader))
-    released.set()
+
+    stall.release()
     for thread in reader_threads():
         thread.join()
 
 
 def test_prefetch_bounds_the_batches_made_ahead(dataset):
-    made, ahead = [], []
-    loader = Loader(dataset, batch_size=4, num_threads=4, prefetch=3, transform=lambda batch: made.append(1) or batch)
-    ahead.extend(len(made) - taken for taken, _ in enumerate(loader, 1))
+    transformed = []
+
+    def note(batch):
+        transformed.append(batch)
+        return batch
+
+    loader = Loader(dataset, batch_size=4, num_threads=4, prefetch=3, transform=note)
+    ahead = [len(transformed) - taken for taken, _ in enumerate(loader, 1)]
     assert max(ahead) <= 3
 
 
@@ -145,13 +149,14 @@ def test_data_that_fits_is_read_once(tmp_path):
     assert min(stats["wait_seconds"], stats["read_seconds"], stats["decode_seconds"], stats["gather_seconds"]) > 0
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 4, 8])
+@pytest.mark.parametrize("world_size", sweep([1, 2, 4, 8], quick=[4]))
 def test_a_block_shuffle_decodes_each_chunk_about_once_over_all_ranks(tmp_path, world_size):
     values = np.zeros((120_000, 128), "u1")
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("a", data=values, chunks=(64, 128), compression="gzip")
         file.create_dataset("b", data=values, chunks=(48, 32), compression="gzip")
-    dataset, decoded = HDF5Dataset(tmp_path / "a.h5"), 0
+    dataset = HDF5Dataset(tmp_path / "a.h5")
+    decoded = 0
     for rank in range(world_size):
         loader = Loader(dataset, global_batch_size=250, memory_limit="4MiB", rank=rank, world_size=world_size)
         list(loader)
@@ -168,16 +173,20 @@ def test_a_block_larger_than_the_limit_is_refused_with_one_that_does(tmp_path):
     assert joined(loader, "x").sum() == 300_000
 
 
-def test_many_epochs_leave_nothing_behind(dataset):
+def test_many_epochs_leave_nothing_behind(dataset, tmp_path):
     loader = Loader(dataset, memory_limit=4000, block_size=10)
-    counts = []
-    for _ in range(2):
-        for _ in range(10):
+
+    def objects_after(epochs):
+        for _ in range(epochs):
             list(loader)
         gc.collect()
-        counts.append((len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()))
-    assert counts[1][0] - counts[0][0] < 10
-    assert counts[1][1:] == counts[0][1:]
+        return len(gc.get_objects())
+
+    before = objects_after(epochs=10)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    assert objects_after(epochs=20) - before < 20  # less than one object an epoch
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert not reader_threads() + open_files(tmp_path)
 
 
 def test_a_loader_pickles_at_its_place(dataset):
@@ -198,62 +207,3 @@ def test_a_loader_pickles_at_its_place(dataset):
 def test_a_bad_option_is_named(dataset, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Loader(dataset, **options)
-
-
-def test_sizes():
-    assert [parse_bytes(size) for size in (5, 1e3, "1KiB", "1.5 MB", "2g", "64")] == [
-        5,
-        1000,
-        1024,
-        1_500_000,
-        2**31,
-        64,
-    ]
-    assert all(size <= parse_bytes(format_bytes(size)) < 1.1 * size + 1 for size in (1, 1025, 10**6, 7 * 10**12))
-
-
-def test_threads_follow_affinity_quota_and_ranks(tmp_path, monkeypatch):
-    (tmp_path / "job/step").mkdir(parents=True)
-    (tmp_path / "job/cpu.max").write_text("300000 100000\n")
-    (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
-    (tmp_path / "member").write_text("0::/job/step\n")
-    assert cpu_quota(tmp_path, tmp_path / "member") == 3
-    (tmp_path / "cpu").mkdir()
-    (tmp_path / "cpu/cpu.cfs_quota_us").write_text("150000\n")
-    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
-    assert cpu_quota(tmp_path, tmp_path / "member") == 1.5
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12))
-    monkeypatch.setattr("batchloom.loading.machine.cpu_quota", lambda: 100)
-    assert [default_threads(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
-    monkeypatch.setattr("batchloom.loading.machine.cpu_quota", lambda: 4)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert default_threads() == 2
-
-
-@pytest.mark.parametrize(("workers", "start"), [(0, None), (2, "fork"), (1, "spawn")])
-def test_datasets_work_under_torchs_dataloader(dataset, workers, start):
-    assert dataset[-1]["y"] == 502  # opens files that the workers then inherit
-    options = {"batch_size": 50, "num_workers": workers, "multiprocessing_context": start}
-    batches = list(DataLoader(dataset, shuffle=True, **options))
-    assert sorted(joined(batches, "y")) == list(range(503))
-    np.testing.assert_array_equal(joined(batches, "x"), numbered_x(joined(batches, "y")))
-    stream = StreamingDataset(dataset, seed=3)
-    stream.set_epoch(1)
-    assert sorted(joined(DataLoader(stream, **options), "y")) == list(range(503))
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("shuffle", ["global", "blocks", False])
-def test_a_stream_is_split_over_ranks_and_workers(dataset, shuffle, workers):
-    streams = [StreamingDataset(dataset, shuffle, rank=rank, world_size=3) for rank in range(3)]
-    ranks = [joined(DataLoader(stream, 16, num_workers=workers), "y").tolist() for stream in streams]
-    assert [len(rows) for rows in ranks] == [len(s) for s in streams] == ([168] * 3 if shuffle else [167, 168, 168])
-    assert {row for rows in ranks for row in rows} == set(range(503))
-
-
-def test_set_epoch_reaches_persistent_workers(dataset):
-    stream, reference = StreamingDataset(dataset, seed=5), Loader(dataset, seed=5)
-    loader = DataLoader(stream, 32, num_workers=1, persistent_workers=True)
-    for epoch in range(2):
-        stream.set_epoch(epoch)
-        assert values_of(loader) == values_of(reference)

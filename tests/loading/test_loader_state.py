@@ -35,32 +35,34 @@ def dataset(tmp_path):
     return HDF5Dataset(numbered_h5(tmp_path / "a.h5", 23, chunk=2))
 
 
-@pytest.mark.parametrize(
-    "case",
-    ["global", "blocks", "drop_last", "max_batches", "overfit", "rank", "evaluation", "weighted", "streaming_dataset",
-     "map_style", "stream", "sized_stream"],
-)  # fmt: skip
-def test_resumes_after_any_batch(dataset, tmp_path, case):
-    def make():
-        if theirs := {"map_style": Noisy, "stream": Stream, "sized_stream": SizedStream}.get(case):
-            return Loader(theirs(), batch_size=5)
-        data = HDF5Dataset({"path": tmp_path / "a.h5", "weight": 1.3}) if case == "weighted" else dataset
-        options = {
-            "blocks": BLOCKS,
-            "drop_last": {"drop_last": True},
-            "max_batches": {"max_batches": 3},
-            "overfit": {"overfit": 2},
-            "rank": {"rank": 1, "world_size": 2},
-            "evaluation": {"training": False},
-        }.get(case, {})
-        data = StreamingDataset(data) if case == "streaming_dataset" else data
-        return Loader(data, batch_size=5, transform=with_noise, **options)
+def noisy_loader(source, **options):
+    return Loader(HDF5Dataset(source), batch_size=5, transform=with_noise, **options)
 
-    expected = list(islice(endless(make()), 14))
+
+LOADERS = {
+    "global": noisy_loader,
+    "blocks": lambda path: noisy_loader(path, **BLOCKS),
+    "drop_last": lambda path: noisy_loader(path, drop_last=True),
+    "max_batches": lambda path: noisy_loader(path, max_batches=3),
+    "overfit": lambda path: noisy_loader(path, overfit=2),
+    "rank": lambda path: noisy_loader(path, rank=1, world_size=2),
+    "evaluation": lambda path: noisy_loader(path, training=False),
+    "weighted": lambda path: noisy_loader({"path": path, "weight": 1.3}),
+    "streaming_dataset": lambda path: Loader(StreamingDataset(HDF5Dataset(path)), batch_size=5, transform=with_noise),
+    "map_style": lambda path: Loader(Noisy(), batch_size=5),
+    "stream": lambda path: Loader(Stream(), batch_size=5),
+    "sized_stream": lambda path: Loader(SizedStream(), batch_size=5),
+}
+
+
+@pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
+def test_resumes_after_any_batch(tmp_path, make_loader):
+    path = numbered_h5(tmp_path / "a.h5", 23, chunk=2)
+    expected = list(islice(endless(make_loader(path)), 14))
     for steps in range(12):
-        loader = make()
-        loader.load_state_dict(state_after(make(), steps))
-        loader.load_state_dict(through_disk(loader.state_dict()))
+        loader = make_loader(path)
+        loader.load_state_dict(state_after(make_loader(path), steps))
+        loader.load_state_dict(through_disk(loader.state_dict()))  # saved again before any batch
         assert list(islice(endless(loader), 14 - steps)) == expected[steps:]
 
 
@@ -119,7 +121,8 @@ def test_moved_data_resumes_and_other_state_is_refused(dataset, tmp_path):
     for difference, (data, options, saved) in cases.items():
         with pytest.raises(ValueError, match=f"{difference}.*strict_resume=False"):
             Loader(data, **options).load_state_dict(saved)
-    lenient, fresh = Loader(moved, seed=1, strict_resume=False), Loader(moved, seed=1)
+    lenient = Loader(moved, seed=1, strict_resume=False)
+    fresh = Loader(moved, seed=1)
     with pytest.warns(UserWarning, match="Starting epoch 1 afresh"):
         lenient.load_state_dict(state)
     fresh.set_epoch(1)

@@ -6,32 +6,25 @@ import logging
 import threading
 from types import SimpleNamespace
 
-import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from support import reader_threads, write_h5
+from support.augmentation import CHAIN, CUDA, assert_same_on_any_device, images_h5
+from support.trainers import BatchRecorder, quiet_trainer
 from support.transforms import needs_dali
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from batchloom.loading.devices import pinned, transfer
 from batchloom.loading.devices.destination import destination_of
-from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip
+from batchloom.transforms import Cast, RandomCrop, RandomFlip
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 CPU = torch.device("cpu")
-CUDA = torch.device("cuda", 0)
-X = np.random.default_rng(0).integers(0, 256, (43, 3, 10, 10), "u1")
-CHAIN = [RandomCrop("x", 8, padding=1), RandomFlip("x"), Normalize("x", [120, 110, 100], 60)]
 
 
 @pytest.fixture
 def path(tmp_path):
-    return write_h5(tmp_path / "a.h5", x=X, y=np.arange(len(X)))
-
-
-def assert_same(batches, expected, atol=0):
-    torch.testing.assert_close(batches, expected, atol=atol, rtol=0, check_device=False)
+    return images_h5(tmp_path / "a.h5")
 
 
 def unchanged(batch):
@@ -82,7 +75,8 @@ def cuda(monkeypatch):
             return to(tensor, *arguments, **options)
         if not options:  # the check that nothing is left behind
             return tensor
-        assert (is_pinned(tensor) or not tensor.numel()) and options == {"non_blocking": True}
+        assert is_pinned(tensor) or not tensor.numel()
+        assert options == {"non_blocking": True}
         seen.calls.append(f"copy {tensor.dtype}")
         seen.copying_threads.add(threading.current_thread().name)
         return tensor.clone()
@@ -110,13 +104,13 @@ def cuda(monkeypatch):
 @pytest.mark.parametrize(
     ("asked", "trainers", "hooks", "device", "gpu"),
     [
-        ("auto", None, False, None, None),
-        ("auto", CPU, True, CPU, None),
-        ("auto", CUDA, False, CUDA, CUDA),
-        ("auto", CUDA, True, CPU, CUDA),
-        ("cpu", CUDA, False, CPU, CUDA),
-        ("cpu", CPU, False, CPU, None),
-        ("cuda", None, False, CUDA, CUDA),
+        pytest.param("auto", None, False, None, None, id="no_trainer"),
+        pytest.param("auto", CPU, True, CPU, None, id="cpu_trainer"),
+        pytest.param("auto", CUDA, False, CUDA, CUDA, id="cuda_trainer"),
+        pytest.param("auto", CUDA, True, CPU, CUDA, id="cuda_trainer_with_hooks"),
+        pytest.param("cpu", CUDA, False, CPU, CUDA, id="host_batches_for_cuda"),
+        pytest.param("cpu", CPU, False, CPU, None, id="cpu_throughout"),
+        pytest.param("cuda", None, False, CUDA, CUDA, id="cuda_without_a_trainer"),
     ],
 )
 def test_where_batches_go(cuda, asked, trainers, hooks, device, gpu):
@@ -140,7 +134,9 @@ def test_another_kind_of_device_gets_all_of_a_batch(path):
         return Batch(batch["x"], ({"y": batch["y"]}, "text"))
 
     batch = next(iter(Loader(HDF5Dataset(path), device=torch.device("meta"), transform=regrouped)))
-    assert batch.x.is_meta and batch.more[0]["y"].is_meta and batch.more[1] == "text"
+    assert batch.x.is_meta
+    assert batch.more[0]["y"].is_meta
+    assert batch.more[1] == "text"
 
 
 def test_a_plain_job_is_gathered_into_pinned_memory_and_copied_at_once(path, cuda, monkeypatch):
@@ -149,7 +145,7 @@ def test_a_plain_job_is_gathered_into_pinned_memory_and_copied_at_once(path, cud
     monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source: staged.append(source) or copy(target, source))
     options = {"batch_size": 8, "num_threads": 1, "return_index": True}
     batches = list(Loader(HDF5Dataset(path), device="cuda", **options))
-    assert_same(batches, list(Loader(HDF5Dataset(path), **options)))
+    assert_same_on_any_device(batches, list(Loader(HDF5Dataset(path), **options)))
     copies = ["copy torch.uint8", "copy torch.int64", "copy torch.int64"]
     assert cuda.calls == ["side", *copies, "event 1", "back", "synchronize 1", *["claim True"] * 18]
     assert cuda.copying_threads == {"batchloom-reader"}
@@ -163,7 +159,7 @@ def test_changing_a_batch_in_place_leaves_the_gradient_of_another(path, cuda):
     loss = (weight * first["y"]).sum()
     second["y"] += 1
     loss.backward()
-    assert_same(weight.grad, first["y"].float())
+    assert_same_on_any_device(weight.grad, first["y"].float())
 
 
 def test_a_lent_block_is_known_again_and_a_foreign_one_is_copied(cuda):
@@ -171,11 +167,13 @@ def test_a_lent_block_is_known_again_and_a_foreign_one_is_copied(cuda):
     array = buffers.empty((4, 3), np.dtype("f4"))
     array[...] = np.arange(12).reshape(4, 3)
     again = buffers.pinned(torch.from_numpy(array))
-    assert again.data_ptr() == array.ctypes.data and cuda.is_pinned(again)
+    assert again.data_ptr() == array.ctypes.data
+    assert cuda.is_pinned(again)
     for other in (torch.from_numpy(array[:1]).expand(4, 3), torch.from_numpy(array[1:]), torch.ones(4, 3)):
         copied = buffers.pinned(other)
-        assert copied.data_ptr() != other.data_ptr() and cuda.is_pinned(copied)
-        assert_same(copied, other)
+        assert copied.data_ptr() != other.data_ptr()
+        assert cuda.is_pinned(copied)
+        assert_same_on_any_device(copied, other)
 
 
 def test_a_transformed_batch_is_copied_as_uint8_one_step_ahead(path, cuda):
@@ -186,16 +184,21 @@ def test_a_transformed_batch_is_copied_as_uint8_one_step_ahead(path, cuda):
     sends = [["side", "copy torch.uint8", "copy torch.int64", f"event {n}", "back"] for n in (1, 2)]
     assert cuda.calls == [*sends[0], *sends[1], "wait 1", "claim True", "claim True"]
     assert loader.state_dict()["position"] == 16
-    assert_same([first, *batches], list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
+    assert_same_on_any_device([first, *batches], list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
     assert not reader_threads()
 
 
 @pytest.mark.parametrize(
-    "options", [{"sample_transform": unchanged}, {"transform": [*CHAIN, unchanged]}, {"transform": with_odd_strides}]
+    "options",
+    [
+        pytest.param({"sample_transform": unchanged}, id="sample_transform"),
+        pytest.param({"transform": [*CHAIN, unchanged]}, id="python_transform_last"),
+        pytest.param({"transform": with_odd_strides}, id="odd_strides"),
+    ],
 )
 def test_batches_finished_on_the_host(path, cuda, options):
     batches = list(Loader(HDF5Dataset(path), batch_size=8, device="cuda", **options))
-    assert_same(batches, list(Loader(HDF5Dataset(path), batch_size=8, **options)))
+    assert_same_on_any_device(batches, list(Loader(HDF5Dataset(path), batch_size=8, **options)))
     assert cuda.calls.count("claim True") == len(batches[0]) * len(batches)
     if "channels_last" in batches[0]:
         assert batches[0]["channels_last"].is_contiguous(memory_format=torch.channels_last)
@@ -206,8 +209,9 @@ def test_host_batches_are_tensors_that_torchs_allocator_knows(path, cuda, monkey
     expected = list(Loader(HDF5Dataset(path), batch_size=8, **options))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     batches = list(Loader(HDF5Dataset(path), batch_size=8, device="cpu", **options))
-    assert_same(batches, expected)
-    assert all(cuda.is_pinned(tensor) for batch in batches for tensor in batch.values()) and not cuda.calls
+    assert_same_on_any_device(batches, expected)
+    assert all(cuda.is_pinned(tensor) for batch in batches for tensor in batch.values())
+    assert not cuda.calls
 
 
 def test_an_error_comes_after_the_batch_sent_ahead_of_it(path, cuda):
@@ -225,25 +229,12 @@ def test_an_error_comes_after_the_batch_sent_ahead_of_it(path, cuda):
 def test_auto_falls_back_if_dali_cannot_use_the_gpu(path, cuda, caplog):
     caplog.set_level(logging.INFO, "lightning.pytorch.batchloom")
     loader = Loader(HDF5Dataset(path), transform=CHAIN, num_threads=0, device="cuda")
-    assert_same(list(loader), list(Loader(HDF5Dataset(path), transform=CHAIN)), atol=1e-6)
-    assert loader.stats()["backend"] == "torch" and "could not build a pipeline" in caplog.text
+    assert_same_on_any_device(list(loader), list(Loader(HDF5Dataset(path), transform=CHAIN)), atol=1e-6)
+    assert loader.stats()["backend"] == "torch"
+    assert "could not build a pipeline" in caplog.text
 
 
-class Model(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(1))
-        self.batches = []
-
-    def training_step(self, batch):
-        self.batches.append(batch)
-        return (self.weight * batch["x"]).mean()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01)
-
-
-class Hooked(Model):
+class Hooked(BatchRecorder):
     def on_before_batch_transfer(self, batch, dataloader_idx):
         assert batch["x"].is_pinned()
         return batch | {"y": torch.from_numpy(batch["y"].numpy() + 1)}
@@ -251,7 +242,7 @@ class Hooked(Model):
 
 def running_on_cuda(model, data):
     """A real Trainer, in the state that it has during a test on a GPU."""
-    trainer = pl.Trainer(accelerator="cpu", **QUIET)
+    trainer = quiet_trainer()
     trainer.strategy._root_device = CUDA
     trainer.strategy.connect(model)
     trainer.state.status = "running"
@@ -262,21 +253,23 @@ def running_on_cuda(model, data):
 
 def test_the_trainers_device_counts_only_while_it_runs(path, cuda):
     data = HDF5DataModule(test=path)
-    trainer = running_on_cuda(Model(), data)
+    trainer = running_on_cuda(BatchRecorder(), data)
     kept = data.test_dataloader()
     during = list(kept)
     assert "copy torch.uint8" in cuda.calls
     trainer.state.status = "finished"
     cuda.calls.clear()
     cuda.blocks.clear()
-    assert_same([list(kept), list(data.test_dataloader())], [during, during])
-    assert not cuda.calls and not cuda.blocks
+    assert_same_on_any_device([list(kept), list(data.test_dataloader())], [during, during])
+    assert not cuda.calls
+    assert not cuda.blocks
 
 
 def test_a_transfer_hook_gets_host_batches(path, cuda):
     data = HDF5DataModule(test=path)
     running_on_cuda(Hooked(), data)
-    assert all(cuda.is_pinned(batch["x"]) for batch in data.test_dataloader()) and not cuda.calls
+    assert all(cuda.is_pinned(batch["x"]) for batch in data.test_dataloader())
+    assert not cuda.calls
 
 
 @pytest.mark.gpu
@@ -284,18 +277,19 @@ def test_a_transfer_hook_gets_host_batches(path, cuda):
 @pytest.mark.parametrize("transform", [None, with_odd_strides])
 def test_a_fit_on_the_gpu_has_the_batches_of_the_cpu_and_leaves_none_there(path, device, transform):
     data = HDF5DataModule(path, batch_size=8, device=device, transform=transform)
-    model = Model()
-    trainer = pl.Trainer(accelerator="cuda", devices=1, max_epochs=1, **QUIET)
+    model = BatchRecorder()
+    trainer = quiet_trainer(accelerator="cuda", devices=1, max_epochs=1)
     trainer.fit(model, data)
     assert all(batch["x"].is_cuda for batch in model.batches)
-    assert_same(model.batches, list(Loader(HDF5Dataset(path), batch_size=8, transform=transform)))
-    assert next(iter(data.train_dataloader()))["x"].is_cpu and next(iter(trainer.train_dataloader))["x"].is_cpu
+    assert_same_on_any_device(model.batches, list(Loader(HDF5Dataset(path), batch_size=8, transform=transform)))
+    assert next(iter(data.train_dataloader()))["x"].is_cpu
+    assert next(iter(trainer.train_dataloader))["x"].is_cpu
 
 
 @pytest.mark.gpu
 def test_a_transfer_hook_can_use_numpy_on_the_gpu(path):
     model = Hooked()
-    pl.Trainer(accelerator="cuda", devices=1, max_epochs=1, **QUIET).fit(model, HDF5DataModule(path))
+    quiet_trainer(accelerator="cuda", devices=1, max_epochs=1).fit(model, HDF5DataModule(path))
     assert sorted(torch.cat([batch["y"] for batch in model.batches]).tolist()) == list(range(1, 44))
 
 
@@ -314,4 +308,4 @@ def test_buffers_outlive_a_model_that_lags_far_behind(tmp_path, device, backend,
             torch.cuda._sleep(20_000_000)  # the batch is dropped long before the copy below runs
             copies.append({"x": batch["x"].to("cuda", non_blocking=True, copy=True)})
     torch.cuda.synchronize()
-    assert_same(copies, list(Loader(dataset, **options)))
+    assert_same_on_any_device(copies, list(Loader(dataset, **options)))

@@ -4,8 +4,9 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import seed_everything
 from support import PUBLIC_DATA, needs_public_data, write_h5
+from support.trainers import quiet_trainer
 
 from batchloom import DataError, DataModule, HDF5DataModule
 from batchloom.models.classifier import Classifier
@@ -21,8 +22,7 @@ def inputs(shape, dtype="f4", scale=20):
 def accuracy_after_training(data):
     seed_everything(0, verbose=False)
     model = Classifier.for_data(data, width=4, lr=0.01)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=8, check_val_every_n_epoch=8, enable_model_summary=False, **quiet)
+    trainer = quiet_trainer(max_epochs=8, check_val_every_n_epoch=8, num_sanity_val_steps=2)
     trainer.fit(model, datamodule=data)
     return model, float(trainer.callback_metrics["val/accuracy"])
 
@@ -118,10 +118,12 @@ def test_caffes_sample_file():
 def test_a_missing_category_is_no_class(tmp_path):
     codes = np.where(np.arange(len(CLASS)) % 4, CLASS, -1).astype("i1")
     codes[:40] = -1  # a whole batch of validation
-    with h5py.File(path := tmp_path / "a.h5ad", "w") as file:
+    path = tmp_path / "a.h5ad"
+    with h5py.File(path, "w") as file:
         file["x"] = inputs((5,))
         file["y/codes"] = codes
         file["y/categories"] = ["a", "b", "c"]
         file["y"].attrs["encoding-type"] = "categorical"
     model, accuracy = accuracy_after_training(HDF5DataModule(train=path, val=path, fields=["x", "y"]))
-    assert model.classes == [0, 1, 2] and accuracy > 0.9
+    assert model.classes == [0, 1, 2]
+    assert accuracy > 0.9

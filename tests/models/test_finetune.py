@@ -1,14 +1,11 @@
 """Fine-tuning Hugging Face models, which are built tiny from their configs."""
 
-import csv
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
 import transformers
 from support import write_h5
+from support.commands import logged, train
 from support.language import save_tokenizer, write_jsonl
 
 from batchloom import LanguageModelDataModule
@@ -60,16 +57,13 @@ def test_what_a_model_cannot_take_is_refused(tmp_path):
         CausalLM.for_data(data_of(tmp_path), name=str(tmp_path), pretrained=False)
 
 
-def test_the_experiment_goes_from_json_lines_to_a_model(tmp_path):
+def test_the_experiment_goes_from_json_lines_to_a_model(tmp_path, in_tmp_path):
     save_tokenizer(tmp_path / "tiny")
     transformers.GPT2LMHeadModel(CONFIGS["gpt2"]).save_pretrained(tmp_path / "tiny")
     write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"{n}? say", "response": " yes"} for n in range(200)])
     overrides = "experiment=finetune prepare.source=a.jsonl model.name=tiny model.lr=0.01 datamodule.seq_len=31"
-    command = [sys.executable, "-m", "batchloom", "train", *overrides.split(), "trainer=cpu", "hydra.run.dir=run"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    with open(tmp_path / "run" / "metrics.csv") as stream:
-        losses = [float(row["val/loss"]) for row in csv.DictReader(stream) if row["val/loss"]]
+    assert train(*overrides.split()) == 0
+    losses = logged("val/loss")
     assert losses[-1] < min(losses[0], 0.5)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")

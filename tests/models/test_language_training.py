@@ -1,17 +1,17 @@
 """Token data and the two language models under the real Trainer."""
 
-import csv
 import math
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import write_h5
+from support.commands import logged, train
+from support.trainers import quiet_trainer
 
 from batchloom import LanguageModelDataModule
-from batchloom.cli.main import main
 from batchloom.models.lstm import LSTM
 from batchloom.models.transformer import Transformer
 
@@ -25,9 +25,8 @@ def path(tmp_path):
 
 
 def trainer(*callbacks, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
-    return Trainer(accelerator="cpu", callbacks=list(callbacks), enable_checkpointing=saves, **quiet, **options)
+    return quiet_trainer(callbacks=list(callbacks), enable_checkpointing=saves, num_sanity_val_steps=2, **options)
 
 
 def model_for(data, kind=LSTM, **options):
@@ -50,7 +49,8 @@ class Doubling(Callback):
 
 
 def test_seq_len_and_batch_size_change_between_epochs(path):
-    data, seen = LanguageModelDataModule(path, path, seq_len=5, batch_size=8, shuffle=False), Seen()
+    data = LanguageModelDataModule(path, path, seq_len=5, batch_size=8, shuffle=False)
+    seen = Seen()
     trainer(seen, Doubling(), max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model_for(data), data)
     shapes = (6, 8, 5), (6, 4, 10), (6, 2, 20)
     assert seen.inputs == [batch for shape in shapes for batch in TOKENS[:-1].reshape(shape).tolist()]
@@ -59,7 +59,8 @@ def test_seq_len_and_batch_size_change_between_epochs(path):
 @pytest.mark.parametrize("options", [{"offset": "random", "preinputs": True}, {"continuous": True}], ids=str)
 def test_a_run_resumes_in_mid_epoch(tmp_path, path, options):
     def run(*callbacks, checkpoint=None):
-        data, seen = LanguageModelDataModule(path, 0.2, seq_len=5, batch_size=8, **options), Seen()
+        data = LanguageModelDataModule(path, 0.2, seq_len=5, batch_size=8, **options)
+        seen = Seen()
         trainer(seen, *callbacks, max_epochs=2).fit(model_for(data), data, ckpt_path=checkpoint)
         return seen.inputs
 
@@ -76,7 +77,8 @@ def validation_loss(model, data):
 
 def test_a_carried_state_is_that_of_one_pass_over_each_lane(path):
     data = LanguageModelDataModule(val=path, seq_len=16, batch_size=2, continuous=True)
-    model, tokens = model_for(data), torch.from_numpy(TOKENS)
+    model = model_for(data)
+    tokens = torch.from_numpy(TOKENS)
     logits = torch.cat([model(lane[None])[0][0] for lane in tokens[:-1].split(8 * 16)])
     expected = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
     assert [validation_loss(model, data) for _ in range(2)] == pytest.approx([expected] * 2, rel=1e-6)
@@ -85,14 +87,17 @@ def test_a_carried_state_is_that_of_one_pass_over_each_lane(path):
 @pytest.mark.parametrize("batch_format", ["shifted", "hf"])
 def test_the_loss_is_the_mean_over_unmasked_tokens(path, batch_format):
     data = LanguageModelDataModule(val=path, seq_len=16, batch_size=4, mask=True, batch_format=batch_format)
-    model, tokens = model_for(data, Transformer), torch.from_numpy(TOKENS)
-    logits, kept = model(tokens[:-1].view(15, 16)).flatten(0, 1), tokens[1:] % 3 > 0
+    model = model_for(data, Transformer)
+    tokens = torch.from_numpy(TOKENS)
+    logits = model(tokens[:-1].view(15, 16)).flatten(0, 1)
+    kept = tokens[1:] % 3 > 0
     expected = torch.nn.functional.cross_entropy(logits[kept], tokens[1:][kept]).item()
     assert validation_loss(model, data) == pytest.approx(expected, rel=1e-6)
 
 
 def test_the_transformer_sees_neither_ahead_nor_into_other_documents():
-    model, tokens = Transformer(7, **SMALL[Transformer]), torch.from_numpy(TOKENS[None, :7])
+    model = Transformer(7, **SMALL[Transformer])
+    tokens = torch.from_numpy(TOKENS[None, :7])
     torch.testing.assert_close(model(tokens)[:, :3], model(tokens[:, :3]))
     packed = model(tokens, torch.tensor([[0, 1, 2, 0, 1, 2, 3]]))
     torch.testing.assert_close(packed, torch.cat([model(tokens[:, :3]), model(tokens[:, 3:])], 1))
@@ -106,11 +111,9 @@ def test_a_model_learns_a_text_and_prints_more_of_it(tmp_path, kind, capsys):
     assert "abcde" * 3 in capsys.readouterr().out
 
 
-def test_the_character_experiment_needs_no_download(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_character_experiment_needs_no_download(in_tmp_path, capsys):
     short = ["trainer.max_epochs=1", "trainer.limit_train_batches=25", "model.hidden=32", "model.sample_length=9"]
-    assert main(["train", "experiment=char_lm", "trainer=cpu", "hydra.run.dir=run", *short]) == 0
-    with open("run/metrics.csv") as stream:
-        (loss,) = [float(row["val/loss"]) for row in csv.DictReader(stream) if row["val/loss"]]
+    assert train("experiment=char_lm", *short) == 0
+    (loss,) = logged("val/loss")
     assert loss < math.log(LanguageModelDataModule("data/python_docs.h5").vocab_size) - 1
     assert "A sample of generated text" in capsys.readouterr().out

@@ -1,6 +1,5 @@
 """The package as others get it: a wheel installed outside the checkout, and a project that uses it."""
 
-import csv
 import os
 import shutil
 import subprocess
@@ -12,19 +11,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ROOT
+from support.cases import slow
+from support.commands import logged
+from support.processes import TIMEOUT_SECONDS
 
 
 def run(command, folder, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 def last(name, folder):
+    """The last value that the only run in `folder` logged under `name`."""
     (path,) = folder.rglob("metrics.csv")
-    with open(path) as file:
-        return [float(row[name]) for row in csv.DictReader(file) if row[name]][-1]
+    return logged(name, path.parent)[-1]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +54,8 @@ def test_the_wheel_has_the_data_files_and_nothing_stray(installed):
     (site,) = installed.glob("lib/*/site-packages")
     configs = [path.relative_to(ROOT) for path in (ROOT / "batchloom").rglob("*.yaml")]
     others = ["batchloom/py.typed", "batchloom/demos/digits.h5", "batchloom/demos/digits.LICENSE"]
-    assert configs and [name for name in configs + others if not (site / name).is_file()] == []
+    assert configs
+    assert [name for name in configs + others if not (site / name).is_file()] == []
     assert list(site.glob("batchloom-*.dist-info/licenses/LICENSE"))
     assert {path.name for path in site.iterdir() if "." not in path.name} == {"batchloom", "hydra_plugins"}
     assert not (site / "hydra_plugins" / "__init__.py").exists()
@@ -67,7 +72,7 @@ def test_the_wheel_has_the_kernel(installed, tmp_path):
     assert engine_in(installed, tmp_path) == "native"
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+@pytest.mark.parametrize("compiler", ["no-such-compiler", slow("false")])
 def test_without_a_compiler_the_install_reads_with_numpy(tmp_path, compiler):
     assert engine_in(install(tmp_path, CC=compiler), tmp_path) == "numpy"
 
@@ -77,6 +82,7 @@ def test_batchloom_train_runs_from_the_wheel(installed, tmp_path):
     assert last("val/accuracy", tmp_path) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     ["plain.py", "with_hydra.py datamodule.batch_size=128", "with_cli.py fit --config cli.yaml --data.batch_size 128"],
@@ -131,6 +137,7 @@ ADOPTING_CONFIGS = {
 }
 
 
+@pytest.mark.slow
 def test_a_project_with_its_own_groups_changes_only_its_datamodule_config(installed, tmp_path):
     (tmp_path / "app.py").write_text(ADOPTING_APP)
     for name, text in ADOPTING_CONFIGS.items():

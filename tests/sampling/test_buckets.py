@@ -28,11 +28,13 @@ def test_each_few_batches_are_sorted_and_cut_again(path, options):
     plain, bucketed = (
         values_of(Loader(dataset, batch_size=8, bucket=n, return_index=True), "index") for n in (None, 7)
     )
-    assert bucketed[-1] == plain[-1] and len(bucketed) == len(plain) == 26
+    assert bucketed[-1] == plain[-1]
+    assert len(bucketed) == len(plain) == 26
     for start in range(0, 25, 7):
         pool = slice(start, min(25, start + 7))
         expected = np.reshape(sorted(np.ravel(plain[pool]), key=LENGTHS.__getitem__), (-1, 8)).tolist()
-        assert sorted(bucketed[pool]) == sorted(expected) and bucketed[pool] != expected
+        assert sorted(bucketed[pool]) == sorted(expected)
+        assert bucketed[pool] != expected
 
 
 def test_a_fraction_is_sorted_by_its_own_lengths(path):

@@ -31,7 +31,10 @@ def test_no_row_comes_back_through_a_second_source(tmp_path, second, options):
     trained = rows_of(data.train_dataloader())
     held = rows_of(data.val_dataloader()) | rows_of(data.test_dataloader())
     assert not trained & held
-    assert len(trained) > 250 if options else trained | held == set(range(650))
+    if options:  # windows that would span two splits are left out
+        assert len(trained) > 250
+    else:
+        assert trained | held == set(range(650))
 
 
 def test_other_arrays_of_the_same_file_are_other_rows(tmp_path):

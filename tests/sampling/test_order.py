@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import joined, numbered_h5, numbered_x, values_of
+from support import joined, numbered_h5, numbered_x, values_of, warnings_about
+from support.cases import seeds
 
 from batchloom import HDF5Dataset, Loader, StreamingDataset
 from batchloom.sampling.draws import Draws
@@ -37,11 +38,12 @@ def by_rank(dataset, world_size, **options):
     return [list(Loader(dataset, rank=rank, world_size=world_size, **options)) for rank in range(world_size)]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, quick=9))
 def test_steps_and_draws_are_the_same_on_any_threads_and_ranks(tmp_path, seed):
     rng = np.random.default_rng(seed)
     counts = rng.integers(1, 90, rng.integers(1, 4))
-    dataset, total = HDF5Dataset(numbered(tmp_path, *counts, chunk=int(rng.integers(1, 9)))), counts.sum()
+    dataset = HDF5Dataset(numbered(tmp_path, *counts, chunk=int(rng.integers(1, 9))))
+    total = counts.sum()
     options = {"global_batch_size": int(rng.integers(5, 24)), "seed": seed, "transform": with_draw}
     options |= list(SHUFFLES.values())[seed % 3]
     alone = list(Loader(dataset, num_threads=0, **options))
@@ -57,10 +59,11 @@ def test_steps_and_draws_are_the_same_on_any_threads_and_ranks(tmp_path, seed):
             np.testing.assert_array_equal(joined(parts, "x"), numbered_x(joined(parts, "y")))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20, quick=5))
 def test_evaluation_gives_each_rank_one_range_and_equal_steps(tmp_path, seed):
     rng = np.random.default_rng(seed)
-    total, size = int(rng.integers(5, 80)), int(rng.integers(1, 12))
+    total = int(rng.integers(5, 80))
+    size = int(rng.integers(1, 12))
     dataset = HDF5Dataset({"path": numbered(tmp_path, total), "weight": 2.5})
     for world_size in range(1, 6):
         ranks = by_rank(dataset, world_size, eval_batch_size=size, training=False, drop_last=True, max_batches=1)
@@ -77,7 +80,8 @@ def test_fewer_rows_than_ranks_fail_on_every_rank(tmp_path):
 
 @pytest.mark.parametrize("kind", ["global", "blocks"])
 def test_seed_and_epoch_are_hashed_not_added(tmp_path, kind):
-    dataset, orders = HDF5Dataset(numbered(tmp_path, 100)), set()
+    dataset = HDF5Dataset(numbered(tmp_path, 100))
+    orders = set()
     for seed in range(3):
         loader = Loader(dataset, seed=seed, **SHUFFLES[kind])
         orders |= {tuple(joined(loader, "y")) for _ in range(3)}
@@ -86,7 +90,8 @@ def test_seed_and_epoch_are_hashed_not_added(tmp_path, kind):
 
 def test_set_epoch_chooses_the_epoch_that_passes_would_reach(tmp_path):
     dataset = HDF5Dataset(numbered(tmp_path, 50))
-    counting, chosen = Loader(dataset), Loader(dataset)
+    counting = Loader(dataset)
+    chosen = Loader(dataset)
     epochs = [values_of(counting) for _ in range(3)]
     chosen.set_epoch(2)
     assert values_of(chosen) == values_of(chosen) == epochs[2]
@@ -132,7 +137,8 @@ def test_drop_last_with_less_than_one_batch_is_refused(tmp_path):
 
 @every_shuffle
 def test_overfit_repeats_batches_and_draws_while_max_batches_only_cuts(tmp_path, shuffle):
-    dataset, options = HDF5Dataset(numbered(tmp_path, 100)), {"batch_size": 8, "transform": with_draw, **shuffle}
+    dataset = HDF5Dataset(numbered(tmp_path, 100))
+    options = {"batch_size": 8, "transform": with_draw, **shuffle}
     full, overfit, cut = (Loader(dataset, **options, **more) for more in ({}, {"overfit": 2}, {"max_batches": 2}))
     epochs = [list(full)[:2] for _ in range(2)]
     for key in ("y", "draw"):
@@ -152,7 +158,8 @@ def test_evaluation_draws_are_the_same_every_time(tmp_path):
 
 def test_draws_have_their_distributions():
     draws = Draws(1, 2, np.arange(50_000), training=True)
-    uniform, normal = draws.uniform(2, 4), draws.normal(1, 3)
+    uniform = draws.uniform(2, 4)
+    normal = draws.normal(1, 3)
     assert (uniform.mean(), uniform.std(), normal.mean(), normal.std()) == pytest.approx((3, 3**-0.5, 1, 3), abs=0.04)
     assert np.bincount(draws.integers(2, 5)) / 50_000 == pytest.approx([0, 0, 1 / 3, 1 / 3, 1 / 3], abs=0.01)
     assert abs(np.corrcoef(draws.child("a").uniform(), draws.child("b").uniform())[0, 1]) < 0.02
@@ -170,14 +177,8 @@ def test_released_orders_never_change(tmp_path):
     assert values_of(Loader(dataset, shuffle=False)) == [list(range(10))]
     assert Draws(0, 0, np.arange(4), training=True).integers(100).tolist() == [74, 87, 76, 99]
     automatic = sampler_of(10**6, 64, 784, 2**26)
-    assert automatic.order(automatic.shuffle, 0, 0)(np.arange(6)).tolist() == [
-        256860,
-        816065,
-        141869,
-        632617,
-        98255,
-        148071,
-    ]
+    first_rows = automatic.order(automatic.shuffle, 0, 0)(np.arange(6))
+    assert first_rows.tolist() == [256860, 816065, 141869, 632617, 98255, 148071]
 
 
 def sampler_of(rows, chunk, row_bytes, limit, **options):
@@ -216,7 +217,8 @@ def test_a_poor_shuffle_warns_with_a_limit_that_is_enough(tmp_path):
     dataset = HDF5Dataset(numbered_h5(tmp_path / "a.h5", 40_000, width=64, chunk=256))
     with pytest.warns(UserWarning, match="The shuffle is poor") as caught:
         Loader(dataset, memory_limit="1MiB")
-    Loader(dataset, memory_limit=str(caught[0].message).split("Set memory_limit=")[1].split()[0])
+    [message] = warnings_about("The shuffle is poor", caught)
+    Loader(dataset, memory_limit=message.split("Set memory_limit=")[1].split()[0])
 
 
 @pytest.mark.filterwarnings("error")

@@ -47,7 +47,8 @@ def test_turns_in_rings_of_any_size():
             for epoch in range(7):
                 uses += quota // samples
                 np.add.at(uses, turn_of(samples, quota, epoch, key=5).values(), 1)
-                assert np.ptp(uses) <= 1 and uses.sum() == (epoch + 1) * quota
+                assert np.ptp(uses) <= 1
+                assert uses.sum() == (epoch + 1) * quota
 
 
 def test_quotas_and_turns_stay_as_they_are():
@@ -58,7 +59,8 @@ def test_quotas_and_turns_stay_as_they_are():
 
 def test_a_share_covers_all_its_paths_and_may_be_divided(files):
     rows = joined(list(Loader(HDF5Dataset(shared([files[:2], files[2]], (0.9, 0.1)), epoch_samples=1000))), "y")
-    assert counts_of(rows)[2] == 100 and len(set(rows[rows < EDGES[2]])) == 900
+    assert counts_of(rows)[2] == 100
+    assert len(set(rows[rows < EDGES[2]])) == 900
     nested = shared([shared(files[:2], (1, 2)), files[2]], (0.9, 0.1))
     assert counts_of(joined(list(Loader(HDF5Dataset(nested), epoch_samples=1000)), "y")) == [300, 600, 100]
 
@@ -66,15 +68,18 @@ def test_a_share_covers_all_its_paths_and_may_be_divided(files):
 def test_shares_are_of_what_is_left_to_train_on(files):
     data = HDF5DataModule(shared(files, (1, 1, 0)), val=0.1, batch_size=1000)
     train, val = (joined(list(loader), "y") for loader in (data.train_dataloader(), data.val_dataloader()))
-    assert len(set(val)) == len(val) == 906 and not set(val) & set(train)
+    assert len(set(val)) == len(val) == 906
+    assert not set(val) & set(train)
     assert counts_of(train) == [4076, 4075, 0]
 
 
 def test_a_resume_on_other_ranks(files):
     dataset = HDF5Dataset(shared(files))
     options = {"global_batch_size": 30, "epoch_samples": 300}
-    unbroken, broken = Loader(dataset, **options), Loader(dataset, **options)
-    list(unbroken), list(broken)
+    unbroken = Loader(dataset, **options)
+    broken = Loader(dataset, **options)
+    list(unbroken)
+    list(broken)
     seen = list(islice(broken, 4))
     for rank in range(3):
         resumed = Loader(dataset, rank=rank, world_size=3, **options)

@@ -7,12 +7,14 @@ import h5py
 import numpy as np
 import pytest
 from support import joined, numbered_h5, values_of, write_h5
+from support.cases import seeds
 
 from batchloom import HDF5DataModule, Loader, NPZDataModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shorter than window", "ignore:The shuffle is poor")
 
-FILE, GROUP = 10**6, 10**3
+FILE = 10**6
+GROUP = 10**3
 SPLITS = ("train", "val", "test")
 
 
@@ -32,11 +34,11 @@ def write_random_episodes(rng, folder, trajectories):
     return steps
 
 
-def served(data):
+def steps_by_split(data):
     return {split: joined(getattr(data, f"{split}_dataloader")(), "t") for split in SPLITS}
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30, quick=6))
 @pytest.mark.parametrize(("split_by", "unit"), [("row", 1), ("group", GROUP), ("file", FILE)])
 def test_nothing_is_in_two_splits(tmp_path, seed, split_by, unit):
     rng = np.random.default_rng(seed)
@@ -44,11 +46,12 @@ def test_nothing_is_in_two_splits(tmp_path, seed, split_by, unit):
     trajectories = seed % 3 == 2
     options = {"fields": {"t": "t" if trajectories else "*/t"}, "split_by": split_by, "split_seed": seed}
     if window:
-        stride, pad = int(rng.choice([1, 1, 2, 3, 9])), [None, "edge"][rng.integers(2)]
+        stride = int(rng.choice([1, 1, 2, 3, 9]))
+        pad = [None, "edge"][rng.integers(2)]
         options |= {"window": window, "stride": stride, "window_pad": pad, "window_axis": int(trajectories)}
     steps = write_random_episodes(rng, tmp_path, trajectories)
     options |= {"train": tmp_path, "val": rng.uniform(0.02, 0.25), "test": rng.uniform(0.02, 0.25), "batch_size": 256}
-    samples = served(HDF5DataModule(**options))
+    samples = steps_by_split(HDF5DataModule(**options))
     for left, right in combinations(samples.values(), 2):
         assert not np.intersect1d(left // unit, right // unit).size
     if not window:
@@ -56,7 +59,7 @@ def test_nothing_is_in_two_splits(tmp_path, seed, split_by, unit):
     elif split_by != "row":
         everything = HDF5DataModule(**options | {"val": None, "test": None}).train_dataloader().dataset
         assert sum(map(len, samples.values())) == len(everything)
-    again = served(HDF5DataModule(**options, seed=seed + 1, memory_limit=20_000))
+    again = steps_by_split(HDF5DataModule(**options, seed=seed + 1, memory_limit=20_000))
     assert all(sorted(again[split].flat) == sorted(samples[split].flat) for split in SPLITS)
 
 
@@ -111,7 +114,8 @@ def test_balance_draws_classes_equally_and_their_samples_evenly(tmp_path, labels
     path = write_h5(tmp_path / "a.h5", row=np.arange(600), y=LABELS[labels])
     data = HDF5DataModule(train=path, val=path, balance="y", shuffle=shuffle, block_size=16)
     loader = data.train_dataloader()
-    first, second = joined(loader, "row"), joined(loader, "row")
+    first = joined(loader, "row")
+    second = joined(loader, "row")
     assert np.bincount(CLASSES[first]).tolist() == [200, 200, 200]
     times = np.bincount(first, minlength=600)
     assert [set(times[label == CLASSES].tolist()) for label in range(3)] == [{0, 1}, {4}, {20}]

@@ -32,7 +32,8 @@ class Stream(IterableDataset):
         self.at = self.start = 0
 
     def __iter__(self):
-        self.at, self.start = self.start, 0
+        self.at = self.start
+        self.start = 0
         while self.at < 23:
             self.at += 1
             yield noisy(self.at - 1)
@@ -54,5 +55,7 @@ def with_noise(batch, rng):
 
 
 def through_disk(state):
-    torch.save(state, stored := io.BytesIO())
+    """`state` as it comes back from a checkpoint."""
+    stored = io.BytesIO()
+    torch.save(state, stored)
     return torch.load(io.BytesIO(stored.getvalue()), weights_only=True)

@@ -1,34 +1,28 @@
-"""Choosing a back end, the hand-over to CUDA, and training and resuming with augmentation."""
+"""Choosing a back end, and training and resuming with augmentation."""
 
-import csv
-import importlib.util
 import logging
 import sys
 
-import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from support import joined, write_h5
+from support.augmentation import CHAIN, CUDA, assert_same_on_any_device, images_h5
+from support.commands import last_metrics, train
+from support.trainers import BatchRecorder, quiet_trainer
+from support.transforms import needs_dali
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
-from batchloom.cli.main import main
 from batchloom.models.classifier import Classifier
-from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip, Scale
+from batchloom.transforms import Cast, Scale
 from batchloom.transforms.backends import choose_backend
 
-HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
-needs_dali = pytest.mark.skipif(not HAS_DALI, reason="DALI is absent")
 BACKENDS = ["torch", pytest.param("dali", marks=needs_dali)]
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-CUDA = torch.device("cuda", 0)
-X = np.random.default_rng(0).integers(0, 256, (43, 3, 10, 10), "u1")
-CHAIN = [RandomCrop("x", 8, padding=1), RandomFlip("x"), Normalize("x", [120, 110, 100], 60)]
 
 
 @pytest.fixture
 def path(tmp_path):
-    return write_h5(tmp_path / "a.h5", x=X, y=np.arange(len(X)))
+    return images_h5(tmp_path / "a.h5")
 
 
 @pytest.fixture
@@ -44,18 +38,19 @@ def jitter(batch):
 @pytest.mark.parametrize(
     ("steps", "device", "backend", "reason"),
     [
-        (CHAIN, None, "torch", "no Trainer"),
-        (CHAIN, torch.device("cpu"), "torch", "cpu, not CUDA"),
-        (CHAIN, torch.device("mps"), "torch", "mps, not CUDA"),
-        ([], CUDA, "torch", "no transforms"),
-        ([*CHAIN, jitter], CUDA, "torch", "the Python transform jitter"),
-        ([Cast("x", "bfloat16")], CUDA, "torch", "Cast('x') to bfloat16"),
-        pytest.param(CHAIN, CUDA, "dali", "accelerator is CUDA", marks=needs_dali),
+        pytest.param(CHAIN, None, "torch", "no Trainer", id="no_trainer"),
+        pytest.param(CHAIN, torch.device("cpu"), "torch", "cpu, not CUDA", id="cpu"),
+        pytest.param(CHAIN, torch.device("mps"), "torch", "mps, not CUDA", id="mps"),
+        pytest.param([], CUDA, "torch", "no transforms", id="no_transforms"),
+        pytest.param([*CHAIN, jitter], CUDA, "torch", "the Python transform jitter", id="python_transform"),
+        pytest.param([Cast("x", "bfloat16")], CUDA, "torch", "Cast('x') to bfloat16", id="type_that_dali_lacks"),
+        pytest.param(CHAIN, CUDA, "dali", "accelerator is CUDA", marks=needs_dali, id="cuda"),
     ],
 )
 def test_auto(steps, device, backend, reason):
     chosen, why = choose_backend("auto", steps, device)
-    assert chosen == backend and reason in why
+    assert chosen == backend
+    assert reason in why
 
 
 def test_without_dali(path, monkeypatch):
@@ -74,32 +69,12 @@ def test_dali_names_what_it_cannot_run(path, tmp_path):
         list(Loader(spectra, transform=Scale("x", 2), backend="dali"))
 
 
-class Recorder(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.batches, self.validated = torch.nn.Parameter(torch.ones(1)), [], []
-
-    def training_step(self, batch):
-        self.batches.append(batch)
-        return (self.weight * batch["x"]).square().mean()
-
-    def validation_step(self, batch):
-        self.validated.append(batch)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01)
-
-
 def fit(path, backend, accelerator="cpu", ckpt_path=None, max_steps=-1, **options):
-    model = Recorder()
+    model = BatchRecorder()
     data = HDF5DataModule(path, path, batch_size=8, transform=CHAIN, backend=backend, **options)
-    trainer = pl.Trainer(accelerator=accelerator, devices=1, max_epochs=2, max_steps=max_steps, **QUIET)
+    trainer = quiet_trainer(accelerator=accelerator, devices=1, max_epochs=2, max_steps=max_steps)
     trainer.fit(model, data, ckpt_path=ckpt_path)
     return model, trainer
-
-
-def assert_same(batches, expected, atol=0):
-    torch.testing.assert_close(batches, expected, atol=atol, rtol=0, check_device=False)
 
 
 @pytest.mark.parametrize(
@@ -115,50 +90,54 @@ def test_fit_and_resume_in_mid_epoch(path, tmp_path, lines, backend, accelerator
     whole, trainer = fit(path, backend, accelerator)
     chosen = {"cpu": "torch", "cuda": "dali"}[accelerator] if backend == "auto" else backend
     (line,) = lines()
-    assert f"the {chosen} back end" in line.getMessage() and trainer.train_dataloader.stats()["backend"] == chosen
+    assert f"the {chosen} back end" in line.getMessage()
+    assert trainer.train_dataloader.stats()["backend"] == chosen
     assert [len(batch["y"]) for batch in whole.batches] == [8, 8, 8, 8, 8, 3] * 2
     on_torch, _ = fit(path, "torch")
-    assert_same([whole.batches, whole.validated], [on_torch.batches, on_torch.validated], atol=1e-6)
+    assert_same_on_any_device([whole.batches, whole.validated], [on_torch.batches, on_torch.validated], atol=1e-6)
 
     first, trainer = fit(path, backend, accelerator, max_steps=4)
     trainer.save_checkpoint(tmp_path / "middle.ckpt")
     rest, _ = fit(path, backend, accelerator, ckpt_path=tmp_path / "middle.ckpt")
-    assert_same(first.batches + rest.batches, whole.batches)
-    assert_same(rest.weight, whole.weight)
+    assert_same_on_any_device(first.batches + rest.batches, whole.batches)
+    assert_same_on_any_device(rest.weight, whole.weight)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_overfit_and_ranks(path, backend):
     options = {"transform": CHAIN, "backend": backend, "global_batch_size": 9}
     loader = Loader(HDF5Dataset(path), overfit=2, **options)
-    assert_same(list(loader), list(loader))
+    assert_same_on_any_device(list(loader), list(loader))
     alone = list(Loader(HDF5Dataset(path), **options))
     ranks = [list(Loader(HDF5Dataset(path), rank=rank, world_size=2, **options)) for rank in range(2)]
     for whole, *parts in zip(alone, *ranks, strict=True):
-        x, y = joined(parts, "x"), joined(parts, "y")
+        x = joined(parts, "x")
+        y = joined(parts, "y")
         np.testing.assert_array_equal(x[y.argsort()], whole["x"][whole["y"].argsort()])
 
 
+@pytest.mark.slow
 @needs_dali
-def test_train_command_with_dali_learns_and_resumes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    step, seen = Classifier.training_step, []
+def test_train_command_with_dali_learns_and_resumes(in_tmp_path, monkeypatch):
+    real_step = Classifier.training_step
+    seen = []
 
     def training_step(self, batch, batch_idx):
         seen.append(batch)
-        return step(self, batch, batch_idx)
+        return real_step(self, batch, batch_idx)
 
-    def train(*overrides):
+    def batches_of_run(folder, *overrides):
         seen.clear()
-        common = ["experiment=augmented_digits", "datamodule.backend=dali", "trainer=cpu", "trainer.max_epochs=3"]
-        assert main(["train", *common, "trainer.enable_progress_bar=false", *overrides]) == 0
+        common = ["experiment=augmented_digits", "datamodule.backend=dali", "trainer.max_epochs=3"]
+        assert train(*common, *overrides, folder=folder) == 0
         return list(seen)
 
     monkeypatch.setattr(Classifier, "training_step", training_step)
-    whole = train("hydra.run.dir=whole")
-    with open("whole/metrics.csv") as file:
-        (accuracy,) = [row["test/accuracy"] for row in csv.DictReader(file) if row["test/accuracy"]]
-    assert float(accuracy) > 0.9 and len(whole) == 120
-    first = train("hydra.run.dir=parts", "trainer.max_steps=53")
+    whole = batches_of_run("whole")
+    assert len(whole) == 120
+    assert last_metrics("whole")["test/accuracy"] > 0.9
+
+    first = batches_of_run("parts", "trainer.max_steps=53")
+    rest = batches_of_run("parts", "ckpt_path=last")
     assert len(first) == 53
-    assert_same(first + train("hydra.run.dir=parts", "ckpt_path=last"), whole)
+    assert_same_on_any_device(first + rest, whole)

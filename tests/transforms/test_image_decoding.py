@@ -25,7 +25,8 @@ from batchloom.transforms import (
 
 
 def encode(image, kind, mode="RGB"):
-    picture, file = Image.fromarray(image.transpose(1, 2, 0)), io.BytesIO()
+    picture = Image.fromarray(image.transpose(1, 2, 0))
+    file = io.BytesIO()
     picture = Image.fromarray(image[0].astype("u2") * 257) if mode == "I;16" else picture.convert(mode)
     picture.save(file, kind)
     return file.getvalue()
@@ -67,7 +68,8 @@ def test_imagenet_evaluation_recipe(load, backend, tmp_path, ragged):
     for got, data in zip(joined(batches, "x"), FILES, strict=True):
         image = pillow_decode(data)
         height, width = (side * 32 // min(image.shape[1:]) for side in image.shape[1:])
-        top, left = (height - 28) // 2, (width - 28) // 2
+        top = (height - 28) // 2
+        left = (width - 28) // 2
         expected = pillow_resize(image, (height, width))[:, top : top + 28, left : left + 28]
         error = np.abs(got * STD[:, None, None] + MEAN[:, None, None] - expected).max()
         assert error <= (5 if backend == "dali-cuda" else 1.1)
@@ -134,7 +136,8 @@ def test_only_masked_steps_may_hold_no_file(load):
     files = np.array([[encode(FRAMES[0], "PNG"), b""], [b"", b""]])
     (batch,) = load({"x": files, "x_mask": files != b""}, DecodeImage("x"))
     np.testing.assert_array_equal(batch["x"][0, 0], FRAMES[0])
-    assert batch["x"].shape == (2, 2, 3, 12, 16) and not batch["x"].flatten(0, 1)[1:].any()
+    assert batch["x"].shape == (2, 2, 3, 12, 16)
+    assert not batch["x"].flatten(0, 1)[1:].any()
     with pytest.raises(DataError, match=r"row 0: the image in 'x' does not decode"):
         load({"x": files}, DecodeImage("x"))
     with pytest.raises(DataError, match=r"row 0.*frames differ in size"):
@@ -142,7 +145,8 @@ def test_only_masked_steps_may_hold_no_file(load):
 
 
 def test_palette_masks_keep_their_classes(load, tmp_path):
-    classes, file = noise(6, 7) % 21, io.BytesIO()
+    classes = noise(6, 7) % 21
+    file = io.BytesIO()
     picture = Image.fromarray(classes)
     picture.putpalette(noise(21 * 3).tolist())
     picture.save(file, "PNG")
@@ -161,7 +165,8 @@ def test_mixed_sizes_are_padded_on_request_and_else_refused(load, tmp_path):
 
 def test_padding_of_ragged_rows_is_not_data(load, tmp_path):
     (batch,) = load(write_images(tmp_path / "i.h5", [b"\1\2\3", b"\4"]), [RandomFlip("x", 1), SubtractMean("x", 10)])
-    assert batch["x"].tolist() == [[-7, -8, -9], [-6, 0, 0]] and batch["x_lengths"].tolist() == [3, 1]
+    assert batch["x"].tolist() == [[-7, -8, -9], [-6, 0, 0]]
+    assert batch["x_lengths"].tolist() == [3, 1]
 
 
 BAD_FILES = {

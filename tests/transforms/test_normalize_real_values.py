@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from PIL import Image
-from support import write_h5
+from support import warnings_about, write_h5
 
 from batchloom import HDF5Dataset, Loader
 from batchloom.transforms import DecodeImage, Normalize, Permute, RandomFlip, Scale
@@ -90,5 +90,5 @@ def test_a_window_keeps_the_first_axis_with_one_warning(tmp_path):
     with pytest.warns(UserWarning, match="has no `axis`") as caught:
         loader = Loader(dataset, transform=normalize)
         assert len([*loader, *loader]) == 2
-    assert len(caught) == 1
+    assert len(warnings_about("has no `axis`", caught)) == 1
     assert_are_those_of(normalize.statistics["x"], STEPS.reshape(20, 3, -1), (0, 2))

@@ -25,7 +25,8 @@ def standardized(x, by, axes=(0, 1, 2)):
 
 
 def test_a_test_only_run_measures_the_training_split_after_the_earlier_transforms(files):
-    chain = [Permute("x", [2, 0, 1]), Scale("x", 1 / 255), RandomCrop("x", 4), normalize := Normalize("x")]
+    normalize = Normalize("x")
+    chain = [Permute("x", [2, 0, 1]), Scale("x", 1 / 255), RandomCrop("x", 4), normalize]
     data = HDF5DataModule(**files, transform=chain)
     data.setup("test")
     expected = standardized(TEST[:, 1:5, 1:5], TRAIN[:, 1:5, 1:5]).transpose(0, 3, 1, 2)
@@ -53,7 +54,8 @@ def test_held_out_rows_are_not_measured_and_one_pass_serves_all_splits(files):
     data = HDF5DataModule(files["train"], 0.4, transform=[count, Normalize("x", axis=-1)], return_index=True)
     data.setup("fit")
     assert sum(counted) == 90
-    trained, batches = joined(data.train_dataloader(), "index"), list(data.val_dataloader())
+    trained = joined(data.train_dataloader(), "index")
+    batches = list(data.val_dataloader())
     expected = standardized(TRAIN[joined(batches, "index")], TRAIN[trained])
     np.testing.assert_allclose(joined(batches, "x"), expected, atol=1e-5)
 
@@ -61,13 +63,16 @@ def test_held_out_rows_are_not_measured_and_one_pass_serves_all_splits(files):
 def test_the_same_on_every_rank_seed_and_batch_size(files):
     found = []
     for options in ({}, {"rank": 1, "world_size": 3, "seed": 5, "batch_size": 7, "num_threads": 0}):
-        Loader(HDF5Dataset(files["train"]), transform=[RandomCrop("x", 2), step := Normalize("x")], **options)
+        step = Normalize("x")
+        Loader(HDF5Dataset(files["train"]), transform=[RandomCrop("x", 2), step], **options)
         found.append(step.statistics)
-    assert found[0] == found[1] and len(found[0]["x"][0]) == 6
+    assert found[0] == found[1]
+    assert len(found[0]["x"][0]) == 6
 
 
 def test_features_that_are_constant_huge_or_missing(tmp_path):
-    x = np.column_stack([np.full(200, 0.1), 1.7e9 + RNG.normal(size=200), RNG.normal(size=200)])
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.full(200, 0.1), 1.7e9 + rng.normal(size=200), rng.normal(size=200)])
     x[::3, 2] = np.nan
     dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=x, grey=TRAIN[:50].reshape(200, 3, 9)))
     got = list(Loader(dataset, transform=Normalize(["x", "grey"]), shuffle=False))
@@ -83,7 +88,8 @@ def test_max_samples_are_spread_over_the_data(tmp_path):
 
 
 def test_loaders_without_a_datamodule(files):
-    step, test = Normalize("x", axis=-1), HDF5Dataset(files["test"])
+    step = Normalize("x", axis=-1)
+    test = HDF5Dataset(files["test"])
     with pytest.raises(ValueError, match="no training data to measure"):
         Loader(test, transform=step, training=False)
     Loader(HDF5Dataset(files["train"]), transform=step)

@@ -50,7 +50,8 @@ def test_crop_and_flip_are_exact(load, shape, dtype):
     x = noise(11, *shape) % 2 == 1 if dtype == "?" else noise(11, *shape, dtype=dtype)
     got = joined(load({"x": x}, [RandomCrop("x", (8, 7), padding=2), RandomFlip("x")]), "x")
     padded = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(2, 2)] * 2)
-    corners, flips = draws_of(0, 11).integers([6, 9], size=(2,)), draws_of(1, 11).uniform() < 0.5
+    corners = draws_of(0, 11).integers([6, 9], size=(2,))
+    flips = draws_of(1, 11).uniform() < 0.5
     expected = [
         image[..., top : top + 8, left : left + 7][..., :: -1 if flip else 1]
         for image, (top, left), flip in zip(padded, corners, flips, strict=True)
@@ -71,7 +72,8 @@ def test_draws_cover_every_crop_and_are_shared_with_a_mask(load):
 def test_large_images_through_the_usual_chain(load):
     x = noise(7, 3, 256, 260)
     got = joined(load({"x": x}, [RandomCrop("x", 224), RandomFlip("x"), Normalize("x", MEAN, STD)]), "x")
-    corners, flips = draws_of(0, 7).integers([33, 37], size=(2,)), draws_of(1, 7).uniform() < 0.5
+    corners = draws_of(0, 7).integers([33, 37], size=(2,))
+    flips = draws_of(1, 7).uniform() < 0.5
     for image, (top, left), flip, result in zip(x, corners, flips, got, strict=True):
         crop = image[:, top : top + 224, left : left + 224][..., :: -1 if flip else 1]
         np.testing.assert_allclose(result, (crop - MEAN[:, None, None]) / STD[:, None, None], atol=1e-6, rtol=0)
@@ -86,7 +88,8 @@ def test_evaluation_takes_the_centre_and_never_flips(load):
     np.testing.assert_array_equal(joined(batches, "c"), x[..., 1:10])
 
 
-IMAGES, WIDE = noise(7, 3, 4, 5), 1_700_000_000 + noise(7, 3, dtype="i8")
+IMAGES = noise(7, 3, 4, 5)
+WIDE = 1_700_000_000 + noise(7, 3, dtype="i8")
 FRACTIONS = np.array([[-300.7, -1.5, -0.5, 0.0, 0.5, 1.5, 2.5, 2.9, 300.2]] * 7, "f4")
 VALUE_CASES = {
     "normalize": (IMAGES, Normalize("x", MEAN, STD), ((IMAGES.T - MEAN[:, None]) / STD[:, None]).T.astype("f4")),
@@ -134,7 +137,8 @@ def test_values_and_axes(load, case):
     tolerance = {"f4": 1e-6, "f8": 1e-13}.get(got.dtype.str[1:], 0)
     assert np.abs(got.astype("f8") - expected).max() <= tolerance
     assert all(batch["x"].is_contiguous() for batch in batches)
-    assert joined(batches, "y").tolist() == list(range(7)) and batches[1]["name"] == ["a", "a"]
+    assert joined(batches, "y").tolist() == list(range(7))
+    assert batches[1]["name"] == ["a", "a"]
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8"])
@@ -146,7 +150,8 @@ def test_resize_is_near_pillow(load, backend, size, interpolation, dtype):
     error = np.abs(got - np.array([pillow_resize(image, size, interpolation) for image in x]))
     assert got.dtype == x.dtype
     if backend.startswith("dali"):  # it repeats the border's pixels, where Pillow leaves out what is beyond
-        assert error[..., 2:-2, 2:-2].max() <= 1.1 and error.max() <= 3
+        assert error[..., 2:-2, 2:-2].max() <= 1.1
+        assert error.max() <= 3
     else:
         assert error.max() <= (1.1 if x.dtype.kind == "u" else 1e-3)
 
@@ -161,27 +166,34 @@ def test_nearest_keeps_labels_exactly(load, size):
 
 def test_random_resized_crop_of_an_image_and_its_mask(load):
     """The mask holds each pixel's coordinates, and is enlarged, so it shows which box was drawn."""
-    x, mask = np.array([smooth(40, 50, phase) for phase in range(60)]), np.repeat(np.mgrid[:40, :50][None], 60, 0)
+    x = np.array([smooth(40, 50, phase) for phase in range(60)])
+    mask = np.repeat(np.mgrid[:40, :50][None], 60, 0)
     batches = load({"x": x, "mask": mask}, RandomResizedCrop(["x", "mask"], (56, 64), {"mask": "nearest"}))
-    areas, ratios = [], []
+    areas = []
+    ratios = []
     for image, got, (down, across) in zip(x, joined(batches, "x"), joined(batches, "mask"), strict=True):
         box = image[:, down.min() : down.max() + 1, across.min() : across.max() + 1]
         assert np.abs(got - pillow_resize(box, (56, 64))).max() <= 1.1
         areas.append(box[0].size / 2000)
         ratios.append(box.shape[2] / box.shape[1])
-    assert 0.07 < min(areas) < 0.2 and max(areas) > 0.7 and 0.7 < min(ratios) < 0.85 and 1.2 < max(ratios) < 1.42
+    assert 0.07 < min(areas) < 0.2
+    assert max(areas) > 0.7
+    assert 0.7 < min(ratios) < 0.85
+    assert 1.2 < max(ratios) < 1.42
 
 
 def random_step(rng):
     """A transform, and what it does to a batch in NumPy."""
-    dims, dtype = rng.permutation(3), str(rng.choice(["uint8", "int16", "int64", "float16", "float32", "float64"]))
+    dims = rng.permutation(3)
+    dtype = str(rng.choice(["uint8", "int16", "int64", "float16", "float32", "float64"]))
     limits = np.iinfo(dtype) if "int" in dtype else np.finfo(dtype)
 
     def floats(x):
         return x if x.dtype.kind == "f" else x.astype("f4")
 
     def centre(x):
-        top, left = (x.shape[2] - 2) // 2, (x.shape[3] - 2) // 2
+        top = (x.shape[2] - 2) // 2
+        left = (x.shape[3] - 2) // 2
         return x[..., top : top + 2, left : left + 2]
 
     steps = [
@@ -204,12 +216,14 @@ def test_random_chains(load):
         steps = [random_step(rng) for _ in range(4)]
         for _, function in steps:
             expected = function(expected)
-        got = joined(load({"x": x}, chain := [step for step, _ in steps]), "x")
+        chain = [step for step, _ in steps]
+        got = joined(load({"x": x}, chain), "x")
         np.testing.assert_array_equal(got, expected, err_msg=f"{x.dtype} {x.shape} {chain}", strict=True)
 
 
 def test_a_kept_batch_is_unchanged_and_may_be_changed(backend, tmp_path):
-    name, kind = backend.partition("-")[0], loader_class(backend)
+    name = backend.partition("-")[0]
+    kind = loader_class(backend)
     dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=noise(96, 3, 20, 20), y=np.arange(96)))
     chain = [RandomCrop("x", 16), RandomFlip("x"), Normalize("x", MEAN, STD)]
     loader = kind(dataset, batch_size=4, transform=chain, backend=name)
@@ -217,7 +231,8 @@ def test_a_kept_batch_is_unchanged_and_may_be_changed(backend, tmp_path):
     kept = [(batch, {key: value.clone() for key, value in batch.items()}) for batch in loader]
     for batch, copy in kept:
         torch.testing.assert_close(batch, copy, atol=0, rtol=0)
-        batch["x"].zero_(), batch["y"].zero_()
+        batch["x"].zero_()
+        batch["y"].zero_()
     torch.testing.assert_close(list(loader), [copy for _, copy in kept], atol=0, rtol=0)
 
 
@@ -291,8 +306,10 @@ def test_users_functions_get_seeded_draws_between_built_ins(tmp_path):
     dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=IMAGES))
     chain = [CenterCrop("x", 2), shift, RandomFlip("x", 1)]
     small, large = (list(Loader(dataset, transform=chain, shuffle=False, batch_size=n)) for n in (2, 7))
-    assert joined(small, "shift").tolist() == large[0]["shift"].tolist() and len(set(joined(small, "shift"))) == 7
-    assert large[0]["training"] and large[0]["x"].dtype == torch.bfloat16
+    assert joined(small, "shift").tolist() == large[0]["shift"].tolist()
+    assert len(set(joined(small, "shift"))) == 7
+    assert large[0]["training"]
+    assert large[0]["x"].dtype == torch.bfloat16
     np.testing.assert_array_equal(large[0]["x"].float(), IMAGES[..., 1:3, 2:0:-1])
 
 
@@ -314,7 +331,8 @@ def test_large_buffers_are_reused_only_when_no_view_is_left(tmp_path, threads):
     x = noise(30, 3, 600, 600)
     dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=x))
     views = [lambda t: t[0, 1], lambda t: t.numpy()[0][1], lambda t: np.from_dlpack(t)[0, 1]]
-    kept, addresses = {}, []
+    kept = {}
+    addresses = []
     for row, batch in enumerate(
         Loader(dataset, transform=Scale("x", 2), batch_size=1, shuffle=False, num_threads=threads)
     ):
