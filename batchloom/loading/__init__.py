@@ -1,1 +1,16 @@
-"""From a dataset and an order to batches: threads, memory, resuming and statistics."""
+"""From a dataset to batches: the Loader, with its threads, memory and saved state.
+
+To trace a batch, start at `Loader.__iter__` in loader.py. These words mean one thing each throughout:
+
+    pass      One iteration over a Loader. Usually it is one epoch.
+    cursor    A position in the data (cursor.py). `Progress` (progress.py) decides at which cursor a pass starts.
+    state     A cursor as a checkpoint holds it, with what identifies the data and its order (state.py).
+    source    Makes the batches of a pass, from a cursor on (batch_source.py). `IndexedSource` does that for a
+              map-style dataset, and `StreamSource` for an iterable one.
+    sampler   Says which samples a rank takes at each step (batchloom.sampling).
+    job       One or more batches that a thread reads together (jobs.py, batching.py, prefetch.py).
+    stage     Work on what has been read (stages/). The sample stage runs per-sample code and collates. The batch
+              stage transforms whole batches and sends them to their device (devices/).
+
+statistics/ measures what `Normalize` needs, and integration/ adapts a Loader to Lightning's Trainer and Fabric.
+"""

@@ -1,4 +1,4 @@
-"""Users' own torch datasets, seen as ours."""
+"""Adapting users' own torch datasets to batchloom's `Dataset`."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from batchloom.datasets.torch_dataset import TorchDataset
 
 
 class OverriddenDataset(TorchDataset):
-    """A user's subclass of one of our datasets that makes its own samples. It keeps its order, weights and identity."""
+    """Adapts a user's subclass of a batchloom dataset that overrides `__getitem__` or `__getitems__`.
+
+    Samples are fetched through the override, but the order, the weights and the identity stay the dataset's own.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset)
@@ -28,49 +31,62 @@ class OverriddenDataset(TorchDataset):
         self.dataset.close()
 
 
-def is_stream(dataset: Any) -> bool:
-    indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
-    return isinstance(dataset, IterableDataset) or not indexable
-
-
 def adapted(dataset: Any) -> Any:
-    """One of our datasets, or an iterable."""
-    # A StreamingDataset shards itself. The Loader does that, and can resume, with what it wraps.
+    """Any map-style dataset as a batchloom `Dataset`. An iterable dataset is returned as it is."""
+    # A StreamingDataset shards itself. With the dataset that it wraps, the Loader can do that, and resume too.
     dataset = getattr(dataset, "_unsharded", dataset)
     if isinstance(dataset, Dataset):
-        if not _overrides_indexing(type(dataset)):
-            return dataset
-        own_layout = getattr(dataset, "layout", None)
-        return OverriddenDataset(dataset) if own_layout and len(own_layout) == len(dataset) else TorchDataset(dataset)
-    if isinstance(dataset, str | bytes | dict) or not (hasattr(dataset, "__len__") or hasattr(dataset, "__iter__")):
+        return _respecting_overrides(dataset)
+
+    is_collection = hasattr(dataset, "__len__") or hasattr(dataset, "__iter__")
+    if not is_collection or isinstance(dataset, str | bytes | dict):
         raise ValueError(
             f"{dataset!r:.100} is not a dataset. For files, use HDF5Dataset, NPZDataset or their DataModules."
         )
-    return dataset if is_stream(dataset) else TorchDataset(dataset)
+    return dataset if _is_stream(dataset) else TorchDataset(dataset)
 
 
-def _overrides_indexing(kind: type[Dataset]) -> bool:
-    return kind.__getitem__ is not Dataset.__getitem__ or kind.__getitems__ is not Dataset.__getitems__
+def _respecting_overrides(dataset: Dataset) -> Dataset:
+    """The dataset itself, unless it is of a subclass that makes its own samples, which reading in bulk would bypass."""
+    cls = type(dataset)
+    if cls.__getitem__ is Dataset.__getitem__ and cls.__getitems__ is Dataset.__getitems__:
+        return dataset
+    layout = getattr(dataset, "layout", None)
+    if layout and len(layout) == len(dataset):
+        return OverriddenDataset(dataset)
+    return TorchDataset(dataset)
+
+
+def _is_stream(dataset: Any) -> bool:
+    is_indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    return isinstance(dataset, IterableDataset) or not is_indexable
 
 
 def fetches_batches(dataset: Any) -> bool:
-    """Whether a user's dataset is to be read through its `__getitems__`."""
-    for kind in type(dataset).__mro__:
-        # torch's own only pass the call on. Sample by sample, each gets a seed of its own.
-        if kind is torch.utils.data.Subset:
+    """Whether a user's dataset is to be read a batch at a time, through its `__getitems__`."""
+    for cls in type(dataset).__mro__:
+        # torch's own wrappers have one only to pass the call on. Read singly, each sample gets a seed of its own.
+        if cls is torch.utils.data.Subset:
             return fetches_batches(dataset.dataset)
-        if kind is torch.utils.data.StackDataset:
-            parts = dataset.datasets
-            return any(map(fetches_batches, parts.values() if isinstance(parts, dict) else parts))
-        if "__getitems__" in vars(kind):
+        if cls is torch.utils.data.StackDataset:
+            parts = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+            return any(fetches_batches(part) for part in parts)
+
+        if "__getitems__" in vars(cls):
             return callable(dataset.__getitems__)
-        if "__getitem__" in vars(kind):  # a `__getitems__` further up would go round it
+        if "__getitem__" in vars(cls):  # a base class's `__getitems__` would bypass this override
             return False
     return False
 
 
-def users_dataset(dataset: Any) -> Any:
-    """The user's dataset behind this one, if any."""
+def without_subsets(dataset: Any) -> Any:
+    """The whole dataset from which this one was selected, or else this one."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    return dataset.dataset if isinstance(dataset, TorchDataset) else None
+    return dataset
+
+
+def users_dataset(dataset: Any) -> Any:
+    """The user's own dataset that this one adapts, or None."""
+    whole = without_subsets(dataset)
+    return whole.dataset if isinstance(whole, TorchDataset) else None

@@ -1,99 +1,138 @@
-"""What a Loader draws batches from: one dataset under one `RunConfig`."""
+"""The interface through which a Loader gets its batches, and the record of one pass over them."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from batchloom.loading.batch_format import CountedBatch
+from batchloom.loading.batch_format import Batches
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.index_tracker import IndexTracker
+from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.batch_stage import BatchStage
 from batchloom.loading.stages.sample_stage import SampleStage
+from batchloom.ranges import ceil_div
 from batchloom.sampling.blocks import Shuffle
 
 
 @dataclass
 class EpochPass:
-    """One run through the data."""
+    """One pass over the data: the cursor at which it started, and the batches that it has delivered since.
+
+    Attributes:
+        start: The cursor before the first batch.
+        source: The source in whose order the cursors lie, if that is known.
+        cursor_function: Gives the cursor after a number of batches. The source sets it when it starts to read.
+        delivered: The batches that the Loader has yielded. Prefetched ones do not count.
+        before_batch: The Loader calls it before it yields each batch.
+        index_tracker: In a prediction, the source notes here which samples each batch holds.
+    """
 
     start: Cursor
-    source: "BatchSource | None" = None  # what the origin is a place in
-    after: Callable[[int], Cursor] | None = None  # set by the source
-    delivered: int = 0  # batches
-    before_batch: Callable[[], None] | None = None  # called before each is handed over
-    index_tracker: IndexTracker | None = None  # in a prediction, for the source to fill
-
-    def cursor_after(self, batches: int) -> Cursor:
-        return self.start if self.after is None else self.after(batches)
+    source: "BatchSource | None" = None
+    cursor_function: Callable[[int], Cursor] | None = None
+    delivered: int = 0
+    before_batch: Callable[[], None] | None = None
+    index_tracker: IndexTracker | None = None
 
     def cursor(self) -> Cursor:
+        """The cursor after the last batch that was delivered."""
         return self.cursor_after(self.delivered)
 
+    def cursor_after(self, batch_count: int) -> Cursor:
+        if self.cursor_function is None:
+            return self.start
+        return self.cursor_function(batch_count)
+
     def __reduce__(self) -> tuple[Any, ...]:
+        """A copy keeps only the cursor, since the source and the functions belong to this process."""
         return EpochPass, (self.cursor(),)
 
 
 class BatchSource(ABC):
-    stage: SampleStage
+    """Makes the batches of one dataset under one `RunConfig`, from any cursor on.
 
-    def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None]) -> None:
+    A source has no cursor of its own, so it serves any number of passes. The Loader builds a new one whenever the
+    dataset or an option changes. A step is one batch on each rank.
+    """
+
+    sample_stage: SampleStage  # set by each subclass
+
+    def __init__(self, data: OpenData, config: RunConfig, log_once: LogOnce) -> None:
         self.data = data
         self.config = config
-        self.batch_stage = BatchStage(config, say)
-        if config.trainer_context.steps_change_dtype:
-            self.batch_stage.keep_users_code_in_caller()
+        self.batch_stage = BatchStage(config, log_once)
 
-    @property
-    def runs_users_code(self) -> bool:
-        return self.stage.needed or self.batch_stage.chain.has_users_code
+    # Making batches
 
-    def epoch_of(self, cursor: Cursor) -> int:
-        """The epoch whose order and draws are used."""
-        return 0 if self.config.repeats else cursor.order_epoch
+    @abstractmethod
+    def batches(self, epoch_pass: EpochPass, totals: Counter[str]) -> Batches:
+        """This rank's batches from `epoch_pass.start` on, ready for `batch_stage.deliver`.
 
-    def steps_before(self, cursor: Cursor) -> int:
-        """The batches that this rank takes in an epoch up to the cursor, over all its cycles."""
-        whole = self.steps_from(Cursor())
-        left = self.steps_from(cursor)
-        if whole is None or left is None:
-            return -(-cursor.position // self.config.step_size)
-        return (cursor.cycle + 1) * whole - left
+        It sets `epoch_pass.cursor_function`, and adds the work that it does to `totals`.
+        """
 
     @abstractmethod
     def steps_from(self, cursor: Cursor) -> int | None:
-        """The batches left in the pass for this rank, if that is known."""
+        """The steps that this rank takes from the cursor to the end of the pass, or None if that is not known."""
 
-    @abstractmethod
-    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[CountedBatch, None, None]:
-        """The batches from `run.start` on. Sets `run.after`, and adds the work done to `totals`."""
+    def steps_before(self, cursor: Cursor) -> int:
+        """The steps that this rank takes from the start of the epoch to the cursor, over all cycles."""
+        steps_in_pass = self.steps_from(Cursor())
+        steps_left = self.steps_from(cursor)
+        if steps_in_pass is None or steps_left is None:
+            return ceil_div(cursor.position, self.config.step_size)
+        return (cursor.cycle + 1) * steps_in_pass - steps_left
+
+    def epoch_of(self, cursor: Cursor) -> int:
+        """The epoch whose order and draws the cursor's pass uses."""
+        return 0 if self.config.repeats else cursor.order_epoch
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether a user's dataset, transform or collate function has a part in making batches."""
+        return self.sample_stage.needed or self.batch_stage.runs_users_code
+
+    # Telling whether a cursor that was reached in another source holds in this one
 
     @abstractmethod
     def data_identity(self) -> dict[str, Any]:
-        """What must be the same for any resume."""
-
-    def released_digests(self) -> Mapping[str, str]:
-        """What version 1 of the state has in place of some of today's digests, mapped to those."""
-        return {}
-
-    def file_order(self) -> FileOrder:
-        return FileOrder()
+        """What must be unchanged for any resume. It is saved in the state."""
 
     def order_identity(self, shuffle: Shuffle | None) -> dict[str, Any]:
-        """What must also be the same in the middle of an epoch."""
-        return {} if self.config.training else {"evaluation": [self.config.step_size, self.config.world_size]}
+        """What must also be unchanged for a resume in mid-epoch. It is saved in the state.
+
+        `shuffle` is the one that the epoch began with, or None for the one that this source would choose.
+        """
+        if self.config.training:
+            return {}
+        return {"evaluation": [self.config.step_size, self.config.world_size]}
+
+    def file_order(self) -> FileOrder:
+        """The order in which the dataset's files are listed."""
+        return FileOrder()
+
+    def released_digests(self) -> Mapping[str, str]:
+        """Maps digests that version 1 of the state holds to today's digests of the same data, where they differ."""
+        return {}
+
+    def has_same_dataset(self, other: "BatchSource") -> bool:
+        return self.data.original is other.data.original
 
     def resumable(self, cursor: Cursor) -> Cursor:
-        """The cursor itself, or the nearest before it that can be reached."""
+        """The cursor itself if a pass can start there, or else the nearest one before it where a pass can."""
         return cursor
 
+    # Reporting
+
     def shuffle_kind(self) -> str | bool:
+        """The kind of shuffle in use: "global", "blocks", or False for none."""
         return False
 
     def work_under_way(self) -> Counter[str]:
-        """Work of running passes that `totals` does not have yet."""
+        """The work of running passes that has not been added to their `totals` yet."""
         return Counter()

@@ -9,16 +9,28 @@ from batchloom.sampling.hashing import digest
 
 @dataclass(frozen=True)
 class FileOrder:
-    """Maps a digest of the sorted names to one of the names as listed. It holds no path."""
+    """The order of a dataset's files, in a form that holds no path.
+
+    Attributes:
+        digests: Maps a digest of the files' sorted names to a digest of those names in the order of listing.
+    """
 
     digests: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, paths: Sequence[str]) -> "FileOrder":
         # Files are known by their own names, or where those are all alike, by their folders' too.
-        common = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 - also for URLs
-        spellings = [[os.path.basename(path) for path in paths], [path[len(common) :] for path in paths]]
-        return cls({digest(*sorted(names)): digest(*names) for names in spellings if len(set(names)) > 1})
+        common_folder = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 - also for URLs
+        base_names = [os.path.basename(path) for path in paths]
+        relative_paths = [path[len(common_folder) :] for path in paths]
+
+        digests = {}
+        for names in (base_names, relative_paths):
+            if len(set(names)) > 1:
+                digests[digest(*sorted(names))] = digest(*names)
+        return cls(digests)
 
     def contradicts(self, other: "FileOrder") -> bool:
-        return any(other.digests.get(names, order) != order for names, order in self.digests.items())
+        """Whether both list files of the same names, but in different orders."""
+        shared_keys = self.digests.keys() & other.digests.keys()
+        return any(self.digests[key] != other.digests[key] for key in shared_keys)

@@ -1,59 +1,44 @@
-"""Which samples the batches of a prediction hold."""
+"""Remembering which samples the batches of a prediction hold."""
 
-import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 from batchloom.loading.jobs import Job
 from batchloom.ranges import Ints
 
-_KEPT_BEHIND = 2  # where the length is unknown, Lightning takes a batch before it has predicted the last
+# Where the length is unknown, Lightning takes a batch before it has predicted the one before.
+_DELIVERED_BATCHES_KEPT = 2
 
 
 class IndexTracker:
-    """The dataset's own sample numbers, noted as batches are planned and forgotten soon after they are handed over."""
+    """Gives the samples of a batch, as the dataset numbers them, by the batch's number in the pass.
+
+    A batch is noted when it is planned, and forgotten soon after it is delivered.
+    """
 
     def __init__(self) -> None:
         self._batches: deque[Ints] = deque()
-        self._first = 0
-        self._handed = 0
+        self._forgotten = 0
+        self._delivered = 0
 
     def add(self, samples: Ints) -> None:
+        """Note the samples of the next batch."""
         self._batches.append(samples)
 
     def track(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """Pass the jobs on, and note the batches of each."""
         for job in jobs:
             self._batches.extend(job.rows[start:stop] for start, stop in pairwise(job.edges))
             yield job
 
-    def note_handed(self) -> None:
-        self._handed += 1
-        if self._handed - self._first > _KEPT_BEHIND:
+    def note_delivered(self) -> None:
+        self._delivered += 1
+        if self._delivered - self._forgotten > _DELIVERED_BATCHES_KEPT:
             self._batches.popleft()
-            self._first += 1
+            self._forgotten += 1
 
-    def __getitem__(self, batch: int) -> Ints:
-        if batch < self._first:
-            raise IndexError(f"Batch {batch} was handed over long ago, and its samples are no longer known.")
-        return self._batches[batch - self._first]
-
-
-class _SeenIndices:
-    def __init__(self, index_tracker: IndexTracker, index_of: Callable[[Ints], Ints]) -> None:
-        self._index_tracker = index_tracker
-        self._index_of = index_of
-
-    def __getitem__(self, batch: int) -> list[int]:
-        return self._index_of(self._index_tracker[batch]).tolist()
-
-
-def with_seen_indices(
-    batch_sampler: Any, loop: Any, index_tracker: IndexTracker, index_of: Callable[[Ints], Ints]
-) -> Any:
-    """The batch sampler in the one form from which Lightning's prediction loop takes `batch_indices`."""
-    # From the loop's own module, since each of Lightning's two packages has such a class.
-    wrapper = sys.modules[loop._get_batch_indices.__module__]._IndexBatchSamplerWrapper(batch_sampler)
-    wrapper.seen_batch_indices = _SeenIndices(index_tracker, index_of)
-    return wrapper
+    def __getitem__(self, batch_index: int) -> Ints:
+        if batch_index < self._forgotten:
+            raise IndexError(f"Batch {batch_index} was handed over long ago, and its samples are no longer known.")
+        return self._batches[batch_index - self._forgotten]

@@ -1,7 +1,7 @@
-"""Batches from a dataset with random access."""
+"""Batches from a map-style dataset, which can read any sample by its index."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,15 +9,16 @@ from typing import Any
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.provenance import files_of
 from batchloom.loading.adapters import users_dataset
-from batchloom.loading.batch_format import CountedBatch
+from batchloom.loading.batch_format import Batches
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.batching import Batcher
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
+from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.sample_stage import SampleStage
-from batchloom.loading.statistics.real_values import tell_channels
+from batchloom.loading.statistics.channels import set_channels
 from batchloom.reading.decoded import DecodedFile
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.sampler import Sampler
@@ -25,34 +26,33 @@ from batchloom.transforms.chain import Chain
 
 
 class IndexedSource(BatchSource):
-    def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None], measuring: bool = False) -> None:
-        super().__init__(data, config, say)
+    """The source for a map-style dataset.
+
+    The sampler says which samples each step takes. The `Batcher` reads them, and puts them through the sample stage
+    and the batch stage.
+
+    `measuring` says that the batches are for the statistics of the training data. They may then replace damaged
+    samples as training does, though they come in the order of an evaluation.
+    """
+
+    def __init__(self, data: OpenData, config: RunConfig, log_once: LogOnce, measuring: bool = False) -> None:
+        super().__init__(data, config, log_once)
         options = config.options
         self.dataset: Dataset = data.dataset
-        self.sampler = Sampler(
-            self.dataset.layout.with_epoch_samples(options.epoch_samples if config.training else None),
-            training=config.training,
-            shuffle=options.shuffle,
-            block_size=options.block_size,
-            limit=config.memory_limit,
-            step_size=config.step_size,
-            rank=config.rank,
-            world_size=config.world_size,
-            drop_last=config.drop_last,
-            most_steps=config.most_steps,
-            bucket=options.bucket,
+        self.sampler = _build_sampler(self.dataset, config)
+        set_channels(self.dataset, Chain(options.transform).steps)
+
+        self.sample_stage = SampleStage(
+            config,
+            dataset=users_dataset(self.dataset),
+            ragged=self.dataset.ragged,
+            pad_values=dict(self.dataset.pad_values),
         )
-        tell_channels(self.dataset, Chain(options.transform).steps)
-        self.stage = SampleStage(
-            options, config.training, users_dataset(self.dataset), self.dataset.ragged, dict(self.dataset.pad_values)
-        )
-        if config.trainer_context.steps_change_dtype:
-            self.stage.threads = 0
         self._batcher = Batcher(
             self.dataset,
             self.sampler,
             data.cache,
-            self.stage,
+            self.sample_stage,
             self.batch_stage,
             threads=config.threads,
             prefetch=options.prefetch,
@@ -63,23 +63,55 @@ class IndexedSource(BatchSource):
         for warning in self._batcher.warnings():
             data.warn_once(warning)
 
-    def steps_from(self, cursor: Cursor) -> int:
-        steps, first = self.sampler.steps(cursor.position)
-        return 0 if cursor.finished else len(steps) - first
+    def batches(self, epoch_pass: EpochPass, totals: Counter[str]) -> Batches:
+        start = epoch_pass.start
+        sampler = self.sampler
+        shuffle = self._shuffle_at(start)
+        step_count = self.steps_from(start)
 
-    def shuffle_kind(self) -> str | bool:
-        return self.sampler.shuffle.kind != "none" and self.sampler.shuffle.kind
+        def cursor_after(steps: int) -> Cursor:
+            position = sampler.position_after(start.position, steps)
+            return replace(start, position=position, finished=steps >= step_count, shuffle=shuffle)
+
+        epoch_pass.cursor_function = cursor_after
+        if step_count == 0:
+            return
+        yield from self._batcher.batches(
+            shuffle=shuffle,
+            seed=self.config.seed,
+            epoch=self.epoch_of(start),
+            position=start.position,
+            totals=totals,
+            index_tracker=epoch_pass.index_tracker,
+        )
+
+    def _shuffle_at(self, cursor: Cursor) -> Shuffle:
+        """An epoch that has begun is finished with the shuffle that it began with, whatever the options are now."""
+        if cursor.position > 0 and cursor.shuffle is not None:
+            return cursor.shuffle
+        return self.sampler.shuffle
+
+    def steps_from(self, cursor: Cursor) -> int:
+        if cursor.finished:
+            return 0
+        steps, first_step = self.sampler.steps(cursor.position)
+        return len(steps) - first_step
 
     def data_identity(self) -> dict[str, Any]:
-        identity = {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
-        return identity | {"cache_decoded": True} if self._reads_decoded_copies else identity
+        identity: dict[str, Any] = {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
+        if self._reads_decoded_copies:
+            identity["cache_decoded"] = True
+        return identity
 
     @cached_property
     def _reads_decoded_copies(self) -> bool:
         return any(isinstance(file, DecodedFile) for file in files_of(self.dataset))
 
-    def released_digests(self) -> Mapping[str, str]:
-        return getattr(self.data.original, "_released_digests", {})
+    def order_identity(self, shuffle: Shuffle | None) -> dict[str, Any]:
+        identity = super().order_identity(shuffle)
+        identity |= self.sampler.identity(shuffle or self.sampler.shuffle)
+        identity["overfit"] = bool(self.config.options.overfit)
+        return identity
 
     def file_order(self) -> FileOrder:
         return self._file_order
@@ -88,27 +120,30 @@ class IndexedSource(BatchSource):
     def _file_order(self) -> FileOrder:
         return FileOrder.of([file.path for file in files_of(self.dataset)])
 
-    def order_identity(self, shuffle: Shuffle | None) -> dict[str, Any]:
-        own = self.sampler.identity(shuffle or self.sampler.shuffle)
-        return super().order_identity(shuffle) | own | {"overfit": bool(self.config.options.overfit)}
+    def released_digests(self) -> Mapping[str, str]:
+        return getattr(self.data.original, "_released_digests", {})
+
+    def shuffle_kind(self) -> str | bool:
+        kind = self.sampler.shuffle.kind
+        return False if kind == "none" else kind
 
     def work_under_way(self) -> Counter[str]:
         return self._batcher.work_under_way()
 
-    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[CountedBatch, None, None]:
-        origin = run.start
-        sampler = self.sampler
-        # An epoch under way is finished in the order it began with, whatever the options are now.
-        shuffle = origin.shuffle if origin.position and origin.shuffle else sampler.shuffle
-        left = self.steps_from(origin)
 
-        def after(steps: int) -> Cursor:
-            position = sampler.position_after(origin.position, steps)
-            return replace(origin, position=position, finished=steps >= left, shuffle=shuffle)
-
-        run.after = after
-        if left:
-            epoch = self.epoch_of(origin)
-            yield from self._batcher.batches(
-                shuffle, self.config.seed, epoch, origin.position, totals, run.index_tracker
-            )
+def _build_sampler(dataset: Dataset, config: RunConfig) -> Sampler:
+    options = config.options
+    epoch_samples = options.epoch_samples if config.training else None
+    return Sampler(
+        dataset.layout.with_epoch_samples(epoch_samples),
+        training=config.training,
+        shuffle=options.shuffle,
+        block_size=options.block_size,
+        limit=config.memory_limit,
+        step_size=config.step_size,
+        rank=config.rank,
+        world_size=config.world_size,
+        drop_last=config.drop_last,
+        most_steps=config.most_steps,
+        bucket=options.bucket,
+    )

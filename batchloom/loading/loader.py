@@ -17,28 +17,33 @@ from batchloom.callers import lightning_caller
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
 from batchloom.kernel.choice import kernel
+from batchloom.loading.batch_format import Batches, as_tuple
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.index_tracker import IndexTracker, with_seen_indices
+from batchloom.loading.index_tracker import IndexTracker
 from batchloom.loading.indexed_source import IndexedSource
 from batchloom.loading.integration.fabric import FabricReady
 from batchloom.loading.integration.fit_loop import FitLoopFetch, load_overlooked_state
-from batchloom.loading.integration.precision import changes_default_dtype, shielded
+from batchloom.loading.integration.precision import changes_default_dtype, without_step_precision
+from batchloom.loading.integration.prediction_loop import with_seen_indices
+from batchloom.loading.integration.trainer_checks import LengthCheck, warn_of_inexact_means
 from batchloom.loading.machine import resolve_ranks
-from batchloom.loading.once_logger import OnceLogger
+from batchloom.loading.once_logger import LogOnce, OnceLogger
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import RunConfig, TrainerContext
 from batchloom.loading.snapshot import snapshot
 from batchloom.loading.state import save_state
-from batchloom.loading.statistics.estimator import SharedStatistics, StatisticsEstimator, settled
+from batchloom.loading.statistics.estimator import SharedStatistics, StatisticsEstimator
+from batchloom.loading.statistics.normalize_steps import copy_steps
 from batchloom.loading.stream_source import StreamSource
 from batchloom.ranges import ints
 from batchloom.transforms import Normalize
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.values import Statistics
 
+# The totals that `Loader.stats` reports.
 _COUNTS = (
     "samples",
     "batches",
@@ -52,18 +57,47 @@ _COUNTS = (
 )
 _TIMES = ("wait_seconds", "read_seconds", "decode_seconds", "gather_seconds", "transform_seconds")
 
+# The attributes that `Loader._reset_process_attributes` sets. They are neither pickled nor copied.
+_PROCESS_ATTRIBUTES = ("_latest_source", "_source_inputs", "_index_tracker", "_length_check", "_open_iterators")
+
 
 @dataclass(eq=False, repr=False)
 class Loader(Options, FabricReady):
-    """An iterable of batches. Each pass is one epoch, and its threads and files end with it.
+    """An iterable of batches, in an order that follows from the seed and the epoch.
 
-    The dataset and the options may be assigned, or changed in place. That takes effect at the next pass.
+    Each pass over it is one epoch, and its threads and open files end with the pass. A finished pass moves on by one
+    epoch; one that is broken off starts its epoch again. `state_dict` and `load_state_dict` resume in mid-epoch.
+
+    Besides the arguments below it takes, as keywords, the options that it shares with every DataModule, such as
+    `batch_size`, `shuffle` and `transform`. Each argument is also an attribute, which may be assigned or changed in
+    place. That takes effect at the next pass.
 
     Args:
-        dataset: One of ours, or any map-style or iterable torch dataset.
-        rank: With `world_size`, by default from `torch.distributed`, else one process.
-        world_size: The number of ranks that share the data.
-        training: False evaluates: file order, every row once, no weights, fixed draws.
+        dataset: A batchloom dataset, or any map-style or iterable torch dataset.
+        rank: This process's number among the ranks. By default it comes from `torch.distributed`, or else is 0.
+        world_size: The number of ranks that share the data. By default it comes from `torch.distributed`, or else is 1.
+        training: False evaluates: each sample comes once and in file order, weights are ignored, and random draws are
+            the same in every pass.
+
+    Raises:
+        ValueError: An option is not valid, or does not suit the dataset.
+        DataError: The data cannot be read. During a pass, this is raised at the batch that it spoils.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import Loader, NPZDataset
+        >>> np.savez("data.npz", x=np.zeros((10, 3), "float32"), y=np.arange(10))
+        >>> loader = Loader(NPZDataset("data.npz"), batch_size=4, shuffle=False)
+        >>> [batch["y"].tolist() for batch in loader]
+        [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+        Another Loader goes on from where this one stops:
+
+        >>> first_batch = next(iter(loader))
+        >>> resumed = Loader(NPZDataset("data.npz"), batch_size=4, shuffle=False)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [batch["y"].tolist() for batch in resumed]
+        [[4, 5, 6, 7], [8, 9]]
     """
 
     dataset: Any
@@ -78,27 +112,146 @@ class Loader(Options, FabricReady):
         self._totals: Counter[str] = Counter()
         self._shared_statistics: dict[Normalize, SharedStatistics] = {}
         self._default_dtype = torch.get_default_dtype()
-        self._length_told: tuple[weakref.ref[Any], int | None] | None = None
         self._attach()
-        self._forget_process()
-        self._source()
+        self._reset_process_attributes()
+        self._source()  # checks the options against the data, before any thread starts
 
     def _attach(self) -> None:
-        """Set what a loader's owner supplies."""
+        """Set the attributes that a DataModule's loaders, which override this, take from their DataModule."""
         self._open_data = OpenData(self.dataset)
         self._own_progress = Progress()
         self._trainer_context = TrainerContext()
         self._once_logger = OnceLogger()
 
-    def _forget_process(self) -> None:
+    def _reset_process_attributes(self) -> None:
         self._latest_source: BatchSource | None = None
-        self._latest_snapshot: Any = None
-        self._index_tracker: IndexTracker | None = None  # of the latest pass, if that was a Trainer's prediction
-        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._source_inputs: Any = None  # a snapshot of all that `_latest_source` was built from
+        self._index_tracker: IndexTracker | None = None  # of the latest pass that was a Trainer's prediction
+        self._length_check = LengthCheck()
+        self._open_iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
-    @property
-    def _progress(self) -> Progress:
-        return self._own_progress.current()
+    # Iterating
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, also when resuming in the middle of one.
+
+        Raises:
+            TypeError: The dataset is an iterable without a length.
+        """
+        steps = self._source().steps_from(Cursor())
+        if steps is None:
+            raise TypeError(f"{type(self.dataset).__name__} has no length, so its Loader has none.")
+        return steps
+
+    def __iter__(self) -> Iterator[Any]:
+        """One pass over the data. It begins at the first `next`, since Lightning makes iterators that it never uses."""
+        iterator = self._iterate()
+        self._open_iterators.add(iterator)
+        return iterator
+
+    def _iterate(self) -> Generator[Any, None, None]:
+        asked_at = time.perf_counter()
+        source, epoch_pass = self._begin_pass()
+        batches = self._batches_of(source, epoch_pass)
+
+        batch_count = source.steps_from(epoch_pass.start)
+        tuple_keys = source.config.options.as_tuple
+        may_lack_targets = source.config.trainer_context.predicts
+        before_batch = epoch_pass.before_batch
+        totals = self._totals
+
+        with contextlib.closing(batches):
+            for batch, sample_count in batches:
+                if tuple_keys is not None:
+                    batch = as_tuple(batch, tuple_keys, may_lack_targets)
+                if before_batch is not None:
+                    before_batch()
+
+                epoch_pass.delivered += 1  # this is what moves the cursor
+                if epoch_pass.delivered == batch_count:
+                    batches.close()  # now, since Lightning never asks for a batch after the last
+
+                totals["samples"] += sample_count
+                totals["batches"] += 1
+                totals["wait_seconds"] += time.perf_counter() - asked_at  # type: ignore[assignment]
+                yield batch
+                asked_at = time.perf_counter()
+
+    def _begin_pass(self) -> tuple[BatchSource, EpochPass]:
+        """Decide which source the pass reads, and from which cursor. Under a Trainer, also fit in with its loop."""
+        loop = lightning_caller("_Loop")
+        if loop is None:
+            source = self._source()
+            return source, self._progress.begin_pass(source, fetch=None)
+
+        changes_dtype = changes_default_dtype(loop.trainer.precision)
+        self._trainer_context = replace(self._trainer_context, steps_change_dtype=changes_dtype)
+        source = self._source()
+
+        fetch = FitLoopFetch.current()
+        if fetch is None:
+            warn_of_inexact_means(loop.trainer, source)
+        else:
+            self._length_check.warn_if_changed(fetch, source)
+
+        epoch_pass = self._progress.begin_pass(source, fetch)
+        if loop.trainer.predicting:
+            self._index_tracker = IndexTracker()
+            epoch_pass.index_tracker = self._index_tracker
+            epoch_pass.before_batch = self._index_tracker.note_delivered
+
+        start = epoch_pass.start
+        if fetch is not None and (start.position or start.cycle):
+            fetch.catch_up(self, source.steps_before(start), cycled=start.cycle > 0)
+        return source, epoch_pass
+
+    def _batches_of(self, source: BatchSource, epoch_pass: EpochPass) -> Batches:
+        """The batches of a pass: read, put through both stages, and on their device."""
+        batches = source.batches(epoch_pass, self._totals)
+        batches = source.batch_stage.deliver(batches, source.runs_users_code)
+        if not source.runs_users_code:
+            return batches
+        default_dtype = self._default_dtype if self._trainer_context.steps_change_dtype else None
+        return without_step_precision(batches, default_dtype)
+
+    # The source of batches
+
+    def _source(self) -> BatchSource:
+        """The source for the dataset and the options as they are now. It is built again only if they have changed."""
+        if not self._open_data.holds(self.dataset):
+            self._replace_data(OpenData(self.dataset))
+        option_values = self._shared_options()
+        options = Options(**option_values)
+        rank, world_size = resolve_ranks(self.rank, self.world_size)
+        log_once = partial(self._once_logger.info, rank)
+
+        steps = Chain(options._transform_for(self.training)).steps
+        estimator = StatisticsEstimator(
+            training_data=self._training_data,
+            options=options,
+            trainer_context=self._trainer_context,
+            shared=self._shared_statistics,
+            log_once=log_once,
+        )
+        statistics = self._statistics_for(steps, estimator)
+
+        settings = snapshot([self._open_data, option_values, statistics, self.training])
+        inputs = (settings, rank, world_size, self._trainer_context, os.getpid())
+        if self._latest_source is not None and inputs == self._source_inputs:
+            return self._latest_source
+
+        options = replace(options, transform=copy_steps(steps, statistics), eval_transform=None)
+        config = RunConfig.resolve(options, self._trainer_context, self.training, int(rank), int(world_size))
+        source = _build_source(self._open_data, config, log_once)
+        if self._latest_source is not None:
+            self._totals["transform_seconds"] += self._latest_source.batch_stage.seconds  # type: ignore[assignment]
+        self._latest_source = source
+        self._source_inputs = inputs
+        return source
+
+    def _last_source(self) -> BatchSource:
+        """The source that was built last, without regard to what has been assigned since."""
+        return self._latest_source or self._source()
 
     def _replace_data(self, data: OpenData) -> None:
         """Drop what was read and measured from the old data. The count of epochs goes on."""
@@ -107,197 +260,131 @@ class Loader(Options, FabricReady):
         self._open_data = data
 
     def _training_data(self) -> OpenData | None:
-        """What `Normalize` measures."""
+        """The data on which `Normalize` measures its statistics, if this loader knows of any."""
         return self._open_data if self.training else None
 
     def _statistics_for(self, steps: list[Any], estimator: StatisticsEstimator) -> dict[int, Statistics]:
+        """The statistics that transforms need, by their index. A DataModule may take them from a checkpoint instead."""
         return estimator.statistics_for(steps)
 
-    def _source(self) -> BatchSource:
-        """The source for the dataset and the options as they now are."""
-        if not self._open_data.holds(self.dataset):
-            self._replace_data(OpenData(self.dataset))
-        data = self._open_data
-        values = self._shared_options()
-        options = Options(**values)
-        rank, world_size = resolve_ranks(self.rank, self.world_size)
-        say = partial(self._once_logger.info, rank)
-        steps = Chain(options._transform_for(self.training)).steps
-        estimator = StatisticsEstimator(
-            self._training_data, options, self._trainer_context, self._shared_statistics, say
-        )
-        statistics = self._statistics_for(steps, estimator)
+    # Epochs and state
 
-        current = (
-            snapshot([data, values, statistics, self.training]),
-            rank,
-            world_size,
-            self._trainer_context,
-            os.getpid(),
-        )
-        if self._latest_source is None or current != self._latest_snapshot:
-            options = replace(options, transform=settled(steps, statistics), eval_transform=None)
-            config = RunConfig.resolve(options, self._trainer_context, self.training, int(rank), int(world_size))
-            kind = IndexedSource if isinstance(data.dataset, Dataset) else StreamSource
-            source = kind(data, config, say)
-            if self._latest_source is not None:
-                self._totals.update({"transform_seconds": self._latest_source.batch_stage.seconds})
-            self._latest_source = source
-            self._latest_snapshot = current
-        return self._latest_source
-
-    def _last_source(self) -> BatchSource:
-        return self._latest_source or self._source()
-
-    def __len__(self) -> int:
-        """The batches in a whole epoch, also when resuming in the middle of one."""
-        steps = self._source().steps_from(Cursor())
-        if steps is None:
-            raise TypeError(f"{type(self.dataset).__name__} has no length, so its Loader has none.")
-        return steps
-
-    def __iter__(self) -> Iterator[Any]:
-        """Nothing happens until the first `next`: Lightning makes iterators that it never uses."""
-        batches = self._iterate()
-        self._passes.add(batches)
-        return batches
-
-    def _iterate(self) -> Generator[Any, None, None]:
-        asked_at = time.perf_counter()
-        source, run = self._begin_pass()
-        before_batch = run.before_batch
-        totals = self._totals
-        left = source.steps_from(run.start)
-        final_form = source.batch_stage.final_form
-        batches = source.batch_stage.deliver(source.batches(run, totals), source.runs_users_code)
-        if source.runs_users_code:
-            batches = shielded(batches, self._default_dtype if self._trainer_context.steps_change_dtype else None)
-        with contextlib.closing(batches):
-            for batch, count in batches:
-                batch = final_form(batch)
-                if before_batch is not None:
-                    before_batch()
-                run.delivered += 1
-                if run.delivered == left:  # Lightning never asks for more, so clean up before the last batch
-                    batches.close()
-                totals["samples"] += count
-                totals["batches"] += 1
-                totals["wait_seconds"] += time.perf_counter() - asked_at  # type: ignore[assignment]
-                yield batch
-                asked_at = time.perf_counter()
-
-    def _begin_pass(self) -> tuple[BatchSource, EpochPass]:
-        loop = lightning_caller("_Loop")
-        if loop is not None:
-            changes_dtype = changes_default_dtype(loop.trainer.precision)
-            self._trainer_context = replace(self._trainer_context, steps_change_dtype=changes_dtype)
-        source = self._source()
-        fetch = FitLoopFetch.under_way()
-        if fetch is not None:
-            self._check_length_is_as_told(fetch, source)
-        elif loop is not None:
-            self._check_means_are_exact(loop.trainer, source)
-        run = self._progress.begin_pass(source, fetch)
-        if loop is not None and loop.trainer.predicting:
-            self._index_tracker = run.index_tracker = IndexTracker()
-            run.before_batch = run.index_tracker.note_handed
-        if fetch is not None and (run.start.position or run.start.cycle):
-            fetch.catch_up(self, source.steps_before(run.start), cycled=run.start.cycle > 0)
-        return source, run
-
-    def _check_length_is_as_told(self, fetch: FitLoopFetch, source: BatchSource) -> None:
-        combined = fetch.loop._combined_loader
-        length = source.steps_from(Cursor())
-        if self._length_told is None or self._length_told[0]() is not combined:
-            self._length_told = weakref.ref(combined), length
-        elif length != self._length_told[1]:
-            source.data.warn_once(
-                f"The Loader's `dataset` or batch size was changed, so that it has {length} batches, but Lightning "
-                f"still counts on {self._length_told[1]}. Set Trainer(reload_dataloaders_every_n_epochs=1)."
-            )
-
-    def _check_means_are_exact(self, trainer: Any, source: BatchSource) -> None:
-        """A DataModule's callback makes them exact. A bare Loader can only say how."""
-        if trainer.predicting or any(hasattr(callback, "make_means_exact") for callback in trainer.callbacks):
-            return
-        samples = source.data_identity()["samples"]
-        if samples is not None and samples % source.config.world_size:
-            source.data.warn_once(
-                f"{samples} samples do not divide evenly among {source.config.world_size} ranks, and Lightning then "
-                "gets the mean of self.log(..., sync_dist=True) wrong. Give it batch_size=float(...), "
-                "or use a batchloom DataModule."
-            )
+    @property
+    def _progress(self) -> Progress:
+        return self._own_progress.active()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. If this is never called, each finished pass moves on by one."""
+        """Choose the epoch of the next pass, and with it the order and the random draws.
+
+        Once this has been called, a finished pass no longer moves on to the next epoch by itself.
+        """
         check_integer("epoch", epoch, least=0)
         self._progress.set_epoch(int(epoch))
 
-    def _set_samplers_epoch(self, epoch: int) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was yielded, however many more have been prefetched.
+
+        Returns:
+            State for `load_state_dict`, which is the same on all ranks. It holds only plain values, apart from any
+            state that an iterable dataset has of its own.
+        """
+        for_trainer = lightning_caller("CombinedLoader") is not None
+        fit_pass = self._progress.last_fit_pass() if for_trainer else None
+        cursor_owner = fit_pass or self._progress
+        cursor = cursor_owner.cursor()
+        cursor_source = cursor_owner.source
+
+        # A position means something only in the order in which it was reached.
+        if cursor_source is not None and (cursor.under_way or for_trainer):
+            return save_state(cursor, cursor_source)
+
+        source = self._source()
+        if cursor_source is not None and not cursor_source.has_same_dataset(source):
+            cursor = replace(cursor, stream=None)
+        return save_state(cursor, source)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from saved state. Training may do so on any number of ranks and at any batch size.
+
+        Raises:
+            ValueError: The state is damaged, or is of other data, another seed or another order. With
+                `strict_resume=False` this is a warning, and the epoch starts again.
+        """
+        self._progress.load(state, self._source())
+
+    # What Lightning asks of a DataLoader
+
+    @property
+    def batch_sampler(self) -> Any:
+        """A stand-in for a DataLoader's batch sampler, for Lightning's use. It cannot be iterated.
+
+        Lightning calls its `sampler.set_epoch`, and takes a prediction's `batch_indices` from it. The DeepSpeed
+        strategy reads its `batch_size`.
+        """
+        source = self._last_source()
+        batch_sampler = SimpleNamespace(
+            sampler=SimpleNamespace(set_epoch=self._set_epoch_through_sampler),
+            batch_size=source.config.batch_size,
+            drop_last=source.config.drop_last,
+        )
+        prediction_loop = lightning_caller("_PredictionLoop")
+        if prediction_loop is None or self._index_tracker is None:
+            return batch_sampler
+
+        dataset = source.data.dataset
+        index_of = dataset.index_of if isinstance(dataset, Dataset) else ints
+        return with_seen_indices(batch_sampler, prediction_loop, self._index_tracker, index_of)
+
+    def _set_epoch_through_sampler(self, epoch: int) -> None:
+        """`batch_sampler.sampler.set_epoch`, whose meaning depends on whether Fabric, a Trainer or a user calls it."""
         if lightning_caller("_FabricDataLoader") is not None:
             self._progress.end_pass()  # Fabric counts from 0 again after a resume, so its number is of no use
             return
+
         loop = lightning_caller("_Loop")
         if loop is None:
             self.set_epoch(epoch)
             return
+
         training = loop is loop.trainer.fit_loop
         if training:
             load_overlooked_state(loop)
         self._progress.start_epoch(epoch, training)
 
-    @property
-    def batch_sampler(self) -> Any:
-        """Lightning calls its `sampler.set_epoch` and asks it for a prediction's `batch_indices`.
-
-        The DeepSpeed strategy reads its `batch_size`.
-        """
-        source = self._last_source()
-        config = source.config
-        sampler = SimpleNamespace(set_epoch=self._set_samplers_epoch)
-        batch_sampler = SimpleNamespace(sampler=sampler, batch_size=config.batch_size, drop_last=config.drop_last)
-        loop = lightning_caller("_PredictionLoop")
-        if loop is None or self._index_tracker is None:
-            return batch_sampler
-        dataset = source.data.dataset
-        index_of = dataset.index_of if isinstance(dataset, Dataset) else ints
-        return with_seen_indices(batch_sampler, loop, self._index_tracker, index_of)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed over. It is the same on all ranks."""
-        for_trainer = lightning_caller("CombinedLoader") is not None
-        fit_pass = self._progress.last_fit_pass() if for_trainer else None
-        place = fit_pass or self._progress
-        cursor = place.cursor()
-        # A position means something only in the order that it was reached in.
-        if place.source is not None and (cursor.under_way or for_trainer):
-            return save_state(cursor, place.source)
-        source = self._source()
-        if place.source is not None and place.source.data.original is not source.data.original:
-            cursor = replace(cursor, stream=None)
-        return save_state(cursor, source)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from the saved place, on any number of ranks and with any batch size."""
-        self._progress.load(state, self._source())
+    # Reporting, closing and copying
 
     def stats(self) -> dict[str, Any]:
-        """Totals so far. `bytes_read` is as stored; the times of the stages are summed over threads."""
+        """What this loader has done so far, and the choices that it has made.
+
+        Returns:
+            A dict with these keys.
+
+            - `samples`, `batches`: what has been yielded.
+            - `bytes_read`, `bytes_decoded`: as stored, and after decompression.
+            - `requests`, `bytes_fetched`, `cache_hits`, `retries`: reads of remote data.
+            - `replaced`: damaged samples that `max_damaged` let it replace.
+            - `wait_seconds`: the time that the caller spent waiting for batches.
+            - `read_seconds`, `decode_seconds`, `gather_seconds`, `transform_seconds`: summed over threads.
+            - `shuffle`, `backend`, `threads`, `engine`: what was chosen.
+        """
         source = self._last_source()
         totals = self._totals + source.work_under_way()
-        totals.update({"transform_seconds": source.batch_stage.seconds})
-        amounts = {name: int(totals[name]) for name in _COUNTS} | {name: float(totals[name]) for name in _TIMES}
-        return amounts | {
+        totals["transform_seconds"] += source.batch_stage.seconds  # type: ignore[assignment]
+
+        counts = {name: int(totals[name]) for name in _COUNTS}
+        times = {name: float(totals[name]) for name in _TIMES}
+        choices = {
             "shuffle": source.shuffle_kind(),
             "backend": source.batch_stage.backend,
             "threads": source.config.threads,
             "engine": kernel().name,
         }
+        return counts | times | choices
 
     def close(self) -> None:
-        """End any pass under way and free the cache. The loader can be used again."""
-        for batches in list(self._passes):
-            batches.close()
+        """End any pass under way and free the cache, as the end of a `with` block does. The loader stays usable."""
+        for iterator in list(self._open_iterators):
+            iterator.close()
         self._open_data.cache.drop()
 
     def __enter__(self) -> Self:
@@ -307,12 +394,17 @@ class Loader(Options, FabricReady):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        of_this_process = ("_latest_source", "_latest_snapshot", "_passes", "_length_told", "_index_tracker")
-        return self.__dict__ | dict.fromkeys(of_this_process)
+        return self.__dict__ | dict.fromkeys(_PROCESS_ATTRIBUTES)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._forget_process()
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes)
+        self._reset_process_attributes()
 
     def __repr__(self) -> str:
         return f"Loader({self.dataset!r}, training={self.training})"
+
+
+def _build_source(data: OpenData, config: RunConfig, log_once: LogOnce) -> BatchSource:
+    if isinstance(data.dataset, Dataset):
+        return IndexedSource(data, config, log_once)
+    return StreamSource(data, config, log_once)

@@ -14,42 +14,51 @@ from batchloom.transforms.values import Statistics
 
 @dataclass
 class Measurement:
-    """What one `Normalize` has measured, and all that the numbers depend on besides the data."""
+    """The statistics that one `Normalize` has measured, and all that they depend on besides the data."""
 
-    recipe: list[Any]  # the per-sample functions, the transforms before it, and itself
-    snapshot: Any  # of the recipe
-    attributes: list[dict[str, Any]]  # of the user's objects in the recipe, and of their dataset
+    pipeline: list[Any]  # the per-sample functions, the transforms before that `Normalize`, and itself
+    snapshot: Any  # of the pipeline
+    attributes: list[dict[str, Any]]  # snapshots of the user's objects in the pipeline, and of their dataset
     statistics: Statistics
 
 
 class OpenData:
-    """The one owner of what is derived from a dataset. Other data gets a new one, so nothing old can reach it."""
+    """Owns all that is derived from one dataset. Another dataset gets a new one, so nothing stale can reach it.
 
-    def __init__(self, given: Any) -> None:
-        self.original = given
+    Attributes:
+        original: The dataset as the user gave it.
+        cache: Keeps decoded data from one pass to the next.
+        measurements: What each `Normalize` has measured on it.
+        initial_stream_state: An iterable's state before its first pass, to which each evaluation returns.
+        stream_checked: Whether it has been checked that an iterable gives all ranks the same samples.
+    """
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
         self.cache = CacheSlot()
         self.measurements: list[Measurement] = []
-        self.stream_start: Any = None  # an iterable's state before its first pass, to which evaluation returns
-        self.stream_checked = False  # whether all ranks were seen to get the same stream
-        self._snapshot = dataset_snapshot(given)
-        self._warnings: set[str] = set()
+        self.initial_stream_state: Any = None
+        self.stream_checked = False
+        self._snapshot = dataset_snapshot(original)
+        self._warned: set[str] = set()
 
     @cached_property
     def dataset(self) -> Any:
-        """One of our datasets, or an iterable."""
+        """The dataset as a source reads it: a batchloom `Dataset`, or an iterable."""
         return adapted(self.original)
 
-    def holds(self, given: Any) -> bool:
-        return dataset_snapshot(given) == self._snapshot
+    def holds(self, dataset: Any) -> bool:
+        """Whether this is the very dataset that was opened, and it has not visibly changed since."""
+        return dataset_snapshot(dataset) == self._snapshot
 
     def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             warnings.warn(message, stacklevel=3)
 
     def close(self) -> None:
-        """Free the memory and the files. What was measured stays."""
+        """Free the memory and close the files. The measurements stay."""
         self.cache.drop()
-        dataset = vars(self).get("dataset", self.original)
+        dataset = vars(self).get("dataset", self.original)  # not the property, which would adapt it only to close it
         if isinstance(dataset, Dataset):
             dataset.close()

@@ -1,4 +1,4 @@
-"""The options of one loader, resolved once for the passes that use them."""
+"""A loader's options, resolved for its rank and its Trainer."""
 
 from dataclasses import dataclass
 
@@ -7,23 +7,26 @@ import torch
 from batchloom.loading.devices.destination import Destination, destination_of
 from batchloom.loading.machine import default_threads
 from batchloom.loading.options import Options, resolve_seed
+from batchloom.ranges import ceil_div
 from batchloom.sizes import parse_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerContext:
-    """What a loader learns from the Trainer or Fabric that it runs under."""
+    """What a loader learns from the Trainer or Fabric that it runs under. The defaults hold where there is none."""
 
-    device: torch.device | None = None  # the Trainer's
+    device: torch.device | None = None  # the Trainer's device
     hooks_want_host: bool = False  # whether the user has transfer hooks, to which Lightning promises host batches
     predicts: bool = False  # whether the data is for predictions, and so may lack the targets
-    ranks_on_node: int | None = None
-    overfits: bool = False  # the Trainer's `overfit_batches`
-    steps_change_dtype: bool = False  # whether torch's default dtype is another while the model takes a step
+    ranks_on_node: int | None = None  # the processes that share this machine's cores
+    overfits: bool = False  # whether the Trainer has `overfit_batches`
+    steps_change_dtype: bool = False  # whether torch's default dtype is changed while the model takes a step
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
+    """All that a `BatchSource` is set up with, apart from the data. Defaults and "auto" values are filled in."""
+
     options: Options  # a private copy, whose `transform` is the one that this loader applies
     trainer_context: TrainerContext
     destination: Destination
@@ -31,12 +34,12 @@ class RunConfig:
     rank: int
     world_size: int
     seed: int
-    memory_limit: int
-    threads: int
-    step_size: int  # samples in a step over all ranks
-    most_steps: int | None
+    memory_limit: int  # in bytes
+    threads: int  # that read; 0 reads in the caller
+    step_size: int  # the samples in a step, over all ranks
+    most_steps: int | None  # in a pass, if `overfit` or `max_batches` limits them
     drop_last: bool
-    repeats: bool  # whether every pass is like the first
+    repeats: bool  # whether every pass has the order and the draws of the first
 
     @classmethod
     def resolve(
@@ -65,13 +68,21 @@ class RunConfig:
     @property
     def batch_size(self) -> int:
         """The most samples in a batch of one rank."""
-        return -(-self.step_size // self.world_size)
+        return ceil_div(self.step_size, self.world_size)
 
 
 def _step_size(options: Options, training: bool, world_size: int) -> int:
-    size = options.global_batch_size or options.batch_size * world_size
-    if not training:
-        return world_size * (options.eval_batch_size or -(-size // world_size))
-    if size < world_size:
-        raise ValueError(f"global_batch_size={size} is less than the {world_size} ranks. Raise it.")
-    return size
+    """The samples in a step over all ranks. In evaluation it is a multiple of their number."""
+    step_size = options.global_batch_size
+    if step_size is None:
+        step_size = options.batch_size * world_size
+
+    if training:
+        if step_size < world_size:
+            raise ValueError(f"global_batch_size={step_size} is less than the {world_size} ranks. Raise it.")
+        return step_size
+
+    batch_size = options.eval_batch_size
+    if batch_size is None:
+        batch_size = ceil_div(step_size, world_size)
+    return batch_size * world_size

@@ -1,4 +1,4 @@
-"""`max_damaged`: going on past a few damaged training samples, each replaced by a seeded other one."""
+"""The option `max_damaged`: replacing a few damaged training samples with others that the seed determines."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,116 +17,141 @@ from batchloom.transforms.decoding import UndecodableImage
 
 log = logging.getLogger("batchloom")
 
-_MOST_DRAWS = 64  # for one sample. If all those are damaged, so is most of the data
+_MOST_SUBSTITUTES = 64  # that are tried for one sample. If all those are damaged, so is most of the data
 
-Finish = Callable[[Job, Any], Iterable[Any]]  # from a job and the values of its requests to its batches
+MakeBatches = Callable[[Job, Any], Iterable[Any]]  # from a job and the values of its requests to its batches
 
 
 @dataclass(frozen=True)
 class Replacement:
-    damaged: int  # both as `return_index` numbers them
+    """A damaged sample and the one that stands in for it, both numbered as `return_index` numbers them."""
+
+    damaged: int
     substitute: int
     error: DataError
 
 
 class RepairedBatches(Sequence[Any]):
-    """The batches of a job. Iterating over them, as the loader's caller does, counts the replacements in each."""
+    """The batches of a job, each with the replacements that were made in it.
 
-    def __init__(self, note: Callable[[Replacement], None]) -> None:
-        self._note = note
-        self._batches: list[tuple[Any, list[Replacement]]] = []
+    Iterating reports a batch's replacements just before it yields the batch. So they are counted in the order of the
+    epoch and on the caller's thread, whichever thread made them. Indexing reports nothing.
+    """
+
+    def __init__(self, report: Callable[[Replacement], None]) -> None:
+        self._report = report
+        self._batches: list[Any] = []
+        self._replacements: list[list[Replacement]] = []
 
     def add(self, batch: Any, replacements: list[Replacement]) -> None:
-        self._batches.append((batch, replacements))
+        self._batches.append(batch)
+        self._replacements.append(replacements)
 
     def __len__(self) -> int:
         return len(self._batches)
 
-    def __getitem__(self, at: Any) -> Any:
-        return self._batches[at][0]
+    def __getitem__(self, index: Any) -> Any:
+        return self._batches[index]
 
     def __iter__(self) -> Iterator[Any]:
-        for batch, replacements in self._batches:
+        for batch, replacements in zip(self._batches, self._replacements, strict=True):
             for replacement in replacements:
-                self._note(replacement)
+                self._report(replacement)
             yield batch
 
 
 class SampleReplacer:
-    """Serves one pass. Any thread may `mend`."""
+    """Makes the batches of a failed job again, with substitutes for its damaged samples. One serves one pass."""
 
-    def __init__(self, dataset: Dataset, cache: Cache, order: Order, length: int, most: int) -> None:
+    def __init__(self, dataset: Dataset, cache: Cache, order: Order, epoch_length: int, max_damaged: int) -> None:
         self._dataset = dataset
         self._cache = cache
         self._order = order
-        self._length = length
-        self._most = most
-        self._met = 0
+        self._epoch_length = epoch_length
+        self._max_damaged = max_damaged
+        self._damaged_count = 0
 
-    def repair(self, job: Job, finish: Finish) -> tuple[RepairedBatches, Exception | None]:
-        """A job's batches up to the first that cannot be mended, and why it cannot."""
-        mended = RepairedBatches(self._note)
-        for batch in job.batches():
+    def repair(self, job: Job, make_batches: MakeBatches) -> tuple[RepairedBatches, Exception | None]:
+        """A job's batches up to the first that cannot be repaired, and that one's error. Safe from any thread."""
+        repaired = RepairedBatches(self._report)
+        for batch_job in job.batches():
             try:
-                mended.add(*self._mend_batch(batch, finish))
+                batch, replacements = self._repair_batch(batch_job, make_batches)
             except Exception as error:
-                return mended, error
-        return mended, None
+                return repaired, error
+            repaired.add(batch, replacements)
+        return repaired, None
 
-    def _mend_batch(self, job: Job, finish: Finish) -> tuple[Any, list[Replacement]]:
+    def _repair_batch(self, job: Job, make_batches: MakeBatches) -> tuple[Any, list[Replacement]]:
+        """Try to make a job of one batch, and replace what turns out to be damaged, until that succeeds."""
         rows = job.rows.copy()
-        draws_made = np.zeros(len(rows), np.int64)
-        first_errors: dict[int, DataError] = {}
+        substitutes_tried = np.zeros(len(rows), np.int64)
+        first_errors: dict[int, DataError] = {}  # by the offset in the batch
         while True:
-            attempt = replace(job, rows=rows, draws=job.draws[:], replaced=draws_made > 0)
+            attempt = replace(job, rows=rows, draws=job.draws[:], replaced=substitutes_tried > 0)
             try:
-                (made,) = finish(attempt, self._values(attempt, job.rows))
+                (batch,) = make_batches(attempt, self._read(attempt, job.rows))
                 break
             except DataError as error:
-                found = self._damaged_in(attempt, job.rows, error)
-                if not found or draws_made[list(found)].max() >= _MOST_DRAWS:
+                errors = self._find_damage(attempt, job.rows, error)
+                if not errors or substitutes_tried[list(errors)].max() >= _MOST_SUBSTITUTES:
                     raise
-            first_errors = found | first_errors
-            for at in found:
-                draws_made[at] += 1
-                # Through the order, so that a source's weight holds for substitutes too.
-                draws = job.draws[at : at + 1].child("replacement").child(int(draws_made[at]))
-                rows[at] = self._order(draws.integers(self._length))[0]
+
+            for offset, sample_error in errors.items():
+                first_errors.setdefault(offset, sample_error)
+                substitutes_tried[offset] += 1
+                rows[offset] = self._draw_substitute(job, offset, int(substitutes_tried[offset]))
+
         damaged = self._dataset.index_of(job.rows).tolist()
         substitutes = self._dataset.index_of(rows).tolist()
-        return made, [Replacement(damaged[at], substitutes[at], first_errors[at]) for at in sorted(first_errors)]
+        replacements = [
+            Replacement(damaged[offset], substitutes[offset], first_errors[offset]) for offset in sorted(first_errors)
+        ]
+        return batch, replacements
 
-    def _values(self, job: Job, reserved: Ints) -> Any:
-        return self._cache.read_beside(self._dataset._requests(job.rows, job.draws), reserved)
+    def _draw_substitute(self, job: Job, offset: int, attempt_number: int) -> int:
+        """It is drawn through the epoch's order, so that a source's weight holds for substitutes too."""
+        draws = job.draws[offset : offset + 1].child("replacement").child(attempt_number)
+        position = draws.integers(self._epoch_length)
+        return self._order(position)[0]
 
-    def _damaged_in(self, job: Job, reserved: Ints, error: DataError) -> dict[int, DataError]:
-        """By their place in the batch. Nothing, if the error is of another kind."""
+    def _read(self, job: Job, reserved_rows: Ints) -> Any:
+        """The values that a job requests. The cache has made room for `reserved_rows`, but not for substitutes."""
+        requests = self._dataset._requests(job.rows, job.draws)
+        return self._cache.read_beside(requests, reserved_rows)
+
+    def _find_damage(self, job: Job, reserved_rows: Ints, error: DataError) -> dict[int, DataError]:
+        """The error of each damaged sample, by its offset in the batch. Empty if `error` is not about damage."""
         if isinstance(error.__context__, UndecodableImage):  # an image, as `DecodeImage` reports it
             return {error.__context__.sample: error}
-        if not isinstance(error, DamagedRows):
-            return {}
-        found: dict[int, DataError] = {}
-        suspects = [(0, len(job.rows))]
-        while suspects:
-            start, stop = suspects.pop()
-            some = Job(job.step, job.rows[start:stop], job.draws[start:stop], [0, stop - start])
-            try:
-                values = self._values(some, reserved[start:stop])
-                self._dataset._assembled(values, some.rows, some.draws, self._cache.store)
-            except DamagedRows as damage:
-                middle = (start + stop) // 2
-                if stop - start == 1:
-                    found[start] = damage.with_traceback(None)
-                else:
-                    suspects += (start, middle), (middle, stop)
-        return found
+        if isinstance(error, DamagedRows):
+            return self._bisect_damaged_rows(job, reserved_rows)
+        return {}
 
-    def _note(self, replacement: Replacement) -> None:
+    def _bisect_damaged_rows(self, job: Job, reserved_rows: Ints) -> dict[int, DataError]:
+        errors: dict[int, DataError] = {}
+        suspect_ranges = [(0, len(job.rows))]
+        while suspect_ranges:
+            start, stop = suspect_ranges.pop()
+            part = Job(job.step, job.rows[start:stop], job.draws[start:stop], edges=[0, stop - start])
+            try:
+                values = self._read(part, reserved_rows[start:stop])
+                self._dataset._assembled(values, part.rows, part.draws, self._cache.store)
+            except DamagedRows as error:
+                if stop - start == 1:
+                    errors[start] = error.with_traceback(None)
+                else:
+                    middle = (start + stop) // 2
+                    suspect_ranges += [(start, middle), (middle, stop)]
+        return errors
+
+    def _report(self, replacement: Replacement) -> None:
+        """Count and log a replacement, or raise if it is one too many."""
         error = replacement.error
-        self._met += 1
-        if self._met > self._most:
+        self._damaged_count += 1
+        if self._damaged_count > self._max_damaged:
             raise DataError(
-                f"{error} That makes more than max_damaged={self._most} damaged samples in this epoch.",
+                f"{error} That makes more than max_damaged={self._max_damaged} damaged samples in this epoch.",
                 file=error.file,
                 field=error.field,
                 rows=error.rows,

@@ -1,6 +1,6 @@
-"""Noticing that a source, a dataset, a transform or an option was assigned, or changed in place.
+"""Noticing that a dataset, its files, a transform or an option was assigned, or changed in place.
 
-Whatever is derived from such values is kept with their snapshot, and made anew once the snapshot differs.
+Whatever is derived from such values is kept with their snapshot, and is made again once the snapshot differs.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ _SCALARS = (bool, int, float, str, bytes, slice, range, type(None))
 
 
 class ByIdentity:
-    """Equal only for the very same object. Holding it keeps another from getting its `id`."""
+    """Wraps a value so that it equals only the very same object. Holding it keeps another from getting its `id`."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -29,34 +29,46 @@ class ByIdentity:
 
 
 def snapshot(value: Any) -> Any:
-    """Compares equal to an earlier one as long as the value means the same. Unknown objects go by identity."""
+    """Something that equals an earlier snapshot for as long as the value means the same.
+
+    Objects of unknown types are compared by identity.
+    """
     if isinstance(value, bool):
         return ByIdentity(value)  # True is no valid batch size, though it equals 1
     if isinstance(value, float) and math.isnan(value):
-        return "nan"  # which would never equal itself
+        return "nan"  # NaN would never equal itself
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, np.dtype):
         return str(value)
+
     if type(value) in (list, tuple):
         return [snapshot(item) for item in value]
     if type(value) is dict:
-        return [(key, snapshot(item)) for key, item in value.items()]  # the order of `fields` matters
+        return [(key, snapshot(item)) for key, item in value.items()]  # a list, since the order of `fields` matters
+
     if isinstance(value, torch.Tensor):
-        return ByIdentity(value), value.is_inference() or value._version
+        # torch counts a tensor's changes in place, unless it was made in inference mode.
+        version = None if value.is_inference() else value._version
+        return ByIdentity(value), version
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.dtype, value.shape, hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
+        content_hash = hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
+        return value.dtype, value.shape, content_hash
     if isinstance(value, Transform):
         arguments = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
         return ByIdentity(value), snapshot(arguments)
+
     built_in = plain(value)
-    return ByIdentity(value) if built_in is value else snapshot(built_in)
+    if built_in is value:
+        return ByIdentity(value)
+    return snapshot(built_in)
 
 
 def dataset_snapshot(dataset: Any) -> Any:
-    """Which dataset it is and how long. Its samples are not looked at, but a list's may be replaced."""
+    """A snapshot of which dataset it is and how long. For a list, also of which objects its samples are."""
     if type(dataset) is list:
-        return ByIdentity(dataset), hash(tuple(map(id, dataset)))
+        sample_ids = tuple(map(id, dataset))
+        return ByIdentity(dataset), hash(sample_ids)
     try:
         return ByIdentity(dataset), len(dataset)
     except TypeError:
@@ -64,10 +76,14 @@ def dataset_snapshot(dataset: Any) -> Any:
 
 
 def attribute_snapshots(value: Any) -> dict[str, Any]:
-    """The public attributes of a user's transform or dataset. Arrays and containers may be large, so go by identity."""
+    """A snapshot of each public attribute of a user's transform or dataset.
+
+    Arrays and containers may be large, so they are compared by identity.
+    """
     attributes = value.keywords if isinstance(value, functools.partial) else getattr(value, "__dict__", {})
-    return {
-        name: item if isinstance(item, _SCALARS) else ByIdentity(item)
-        for name, item in attributes.items()
-        if not name.startswith("_") and name != "training"  # Lightning switches that on a model's submodules
-    }
+    snapshots = {}
+    for name, attribute in attributes.items():
+        if name.startswith("_") or name == "training":  # Lightning switches `training` on a model's submodules
+            continue
+        snapshots[name] = attribute if isinstance(attribute, _SCALARS) else ByIdentity(attribute)
+    return snapshots

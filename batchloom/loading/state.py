@@ -1,4 +1,14 @@
-"""The saved state of a loader: plain numbers and strings, the same on every rank."""
+"""A loader's saved state: its cursor, and what must be unchanged for that cursor to mean the same again.
+
+The state is a dict of plain values, the same on every rank. Checkpoints hold it, so its keys never change:
+
+    batchloom_format                    the version of this layout
+    epoch, cycle, position, finished    the cursor
+    shuffle                             in mid-epoch, the shuffle that the epoch began with
+    stream                              an iterable dataset's own state
+    seed, data, files                   must be unchanged for any resume
+    order                               in mid-epoch, what else must be unchanged
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -12,7 +22,8 @@ from batchloom.sampling.blocks import Shuffle
 FORMAT_KEY = "batchloom_format"
 FORMAT = 2
 
-_CHANGES = {
+# For each key of `BatchSource.order_identity`, what to tell the user if its value differs.
+_ORDER_CHANGES = {
     "samples": "the samples (as by `seq_len`), their weights, shares, `epoch_samples` or balance have changed",
     "blocks": "the data's chunking has changed",
     "lanes": "the global batch size, which fixes the lanes of continuous=True, has changed",
@@ -23,10 +34,18 @@ _CHANGES = {
 
 
 def is_state(value: object) -> bool:
+    """Whether this is a loader's state, of any version."""
     return isinstance(value, Mapping) and FORMAT_KEY in value
 
 
 def save_state(cursor: Cursor, source: BatchSource) -> dict[str, Any]:
+    """The state for a cursor that was reached in `source`."""
+    shuffle = None
+    order = None
+    if cursor.under_way:
+        shuffle = None if cursor.shuffle is None else cursor.shuffle.saved()
+        order = source.order_identity(cursor.shuffle)
+
     return {
         FORMAT_KEY: FORMAT,
         "epoch": int(cursor.epoch),
@@ -36,43 +55,56 @@ def save_state(cursor: Cursor, source: BatchSource) -> dict[str, Any]:
         "seed": source.config.seed,
         "data": source.data_identity(),
         "files": dict(source.file_order().digests),
-        "shuffle": cursor.shuffle.saved() if cursor.under_way and cursor.shuffle else None,
-        "order": source.order_identity(cursor.shuffle) if cursor.under_way else None,
+        "shuffle": shuffle,
+        "order": order,
         "stream": cursor.stream,
     }
 
 
-def restore_state(state: Mapping[str, Any], source: BatchSource, epoch: int | None = None) -> Cursor:
-    """The cursor to go on from. With `strict_resume=False`, refused state gives the start of its epoch, or `epoch`."""
+def restore_state(state: Mapping[str, Any], source: BatchSource, epoch: int = 0) -> Cursor:
+    """The cursor from which `source` goes on after saved state.
+
+    State that does not fit the source raises `ValueError`. With `strict_resume=False` it gives a warning instead, and
+    the beginning of the epoch that it would have gone on in. If it is too damaged to tell that, `epoch` is used.
+    """
     try:
-        state = _migrated(state)
-        cursor = _parse(state)
-        epoch = cursor.onward().epoch
-        _compare(state, cursor, source)
-    except ValueError as refusal:
+        state = _in_current_format(state)
+        cursor = _parse_cursor(state)
+        epoch = cursor.epoch + 1 if cursor.finished else cursor.epoch
+        _check_seed_and_files(state, source)
+        _check_data(state["data"], source)
+        if state["order"] is not None:
+            _check_order(state["order"], cursor, source)
+    except ValueError as reason:
         if source.config.options.strict_resume:
             raise ValueError(
-                f"Cannot resume: {refusal}. To go on regardless, from the start of that epoch, set strict_resume=False."
+                f"Cannot resume: {reason}. To go on regardless, from the start of that epoch, set strict_resume=False."
             ) from None
-        warnings.warn(f"Starting epoch {epoch or 0} afresh: {refusal}.", stacklevel=3)
-        return Cursor(epoch=epoch or 0)
+        warnings.warn(f"Starting epoch {epoch} afresh: {reason}.", stacklevel=3)
+        return Cursor(epoch=epoch)
     return source.resumable(cursor)
 
 
-def _migrated(state: Mapping[str, Any]) -> Mapping[str, Any]:
+# Each function below raises a `ValueError` with a clause that `restore_state` puts into its own message.
+
+
+def _in_current_format(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if not is_state(state):
         raise ValueError("this is not state that batchloom saved")
-    if state[FORMAT_KEY] == 1:  # all cycles were like the first, and the order of the files was not noted
+
+    version = state[FORMAT_KEY]
+    if version == 1:  # all cycles had the order of the first, and the order of the files was not saved
         return {**state, FORMAT_KEY: 2, "cycle": 0, "files": {}}
-    if state[FORMAT_KEY] != FORMAT:
+    if version != FORMAT:
         raise ValueError(
-            f"the state has format version {state[FORMAT_KEY]!r}, newer than the {FORMAT} that this batchloom "
+            f"the state has format version {version!r}, newer than the {FORMAT} that this batchloom "
             "reads. Upgrade batchloom"
         )
     return state
 
 
-def _parse(state: Mapping[str, Any]) -> Cursor:
+def _parse_cursor(state: Mapping[str, Any]) -> Cursor:
+    """The saved cursor. This also makes sure that the state has all the keys that the checks read."""
     try:
         cursor = Cursor(
             epoch=state["epoch"],
@@ -82,32 +114,49 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
             shuffle=Shuffle(**state["shuffle"]) if state["shuffle"] else None,
             stream=state["stream"],
         )
-        complete = {"seed", "order"} <= state.keys() and {"samples", "fingerprint"} <= state["data"].keys()
-        sound = isinstance(state["files"], Mapping) and min(cursor.epoch, cursor.cycle, cursor.position) >= 0
+        is_sound = (
+            min(cursor.epoch, cursor.cycle, cursor.position) >= 0
+            and state.keys() >= {"seed", "order"}
+            and state["data"].keys() >= {"samples", "fingerprint"}
+            and isinstance(state["files"], Mapping)
+        )
     except (AttributeError, KeyError, TypeError):
         raise ValueError("the state is damaged") from None
-    if not (complete and sound):
+    if not is_sound:
         raise ValueError("the state is damaged")
     return cursor
 
 
-def _compare(state: Mapping[str, Any], cursor: Cursor, source: BatchSource) -> None:
+def _check_seed_and_files(state: Mapping[str, Any], source: BatchSource) -> None:
     if state["seed"] != source.config.seed:
         raise ValueError(f"the state was saved with seed={state['seed']} but the seed is now {source.config.seed}")
     if source.file_order().contradicts(FileOrder(state["files"])):
         raise ValueError("the same files are now listed in another order. List them as they were")
-    saved = state["data"]
+
+
+def _check_data(saved: Mapping[str, Any], source: BatchSource) -> None:
     current = source.data_identity()
     if saved.get("cache_decoded") != current.get("cache_decoded"):
         raise ValueError(f"the state was saved with cache_decoded={'cache_decoded' in saved}, which shapes the order")
-    released = source.released_digests()
-    if released.get(saved["fingerprint"], saved["fingerprint"]) != current["fingerprint"]:
-        if saved["samples"] != current["samples"]:
-            raise ValueError(f"the data has changed from {saved['samples']} samples to {current['samples']}")
-        raise ValueError("the data has changed in its fields, shapes, files' row counts or held-out rows")
-    if state["order"] is not None:
-        # `bucket` is part of an identity only when it is set.
-        for what, value in ({"bucket": None} | source.order_identity(cursor.shuffle)).items():
-            was = state["order"].get(what)
-            if was != value and not (isinstance(was, str) and released.get(was, was) == value):
-                raise ValueError(f"the state is from the middle of an epoch, and {_CHANGES[what]} since")
+
+    if _in_todays_terms(saved["fingerprint"], source) == current["fingerprint"]:
+        return
+    if saved["samples"] != current["samples"]:
+        raise ValueError(f"the data has changed from {saved['samples']} samples to {current['samples']}")
+    raise ValueError("the data has changed in its fields, shapes, files' row counts or held-out rows")
+
+
+def _check_order(saved: Mapping[str, Any], cursor: Cursor, source: BatchSource) -> None:
+    # An identity has the key "bucket" only if that option is set. Unsetting it is a change too.
+    current = {"bucket": None} | source.order_identity(cursor.shuffle)
+    for key, current_value in current.items():
+        saved_value = saved.get(key)
+        if current_value not in (saved_value, _in_todays_terms(saved_value, source)):
+            raise ValueError(f"the state is from the middle of an epoch, and {_ORDER_CHANGES[key]} since")
+
+
+def _in_todays_terms(saved_value: Any, source: BatchSource) -> Any:
+    """Today's digest in place of one that version 1 of the state holds. Any other value stays as it is."""
+    if not isinstance(saved_value, str):
+        return saved_value
+    return source.released_digests().get(saved_value, saved_value)

@@ -1,49 +1,50 @@
-"""Batches from a user's iterable dataset. Every rank reads the whole stream and keeps its share."""
+"""Batches from a user's iterable dataset, here called a stream."""
 
 import contextlib
 import copy
 import pickle
 import warnings
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch.distributed
 
-from batchloom.loading.batch_format import CountedBatch
+from batchloom.loading.batch_format import Batches
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.machine import is_distributed
+from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.stages.sample_stage import SampleStage, SampleTask, borrowed_generators, seed_generators
+from batchloom.loading.stages.sample_stage import SampleStage, SampleTask
+from batchloom.loading.stages.seeding import preserved_global_rngs, seed_global_rngs
+from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.steps import SharedSteps
 from batchloom.transforms.planning import BatchContext
 
-_CURSORS_KEPT = 1024  # Lightning lags behind the batches handed over, by an accumulation window at most
+_CURSORS_KEPT = 1024  # Lightning lags behind the batches delivered, by an accumulation window at most
 
 
 class StreamSource(BatchSource):
-    def __init__(self, data: OpenData, config: RunConfig, say: Callable[[str], None]) -> None:
-        super().__init__(data, config, say)
-        options = config.options
-        dataset = data.dataset
-        if options.shuffle in ("global", "blocks"):
-            raise ValueError(f"shuffle={options.shuffle!r} needs a map-style dataset: an iterable sets its own order.")
-        for name in ("bucket", "epoch_samples"):
-            if config.training and getattr(options, name) is not None:
-                raise ValueError(f"`{name}` does not apply to an iterable dataset, which sets its own order. Unset it.")
-        if options.max_damaged and config.training:
-            raise ValueError("`max_damaged` needs a map-style dataset: an iterable has no other sample to offer.")
-        self.dataset = dataset
-        self.stage = SampleStage(options, config.training)
-        self._stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    """The source for an iterable dataset. Every rank reads the whole stream, and keeps its share of each step.
+
+    The stream sets its own order, so there is no sampler. It can resume in mid-epoch only if it has `state_dict` and
+    `load_state_dict`; each cursor then carries the stream's state.
+    """
+
+    def __init__(self, data: OpenData, config: RunConfig, log_once: LogOnce) -> None:
+        super().__init__(data, config, log_once)
+        _refuse_map_style_options(config)
+        self.dataset = data.dataset
+        self.sample_stage = SampleStage(config)
+        self._is_stateful = hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
         try:
-            self._length: int | None = len(dataset)
+            self._length: int | None = len(self.dataset)
         except TypeError:
             self._length = None
 
@@ -51,25 +52,148 @@ class StreamSource(BatchSource):
     def runs_users_code(self) -> bool:
         return True
 
-    def steps_from(self, cursor: Cursor) -> int | None:
-        if cursor.finished or self._length is None:
-            return 0 if cursor.finished else None
-        return len(self._steps(cursor.position, min(self._length, self._stop() or self._length)))
+    def batches(self, epoch_pass: EpochPass, totals: Counter[str]) -> Batches:
+        if epoch_pass.start.finished:
+            return
+        start = self._seek(epoch_pass.start)
 
-    def _stop(self) -> int | None:
-        return None if self.config.most_steps is None else self.config.most_steps * self.config.step_size
+        # The cursor after each number of steps. `_tasks` adds to it as it reads.
+        cursors = {0: start}
+        if start.stream is None:
+            cursors[0] = replace(start, stream=self._stream_state())
+        epoch_pass.cursor_function = cursors.__getitem__
+
+        collated = self.sample_stage.run(self._tasks(start, cursors))
+        with contextlib.closing(collated):
+            for batch, task in collated:
+                if epoch_pass.index_tracker is not None:
+                    epoch_pass.index_tracker.add(task.draws.positions)
+                if self.batch_stage.needed:
+                    batch = self.batch_stage.prepare(batch, self._batch_context(task.draws))
+                yield batch, len(task.draws)
+
+    def _seek(self, start: Cursor) -> Cursor:
+        """Give the stream its epoch and state for a pass. Returns `start`, with the state that it was given."""
+        if self.data.initial_stream_state is None:
+            self.data.initial_stream_state = self._stream_state()
+        if self.config.repeats and start.position == 0:
+            start = replace(start, stream=self.data.initial_stream_state)
+
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.epoch_of(start))
+        if start.stream is not None:
+            self.dataset.load_state_dict(copy.deepcopy(start.stream))
+        return start
+
+    def _tasks(self, start: Cursor, cursors: dict[int, Cursor]) -> Iterator[SampleTask]:
+        """A task for each step, whose cursor it adds to `cursors`. It reads one step ahead, to know the last."""
+        epoch = self.epoch_of(start)
+        position = start.position
+        stream, samples = self._read_first_step(start, epoch)
+        step = self._step_of(samples, position)
+        if len(step) == 0:
+            self._check_not_too_short(samples, position)
+            cursors[0] = replace(start, finished=True, stream=self._stream_state())
+            return
+
+        step_count = 0
+        finished = False
+        while not finished:
+            own_positions, _ = step.positions(0, 1)
+            own_samples = [samples[offset] for offset in (own_positions - position).tolist()]
+            position += len(samples)
+            stream_state = self._stream_state()
+
+            has_ended = len(samples) < self.config.step_size
+            samples = [] if has_ended else self._read_step(stream, epoch, position)
+            step = self._step_of(samples, position)
+            finished = len(step) == 0
+            if finished:  # the next epoch goes on from behind all that was read
+                stream_state = self._stream_state()
+
+            step_count += 1
+            cursors[step_count] = replace(start, position=position, finished=finished, stream=stream_state)
+            if step_count > _CURSORS_KEPT:
+                del cursors[step_count - _CURSORS_KEPT]
+
+            index = own_positions if self.config.options.return_index else None
+            yield SampleTask(own_samples, self._draws(epoch, own_positions), index)
+
+    def _read_first_step(self, start: Cursor, epoch: int) -> tuple[Iterator[Any], list[Any]]:
+        """An iterator over the stream, and the samples of the first step, which have been taken from it."""
+        stream = self._new_iterator(epoch)
+        samples = self._read_step(stream, epoch, start.position)
+        if not samples and start.position == 0 and start.stream is not None:
+            # The state that was loaded is the end of the last epoch, which has now been played out.
+            stream = self._new_iterator(epoch)
+            samples = self._read_step(stream, epoch, start.position)
+
+        if samples and self.config.world_size > 1 and not self.data.stream_checked:
+            self.data.stream_checked = True
+            self._check_same_on_all_ranks(samples[0])
+        return stream, samples
+
+    def _new_iterator(self, epoch: int) -> Iterator[Any]:
+        seed = self._draws(epoch, np.zeros(1, np.int64)).bits()[0]
+        with preserved_global_rngs():
+            seed_global_rngs(int(seed))
+            return iter(self.dataset)
+
+    def _read_step(self, stream: Iterator[Any], epoch: int, position: int) -> list[Any]:
+        """The samples that all ranks take in the step from `position`, or fewer where the pass ends."""
+        stop = self._within_step_limit(position + self.config.step_size)
+        seeds = self._draws(epoch, np.arange(position, stop)).child("stream").bits()
+        samples = []
+        with preserved_global_rngs(), contextlib.suppress(StopIteration):
+            for seed in seeds.tolist():
+                seed_global_rngs(seed)
+                samples.append(next(stream))
+        return samples
+
+    def _stream_state(self) -> Any:
+        if not self._is_stateful:
+            return None
+        return copy.deepcopy(self.dataset.state_dict())
+
+    def _draws(self, epoch: int, positions: Ints) -> Draws:
+        return Draws(self.config.seed, epoch, positions, self.config.training)
+
+    def _batch_context(self, draws: Draws) -> BatchContext:
+        def locate(sample: int) -> str:
+            position = draws.positions[min(sample, len(draws) - 1)]
+            return f"sample {position} of the stream"
+
+        return BatchContext(draws, locate, threads=self.config.threads)
+
+    def steps_from(self, cursor: Cursor) -> int | None:
+        if cursor.finished:
+            return 0
+        if self._length is None:
+            return None
+        return len(self._steps(cursor.position, self._within_step_limit(self._length)))
+
+    def _within_step_limit(self, position: int) -> int:
+        """The position, or that at which `max_batches` or `overfit` ends the pass, if that comes first."""
+        if self.config.most_steps is None:
+            return position
+        return min(position, self.config.most_steps * self.config.step_size)
+
+    def _step_of(self, samples: list[Any], position: int) -> SharedSteps:
+        """The one step that samples read from `position` make, or none if this rank gets no batch of them."""
+        return self._steps(position, position + len(samples))
 
     def _steps(self, start: int, stop: int) -> SharedSteps:
-        stop -= (stop - start) % self.config.step_size if self.config.drop_last else 0
-        return SharedSteps(
-            start, stop, self.config.step_size, self.config.rank, self.config.world_size, pad=self.config.training
-        )
+        config = self.config
+        if config.drop_last:
+            stop -= (stop - start) % config.step_size
+        return SharedSteps(start, stop, config.step_size, config.rank, config.world_size, pad=config.training)
 
     def data_identity(self) -> dict[str, Any]:
         return {"samples": self._length, "fingerprint": digest("stream", self._length)}
 
     def resumable(self, cursor: Cursor) -> Cursor:
-        if cursor.finished or not cursor.position or (self._stateful and cursor.stream is not None):
+        has_stream_state = self._is_stateful and cursor.stream is not None
+        if has_stream_state or not cursor.under_way:
             return cursor
         warnings.warn(
             f"{type(self.dataset).__name__} has no state_dict and load_state_dict, so epoch {cursor.epoch} "
@@ -78,108 +202,49 @@ class StreamSource(BatchSource):
         )
         return Cursor(epoch=cursor.epoch, cycle=cursor.cycle)
 
-    def _snapshot(self) -> Any:
-        return copy.deepcopy(self.dataset.state_dict()) if self._stateful else None
-
-    def batches(self, run: EpochPass, totals: Counter[str]) -> Generator[CountedBatch, None, None]:
-        origin = run.start
-        if origin.finished:
-            return
-        if self.data.stream_start is None:
-            self.data.stream_start = self._snapshot()
-        if self.config.repeats and not origin.position:
-            origin = replace(origin, stream=self.data.stream_start)
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(self.epoch_of(origin))
-        if origin.stream is not None:
-            self.dataset.load_state_dict(copy.deepcopy(origin.stream))
-        cursors = {0: origin if origin.stream is not None else replace(origin, stream=self._snapshot())}
-        run.after = lambda steps: cursors[steps]
-        with contextlib.closing(self.stage.run(self._tasks(origin, cursors))) as collated:
-            for batch, task in collated:
-                if run.index_tracker is not None:
-                    run.index_tracker.add(task.draws.positions)
-                if self.batch_stage.needed:
-                    batch = self.batch_stage.prepare(batch, self._origin(task.draws))
-                yield batch, len(task.draws)
-
-    def _origin(self, draws: Draws) -> BatchContext:
-        def locate(sample: int) -> str:
-            return f"sample {draws.positions[min(sample, len(draws) - 1)]} of the stream"
-
-        return BatchContext(draws, locate, threads=self.config.threads)
-
-    def _tasks(self, origin: Cursor, cursors: dict[int, Cursor]) -> Iterator[SampleTask]:
-        """Reads one step ahead, to know which is the last. Notes the cursor after each."""
-        epoch = self.epoch_of(origin)
-        position = origin.position
-        step = 0
-        stream, samples = self._pull(None, epoch, position)
-        if not samples and not position and origin.stream is not None:  # the state was the last epoch's end
-            stream, samples = self._pull(None, epoch, position)
-        if samples and self.config.world_size > 1 and not self.data.stream_checked:
-            self.data.stream_checked = True
-            self._check_same_stream(samples[0])
-        while len(steps := self._steps(position, position + len(samples))):
-            positions = steps.positions(0, 1)[0]
-            items = [samples[at] for at in (positions - position).tolist()]
-            position += len(samples)
-            step += 1
-            snapshot = self._snapshot()
-            samples = self._pull(stream, epoch, position)[1] if len(samples) == self.config.step_size else []
-            finished = not len(self._steps(position, position + len(samples)))
-            cursors[step] = replace(
-                origin, position=position, finished=finished, stream=self._snapshot() if finished else snapshot
+    def _check_not_too_short(self, samples: list[Any], position: int) -> None:
+        """A pass without a batch is fine after a resume, or where an evaluation's few samples go to other ranks."""
+        if position == 0 and (self.config.drop_last or not samples):
+            raise ValueError(
+                f"{type(self.dataset).__name__} gave {len(samples)} samples, too few for a batch. Use an "
+                "iterable that can be read again each epoch, or set drop_last=False."
             )
-            if step > _CURSORS_KEPT:
-                del cursors[step - _CURSORS_KEPT]
-            draws = Draws(self.config.seed, epoch, positions, self.config.training)
-            yield SampleTask(items, draws, positions if self.config.options.return_index else None)
-        if not step:
-            if not position and (self.config.drop_last or not samples):
-                raise ValueError(
-                    f"{type(self.dataset).__name__} gave {len(samples)} samples, too few for a batch. Use an "
-                    "iterable that can be read again each epoch, or set drop_last=False."
-                )
-            cursors[0] = replace(origin, finished=True, stream=self._snapshot())
 
-    def _pull(self, stream: Iterator[Any] | None, epoch: int, position: int) -> tuple[Iterator[Any], list[Any]]:
-        """The samples of one step over all ranks."""
-        stop = min(position + self.config.step_size, self._stop() or position + self.config.step_size)
-        seeds = Draws(self.config.seed, epoch, np.arange(position, stop), self.config.training).child("stream").bits()
-        samples = []
-        with borrowed_generators():
-            if stream is None:
-                seed_generators(
-                    int(Draws(self.config.seed, epoch, np.zeros(1, np.int64), self.config.training).bits()[0])
-                )
-                stream = iter(self.dataset)
-            with contextlib.suppress(StopIteration):
-                for seed in seeds.tolist():
-                    seed_generators(seed)
-                    samples.append(next(stream))
-        return stream, samples
-
-    def _check_same_stream(self, sample: Any) -> None:
+    def _check_same_on_all_ranks(self, sample: Any) -> None:
         """A stream that shards itself would be sharded twice, and most of its samples silently lost."""
         if not is_distributed() or torch.distributed.get_world_size() != self.config.world_size:
             return
-        marks: list[Any] = [None] * self.config.world_size
-        torch.distributed.all_gather_object(marks, digest(_content(sample)))
-        if len(set(marks)) > 1:
+        digests: list[Any] = [None] * self.config.world_size
+        torch.distributed.all_gather_object(digests, digest(_comparable(sample)))
+        if len(set(digests)) > 1:
             raise ValueError(
                 f"{type(self.dataset).__name__} gives each rank other samples. batchloom splits a stream among "
                 "the ranks itself, so remove the dataset's own sharding."
             )
 
 
-def _content(value: Any) -> Any:
+def _refuse_map_style_options(config: RunConfig) -> None:
+    options = config.options
+    if options.shuffle in ("global", "blocks"):
+        raise ValueError(f"shuffle={options.shuffle!r} needs a map-style dataset: an iterable sets its own order.")
+    if not config.training:
+        return
+    for name in ("bucket", "epoch_samples"):
+        if getattr(options, name) is not None:
+            raise ValueError(f"`{name}` does not apply to an iterable dataset, which sets its own order. Unset it.")
+    if options.max_damaged:
+        raise ValueError("`max_damaged` needs a map-style dataset: an iterable has no other sample to offer.")
+
+
+def _comparable(value: Any) -> Any:
+    """A sample as plain values that can be compared between processes. What does not pickle counts only by its type."""
     if isinstance(value, dict):
-        return [(key, _content(item)) for key, item in value.items()]
+        return [(key, _comparable(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):
-        return [_content(item) for item in value]
+        return [_comparable(item) for item in value]
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.tolist()
-    with contextlib.suppress(Exception):
+    try:
         return pickle.dumps(value)
-    return type(value).__name__
+    except Exception:
+        return type(value).__name__

@@ -1,11 +1,9 @@
 """A dataset's samples one at a time, for code that wants an `IterableDataset`."""
 
-import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -16,19 +14,45 @@ from batchloom.loading.adapters import adapted, users_dataset
 from batchloom.loading.caching import CacheSlot, decoding_warning
 from batchloom.loading.machine import is_distributed, resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
+from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import MIB, parse_bytes
 
-_READ_BYTES, _READ_ROWS = 1 * MIB, 1024
+# Samples are read several at a time, up to both of these limits.
+_BYTES_PER_READ = 1 * MIB
+_SAMPLES_PER_READ = 1024
 
 
 class StreamingDataset(IterableDataset):
-    """Samples in the Loader's order, split over ranks and over the workers of torch's DataLoader.
+    """Yields a dataset's samples in the Loader's order, split over ranks and over the workers of torch's DataLoader.
 
-    Call `set_epoch` before each epoch; it reaches persistent workers too. Shuffled, all ranks get equally
-    many samples, so up to `world_size - 1` are repeated. With `shuffle=False` it evaluates: each rank gets
-    one range and nothing is repeated. `memory_limit` is for each worker.
+    Use it where torch's own DataLoader must read compressed data, of which random rows would cost a chunk each. Call
+    `set_epoch` before each epoch, or all have the same order. It has no saved state. A Loader or DataModule that is
+    given one reads the dataset that it wraps instead.
+
+    Args:
+        dataset: A batchloom dataset, or any map-style torch dataset.
+        shuffle: True, "auto", "global" or "blocks", as for the Loader. All ranks then get equally many samples, so up
+            to `world_size - 1` are repeated. False evaluates: each rank gets one range, and nothing is repeated.
+        seed: Fixes the order. By default, the seed given to `seed_everything`, or else 0.
+        block_size: The rows in each block of a block shuffle. By default it follows from the file's chunks.
+        memory_limit: The memory for each worker's decoded blocks: bytes, or a string like "4GiB".
+        rank: This process's number among the ranks. By default it comes from `torch.distributed`, or else is 0.
+        world_size: The number of ranks that share the data. By default it comes from `torch.distributed`, or else is 1.
+
+    Raises:
+        ValueError: An argument is not valid, or the dataset is itself an iterable.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch.utils.data import DataLoader
+        >>> from batchloom import NPZDataset, StreamingDataset
+        >>> np.savez("data.npz", y=np.arange(10))
+        >>> stream = StreamingDataset(NPZDataset("data.npz"), seed=0)
+        >>> stream.set_epoch(1)
+        >>> [len(batch["y"]) for batch in DataLoader(stream, batch_size=4)]
+        [4, 4, 2]
     """
 
     def __init__(
@@ -42,25 +66,56 @@ class StreamingDataset(IterableDataset):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        Options(shuffle=shuffle, seed=seed, block_size=block_size, memory_limit=memory_limit)
+        Options(shuffle=shuffle, seed=seed, block_size=block_size, memory_limit=memory_limit)  # checks them
         self._unsharded = adapted(dataset)
         if not isinstance(self._unsharded, Dataset):
             raise ValueError(f"StreamingDataset needs a map-style dataset, not a {type(dataset).__name__}.")
-        self.dataset, self.shuffle, self.seed = dataset, shuffle, resolve_seed(seed)
-        self.block_size, self.memory_limit = block_size, memory_limit
-        self.rank, self.world_size = rank, world_size
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = resolve_seed(seed)
+        self.block_size = block_size
+        self.memory_limit = memory_limit
+        self.rank = rank
+        self.world_size = world_size
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # shared with the workers
         self._cache_slot = CacheSlot()
+
         sampler = self._sampler()
         cache = self._cache_slot.cache_for(self._unsharded, sampler, sampler.shuffle)
-        for warning in filter(
-            None, [sampler.poor_shuffle_warning(), decoding_warning(self._unsharded, sampler, cache)]
-        ):
-            warnings.warn(warning, stacklevel=2)
+        for warning in (sampler.poor_shuffle_warning(), decoding_warning(self._unsharded, sampler, cache)):
+            if warning is not None:
+                warnings.warn(warning, stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and so the order, of the passes to come. This reaches persistent workers too."""
         check_integer("epoch", epoch, least=0)
         self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        """The number of samples that this rank gets in an epoch, over all its workers."""
+        steps, _ = self._sampler().steps()
+        return len(steps)
+
+    def __iter__(self) -> Iterator[Any]:
+        """This worker's share of this rank's samples."""
+        dataset = self._unsharded
+        torch_dataset = users_dataset(dataset)
+        sampler = self._sampler()
+        epoch = int(self._epoch)
+        order = sampler.order(sampler.shuffle, self.seed, epoch)
+        cache = self._cache_slot.cache_for(dataset, sampler, sampler.shuffle)
+
+        with cache.opened():
+            for positions in _positions_of_worker(sampler):
+                rows = order(positions)
+                draws = Draws(self.seed, epoch, positions, sampler.training)
+                samples = dataset._read(rows, draws, cache)
+                for offset in range(len(rows)):
+                    if torch_dataset is None:
+                        yield one_sample(samples, offset)
+                    else:
+                        yield torch_dataset[int(samples["row"][offset])]
 
     def _sampler(self) -> Sampler:
         rank, world_size = resolve_ranks(self.rank, self.world_size)
@@ -75,41 +130,42 @@ class StreamingDataset(IterableDataset):
             world_size=world_size,
         )
 
-    def __len__(self) -> int:
-        """The samples of this rank."""
-        return len(self._sampler().steps()[0])
-
-    def __iter__(self) -> Iterator[Any]:
-        sampler, epoch, dataset = self._sampler(), int(self._epoch), self._unsharded
-        order = sampler.order(sampler.shuffle, self.seed, epoch)
-        cache = self._cache_slot.cache_for(dataset, sampler, sampler.shuffle)
-        theirs = users_dataset(dataset)
-        with cache.opened(), contextlib.closing(self._positions(sampler)) as runs:
-            for positions in runs:
-                rows = order(positions)
-                samples = dataset._read(rows, Draws(self.seed, epoch, positions, sampler.training), cache)
-                for at in range(len(rows)):
-                    yield one_sample(samples, at) if theirs is None else theirs[int(samples["row"][at])]
-
-    def _positions(self, sampler: Sampler) -> Any:
-        """This worker's positions, a read at a time."""
-        info, steps = get_worker_info(), sampler.steps()[0]
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        size = max(1, min(_READ_ROWS, _READ_BYTES // max(1, sampler.layout.sample_bytes)))
-        # Shuffled, workers take turns, which keeps each on its own lanes. In file order, each takes a range.
-        turns = workers if sampler.training else 1
-        start, stop = (0, len(steps)) if sampler.training else (len(steps) * np.array([worker, worker + 1]) // workers)
-        for first in range(start, stop, size * turns):
-            positions = steps.positions(first, min(stop, first + size * turns))[0][worker % turns :: turns]
-            if len(positions):
-                yield positions
-
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = self.__dict__.copy()
+        attributes: dict[str, Any] = self.__dict__.copy()
         if is_distributed():  # a spawned worker is not part of the process group
-            state["rank"], state["world_size"] = resolve_ranks(self.rank, self.world_size)
-        return state
+            attributes["rank"], attributes["world_size"] = resolve_ranks(self.rank, self.world_size)
+        return attributes
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes)
         self._epoch.share_memory_()
+
+
+def _positions_of_worker(sampler: Sampler) -> Iterator[Ints]:
+    """The positions in the epoch that this DataLoader worker takes, one read at a time."""
+    worker_info = get_worker_info()
+    worker = 0 if worker_info is None else worker_info.id
+    worker_count = 1 if worker_info is None else worker_info.num_workers
+    steps, _ = sampler.steps()
+
+    if sampler.training:  # the workers take turns, which keeps each on its own lanes of a block shuffle
+        start = 0
+        stop = len(steps)
+        own_turns = slice(worker, None, worker_count)
+        steps_per_read = _samples_per_read(sampler) * worker_count
+    else:  # in file order, each takes a range
+        start = len(steps) * worker // worker_count
+        stop = len(steps) * (worker + 1) // worker_count
+        own_turns = slice(None)
+        steps_per_read = _samples_per_read(sampler)
+
+    for first_step in range(start, stop, steps_per_read):
+        positions, _ = steps.positions(first_step, min(stop, first_step + steps_per_read))
+        own_positions = positions[own_turns]
+        if len(own_positions) > 0:
+            yield own_positions
+
+
+def _samples_per_read(sampler: Sampler) -> int:
+    samples_that_fit = _BYTES_PER_READ // max(1, sampler.layout.sample_bytes)
+    return max(1, min(samples_that_fit, _SAMPLES_PER_READ))

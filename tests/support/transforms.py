@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from batchloom import HDF5Dataset, Loader
-from batchloom.loading.devices.transfer import DeferredOps, finished_on
+from batchloom.loading.devices.nested import DeferredOps, finish_on
 from batchloom.loading.run_config import TrainerContext
 from batchloom.transforms import (
     torch_backend,
@@ -38,8 +38,8 @@ class DeviceOpsLoader(Loader):
             values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.ragged is None)
             return DeferredOps(values, later) if later else values
 
-        self._source().batch_stage._apply = apply
-        return (finished_on(torch.device("cpu"), batch) for batch in super().__iter__())
+        self._source().batch_stage.backend_runner.run = apply
+        return (finish_on(torch.device("cpu"), batch) for batch in super().__iter__())
 
 
 def loader_class(backend):

@@ -1,176 +1,132 @@
-"""The last steps of a batch: tensors, transforms, the hand-over to the device, and its final form."""
+"""The batch stage: transforms of whole batches, and then the transfer to the device."""
 
 import contextlib
 import functools
-import threading
 import time
-import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from batchloom.buffers import Buffers
-from batchloom.errors import listed
-from batchloom.loading.devices.transfer import Batches, DeferredOps, DeviceTransfer, PinnedMemoryTransfer, moved
+from batchloom.loading.batch_format import Batches
+from batchloom.loading.devices.nested import move_batches
+from batchloom.loading.devices.transfer import transfer_for
+from batchloom.loading.integration.precision import DefaultDtypeCheck
+from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.run_config import RunConfig
-from batchloom.transforms import torch_backend
-from batchloom.transforms.backends import UnsupportedByDALI, choose_backend, refusal
+from batchloom.loading.stages.backend_runner import BackendRunner
 from batchloom.transforms.chain import Chain
-from batchloom.transforms.planning import BatchContext, FieldOps
+from batchloom.transforms.planning import BatchContext
 
 
 @dataclass(frozen=True)
-class _Postponed:
-    """A batch that is still to be transformed."""
+class _PostponedBatch:
+    """A batch that `prepare` has left for `deliver` to transform."""
 
     batch: Any
-    origin: BatchContext
+    context: BatchContext
 
 
 class BatchStage:
-    """`prepare` runs wherever a batch was made, often on a reader thread; `deliver` runs in the caller.
+    """Takes collated batches through the transforms and to their device, in two halves.
 
-    `say` is given each choice of back end, with its reason, for the log.
+    `prepare` runs wherever a batch was made, often on a reader thread. It transforms the batch, and pins it if it is
+    bound for a GPU. `deliver` runs on the thread that iterates, and brings the batches to their device in order.
+
+    Attributes:
+        transfer: How batches get into pinned memory or onto a GPU. None where no CUDA device is involved.
+        reduce: If set, what it returns replaces each transformed batch. That is how statistics are measured.
+        seconds: The time spent on transforms so far, summed over threads.
     """
 
-    def __init__(self, config: RunConfig, say: Callable[[str], None]) -> None:
-        options = config.options
-        device = config.destination.device
-        gpu = config.destination.gpu
-        self._may_lack_targets = config.trainer_context.predicts
-        self._moves_to = device if config.destination.moves_all else None
-        self.chain = Chain(options._transform_for(config.training))
-        if self._may_lack_targets:
-            self.chain.on_absent = lambda step, key: say(f"{step} passes over {key!r}, which `predict` lacks.")
-        self.keys, self.seconds = options.as_tuple, 0.0
-        self._on_gpu = gpu is not None and device == gpu
-        self.transfer = None if gpu is None else DeviceTransfer(gpu) if self._on_gpu else PinnedMemoryTransfer(gpu)
-        self.backend, reason = choose_backend(options.backend, self.chain.steps, device)
-        self._insists, self._say = options.backend == "dali", say
-        self._dali = None
-        self._buffers = self._new_buffers()
-        if self.backend == "dali":
-            from batchloom.transforms.dali_backend import DALIBackend  # DALI is optional
+    def __init__(self, config: RunConfig, log_once: LogOnce) -> None:
+        self._destination = config.destination
+        self._chain = Chain(config.options._transform_for(config.training))
+        if config.trainer_context.predicts:
+            self._chain.on_absent = lambda step, key: log_once(f"{step} passes over {key!r}, which `predict` lacks.")
 
-            self._dali = DALIBackend(gpu.index or 0 if gpu is not None and self._on_gpu else None, config.threads)
-        self._place = device if self._on_gpu else "cpu"
-        self.reduce: Callable[[Any, BatchContext], Any] | None = None  # replaces each transformed batch on the host
-        self._postpones = False
-        self._callers_thread: int | None = None
-        self._callers_dtype: torch.dtype | None = None  # torch's default, until it is seen to change
-        if device is not None:  # before a Trainer is attached, the choice is not final
-            self._announce(reason)
+        self.transfer = transfer_for(config.destination)
+        pinned_buffers = None if self.transfer is None else self.transfer.buffers
+        self.backend_runner = BackendRunner(config, self._chain.steps, pinned_buffers, log_once)
+        self.reduce: Callable[[Any, BatchContext], Any] | None = None
+        self.seconds = 0.0
 
-    def _new_buffers(self) -> Buffers:
-        return Buffers() if self.transfer is None else self.transfer.buffers
-
-    @property
-    def pinned_buffers(self) -> Buffers | None:
-        """Memory to gather batches into, so that they need no second copy on their way to a GPU."""
-        return None if self.transfer is None or self._dali is not None else self.transfer.buffers
-
-    def keep_users_code_in_caller(self) -> None:
-        """Batches are still read ahead, but a chain that has a function of the user's runs in `deliver`."""
-        self._postpones = self.chain.has_users_code
-
-    def _announce(self, reason: object) -> None:
-        self._say(f"batchloom uses the {self.backend} back end on {self._place}: {reason}.")
-
-    @property
-    def has_transforms(self) -> bool:
-        return bool(self.chain.steps or self.reduce)
+        # A user's function must not run beside a step that changes the default dtype. Reading ahead goes on.
+        self._transforms_in_caller = config.trainer_context.steps_change_dtype and self.runs_users_code
+        self._dtype_check = DefaultDtypeCheck()
 
     @property
     def needed(self) -> bool:
         """Whether `prepare` has anything to do."""
         return self.has_transforms or self.transfer is not None
 
-    def prepare(self, batch: Any, origin: BatchContext) -> Any:
-        """Safe from any thread."""
-        if self._postpones:
-            return _Postponed(batch, origin)
-        self._check_default_dtype()
-        batch = self._transformed(batch, origin)
-        self._check_default_dtype()
+    @property
+    def has_transforms(self) -> bool:
+        return bool(self._chain.steps) or self.reduce is not None
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self._chain.has_users_code
+
+    @property
+    def backend(self) -> str:
+        """What runs the built-in transforms: "torch" or "dali"."""
+        return self.backend_runner.name
+
+    @property
+    def pinned_buffers(self) -> Buffers | None:
+        """Memory to gather batches into, so that they need no second copy on their way to a GPU."""
+        if self.transfer is None or self.backend == "dali":
+            return None
+        return self.transfer.buffers
+
+    def prepare(self, batch: Any, context: BatchContext) -> Any:
+        """Transform and pin a batch. The result is only for `deliver`. Safe from any thread."""
+        if self._transforms_in_caller:
+            return _PostponedBatch(batch, context)
+        self._dtype_check.warn_if_changed()
+        batch = self._transform(batch, context)
+        self._dtype_check.warn_if_changed()
         return batch
 
-    def _check_default_dtype(self) -> None:
-        """For a loop of the user's own, whose precision is not known beforehand."""
-        if self._callers_dtype in (None, torch.get_default_dtype()) or threading.get_ident() == self._callers_thread:
-            return
-        self._callers_dtype = None
-        warnings.warn(
-            "torch's default dtype changed while a transform ran on a reader thread, so its results may vary. "
-            "Pass the loader through fabric.setup_dataloaders, or set num_threads=0.",
-            stacklevel=2,
-        )
-
-    def _transformed(self, batch: Any, origin: BatchContext) -> Any:
-        started, apply = time.perf_counter(), functools.partial(self._apply, threads=origin.threads)
+    def _transform(self, batch: Any, context: BatchContext) -> Any:
+        started = time.perf_counter()
+        run_ops = functools.partial(self.backend_runner.run, threads=context.threads)
         if self.transfer is None:
-            batch = self.chain(batch, origin, apply)
-            batch = batch if self.reduce is None else self.reduce(batch, origin)
+            batch = self._chain(batch, context, run_ops)
+            if self.reduce is not None:
+                batch = self.reduce(batch, context)
         else:
             with torch.cuda.device(self.transfer.device):  # or a new thread would start CUDA on device 0
-                batch = self.transfer.pinned(self.chain(batch, origin, apply))
+                batch = self._chain(batch, context, run_ops)
+                batch = self.transfer.pin(batch)
         self.seconds += time.perf_counter() - started
         return batch
 
-    def _apply(self, work: FieldOps, last: bool, threads: int) -> Any:
-        if (dali := self._dali) is not None and work.ops:
-            try:
-                return dali.run(work)
-            except UnsupportedByDALI as obstacle:
-                if self._insists:
-                    raise refusal(obstacle) from obstacle.__cause__
-                self.backend, self._dali = "torch", None
-                self._announce(obstacle)
-        # Users' functions always get host tensors, so that they run the same with and without a GPU.
-        later = torch_backend.device_ops(work) if self._on_gpu and last else []
-        now = work.ops[: len(work.ops) - len(later)]
-        values = torch_backend.run(work.values, now, work.ragged is None, threads, self._buffers)
-        return DeferredOps(values, later) if later and isinstance(values, torch.Tensor) else values
-
     def deliver(self, batches: Batches, made_by_users_code: bool) -> Batches:
-        """Each batch comes and goes with the number of its samples. Closing the result closes `batches`."""
-        if self._postpones:
-            batches = self._transformed_in_caller(batches)
-        elif self.chain.has_users_code:
-            self._callers_thread = threading.get_ident()
-            self._callers_dtype = torch.get_default_dtype()
+        """The prepared batches of a pass, on their device. Closing the result closes `batches`."""
+        if self._transforms_in_caller:
+            batches = self._transform_postponed(batches)
+        elif self.runs_users_code:
+            self._dtype_check.start()
+
         if self.has_transforms:
-            batches = self._released_after(batches)
+            batches = self._release_backend_after(batches)
         if self.transfer is not None:
             batches = self.transfer.deliver(batches, made_on_device=self.has_transforms or made_by_users_code)
-        return batches if self._moves_to is None else _moved(batches, self._moves_to)
+        if self._destination.moves_all and self._destination.device is not None:
+            batches = move_batches(batches, self._destination.device)
+        return batches
 
-    def _transformed_in_caller(self, batches: Generator[Any, None, None]) -> Generator[tuple[Any, int], None, None]:
+    def _transform_postponed(self, batches: Batches) -> Batches:
         with contextlib.closing(batches):
-            for postponed, count in batches:
-                yield self._transformed(postponed.batch, postponed.origin), count
+            for postponed, sample_count in batches:
+                yield self._transform(postponed.batch, postponed.context), sample_count
 
-    def _released_after(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    def _release_backend_after(self, batches: Batches) -> Batches:
         try:
             yield from batches
         finally:
-            self._buffers = self._new_buffers()
-            if self._dali is not None:
-                self._dali.release()
-
-    def final_form(self, batch: Any) -> Any:
-        if self.keys is None:
-            return batch
-        if not isinstance(batch, Mapping):
-            raise ValueError(f"as_tuple picks keys from a dict, but batches are {type(batch).__name__}. Remove it.")
-        missing = [key for key in self.keys if key not in batch]
-        if missing and not (self._may_lack_targets and len(missing) < len(self.keys)):
-            raise ValueError(f"as_tuple names {listed(missing)}, but batches have {listed(batch)}.")
-        return tuple(batch.get(key) for key in self.keys)
-
-
-def _moved(batches: Batches, device: torch.device) -> Batches:
-    with contextlib.closing(batches):
-        for batch, count in batches:
-            yield moved(batch, device), count
+            self.backend_runner.release()

@@ -1,100 +1,115 @@
-"""The means and standard deviations that `Normalize` measures on the training split."""
+"""The arithmetic of measuring: a mean and a standard deviation for each channel, built up batch by batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchloom.datasets.base import Dataset
-from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError
-from batchloom.loading.statistics.real_values import without_inner_padding
-from batchloom.sampling.runs import Runs
+from batchloom.loading.statistics.real_values import with_inner_padding_marked
 from batchloom.transforms import Normalize
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import batch_as_dict
-from batchloom.transforms.ops import TensorSpec
-from batchloom.transforms.planning import BatchContext, locating_errors, start_field_ops
+from batchloom.transforms.planning import BatchContext, FieldOps, locating_errors, start_field_ops
 from batchloom.transforms.values import Statistics
 
-_RUNS = 1000  # of consecutive samples, so that a few samples do not decode all of a compressed file
-_BATCH_VALUES = 2**22
-
-
-def thinned(dataset: Dataset, most: int | None) -> Dataset:
-    """At most so many samples, spread evenly over the data."""
-    if most is None or len(dataset) <= most:
-        return dataset
-    runs = min(_RUNS, most)
-    firsts = np.arange(runs) * len(dataset) // runs
-    return Subset(dataset, Runs(firsts, np.full(runs, most // runs)), dataset.identity)
+_VALUES_AT_A_TIME = 2**22  # bounds the float64 copies that are made of a batch of large samples
+_ROUNDING_ERROR = 1e-14  # a channel whose deviation is at most this share of its mean is taken to be constant
 
 
 class Moments:
-    """Counts, means and summed squared deviations for each channel, of the values that are finite."""
+    """The count, the mean and the sum of squared deviations of each channel's finite values."""
 
     def __init__(self, values: np.ndarray) -> None:
         """`values` has a row for each channel."""
-        finite = np.isfinite(values)
-        values = np.where(finite, values, 0).astype(np.float64)
-        self.count = finite.sum(1)
-        self.mean = values.sum(1) / np.maximum(1, self.count)
-        self.squares = np.square((values - self.mean[:, None]) * finite).sum(1)
+        is_finite = np.isfinite(values)
+        values = np.where(is_finite, values, 0).astype(np.float64)
+        self.count = is_finite.sum(axis=1)
+        self.mean = values.sum(axis=1) / np.maximum(1, self.count)
+
+        deviations = values - self.mean[:, None]
+        deviations[~is_finite] = 0
+        self.squared_deviations = np.square(deviations).sum(axis=1)
 
     def add(self, other: "Moments") -> None:
-        """Chan's update, which does not lose a small spread beside a large mean."""
-        gap, share = other.mean - self.mean, other.count / np.maximum(1, self.count + other.count)
-        self.squares = self.squares + other.squares + gap**2 * self.count * share
-        self.mean, self.count = self.mean + gap * share, self.count + other.count
+        """Take in the moments of more values by Chan's update, which keeps a small spread beside a large mean."""
+        total_count = self.count + other.count
+        other_share = other.count / np.maximum(1, total_count)
+        mean_difference = other.mean - self.mean
+        between_groups = mean_difference**2 * self.count * other_share
 
-    def result(self) -> tuple[list[float], list[float]]:
-        std = np.sqrt(self.squares / np.maximum(1, self.count))
-        constant = std <= 1e-14 * np.abs(self.mean)  # but for rounding
-        return self.mean.tolist(), np.where(constant, 1.0, std).tolist()
+        self.squared_deviations = self.squared_deviations + other.squared_deviations + between_groups
+        self.mean = self.mean + mean_difference * other_share
+        self.count = total_count
 
-
-def moments_of(step: Normalize) -> Callable[[Any, BatchContext], dict[Key, list[Moments]]]:
-    """A last stage for the reader threads, which reduces a batch to its moments."""
-
-    def reduce(batch: Any, origin: BatchContext) -> dict[Key, list[Moments]]:
-        moments = {}
-        for key in step.fields:
-            work = start_field_ops(without_inner_padding(batch_as_dict(batch, step), key), key, step, origin)
-            with locating_errors(key, origin):
-                axis = _measured_axis(step, key, work.spec, ragged=work.ragged is not None)
-            if isinstance(work.values, torch.Tensor):
-                parts: Iterable[torch.Tensor] = work.values.split(max(1, _BATCH_VALUES // work.values[0].numel()))
-            else:
-                parts = (sample[None] for sample in work.values)
-            moments[key] = [Moments(_by_channel(part, axis)) for part in parts]
-        return moments
-
-    return reduce
+    def mean_and_std(self) -> tuple[list[float], list[float]]:
+        """A constant channel gets a deviation of 1, so that it can be divided by."""
+        std = np.sqrt(self.squared_deviations / np.maximum(1, self.count))
+        is_constant = std <= _ROUNDING_ERROR * np.abs(self.mean)
+        return self.mean.tolist(), np.where(is_constant, 1.0, std).tolist()
 
 
-def _measured_axis(step: Normalize, key: Key, spec: TensorSpec, ragged: bool) -> int | None:
-    axis = step.channel_axis(key, spec)
-    return None if step._has_one_channel(key, spec.ndim, ragged) else axis
+BatchMoments = dict[Key, list[Moments]]  # for each field, the moments of each part of a batch
+
+
+def batch_moments(normalize: Normalize, batch: Any, context: BatchContext) -> BatchMoments:
+    """Reduce a batch to the moments of the fields that `normalize` applies to. It runs on the reader threads."""
+    moments = {}
+    for key in normalize.fields:
+        fields = with_inner_padding_marked(batch_as_dict(batch, normalize), key)
+        field = start_field_ops(fields, key, normalize, context)
+        with locating_errors(key, context):
+            axis = _measured_axis(normalize, field)
+        moments[key] = [Moments(_by_channel(part, axis)) for part in _parts_of(field.values)]
+    return moments
+
+
+def _measured_axis(normalize: Normalize, field: FieldOps) -> int | None:
+    """The axis of a sample that has its channels, or None if all its values are measured together."""
+    axis = normalize.channel_axis(field.key, field.spec)
+    is_ragged = field.ragged is not None
+    if normalize._has_one_channel(field.key, field.spec.ndim, is_ragged):
+        return None
+    return axis
+
+
+def _parts_of(values: torch.Tensor | list[torch.Tensor]) -> Iterable[torch.Tensor]:
+    """A field's samples as smaller batches. Samples that may differ in shape make one each."""
+    if not isinstance(values, torch.Tensor):
+        return (sample[None] for sample in values)
+    samples_at_a_time = max(1, _VALUES_AT_A_TIME // values[0].numel())
+    return values.split(samples_at_a_time)
 
 
 def _by_channel(samples: torch.Tensor, axis: int | None) -> np.ndarray:
-    values = (samples.float() if samples.dtype == torch.bfloat16 else samples).numpy(force=True)
-    return (
-        values.reshape(1, -1) if axis is None else np.moveaxis(values, axis + 1, 0).reshape(values.shape[axis + 1], -1)
-    )
+    """The values of a batch, with a row for each channel."""
+    if samples.dtype == torch.bfloat16:  # which NumPy lacks
+        samples = samples.float()
+    values = samples.numpy(force=True)
+    if axis is None:
+        return values.reshape(1, -1)
+    channels_first = np.moveaxis(values, axis + 1, 0)
+    return channels_first.reshape(len(channels_first), -1)
 
 
-def combined(step: Normalize, batches: Iterable[dict[Key, list[Moments]]]) -> Statistics:
+def combine_moments(normalize: Normalize, batches: Iterable[BatchMoments]) -> Statistics:
+    """The mean and standard deviation of each field over all batches."""
     totals: dict[Key, Moments] = {}
     for batch in batches:
         for key, parts in batch.items():
             for part in parts:
-                if len(part.count) != len(totals.setdefault(key, part).count):
-                    raise DataError(
-                        f"{step} measures each channel, but samples of {key!r} have {len(totals[key].count)} and "
-                        f"{len(part.count)}. Set `axis` to the axis of the channels."
-                    )
-                if part is not totals[key]:
+                if key in totals:
+                    _check_same_channels(normalize, key, totals[key], part)
                     totals[key].add(part)
-    return {key: total.result() for key, total in totals.items()}
+                else:
+                    totals[key] = part
+    return {key: total.mean_and_std() for key, total in totals.items()}
+
+
+def _check_same_channels(normalize: Normalize, key: Key, total: Moments, part: Moments) -> None:
+    if len(part.count) != len(total.count):
+        raise DataError(
+            f"{normalize} measures each channel, but samples of {key!r} have {len(total.count)} and "
+            f"{len(part.count)}. Set `axis` to the axis of the channels."
+        )
