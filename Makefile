@@ -8,7 +8,7 @@ ROUNDS ?= 3000
 WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile
 
-.PHONY: train test test-slow lint bench fuzz gpu
+.PHONY: train test test-slow lint docs bench fuzz gpu
 
 train: .venv/.base
 	$(BIN)/python train.py $(ARGS)
@@ -25,6 +25,11 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A cached page would not repeat its warnings, so every page is read again.
+docs: .venv/.docs
+	$(BIN)/python -m sphinx --fail-on-warning --fresh-env --quiet docs build/docs
+	@echo "The manual is at build/docs/index.html"
 
 bench: .venv/.base
 	$(BIN)/python -m benchmarks.race $(ARGS)
@@ -48,6 +53,6 @@ fuzz: .venv/.test
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.test .venv/.lint .venv/.dali: .venv/.%: .venv/.base
+.venv/.test .venv/.lint .venv/.docs .venv/.dali: .venv/.%: .venv/.base
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

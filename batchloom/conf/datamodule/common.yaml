@@ -1,4 +1,4 @@
-# The options that every DataModule takes, at their defaults. docs/options.md explains them.
+# The options that every DataModule takes, at their defaults. docs/reference/options.md explains them.
 _convert_: all
 
 batch_size: 32
