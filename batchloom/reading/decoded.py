@@ -35,7 +35,7 @@ class _RequiredEntries:
     size: int = 0
 
 
-class _Entry:
+class DecodedEntry:
     """The file in `cache_dir` that holds one array's decoded bytes."""
 
     def __init__(self, array: Array, cache: DiskCache) -> None:
@@ -95,7 +95,7 @@ class DecodedFile(File):
     """A decoded copy. Its `path` is the source's, which users know, and it changes when the source does."""
 
     entry_path: str
-    entry: _Entry = field(compare=False, repr=False)
+    entry: DecodedEntry = field(compare=False, repr=False)
 
     def open(self) -> io.FileIO:
         try:
@@ -120,7 +120,7 @@ class DecodedArray(ContiguousArray):
 
     method = "mapped: decoded once into cache_dir"
 
-    def __init__(self, entry: _Entry) -> None:
+    def __init__(self, entry: DecodedEntry) -> None:
         array = entry.array
         source = array.file
         file = DecodedFile(source.path, array.nbytes, source.mtime_ns, source.inode, entry_path=entry.path, entry=entry)
@@ -144,13 +144,13 @@ def decoded_copy(array: Array) -> Array:
         return array
     if not cache.keeps(array.file):
         raise Unreadable("the store gives no version of it, so a decoded copy might be outdated. Unset `cache_decoded`")
-    entry = _Entry(array, cache)
+    entry = DecodedEntry(array, cache)
     _check_room(entry, _required_entries.setdefault(settings, _RequiredEntries()))
     entry.make_whole()
     return DecodedArray(entry)
 
 
-def _check_room(entry: _Entry, required: _RequiredEntries) -> None:
+def _check_room(entry: DecodedEntry, required: _RequiredEntries) -> None:
     if entry.path not in required.paths:
         required.paths.add(entry.path)
         required.size += entry.size

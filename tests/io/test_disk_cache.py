@@ -142,7 +142,7 @@ KILLED = """
 import os, signal, sys
 from batchloom import HDF5Dataset
 from batchloom.io.pages import _Pages
-from batchloom.reading.decoded import _Entry
+from batchloom.reading.decoded import DecodedEntry
 
 def write_half(self, data, offset, write=_Pages._write):
     if len(data) > 100_000:
@@ -152,7 +152,7 @@ def write_half(self, data, offset, write=_Pages._write):
 
 if sys.argv[3] == "pages":
     _Pages._write = write_half
-_Entry._crc_of = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+DecodedEntry._crc_of = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
 HDF5Dataset(sys.argv[1], cache_dir=sys.argv[2], cache_decoded=True)
 """
 
