@@ -1,6 +1,5 @@
 """The catalog: which arrays make up each field of a source, and which rows each covers. `scanning.py` makes it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -132,11 +131,3 @@ class Catalog:
     @cached_property
     def _leaf_numbers(self) -> dict[int, int]:
         return {id(leaf): number for number, leaf in enumerate(self.source.leaves())}
-
-
-def first_with_values(arrays: Sequence[Array]) -> Array:
-    """The first array that is not empty, or else the first. An empty one may lack the others' axes."""
-    for array in arrays:
-        if array.nbytes:
-            return array
-    return arrays[0]

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from batchloom.datasets.arrays.catalog import Axes, first_with_values
+from batchloom.datasets.arrays.catalog import Axes
 from batchloom.datasets.arrays.row_choice import chosen_rows
 from batchloom.datasets.arrays.scanning import catalog_of
 from batchloom.datasets.containers import using_storage
+from batchloom.datasets.conventions.metadata import first_with_values
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import check_integer
 from batchloom.reading.field import Field

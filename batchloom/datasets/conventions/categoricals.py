@@ -1,4 +1,4 @@
-"""Codes with names: HDF5's enums, and AnnData's categoricals."""
+"""Integer codes that stand for names: HDF5's enums, and AnnData's categoricals."""
 
 import posixpath
 
@@ -10,35 +10,38 @@ from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.meaning import Meaning, Name
 
-Names = tuple[tuple[int, Name], ...]
+CodeNames = tuple[tuple[int, Name], ...]  # each code with its name, in order of code
 
 
 def find_categorical(container: Container, group: str, attributes: Attributes) -> Array | None:
-    """AnnData from 0.8 on stores a group of `codes` and `categories`."""
+    """The codes with their names, if this is the group of `codes` and `categories` that AnnData writes since 0.8."""
     if attributes.text("encoding-type") != "categorical":
         return None
     codes = container.array(f"{group}/codes")
     if codes.dtype.kind not in "iu":
         raise codes.error(f"the codes of a categorical are {codes.dtype}, not integers. Write the file again")
-    codes.meaning = Meaning(names=_listed_names(container, f"{group}/categories"))
+    codes.meaning = Meaning(names=_read_names(container, f"{group}/categories"))
     return codes
 
 
-def names_of(container: Container, array: Array, path: str, attributes: Attributes) -> Names | None:
-    """For an array of integers."""
-    members = h5py.check_enum_dtype(array.stored)
-    if members is not None:
-        return tuple(sorted((int(code), as_text(name)) for name, code in members.items()))
-    if "categories" in attributes:  # AnnData 0.7 refers to a list beside the column
+def names_of(container: Container, array: Array, path: str, attributes: Attributes) -> CodeNames | None:
+    """What the integers in an array stand for, if it is an enum or a categorical of AnnData 0.7."""
+    code_by_name = h5py.check_enum_dtype(array.stored)
+    if code_by_name is not None:
+        return tuple(sorted((int(code), as_text(name)) for name, code in code_by_name.items()))
+
+    if "categories" in attributes:  # a reference to a list of the same name, in a group beside the column
         frame, column = posixpath.split(path)
-        listing = posixpath.join(frame, "__categories", column)
-        if container.kind(listing) == "array":
-            return _listed_names(container, listing)
+        names_path = posixpath.join(frame, "__categories", column)
+        if container.kind(names_path) == "array":
+            return _read_names(container, names_path)
     return None
 
 
-def _listed_names(container: Container, path: str) -> Names:
-    if container.kind(path) == "group":  # pandas' nullable types, of which categories never use the mask
+def _read_names(container: Container, path: str) -> CodeNames:
+    """From a list in which each name's index is its code."""
+    if container.kind(path) == "group":  # one of pandas' nullable types, whose mask categories never use
         path = f"{path}/values"
-    names = values_of(container.array(path), container).ravel().tolist()
-    return tuple(enumerate(name if isinstance(name, int | float) else as_text(name) for name in names))
+    stored = values_of(container.array(path), container).ravel().tolist()
+    names = [name if isinstance(name, int | float) else as_text(name) for name in stored]
+    return tuple(enumerate(names))

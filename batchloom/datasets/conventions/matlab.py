@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 from batchloom.datasets.collation import as_text
-from batchloom.datasets.conventions.metadata import Attributes, values_of
+from batchloom.datasets.conventions.metadata import Attributes, first_with_values, values_of
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.errors import DataError, listed
 from batchloom.formats import dtypes
@@ -18,18 +18,27 @@ from batchloom.formats.references import ReferenceArray
 from batchloom.formats.views import as_numbers
 
 MAX_REFERENCES = 2**24  # each takes a description in memory
-_MOST_NESTING = 8
-_HELD_BYTES = 1024  # about what a description takes
-_INTEGER_CLASSES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_TYPES = {"single": "float32", "logical": "uint8", "char": "uint16"} | {name: name for name in _INTEGER_CLASSES}
+_MAX_NESTING = 8  # of cells that each hold one cell; the limit also ends a loop of references
+_MAX_HELD_BYTES = 1024  # about what a description takes, so the values of a smaller array are kept in its place
+_MAX_EMPTY_LENGTH = 2**31  # an axis of an empty array that claims this length or more is not believed
+_MAX_SIZE_BYTES = 8 * MAX_AXES  # MATLAB stores a size as one uint64 for each axis
+
+# NumPy's type for each MATLAB class but `double`, which is the default.
+_DTYPE_BY_CLASS = {
+    "single": "float32",
+    "logical": "uint8",
+    "char": "uint16",
+    **{name: name for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")},
+}
 
 
 def is_object(attributes: Attributes) -> bool:
-    """Such as a `string`, `table` or `datetime`. The array holds only a handle to MATLAB's private storage."""
+    """Whether the array is only a handle into MATLAB's private storage, as for a `string`, `table` or `datetime`."""
     return "MATLAB_object_decode" in attributes or attributes.text("MATLAB_class") == "function_handle"
 
 
-def object_cause(attributes: Attributes) -> str:
+def describe_object(attributes: Attributes) -> str:
+    """What an error says of an object, with the remedy."""
     return (
         f"a handle to a MATLAB object of class {attributes.text('MATLAB_class')!r}, whose values only MATLAB can "
         "read. Convert it there, with `double`, `char` or `cellstr`, and save it again"
@@ -37,135 +46,175 @@ def object_cause(attributes: Attributes) -> str:
 
 
 def empty_array(container: Container, array: Array, attributes: Attributes) -> Array | None:
-    """What is stored for an empty array is its size."""
-    if not np.any(attributes.get("MATLAB_empty")):
+    """The empty array that this one stands for, if it is marked so. MATLAB stores its size in place of its values."""
+    if "MATLAB_empty" not in attributes or not np.any(attributes.get("MATLAB_empty")):
         return None
-    is_size = array.dtype.kind in "iu" and array.nbytes <= 8 * MAX_AXES
-    size = values_of(array, container).ravel().tolist() if is_size else []
-    shape = size[::-1] if 0 in size and min(size) == 0 and max(size) < 2**31 else [0, 0]
-    dtype = _TYPES.get(attributes.text("MATLAB_class"), "float64")
+
+    shape = [0, 0]
+    if array.dtype.kind in "iu" and array.nbytes <= _MAX_SIZE_BYTES:
+        size = values_of(array, container).ravel().tolist()
+        if size and min(size) == 0 and max(size) < _MAX_EMPTY_LENGTH:
+            shape = size[::-1]  # HDF5 shows MATLAB's axes in reverse
+
+    dtype = _DTYPE_BY_CLASS.get(attributes.text("MATLAB_class"), "float64")
     return HeldArray(array.file, array.name, np.zeros(shape, dtype))
 
 
 def holds_references(array: Array) -> bool:
+    """Whether it is a whole stored array of object references, as a cell array is."""
     return array.base is array and h5py.check_ref_dtype(array.stored) is h5py.Reference
 
 
 def find_in_structs(container: Container, path: str) -> Array | None:
-    """`cells/name` or `cells.name` is that field of the struct in each cell."""
+    """For a path like `cells/name` or `cells.name`, that field of the struct in each cell. None for other paths."""
     if not isinstance(container, HDF5Container):
         return None
     for separator in re.finditer(r"(?<=.)[/.]", path):
         outer = path[: separator.start()]
-        if container.kind(outer) == "array":
-            references = container.array(outer)
-            inner = path[separator.end() :].replace(".", "/")
-            return follow(container, references, inner) if holds_references(references) else None
+        if container.kind(outer) != "array":
+            continue
+        references = container.array(outer)
+        if not holds_references(references):
+            return None
+        struct_field = path[separator.end() :].replace(".", "/")
+        return follow_references(container, references, struct_field)
     return None
 
 
-def follow(container: Container, references: Array, inner: str = "") -> Array:
-    """The arrays or the texts that an array of references points to."""
+def follow_references(container: Container, references: Array, struct_field: str = "") -> Array:
+    """The arrays or texts that an array of references points to, or this field of the structs that it points to."""
     assert isinstance(container, HDF5Container)
     if references.nbytes > MAX_REFERENCES * references.stored.itemsize:
         raise references.error(f"its shape {references.shape} is more than the {MAX_REFERENCES} references supported")
+
     paths = container.referenced(references.name)
-    cells = _Cells(container, references, inner)
-    targets = [cells.target(number, path) for number, path in enumerate(with_progress(paths, "cell"))]
-    references.name = cells.name
-    if any(isinstance(target, str) for target in targets):
-        arrays = cells.texts(targets)
+    reader = _CellReader(container, references, struct_field)
+    contents = [reader.content_of(number, path) for number, path in enumerate(with_progress(paths, "cell"))]
+    references.name = reader.name
+
+    if any(isinstance(content, str) for content in contents):
         element = h5py.string_dtype()
+        targets = reader.as_texts(contents)
     else:
-        arrays = [target for target in targets if isinstance(target, Array)]
-        element = cells.make_alike(arrays)
-    return ReferenceArray(references, np.fromiter(arrays, object, len(arrays)).reshape(references.shape), element)
+        arrays = [content for content in contents if isinstance(content, Array)]
+        element = reader.common_dtype(arrays)
+        targets = _with_conforming_empties(arrays, element)
+
+    target_grid = np.fromiter(targets, object, len(targets)).reshape(references.shape)
+    return ReferenceArray(references, target_grid, element)
 
 
-class _Cells:
-    """The targets of one array of references. Errors name that array, as the targets' own names mean nothing."""
+class _CellReader:
+    """Opens the targets of one array of references. Errors name that array, as the targets' own names mean nothing."""
 
-    def __init__(self, container: HDF5Container, references: Array, inner: str) -> None:
-        self.container = container
-        self.inner = inner
-        self.name = f"{references.name}/{inner}" if inner else references.name
+    def __init__(self, container: HDF5Container, references: Array, struct_field: str) -> None:
+        self._container = container
+        self._struct_field = struct_field
+        self.name = f"{references.name}/{struct_field}" if struct_field else references.name
 
-    def _error(self, number: int, cause: str) -> DataError:
-        return field_error(self.container.file.path, self.name, f"its element {number} is {cause}")
+    def content_of(self, number: int, path: str | None) -> Array | str:
+        """The array or text in cell `number`, which points to `path`. A cell that holds just one cell is unwrapped."""
+        if path is not None and self._struct_field:
+            path = f"{path}/{self._struct_field}"
+            if self._container.kind(path) is None:
+                cause = f"no struct with the field {self._struct_field!r}. Name one that all of them have"
+                raise self._error(number, cause)
 
-    def target(self, number: int, path: str | None) -> Array | str:
-        if path is not None and self.inner:
-            path = f"{path}/{self.inner}"
-            if self.container.kind(path) is None:
-                raise self._error(number, f"no struct with the field {self.inner!r}. Name one that all of them have")
-        for _ in range(_MOST_NESTING):
+        for _ in range(_MAX_NESTING):
             if path is None:
                 raise self._error(number, "a dangling reference: it points to nothing. Write the file again")
-            attributes = Attributes(self.container, path)
-            array = self._array(number, path, attributes)
+            attributes = Attributes(self._container, path)
+            array = self._open(number, path, attributes)
             if not holds_references(array):
-                return self._value(array, attributes)
-            if any(length != 1 for length in array.shape):
+                return self._text_or_array(array, attributes)
+            if not _has_one_element(array):
                 break
-            [path] = self.container.referenced(path)
+            [path] = self._container.referenced(path)
         raise self._error(number, "itself an array of references. Save the cells without nesting them")
 
-    def _array(self, number: int, path: str, attributes: Attributes) -> Array:
-        if is_object(attributes):
-            raise self._error(number, object_cause(attributes))
-        if "MATLAB_sparse" in attributes:
-            raise self._error(number, "a sparse matrix. Save it with `full`, or outside the cell array")
-        if self.container.kind(path) != "array":
-            names = listed(self.container.children(path))
-            raise self._error(number, f"a struct or group of {names}. Name one, as in '{self.name}/name'")
-        array = self.container.array(path)
-        return empty_array(self.container, array, attributes) or as_numbers(array)
-
-    def _value(self, array: Array, attributes: Attributes) -> Array | str:
-        if attributes.text("MATLAB_class") == "char":
-            return _text_of(values_of(array, self.container))
-        if dtypes.is_text(array.dtype) and all(length == 1 for length in array.shape):
-            return as_text(values_of(array, self.container).item())
-        if array.storage is None and 0 < array.nbytes <= _HELD_BYTES and array.base is array:
-            return HeldArray(array.file, array.name, self.container.small_values(array.name))
-        return array
-
-    def texts(self, targets: list[Array | str]) -> list[Array]:
+    def as_texts(self, contents: list[Array | str]) -> list[Array]:
+        """Each text as an array of one string. An empty array counts as an empty text."""
         texts: list[Array] = []
-        for number, target in enumerate(targets):
-            if isinstance(target, Array) and target.nbytes:
+        for number, content in enumerate(contents):
+            if isinstance(content, Array) and content.nbytes:
                 raise self._error(number, "an array, but others are text. Keep one kind in a cell array")
-            text = np.array(target if isinstance(target, str) else "", h5py.string_dtype())
-            texts.append(HeldArray(self.container.file, f"{self.name}[{number}]", text))
+            text = content if isinstance(content, str) else ""
+            values = np.array(text, h5py.string_dtype())
+            texts.append(HeldArray(self._container.file, f"{self.name}[{number}]", values))
         return texts
 
-    def make_alike(self, targets: list[Array]) -> np.dtype:
-        """The type that holds all. Empty arrays get it, and the others' number of axes: `[]` is 0 by 0 and double."""
-        filled = [target for target in targets if target.nbytes] or targets
-        element = filled[0].dtype if filled else np.dtype(np.float64)
-        for number, target in enumerate(targets):
-            if not target.nbytes:
+    def common_dtype(self, arrays: list[Array]) -> np.dtype:
+        """The type that holds all the arrays. Raises unless those that are not empty can share a batch."""
+        if not arrays:
+            return np.dtype(np.float64)
+        first = first_with_values(arrays)
+        dtype = first.dtype
+        for number, array in enumerate(arrays):
+            if not array.nbytes:
                 continue
-            shared = dtypes.common(element, target.dtype)
-            if shared is None or shared.hasobject or len(target.shape) != len(filled[0].shape):
+            promoted = dtypes.common(dtype, array.dtype)
+            if promoted is None or promoted.hasobject or len(array.shape) != len(first.shape):
                 raise self._error(
                     number,
-                    f"{dtypes.describe(target.dtype)} of shape {target.shape}, which cannot share a batch with "
-                    f"{dtypes.describe(filled[0].dtype)} of shape {filled[0].shape}. Give all as many axes",
+                    f"{dtypes.describe(array.dtype)} of shape {array.shape}, which cannot share a batch with "
+                    f"{dtypes.describe(first.dtype)} of shape {first.shape}. Give all as many axes",
                 )
-            element = shared
-        axes = max(1, len(filled[0].shape)) if filled else 1
-        for number, target in enumerate(targets):
-            if not target.nbytes:
-                shape = target.shape if len(target.shape) == axes else (0,) * axes
-                targets[number] = HeldArray(target.file, target.name, np.zeros(shape, element))
-        return element
+            dtype = promoted
+        return dtype
+
+    def _open(self, number: int, path: str, attributes: Attributes) -> Array:
+        if is_object(attributes):
+            raise self._error(number, describe_object(attributes))
+        if "MATLAB_sparse" in attributes:
+            raise self._error(number, "a sparse matrix. Save it with `full`, or outside the cell array")
+        if self._container.kind(path) != "array":
+            names = listed(self._container.children(path))
+            raise self._error(number, f"a struct or group of {names}. Name one, as in '{self.name}/name'")
+
+        array = self._container.array(path)
+        empty = empty_array(self._container, array, attributes)
+        return as_numbers(array) if empty is None else empty
+
+    def _text_or_array(self, array: Array, attributes: Attributes) -> Array | str:
+        if attributes.text("MATLAB_class") == "char":
+            return _text_of(values_of(array, self._container))
+        if dtypes.is_text(array.dtype) and _has_one_element(array):
+            return as_text(values_of(array, self._container).item())
+
+        needs_h5py = array.storage is None and array.base is array
+        if needs_h5py and 0 < array.nbytes <= _MAX_HELD_BYTES:
+            return HeldArray(array.file, array.name, self._container.small_values(array.name))
+        return array
+
+    def _error(self, number: int, cause: str) -> DataError:
+        return field_error(self._container.file.path, self.name, f"its element {number} is {cause}")
+
+
+def _has_one_element(array: Array) -> bool:
+    return all(length == 1 for length in array.shape)
+
+
+def _with_conforming_empties(arrays: list[Array], dtype: np.dtype) -> list[Array]:
+    """The arrays, with the empty ones given the others' type and number of axes. MATLAB's `[]` is a 0-by-0 double."""
+    if not arrays:
+        return []
+    axis_count = max(1, len(first_with_values(arrays).shape))
+    conforming = []
+    for array in arrays:
+        if not array.nbytes:
+            shape = array.shape if len(array.shape) == axis_count else (0,) * axis_count
+            array = HeldArray(array.file, array.name, np.zeros(shape, dtype))
+        conforming.append(array)
+    return conforming
 
 
 def _text_of(characters: np.ndarray) -> str:
-    """The rows of a matrix of characters become lines."""
+    """The text of a `char` array, which holds UTF-16 or UTF-32. The rows of a matrix become lines."""
     if not characters.size:
         return ""
-    width = 4 if characters.itemsize == 4 else 2
-    rows = characters.reshape(len(characters) if characters.ndim else 1, -1).T.astype(f"<u{width}")
-    return "\n".join(row.tobytes().decode(f"utf-{8 * width}-le", "replace") for row in rows)
+    unit_bytes = 4 if characters.itemsize == 4 else 2
+    encoding = f"utf-{8 * unit_bytes}-le"
+
+    line_length = len(characters) if characters.ndim else 1
+    lines = characters.reshape(line_length, -1).T.astype(f"<u{unit_bytes}")
+    return "\n".join(line.tobytes().decode(encoding, "replace") for line in lines)

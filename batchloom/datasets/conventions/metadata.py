@@ -1,5 +1,6 @@
 """Reading the attributes and the small arrays that describe other arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,18 @@ from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.reading.engine import read
 from batchloom.sizes import GIB, format_bytes
 
-_MOST_BYTES = 16 * GIB  # the row pointers of two billion rows
+_MAX_INDEX_BYTES = 16 * GIB  # the row pointers of two billion rows
 
 
 class Attributes:
-    """Those of one group or array. A value is read when it is asked for."""
+    """The attributes of one group or array. Their names are listed at once, and a value is read when asked for."""
 
     def __init__(self, container: Container, path: str) -> None:
         self._file = container.file.path
         self._path = path
         self._stored = container.attributes(path)
         try:
+            # Most arrays have none, and h5py counts them faster than it lists them.
             self.names: list[str] = list(self._stored) if len(self._stored) else []
         except H5PY_FAULTS as error:
             raise field_error(self._file, path, f"its attributes are damaged ({error}). Restore the file") from error
@@ -30,6 +32,7 @@ class Attributes:
         return name in self.names
 
     def get(self, name: str) -> Any:
+        """The value of an attribute, or None if there is none of this name."""
         if name not in self.names:
             return None
         try:
@@ -39,14 +42,24 @@ class Attributes:
             raise field_error(self._file, self._path, cause) from error
 
     def text(self, name: str) -> str:
-        """Empty unless the attribute is one string."""
+        """The value of an attribute that is one string. Empty if it is missing or anything else."""
         if name not in self.names:
             return ""
         values = np.ravel(self.get(name))
-        return as_text(values[0]) if len(values) == 1 and isinstance(values[0], str | bytes) else ""
+        is_one_string = len(values) == 1 and isinstance(values[0], str | bytes)
+        return as_text(values[0]) if is_one_string else ""
 
 
 def values_of(array: Array, container: Container) -> np.ndarray:
-    if array.nbytes > _MOST_BYTES:
+    """Read the whole of an array that describes another, such as row pointers or the names of categories."""
+    if array.nbytes > _MAX_INDEX_BYTES:
         raise array.error(f"it claims {format_bytes(array.nbytes)}, too much for an index: the file is damaged")
     return read(array, array.whole, container.store)
+
+
+def first_with_values(arrays: Sequence[Array]) -> Array:
+    """The first array that is not empty, or else the first. An empty one may lack the others' type and axes."""
+    for array in arrays:
+        if array.nbytes:
+            return array
+    return arrays[0]
