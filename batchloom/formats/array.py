@@ -1,4 +1,4 @@
-"""The description of a stored array."""
+"""`Array`, the description of one stored array: its shape and type, and how to get at its values."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ from batchloom.io.files import File, Unreadable
 from batchloom.io.store import Store
 from batchloom.sizes import GIB, format_bytes
 
-Box = tuple[slice, ...]  # one slice for each axis, with start and stop given and in range
+Box = tuple[slice, ...]  # one slice for each axis, with its start and stop given and in range, and no step
 
 # Bounds on what a header may claim, far above real data.
 MAX_ARRAY_BYTES = 2**56
@@ -22,59 +22,138 @@ MAX_BLOCK_BYTES = 256 * GIB
 MAX_AXES = 30  # NumPy 1 allows 32, and batches of windows add two
 
 
-def within(values: np.ndarray, box: Box) -> np.ndarray:
-    """The values in a box, as an array even if it has no axes."""
+def values_in(values: np.ndarray, box: Box) -> np.ndarray:
+    """`values[box]`, but an array even where there are no axes."""
     return values[box] if box else values
 
 
 class Array:
-    """It holds no open file, so it pickles and survives a fork. `reading.engine.read` gives its values."""
+    """Describes a stored array. It reads nothing by itself: `reading.engine.read` gives its values.
 
-    method: str  # how it is read and why, in words for people
-    encoded = True  # whether reading takes more than copying bytes
-    storage: ChunkStorage | None = None  # None where only a library knows how to read it
-    meaning = Meaning()  # what the file says that the stored numbers stand for
+    An array holds no open file, so that it pickles and survives a fork. Many threads use it at once.
+
+    A subclass calls this constructor, sets `method`, and offers its values in one of three ways:
+
+    - It sets `storage`, which says where the bytes lie and how they are encoded, and the kernel reads them. This is
+      the fast way. `ContiguousArray` does it for plain bytes, and `ChunkedArray` for compressed chunks.
+    - It implements `read_with_library`, for an encoding that the kernel does not know.
+    - It derives from `ComposedArray`, if its values are put together from other arrays.
+
+    The constructor raises `Unreadable` for a shape or type that no sound file has. A subclass does the same for
+    whatever else it takes from the file, such as an offset past the end.
+
+    Args:
+        file: The file that holds the bytes.
+        name: The array's path in its container. Errors show it.
+        shape: The length of each axis, as Python integers.
+        stored: The type of an element in the file, with its byte order. If that is itself an array, its axes are added
+            to `shape` and `chunks`.
+        chunks: The shape of the least that can be read at a time, with no length under 1. The order of a shuffle
+            depends on it, so it must never change for a given file: saved runs would not resume.
+
+    Attributes:
+        dtype: The type of the values that a read gives: `stored` in this machine's byte order.
+        method: How the array is read and why, in the words that `inspect` shows.
+        encoded: Whether reading takes more than copying bytes. The cache then tries to decode each chunk only once.
+        storage: Where the bytes lie. None if only a library knows how to read them.
+        meaning: What the file says that the stored numbers stand for.
+    """
+
+    method: str
+    encoded = True
+    storage: ChunkStorage | None = None
+    meaning = Meaning()
 
     def __init__(
         self, file: File, name: str, shape: tuple[int, ...], stored: np.dtype, chunks: tuple[int, ...]
     ) -> None:
-        self.file, self.name = file, name
-        self.shape = shape + stored.shape  # an element that is itself an array adds axes
-        self.chunks = chunks + stored.shape  # the least that can be read at a time; orders depend on it
+        self.file = file
+        self.name = name
+        self.shape = shape + stored.shape
+        self.chunks = chunks + stored.shape
         self.stored = stored.base
         self.dtype = native(self.stored)
+        self._check_plausible()
+
+    def _check_plausible(self) -> None:
         if len(self.shape) > MAX_AXES:
             raise Unreadable(f"it has {len(self.shape)} axes, and at most {MAX_AXES} are supported")
         if not self.stored.itemsize:
             raise Unreadable(f"its type {self.stored} takes no bytes: the file is damaged")
-        claimed = math.prod(filter(None, self.shape)) * self.stored.itemsize
-        if min(self.shape, default=0) < 0 or claimed > MAX_ARRAY_BYTES:
+
+        nonzero_lengths = filter(None, self.shape)  # an empty axis must not hide a huge one
+        claimed_bytes = math.prod(nonzero_lengths) * self.stored.itemsize
+        if min(self.shape, default=0) < 0 or claimed_bytes > MAX_ARRAY_BYTES:
             raise Unreadable(f"its header claims the shape {self.shape}: the file is damaged")
-        if (size := math.prod(self.chunks) * self.stored.itemsize) > MAX_BLOCK_BYTES:
+
+        chunk_bytes = math.prod(self.chunks) * self.stored.itemsize
+        if chunk_bytes > MAX_BLOCK_BYTES:
             raise Unreadable(
-                f"it is compressed in one piece of {format_bytes(size)}, and at most "
+                f"it is compressed in one piece of {format_bytes(chunk_bytes)}, and at most "
                 f"{format_bytes(MAX_BLOCK_BYTES)} is supported. Store it in smaller pieces"
             )
 
     @property
     def nbytes(self) -> int:
+        """The size of all values once they are decoded."""
         return math.prod(self.shape) * self.stored.itemsize
 
     @property
     def whole(self) -> Box:
+        """The box that covers the array."""
         return tuple(slice(0, length) for length in self.shape)
 
     @property
-    def base(self) -> "Array":
-        """The stored array that this is a part of, or itself."""
-        return self
-
-    @property
     def key(self) -> Hashable:
-        """Equal for descriptions of the same values."""
-        if self.storage is not None and self.storage.index is None:  # an NPY file answers to any name
+        """Equal for descriptions of the same values, so that fields which share an array share its cache."""
+        if self.storage is not None and self.storage.index is None:  # not by name: an NPY file answers to any
             return self.file.path, self.storage.offset, self.shape
         return self.file.path, self.name
+
+    def run_of(self, box: Box) -> int | None:
+        """The offset of a box in the file, if the box is one run of plain bytes in C order. Otherwise None."""
+        storage = self.storage
+        if storage is None or storage.index is not None or storage.filters:
+            return None
+
+        offset = storage.offset + storage.start
+        run_bytes = self.stored.itemsize
+        for axis, side in reversed(list(enumerate(box))):
+            length = side.stop - side.start
+            stride = storage.strides[axis] * storage.step_along(axis)
+            if length > 1 and stride != run_bytes:
+                return None
+            run_bytes *= length
+            offset += storage.origin[axis] * storage.strides[axis] + side.start * stride
+        return offset
+
+    # For formats to override
+
+    def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
+        """Fill `out` with the values in `box`. It has the box's shape, but may be strided or of a wider type.
+
+        It must be safe from any thread, and read through `store`. It raises `self.damage(...)` for bytes that do not
+        decode, and reports its work for `stats()` with `store.count(bytes_decoded=...)`.
+        """
+        raise NotImplementedError
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For an array with both `storage` and `read_with_library`: what the kernel needs beside its output.
+
+        The library is used where the store allows less than that. 0 for all other arrays.
+        """
+        return 0
+
+    def verify(self, store: Store) -> None:
+        """Raise `DataError` if a checksum that ordinary reads skip does not match. `batchloom check` calls it."""
+
+    # For views to override
+
+    @property
+    def base(self) -> "Array":
+        """The stored array that this is a view of, or itself."""
+        return self
 
     def base_box(self, box: Box) -> Box:
         """The box of `base` that holds this box."""
@@ -84,50 +163,29 @@ class Array:
         """The values in `box`, from those in `base_box(box)`."""
         return base_values
 
-    def run_of(self, box: Box) -> int | None:
-        """The offset of a box in the file, if it is one run of plain bytes in C order."""
-        storage = self.storage
-        if storage is None or storage.index is not None or storage.filters:
-            return None
-        offset = storage.offset + storage.start
-        run = self.stored.itemsize
-        for axis, side in reversed(list(enumerate(box))):
-            stride = storage.strides[axis] * storage.step_along(axis)
-            if side.stop - side.start > 1 and stride != run:
-                return None
-            run *= side.stop - side.start
-            offset += storage.origin[axis] * storage.strides[axis] + side.start * stride
-        return offset
-
-    @property
-    def scratch_bytes(self) -> int:
-        """What a read plan needs beside its output, if `read_with_library` can do with less. Otherwise 0."""
-        return 0
-
-    def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
-        """Fill `out`, which may be strided or of a wider type. Safe from any thread."""
-        raise NotImplementedError
-
-    def verify(self, store: Store) -> None:
-        """Check any checksum that plain reads pass over."""
+    # Errors
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Name this array in any failure to read."""
+        """Turn an `Unreadable` or `OSError` inside the block into a `DataError` that names this array."""
         try:
             yield
         except (Unreadable, OSError) as error:
             raise self.error(error) from error
 
     def error(self, cause: object, rows: range | None = None) -> DataError:
+        """An error to raise, which names this array and its file."""
         return field_error(self.file.path, self.name, cause, rows)
 
     def damage(self, cause: object, rows: range) -> DataError:
-        place = f"the data from row {rows[0]} to row {rows[-1]}"
-        error = self.error(f"{place} is damaged ({cause}). Restore the file from a good copy", rows)
+        """An error to raise for rows whose bytes are wrong. `max_damaged` lets a run go on past these."""
+        where = f"the data from row {rows[0]} to row {rows[-1]}"
+        error = self.error(f"{where} is damaged ({cause}). Restore the file from a good copy", rows)
         return DamagedRows(*error.args, file=error.file, field=error.field, rows=rows)
 
 
 def field_error(path: str, name: str, cause: object, rows: range | None = None) -> DataError:
-    place = f"{path}: field {name!r}" if name else path
-    return DataError(f"{place}: {str(cause).rstrip('.')}.", file=str(path), field=name or None, rows=rows)
+    """An error to raise, of the form "<path>: field '<name>': <cause>.". With an empty name it is about the file."""
+    where = f"{path}: field {name!r}" if name else path
+    message = f"{where}: {str(cause).rstrip('.')}."
+    return DataError(message, file=str(path), field=name or None, rows=rows)

@@ -1,4 +1,14 @@
-"""What a format's reader provides: a container of named arrays."""
+"""`Container`, the base class of a file format's reader.
+
+To add a format:
+
+1. Subclass `Container`, whose docstring says what a subclass owes.
+2. Describe each array with a `ContiguousArray` if its values are plain bytes in one run, or else with a subclass of
+   `Array`.
+3. Add the format to `FORMATS` in `detection.py`.
+
+Datasets, URLs, `inspect` and `check` then work with it. `npy.py` is a small example.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
@@ -12,47 +22,72 @@ from batchloom.io.store import Store
 
 
 class Container(ABC):
-    """An open file of named arrays, for reading metadata. Paths are separated by `/`."""
+    """An open file of named arrays, for reading its metadata.
+
+    Arrays lie in groups, as files do in folders. A path is separated by `/`, and the root group is `""`. A format
+    without groups has all its arrays in the root.
+
+    A subclass sets `format`, and implements `children`, `kind` and `_array`. It also owes this:
+
+    - Its constructor takes only the `File`, and calls this one first.
+    - It reads with `self.store.read(self.file, offset, size)` or `self.store.stream(self.file)`, and never with
+      `open`. The store serves URLs too, retries, and notices a file that has changed.
+    - It reads metadata only. Values are read later, by other threads, when the container is long closed. So an `Array`
+      must not refer to the container.
+    - It trusts nothing in the file. For a damaged or unsupported one, the constructor or `_array` raises `Unreadable`
+      with the cause and the remedy, and the caller adds the names of the file and the field. No other exception, such
+      as a `struct.error`, may escape.
+    - If it opens something, it closes that in `close`, and also when its constructor fails.
+
+    One thread uses a container at a time, but several containers may be open on different threads.
+
+    Attributes:
+        format: The name of the format, as `inspect` shows it.
+        file: The file, with its `path` and `size`.
+        store: Reads the file's bytes.
+        stand_in: Gives the array to read in place of a stored one. `cache_decoded` sets it to give a decoded copy.
+    """
 
     format: str
 
     def __init__(self, file: File) -> None:
         self.file = file
         self.store = Store()
-        self.store.keep_metadata(file)
-        self.stand_in: Callable[[Array], Array] = lambda array: array  # gives what is read in a stored array's place
+        self.store.cache_metadata(file)
+        self.stand_in: Callable[[Array], Array] = lambda array: array
 
     @abstractmethod
     def children(self, group: str) -> list[str]:
-        """The names directly under `group`; none if it is no group."""
+        """The names, not the paths, of what lies directly in `group`. Empty if there is no such group."""
 
     @abstractmethod
     def kind(self, path: str) -> str | None:
-        """`"array"`, `"group"`, or None where there is nothing."""
+        """`"array"`, `"group"`, or None where there is nothing. `path` may be any text that a user typed."""
 
     @abstractmethod
-    def _array(self, path: str) -> Array: ...
-
-    def dangles(self, path: str) -> bool:
-        """Whether `path` is a link that leads nowhere."""
-        return False
+    def _array(self, path: str) -> Array:
+        """Describe the array at `path`, with `path` as its name. It is called only where `kind` gives `"array"`."""
 
     def attributes(self, path: str) -> Any:
-        """A mapping of the attributes of a group or array."""
+        """A mapping of the attributes of a group or an array. Override it if the format has any."""
         return {}
 
+    def dangles(self, path: str) -> bool:
+        """Whether `path` is a link that leads nowhere. Override it if the format has links."""
+        return False
+
     def array(self, path: str) -> Array:
-        """The array at `path`, or the column of a table that `table.column` names."""
+        """The array at `path`, or the column of a table that `table.column` names. Raises `DataError` for any other."""
         try:
             if self.kind(path) == "array":
                 return self.stand_in(self._array(path))
-            table, dot, column = path.rpartition(".")
-            while dot and self.kind(table) != "array":
-                table, dot, outer = table.rpartition(".")
-                column = f"{outer}.{column}"
-            if dot:
-                return self._column(self.stand_in(self._array(table)), column)
-            cause = self._absence(path)
+
+            table_path = self._table_named_in(path)
+            if table_path is not None:
+                table = self.stand_in(self._array(table_path))
+                return column_of(table, path.removeprefix(f"{table_path}."))
+
+            cause = self._why_no_array(path)
             if self.kind(path) is None and not self.dangles(path):
                 raise MissingField.like(field_error(self.file.path, path, cause))
             raise Unreadable(cause)
@@ -60,36 +95,19 @@ class Container(ABC):
             raise field_error(self.file.path, path, error) from error
 
     def walk(self, group: str = "") -> Iterator[str]:
-        """The path of every array under `group`. Links can form loops, so each group is entered once."""
-        entered = {self._identity(group)}
-        pending = self._paths_under(group)[::-1]
-        while pending:
-            kind = self.kind(path := pending.pop())
+        """The path of every array under `group`, depth first. Links can form loops, so each group is entered once."""
+        entered = {self._group_identity(group)}
+        stack = self._child_paths(group)[::-1]
+        while stack:
+            path = stack.pop()
+            kind = self.kind(path)
             if kind == "array":
                 yield path
-            elif kind == "group" and (identity := self._identity(path)) not in entered:
-                entered.add(identity)
-                pending += self._paths_under(path)[::-1]
-
-    def _paths_under(self, group: str) -> list[str]:
-        return [f"{group}/{child}" if group else child for child in self.children(group)]
-
-    def _identity(self, group: str) -> Hashable:
-        return group
-
-    def _column(self, table: Array, column: str) -> Array:
-        names = table.dtype.names or ()
-        if column in names:
-            return TableColumn(table, column)
-        for name in names:
-            if column.startswith(f"{name}."):
-                return self._column(TableColumn(table, name), column[len(name) + 1 :])
-        raise MissingField.like(table.error(f"it has no column {column!r}. Its columns: {listed(names)}"))
-
-    def _absence(self, path: str) -> str:
-        if self.kind(path) == "group":
-            return f"it is a group, not an array. It holds {listed(self.walk(path.strip('/')))}"
-        return f"there is no such array. Set `fields` from those that exist: {listed(self.walk())}"
+            elif kind == "group":
+                identity = self._group_identity(path)
+                if identity not in entered:
+                    entered.add(identity)
+                    stack += self._child_paths(path)[::-1]
 
     def close(self) -> None:
         self.store.close()
@@ -99,3 +117,36 @@ class Container(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _child_paths(self, group: str) -> list[str]:
+        prefix = f"{group}/" if group else ""
+        return [prefix + name for name in self.children(group)]
+
+    def _group_identity(self, group: str) -> Hashable:
+        """A value that is equal for all paths to one group. Override it if the format has links."""
+        return group
+
+    def _table_named_in(self, path: str) -> str | None:
+        """The longest part of `path` before a dot that names an array, if there is one."""
+        while "." in path:
+            path = path.rpartition(".")[0]
+            if self.kind(path) == "array":
+                return path
+        return None
+
+    def _why_no_array(self, path: str) -> str:
+        """The cause and the remedy, for a path where there is no array."""
+        if self.kind(path) == "group":
+            return f"it is a group, not an array. It holds {listed(self.walk(path.strip('/')))}"
+        return f"there is no such array. Set `fields` from those that exist: {listed(self.walk())}"
+
+
+def column_of(table: Array, column: str) -> Array:
+    """A column of a table. The columns of a nested table are named as in `outer.inner`."""
+    names = table.dtype.names or ()
+    if column in names:
+        return TableColumn(table, column)
+    for name in names:
+        if column.startswith(f"{name}."):
+            return column_of(TableColumn(table, name), column.removeprefix(f"{name}."))
+    raise MissingField.like(table.error(f"it has no column {column!r}. Its columns: {listed(names)}"))

@@ -8,6 +8,19 @@ from batchloom.io.files import File, Unreadable
 
 
 class ContiguousArray(Array):
+    """An uncompressed array whose elements lie one after another. It needs no subclass and no code to read it.
+
+    It raises `Unreadable` if the array would reach past the end of the file.
+
+    Args:
+        file: The file that holds the bytes.
+        name: The array's path in its container.
+        shape: The length of each axis, as Python integers.
+        stored: The type of an element, with the file's byte order, such as `np.dtype(">i4")`.
+        offset: Where the first element lies, in bytes from the start of the file. It need not be aligned.
+        fortran: Whether the first axis varies fastest, and not the last.
+    """
+
     method = "mapped: stored uncompressed in one run"
     encoded = False
 
@@ -20,7 +33,8 @@ class ContiguousArray(Array):
         offset: int,
         fortran: bool = False,
     ) -> None:
-        super().__init__(file, name, shape + stored.shape, stored.base, (1,) * len(shape + stored.shape))
+        full_shape = shape + stored.shape
+        super().__init__(file, name, full_shape, stored.base, chunks=(1,) * len(full_shape))
         self.offset = offset
         self.fortran = fortran
         self.storage = in_one_piece(self.shape, self.stored.itemsize, offset, fortran)

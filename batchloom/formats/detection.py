@@ -1,6 +1,7 @@
-"""Telling formats apart by their first bytes, since names prove nothing."""
+"""The list of formats, and opening a file with the right one. The first bytes decide, since names prove nothing."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from batchloom.errors import DataError
 from batchloom.formats import npy
@@ -14,11 +15,36 @@ from batchloom.io.locations import suffix_of
 from batchloom.io.store import Store, peek
 from batchloom.io.urls import Url
 
+GIT_LFS_MAGIC = b"version https://git-lfs"
+
+_HEAD_BYTES = 32  # no magic may be longer
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_HEAD_BYTES = 32
-_READERS: dict[str, Callable[[File], Container]] = {"HDF5": HDF5Container, "NPZ": NPZContainer, "NPY": npy.NPYContainer}
+_MIN_USER_BLOCK_BYTES = 512
+_ZIP_HEAD_BYTES = 1024  # where the name of an archive's first member is looked for
+
+
+class FileFormat(NamedTuple):
+    """How to recognise the files of a format, and how to open them."""
+
+    magics: tuple[bytes, ...]  # a file starts with one of these
+    open: Callable[[File], Container]  # usually the `Container` subclass itself
+
+
+def _open_hdf5(file: File) -> Container:
+    return RemoteHDF5Container(file) if file.remote else HDF5Container(file)
+
+
+# By `Container.format`. A new format needs only its line here: its files are then found in folders and globs, whatever
+# their suffix. A suffix in `paths.DATA_SUFFIXES` is optional, and spares reading the start of each file that is found.
+FORMATS = {
+    "HDF5": FileFormat((_HDF5_MAGIC,), _open_hdf5),
+    "NPZ": FileFormat((b"PK\3\4", b"PK\5\6"), NPZContainer),  # the second is an empty archive
+    "NPY": FileFormat((npy.MAGIC,), npy.NPYContainer),
+}
+
+# Files that are often taken for one of those, by their magics.
 _LOOKALIKES = {
-    (b"version https://git-lfs",): "a Git LFS pointer, not the data. Run `git lfs pull`",
+    (GIT_LFS_MAGIC,): "a Git LFS pointer, not the data. Run `git lfs pull`",
     (b"MATLAB 5.0",): "a MATLAB file older than v7.3, which is not HDF5. Save it with `save(..., '-v7.3')`",
     (b"CDF\1", b"CDF\2", b"CDF\5"): "a netCDF-3 file, which is not HDF5. Convert it with `nccopy -k nc4`",
     (b"\x0e\x03\x13\x01",): "an HDF4 file, not HDF5. Convert it with `h4toh5`",
@@ -27,65 +53,83 @@ _LOOKALIKES = {
 }
 
 
-def _head(path: str, offset: int = 0, size: int = _HEAD_BYTES) -> bytes:
-    return peek(path, offset, size)
-
-
-def format_of(path: str) -> str | None:
-    """`"HDF5"`, `"NPZ"`, `"NPY"` or None."""
-    if not isinstance(path, Url):
-        return _format_by_magic(path)
-    file = File.at(path)
-    with Store() as store:
-        store.keep_metadata(file)
-        if not _head(path).startswith((npy.MAGIC, b"PK", _HDF5_MAGIC)):
-            store.expect(file, [(1 << power, _HEAD_BYTES) for power in range(file.size.bit_length())])
-        return _format_by_magic(path)
-
-
-def _format_by_magic(path: str) -> str | None:
-    head = _head(path)
-    if head.startswith(npy.MAGIC):
-        return "NPY"
-    if head.startswith((b"PK\3\4", b"PK\5\6")):
-        return "NPZ"
-    offset = 256
-    while head and not head.startswith(_HDF5_MAGIC):  # a user block is 512 bytes times a power of two
-        head = _head(path, offset := 2 * offset)
-    return "HDF5" if head else None
-
-
-def holds_arrays(path: str) -> bool:
-    """Unlike `format_of`, False for other ZIP archives, such as checkpoints, spreadsheets and downloads."""
-    found = format_of(path)
-    return found is not None and (found != "NPZ" or b".npy" in _head(path, size=1024))
-
-
-def lookalike(path: str) -> str | None:
-    """What a file is, with the remedy, if it is something often taken for a format that we read."""
-    head = _head(path)
-    if not head:
-        return "empty. Copy or write it again"
-    return next((what for magics, what in _LOOKALIKES.items() if head.startswith(magics)), None)
-
-
 def open_container(path: str) -> Container:
+    """Open a file with the reader of its format, or raise `DataError`. The caller closes the container."""
     file = File.at(path)
     if not file.remote:
         return _open(path, file)
     with Store() as store:
-        store.keep_metadata(file)  # so that the container finds the first bytes still there
+        store.cache_metadata(file)  # so that the container finds the first bytes still cached
         return _open(path, file)
 
 
+def format_of(path: str) -> str | None:
+    """The file's key in `FORMATS`, or None if it has none of these formats."""
+    if not isinstance(path, Url):
+        return _format_by_magic(path) or _format_after_user_block(path)
+
+    file = File.at(path)
+    with Store() as store:
+        store.cache_metadata(file)
+        name = _format_by_magic(path)
+        if name is not None:
+            return name
+        powers_of_two = [2**power for power in range(file.size.bit_length())]
+        store.prefetch_metadata(file, [(offset, _HEAD_BYTES) for offset in powers_of_two])
+        return _format_after_user_block(path)
+
+
+def holds_arrays(path: str) -> bool:
+    """Like `format_of`, but False for ZIP archives such as checkpoints, spreadsheets and downloads."""
+    name = format_of(path)
+    if name == "NPZ":
+        return b".npy" in peek(path, 0, _ZIP_HEAD_BYTES)
+    return name is not None
+
+
+def lookalike(path: str) -> str | None:
+    """For a file that is often taken for a format that we read: what it is, and the remedy. It follows "it is "."""
+    head = peek(path, 0, _HEAD_BYTES)
+    if not head:
+        return "empty. Copy or write it again"
+    for magics, description in _LOOKALIKES.items():
+        if head.startswith(magics):
+            return description
+    return None
+
+
 def _open(path: str, file: File) -> Container:
-    found = format_of(path)
-    if found is None:
-        what = lookalike(path) or "not an HDF5, NPZ or NPY file. Check the path"
-        if suffix_of(path) == ".mat" and not lookalike(path):
-            what = "not HDF5: a MATLAB file older than v7.3, perhaps. Save it with `save(..., '-v7.3')`"
-        raise DataError(f"{path}: it is {what}.")
+    name = format_of(path)
+    if name is None:
+        raise DataError(f"{path}: it is {_describe_unknown(path)}.")
     try:
-        return RemoteHDF5Container(file) if found == "HDF5" and file.remote else _READERS[found](file)
+        return FORMATS[name].open(file)
     except Unreadable as error:
         raise field_error(path, "", error) from error
+
+
+def _describe_unknown(path: str) -> str:
+    description = lookalike(path)
+    if description is not None:
+        return description
+    if suffix_of(path) == ".mat":
+        return "not HDF5: a MATLAB file older than v7.3, perhaps. Save it with `save(..., '-v7.3')`"
+    return "not an HDF5, NPZ or NPY file. Check the path"
+
+
+def _format_by_magic(path: str) -> str | None:
+    head = peek(path, 0, _HEAD_BYTES)
+    for name, file_format in FORMATS.items():
+        if head.startswith(file_format.magics):
+            return name
+    return None
+
+
+def _format_after_user_block(path: str) -> str | None:
+    """An HDF5 file may start with a user block of other bytes, whose size is a power of two."""
+    offset = _MIN_USER_BLOCK_BYTES
+    while head := peek(path, offset, _HEAD_BYTES):
+        if head.startswith(_HDF5_MAGIC):
+            return "HDF5"
+        offset *= 2
+    return None

@@ -3,33 +3,33 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-Name = str | int | float  # of a category; pandas allows numbers
+Name = str | int | float  # the name of a category, for which pandas allows numbers too
 
 
 class TimeAxis(NamedTuple):
-    """CF's `hours since 1900-01-01`, in nanoseconds."""
+    """The units of a time in the CF conventions, such as `hours since 1900-01-01`."""
 
-    unit: int
-    epoch: int  # from 1970; it may lie beyond int64
+    unit: int  # in nanoseconds
+    epoch: int  # in nanoseconds from 1970, which may not fit int64
 
 
 @dataclass(frozen=True)
 class Packing:
-    """The CF conventions: a value is `stored * scale + offset`, unless `stored` is among `missing`."""
+    """How the CF conventions pack values: each is `stored * scale + offset`, unless `stored` is among `missing`."""
 
     scale: float = 1.0
     offset: float = 0.0
     missing: tuple[int | float, ...] = ()
-    unsigned: bool = False  # signed integers hold unsigned bits
+    unsigned: bool = False  # whether the stored signed integers are to be read as unsigned
     time: TimeAxis | None = None
 
 
 @dataclass(frozen=True)
 class Meaning:
-    """It holds for each element alike, and so for every view of an array."""
+    """What the numbers of one array stand for. It applies to each element alike, so views share their array's."""
 
-    packing: Packing | None = None  # to be undone
-    names: tuple[tuple[int, Name], ...] | None = None  # each code with its name, in order of code
+    packing: Packing | None = None  # to be undone after reading
+    names: tuple[tuple[int, Name], ...] | None = None  # of categories: each code with its name, in order of code
     fill_values: tuple[int | float, ...] = ()  # stored values that mark gaps, and reach the batch as they are
     unapplied: tuple[str, ...] = ()  # the attributes that `decode=True` would apply
     time_unit: str = ""  # the type that a datetime64 or timedelta64 was stored as

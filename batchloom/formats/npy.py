@@ -12,41 +12,54 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from batchloom.formats.array import Array
-from batchloom.formats.container import Container
+from batchloom.formats.container import Container, column_of
 from batchloom.formats.contiguous import ContiguousArray
 from batchloom.io.files import Unreadable
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 2**18  # room for a table of several thousand columns
 
-_filtering = threading.Lock()  # two threads in `catch_warnings` could leave all warnings ignored
+# A header is the magic, two bytes of version, the length of its text, and the text: a Python dict.
+_VERSION_STOP = len(MAGIC) + 2
+_LENGTH_FIELD_BY_VERSION = {b"\1\0": struct.Struct("<H"), b"\2\0": struct.Struct("<I"), b"\3\0": struct.Struct("<I")}
+_MAX_PREFIX_BYTES = _VERSION_STOP + 4  # all before the text, from version 2 on
+_DEFAULT_NAME = "data"
+
+_warnings_lock = threading.Lock()  # two threads in `catch_warnings` could leave all warnings ignored
 
 
 class NPYHeader(NamedTuple):
+    """What the header of an NPY file says about the array that follows it."""
+
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype
-    size: int  # of the header itself
+    size: int  # of the header itself, in bytes
 
 
 def read_header(first_bytes: Callable[[int], bytes]) -> NPYHeader:
-    """Parse a header, given a way to get up to n bytes from its start."""
-    lead = first_bytes(12)
-    if len(lead) < 12 or not lead.startswith(MAGIC) or lead[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
+    """Parse and check a header. `first_bytes(n)` gives up to n bytes from its start."""
+    prefix = first_bytes(_MAX_PREFIX_BYTES)
+    version = prefix[len(MAGIC) : _VERSION_STOP]
+    if len(prefix) < _MAX_PREFIX_BYTES or not prefix.startswith(MAGIC) or version not in _LENGTH_FIELD_BY_VERSION:
         raise Unreadable("it does not start with a known NPY header: it is damaged or no array")
-    version = lead[6]
-    size = 10 + struct.unpack_from("<H", lead, 8)[0] if version == 1 else 12 + struct.unpack_from("<I", lead, 8)[0]
+
+    length_field = _LENGTH_FIELD_BY_VERSION[version]
+    [text_length] = length_field.unpack_from(prefix, _VERSION_STOP)
+    size = _VERSION_STOP + length_field.size + text_length
     if size > MAX_HEADER_BYTES:
         raise Unreadable(f"its NPY header claims {size} bytes, and at most {MAX_HEADER_BYTES} are read")
-    text = first_bytes(size)
+
+    header = first_bytes(size)
     try:
-        with _filtering, warnings.catch_warnings():
+        with _warnings_lock, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # NumPy remarks on headers from Python 2
-            shape, fortran, dtype = _parse(text, version)
+            shape, fortran, dtype = _parse_header(header, major_version=version[0])
         if not (isinstance(fortran, bool) and all(type(length) is int for length in shape)):
             raise ValueError(f"shape {shape!r}, fortran_order {fortran!r}")
     except Exception as error:  # parsing a Python literal can fail in nearly any way
         raise Unreadable(f"its NPY header is damaged ({error!r:.200})") from error
+
     if dtype.hasobject:
         raise Unreadable(
             "it is an object array, stored as a pickle, which is never loaded. "
@@ -55,37 +68,44 @@ def read_header(first_bytes: Callable[[int], bytes]) -> NPYHeader:
     return NPYHeader(tuple(shape), fortran, dtype, size)
 
 
-def _parse(text: bytes, version: int) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if version == 3:  # UTF-8, for which NumPy has no public reader
-        header = ast.literal_eval(text[12:].decode())
-        return header["shape"], header["fortran_order"], npy_format.descr_to_dtype(header["descr"])
-    reader = npy_format.read_array_header_1_0 if version == 1 else npy_format.read_array_header_2_0
-    return reader(io.BytesIO(text[8:]), max_header_size=MAX_HEADER_BYTES)
+def _parse_header(header: bytes, major_version: int) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the type."""
+    if major_version == 3:  # its text is UTF-8, for which NumPy has no public reader
+        values = ast.literal_eval(header[_MAX_PREFIX_BYTES:].decode())
+        return values["shape"], values["fortran_order"], npy_format.descr_to_dtype(values["descr"])
+    reader = npy_format.read_array_header_1_0 if major_version == 1 else npy_format.read_array_header_2_0
+    return reader(io.BytesIO(header[_VERSION_STOP:]), max_header_size=MAX_HEADER_BYTES)
 
 
 class NPYContainer(Container):
-    """One array, which answers to any name."""
+    """An NPY file. Its one array has no name in the file, so it answers to any."""
 
     format = "NPY"
 
     def children(self, group: str) -> list[str]:
-        return [] if group else ["data"]
+        return [] if group else [_DEFAULT_NAME]
 
     def kind(self, path: str) -> str | None:
         return "array" if path else "group"
 
     def array(self, path: str) -> Array:
-        table = super().array(path or "data")
-        column = path.partition(".")[2]
-        return self._column(table, column) if column and table.dtype.names else table
+        array = super().array(path or _DEFAULT_NAME)
+        _, _, column = path.partition(".")
+        if column and array.dtype.names:
+            return column_of(array, column)
+        return array
 
     def _array(self, path: str) -> Array:
-        header = read_header(lambda size: self.store.read(self.file, 0, min(size, self.file.size)).tobytes())
-        array = ContiguousArray(self.file, path, header.shape, header.dtype, header.size, header.fortran)
-        extra = self.file.size - header.size - array.nbytes
-        if extra:
+        header = read_header(self._first_bytes)
+        array = ContiguousArray(self.file, path, header.shape, header.dtype, offset=header.size, fortran=header.fortran)
+
+        extra_bytes = self.file.size - header.size - array.nbytes
+        if extra_bytes:
             raise Unreadable(
-                f"{extra} bytes follow the array of shape {array.shape}: its header is damaged, or several "
+                f"{extra_bytes} bytes follow the array of shape {array.shape}: its header is damaged, or several "
                 "arrays were saved to one file. Save one array to each NPY file"
             )
         return array
+
+    def _first_bytes(self, size: int) -> bytes:
+        return self.store.read(self.file, 0, min(size, self.file.size)).tobytes()

@@ -1,4 +1,4 @@
-"""NPZ archives. Each member is mapped, inflated or left to `zipfile`, as it was stored."""
+"""NPZ archives. Stored members are plain bytes, the kernel inflates deflated ones, and `zipfile` reads the rest."""
 
 import lzma
 import math
@@ -6,7 +6,7 @@ import struct
 import time
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import deflate
@@ -22,35 +22,42 @@ from batchloom.io.store import Store
 from batchloom.kernel.tables import DecodeStep
 from batchloom.sizes import MIB
 
+# What `zipfile` and its codecs raise for a damaged archive.
 ZIP_FAULTS = (
     zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error,
     OSError, EOFError, ValueError, RuntimeError, OverflowError,
 )  # fmt: skip
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_MAX_DEFLATE_RATIO = 1032  # the format cannot do better
-_PIECE_BYTES = 4 * MIB
-_BAD_CRC = "its CRC does not match: it is damaged. Restore the file from a good copy"
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it precedes each member, and ends with the sizes of its name and extra field
+_MAX_COMPRESSION_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}  # deflate cannot do better
+_PIECE_BYTES = 4 * MIB  # how much of a member is in memory at a time while it is streamed
 
 
 class StoredMember(ContiguousArray):
+    """An uncompressed member, as `np.savez` writes. `start` is the offset of its NPY header in the archive."""
+
     def __init__(self, file: File, name: str, header: NPYHeader, start: int, info: zipfile.ZipInfo) -> None:
-        super().__init__(file, name, header.shape, header.dtype, start + header.size, header.fortran)
-        self.start, self.crc = start, info.CRC
+        super().__init__(file, name, header.shape, header.dtype, offset=start + header.size, fortran=header.fortran)
+        self._start = start
+        self._crc = info.CRC
 
     def verify(self, store: Store) -> None:
-        crc, end = 0, self.offset + self.nbytes
+        crc = 0
+        stop = self.offset + self.nbytes
         with self.blamed():
-            for at in range(self.start, end, _PIECE_BYTES):
-                crc = deflate.crc32(store.read(self.file, at, min(_PIECE_BYTES, end - at)).data, crc)
-        if crc != self.crc:
-            raise self.error(_BAD_CRC)
+            for offset in range(self._start, stop, _PIECE_BYTES):
+                piece = store.read(self.file, offset, min(_PIECE_BYTES, stop - offset))
+                crc = deflate.crc32(piece.data, crc)
+        if crc != self._crc:
+            raise self.error("its CRC does not match: it is damaged. Restore the file from a good copy")
 
 
 class CompressedMember(Array):
-    """One stream with one checksum, so any read decodes all of it."""
+    """A compressed member, as `np.savez_compressed` writes. It is one stream, so any read decodes all of it."""
 
     def __init__(self, file: File, name: str, header: NPYHeader, start: int, info: zipfile.ZipInfo) -> None:
-        super().__init__(file, name, header.shape, header.dtype, tuple(max(1, n) for n in header.shape))
+        one_chunk = tuple(max(1, length) for length in header.shape)
+        super().__init__(file, name, header.shape, header.dtype, chunks=one_chunk)
         self.header = header
         self.info = info
         self.method = "zipfile: bzip2 or LZMA"
@@ -79,38 +86,48 @@ class CompressedMember(Array):
             else:
                 self._stream_box(self.shape, box, store, out)
         except ZIP_FAULTS as error:
-            self.file.check()
-            raise self.damage(error, range(self.shape[0] if self.shape else 1)) from error
+            self.file.check()  # a changed file is the better explanation
+            row_count = self.shape[0] if self.shape else 1
+            raise self.damage(error, range(row_count)) from error
         store.count(bytes_decoded=self.nbytes)
 
     def _stream_box(self, shape: tuple[int, ...], box: Box, store: Store, out: np.ndarray) -> None:
-        row_bytes = math.prod(shape[1:]) * self.stored.itemsize
-        rows = box[0]
-        first = 0
-        for piece in self.stream(store, max(1, _PIECE_BYTES // row_bytes) * row_bytes):
-            values = np.frombuffer(piece, self.stored).reshape(-1, *shape[1:])
-            start = max(rows.start, first)
-            stop = min(rows.stop, first + len(values))
+        """Decode the whole member as a C-ordered array of `shape`, and copy what lies in `box`."""
+        row_shape = shape[1:]
+        row_bytes = math.prod(row_shape) * self.stored.itemsize
+        rows_per_piece = max(1, _PIECE_BYTES // row_bytes)
+        wanted_rows = box[0]
+
+        first_row = 0
+        for piece in self.stream(store, rows_per_piece * row_bytes):
+            values = np.frombuffer(piece, self.stored).reshape(-1, *row_shape)
+            start = max(wanted_rows.start, first_row)
+            stop = min(wanted_rows.stop, first_row + len(values))
             if start < stop:
-                out[start - rows.start : stop - rows.start] = values[(slice(start - first, stop - first), *box[1:])]
-            first += len(values)
+                box_in_piece = (slice(start - first_row, stop - first_row), *box[1:])
+                out[start - wanted_rows.start : stop - wanted_rows.start] = values[box_in_piece]
+            first_row += len(values)
 
     def stream(self, store: Store, piece_bytes: int) -> Iterator[bytes]:
-        """The decoded bytes, as they are stored. It may raise any of `ZIP_FAULTS`."""
-        started, left = time.perf_counter(), self.nbytes
+        """The decoded bytes after the header, a piece at a time. It may raise any of `ZIP_FAULTS`."""
+        started = time.perf_counter()
+        remaining_bytes = self.nbytes
         with store.stream(self.file) as stream, zipfile.ZipFile(stream) as archive, archive.open(self.info) as member:
             member.read(self.header.size)
             while piece := member.read(piece_bytes):  # zipfile checks the CRC at the end
-                left -= len(piece)
+                remaining_bytes -= len(piece)
                 yield piece
-        if not self.file.remote:  # there, each reply was checked
+
+        if not self.file.remote:  # the version of a remote file was checked with each reply
             self.file.check()
-        if left:
+        if remaining_bytes:
             raise Unreadable("it ends early: it is damaged. Restore the file from a good copy")
         store.count(bytes_read=self.info.compress_size, decode_seconds=time.perf_counter() - started)
 
 
 class NPZContainer(Container):
+    """A ZIP archive of NPY files. Its folders are groups, and members of other kinds are ignored."""
+
     format = "NPZ"
 
     def __init__(self, file: File) -> None:
@@ -121,17 +138,14 @@ class NPZContainer(Container):
         except ZIP_FAULTS as error:
             self._stream.close()
             raise Unreadable(f"it is a truncated or damaged NPZ archive ({error}). Copy it again") from error
+
         # Of two members with one name the last counts, as in NumPy.
-        members = (info for info in self._zip.infolist() if info.filename.endswith(".npy"))
-        self._members = {info.filename.removesuffix(".npy"): info for info in members}
+        npy_infos = (info for info in self._zip.infolist() if info.filename.endswith(".npy"))
+        self._members = {info.filename.removesuffix(".npy"): info for info in npy_infos}
         if self._zip.namelist() and not self._members:
             self.close()
             raise Unreadable("it is a ZIP archive with no NPY arrays, so no NPZ file. Unpack or convert it")
-        self._groups: dict[str, dict[str, None]] = {"": {}}
-        for path in self._members:
-            while path:
-                path, _, child = path.rpartition("/")
-                self._groups.setdefault(path, {})[child] = None
+        self._groups = _groups_of(self._members)
 
     def close(self) -> None:
         self._zip.close()
@@ -142,26 +156,48 @@ class NPZContainer(Container):
         return [child for child in self._groups.get(group, ()) if child]
 
     def kind(self, path: str) -> str | None:
-        return "array" if path in self._members else "group" if path in self._groups else None
+        if path in self._members:
+            return "array"
+        if path in self._groups:
+            return "group"
+        return None
 
     def _array(self, path: str) -> Array:
         info = self._members[path]
         try:
             header = read_header(lambda size: self._first_bytes(info, size))
-            _, *lengths = _LOCAL_HEADER.unpack(self.store.read(self.file, info.header_offset, _LOCAL_HEADER.size).data)
+            start = self._start_of(info)
         except (*ZIP_FAULTS, MemoryError) as error:  # an LZMA stream names the size of its own dictionary
             raise Unreadable(f"it is damaged or encrypted ({error!r}). Restore the file") from error
-        # The local header's extra field differs from the directory's, so only it gives the start.
-        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        stored = info.compress_type == zipfile.ZIP_STORED
-        most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATE_RATIO}.get(info.compress_type, math.inf)
-        size = header.size + math.prod(header.shape) * header.dtype.itemsize
-        if size != info.file_size or size > most * info.compress_size or start + info.compress_size > self.file.size:
+
+        decoded_bytes = header.size + math.prod(header.shape) * header.dtype.itemsize
+        max_decoded_bytes = _MAX_COMPRESSION_RATIO.get(info.compress_type, math.inf) * info.compress_size
+        is_cut_off = start + info.compress_size > self.file.size
+        if decoded_bytes != info.file_size or decoded_bytes > max_decoded_bytes or is_cut_off:
             raise Unreadable(
                 f"its shape {header.shape} does not match the size of its data: the file is truncated or damaged"
             )
-        return (StoredMember if stored else CompressedMember)(self.file, path, header, start, info)
+
+        if info.compress_type == zipfile.ZIP_STORED:
+            return StoredMember(self.file, path, header, start, info)
+        return CompressedMember(self.file, path, header, start, info)
+
+    def _start_of(self, info: zipfile.ZipInfo) -> int:
+        """Where a member's bytes begin. Only its local header tells: the directory has another extra field."""
+        local_header = self.store.read(self.file, info.header_offset, _LOCAL_HEADER.size)
+        name_bytes, extra_bytes = _LOCAL_HEADER.unpack(local_header.data)
+        return info.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
 
     def _first_bytes(self, info: zipfile.ZipInfo, size: int) -> bytes:
         with self._zip.open(info) as member:
             return member.read(size)
+
+
+def _groups_of(member_paths: Iterable[str]) -> dict[str, dict[str, None]]:
+    """For the path of each group, the names in it. They are the keys of a dict, which keeps the archive's order."""
+    groups: dict[str, dict[str, None]] = {"": {}}
+    for path in member_paths:
+        while path:
+            path, _, name = path.rpartition("/")
+            groups.setdefault(path, {})[name] = None
+    return groups

@@ -1,8 +1,12 @@
-"""Compressed sparse matrices. A line is a row of a CSR matrix, or a column of a CSC one."""
+"""Compressed sparse matrices.
+
+A line is a row of a CSR matrix, or a column of a CSC one. An entry is a stored value, with its index in its line.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,29 +17,53 @@ from batchloom.ranges import Ints
 from batchloom.sampling import frozen
 from batchloom.sizes import MIB
 
-_DENSE_BYTES = 4 * MIB  # of dense rows at a time, on their way to being held sparse
+_DENSE_BYTES_AT_A_TIME = 4 * MIB  # the rows of a view are dense for a moment, on their way into the cache
 
-Entries = tuple[Ints, np.ndarray, np.ndarray]  # where each line starts and the last stops; the places; the values
+
+class SparseLines(NamedTuple):
+    """The entries of some consecutive lines, as in SciPy: line i has those from `indptr[i]` to `indptr[i + 1]`."""
+
+    indptr: Ints  # it starts at 0
+    indices: np.ndarray
+    values: np.ndarray
 
 
 class SparseMatrix(ComposedArray):
-    """It reads as the dense matrix. `indptr` has been checked, and `indices` are checked as they are read."""
+    """A CSR or CSC matrix, which reads as the dense matrix.
+
+    Attributes:
+        axis: The axis that counts the lines: 0 for CSR, and 1 for CSC.
+        width: The length of a line.
+        indptr: Where each line's entries start, and where the last stop. The caller has checked it.
+        indices: The stored index of each entry. They are checked as they are read.
+        data: The stored value of each entry.
+        line_bytes: About how much memory one line takes in the cache.
+    """
 
     def __init__(self, name: str, shape: tuple[int, int], axis: int, indptr: Ints, indices: Array, data: Array) -> None:
-        self.axis = axis  # of the lines
+        # The real chunks are set below, since the base class would count their size as dense and might refuse it.
+        super().__init__(data.file, name, shape, data.dtype, chunks=(1, 1))
+        self.axis = axis
         self.width = shape[1 - axis]
         self.indptr = indptr
         self.indices = indices
         self.data = data
-        self.place_dtype = np.dtype(np.uint16 if self.width <= 2**16 else np.int64 if self.width > 2**31 else np.int32)
-        entries = int(indptr[-1] - indptr[0])
-        self.line_bytes = frozen.sparse_line_bytes(shape[axis], entries, self.width, data.stored.itemsize)
-        super().__init__(data.file, name, shape, data.dtype, (1, 1))
-        # Set apart, as the bound on a chunk's size would count it dense.
-        lines = frozen.sparse_chunk(shape[axis], entries, max(data.chunks[0], indices.chunks[0]))
-        self.chunks = (max(1, self.width), lines) if axis else (lines, max(1, self.width))
         self.encoded = data.encoded or indices.encoded
-        self.method = f"sparse {'CSC' if axis else 'CSR'}; {data.method}"
+        self.method = f"sparse {self.layout}; {data.method}"
+        self._index_dtype = _smallest_index_dtype(self.width)
+
+        line_count = shape[axis]
+        entry_count = int(indptr[-1] - indptr[0])
+        self.line_bytes = frozen.sparse_line_bytes(line_count, entry_count, self.width, data.stored.itemsize)
+
+        entries_per_chunk = max(data.chunks[0], indices.chunks[0])
+        lines_per_chunk = frozen.sparse_chunk(line_count, entry_count, entries_per_chunk)
+        whole_line = max(1, self.width)
+        self.chunks = (lines_per_chunk, whole_line) if axis == 0 else (whole_line, lines_per_chunk)
+
+    @property
+    def layout(self) -> str:
+        return "CSR" if self.axis == 0 else "CSC"
 
     @property
     def key(self) -> Hashable:
@@ -45,89 +73,121 @@ class SparseMatrix(ComposedArray):
         self.indices.verify(store)
         self.data.verify(store)
 
-    def entries(self, lines: slice, read: Read) -> Entries:
-        """Those of some lines, with no place twice in a line."""
-        edges = self.indptr[lines.start : lines.stop + 1]
-        stored = (slice(int(edges[0]), int(edges[-1])),)
-        edges = edges - edges[0]
-        places = read(self.indices, stored)
-        values = read(self.data, stored)
-        if len(places) and (places.min() < 0 or places.max() >= self.width):
-            entry = int(np.argmax((places < 0) | (places >= self.width)))
-            line = lines.start + int(edges.searchsorted(entry, "right")) - 1
-            raise self.error(
-                f"its sparse index is broken: row {line} names the place {places[entry]} in {self.indices.name!r}, "
-                f"but a row has {self.width}. Write the matrix again",
-                range(line, line + 1),
-            )
-        places = places.astype(self.place_dtype, copy=False)
-        if _ascend_in_each_line(edges, places):
-            return edges, places, values
-        return _without_repeats((edges, places, values), self.width)
+    def entries_box(self, lines: slice) -> Box:
+        """The box of `indices` and `data` that holds the entries of some lines."""
+        return (slice(int(self.indptr[lines.start]), int(self.indptr[lines.stop])),)
+
+    def read_lines(self, lines: slice, read: Read) -> SparseLines:
+        """The entries of some lines, with no index twice in a line."""
+        indptr = self.indptr[lines.start : lines.stop + 1] - self.indptr[lines.start]
+        box = self.entries_box(lines)
+        indices = read(self.indices, box)
+        values = read(self.data, box)
+        self._check_indices(indices, indptr, lines.start)
+
+        entries = SparseLines(indptr, indices.astype(self._index_dtype, copy=False), values)
+        if _indices_ascend(entries):
+            return entries
+        return _sum_duplicates(entries, self.width)
 
     def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
-        edges, places, values = self.entries(box[self.axis], read)
-        lines = np.arange(len(edges) - 1).repeat(np.diff(edges))
-        side = box[1 - self.axis]
-        if side.stop - side.start < self.width:
-            inside = (places >= side.start) & (places <= side.stop - 1)
-            lines = lines[inside]
-            places = places[inside].astype(np.int64) - side.start
-            values = values[inside]
-        target = out.T if self.axis else out
-        target[...] = 0
-        target[lines, places] = values
+        indptr, indices, values = self.read_lines(box[self.axis], read)
+        lines = np.arange(len(indptr) - 1).repeat(np.diff(indptr))
+
+        wanted = box[1 - self.axis]
+        if wanted.stop - wanted.start < self.width:
+            last = wanted.stop - 1  # `stop` itself may not fit the type of the indices
+            is_wanted = (indices >= wanted.start) & (indices <= last)
+            lines = lines[is_wanted]
+            indices = indices[is_wanted].astype(np.int64) - wanted.start
+            values = values[is_wanted]
+
+        out_by_line = out if self.axis == 0 else out.T
+        out_by_line[...] = 0
+        out_by_line[lines, indices] = values
+
+    def _check_indices(self, indices: np.ndarray, indptr: Ints, first_line: int) -> None:
+        if not len(indices) or (indices.min() >= 0 and indices.max() < self.width):
+            return
+        bad_entry = int(np.argmax((indices < 0) | (indices >= self.width)))
+        line = first_line + int(indptr.searchsorted(bad_entry, "right")) - 1
+        raise self.error(
+            f"its sparse index is broken: row {line} names the place {indices[bad_entry]} in {self.indices.name!r}, "
+            f"but a row has {self.width}. Write the matrix again",
+            range(line, line + 1),
+        )
 
 
-def _ascend_in_each_line(edges: Ints, places: np.ndarray) -> bool:
-    ascends = np.ones(len(places) + 1, bool)
-    np.greater(places[1:], places[:-1], out=ascends[1:-1])
-    ascends[edges] = True
+def _smallest_index_dtype(width: int) -> np.dtype:
+    for dtype in (np.uint16, np.int32):
+        if width - 1 <= np.iinfo(dtype).max:
+            return np.dtype(dtype)
+    return np.dtype(np.int64)
+
+
+def _indices_ascend(entries: SparseLines) -> bool:
+    """Whether the indices strictly ascend within each line, which rules out duplicates."""
+    indptr, indices, _ = entries
+    ascends = np.ones(len(indices) + 1, bool)
+    np.greater(indices[1:], indices[:-1], out=ascends[1:-1])
+    ascends[indptr] = True  # the first entry of a line has none before it
     return bool(ascends.all())
 
 
-def _without_repeats(entries: Entries, width: int) -> Entries:
-    """Entries at one place add up, as in SciPy."""
-    edges, places, values = entries
-    line_starts = np.arange(len(edges)) * width
-    flat = line_starts[:-1].repeat(np.diff(edges)) + places
-    ordered = np.sort(flat)
-    is_new = np.append(True, ordered[1:] != ordered[:-1])
-    if is_new.all():
+def _sum_duplicates(entries: SparseLines, width: int) -> SparseLines:
+    """Add up the entries that have the same line and index, as SciPy does."""
+    indptr, indices, values = entries
+    line_starts = np.arange(len(indptr)) * width
+    flat_indices = line_starts[:-1].repeat(np.diff(indptr)) + indices
+    sorted_indices = np.sort(flat_indices)
+    is_first = np.append(True, sorted_indices[1:] != sorted_indices[:-1])
+    if is_first.all():
         return entries
-    firsts = np.flatnonzero(is_new)
-    sums = np.add.reduceat(values[flat.argsort(kind="stable")], firsts, dtype=values.dtype)
-    flat = ordered[firsts]
-    return flat.searchsorted(line_starts), (flat % width).astype(places.dtype), sums
+
+    firsts = np.flatnonzero(is_first)
+    sorted_values = values[flat_indices.argsort(kind="stable")]
+    unique_indices = sorted_indices[firsts]
+    return SparseLines(
+        indptr=unique_indices.searchsorted(line_starts),
+        indices=(unique_indices % width).astype(indices.dtype),
+        values=np.add.reduceat(sorted_values, firsts, dtype=values.dtype),
+    )
 
 
 def has_sparse_rows(arrays: Sequence[Array], axes: tuple[int, ...]) -> bool:
-    """Whether these are all sparse matrices, or views of them, with lines as their rows."""
+    """Whether these are all sparse matrices or views of them, with one axis that counts the rows.
+
+    Raises `DataError` if the rows would cut across the lines of a matrix.
+    """
     for array in arrays:
         matrix = array.base
         if isinstance(matrix, SparseMatrix) and len(array.shape) == 2 and axes and axes[0] != matrix.axis:
-            layout, lines = ("CSC", "columns") if matrix.axis else ("CSR", "rows")
-            method = "tocsr" if matrix.axis else "tocsc"
+            lines = "rows" if matrix.axis == 0 else "columns"
+            conversion = "tocsc" if matrix.axis == 0 else "tocsr"
             raise array.error(
-                f"it is a {layout} matrix of shape {matrix.shape}, of which only whole {lines} can be read. Set "
-                f"row_axis={matrix.axis} if those are the samples, or store it with `{method}()`"
+                f"it is a {matrix.layout} matrix of shape {matrix.shape}, of which only whole {lines} can be read. Set "
+                f"row_axis={matrix.axis} if those are the samples, or store it with `{conversion}()`"
             )
     return len(axes) == 1 and all(isinstance(array.base, SparseMatrix) for array in arrays)
 
 
 class SparseRows(ComposedArray):
-    """The rows of a sparse matrix, or of a view of one, as a cache holds them: a pair of places and values each."""
+    """The rows of a sparse matrix, or of a view of one, in the form that the cache holds.
+
+    It has one axis. Each element is a pair of arrays: the row's indices and its values. `densified` undoes that.
+    """
 
     def __init__(self, array: Array, axis: int) -> None:
         matrix = array.base
         assert isinstance(matrix, SparseMatrix)
-        super().__init__(array.file, array.name, (array.shape[axis],), np.dtype(object), (array.chunks[axis],))
+        row_count = array.shape[axis]
+        super().__init__(array.file, array.name, (row_count,), np.dtype(object), chunks=(array.chunks[axis],))
         self.array = array
         self.axis = axis
         self.matrix = matrix
         self.encoded = matrix.encoded
         self.method = matrix.method
-        self.held_bytes = array.shape[axis] * matrix.line_bytes
+        self.held_bytes = row_count * matrix.line_bytes
 
     @property
     def key(self) -> Hashable:
@@ -136,54 +196,71 @@ class SparseRows(ComposedArray):
     def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
         [rows] = box
         if self.array is self.matrix:
-            out[:] = _as_pairs(self.matrix.entries(rows, read))
+            out[:] = _as_pairs(self.matrix.read_lines(rows, read))
             return
-        read_once = _ReadAhead(self.matrix, self.array.base_box(self._box(rows))[self.matrix.axis], read)
-        step = max(1, _DENSE_BYTES // max(1, self.matrix.width * self.matrix.dtype.itemsize))
-        for start in range(rows.start, rows.stop, step):
-            stop = min(rows.stop, start + step)
-            out[start - rows.start : stop - rows.start] = _as_pairs(self._of_view(slice(start, stop), read_once))
 
-    def _box(self, rows: slice) -> Box:
-        return tuple(rows if axis == self.axis else side for axis, side in enumerate(self.array.whole))
+        # A view can pick only from dense values. So a few rows at a time are made dense, and then sparse again.
+        lines = self.array.base_box(self._box_of(rows))[self.matrix.axis]
+        read_from_memory = _PreloadedEntries(self.matrix, lines, read)
+        dense_line_bytes = max(1, self.matrix.width * self.matrix.dtype.itemsize)
+        rows_at_a_time = max(1, _DENSE_BYTES_AT_A_TIME // dense_line_bytes)
+        for start in range(rows.start, rows.stop, rows_at_a_time):
+            stop = min(rows.stop, start + rows_at_a_time)
+            entries = self._read_view_rows(slice(start, stop), read_from_memory)
+            out[start - rows.start : stop - rows.start] = _as_pairs(entries)
 
-    def _of_view(self, rows: slice, read: Read) -> Entries:
-        box = self._box(rows)
+    def _box_of(self, rows: slice) -> Box:
+        box = list(self.array.whole)
+        box[self.axis] = rows
+        return tuple(box)
+
+    def _read_view_rows(self, rows: slice, read: Read) -> SparseLines:
+        box = self._box_of(rows)
         base_box = self.array.base_box(box)
         base_values = np.empty([side.stop - side.start for side in base_box], self.matrix.dtype)
         self.matrix.compose(base_box, read, base_values)
-        values = np.moveaxis(self.array.pick(base_values, box), self.axis, 0)
-        values = values.reshape(len(values), math.prod(values.shape[1:]))
-        lines, places = np.nonzero(values)
-        place_dtype = np.min_scalar_type(values.shape[1])
-        return lines.searchsorted(np.arange(len(values) + 1)), places.astype(place_dtype), values[lines, places]
+
+        dense = np.moveaxis(self.array.pick(base_values, box), self.axis, 0)
+        row_count = len(dense)
+        width = math.prod(dense.shape[1:])
+        dense = dense.reshape(row_count, width)
+
+        lines, indices = np.nonzero(dense)
+        return SparseLines(
+            indptr=lines.searchsorted(np.arange(row_count + 1)),
+            indices=indices.astype(np.min_scalar_type(width)),
+            values=dense[lines, indices],
+        )
 
 
-class _ReadAhead:
-    """Serves the entries of some lines piece by piece, so that their chunks are decoded once."""
+class _PreloadedEntries:
+    """A `Read` for the entries of some lines. It reads them all at once, so that each chunk is decoded once."""
 
     def __init__(self, matrix: SparseMatrix, lines: slice, read: Read) -> None:
-        self._start = int(matrix.indptr[lines.start])
-        stored = (slice(self._start, int(matrix.indptr[lines.stop])),)
-        self._values = {array: read(array, stored) for array in (matrix.indices, matrix.data)}
+        box = matrix.entries_box(lines)
+        self._first_entry = box[0].start
+        self._values = {array: read(array, box) for array in (matrix.indices, matrix.data)}
 
     def __call__(self, array: Array, box: Box) -> np.ndarray:
-        return self._values[array][box[0].start - self._start : box[0].stop - self._start]
+        [entries] = box
+        return self._values[array][entries.start - self._first_entry : entries.stop - self._first_entry]
 
 
-def _as_pairs(entries: Entries) -> np.ndarray:
-    edges, places, values = entries
-    pairs = ((places[start:stop], values[start:stop]) for start, stop in pairwise(edges.tolist()))
-    return np.fromiter(pairs, object, len(edges) - 1)
+def _as_pairs(entries: SparseLines) -> np.ndarray:
+    """An object array with the indices and the values of each line."""
+    indptr, indices, values = entries
+    pairs = ((indices[start:stop], values[start:stop]) for start, stop in pairwise(indptr.tolist()))
+    return np.fromiter(pairs, object, count=len(indptr) - 1)
 
 
 def densified(pairs: np.ndarray, row_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Dense rows from an array of what `SparseRows` gives."""
+    """Dense rows from an array of the pairs that `SparseRows` gives."""
     width = math.prod(row_shape)
     dense = np.zeros(pairs.size * width, dtype)
     if dense.size:
-        places, values = zip(*pairs.flat, strict=True)
-        flat = np.arange(0, dense.size, width).repeat(list(map(len, places)))
-        flat += np.concatenate(places)
-        dense[flat] = np.concatenate(values)
+        indices_by_row, values_by_row = zip(*pairs.flat, strict=True)
+        entry_counts = list(map(len, indices_by_row))
+        flat_indices = np.arange(0, dense.size, width).repeat(entry_counts)
+        flat_indices += np.concatenate(indices_by_row)
+        dense[flat_indices] = np.concatenate(values_by_row)
     return dense.reshape(*pairs.shape, *row_shape)

@@ -6,55 +6,72 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.kernel.tables import DecodeStep, codec_of
-from batchloom.ranges import Ints
+from batchloom.ranges import Ints, ceil_div
 
 
 @dataclass(frozen=True, slots=True)
 class ChunkIndex:
-    """Arrays shaped like the grid of chunks. An unwritten chunk has size 0."""
+    """Where each chunk lies in its file. The arrays have the shape of the grid of chunks."""
 
     offsets: Ints
-    sizes: Ints
-    skipped: np.ndarray | None  # each chunk's mask of filters that were not applied, if any has one
+    sizes: Ints  # as stored; 0 for a chunk that was never written
+    skipped: np.ndarray | None  # bit i is set where filter i was not applied; None if no chunk skips any
 
 
 @dataclass(frozen=True, slots=True)
 class ChunkStorage:
-    """A grid of chunks. An array that is stored in one piece is a single chunk, at `offset`, with no `index`.
+    """An array's bytes as a grid of chunks. An array that is stored in one piece is a single chunk.
 
-    Element `i` of the array is element `origin + i * step` of the grid. In its decoded chunk it lies `start` bytes,
-    plus its place in the chunk times `strides`, from the front.
+    A view shares the grid of its stored array. Along each axis, element `i` of the array is element
+    `origin + i * step` of the grid. In a decoded chunk, the element at position `p` begins at byte
+    `start + sum(p * strides)`.
     """
 
     tile: tuple[int, ...]  # the shape of a chunk
-    strides: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, within a decoded chunk
     origin: tuple[int, ...]
-    record_bytes: int  # of a stored element; for a column, of its table's
-    offset: int = 0
-    size: int = 0
-    index: ChunkIndex | None = None
+    record_bytes: int  # the size of a stored element; for a column, that of its table's
+    offset: int = 0  # where a single chunk lies in the file,
+    size: int = 0  # and its stored size
+    index: ChunkIndex | None = None  # the same for each of several chunks
     filters: tuple[DecodeStep, ...] = ()  # in the order that the writer applied them
-    decoded_bytes: int = 0  # of a chunk with filters
+    decoded_bytes: int = 0  # the size of a chunk once its filters are undone; 0 if it has none
     start: int = 0
     checksum: int = 0  # the CRC of a deflate stream's output
-    fill: bytes = b""  # an element of an unwritten chunk
+    fill: bytes = b""  # the element that an unwritten chunk is full of
     steps: tuple[int, ...] = ()  # along the first axes; 1 along any others
 
     def step_along(self, axis: int) -> int:
         return self.steps[axis] if axis < len(self.steps) else 1
 
     def codec(self, skipped: int = 0) -> int:
-        """Bit i of `skipped` says that filter i was not applied."""
-        applied = [step for bit, step in enumerate(self.filters) if not skipped >> bit & 1]
+        """The kernel's code for decoding a chunk. Bit i of `skipped` says that filter i was not applied to it."""
+        applied = [step for bit, step in enumerate(self.filters) if not skipped & (1 << bit)]
         return codec_of(reversed(applied))
 
 
+def grid_shape(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """How many chunks there are along each axis. The last one may reach past the array's edge."""
+    return tuple(ceil_div(length, chunk_length) for length, chunk_length in zip(shape, chunks, strict=True))
+
+
 def strides_of(shape: tuple[int, ...], element_bytes: int, fortran: bool = False) -> tuple[int, ...]:
-    axes = range(len(shape))
-    return tuple(element_bytes * math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in axes)
+    """The strides, in bytes, of a contiguous array."""
+    strides = []
+    for axis in range(len(shape)):
+        faster_axes = shape[:axis] if fortran else shape[axis + 1 :]
+        strides.append(element_bytes * math.prod(faster_axes))
+    return tuple(strides)
 
 
 def in_one_piece(shape: tuple[int, ...], element_bytes: int, offset: int, fortran: bool = False) -> ChunkStorage:
+    """The storage of an uncompressed array that is one run of bytes from `offset` on."""
     tile = tuple(max(1, length) for length in shape)
-    size = math.prod(shape) * element_bytes
-    return ChunkStorage(tile, strides_of(tile, element_bytes, fortran), (0,) * len(shape), element_bytes, offset, size)
+    return ChunkStorage(
+        tile=tile,
+        strides=strides_of(tile, element_bytes, fortran),
+        origin=(0,) * len(shape),
+        record_bytes=element_bytes,
+        offset=offset,
+        size=math.prod(shape) * element_bytes,
+    )

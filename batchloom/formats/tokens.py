@@ -8,7 +8,7 @@ import numpy as np
 
 from batchloom.formats.array import field_error
 from batchloom.formats.contiguous import ContiguousArray
-from batchloom.formats.detection import format_of, lookalike
+from batchloom.formats.detection import GIT_LFS_MAGIC, format_of, lookalike
 from batchloom.formats.paths import DATA_SUFFIXES
 from batchloom.formats.token_index import TYPE_CODES, TokenIndex, read_index
 from batchloom.io.files import File, Unreadable
@@ -18,36 +18,44 @@ from batchloom.io.store import Store
 RAW_SUFFIXES = frozenset({".bin", ".dat", ".raw"})
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md"})
 JSON_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
-_HEAD_BYTES = 4096
+PARQUET_MAGIC = b"PAR1\x15"  # with the first byte of a page's header
+
+_HEAD_BYTES = 4096  # how much of a file is examined to tell what it is
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_ZSTANDARD_MAGIC = b"\x28\xb5\x2f\xfd"
+_NPY_HEADER_KEYS = (b"'descr'", b"'fortran_order'")
+_UINT32_BYTES = 4
 
 # llm.c: 256 int32, of which the first three are the magic number, the version and the count of tokens.
 _LLMC_HEADER_BYTES = 1024
-_LLMC_KINDS: dict[int, tuple[int, np.dtype]] = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
-_LLMC_EVALUATION = 20240522
+_LLMC_HEADER_START = struct.Struct("<iiI")
+_LLMC_VERSION_AND_DTYPE_BY_MAGIC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
+_LLMC_EVALUATION_MAGIC = 20240522
 
 # lit-gpt, lit-llama and TinyLlama: the magic, the version, a type code and the count of tokens.
 _LITGPT_HEADER = struct.Struct("<7sQBQ")
 _LITGPT_MAGIC = b"LITPKDS"
 
-PARQUET_MAGIC = b"PAR1\x15"  # with the first byte of a page's header
-_NPY_HEADER_KEYS = (b"'descr'", b"'fortran_order'")
-
 
 class TextArray(ContiguousArray):
-    """The bytes of a text file."""
+    """A text file, whose bytes are the tokens."""
 
 
 class IndexedTokens(ContiguousArray):
-    """A `.bin` with its `.idx`."""
+    """A `.bin` of tokens that has an `.idx` beside it."""
 
     def __init__(self, file: File, index: TokenIndex) -> None:
-        super().__init__(file, "", (file.size // index.dtype.itemsize,), index.dtype, 0)
+        token_count = file.size // index.dtype.itemsize
+        super().__init__(file, "", (token_count,), index.dtype, offset=0)
         self.index = index
 
 
 def is_container(path: str) -> bool:
     """Whether a file of tokens is HDF5, NPZ or NPY, or claims to be. `open_tokens` is for all others."""
-    return bool(format_of(path)) or suffix_of(path) in DATA_SUFFIXES - {".npy"}
+    if format_of(path) is not None:
+        return True
+    suffix = suffix_of(path)
+    return suffix in DATA_SUFFIXES and suffix != ".npy"  # Dolma gives that suffix to bare tokens
 
 
 def open_tokens(path: str, dtype: np.dtype | None) -> ContiguousArray:
@@ -55,50 +63,60 @@ def open_tokens(path: str, dtype: np.dtype | None) -> ContiguousArray:
     file = File.at(path)
     try:
         with Store() as store:
-            store.keep_metadata(file)
+            store.cache_metadata(file)
             return _describe(file, dtype, store)
     except (Unreadable, OSError) as error:
         raise field_error(path, "", error) from error
 
 
-def _head(file: File, store: Store) -> bytes:
-    return store.read(file, 0, min(_HEAD_BYTES, file.size)).tobytes()
-
-
 def _describe(file: File, dtype: np.dtype | None, store: Store) -> ContiguousArray:
-    head, suffix = _head(file, store), suffix_of(file.path)
-    if head.startswith(b"version https://git-lfs"):
+    """Try the formats in turn: first those that a header or an index proves, then those that a name suggests."""
+    head = store.read(file, 0, min(_HEAD_BYTES, file.size)).tobytes()
+    suffix = suffix_of(file.path)
+    if head.startswith(GIT_LFS_MAGIC):
         raise Unreadable(f"it is {lookalike(file.path)}")
     if head.startswith(_LITGPT_MAGIC):
-        return _litgpt(file, head)
-    if suffix == ".bin" and is_file(index_path := with_suffix(file.path, ".idx")):
-        index = read_index(File.at(index_path), file, dtype, store)
+        return _describe_litgpt(file, head)
+
+    if suffix == ".bin":
+        index = _index_beside(file, dtype, store)
         if index is not None:
             return IndexedTokens(file, index)
-        unknown = f"its index {index_path} is of no known kind: not Megatron's, fairseq's or DeepSpeed's"
-        if dtype is None:
-            raise Unreadable(f"{unknown}. Set `dtype` to read the tokens without it")
-        warnings.warn(f"{file.path}: {unknown}. The whole file is read as {dtype.name} without it.", stacklevel=2)
-    magic = int.from_bytes(head[:4], "little")
-    if magic in _LLMC_KINDS:
-        return _llmc(file, head)
-    if magic == _LLMC_EVALUATION:
+
+    magic = _uint32_at(head, 0)
+    if magic in _LLMC_VERSION_AND_DTYPE_BY_MAGIC:
+        return _describe_llmc(file, head)
+    if magic == _LLMC_EVALUATION_MAGIC:
         raise Unreadable("it holds llm.c's multiple-choice questions, not a run of tokens. Leave it out")
-    if suffix in JSON_SUFFIXES:
-        raise Unreadable("it is JSON, not tokens. Make a token file of JSON Lines with `batchloom tokenize`")
     _refuse_other_formats(file, head, store)
+
     if suffix == ".npy":
-        return _headerless_npy(file, head, dtype)
+        return _describe_headerless_npy(file, head, dtype)
     if suffix in RAW_SUFFIXES:
-        return _raw(file, dtype)
-    if head.startswith((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")):
+        return _describe_raw(file, dtype)
+    if head.startswith((_GZIP_MAGIC, _ZSTANDARD_MAGIC)):
         raise Unreadable("it is compressed as a whole. Unpack it")
     if suffix in TEXT_SUFFIXES or (dtype is None and b"\0" not in head):
-        return _text(file, head)
-    return _raw(file, dtype)
+        return _describe_text(file, head)
+    return _describe_raw(file, dtype)
 
 
-def _raw(file: File, dtype: np.dtype | None) -> ContiguousArray:
+def _index_beside(file: File, dtype: np.dtype | None, store: Store) -> TokenIndex | None:
+    """The `.idx` of a `.bin`, if it has one. One of an unknown kind is ignored only if `dtype` makes up for it."""
+    index_path = with_suffix(file.path, ".idx")
+    if not is_file(index_path):
+        return None
+
+    index = read_index(File.at(index_path), file, dtype, store)
+    if index is None:
+        problem = f"its index {index_path} is of no known kind: not Megatron's, fairseq's or DeepSpeed's"
+        if dtype is None:
+            raise Unreadable(f"{problem}. Set `dtype` to read the tokens without it")
+        warnings.warn(f"{file.path}: {problem}. The whole file is read as {dtype.name} without it.", stacklevel=2)
+    return index
+
+
+def _describe_raw(file: File, dtype: np.dtype | None) -> ContiguousArray:
     if dtype is None:
         raise Unreadable(
             "it has no header and no .idx file that gives the type of its tokens. Set `dtype`: nanoGPT writes 'uint16'"
@@ -108,32 +126,27 @@ def _raw(file: File, dtype: np.dtype | None) -> ContiguousArray:
             f"its size, {file.size} bytes, is no multiple of the {dtype.itemsize} bytes of {dtype.name}. "
             "Check `dtype`, and that the file is not truncated"
         )
-    return ContiguousArray(file, "", (file.size // dtype.itemsize,), dtype, 0)
+    return ContiguousArray(file, "", (file.size // dtype.itemsize,), dtype, offset=0)
 
 
-def _text(file: File, head: bytes) -> TextArray:
+def _describe_text(file: File, head: bytes) -> TextArray:
     if b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise Unreadable("it is UTF-16 or no text at all. Save it as UTF-8, or convert it with `batchloom tokenize`")
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    return TextArray(file, "", (file.size - start,), np.dtype("u1"), start)
+    return TextArray(file, "", (file.size - start,), np.dtype("u1"), offset=start)
 
 
-def _llmc(file: File, head: bytes) -> ContiguousArray:
+def _describe_llmc(file: File, head: bytes) -> ContiguousArray:
     if file.size < _LLMC_HEADER_BYTES:
         raise Unreadable("it ends inside its llm.c header: it is truncated. Copy or write it again")
-    magic, version, count = struct.unpack_from("<iiI", head)
-    known, dtype = _LLMC_KINDS[magic]
-    if version != known:
-        raise Unreadable(f"its llm.c header has version {version}, and only {known} is known. Write it again")
-    if (needed := _LLMC_HEADER_BYTES + count * dtype.itemsize) != file.size:
-        raise Unreadable(
-            f"its llm.c header claims {count} tokens of {dtype.name}, which take {needed} bytes, but the file has "
-            f"{file.size}: it is truncated or damaged. Copy or write it again"
-        )
-    return ContiguousArray(file, "", (count,), dtype, _LLMC_HEADER_BYTES)
+    magic, version, count = _LLMC_HEADER_START.unpack_from(head)
+    known_version, dtype = _LLMC_VERSION_AND_DTYPE_BY_MAGIC[magic]
+    if version != known_version:
+        raise Unreadable(f"its llm.c header has version {version}, and only {known_version} is known. Write it again")
+    return _tokens_after_header(file, "llm.c", _LLMC_HEADER_BYTES, count, np.dtype(dtype))
 
 
-def _litgpt(file: File, head: bytes) -> ContiguousArray:
+def _describe_litgpt(file: File, head: bytes) -> ContiguousArray:
     if file.size < _LITGPT_HEADER.size:
         raise Unreadable("it ends inside its lit-gpt header: it is truncated. Copy or write it again")
     _, version, code, count = _LITGPT_HEADER.unpack_from(head)
@@ -142,41 +155,52 @@ def _litgpt(file: File, head: bytes) -> ContiguousArray:
             f"its lit-gpt header has version {version} and type code {code}, and only version 1 with integers is "
             "known. Write it again"
         )
-    dtype = np.dtype(TYPE_CODES[code])
-    needed = _LITGPT_HEADER.size + count * dtype.itemsize
-    if needed != file.size:
+    return _tokens_after_header(file, "lit-gpt", _LITGPT_HEADER.size, count, np.dtype(TYPE_CODES[code]))
+
+
+def _tokens_after_header(file: File, writer: str, header_bytes: int, count: int, dtype: np.dtype) -> ContiguousArray:
+    """The `count` tokens that a header announces, which must be all the rest of the file."""
+    expected_size = header_bytes + count * dtype.itemsize
+    if expected_size != file.size:
         raise Unreadable(
-            f"its lit-gpt header claims {count} tokens of {dtype.name}, which take {needed} bytes, but the file has "
-            f"{file.size}: it is truncated or damaged. Copy or write it again"
+            f"its {writer} header claims {count} tokens of {dtype.name}, which take {expected_size} bytes, but the "
+            f"file has {file.size}: it is truncated or damaged. Copy or write it again"
         )
-    return ContiguousArray(file, "", (count,), dtype, _LITGPT_HEADER.size)
+    return ContiguousArray(file, "", (count,), dtype, offset=header_bytes)
 
 
-def _headerless_npy(file: File, head: bytes, dtype: np.dtype | None) -> ContiguousArray:
+def _describe_headerless_npy(file: File, head: bytes, dtype: np.dtype | None) -> ContiguousArray:
     """Dolma writes bare tokens under this name. A damaged NPY file must not pass for one."""
     if any(key in head for key in _NPY_HEADER_KEYS):
         raise Unreadable("its NPY header is damaged. Copy or write it again")
-    if dtype is None:
-        what = lookalike(file.path) or (
-            "not an NPY file, as it has no header. If it holds bare tokens, as Dolma writes them for OLMo, "
-            "set `dtype` to 'uint16' or 'uint32'"
-        )
-        raise Unreadable(f"it is {what}")
-    return _raw(file, dtype)
+    if dtype is not None:
+        return _describe_raw(file, dtype)
+
+    description = lookalike(file.path)
+    if description is not None:
+        raise Unreadable(f"it is {description}")
+    raise Unreadable(
+        "it is not an NPY file, as it has no header. If it holds bare tokens, as Dolma writes them for OLMo, "
+        "set `dtype` to 'uint16' or 'uint32'"
+    )
 
 
 def _refuse_other_formats(file: File, head: bytes, store: Store) -> None:
-    """Those whose headers and tables would pass for tokens."""
+    """Raise for the known formats whose headers and tables would otherwise pass for tokens."""
+    suffix = suffix_of(file.path)
+    if suffix in JSON_SUFFIXES:
+        raise Unreadable("it is JSON, not tokens. Make a token file of JSON Lines with `batchloom tokenize`")
     if head.startswith(PARQUET_MAGIC):
         raise Unreadable("it is Parquet, not a run of tokens. Make a token file of its text with `batchloom tokenize`")
+
     remedy = "Save its tokens as NPY or HDF5"
-    if head.startswith(b"ARROW1") or suffix_of(file.path) == ".arrow":
+    if head.startswith(b"ARROW1") or suffix == ".arrow":
         raise Unreadable(f"it is an Arrow file, as Hugging Face `datasets` writes, which is not supported. {remedy}")
-    if head[8:10] == b'{"' and b'"data_offsets"' in head:
+    if head[8:10] == b'{"' and b'"data_offsets"' in head:  # JSON, after eight bytes that give its length
         raise Unreadable(f"it is a safetensors file, which is not supported. {remedy}")
-    if suffix_of(file.path) == ".pbin":
+    if suffix == ".pbin":
         raise Unreadable(f"it is a packed file of Modalities, whose index is a pickle and is never loaded. {remedy}")
-    if suffix_of(file.path) == ".mds":
+    if suffix == ".mds":
         raise Unreadable(f"it is a shard of MosaicML Streaming, which is not supported. {remedy}")
     if _is_litdata_chunk(file, head, store):
         raise Unreadable(
@@ -185,9 +209,16 @@ def _refuse_other_formats(file: File, head: bytes, store: Store) -> None:
 
 
 def _is_litdata_chunk(file: File, head: bytes, store: Store) -> bool:
-    """It has no magic. In uint32, it starts with its number of items, the offset of each, and its own size."""
-    items = int.from_bytes(head[:4], "little")
-    header_bytes = 4 * (items + 2)
-    if header_bytes > file.size or int.from_bytes(head[4:8], "little") != header_bytes:
+    """A chunk has no magic. In uint32, it starts with its number of items, the offset of each, and its own size."""
+    item_count = _uint32_at(head, 0)
+    first_item_offset = _uint32_at(head, _UINT32_BYTES)
+    header_bytes = _UINT32_BYTES * (1 + item_count + 1)
+    if header_bytes > file.size or first_item_offset != header_bytes:
         return False
-    return bool(store.read(file, header_bytes - 4, 4).view("<u4")[0] == file.size)
+    size_field = store.read(file, header_bytes - _UINT32_BYTES, _UINT32_BYTES).tobytes()
+    return _uint32_at(size_field, 0) == file.size
+
+
+def _uint32_at(data: bytes, offset: int) -> int:
+    """Little-endian. Bytes past the end count as zero."""
+    return int.from_bytes(data[offset : offset + _UINT32_BYTES], "little")

@@ -1,4 +1,7 @@
-"""Arrays that are parts of stored ones, or other shapes of them."""
+"""Views: arrays that are parts of other arrays, or their bytes in another type or shape.
+
+A view changes the read plan, and copies nothing.
+"""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -8,17 +11,19 @@ import numpy as np
 
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
-from batchloom.formats.storage import ChunkStorage, in_one_piece, strides_of
+from batchloom.formats.storage import in_one_piece, strides_of
 from batchloom.io.store import Store
+from batchloom.ranges import ceil_div
 from batchloom.sampling.frozen import flattened_chunk
 
 
-class _Part(Array):
-    """Some of the values of `outer`."""
+class _ArrayView(Array):
+    """A view of the array `outer`, which may itself be a view."""
 
-    outer: Array
-
-    def _adopt(self, outer: Array) -> None:
+    def __init__(
+        self, outer: Array, name: str, shape: tuple[int, ...], stored: np.dtype, chunks: tuple[int, ...]
+    ) -> None:
+        super().__init__(outer.file, name, shape, stored, chunks)
         self.outer = outer
         self.method = outer.method
         self.encoded = outer.encoded
@@ -32,86 +37,94 @@ class _Part(Array):
         self.outer.verify(store)
 
 
-def _inside_elements(storage: ChunkStorage | None, kind: np.dtype, offset: int) -> ChunkStorage | None:
-    """The storage of values of this type, which may add axes, that lie at an offset in each element."""
-    if storage is None:
-        return None
-    return replace(
-        storage,
-        tile=storage.tile + kind.shape,
-        strides=storage.strides + strides_of(kind.shape, kind.base.itemsize),
-        origin=storage.origin + (0,) * len(kind.shape),
-        start=storage.start + offset,
-    )
+class _ElementView(_ArrayView):
+    """A view of the values of type `stored` that lie `offset` bytes into each element of `outer`.
+
+    If that type is itself an array, the view has its axes after those of `outer`.
+    """
+
+    def __init__(self, outer: Array, name: str, stored: np.dtype, offset: int) -> None:
+        super().__init__(outer, name, outer.shape, stored, outer.chunks)
+        storage = outer.storage
+        if storage is not None:
+            self.storage = replace(
+                storage,
+                tile=storage.tile + stored.shape,
+                strides=storage.strides + strides_of(stored.shape, stored.base.itemsize),
+                origin=storage.origin + (0,) * len(stored.shape),
+                start=storage.start + offset,
+            )
+
+    def base_box(self, box: Box) -> Box:
+        return self.outer.base_box(box[: len(self.outer.shape)])
+
+    def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
+        outer_axes = len(self.outer.shape)
+        outer_values = self.outer.pick(base_values, box[:outer_axes])
+        index_in_element: Any = (..., *box[outer_axes:])
+        return self._view_of(outer_values)[index_in_element]
+
+    def _view_of(self, outer_values: np.ndarray) -> np.ndarray:
+        """This view's values, from whole elements of `outer`."""
+        raise NotImplementedError
 
 
-class TableColumn(_Part):
+class TableColumn(_ElementView):
     """One column of a compound table."""
 
     def __init__(self, table: Array, column: str) -> None:
         assert table.stored.fields is not None
-        kind, offset, *_ = table.stored.fields[column]
-        super().__init__(table.file, f"{table.name}.{column}", table.shape, kind, table.chunks)
-        self._adopt(table)
+        stored, offset, *_title = table.stored.fields[column]
+        super().__init__(table, f"{table.name}.{column}", stored, offset)
         self.column = column
-        self.storage = _inside_elements(table.storage, kind, offset)
 
     @property
     def key(self) -> Hashable:
         return self.outer.key, self.column
 
-    def base_box(self, box: Box) -> Box:
-        return self.outer.base_box(box[: len(self.outer.shape)])
-
-    def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
-        axes = len(self.outer.shape)
-        inner: Any = ..., *box[axes:]
-        return self.outer.pick(base_values, box[:axes])[self.column][inner]
+    def _view_of(self, outer_values: np.ndarray) -> np.ndarray:
+        return outer_values[self.column]
 
 
-class _AsNumbers(_Part):
+class _NumericView(_ElementView):
+    """The bytes of an array, as its `dtypes.numeric` type."""
+
     def __init__(self, outer: Array) -> None:
-        kind = dtypes.numeric(outer.stored)
-        super().__init__(outer.file, outer.name, outer.shape, kind, outer.chunks)
-        self._adopt(outer)
-        self.storage = _inside_elements(outer.storage, kind, 0)
-        times = [leaf.name for leaf in dtypes.leaves(outer.stored) if leaf.kind in "mM"]
-        self.meaning = replace(outer.meaning, time_unit=", ".join(times))
+        super().__init__(outer, outer.name, dtypes.numeric(outer.stored), offset=0)
+        time_types = [leaf.name for leaf in dtypes.leaves(outer.stored) if leaf.kind in "mM"]
+        self.meaning = replace(outer.meaning, time_unit=", ".join(time_types))
 
     @property
     def key(self) -> Hashable:
         return self.outer.key, "as numbers"
 
-    def base_box(self, box: Box) -> Box:
-        return self.outer.base_box(box[: len(self.outer.shape)])
-
-    def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
-        axes = len(self.outer.shape)
-        inner: Any = ..., *box[axes:]
-        return dtypes.as_numeric(self.outer.pick(base_values, box[:axes]))[inner]
+    def _view_of(self, outer_values: np.ndarray) -> np.ndarray:
+        return dtypes.as_numeric(outer_values)
 
 
 def as_numbers(array: Array) -> Array:
     """The array with its times as int64, and its opaque elements as a further axis of uint8."""
-    return _AsNumbers(array) if any(leaf.kind in "mMV" for leaf in dtypes.leaves(array.stored)) else array
+    if any(leaf.kind in "mMV" for leaf in dtypes.leaves(array.stored)):
+        return _NumericView(array)
+    return array
 
 
-class SlicedArray(_Part):
+class SlicedArray(_ArrayView):
     """Every `step`-th element from `start` to `stop` along one axis. The others are never copied."""
 
     def __init__(self, outer: Array, axis: int, start: int, stop: int, step: int = 1) -> None:
         shape = list(outer.shape)
         shape[axis] = len(range(start, stop, step))
         chunks = list(outer.chunks)
-        chunks[axis] = -(-chunks[axis] // step)
-        super().__init__(outer.file, outer.name, tuple(shape), outer.stored, tuple(chunks))
-        self._adopt(outer)
+        chunks[axis] = ceil_div(chunks[axis], step)
+        super().__init__(outer, outer.name, tuple(shape), outer.stored, tuple(chunks))
         self.axis = axis
         self.start = start
         self.step = step
+
         if outer.storage is not None:
             origin = list(outer.storage.origin)
-            steps = list(map(outer.storage.step_along, range(len(shape))))
+            steps = [outer.storage.step_along(any_axis) for any_axis in range(len(shape))]
             origin[axis] += start * steps[axis]
             steps[axis] *= step
             self.storage = replace(outer.storage, origin=tuple(origin), steps=tuple(steps))
@@ -121,33 +134,36 @@ class SlicedArray(_Part):
         return self.outer.key, self.axis, self.start, self.step, self.shape[self.axis]
 
     def _outer_box(self, box: Box) -> Box:
+        """The smallest box of `outer` that holds this box, with the skipped elements in between."""
         side = box[self.axis]
-        moved = slice(self.start + side.start * self.step, self.start + (side.stop - 1) * self.step + 1)
-        return (*box[: self.axis], moved, *box[self.axis + 1 :])
+        first = self.start + side.start * self.step
+        last = self.start + (side.stop - 1) * self.step
+        return (*box[: self.axis], slice(first, last + 1), *box[self.axis + 1 :])
 
     def base_box(self, box: Box) -> Box:
         return self.outer.base_box(self._outer_box(box))
 
     def pick(self, base_values: np.ndarray, box: Box) -> np.ndarray:
         values = self.outer.pick(base_values, self._outer_box(box))
-        return values[(*[slice(None)] * self.axis, slice(None, None, self.step))]
+        earlier_axes = [slice(None)] * self.axis
+        return values[(*earlier_axes, slice(None, None, self.step))]
 
 
-class FlattenedArray(_Part):
+class FlattenedArray(_ArrayView):
     """The rows of a two-dimensional array, end to end. Unless they are one run of bytes, only a `Field` reads it."""
 
     def __init__(self, rows: Array) -> None:
-        count, self.width = rows.shape
-        one_run = rows.base is rows and rows.run_of(rows.whole) is not None
-        chunk = flattened_chunk(rows.shape, rows.chunks, one_run)
-        super().__init__(rows.file, rows.name, (count * self.width,), rows.stored, (chunk,))
-        self._adopt(rows)
-        if one_run:
-            self.storage = in_one_piece(self.shape, self.stored.itemsize, rows.run_of(rows.whole) or 0)
+        row_count, width = rows.shape
+        run_offset = rows.run_of(rows.whole) if rows.base is rows else None
+        chunk = flattened_chunk(rows.shape, rows.chunks, run_offset is not None)
+        super().__init__(rows, rows.name, (row_count * width,), rows.stored, chunks=(chunk,))
+        self.width = width
+        if run_offset is not None:
+            self.storage = in_one_piece(self.shape, self.stored.itemsize, run_offset)
 
     @property
     def base(self) -> Array:
-        return self  # its boxes are no boxes of the rows
+        return self  # a range of it is no box of the rows, so it cannot be read as a view of them
 
     @property
     def key(self) -> Hashable:

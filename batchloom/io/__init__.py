@@ -1,1 +1,1 @@
-"""The only code that touches the bytes of files."""
+"""The only code that touches the bytes of files, local or remote. Start with `store.py`."""

@@ -1,4 +1,4 @@
-"""Fetching many ranges of remote files: neighbours in one request, and many requests at once."""
+"""Fetching many byte ranges of remote files: neighbours in one request, and many requests at once."""
 
 import contextlib
 import threading
@@ -21,56 +21,73 @@ from batchloom.sizes import KIB
 
 Item = TypeVar("Item")
 
-_FREE_GAP_BYTES = 4 * KIB  # a node of HDF5's index, which lies among the chunks; a request's headers cost as much
-_MOST_GAP_BYTES = 256 * KIB
-_GAP_SHARE = 4  # a larger gap is bridged only beside ranges this many times its size, which bounds the waste
+# Two ranges share a request if the gap between them is small. A gap of this size is always fetched: it may be a node of
+# HDF5's index, which lies among the chunks, and the headers of another request cost as much.
+_FREE_GAP_BYTES = 4 * KIB
+_MAX_GAP_BYTES = 256 * KIB
+_RANGE_TO_GAP_RATIO = 4  # between those, both ranges must be so many times the gap, which bounds the waste
 
 
-class Piece(NamedTuple):
-    """What one request fetches, and where that goes."""
+class RangeRequest(NamedTuple):
+    """One request: the bytes of `file` from `start` on, to fill `out`."""
 
     file: RemoteFile
     start: int
     out: Bytes
 
 
-class Joined(NamedTuple):
-    """Stretches of files that cover some ranges. In a buffer they lie end to end."""
+class CoalescedRanges(NamedTuple):
+    """Stretches of files that cover some ranges and the small gaps between them.
 
-    files: Ints
-    starts: Ints
-    sizes: Ints
-    places: Ints  # of each range in that buffer
+    They are fetched end to end into one buffer.
+    """
 
-
-def join(files: Ints, offsets: Ints, sizes: Ints) -> Joined:
-    """The ranges are sorted by file number, then offset. They may overlap."""
-    new_file = np.diff(files, prepend=-1) != 0
-    # With the files laid far apart on one line, the ranges of all are joined in one go.
-    shifts = np.cumsum(new_file) * int((offsets + sizes).max() + 1)
-    reach = np.maximum.accumulate(offsets + sizes + shifts) - shifts
-    bridged = np.clip(np.minimum(sizes[1:], sizes[:-1]) // _GAP_SHARE, _FREE_GAP_BYTES, _MOST_GAP_BYTES)
-    first = new_file | np.append(True, offsets[1:] - reach[:-1] > bridged)
-    starts = offsets[first]
-    lengths = reach[np.append(first[1:], True)] - starts
-    stretch = np.cumsum(first) - 1
-    return Joined(files[first], starts, lengths, edges_of(lengths)[stretch] + offsets - starts[stretch])
+    files: Ints  # for each stretch: the number of its file,
+    starts: Ints  # its offset in that file,
+    sizes: Ints  # and its size
+    places: Ints  # for each of the original ranges, its offset in the buffer
 
 
-def pieces_of(file: RemoteFile, start: int, out: Bytes) -> Iterator[Piece]:
-    """Cut where the cache's segments meet. That also spreads a long range over several connections."""
+def join(files: Ints, offsets: Ints, sizes: Ints) -> CoalescedRanges:
+    """Coalesce neighbouring ranges. They must be sorted by file number and then by offset, and may overlap."""
+    stops = offsets + sizes
+    starts_a_file = np.diff(files, prepend=-1) != 0
+
+    # How far the ranges so far reach in each file. Shifting each file past the one before lets one pass serve all.
+    shifts = np.cumsum(starts_a_file) * int(stops.max() + 1)
+    reach = np.maximum.accumulate(stops + shifts) - shifts
+
+    gaps = offsets[1:] - reach[:-1]
+    smaller_neighbours = np.minimum(sizes[1:], sizes[:-1])
+    allowed_gaps = np.clip(smaller_neighbours // _RANGE_TO_GAP_RATIO, _FREE_GAP_BYTES, _MAX_GAP_BYTES)
+    starts_a_stretch = starts_a_file | np.append(True, gaps > allowed_gaps)
+    ends_a_stretch = np.append(starts_a_stretch[1:], True)
+
+    stretch_starts = offsets[starts_a_stretch]
+    stretch_sizes = reach[ends_a_stretch] - stretch_starts
+    stretch_of_range = np.cumsum(starts_a_stretch) - 1
+    offsets_in_stretch = offsets - stretch_starts[stretch_of_range]
+    buffer_offsets = edges_of(stretch_sizes)[stretch_of_range] + offsets_in_stretch
+    return CoalescedRanges(files[starts_a_stretch], stretch_starts, stretch_sizes, buffer_offsets)
+
+
+def split_into_requests(file: RemoteFile, start: int, out: Bytes) -> Iterator[RangeRequest]:
+    """Cut a range where the disk cache's segments meet. That also spreads a long one over several connections."""
     done = 0
     while done < len(out):
-        size = min(len(out) - done, SEGMENT_BYTES - (start + done) % SEGMENT_BYTES)
-        yield Piece(file, start + done, out[done : done + size])
+        offset = start + done
+        left_in_segment = SEGMENT_BYTES - offset % SEGMENT_BYTES
+        size = min(len(out) - done, left_in_segment)
+        yield RangeRequest(file, offset, out[done : done + size])
         done += size
 
 
-def fetch_piece(piece: Piece, count: Count) -> None:
-    file, start, out = piece
+def fetch_range(request: RangeRequest, count: Count) -> None:
+    """Carry out a request in the calling thread, through the disk cache if there is one."""
+    file, start, out = request
 
-    def download(first: int, buffer: memoryview) -> None:
-        requests.read_into(file.path, first, buffer, file.info, count)
+    def download(offset: int, buffer: memoryview) -> None:
+        requests.read_into(file.path, offset, buffer, file.info, count)
 
     cache = cache_of(file.path.settings)
     if cache is not None and cache.keeps(file):
@@ -82,59 +99,72 @@ def fetch_piece(piece: Piece, count: Count) -> None:
 class Fetcher:
     """Owns the threads that wait for storage, and bounds the fetched bytes that wait to be decoded."""
 
-    def __init__(self, room: int, count: Count) -> None:
-        self._room = room
+    def __init__(self, max_bytes: int, count: Count) -> None:
+        self._max_bytes = max_bytes
         self._count = count
-        self._taken = 0
-        self._changed = threading.Condition()
+        self._reserved_bytes = 0
+        self._condition = threading.Condition()  # guards `_reserved_bytes` and `_pool`
         self._pool: ThreadPoolExecutor | None = None
 
     @contextlib.contextmanager
     def room_for(self, size: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._taken or self._taken + size <= self._room)
-            self._taken += size
+        """Wait until `size` more bytes fit the bound, and reserve them. A larger size waits until it is alone."""
+
+        def fits() -> bool:
+            return self._reserved_bytes == 0 or self._reserved_bytes + size <= self._max_bytes
+
+        with self._condition:
+            self._condition.wait_for(fits)
+            self._reserved_bytes += size
         try:
             yield
         finally:
-            with self._changed:
-                self._taken -= size
-                self._changed.notify_all()
+            with self._condition:
+                self._reserved_bytes -= size
+                self._condition.notify_all()
 
-    def fetch(self, files: Sequence[File], joined: Joined) -> Bytes:
-        """The stretches, end to end."""
-        edges = edges_of(joined.sizes).tolist()
-        data = np.empty(edges[-1], np.uint8)
-        pieces: list[Piece] = []
-        for at, (number, start) in enumerate(zip(joined.files.tolist(), joined.starts.tolist(), strict=True)):
-            file = files[number]
+    def fetch(self, files: Sequence[File], ranges: CoalescedRanges) -> Bytes:
+        """Fetch the stretches end to end into a new buffer. `ranges.files` are indices into `files`."""
+        edges = edges_of(ranges.sizes).tolist()
+        buffer = np.empty(edges[-1], np.uint8)
+
+        range_requests: list[RangeRequest] = []
+        stretches = zip(ranges.files.tolist(), ranges.starts.tolist(), strict=True)
+        for index, (file_number, start) in enumerate(stretches):
+            file = files[file_number]
             assert isinstance(file, RemoteFile)
-            pieces += pieces_of(file, start, data[edges[at] : edges[at + 1]])
-        self.fetch_pieces(pieces)
-        return data
+            out = buffer[edges[index] : edges[index + 1]]
+            range_requests += split_into_requests(file, start, out)
 
-    def fetch_pieces(self, pieces: Sequence[Piece]) -> None:
+        self.fetch_all(range_requests)
+        return buffer
+
+    def fetch_all(self, range_requests: Sequence[RangeRequest]) -> None:
+        """Carry out the requests in parallel."""
         started = time.perf_counter()
-        self.for_each(lambda piece: fetch_piece(piece, self._count), pieces)
+        self.for_each(lambda request: fetch_range(request, self._count), range_requests)
         self._count(read_seconds=time.perf_counter() - started)
 
     def for_each(self, function: Callable[[Item], None], items: Sequence[Item]) -> None:
-        """Side by side. `function` must not call this again."""
+        """Call `function` on all items in parallel. It must not call this again: the threads could deadlock."""
         if len(items) == 1:
             function(items[0])
             return
-        with self._changed:
-            self._pool = self._pool or ThreadPoolExecutor(IN_FLIGHT, "batchloom-fetch")
-            started = [self._pool.submit(function, item) for item in items]
+
+        with self._condition:
+            if self._pool is None:
+                self._pool = ThreadPoolExecutor(IN_FLIGHT, "batchloom-fetch")
+            futures = [self._pool.submit(function, item) for item in items]
         try:
-            for future in started:
+            for future in futures:
                 future.result()
         finally:
-            for future in started:
+            for future in futures:
                 future.cancel()
 
     def close(self) -> None:
-        with self._changed:
+        """End the threads. They start again on the next use."""
+        with self._condition:
             pool = self._pool
             self._pool = None
         if pool is not None:

@@ -1,53 +1,71 @@
-"""What identifies a version of a file."""
+"""`File`, which names one version of a local or remote file, and the checks that it has not changed."""
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from batchloom.errors import DataError
 from batchloom.io import requests
-from batchloom.io.clients.base import Info
+from batchloom.io.failures import ObjectChanged, ObjectNotFound
 from batchloom.io.mounts import is_network_device
 from batchloom.io.overlap import overlapped, overlapped_if_slow
-from batchloom.io.retries import Count, count_nothing, is_transient, retried
-from batchloom.io.urls import Url
+from batchloom.io.retries import Count, count_nothing, is_transient, retry
+from batchloom.io.urls import ObjectInfo, Url
+
+Result = TypeVar("Result")
 
 
 class Unreadable(Exception):
-    """Why some bytes cannot be read. Whoever knows the file and field turns it into a `DataError`."""
+    """Some bytes cannot be read. A caller that knows the file and the field turns this into a `DataError`.
+
+    The message continues "<file>: field 'x': ", so it starts in lower case, gives the cause and then the remedy, and
+    has no full stop at its end: "it is truncated. Copy or write it again".
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """A file as it was when its metadata was read. Offsets into any other version mean nothing."""
+    """A file as it was when its metadata was read. Offsets into any other version of it mean nothing.
+
+    It holds no descriptor, so it pickles and survives a fork. A `Store` reads its bytes.
+    """
 
     path: str
     size: int
     mtime_ns: int
     inode: int
-    distant: bool = field(default=False, compare=False)  # its bytes cross a network, so reads wait and may fail
+    # Whether its bytes cross a network, from a URL or a network mount. Reads then wait, and may fail.
+    distant: bool = field(default=False, compare=False)
 
-    remote: ClassVar[bool] = False  # it has a URL, and no descriptor
+    remote: ClassVar[bool] = False  # whether it has a URL, and so no descriptor
 
     @staticmethod
     def at(path: str) -> "File":
+        """The current version of the file at a path or `Url`. Raises `DataError` if there is none."""
         if isinstance(path, Url):
             return RemoteFile.of(path)
         try:
             stat = stat_of(path)
         except OSError as error:
-            raise DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.", file=path) from None
-        return File(os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ino, is_network_device(stat.st_dev))
+            raise cannot_open(path, error) from None
+        return File(
+            path=os.path.abspath(path),
+            size=stat.st_size,
+            mtime_ns=stat.st_mtime_ns,
+            inode=stat.st_ino,
+            distant=is_network_device(stat.st_dev),
+        )
 
     def open(self) -> io.FileIO:
         self.check()
         return io.FileIO(self.path)
 
     def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
+        """Raise `Unreadable` if the file at the path, or the one open as `descriptor`, is another version."""
         try:
-            # A stale descriptor stays stale, so its owner has to open the file again.
+            # A stale descriptor stays stale, so that case is not retried: its owner has to open the file again.
             stat = stat_of(self.path, count) if descriptor is None else os.stat(descriptor)
         except FileNotFoundError:
             change = "deleted"
@@ -58,18 +76,10 @@ class File:
         raise Unreadable(f"the file was {change} after it was opened. Leave files alone during a run")
 
 
-def stat_of(path: str, count: Count = count_nothing) -> os.stat_result:
-    try:
-        return os.stat(path)
-    except OSError as error:
-        if not is_transient(error):
-            raise
-    count(retries=1)
-    return retried(lambda: os.stat(path), path, count)
-
-
 @dataclass(frozen=True, slots=True)
 class RemoteFile(File):
+    """One version of an object behind a URL."""
+
     path: Url
     version: str = ""
 
@@ -77,33 +87,50 @@ class RemoteFile(File):
 
     @classmethod
     def of(cls, url: Url) -> "RemoteFile":
-        found = info_at(url)
-        if found.is_folder:
+        info = requests.cached_info(url)
+        if info.is_folder:
             raise DataError(f"{url}: it is a folder. Name a file.", file=str(url))
-        return cls(url, found.size, mtime_ns=0, inode=0, distant=True, version=found.version)
+        return cls(url, info.size, mtime_ns=0, inode=0, distant=True, version=info.version)
 
     @property
-    def info(self) -> Info:
-        return Info(self.size, self.version)
+    def info(self) -> ObjectInfo:
+        return ObjectInfo(self.size, self.version)
 
     def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
         requests.check_unchanged(self.path, self.info, count)
 
 
-def info_at(url: Url) -> Info:
-    if url.known is None:
-        url.known = requests.info(url)
-    return url.known
+def cannot_open(path: str, error: OSError) -> DataError:
+    return DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.", file=path)
+
+
+def stat_of(path: str, count: Count = count_nothing) -> os.stat_result:
+    """`os.stat` with retries."""
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if not is_transient(error):
+            raise
+    count(retries=1)
+    return retry(lambda: os.stat(path), path, count)
+
+
+def check_each(check: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
+    """Call `check` on each file, on threads where the files make it wait, and return the results in order."""
+    if any(file.distant for file in files):
+        return list(overlapped(check, files))
+    return overlapped_if_slow(check, files)
 
 
 def changed_among(files: Sequence[File]) -> list[File]:
-    def has_changed(file: File) -> bool:
-        try:
-            file.check()
-        except (Unreadable, OSError, requests.Missing, requests.Changed):
-            return True
-        return False
+    """Those of the files that have changed or vanished since they were opened."""
+    changed = check_each(_has_changed, files)
+    return [file for file, has_changed in zip(files, changed, strict=True) if has_changed]
 
-    distant = any(file.distant for file in files)
-    verdicts = overlapped(has_changed, files) if distant else overlapped_if_slow(has_changed, files)
-    return [file for file, changed in zip(files, verdicts, strict=True) if changed]
+
+def _has_changed(file: File) -> bool:
+    try:
+        file.check()
+    except (Unreadable, OSError, ObjectNotFound, ObjectChanged):
+        return True
+    return False

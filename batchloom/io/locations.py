@@ -1,15 +1,15 @@
-"""What `os.path` does, for a path or a URL."""
+"""The functions of `os.path` that the package needs, for both paths and URLs."""
 
 import os
 
-from batchloom.io.files import info_at
+from batchloom.io.failures import AccessDenied, ObjectNotFound
 from batchloom.io.listing import has_wildcard
-from batchloom.io.requests import Denied, Missing
+from batchloom.io.requests import cached_info
 from batchloom.io.urls import Url, is_url
 
 
 def located(text: str, folder: str = "") -> str:
-    """What a user's text names: a `Url`, or an absolute path, which starts from `folder` if it is relative."""
+    """Turn a user's text into a `Url` or an absolute path. A relative path starts from `folder`."""
     if isinstance(text, Url):
         return text
     if text.startswith("file://"):
@@ -20,33 +20,40 @@ def located(text: str, folder: str = "") -> str:
 
 
 def is_file(path: str) -> bool:
-    """For a file that need not exist. Stores refuse, rather than deny, one that a login may not list."""
     if not isinstance(path, Url):
         return os.path.isfile(path)
     try:
-        return not info_at(path).is_folder
-    except (Missing, Denied):
+        return not cached_info(path).is_folder
+    except (ObjectNotFound, AccessDenied):  # a login that may not list is refused access to an absent object
         return False
 
 
 def is_folder(path: str) -> bool:
     if not isinstance(path, Url):
         return os.path.isdir(path)
-    return not has_wildcard(path) and (path.endswith("/") or info_at(path).is_folder)
+    if has_wildcard(path):
+        return False
+    return path.endswith("/") or cached_info(path).is_folder
 
 
 def size_of(path: str) -> int:
-    return info_at(path).size if isinstance(path, Url) else os.path.getsize(path)
+    return cached_info(path).size if isinstance(path, Url) else os.path.getsize(path)
 
 
 def suffix_of(path: str) -> str:
-    return os.path.splitext(path.path if isinstance(path, Url) else path)[1].lower()
+    """The suffix with its dot, in lower case."""
+    _, suffix = os.path.splitext(path.path if isinstance(path, Url) else path)
+    return suffix.lower()
 
 
 def with_suffix(path: str, suffix: str) -> str:
     """The file beside this one that differs only in its suffix."""
-    return path.with_suffix(suffix) if isinstance(path, Url) else os.path.splitext(path)[0] + suffix
+    if isinstance(path, Url):
+        return path.with_suffix(suffix)
+    stem, _ = os.path.splitext(path)
+    return stem + suffix
 
 
 def appended(path: str, text: str) -> str:
+    """The path with `text` added to its end. A URL keeps its query behind that."""
     return path.appended(text) if isinstance(path, Url) else path + text

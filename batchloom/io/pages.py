@@ -1,7 +1,11 @@
-"""Remote bytes in `cache_dir`. A file holds one segment of an object: a table of checksums, then pages with holes.
+"""The bytes of remote files in `cache_dir`.
 
-A page counts only if it matches its checksum, and all writers of a page write the same bytes. So no lock is needed
-to be right. Locks only keep two ranks from fetching the same page.
+Each cache entry holds one segment of an object. Pages that were never fetched are holes in the entry:
+
+    | a checksum for each page | page 0 | page 1 | (hole) | page 3 | ...
+
+A page counts only if it matches its checksum, and all writers of a page write the same bytes. So correctness needs no
+lock. Locks only keep two ranks from fetching the same page.
 """
 
 import contextlib
@@ -17,42 +21,46 @@ import numpy as np
 from batchloom.io.disk_cache import DiskCache
 from batchloom.io.files import File
 from batchloom.io.retries import Count
+from batchloom.ranges import ceil_div
 from batchloom.sizes import KIB, MIB
 
 if sys.platform != "win32":
     import fcntl
 
 PAGE_BYTES = 16 * KIB  # a read is widened to whole pages
-SEGMENT_BYTES = 8 * MIB  # what makes way at a time
-_CHECK = np.dtype("<u8")  # a page's CRC and a bit that tells it from a hole
-_WRITTEN = 1 << 32
-_TABLE_BYTES = SEGMENT_BYTES // PAGE_BYTES * _CHECK.itemsize
-_LOCK_PATIENCE_SECONDS = 10  # the holder may be stopped, and then we fetch for ourselves
-_LOCK_POLL_SECONDS = 0.005
-_FLOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`
+SEGMENT_BYTES = 8 * MIB  # the unit of eviction
 
-Download = Callable[[int, memoryview], None]  # fills a buffer from an offset
+_CHECKSUM = np.dtype("<u8")  # a page's CRC-32, plus `_WRITTEN_BIT`
+_WRITTEN_BIT = 1 << 32  # it tells a CRC of zero from a hole
+_CHECKSUM_TABLE_BYTES = SEGMENT_BYTES // PAGE_BYTES * _CHECKSUM.itemsize
+
+_LOCK_TIMEOUT_SECONDS = 10  # the holder may be stopped, and then we fetch for ourselves
+_LOCK_POLL_SECONDS = 0.005
+_FLOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`: type, whence, start, length and process id
+
+Download = Callable[[int, memoryview], None]  # fills a buffer with the object's bytes from an offset on
 
 
 def read_through(cache: DiskCache, file: File, start: int, out: memoryview, download: Download, count: Count) -> None:
-    """Bytes of one segment, from the cache as far as it has them. The rest are downloaded and kept."""
+    """Fill `out` from the cache, after downloading the pages that it lacks. The range must lie in one segment."""
     stop = start + len(out)
-    number = start // SEGMENT_BYTES
+    segment = start // SEGMENT_BYTES
     try:
-        path = cache.path_of(file, f"{number:x}", "pages")
+        path = cache.path_of(file, f"{segment:x}", "pages")
         descriptor = cache.open(path)
     except OSError as error:
         cache.note_failure(error)
         download(start, out)
         return
+
     try:
         pages = _Pages(descriptor, os.path.basename(path), start, stop, file.size)
         missing = pages.load()
         if missing:
-            with _claimed(descriptor, missing[0].start, missing[-1].stop):
+            with _pages_locked(descriptor, missing[0].start, missing[-1].stop):
                 missing = pages.load()  # another rank may just have fetched them
                 for run in missing:
-                    pages.fill(run, download, cache)
+                    pages.download_and_save(run, download, cache)
         if not missing:
             count(cache_hits=1)
         out[:] = pages.data[start - pages.start : stop - pages.start]
@@ -61,50 +69,68 @@ def read_through(cache: DiskCache, file: File, start: int, out: memoryview, down
 
 
 class _Pages:
-    """The pages that cover some bytes. They are numbered within their segment."""
+    """The pages that cover the object's bytes from `start` to `stop`. Pages are numbered within their segment.
 
-    def __init__(self, descriptor: int, name: str, start: int, stop: int, file_size: int) -> None:
+    Attributes:
+        start: The offset in the object where the first page begins.
+        data: The contents of the pages, once they are loaded or downloaded.
+    """
+
+    def __init__(self, descriptor: int, entry_name: str, start: int, stop: int, file_size: int) -> None:
         self._descriptor = descriptor
-        self._seed = deflate.crc32(name.encode())  # so that the pages of another entry fail
+        self._crc_seed = deflate.crc32(entry_name.encode())  # so that the pages of another entry fail their checksums
+
         self.start = start - start % PAGE_BYTES
-        self.data = memoryview(bytearray(min(file_size, stop + -stop % PAGE_BYTES) - self.start))
+        page_stop = min(file_size, ceil_div(stop, PAGE_BYTES) * PAGE_BYTES)
+        self.data = memoryview(bytearray(page_stop - self.start))
+
         first = self.start % SEGMENT_BYTES // PAGE_BYTES
-        self._numbers = range(first, first + -(-len(self.data) // PAGE_BYTES))
-
-    def _bytes_of(self, run: range) -> memoryview:
-        first = self._numbers.start
-        return self.data[(run.start - first) * PAGE_BYTES : (run.stop - first) * PAGE_BYTES]
-
-    def _check_of(self, number: int) -> int:
-        return _WRITTEN | deflate.crc32(self._bytes_of(range(number, number + 1)), self._seed ^ number)
+        self._numbers = range(first, first + ceil_div(len(self.data), PAGE_BYTES))
 
     def load(self) -> list[range]:
-        """Read what is there, and return the runs of pages that are absent or damaged."""
-        checks = np.zeros(len(self._numbers), _CHECK)
+        """Read what the entry has, and return the runs of pages that are absent or damaged."""
+        first = self._numbers.start
+        checksums = np.zeros(len(self._numbers), _CHECKSUM)
         with contextlib.suppress(OSError):
-            self._read_into(checks.data.cast("B"), self._numbers.start * _CHECK.itemsize)
-            if checks.any():
-                self._read_into(self.data, _TABLE_BYTES + self._numbers.start * PAGE_BYTES)
-                os.utime(self._descriptor)  # marks it as used
-        sound = [
-            check != 0 and check == self._check_of(number)
-            for number, check in zip(self._numbers, checks.tolist(), strict=True)
-        ]
-        edges = self._numbers.start + np.flatnonzero(np.diff(sound, prepend=True, append=True))
-        return [range(first, stop) for first, stop in edges.reshape(-1, 2).tolist()]
+            self._read_into(checksums.data.cast("B"), first * _CHECKSUM.itemsize)
+            if checksums.any():
+                self._read_into(self.data, _CHECKSUM_TABLE_BYTES + first * PAGE_BYTES)
+                os.utime(self._descriptor)  # marks the entry as recently used
 
-    def fill(self, run: range, download: Download, cache: DiskCache) -> None:
-        data = self._bytes_of(run)
-        start = self.start + (run.start - self._numbers.start) * PAGE_BYTES
-        download(start, data)
-        checks = np.array([self._check_of(number) for number in run], _CHECK)
+        is_intact = [
+            checksum != 0 and checksum == self._checksum_of(number)
+            for number, checksum in zip(self._numbers, checksums.tolist(), strict=True)
+        ]
+        # Padded with True at both ends, the changes come in pairs: where a bad run starts, and where it stops.
+        changes = first + np.flatnonzero(np.diff(is_intact, prepend=True, append=True))
+        return [range(start, stop) for start, stop in changes.reshape(-1, 2).tolist()]
+
+    def download_and_save(self, run: range, download: Download, cache: DiskCache) -> None:
+        """Download a run of pages into `data`, and write it to the entry if the disk allows."""
+        data = self._data_of(run)
+        download(self.start + self._offset_in_data(run.start), data)
+        checksums = np.array([self._checksum_of(number) for number in run], _CHECKSUM)
+
         try:
-            table_bytes = 0 if os.fstat(self._descriptor).st_size else _TABLE_BYTES
-            if cache.reserve(len(data) + table_bytes):
-                self._write(data, _TABLE_BYTES + run.start * PAGE_BYTES)
-                self._write(checks.data.cast("B"), run.start * _CHECK.itemsize)
+            added_bytes = len(data)
+            if os.fstat(self._descriptor).st_size == 0:
+                added_bytes += _CHECKSUM_TABLE_BYTES
+            if cache.reserve(added_bytes):
+                self._write(data, _CHECKSUM_TABLE_BYTES + run.start * PAGE_BYTES)
+                self._write(checksums.data.cast("B"), run.start * _CHECKSUM.itemsize)
         except OSError as error:
             cache.note_failure(error)
+
+    def _offset_in_data(self, number: int) -> int:
+        return (number - self._numbers.start) * PAGE_BYTES
+
+    def _data_of(self, run: range) -> memoryview:
+        return self.data[self._offset_in_data(run.start) : self._offset_in_data(run.stop)]
+
+    def _checksum_of(self, number: int) -> int:
+        offset = self._offset_in_data(number)
+        page = self.data[offset : offset + PAGE_BYTES]
+        return _WRITTEN_BIT | deflate.crc32(page, self._crc_seed ^ number)
 
     def _read_into(self, out: memoryview, offset: int) -> None:
         with open(self._descriptor, "rb", buffering=0, closefd=False) as stream:
@@ -114,20 +140,22 @@ class _Pages:
     def _write(self, data: memoryview, offset: int) -> None:
         os.lseek(self._descriptor, offset, os.SEEK_SET)
         while len(data):
-            data = data[os.write(self._descriptor, data) :]
+            written = os.write(self._descriptor, data)
+            data = data[written:]
 
 
 @contextlib.contextmanager
-def _claimed(descriptor: int, first: int, stop: int) -> Iterator[None]:
+def _pages_locked(descriptor: int, first: int, stop: int) -> Iterator[None]:
     """Wait until nobody else is fetching these pages. Only Linux has locks on ranges that threads respect too."""
     if sys.platform != "linux":
         yield
         return
 
-    def set_lock(kind: int) -> None:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, first, stop - first, 0))
+    def set_lock(lock_type: int) -> None:
+        request = _FLOCK.pack(lock_type, os.SEEK_SET, first, stop - first, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
 
-    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
             set_lock(fcntl.F_WRLCK)

@@ -1,4 +1,4 @@
-"""Trying again when storage fails in a way that may pass."""
+"""Retrying with exponential backoff when storage fails in a way that may pass."""
 
 import errno
 import logging
@@ -11,48 +11,53 @@ from typing import TypeVar
 from batchloom.errors import DataError, StorageUnavailable
 
 Result = TypeVar("Result")
-Count = Callable[..., None]  # takes amounts by name, as `Store.count` does
+Count = Callable[..., None]  # adds to the counters behind `stats()`, as in `count(requests=1)`. See `Store.count`
 
 log = logging.getLogger("batchloom")
 
-ATTEMPTS = 10
+MAX_ATTEMPTS = 10
 FIRST_PAUSE_SECONDS = 0.05  # it doubles, so all pauses together are up to 26 s
-_MOST_SECONDS = 120  # attempts that hang must end well before a loader's default `timeout`
-_PASSING_ERRNOS = frozenset(
+_MAX_TOTAL_SECONDS = 120  # attempts that hang must end well before a loader's default `timeout`
+_TRANSIENT_ERRNOS = frozenset(
     {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET, errno.ECONNABORTED, errno.ENOTCONN, errno.EHOSTDOWN}
 )
-_jitter = random.SystemRandom()  # the global generator belongs to the user's seed
+_jitter_rng = random.SystemRandom()  # the global generator belongs to the user's seed
 
 
-class Transient(Exception):
-    """A request failed, and another may succeed."""
+class TransientFailure(Exception):
+    """A request failed, and another attempt may succeed."""
 
 
 class OutOfAttempts(StorageUnavailable):
-    """A failure that seemed transient has not passed."""
+    """A failure seemed transient, but outlasted all attempts."""
 
 
 def count_nothing(**amounts: float) -> None:
-    """For work that belongs to no loader."""
+    """The `Count` for work that belongs to no loader."""
 
 
 def is_transient(error: BaseException) -> bool:
-    if isinstance(error, Transient) or getattr(error, "errno", None) in _PASSING_ERRNOS:
+    """Whether another attempt may succeed."""
+    if isinstance(error, TransientFailure) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS:
         return True
     if isinstance(error, DataError):
         return isinstance(error.__cause__, OSError) and is_transient(error.__cause__)
-    # h5py has several types for a failed read, and only HDF5's text gives the number.
+
+    # h5py raises several types for a failed read, and only HDF5's text gives the number.
     match = re.search(r"\berrno = (\d+), error message", str(error))
-    return match is not None and int(match[1]) in _PASSING_ERRNOS
+    return match is not None and int(match[1]) in _TRANSIENT_ERRNOS
 
 
-def retried(
+def retry(
     action: Callable[[], Result],
     path: str,
     count: Count = count_nothing,
     recover: Callable[[], object] | None = None,
 ) -> Result:
-    """The result of `action`. After a transient failure comes a pause, then `recover`, then another attempt."""
+    """Return the result of `action`. After a transient failure: pause, call `recover`, and try again.
+
+    Other errors pass through. When the attempts or the time run out, it raises `OutOfAttempts`, which names `path`.
+    """
     started = time.monotonic()
     attempt = 1
     while True:
@@ -63,16 +68,21 @@ def retried(
         except Exception as error:
             if isinstance(error, StorageUnavailable) or not is_transient(error):
                 raise
-            if attempt >= ATTEMPTS or time.monotonic() - started > _MOST_SECONDS:
-                raise _given_up(error, path, attempt) from None
+            if attempt >= MAX_ATTEMPTS or time.monotonic() - started > _MAX_TOTAL_SECONDS:
+                raise _out_of_attempts(error, path, attempt) from None
             log.debug("%s: %s. Trying again.", path, str(error))
+
         count(retries=1)
-        # Ranks that failed together should not come back together.
-        time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1))
+        time.sleep(_pause_after(attempt))
         attempt += 1
 
 
-def _given_up(failure: Exception, path: str, attempts: int) -> OutOfAttempts:
+def _pause_after(attempt: int) -> float:
+    longest = FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)
+    return _jitter_rng.uniform(longest / 2, longest)  # ranks that failed together should not come back together
+
+
+def _out_of_attempts(failure: Exception, path: str, attempts: int) -> OutOfAttempts:
     remedy = "Check the storage, then resume."
     if isinstance(failure, DataError):
         message = f"{failure} That lasted for {attempts} attempts. {remedy}"

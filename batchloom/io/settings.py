@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from batchloom.errors import check_choice
@@ -13,6 +13,8 @@ from batchloom.sizes import parse_bytes
 
 @dataclass(frozen=True, eq=False)
 class StorageSettings:
+    """The public options of the same names, checked, with `cache_limit` in bytes."""
+
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: str | None = None
     cache_limit: int | None = None
@@ -29,6 +31,7 @@ def current_settings() -> StorageSettings:
 
 @contextlib.contextmanager
 def with_settings(settings: StorageSettings) -> Iterator[None]:
+    """Make these the current settings inside the block."""
     token = _current.set(settings)
     try:
         yield
@@ -39,23 +42,32 @@ def with_settings(settings: StorageSettings) -> Iterator[None]:
 def checked_settings(
     storage_options: Any, cache_dir: Any, cache_limit: Any, cache_decoded: Any, folder: str
 ) -> StorageSettings:
-    """From users' options. One that is left out keeps its current value. A relative path starts from `folder`."""
-    outer = current_settings()
+    """Check a user's options. One that is left out keeps its current value. A relative path starts from `folder`."""
     if storage_options is not None and not isinstance(storage_options, Mapping):
-        # Its value may be a secret.
+        # The message gives only the type, since the value may be a secret.
         raise ValueError(f"`storage_options` is a {type(storage_options).__name__}. Give a mapping for fsspec.")
-    if cache_dir is not None and not (isinstance(cache_dir, str) and cache_dir and "://" not in cache_dir):
+    if cache_dir is not None and not _is_local_path(cache_dir):
         raise ValueError("`cache_dir` is not valid. Give the path of a local folder.")
     check_choice("cache_decoded", cache_decoded, (False, True))
-    settings = StorageSettings(
-        outer.storage_options if storage_options is None else storage_options,
-        outer.cache_dir if cache_dir is None else os.path.join(folder, os.path.expanduser(cache_dir)),
-        outer.cache_limit if cache_limit is None else _limit_in_bytes(cache_limit),
-        cache_decoded or outer.cache_decoded,
-    )
+
+    changes: dict[str, Any] = {}
+    if storage_options is not None:
+        changes["storage_options"] = storage_options
+    if cache_dir is not None:
+        changes["cache_dir"] = os.path.join(folder, os.path.expanduser(cache_dir))
+    if cache_limit is not None:
+        changes["cache_limit"] = _limit_in_bytes(cache_limit)
+    if cache_decoded:
+        changes["cache_decoded"] = True
+    settings = replace(current_settings(), **changes)
+
     if settings.cache_dir is None and (settings.cache_decoded or settings.cache_limit):
         raise ValueError("`cache_limit` and `cache_decoded` describe the cache on disk. Set `cache_dir` too.")
     return settings
+
+
+def _is_local_path(value: object) -> bool:
+    return isinstance(value, str) and value != "" and "://" not in value
 
 
 def _limit_in_bytes(limit: object) -> int:

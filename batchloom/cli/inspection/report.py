@@ -16,7 +16,7 @@ from batchloom.formats.array import Array
 from batchloom.formats.dtypes import describe
 from batchloom.formats.hdf5.chunked import ChunkedArray
 from batchloom.formats.hdf5.filters import FILTER_NAMES
-from batchloom.formats.hdf5.library import H5pyArray
+from batchloom.formats.hdf5.h5py_array import H5pyArray
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.npz import CompressedMember
 from batchloom.formats.sparse import SparseMatrix
@@ -155,7 +155,7 @@ def _summarize_storage(array: Array) -> _StorageSummary:
 
     if isinstance(array, H5pyArray):
         compression = "+".join(FILTER_NAMES.get(code, f"filter {code}") for code in array.filters)
-        is_chunked = bool(compression) or any(side > 1 for side in array.chunks[: array.axes])
+        is_chunked = bool(compression) or any(side > 1 for side in array.chunks[: array.dataset_axes])
         chunks = array.chunks if is_chunked else None
         return _StorageSummary(chunks, compression, round(array.stored_share * array.nbytes))
 

@@ -1,4 +1,4 @@
-"""Where the chunks of an HDF5 array lie in its file."""
+"""Building the `ChunkIndex` of an HDF5 array: where each of its chunks lies in the file."""
 
 import array
 import math
@@ -7,120 +7,143 @@ import h5py
 import numpy as np
 
 from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES, list_from_tree
-from batchloom.formats.kept_index import kept_index
-from batchloom.formats.storage import ChunkIndex
+from batchloom.formats.hdf5.library import NeedsH5py
+from batchloom.formats.index_cache import cached_index
+from batchloom.formats.storage import ChunkIndex, grid_shape
 from batchloom.io.files import File, Unreadable
 from batchloom.io.settings import current_settings
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 
-_LISTED_AT_A_TIME = 2**14  # their records take several times the memory of the index
-_SPARSE_GRID = 2**16  # a larger grid must be a quarter full, or its index would dwarf the data
-_MANY_CHUNKS = 512  # h5py lists fewer than this as fast as the tree is found
+_CHUNKS_AT_A_TIME = 2**14  # the records of chunks take several times the memory of the index
+_MANY_CHUNKS = 512  # h5py lists fewer than this as fast as we find the tree
+# The index has a cell for every chunk, written or not. So that it cannot dwarf the data, a grid may have so many
+# cells for each written chunk, and so many more.
+_CELLS_PER_WRITTEN_CHUNK = 4
+_FREE_CELLS = 2**16
 _PAST_THE_END = "its chunks lie past the end of the file, which is truncated or damaged"
-
-
-class NotIndexable(Exception):
-    """Why the index cannot be trusted, so that h5py must do the reading."""
 
 
 def index_chunks(
     dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: int, store: Store
 ) -> ChunkIndex:
-    def make() -> ChunkIndex:
+    """The checked index of an array, from `cache_dir` if it is there. Raises `NeedsH5py` if it cannot be trusted."""
+
+    def build() -> ChunkIndex:
         return _new_index(dataset, file, chunks, user_block, store)
 
-    if current_settings().cache_dir is None or math.prod(_grid_of(dataset.shape, chunks)) < _MANY_CHUNKS:
-        return make()
-    return kept_index(file, h5py.h5g.get_objinfo(dataset).objno, make)  # by the address of the array's header
+    if current_settings().cache_dir is None or math.prod(grid_shape(dataset.shape, chunks)) < _MANY_CHUNKS:
+        return build()
+    header_address = h5py.h5g.get_objinfo(dataset).objno
+    return cached_index(file, header_address, build)
 
 
 def _new_index(
     dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: int, store: Store
 ) -> ChunkIndex:
     space = dataset.get_space()
-    unlimited = [length == h5py.h5s.UNLIMITED for length in space.get_simple_extent_dims(True)]
-    if sum(unlimited) == 1 and not unlimited[0]:
-        raise NotIndexable("HDF5 mislabels chunks when the only unlimited axis is not the first")
+    is_unlimited = [length == h5py.h5s.UNLIMITED for length in space.get_simple_extent_dims(True)]
+    if is_unlimited.count(True) == 1 and not is_unlimited[0]:
+        raise NeedsH5py("HDF5 mislabels chunks when the only unlimited axis is not the first")
     if not hasattr(dataset, "chunk_iter"):
-        raise NotIndexable("this h5py cannot list chunks")
-    cells = math.prod(_grid_of(space.shape, chunks))
-    if file.distant and not _MANY_CHUNKS <= cells <= _SPARSE_GRID and cells > NODE_ENTRIES:
-        # HDF5 is about to walk the tree, and would wait for each node in turn. This fetches a level at a time.
-        list_from_tree(dataset, file, store, lambda *chunks: None)
-    if cells > _SPARSE_GRID and cells > 4 * dataset.get_num_chunks() + _SPARSE_GRID:
-        raise NotIndexable("most chunks are unwritten")
-    builder = _IndexBuilder(space.shape, chunks)
-    if cells < _MANY_CHUNKS or not list_from_tree(dataset, file, store, builder.add):
-        builder = _IndexBuilder(space.shape, chunks)
-        _list_with_h5py(dataset, builder)
-    index = builder.finished()
-    if user_block and builder.count:
+        raise NeedsH5py("this h5py cannot list chunks")
+
+    index = _list_chunks(dataset, file, space.shape, chunks, store)
+    if user_block and index.sizes.any():
         index.offsets[index.sizes != 0] += _base_address(dataset, file, index, chunks, user_block, store)
-    for start in range(0, cells, _LISTED_AT_A_TIME):
-        offsets = index.offsets.reshape(-1)[start : start + _LISTED_AT_A_TIME]
-        sizes = index.sizes.reshape(-1)[start : start + _LISTED_AT_A_TIME]
-        if ((offsets < 0) | (sizes < 0) | (sizes > file.size) | (offsets > file.size - sizes)).any():
-            raise Unreadable(_PAST_THE_END)
+    _check_inside_file(index, file)
     return index
 
 
-def _grid_of(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(-(-length // side) for length, side in zip(shape, chunks, strict=True))
+def _list_chunks(
+    dataset: h5py.h5d.DatasetID, file: File, shape: tuple[int, ...], chunks: tuple[int, ...], store: Store
+) -> ChunkIndex:
+    cell_count = math.prod(grid_shape(shape, chunks))
+    has_few_chunks = cell_count < _MANY_CHUNKS
+    may_be_sparse = cell_count > _FREE_CELLS
+
+    if file.distant and cell_count > NODE_ENTRIES and (has_few_chunks or may_be_sparse):
+        # HDF5 is about to walk the tree, and would wait for each node in turn. This fetches a level at a time.
+        list_from_tree(dataset, file, store, add=lambda *chunks: None)
+    if may_be_sparse and cell_count > _CELLS_PER_WRITTEN_CHUNK * dataset.get_num_chunks() + _FREE_CELLS:
+        raise NeedsH5py("most chunks are unwritten")
+
+    if not has_few_chunks:
+        builder = _IndexBuilder(shape, chunks)
+        if list_from_tree(dataset, file, store, builder.add):
+            return builder.finish()
+
+    builder = _IndexBuilder(shape, chunks)
+    _list_with_h5py(dataset, builder)
+    return builder.finish()
 
 
 class _IndexBuilder:
+    """Fills a `ChunkIndex` from a listing of chunks, and checks that listing."""
+
     def __init__(self, shape: tuple[int, ...], chunks: tuple[int, ...]) -> None:
         self.shape = shape
-        self.count = 0
         self._chunks = chunks
-        self._offsets = np.zeros(_grid_of(shape, chunks), np.int64)
-        self._sizes = np.zeros_like(self._offsets)
+        self._grid = grid_shape(shape, chunks)
+        self._offsets = np.zeros(self._grid, np.int64)
+        self._sizes = np.zeros(self._grid, np.int64)
         self._skipped: np.ndarray | None = None
-        self._fault: Exception | None = None
+        self._listed_count = 0
+        self._error: Exception | None = None
 
     def add(self, corners: Ints, skipped: np.ndarray, offsets: Ints, sizes: np.ndarray) -> None:
-        """Faults wait for `finished`, since the listing may yet be found wrong and made again."""
-        cells = np.zeros(len(corners), np.int64)
-        for starts, length, side, count in zip(corners.T, self.shape, self._chunks, self._sizes.shape, strict=True):
-            along = starts // side
-            if starts.min() < 0 or starts.max() >= length or (along * side != starts).any():
-                self._fault = NotIndexable("its index lists chunks outside the array")
-                return
-            cells = cells * count + along
-        if not sizes.all():
-            self._fault = self._fault or Unreadable(_PAST_THE_END)
-        self.count += len(cells)
+        """Add some chunks. Any error waits for `finish`, since the listing may yet be discarded and made again."""
+        cells = self._flat_cells(corners)
+        if cells is None:
+            self._error = NeedsH5py("its index lists chunks outside the array")
+            return
+        if self._error is None and not sizes.all():
+            self._error = Unreadable(_PAST_THE_END)
+
+        self._listed_count += len(cells)
         self._offsets.reshape(-1)[cells] = offsets
         self._sizes.reshape(-1)[cells] = sizes
         if self._skipped is None and skipped.any():
-            self._skipped = np.zeros(self._sizes.shape, np.uint32)
+            self._skipped = np.zeros(self._grid, np.uint32)
         if self._skipped is not None:
             self._skipped.reshape(-1)[cells] = skipped
 
-    def finished(self) -> ChunkIndex:
-        if self._fault is not None:
-            raise self._fault
-        if np.count_nonzero(self._sizes) != self.count:
-            raise NotIndexable("its index lists a chunk twice")
+    def finish(self) -> ChunkIndex:
+        if self._error is not None:
+            raise self._error
+        if np.count_nonzero(self._sizes) != self._listed_count:
+            raise NeedsH5py("its index lists a chunk twice")
         return ChunkIndex(self._offsets, self._sizes, self._skipped)
+
+    def _flat_cells(self, corners: Ints) -> Ints | None:
+        """The number in the flattened grid of each chunk, by its first element. None if any lies off the grid."""
+        cells = np.zeros(len(corners), np.int64)
+        for axis, starts in enumerate(corners.T):
+            positions = starts // self._chunks[axis]
+            is_outside = starts.min() < 0 or starts.max() >= self.shape[axis]
+            if is_outside or (positions * self._chunks[axis] != starts).any():
+                return None
+            cells = cells * self._grid[axis] + positions
+        return cells
 
 
 def _list_with_h5py(dataset: h5py.h5d.DatasetID, builder: _IndexBuilder) -> None:
-    width = len(builder.shape) + 3  # a corner, a filter mask, an address and a stored size
+    axes = len(builder.shape)
+    record_length = axes + 3  # a corner, then a filter mask, an address and a stored size
     numbers = array.array("Q")  # as Python objects, the records would take ten times the memory
 
     def flush() -> None:
-        records = np.array(numbers).view(np.int64).reshape(-1, width)
+        records = np.array(numbers).view(np.int64).reshape(-1, record_length)
         del numbers[:]
-        builder.add(records[:, :-3], *records[:, -3:].T)
+        skipped, offsets, sizes = records[:, axes:].T
+        builder.add(records[:, :axes], skipped, offsets, sizes)
 
-    def note(info: h5py.h5d.StoreInfo) -> None:  # any result but None would end the walk
-        numbers.extend(info[0] + info[1:])
-        if len(numbers) >= _LISTED_AT_A_TIME * width:
+    def on_chunk(info: h5py.h5d.StoreInfo) -> None:  # any result but None would end the walk
+        numbers.extend(info.chunk_offset + info[1:])
+        if len(numbers) >= _CHUNKS_AT_A_TIME * record_length:
             flush()
 
-    dataset.chunk_iter(note)
+    dataset.chunk_iter(on_chunk)
     if numbers:
         flush()
 
@@ -128,19 +151,33 @@ def _list_with_h5py(dataset: h5py.h5d.DatasetID, builder: _IndexBuilder) -> None
 def _base_address(
     dataset: h5py.h5d.DatasetID, file: File, index: ChunkIndex, chunks: tuple[int, ...], user_block: int, store: Store
 ) -> int:
-    """Some HDF5 releases count chunk addresses from the end of the user block: see which this is."""
+    """What to add to the listed addresses. Some HDF5 releases count them from the end of the user block.
+
+    The first written chunk is looked for at both places, and compared with what HDF5 itself reads.
+    """
     cell = np.unravel_index((index.sizes != 0).argmax(), index.sizes.shape)
     offset = int(index.offsets[cell])
     size = int(index.sizes[cell])
     if not 0 < size <= file.size or offset < 0:
         raise Unreadable("its index of chunks is damaged")
-    corner = tuple(int(at) * side for at, side in zip(cell, chunks, strict=True))
-    expected = dataset.read_direct_chunk(corner)[1]
-    bases = [
-        base
-        for base in (0, user_block)
-        if offset + base + size <= file.size and store.read(file, offset + base, size).data == expected
-    ]
+
+    corner = tuple(int(position) * length for position, length in zip(cell, chunks, strict=True))
+    _, expected = dataset.read_direct_chunk(corner)
+
+    def chunk_lies_at(start: int) -> bool:
+        return start + size <= file.size and store.read(file, start, size).data == expected
+
+    bases = [base for base in (0, user_block) if chunk_lies_at(base + offset)]
     if len(bases) != 1:
-        raise NotIndexable("the user block leaves chunk addresses in doubt")
+        raise NeedsH5py("the user block leaves chunk addresses in doubt")
     return bases[0]
+
+
+def _check_inside_file(index: ChunkIndex, file: File) -> None:
+    for start in range(0, index.sizes.size, _CHUNKS_AT_A_TIME):
+        offsets = index.offsets.reshape(-1)[start : start + _CHUNKS_AT_A_TIME]
+        sizes = index.sizes.reshape(-1)[start : start + _CHUNKS_AT_A_TIME]
+        is_negative = (offsets < 0) | (sizes < 0)
+        is_past_the_end = (sizes > file.size) | (offsets > file.size - sizes)  # their sum could overflow
+        if (is_negative | is_past_the_end).any():
+            raise Unreadable(_PAST_THE_END)

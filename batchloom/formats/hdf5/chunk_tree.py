@@ -1,119 +1,202 @@
-"""Listing chunks from HDF5's version 1 B-tree a level at a time, where h5py calls back for each chunk.
+"""Listing chunks from HDF5's version 1 B-tree a level at a time, where h5py would call back for each chunk.
 
 The structures are those of the HDF5 File Format Specification. Anything but the common case is left to h5py.
 """
 
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 
+from batchloom.formats.hdf5.library import has_64_bit_addresses, user_block_of
 from batchloom.io.files import File, Unreadable
+from batchloom.io.metadata_cache import ByteRange
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 
-_LAYOUT, _CONTINUATION = 0x08, 0x10  # types of message in an object header
-_TREE_LAYOUT = b"\x03\x02"  # version 3, chunked. Later versions have other indexes
-_CHUNK_NODE = b"TREE\x01"
-NODE_ENTRIES = 64  # HDF5's default
-_MAX_HEADER_BLOCKS = 64
+# Takes, for some chunks: their first elements, their masks of skipped filters, their addresses and their stored sizes.
+AddChunks = Callable[[Ints, np.ndarray, Ints, np.ndarray], None]
+
+NODE_ENTRIES = 64  # the most children that a node has, by HDF5's default
+_NODE_SIGNATURE = b"TREE\x01"  # the last byte says that the tree indexes chunks
 _NODES_AT_A_TIME = 256  # so that listing takes little memory beside the index
 
+# An array's object header is a list of messages.
+_LAYOUT_MESSAGE = 0x08
+_CONTINUATION_MESSAGE = 0x10
+_CONTINUATION = struct.Struct("<QQ")  # the address and size of a further block of messages
+_TREE_LAYOUT = struct.Struct("<BBBq")  # version, class, number of axes plus one, and the address of the tree's root
+_TREE_LAYOUT_VERSION = 3  # later versions have other indexes
+_CHUNKED_CLASS = 2
+_MAX_HEADER_BLOCKS = 64  # the continuations of a damaged header may form a loop
+_MAX_HEADER_PREFIX_BYTES = 34
 
-def list_from_tree(dataset: h5py.h5d.DatasetID, file: File, store: Store, add: Callable[..., None]) -> bool:
-    """Give `add` the corners, filter masks, addresses and stored sizes of the chunks, some at a time.
+_V1_PREFIX = struct.Struct("<8xI4x")  # it holds the size of the first block of messages
+_V1_MESSAGE_HEAD = struct.Struct("<HH4x")  # type and size
 
-    Returns False if there is any doubt, and then what `add` was given means nothing.
+_V2_SIGNATURE = b"OHDR\x02"
+_V2_MESSAGE_HEAD = struct.Struct("<BHx")
+_V2_ORDERED_MESSAGE_HEAD = struct.Struct("<BH3x")
+_V2_BLOCK_MARGIN_BYTES = 4  # a further block has a signature before its messages, and a checksum after
+_V2_SIZE_WIDTH_MASK = 0x03
+_V2_TRACKS_ORDER_FLAG = 0x04
+_V2_OPTIONAL_BYTES_BY_FLAG = {0x20: 16, 0x10: 4}  # four times; two limits on attributes
+
+
+def list_from_tree(dataset: h5py.h5d.DatasetID, file: File, store: Store, add: AddChunks) -> bool:
+    """Pass all chunks of an array to `add`, some at a time.
+
+    Returns False if the array has another kind of index, or on any doubt. What `add` was given then means nothing.
     """
-    creation = h5py.h5i.get_file_id(dataset).get_create_plist()
-    if creation.get_userblock() or creation.get_sizes() != (8, 8):
+    if user_block_of(dataset) or not has_64_bit_addresses(dataset):
         return False
-    total = 0
+
+    total_bytes = 0
     try:
-        low, high = h5py.h5g.get_objinfo(dataset).objno  # the header's address, in two C longs
-        messages = _messages(file, low + (high << 32), store)
-        layout = next((body for kind, body in messages if kind == _LAYOUT), b"")
-        if not layout.startswith(_TREE_LAYOUT + bytes([dataset.rank + 1])):
+        root = _root_address(dataset, file, store)
+        if root is None:
             return False
-        root = struct.unpack_from("<q", layout, 3)[0]
-        for chunks in _leaf_entries(file, root, dataset.rank, store):
+        for chunks in _ChunkTree(file, store, dataset.rank).chunks(root):
             add(chunks["corner"], chunks["skipped"], chunks["address"], chunks["size"])
-            total += int(chunks["size"].sum(dtype=np.int64))
+            total_bytes += int(chunks["size"].sum(dtype=np.int64))
     except (Unreadable, EOFError, struct.error):
         return False
+
     # For this total HDF5 walks the tree itself, which is a second opinion.
-    return total == dataset.get_storage_size()
+    return total_bytes == dataset.get_storage_size()
 
 
-def _messages(file: File, address: int, store: Store) -> Iterator[tuple[int, bytes]]:
+def _root_address(dataset: h5py.h5d.DatasetID, file: File, store: Store) -> int | None:
+    """The address of the root of an array's B-tree, if it has one."""
+    low, high = h5py.h5g.get_objinfo(dataset).objno  # the header's address, in two C longs
+    header_address = low + (high << 32)
+    for message_type, body in _header_messages(file, header_address, store):
+        if message_type == _LAYOUT_MESSAGE:
+            version, layout_class, axes_plus_one, root = _TREE_LAYOUT.unpack_from(body)
+            has_tree = version == _TREE_LAYOUT_VERSION and layout_class == _CHUNKED_CLASS
+            return root if has_tree and axes_plus_one == dataset.rank + 1 else None
+    return None
+
+
+class _HeaderLayout(NamedTuple):
+    """How the messages of an object header are stored, which depends on its version."""
+
+    first_block: ByteRange
+    message_head: struct.Struct
+    margin_bytes: int  # at each end of a further block
+
+
+def _header_layout(prefix: bytes, address: int) -> _HeaderLayout | None:
+    """From the first bytes of the header at `address`. None if its version is unknown."""
+    if prefix[0] == 1:
+        [block_size] = _V1_PREFIX.unpack_from(prefix)
+        return _HeaderLayout((address + _V1_PREFIX.size, block_size), _V1_MESSAGE_HEAD, margin_bytes=0)
+    if not prefix.startswith(_V2_SIGNATURE):
+        return None
+
+    # After the signature come the flags, the optional parts that they announce, and the size of the first block.
+    flags = prefix[len(_V2_SIGNATURE)]
+    optional_bytes = sum(size for flag, size in _V2_OPTIONAL_BYTES_BY_FLAG.items() if flags & flag)
+    size_start = len(_V2_SIGNATURE) + 1 + optional_bytes
+    size_stop = size_start + 2 ** (flags & _V2_SIZE_WIDTH_MASK)
+    block_size = int.from_bytes(prefix[size_start:size_stop], "little")
+
+    message_head = _V2_ORDERED_MESSAGE_HEAD if flags & _V2_TRACKS_ORDER_FLAG else _V2_MESSAGE_HEAD
+    return _HeaderLayout((address + size_stop, block_size), message_head, _V2_BLOCK_MARGIN_BYTES)
+
+
+def _header_messages(file: File, address: int, store: Store) -> Iterator[tuple[int, bytes]]:
     """The type and body of each message in an object header."""
-    prefix = bytes(store.read(file, address, 34))  # the longest that it can be
-    if prefix.startswith(b"OHDR\x02"):
-        flags = prefix[5]
-        at, width = 6 + 16 * bool(flags & 0x20) + 4 * bool(flags & 0x10), 1 << (flags & 3)
-        blocks = [(address + at + width, int.from_bytes(prefix[at : at + width], "little"))]
-        head, margin = struct.Struct("<BH3x" if flags & 4 else "<BHx"), 4  # a signature before, a checksum after
-    elif prefix[0] == 1:
-        blocks = [(address + 16, int.from_bytes(prefix[8:12], "little"))]
-        head, margin = struct.Struct("<HH4x"), 0
-    else:
+    prefix = store.read(file, address, _MAX_HEADER_PREFIX_BYTES).tobytes()
+    layout = _header_layout(prefix, address)
+    if layout is None:
         return
-    for _, block in zip(range(_MAX_HEADER_BLOCKS), blocks, strict=False):  # `blocks` grows on the way
-        data, at = bytes(store.read(file, *block)), 0
-        while at + head.size <= len(data):
-            kind, size = head.unpack_from(data, at)
-            body = data[at + head.size : (at := at + head.size + size)]
-            if kind == _CONTINUATION:
-                start, length = struct.unpack_from("<QQ", body)
-                blocks.append((start + margin, length - 2 * margin))
-            yield kind, body
+
+    blocks = deque([layout.first_block])
+    for _ in range(_MAX_HEADER_BLOCKS):
+        if not blocks:
+            return
+        block = store.read(file, *blocks.popleft()).tobytes()
+        for message_type, body in _messages_in_block(block, layout.message_head):
+            if message_type == _CONTINUATION_MESSAGE:
+                start, size = _CONTINUATION.unpack_from(body)
+                blocks.append((start + layout.margin_bytes, size - 2 * layout.margin_bytes))
+            yield message_type, body
 
 
-def _leaf_entries(file: File, root: int, axes: int, store: Store) -> Iterator[np.ndarray]:
-    entry = [("size", "<u4"), ("skipped", "<u4"), ("corner", "<i8", (axes,)), ("element", "<i8"), ("address", "<i8")]
-    head = [("signature", "S5"), ("level", "u1"), ("used", "<u2"), ("siblings", "V16")]
-    node = np.dtype([*head, ("entries", entry, (NODE_ENTRIES,))])
-    addresses = np.array([root])
-    level = int(_read_nodes(file, addresses, node, store)["level"][0])
-    while level:
-        addresses = np.concatenate([entries["address"] for entries in _entries(file, addresses, node, level, store)])
-        level -= 1
-    yield from _entries(file, addresses, node, level, store)
+def _messages_in_block(block: bytes, message_head: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    offset = 0
+    while offset + message_head.size <= len(block):
+        message_type, size = message_head.unpack_from(block, offset)
+        offset += message_head.size
+        yield message_type, block[offset : offset + size]
+        offset += size
 
 
-def _entries(file: File, addresses: Ints, node: np.dtype, level: int, store: Store) -> Iterator[np.ndarray]:
-    if not 0 < len(addresses) * node.itemsize <= file.size:
-        raise Unreadable("the tree does not fit in the file")
-    for start in range(0, len(addresses), _NODES_AT_A_TIME):
-        nodes = _read_nodes(file, addresses[start : start + _NODES_AT_A_TIME], node, store)
-        used = nodes["used"]
-        if ((nodes["signature"] != _CHUNK_NODE) | (nodes["level"] != level) | (used > NODE_ENTRIES) | (used < 1)).any():
-            raise Unreadable("a node is not what its parent says")
-        entries = nodes["entries"]
-        as_bytes = entries.view(f"V{entries.itemsize}")  # NumPy copies records field by field, which is slow
-        yield as_bytes[np.arange(NODE_ENTRIES) < used[:, None]].view(entries.dtype)
+class _ChunkTree:
+    """Reads the B-tree of an array with so many axes. An entry of a leaf is a chunk, and any other is a node."""
 
+    def __init__(self, file: File, store: Store, axes: int) -> None:
+        self._file = file
+        self._store = store
+        self._entry_dtype = np.dtype(
+            [("size", "<u4"), ("skipped", "<u4"), ("corner", "<i8", (axes,)), ("element", "<i8"), ("address", "<i8")]
+        )
+        node_head = [("signature", "S5"), ("level", "u1"), ("used", "<u2"), ("siblings", "V16")]
+        self._node_dtype = np.dtype([*node_head, ("entries", self._entry_dtype, (NODE_ENTRIES,))])
 
-def _read_nodes(file: File, addresses: Ints, node: np.dtype, store: Store) -> np.ndarray:
-    if ((addresses < 0) | (addresses > file.size - node.itemsize)).any():
-        raise Unreadable("the tree does not fit in the file")
-    nodes = np.empty((len(addresses), node.itemsize), np.uint8)
-    places = list(zip(addresses.tolist(), nodes, strict=True))
+    def chunks(self, root: int) -> Iterator[np.ndarray]:
+        """The entries of all leaves, some at a time."""
+        addresses = np.array([root])
+        root_level = int(self._read_nodes(addresses)["level"][0])
+        for level in range(root_level, 0, -1):
+            addresses = np.concatenate([entries["address"] for entries in self._entries_of(addresses, level)])
+        yield from self._entries_of(addresses, level=0)
 
-    def read_locally() -> None:
-        handle = store.handle(file)
-        for address, out in places:
-            handle.read_into(address, out)
+    def _entries_of(self, addresses: Ints, level: int) -> Iterator[np.ndarray]:
+        """The used entries of the nodes at these addresses, some at a time."""
+        if not 0 < len(addresses) * self._node_dtype.itemsize <= self._file.size:
+            raise Unreadable("the tree does not fit in the file")
 
-    if file.remote:
-        # HDF5 reads these nodes too, and with them the key that follows their last entry.
-        size = node.itemsize + node["entries"].base.itemsize
-        store.expect(file, [(address, size) for address, _ in places])
-        for address, out in places:
-            store.read_into(file, address, out)
-    elif file.distant:
-        store.fetcher.for_each(lambda place: store.read_into(file, *place), places)
-    else:
-        store.patiently(read_locally, file)
-    return nodes.view(node)[:, 0]
+        for start in range(0, len(addresses), _NODES_AT_A_TIME):
+            nodes = self._read_nodes(addresses[start : start + _NODES_AT_A_TIME])
+            used_counts = nodes["used"]
+            is_expected_node = (nodes["signature"] == _NODE_SIGNATURE) & (nodes["level"] == level)
+            has_valid_count = (used_counts >= 1) & (used_counts <= NODE_ENTRIES)
+            if not (is_expected_node & has_valid_count).all():
+                raise Unreadable("a node is not what its parent says")
+
+            is_used = np.arange(NODE_ENTRIES) < used_counts[:, None]
+            # As opaque bytes, because NumPy copies records field by field, which is slow.
+            opaque_entries = nodes["entries"].view(f"V{self._entry_dtype.itemsize}")
+            yield opaque_entries[is_used].view(self._entry_dtype)
+
+    def _read_nodes(self, addresses: Ints) -> np.ndarray:
+        file = self._file
+        store = self._store
+        node_bytes = self._node_dtype.itemsize
+        if ((addresses < 0) | (addresses > file.size - node_bytes)).any():
+            raise Unreadable("the tree does not fit in the file")
+
+        nodes = np.empty((len(addresses), node_bytes), np.uint8)
+        reads = list(zip(addresses.tolist(), nodes, strict=True))
+
+        def read_from_disk() -> None:
+            handle = store.handle(file)
+            for address, out in reads:
+                handle.read_into(address, out)
+
+        if file.remote:
+            # HDF5 reads these nodes too, and with them the key that follows their last entry.
+            size_with_key = node_bytes + self._entry_dtype.itemsize
+            store.prefetch_metadata(file, [(address, size_with_key) for address, _ in reads])
+            for address, out in reads:
+                store.read_into(file, address, out)
+        elif file.distant:
+            store.fetcher.for_each(lambda read: store.read_into(file, *read), reads)
+        else:
+            store.patiently(read_from_disk, file)
+        return nodes.view(self._node_dtype)[:, 0]

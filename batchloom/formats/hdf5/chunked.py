@@ -1,12 +1,12 @@
-"""Chunked HDF5 arrays that are read without h5py."""
+"""Chunked HDF5 arrays that the kernel reads, without h5py."""
 
 import math
 
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.formats.hdf5.chunk_index import NotIndexable
 from batchloom.formats.hdf5.filters import Filter
+from batchloom.formats.hdf5.library import NeedsH5py
 from batchloom.formats.storage import ChunkIndex, ChunkStorage, strides_of
 from batchloom.io.files import File, Unreadable
 from batchloom.kernel.tables import DecodeStep
@@ -14,6 +14,12 @@ from batchloom.sampling.frozen import plain_chunks
 
 
 class ChunkedArray(Array):
+    """An array whose chunks have been listed, and whose filters the kernel can undo.
+
+    The constructor raises `NeedsH5py` if the index leaves doubt about how some chunk was stored. `fill` is the element
+    that an unwritten chunk is full of.
+    """
+
     storage: ChunkStorage
 
     def __init__(
@@ -23,48 +29,62 @@ class ChunkedArray(Array):
         shape: tuple[int, ...],
         stored: np.dtype,
         chunks: tuple[int, ...],
+        *,
         index: ChunkIndex,
         filters: tuple[Filter, ...],
         fill: bytes,
     ) -> None:
         super().__init__(file, name, shape, stored, chunks)
-        tile = self.chunks
-        tile_bytes = math.prod(tile) * self.stored.itemsize
         self.index = index
         self.filters = filters
         self.encoded = bool(filters)
-        self.method = f"threads: {', '.join(each.name for each in filters) or 'uncompressed'} chunks"
+        filter_names = ", ".join(hdf5_filter.name for hdf5_filter in filters)
+        self.method = f"threads: {filter_names or 'uncompressed'} chunks"
+
+        tile = self.chunks
+        tile_bytes = math.prod(tile) * self.stored.itemsize
         self.storage = ChunkStorage(
-            tile,
-            strides_of(tile, self.stored.itemsize),
-            (0,) * len(tile),
-            stored.itemsize,
+            tile=tile,
+            strides=strides_of(tile, self.stored.itemsize),
+            origin=(0,) * len(tile),
+            record_bytes=stored.itemsize,
             index=index,
-            filters=tuple(each.step for each in filters),
+            filters=tuple(hdf5_filter.step for hdf5_filter in filters),
             decoded_bytes=tile_bytes if filters else 0,
             fill=fill,
         )
-        if filters:
-            self._check_filters(tile_bytes)
-        elif ((index.sizes != 0) & (index.sizes != tile_bytes)).any():
-            raise Unreadable("its uncompressed chunks have the wrong size: the file is damaged")
-        else:
-            self.chunks = plain_chunks(tile, self.shape, bool(index.sizes.all()))
 
-    def _check_filters(self, tile_bytes: int) -> None:
+        if filters:
+            self._check_filtered_chunks(tile_bytes)
+        else:
+            if ((index.sizes != 0) & (index.sizes != tile_bytes)).any():
+                raise Unreadable("its uncompressed chunks have the wrong size: the file is damaged")
+            all_written = bool(index.sizes.all())
+            self.chunks = plain_chunks(tile, self.shape, all_written)  # parts of such chunks can be read alone
+
+    def _check_filtered_chunks(self, tile_bytes: int) -> None:
         sizes = self.index.sizes
-        skipped = np.broadcast_to(np.uint32(0), sizes.shape) if self.index.skipped is None else self.index.skipped
-        for bit, each in enumerate(self.filters):
-            if each.step == DecodeStep.SHUFFLE and not each.parameters and not (skipped[sizes > 0] >> bit & 1).all():
-                raise NotIndexable("a shuffle without a width")
+        skipped = self.index.skipped
+        if skipped is None:
+            skipped = np.broadcast_to(np.uint32(0), sizes.shape)
+
+        # A shuffle without a width is harmless only if every written chunk has skipped it.
+        for bit, hdf5_filter in enumerate(self.filters):
+            if hdf5_filter.step == DecodeStep.SHUFFLE and not hdf5_filter.parameters:
+                skips_shuffle = skipped[sizes > 0] & (1 << bit)
+                if not skips_shuffle.all():
+                    raise NeedsH5py("a shuffle without a width")
+
         # A writer may leave edge chunks unfiltered, and neither their mask nor h5py says so.
         for axis in range(sizes.ndim):
             if self.shape[axis] % self.chunks[axis]:
-                edge = (slice(None),) * axis + (-1,)
-                if ((sizes[edge] == tile_bytes) & (skipped[edge] == 0)).any():
-                    raise NotIndexable("its edge chunks may be stored without their filters")
+                last_along_axis = (slice(None),) * axis + (-1,)
+                looks_unfiltered = (sizes[last_along_axis] == tile_bytes) & (skipped[last_along_axis] == 0)
+                if looks_unfiltered.any():
+                    raise NeedsH5py("its edge chunks may be stored without their filters")
+
         if self.index.skipped is not None:
-            all_filters = 2 ** len(self.filters) - 1
-            unfiltered = skipped & all_filters == all_filters
-            if (sizes[unfiltered] != tile_bytes).any():
+            all_filters_mask = 2 ** len(self.filters) - 1
+            is_unfiltered = (skipped & all_filters_mask) == all_filters_mask
+            if (sizes[is_unfiltered] != tile_bytes).any():
                 raise Unreadable("its unfiltered chunks have the wrong size: the file is damaged")

@@ -3,42 +3,47 @@
 import contextlib
 from typing import Any
 
-from h5py import h5d
+import h5py
 
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.hdf5.container import HDF5Container
-from batchloom.formats.hdf5.library import home_of
-from batchloom.formats.hdf5.streamed import collector
+from batchloom.formats.hdf5.library import file_path_of
+from batchloom.formats.hdf5.streamed import gc_guard
 from batchloom.io.files import File, Unreadable
 
 _REMEDY = "which is not followed from a URL. Name the files that hold the data, or copy all to a disk"
+_EXTERNAL_LINK = f"it is an external link, {_REMEDY}"
 
 
 class RemoteHDF5Container(HDF5Container):
-    """It refuses what refers to other files. HDF5 would look for those in this one's stream, and might find data."""
+    """An HDF5 file that h5py reads through a stream. Garbage collection is paused while it is open: see `gc_guard`.
+
+    It refuses whatever refers to other files. HDF5 would look for those in this file's stream, and might find data.
+    """
 
     def __init__(self, file: File) -> None:
-        with contextlib.ExitStack() as undone:
-            undone.enter_context(collector.paused())
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(gc_guard.paused())
             super().__init__(file)
-            self._pause = undone.pop_all()
+            self._gc_pause = stack.pop_all()  # the file has opened, so the pause lasts until `close`
 
     def close(self) -> None:
-        with self._pause:
+        with self._gc_pause:
             super().close()
 
-    def _object(self, path: str) -> Any:
-        found = super()._object(path)
-        if found is not None and home_of(found) != self.file.path:
-            raise field_error(self.file.path, path, f"it is an external link, {_REMEDY}")
-        return found
+    def h5_object(self, path: str) -> Any:
+        h5_object = super().h5_object(path)
+        if h5_object is not None and file_path_of(h5_object) != self.file.path:
+            raise field_error(self.file.path, path, _EXTERNAL_LINK)
+        return h5_object
 
-    def _absence(self, path: str) -> str:
-        absence = super()._absence(path)
-        return f"it is an external link, {_REMEDY}" if absence.endswith("Restore that file") else absence
+    def _why_no_array(self, path: str) -> str:
+        if any(isinstance(link, h5py.ExternalLink) for link in self._broken_links_along(path)):
+            return _EXTERNAL_LINK
+        return super()._why_no_array(path)
 
     def _array(self, path: str) -> Array:
-        creation = self._object(path).get_create_plist()
-        if creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
+        creation = self.h5_object(path).get_create_plist()
+        if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
             raise Unreadable(f"it has virtual or external storage, {_REMEDY}")
         return super()._array(path)

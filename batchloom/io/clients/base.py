@@ -1,102 +1,97 @@
-"""What a client does, and a client for any fsspec file system."""
+"""The interface of a client, and the client that serves any fsspec file system."""
 
 import posixpath
-from typing import Any, NamedTuple
+from typing import Any
 
-from batchloom.io.retries import Transient
-from batchloom.io.urls import Url
-
-# What fsspec's file systems call a version, the surest first.
-_VERSION_KEYS = ("generation", "etag", "ETag", "md5Hash", "blob_id", "sha", "mtime", "last_modified", "LastModified")
-_VERSION_KEYS_OF_LAST_RESORT = ("modify", "modificationTime", "CRC", "created")
-
-
-class Info(NamedTuple):
-    size: int
-    version: str  # empty where the store gives none
-    is_folder: bool = False
-
-
-FOLDER = Info(0, "", is_folder=True)
-
-
-class Refused(Exception):
-    """Why a request can never succeed, and the remedy."""
-
-
-class Status(Exception):
-    """The HTTP status of a request that failed."""
-
-    def __init__(self, code: int) -> None:
-        super().__init__(f"HTTP status {code}")
-        self.code = code
-
-
-class Client:
-    """Each method makes one attempt, and is safe from any thread."""
-
-    def __init__(self, url: Url) -> None:
-        """It serves all URLs with this one's protocol and options."""
-
-    def info(self, url: Url) -> Info:
-        system, path = self._system(url)
-        system.invalidate_cache()
-        return info_of(system.info(path))
-
-    def read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
-        """Fill `out`. Gives how many bytes came, and of which version. If not `expected`, they mean nothing."""
-        system, path = self._system(url)
-        data = system.cat_file(path, start=start, end=start + len(out))
-        found = self.info(url)
-        return (place(data, out, 0) if found == expected else 0), found
-
-    def children(self, url: Url) -> dict[str, Info | None]:
-        """What a folder holds, by name. None stands for a file of which no more is known."""
-        system, path = self._system(url)
-        system.invalidate_cache()
-        found: dict[str, Info | None] = {}
-        for entry in system.ls(path, detail=True):  # it follows a paged listing to its end
-            name = entry["name"].rstrip("/")
-            if name.lstrip("/") != path.strip("/"):  # some stores keep an empty object for the folder itself
-                found[posixpath.basename(name)] = self._listed_info(entry)
-        return found
-
-    def _listed_info(self, entry: dict[str, Any]) -> Info | None:
-        """A listing may spell versions otherwise than `info` does."""
-        return FOLDER if entry["type"] == "directory" else None
-
-    def _system(self, url: Url) -> tuple[Any, str]:
-        from fsspec.core import url_to_fs
-
-        # fsspec keeps one for each process, and for each thread unless it can be shared.
-        return url_to_fs(url.address, **url.options)
-
+from batchloom.io.failures import PermanentFailure
+from batchloom.io.retries import TransientFailure
+from batchloom.io.urls import FOLDER, ObjectInfo, Url
 
 NO_RANGES = "the server does not serve byte ranges. Use one that does, or copy the file to a disk"
 
-
-def place(data: bytes, out: memoryview, filled: int) -> int:
-    """Copy the next part of a reply, and return how much is filled now."""
-    if filled + len(data) > len(out):
-        raise Refused(NO_RANGES)
-    out[filled : filled + len(data)] = data
-    return filled + len(data)
+# The keys under which fsspec's file systems report the version of an object, the most reliable first.
+_VERSION_KEYS = (
+    "generation", "etag", "ETag", "md5Hash", "blob_id", "sha", "mtime", "last_modified", "LastModified",
+    "modify", "modificationTime", "CRC", "created",
+)  # fmt: skip
 
 
-def info_of(details: dict[str, Any]) -> Info:
+class FsspecClient:
+    """Makes requests to one store. HTTP and S3 have subclasses, which need fewer requests.
+
+    Each method makes one attempt and is safe from any thread. `io.requests` adds the retries.
+    """
+
+    def __init__(self, url: Url) -> None:
+        """The client serves every URL that has the protocol and the options of `url`."""
+
+    def info(self, url: Url) -> ObjectInfo:
+        """Ask the store for the current size and version of an object."""
+        file_system, path = self._file_system_and_path(url)
+        file_system.invalidate_cache()
+        return info_from_details(file_system.info(path))
+
+    def read(self, url: Url, start: int, out: memoryview, expected: ObjectInfo) -> tuple[int, ObjectInfo]:
+        """Fill `out` with the bytes from `start` on.
+
+        Returns how many bytes were filled, and the version that they came from. If that is not `expected`, none are.
+        """
+        file_system, path = self._file_system_and_path(url)
+        data = file_system.cat_file(path, start=start, end=start + len(out))
+
+        # fsspec does not say which version it read, so that takes a second request.
+        actual = self.info(url)
+        if actual != expected:
+            return 0, actual
+        return append_reply(data, out, filled=0), actual
+
+    def children(self, url: Url) -> dict[str, ObjectInfo | None]:
+        """The entries of a folder, by name. None stands for a file whose size and version the listing lacks."""
+        file_system, path = self._file_system_and_path(url)
+        file_system.invalidate_cache()
+
+        children: dict[str, ObjectInfo | None] = {}
+        for entry in file_system.ls(path, detail=True):  # `ls` follows a paged listing to its end
+            name = entry["name"].rstrip("/")
+            if name.lstrip("/") != path.strip("/"):  # some stores keep an empty object for the folder itself
+                children[posixpath.basename(name)] = self._listed_info(entry)
+        return children
+
+    def _listed_info(self, entry: dict[str, Any]) -> ObjectInfo | None:
+        # A listing may spell a version differently than `info` does, so its versions are not used.
+        return FOLDER if entry["type"] == "directory" else None
+
+    def _file_system_and_path(self, url: Url) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        # fsspec caches file systems: one for each process, or for each thread if it cannot be shared.
+        return url_to_fs(url.address, **url.options)
+
+
+def append_reply(data: bytes, out: memoryview, filled: int) -> int:
+    """Copy the next part of a reply behind the `filled` bytes of `out`, and return how many are filled now."""
+    stop = filled + len(data)
+    if stop > len(out):
+        raise PermanentFailure(NO_RANGES)
+    out[filled:stop] = data
+    return stop
+
+
+def info_from_details(details: dict[str, Any]) -> ObjectInfo:
+    """Convert what fsspec's `info` or `ls` says about one object."""
     if details["type"] == "directory":
         return FOLDER
     if details.get("size") is None:
-        raise Refused("the store does not give its size. Copy the file to a disk")
-    keys = (*_VERSION_KEYS, *_VERSION_KEYS_OF_LAST_RESORT)
-    return Info(int(details["size"]), next((str(details[key]) for key in keys if details.get(key)), ""))
+        raise PermanentFailure("the store does not give its size. Copy the file to a disk")
+    versions = (str(details[key]) for key in _VERSION_KEYS if details.get(key))
+    return ObjectInfo(int(details["size"]), next(versions, ""))
 
 
-def size_in(content_range: str | None, start: int) -> int:
-    """The object's size, from the `Content-Range` of a reply that should begin at `start`."""
+def size_from_content_range(content_range: str | None, start: int) -> int:
+    """The size of the whole object, from the `Content-Range` of a reply that should begin at `start`."""
     span, _, size = (content_range or "").partition("/")
     if not size.isdigit():
-        raise Refused(NO_RANGES)
+        raise PermanentFailure(NO_RANGES)
     if not span.startswith(f"bytes {start}-"):
-        raise Transient("the reply holds other bytes than were asked for")
+        raise TransientFailure("the reply holds other bytes than were asked for")
     return int(size)

@@ -1,8 +1,9 @@
-"""HTTP. fsspec's own calls would take a whole file for a range, and a refused login for a missing file."""
+"""The client for HTTP and HTTPS, through aiohttp."""
 
 import contextlib
 from collections.abc import AsyncIterator
 from html.parser import HTMLParser
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -11,106 +12,137 @@ import yarl
 from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
-from batchloom.io.clients.base import FOLDER, NO_RANGES, Client, Info, Refused, Status, place, size_in
-from batchloom.io.urls import Url, split_query
+from batchloom.io.clients.base import NO_RANGES, FsspecClient, append_reply, size_from_content_range
+from batchloom.io.failures import HTTPStatusError, PermanentFailure
+from batchloom.io.urls import FOLDER, ObjectInfo, Url, split_query
 from batchloom.sizes import MIB
 
-_CLIENT_OPTIONS = {
-    "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),  # aiohttp's own is five minutes
-    "read_bufsize": 1 * MIB,  # with less, it pauses and resumes the socket after each read
+_SESSION_OPTIONS = {
+    "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),  # aiohttp's default is five minutes
+    "read_bufsize": 1 * MIB,  # with less, aiohttp pauses and resumes the socket after each read
 }
-_PARTIAL_CONTENT = 206
-_OUT_OF_RANGE = 416
-_CANNOT_LIST = "the server does not list it. Name the files, or a list file that does"
+_NO_LISTING_STATUSES = (
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.NOT_FOUND,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.NOT_IMPLEMENTED,
+)
 
 
-class WebClient(Client):
+class WebClient(FsspecClient):
+    """Uses fsspec's session, but makes its own requests.
+
+    fsspec's calls would accept a whole file in reply to a range, and report a refused login as a missing file.
+    """
+
     def __init__(self, url: Url) -> None:
         options = url.options
-        options["client_kwargs"] = _CLIENT_OPTIONS | dict(options.get("client_kwargs") or {})
-        self._fs = HTTPFileSystem(**options | {"skip_instance_cache": True})
+        options["client_kwargs"] = _SESSION_OPTIONS | dict(options.get("client_kwargs") or {})
+        options["skip_instance_cache"] = True
+        self._fs = HTTPFileSystem(**options)
 
-    def info(self, url: Url) -> Info:
+    def info(self, url: Url) -> ObjectInfo:
         return sync(self._fs.loop, self._info, url)
 
-    def read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
+    def read(self, url: Url, start: int, out: memoryview, expected: ObjectInfo) -> tuple[int, ObjectInfo]:
         return sync(self._fs.loop, self._read, url, start, out, expected)
 
-    def children(self, url: Url) -> dict[str, Info | None]:
+    def children(self, url: Url) -> dict[str, ObjectInfo | None]:
         folder = url if url.endswith("/") else url.appended("/")
-        address, page = sync(self._fs.loop, self._page, folder)
-        links = _Links()
-        links.feed(page)
-        here = urlsplit(address)
-        found: dict[str, Info | None] = {}
-        for link in (urlsplit(urljoin(address, target)) for target in links.targets):
-            folder_path, _, name = unquote(link.path).rstrip("/").rpartition("/")
-            if link.netloc == here.netloc and name and folder_path == unquote(here.path).rstrip("/"):
-                found[name] = FOLDER if link.path.endswith("/") else None
-        return found
+        address, html = sync(self._fs.loop, self._index_page, folder)
+        return _children_in_page(address, html)
+
+    async def _info(self, url: Url) -> ObjectInfo:
+        # Not HEAD: a signed URL allows only GET, and this shows at once whether ranges are served.
+        async with self._get_range(url, 0, 1) as reply:
+            if reply.ok and reply.content_type == "text/html" and reply.url.path.endswith("/"):
+                return FOLDER
+            info = _info_from_reply(reply, 0)
+            await reply.read()  # so that the connection can be used again
+            return info
+
+    async def _read(self, url: Url, start: int, out: memoryview, expected: ObjectInfo) -> tuple[int, ObjectInfo]:
+        stop = start + len(out)
+        async with self._get_range(url, start, stop) as reply:
+            asked_for_all = start == 0 and stop == reply.content_length
+            if reply.status == HTTPStatus.OK and asked_for_all:
+                actual = ObjectInfo(stop, _version_of(reply))
+            else:
+                actual = _info_from_reply(reply, start)
+            if actual != expected:
+                return 0, actual
+
+            filled = 0
+            async for data, _ in reply.content.iter_chunks():  # any other way of reading copies the bytes again
+                filled = append_reply(data, out, filled)
+            return filled, actual
+
+    async def _index_page(self, folder: Url) -> tuple[str, str]:
+        """The address of a folder's page after any redirects, and its HTML."""
+        async with self._get(folder, {}) as reply:
+            if reply.status in _NO_LISTING_STATUSES or (reply.ok and reply.content_type != "text/html"):
+                raise PermanentFailure("the server does not list it. Name the files, or a list file that does")
+            if not reply.ok:
+                raise HTTPStatusError(reply.status)
+            return str(reply.url), await reply.text(errors="replace")
+
+    def _get_range(self, url: Url, start: int, stop: int) -> Any:
+        return self._get(url, {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"})
 
     @contextlib.asynccontextmanager
     async def _get(self, url: Url, headers: dict[str, str]) -> AsyncIterator[Any]:
         options = dict(self._fs.kwargs)
         options["headers"] = dict(options.get("headers") or {}) | headers
+
+        # A signed URL is valid only as it is spelled, so yarl must not quote it again.
+        _, query = split_query(url.address)
+        target = yarl.URL(url.address, encoded="%" in query or self._fs.encoded)
+
         session = await self._fs.set_session()
-        # A signed URL is good only as it is spelled.
-        signed = "%" in split_query(url.address)[1]
-        target = yarl.URL(url.address, encoded=signed or self._fs.encoded)
         async with session.get(target, **options) as reply:
             yield reply
 
-    def _get_range(self, url: Url, start: int, stop: int) -> Any:
-        return self._get(url, {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"})
 
-    async def _info(self, url: Url) -> Info:
-        # Not HEAD: a signed URL allows only GET, and this shows at once whether ranges are served.
-        async with self._get_range(url, 0, 1) as reply:
-            if reply.ok and reply.content_type == "text/html" and reply.url.path.endswith("/"):
-                return FOLDER
-            found = _info_of(reply, 0)
-            await reply.read()  # so that the connection can be used again
-            return found
-
-    async def _read(self, url: Url, start: int, out: memoryview, expected: Info) -> tuple[int, Info]:
-        stop = start + len(out)
-        async with self._get_range(url, start, stop) as reply:
-            if reply.status == 200 and (start, stop) == (0, reply.content_length):  # all of it was asked for
-                found = Info(stop, _version_of(reply))
-            else:
-                found = _info_of(reply, start)
-            filled = 0
-            if found == expected:
-                async for data, _ in reply.content.iter_chunks():  # as they came: any other way copies them again
-                    filled = place(data, out, filled)
-            return filled, found
-
-    async def _page(self, url: Url) -> tuple[str, str]:
-        async with self._get(url, {}) as reply:
-            if reply.status in (403, 404, 405, 501) or (reply.ok and reply.content_type != "text/html"):
-                raise Refused(_CANNOT_LIST)
-            if not reply.ok:
-                raise Status(reply.status)
-            return str(reply.url), await reply.text(errors="replace")
-
-
-def _info_of(reply: Any, start: int) -> Info:
-    if reply.status == _OUT_OF_RANGE or (reply.status == 200 and reply.content_length == 0):
-        return Info(0, _version_of(reply))  # it is empty, or shorter than it was
+def _info_from_reply(reply: Any, start: int) -> ObjectInfo:
+    """The object's size and version, from the reply to a request for a range that begins at `start`."""
+    is_empty = reply.status == HTTPStatus.OK and reply.content_length == 0
+    if is_empty or reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        return ObjectInfo(0, _version_of(reply))  # the object is empty, or shorter than it was
     if not reply.ok:
-        raise Status(reply.status)
-    if reply.status != _PARTIAL_CONTENT:
-        raise Refused(NO_RANGES)
+        raise HTTPStatusError(reply.status)
+    if reply.status != HTTPStatus.PARTIAL_CONTENT:
+        raise PermanentFailure(NO_RANGES)
     if reply.headers.get("Content-Encoding", "identity") != "identity":
-        raise Refused("the server compresses it, so that ranges mean nothing. Serve it without Content-Encoding")
-    return Info(size_in(reply.headers.get("Content-Range"), start), _version_of(reply))
+        raise PermanentFailure(
+            "the server compresses it, so that ranges mean nothing. Serve it without Content-Encoding"
+        )
+    size = size_from_content_range(reply.headers.get("Content-Range"), start)
+    return ObjectInfo(size, _version_of(reply))
 
 
 def _version_of(reply: Any) -> str:
-    return reply.headers.get("ETag") or reply.headers.get("Last-Modified") or ""
+    return reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
 
 
-class _Links(HTMLParser):
+def _children_in_page(address: str, html: str) -> dict[str, ObjectInfo | None]:
+    """The files and folders that an index page links to, if they lie directly in the page's own folder."""
+    parser = _LinkParser()
+    parser.feed(html)
+    page = urlsplit(address)
+    page_folder = unquote(page.path).rstrip("/")
+
+    children: dict[str, ObjectInfo | None] = {}
+    for target in parser.targets:
+        link = urlsplit(urljoin(address, target))
+        link_folder, _, name = unquote(link.path).rstrip("/").rpartition("/")
+        if name and link.netloc == page.netloc and link_folder == page_folder:
+            children[name] = FOLDER if link.path.endswith("/") else None
+    return children
+
+
+class _LinkParser(HTMLParser):
+    """Collects the `href` of every link in a page."""
+
     def __init__(self) -> None:
         super().__init__()
         self.targets: list[str] = []

@@ -1,4 +1,4 @@
-"""Indexes of chunks in `cache_dir`, each as an NPZ file, whose CRCs show any damage."""
+"""Chunk indexes in `cache_dir`. Each is an NPZ file, whose CRCs show any damage."""
 
 import contextlib
 import io
@@ -14,15 +14,19 @@ from batchloom.io.files import File
 from batchloom.io.settings import current_settings
 
 
-def kept_index(file: File, key: Hashable, make: Callable[[], ChunkIndex]) -> ChunkIndex:
-    """The index that an earlier run or another rank has made for this version of the file, or else a new one."""
+def cached_index(file: File, key: Hashable, build: Callable[[], ChunkIndex]) -> ChunkIndex:
+    """The index that an earlier run or another rank saved for this version of the file, or else a new one.
+
+    `key` tells the arrays of one file apart.
+    """
     cache = cache_of(current_settings())
     if cache is None or not cache.keeps(file):
-        return make()
+        return build()
+
     path = cache.path_of(file, digest(key), "index")
     index = _load(path)
     if index is None:
-        index = make()
+        index = build()
         try:
             _save(cache, path, index)
         except OSError as error:
@@ -31,9 +35,10 @@ def kept_index(file: File, key: Hashable, make: Callable[[], ChunkIndex]) -> Chu
 
 
 def _load(path: str) -> ChunkIndex | None:
+    """The saved index, or None if it is absent or damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
-            # Whole members, since `zipfile` checks a CRC only at the end.
+            # Members are read whole, since `zipfile` checks a CRC only at the end.
             arrays = {name: np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
             if archive.comment != _comment(path, len(arrays)):
                 return None
@@ -41,7 +46,7 @@ def _load(path: str) -> ChunkIndex | None:
     except Exception:  # a damaged archive can fail in nearly any way
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # marks it as used
+        os.utime(path)  # marks the entry as recently used
     return index
 
 
@@ -49,6 +54,7 @@ def _save(cache: DiskCache, path: str, index: ChunkIndex) -> None:
     arrays = {"offsets": index.offsets, "sizes": index.sizes}
     if index.skipped is not None:
         arrays["skipped"] = index.skipped
+
     size = sum(values.nbytes for values in arrays.values())
     if not cache.reserve(size):
         return
@@ -59,6 +65,6 @@ def _save(cache: DiskCache, path: str, index: ChunkIndex) -> None:
                 np.save(member, values)
 
 
-def _comment(path: str, members: int) -> bytes:
-    """No CRC covers the archive's directory, and none tells one entry from another."""
-    return f"{os.path.basename(path)} {members}".encode()
+def _comment(path: str, member_count: int) -> bytes:
+    """The archive's comment. It shows what no CRC does: a member lost from the directory, or a renamed entry."""
+    return f"{os.path.basename(path)} {member_count}".encode()

@@ -1,0 +1,82 @@
+"""Choosing the fastest reader that is sure to be right for an HDF5 array: the kernel, or else h5py."""
+
+import math
+
+import h5py
+import numpy as np
+from h5py import h5d, h5p, h5t
+
+from batchloom.formats.array import Array
+from batchloom.formats.contiguous import ContiguousArray
+from batchloom.formats.hdf5.chunk_index import index_chunks
+from batchloom.formats.hdf5.chunked import ChunkedArray
+from batchloom.formats.hdf5.external import describe_external_array
+from batchloom.formats.hdf5.filters import check_decodable_by_kernel, check_installed, filters_of
+from batchloom.formats.hdf5.h5py_array import H5pyArray
+from batchloom.formats.hdf5.library import NeedsH5py
+from batchloom.formats.hdf5.variable import REFERENCE, VariableArray, has_plain_values
+from batchloom.io.files import File
+from batchloom.io.store import Store
+
+
+def describe_array(
+    file: File, name: str, dataset: h5d.DatasetID, creation: h5p.PropDCID, user_block: int, store: Store
+) -> Array:
+    """Describe an array that is not virtual. `creation` are its creation properties."""
+    if creation.get_external_count():
+        return describe_external_array(file, name, dataset)
+
+    chunks = creation.get_chunk() if creation.get_layout() == h5d.CHUNKED else None
+    dtype = dataset.dtype
+    try:
+        if not dtype.hasobject:
+            _check_stored_as(dataset, dtype)
+            return _locate_bytes(file, name, dataset, dtype, user_block, store)
+        if not has_plain_values(dataset):
+            raise NeedsH5py("variable-length data that HDF5 converts")
+        references = _locate_bytes(file, name, dataset, REFERENCE, user_block, store)
+        return VariableArray(references, dtype, chunks, heap_start=user_block)
+    except NeedsH5py as reason:
+        filters = filters_of(creation)
+        check_installed(filters)
+        filter_ids = tuple(hdf5_filter.id for hdf5_filter in filters)
+        return H5pyArray(file, name, dataset, reason=str(reason), chunks=chunks, filters=filter_ids)
+
+
+def _check_stored_as(dataset: h5d.DatasetID, dtype: np.dtype) -> None:
+    """h5py's dtype can differ from what is stored: 12-bit integers, bfloat16, padded strings."""
+    stored_type = dataset.get_type()
+    if stored_type.get_class() != h5t.OPAQUE and not stored_type.equal(h5t.py_create(dtype, logical=True)):
+        raise NeedsH5py("a type that HDF5 converts")
+
+
+def _locate_bytes(
+    file: File, name: str, dataset: h5d.DatasetID, stored: np.dtype, user_block: int, store: Store
+) -> Array:
+    """An array whose `storage` says where its bytes lie. Raises `NeedsH5py` unless that is certain."""
+    creation = dataset.get_create_plist()
+    layout = creation.get_layout()
+    if layout == h5d.COMPACT:
+        raise NeedsH5py("compact storage")
+    if layout == h5d.CONTIGUOUS:
+        size = math.prod(dataset.shape) * stored.itemsize
+        if size == 0 or dataset.get_storage_size() != size:
+            raise NeedsH5py("unwritten data")
+        return ContiguousArray(file, name, dataset.shape, stored, dataset.get_offset())
+
+    filters = filters_of(creation)
+    check_decodable_by_kernel(filters, stored.itemsize)
+    chunks = creation.get_chunk()
+    index = index_chunks(dataset, file, chunks, user_block, store)
+    fill = b"" if index.sizes.all() else _fill_value(dataset)
+    return ChunkedArray(file, name, dataset.shape, stored, chunks, index=index, filters=filters, fill=fill)
+
+
+def _fill_value(dataset: h5d.DatasetID) -> bytes:
+    """The bytes of an element of a chunk that was never written."""
+    creation = dataset.get_create_plist()
+    is_undefined = creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED
+    is_never_filled = creation.get_fill_time() == h5d.FILL_TIME_NEVER
+    if is_undefined or is_never_filled or dataset.dtype.kind not in "biufc":
+        raise NeedsH5py("unwritten chunks without a plain fill value")
+    return np.array(h5py.Dataset(dataset).fillvalue, dataset.dtype).tobytes()

@@ -1,0 +1,140 @@
+"""Prefetching the metadata of an HDF5 file without waiting for storage under h5py's global lock.
+
+h5py makes a dry run of the opening, on a stream that has only the bytes fetched so far and fails on any others. Those
+are fetched once the lock is free, and h5py tries again. So many threads can wait for many files at once.
+"""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
+
+import h5py
+
+from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES
+from batchloom.formats.hdf5.library import encode_path
+from batchloom.formats.storage import grid_shape
+from batchloom.io.files import File
+from batchloom.io.metadata_cache import ByteRange, MetadataCache
+from batchloom.io.retries import count_nothing
+from batchloom.io.store import Store, peek
+from batchloom.io.streams import RandomAccessStream
+from batchloom.sizes import KIB
+
+_Lookup = Callable[[int, int], bytes | None]  # the bytes at an offset and of a size, or None if they are not fetched
+
+_MAX_DRY_RUNS = 12  # the real opening fetches whatever is still missing after these
+_MAX_OBJECTS = 64  # a file with more spends its time in h5py, whatever is fetched
+_MOUNTED_READ_BYTES = 64 * KIB  # the least that is read from a mounted file at a time
+
+
+def prefetch_remote(cache: MetadataCache, fields: Collection[str]) -> None:
+    """Fill the cache with what opening these fields needs. Without any fields, it is those at the top level."""
+
+    def lookup(offset: int, size: int) -> bytes | None:
+        if not cache.has(offset, size):
+            return None
+        return cache.read(offset, size, count_nothing)
+
+    with Store() as store:
+
+        def fetch(misses: list[ByteRange]) -> None:
+            read_ahead = cache.read_ahead_bytes
+            widened = [(offset, max(size, read_ahead)) for offset, size in misses]
+            cache.prefetch(widened, store.fetcher)
+
+        _run_until_nothing_is_missing(cache.file.size, fields, lookup, fetch)
+
+
+def prefetch_mounted(file: File, fields: Collection[str]) -> None:
+    """Like `prefetch_remote`, for a file on slow mounted storage. The page cache keeps what is read."""
+    data_by_offset: dict[int, bytes] = {}
+
+    def lookup(offset: int, size: int) -> bytes | None:
+        stop = min(file.size, offset + size)
+        for start, data in data_by_offset.items():
+            if start <= offset and stop <= start + len(data):
+                return data[offset - start : offset - start + size]
+        return None
+
+    def fetch(misses: list[ByteRange]) -> None:
+        for offset, size in misses:
+            if lookup(offset, size) is None:
+                widened_size = min(file.size, max(size, _MOUNTED_READ_BYTES))
+                data_by_offset[offset] = peek(file.path, offset, widened_size)
+
+    fetch([(0, 1)])  # every opening starts there
+    _run_until_nothing_is_missing(file.size, fields, lookup, fetch)
+
+
+class _NotFetched(Exception):
+    """Makes h5py give up a read whose bytes have not been fetched yet."""
+
+
+class _DryRunStream(RandomAccessStream):
+    """A file object that never waits. It notes each read that it cannot serve in `misses`, and fails it."""
+
+    def __init__(self, size: int, lookup: _Lookup) -> None:
+        super().__init__(size)
+        self._lookup = lookup
+        self.misses: list[ByteRange] = []
+
+    def bytes_at(self, offset: int, size: int) -> bytes:
+        data = self._lookup(offset, size)
+        if data is None:
+            self.misses.append((offset, size))
+            raise _NotFetched
+        return data
+
+
+def _run_until_nothing_is_missing(
+    file_size: int, fields: Collection[str], lookup: _Lookup, fetch: Callable[[list[ByteRange]], None]
+) -> None:
+    for _ in range(_MAX_DRY_RUNS):
+        stream = _DryRunStream(file_size, lookup)
+        # The real opening reports whatever is wrong with the file.
+        with contextlib.suppress(Exception), h5py.File(stream, "r") as file:
+            _visit_fields(file.id, fields)
+        if not stream.misses:
+            return
+        fetch(stream.misses)
+
+
+def _visit_fields(root: h5py.h5f.FileID, fields: Collection[str]) -> None:
+    """Open each object on the way to the fields, breadth first."""
+    # Each item is the path of an object, and the parts of a field's path that lie below it.
+    queue = deque((b"", _path_parts(field)) for field in fields or ["*"])
+    for _ in range(_MAX_OBJECTS):
+        if not queue:
+            return
+        path, parts_below = queue.popleft()
+        with contextlib.suppress(Exception):  # a miss here need not keep us from finding the others in this run
+            h5_object = h5py.h5o.open(root, path or b"/")
+            if isinstance(h5_object, h5py.h5d.DatasetID):
+                _visit_array(h5_object)
+            elif parts_below:
+                names = _candidate_names(h5_object, parts_below[0])
+                queue += [(path + b"/" + name, parts_below[1:]) for name in names]
+
+
+def _path_parts(field: str) -> list[bytes]:
+    path, _, _attribute = field.partition("@")
+    return encode_path(path.strip("/")).split(b"/")
+
+
+def _candidate_names(group: h5py.h5g.GroupID, part: bytes) -> Iterable[bytes]:
+    """The names in a group that one part of a field's path may stand for."""
+    if b"*" in part:
+        return islice(group, _MAX_OBJECTS)
+    table, _, _column = part.partition(b".")
+    return {part, table}
+
+
+def _visit_array(dataset: h5py.h5d.DatasetID) -> None:
+    creation = dataset.get_create_plist()
+    if creation.get_layout() != h5py.h5d.CHUNKED:
+        return
+    chunk_count = math.prod(grid_shape(dataset.shape, creation.get_chunk()))
+    if chunk_count <= NODE_ENTRIES:  # a larger index is fetched a level at a time, by chunk_tree.py
+        dataset.get_storage_size()  # which reads the index

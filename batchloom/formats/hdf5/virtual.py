@@ -1,0 +1,155 @@
+"""Virtual HDF5 arrays, which map parts of other arrays, their sources, into one.
+
+h5py reads them. Every source is checked first, since HDF5 reads one that it cannot open as fill values.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from h5py import h5d, h5p, h5s
+
+from batchloom.formats.hdf5.external import find_source_file
+from batchloom.formats.hdf5.filters import check_installed, filters_of
+from batchloom.formats.hdf5.h5py_array import H5pyArray
+from batchloom.io.files import File, Unreadable
+from batchloom.io.handle import open_file_limit
+
+if TYPE_CHECKING:
+    from batchloom.formats.hdf5.container import HDF5Container
+
+_OpenSource = Callable[[File], "HDF5Container"]
+
+_MAX_DEPTH = 8  # virtual arrays that nest deeper are taken for a loop
+_DESCRIPTORS_PER_SOURCE = 2  # HDF5 keeps each source open, and the rest of the process needs descriptors too
+
+
+@dataclass
+class _VirtualSources:
+    """What reading a virtual array involves."""
+
+    files: set[File] = field(default_factory=set)
+    filter_ids: set[int] = field(default_factory=set)
+    chunks: tuple[int, ...] | None = None  # those of the first source that has as many axes as the virtual array
+
+
+def describe_virtual_array(file: File, name: str, dataset: h5d.DatasetID, open_source: _OpenSource) -> H5pyArray:
+    sources = _check_sources(file, dataset, open_source, depth=0)
+    return H5pyArray(
+        file,
+        name,
+        dataset,
+        reason="virtual storage",
+        chunks=sources.chunks,
+        filters=tuple(sources.filter_ids),
+        sources=tuple(sources.files),
+    )
+
+
+def _check_sources(file: File, dataset: h5d.DatasetID, open_source: _OpenSource, depth: int) -> _VirtualSources:
+    if depth > _MAX_DEPTH:
+        raise Unreadable("its virtual sources refer to each other in a loop")
+
+    creation = dataset.get_create_plist()
+    sources = _VirtualSources()
+    for (file_name, array_path), mappings in _mappings_by_source(creation).items():
+        if "%b" in file_name + array_path:  # numbered sources: the array ends where they do
+            continue
+        path = _source_path(file, file_name)
+        array_path = _unescaped(array_path)
+        try:
+            with open_source(File.at(path)) as container:
+                if container.kind(array_path) != "array":
+                    raise Unreadable("it is missing. Restore it")
+                source = container.h5_object(array_path)
+                for mapping in mappings:
+                    _check_mapping_fits(creation, mapping, source.shape)
+
+                sources.files.add(container.file)
+                if source.get_create_plist().get_layout() == h5d.VIRTUAL:
+                    nested = _check_sources(container.file, source, open_source, depth + 1)
+                    sources.files |= nested.files
+                    sources.filter_ids |= nested.filter_ids
+                else:
+                    _add_stored_source(sources, container, array_path, axes=len(dataset.shape))
+        except Unreadable as error:
+            raise Unreadable(f"its data is kept in {array_path!r} of {path}, but {error}") from error
+
+    _check_open_file_limit(len(sources.files))
+    return sources
+
+
+def _mappings_by_source(creation: h5p.PropDCID) -> dict[tuple[str, str], list[int]]:
+    """The numbers of a virtual array's mappings, by the name of the file and the path of the array that they read."""
+    mappings: dict[tuple[str, str], list[int]] = {}
+    for number in range(creation.get_virtual_count()):
+        source = (creation.get_virtual_filename(number), creation.get_virtual_dsetname(number))
+        mappings.setdefault(source, []).append(number)
+    return mappings
+
+
+def _source_path(file: File, file_name: str) -> str:
+    if file_name == ".":
+        return file.path
+    return find_source_file(file, _unescaped(file_name), "HDF5_VDS_PREFIX")
+
+
+def _unescaped(name: str) -> str:
+    return name.replace("%%", "%")
+
+
+def _add_stored_source(sources: _VirtualSources, container: "HDF5Container", path: str, axes: int) -> None:
+    array = container._array(path)  # not `array`, whose error would name the source and not the virtual array
+    sources.files.add(array.file)
+    if isinstance(array, H5pyArray):
+        sources.files.update(array.sources)
+
+    dataset = container.h5_object(path)
+    filters = filters_of(dataset.get_create_plist())
+    check_installed(filters)
+    sources.filter_ids.update(hdf5_filter.id for hdf5_filter in filters)
+
+    if sources.chunks is None and len(dataset.shape) == axes:
+        sources.chunks = array.chunks[:axes]
+
+
+def _check_mapping_fits(creation: h5p.PropDCID, mapping: int, source_shape: tuple[int, ...]) -> None:
+    target = creation.get_virtual_vspace(mapping)
+    if _is_unlimited(target):
+        return  # the array follows its source's size
+
+    selection = creation.get_virtual_srcspace(mapping)
+    if selection.get_select_type() == h5s.SEL_ALL:
+        fits = math.prod(source_shape) == target.get_select_npoints()
+    else:
+        fits = _lies_inside(selection, source_shape)
+    if not fits:
+        raise Unreadable(f"its shape {source_shape} is not what the virtual array maps. Make the virtual array again")
+
+
+def _lies_inside(selection: h5s.SpaceID, shape: tuple[int, ...]) -> bool:
+    bounds = selection.get_select_bounds()
+    last_element = () if bounds is None else bounds[1]
+    if not last_element:  # the selection is empty, or a scalar
+        return True
+    if len(last_element) != len(shape):
+        return False
+    return all(index < length for index, length in zip(last_element, shape, strict=True))
+
+
+def _is_unlimited(selection: h5s.SpaceID) -> bool:
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS or not selection.is_regular_hyperslab():
+        return False
+    _, _, counts, blocks = selection.get_regular_hyperslab()
+    return h5s.UNLIMITED in (*counts, *blocks)
+
+
+def _check_open_file_limit(file_count: int) -> None:
+    limit = open_file_limit()
+    needed = _DESCRIPTORS_PER_SOURCE * file_count
+    if limit is not None and limit < needed:
+        raise Unreadable(
+            f"HDF5 keeps its {file_count} source files open, and this process may open only {limit}. "
+            f"Run `ulimit -n {needed}`, or name those files as the source"
+        )
