@@ -1,4 +1,16 @@
-"""The DataModules and callbacks, for the separate `pytorch_lightning` package."""
+"""The DataModules and callbacks, for programs that import the separate `pytorch_lightning` package.
+
+The classes in `batchloom` work with `lightning.pytorch`, and the Trainer of `pytorch_lightning` does not accept them.
+Each class here has the same name, arguments and behaviour as the one in `batchloom`. Datasets, transforms and the
+`Loader` work with both packages, so they are not repeated.
+
+Example:
+    >>> import pytorch_lightning
+    >>> from batchloom.demos import digits
+    >>> from batchloom.pytorch_lightning import HDF5DataModule
+    >>> isinstance(HDF5DataModule(digits.path()), pytorch_lightning.LightningDataModule)
+    True
+"""
 
 import lightning.pytorch
 import pytorch_lightning
@@ -21,19 +33,21 @@ __all__ = [
 _PACKAGE = "pytorch_lightning"
 
 
-# These two put the package's own hooks ahead of `lightning.pytorch`'s, which it would take for overrides.
+# The classes below inherit from both packages. If `lightning.pytorch`'s default hooks came first, `pytorch_lightning`
+# would take them for overrides. These two bases put its own hooks first.
 class _DataHooks(pytorch_lightning.LightningDataModule, lightning.pytorch.LightningDataModule):  # type: ignore[misc]
-    pass
+    """A DataModule of both packages, with the default hooks of `pytorch_lightning`."""
 
 
 class _CallbackHooks(pytorch_lightning.Callback, lightning.pytorch.Callback):  # type: ignore[misc]
-    pass
+    """A callback of both packages, with the default hooks of `pytorch_lightning`."""
 
 
 class _TrainerHooks(trainer_hooks.TrainerHooks, _CallbackHooks):  # type: ignore[misc]
-    pass
+    """The callback that this module's DataModules add to their Trainer."""
 
 
+# Each class takes the docstring of its original, since LightningCLI makes its help from that.
 class DataMonitor(monitor.DataMonitor, _CallbackHooks):  # type: ignore[misc]
     __doc__ = monitor.DataMonitor.__doc__
     _package = _PACKAGE
@@ -57,11 +71,11 @@ class DALIDataModule(dali.DALIDataModule, _DataHooks):  # type: ignore[misc]
 
 
 class HDF5DataModule(arrays.HDF5DataModule, DataModule):  # type: ignore[misc]
-    __doc__ = arrays.HDF5DataModule.__doc__
+    __doc__ = str(arrays.HDF5DataModule.__doc__)
 
 
 class NPZDataModule(arrays.NPZDataModule, DataModule):  # type: ignore[misc]
-    __doc__ = arrays.NPZDataModule.__doc__
+    __doc__ = str(arrays.NPZDataModule.__doc__)
 
 
 class LanguageModelDataModule(language_model.LanguageModelDataModule, DataModule):  # type: ignore[misc]

@@ -1,1 +1,1 @@
-"""The Lightning face: splits, hooks and checkpoints. Subclasses only build datasets."""
+"""The DataModules, which serve datasets to Lightning, and the callbacks around them. Start at `base.py`."""

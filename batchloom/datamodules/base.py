@@ -1,69 +1,69 @@
-"""The DataModule that all others extend."""
+"""The DataModule that all others extend: its loaders, its state, and its hooks for Lightning.
 
-import contextlib
+How it opens its datasets is in `splits.py`.
+"""
+
 import functools
-import inspect
-import warnings
 import weakref
-from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
 from batchloom.callers import lightning_argument, lightning_caller
-from batchloom.datamodules.hparams import restored, restored_dataset, saved, saved_dataset, unsaved
+from batchloom.config_values import launch_folder
+from batchloom.datamodules.hparams import restore_arguments, saveable_arguments
 from batchloom.datamodules.module_loader import ModuleLoader, describe_split
 from batchloom.datamodules.open_splits import OpenSplits
-from batchloom.datamodules.packages import ForOnePackage
-from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, placement_of, ranks_of
+from batchloom.datamodules.package_guard import LightningPackageGuard
+from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, rank_options, trainer_context_of
 from batchloom.datamodules.resume import FitState
 from batchloom.datamodules.saved_statistics import STATE_KEY, SavedStatistics
+from batchloom.datamodules.splits import SPLITS, UNNAMED, SplitsMixin
 from batchloom.datamodules.trainer_hooks import TrainerHooks
-from batchloom.datamodules.trainer_progress import is_fitting, is_running
-from batchloom.datasets.base import Dataset
-from batchloom.datasets.containers import using_storage
-from batchloom.datasets.fractions import check_split_by, divide
-from batchloom.datasets.sources import is_source_mapping, launch_folder, relative_to
-from batchloom.datasets.subset import Subset
-from batchloom.errors import DataError, check_integer, listed
+from batchloom.datamodules.trainer_status import is_fitting, is_running
+from batchloom.errors import DataError
 from batchloom.io.saved_configs import conceal_from_cli, conceal_in_hydra_files
-from batchloom.loading.adapters import adapted
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.loader import Loader
 from batchloom.loading.once_logger import OnceLogger, log
-from batchloom.loading.open_data import OpenData
-from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import TrainerContext
-from batchloom.loading.snapshot import dataset_snapshot, snapshot
-from batchloom.loading.statistics.normalize_steps import is_unmeasured
-from batchloom.sampling.hashing import digest
 from batchloom.transforms.chain import Chain
-from batchloom.transforms.values import Statistics
 
-SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 @dataclass(eq=False, repr=False)
-class DataModule(Options, ForOnePackage, LightningDataModule):
+class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
     """Serves datasets to Lightning, with seeded order, sharding and exact resume.
 
-    Every argument may be assigned later, or changed in place. That takes effect at the next pass.
+    It also takes the options that all DataModules share with `Loader`, such as `batch_size` and `transform`. Every
+    argument may be assigned later, or changed in place. That takes effect at the next pass.
 
     Args:
-        train: A dataset: ours, or any map-style or iterable torch dataset.
-        val: The same, a fraction of `train`, or a mapping of names to several.
+        train: A batchloom dataset, or any map-style or iterable torch dataset.
+        val: A dataset, a fraction of `train`, or a mapping of names to several datasets.
         test: Like `val`.
-        predict: Like `val`, but no fraction.
+        predict: Like `val`, but it cannot be a fraction.
         split_seed: Fixes which samples the fractions take.
-        split_by: "row", or "group" or "file" to keep each in one split, or {"field": name} for each of its values.
-        storage_options: For fsspec, where the source has URLs.
+        split_by: What a fraction is made of: "row", whole groups with "group", whole files with "file", or all rows
+            that share a value of a field with {"field": name}.
+        storage_options: Passed to fsspec, for sources that have URLs.
         cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
-        cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
-        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
+        cache_limit: The most that `cache_dir` holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_decoded: Keep decoded rows in `cache_dir` too. They then read and shuffle as uncompressed rows do.
+
+    Example:
+        >>> from batchloom import DataModule
+        >>> samples = [{"x": float(number)} for number in range(10)]
+        >>> data = DataModule(train=samples, val=0.2, batch_size=4)
+        >>> [len(batch["x"]) for batch in data.train_dataloader()]
+        [4, 4]
+        >>> [len(batch["x"]) for batch in data.val_dataloader()]
+        [2]
     """
 
     train: Any = None
@@ -82,390 +82,66 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
 
     def __post_init__(self) -> None:
         LightningDataModule.__init__(self)
-        for field in fields(self):
-            restore = restored_dataset if self._holds_dataset(field.name) else restored
-            setattr(self, field.name, restore(field.name, getattr(self, field.name)))
+        restore_arguments(self)
         super().__post_init__()
         self.device = str(self.device)  # as text, a checkpoint can hold it
         conceal_in_hydra_files()
-        self._folder = launch_folder()
+        self._launch_folder = launch_folder()
         self._check_data_options()
+
+        # Lightning makes new loaders whenever it likes, so all that must outlive a loader is kept here.
         self._progress: dict[tuple[str, str], Progress] = {}  # by split and name
         self._once_logger = OnceLogger()
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._fit: FitState | None = None
-        self._loaded_state: Mapping[str, Any] | None = None
-        self._torn_down = False
         self._statistics = SavedStatistics()
         self._open_splits = OpenSplits()
+
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()  # for `teardown` to close
+        self._fit: FitState | None = None  # of the latest fit
+        self._pending_cursor_state: Mapping[str, Any] | None = None  # loaded outside a Trainer, and not yet applied
+        self._torn_down = False
         self._save_arguments()
 
+    # Arguments
+
     def _save_arguments(self) -> None:
-        accepted = inspect.signature(type(self).__init__).parameters
-        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        arguments = {}
-        for field in fields(self):
-            if open_ended or field.name in accepted:
-                save = saved_dataset if self._holds_dataset(field.name) else saved
-                arguments[field.name] = save(getattr(self, field.name))
-        if arguments.get("storage_options"):
-            arguments["storage_options"] = unsaved("set of options that may be secret")
-        # Not for loggers: they refuse a name, such as `seed`, that the model has with another value.
+        """Make the arguments the module's hyperparameters, for `load_from_checkpoint`."""
+        # Loggers do not get them, since they refuse a name, such as `seed`, that the model has with another value.
         self._log_hyperparams = False
-        self._set_hparams(arguments)
+        self._set_hparams(saveable_arguments(self))
         self._hparams_name = "kwargs"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_open_splits" in vars(self) and name in self.__dataclass_fields__:
-            if name in SPLITS and value is not getattr(self, name):  # also an equal path: its file may be new
-                self._outdate(name)
-            if isinstance(value, np.generic):  # a checkpoint's identity must not depend on the type
+        is_constructed = "_open_splits" in vars(self)
+        if is_constructed and name in self.__dataclass_fields__:
+            # An equal path counts as new too, since its file may have been replaced.
+            if name in SPLITS and value is not getattr(self, name):
+                self._invalidate(name)
+            if isinstance(value, np.generic):  # digests in a checkpoint must not depend on the type of a number
                 value = value.item()
             if name == "batch_size" and lightning_caller("BatchSizeFinder") is not None:
-                self._pass_on_tuned_size(value)
+                self._adopt_tuned_batch_size(value)
         super().__setattr__(name, value)
 
-    def _pass_on_tuned_size(self, size: int) -> None:
-        """The Tuner sets `batch_size`, which these options would override. It runs on one device only."""
-        names = ["global_batch_size"] if self._fitting_trainer() else ["global_batch_size", "eval_batch_size"]
+    def _adopt_tuned_batch_size(self, size: int) -> None:
+        """Set the options that would override the `batch_size` that Lightning's Tuner is trying.
+
+        The Tuner runs on one device only, so the global size equals the local one.
+        """
+        names = ["global_batch_size"]
+        if not is_fitting(self.trainer):
+            names.append("eval_batch_size")
+
         for name in names:
             if getattr(self, name) is not None:
                 setattr(self, name, size)
                 if name in self.hparams:
                     self.hparams[name] = size
 
-    def _build(self, source: Any, split: str) -> Any:
-        """The dataset for what a split was given. This is what subclasses write."""
-        return source
-
-    def _holds_dataset(self, name: str) -> bool:
-        """Whether this argument is a dataset, so that a list is one of samples and not of paths."""
-        return name in SPLITS and type(self)._build is DataModule._build
-
-    def _check_data_options(self) -> None:
-        check_integer("split_seed", self.split_seed, least=0)
-        check_split_by(self.split_by)
-        self._fractions()
-        with self._opening_files():  # which checks the options of storage
-            pass
-
-    @contextlib.contextmanager
-    def _opening_files(self) -> Iterator[None]:
-        """Any dataset that is made in this block gets the module's folder and storage options."""
-        storage = using_storage(self.storage_options, self.cache_dir, self.cache_limit, self.cache_decoded)
-        with relative_to(self._folder), storage:
-            yield
-
-    def _fractions(self) -> dict[str, float]:
-        fractions = {}
-        for split in SPLITS:
-            share = getattr(self, split)
-            if isinstance(share, int | float):
-                if split in ("train", "predict") or not 0 <= share < 1 or isinstance(share, bool):
-                    raise ValueError(f"{split}={share!r} is not valid. `val` and `test` can be fractions below 1.")
-                fractions[split] = float(share)
-        fractions = {split: share for split, share in fractions.items() if share}
-        if sum(fractions.values()) >= 1:
-            raise ValueError("The fractions `val` and `test` leave nothing to train on. Lower them.")
-        return fractions
-
-    def _has(self, split: str) -> bool:
-        given = getattr(self, split)
-        return not (given is None or (isinstance(given, int | float) and not given))
-
-    def _overfits(self, split: str) -> bool:
-        return bool(self.overfit) and split in ("val", "test")
-
-    def _source_split(self, split: str) -> str:
-        return "train" if self._overfits(split) else split
-
-    def _named_sources(self, split: str) -> dict[str, Any]:
-        given = getattr(self, split)
-        if split != "train" and isinstance(given, Mapping) and not is_source_mapping(given):
-            return {str(name): part for name, part in given.items()}
-        return {"": given}
-
-    def _splits_behind(self, split: str) -> tuple[str, ...]:
-        """Those whose sources the datasets of this split depend on."""
-        return ("train",) if split in self._fractions() else (split,)
-
-    def _data_options(self) -> dict[str, Any]:
-        """The arguments that say what a dataset is, apart from the sources."""
-        names = [field.name for field in fields(self) if field.name not in (*OPTION_NAMES, *SPLITS)]
-        return {name: getattr(self, name) for name in names}
-
-    def _inputs_of(self, split: str) -> Any:
-        """A snapshot of all that the split is built from. What was derived from it is kept until this differs."""
-        sources = []
-        for other in self._splits_behind(split):
-            take = dataset_snapshot if self._holds_dataset(other) else snapshot
-            parts = self._named_sources(other).items() if self._has(other) else ()
-            sources.append([(name, take(part)) for name, part in parts])
-        fractions = self._fractions()
-        divided = split == "train" or split in fractions
-        return sources, fractions if divided else None, snapshot(self._data_options())
-
-    def _outdate(self, split: str) -> None:
-        """Have the split, and those built from it, opened again when they are next used."""
-        for other in SPLITS:
-            if other in self._open_splits and split in self._splits_behind(other):
-                self._open_splits.outdate(other)
-
-    def _opened(self, split: str) -> dict[str, OpenData]:
-        """The data of a split by name, opened on first use."""
-        if not self._has(split):
-            return {}
-        parts = self._open_splits.get(split, self._inputs_of(split))
-        if parts is None:
-            self._open(split)
-            parts = self._open_splits.get(split, self._inputs_of(split))
-            assert parts is not None
-        return parts
-
-    def _open(self, split: str) -> None:
-        self._check_data_options()
-        fractions = self._fractions()
-        with self._opening_files():
-            if split != "train" and split not in fractions:
-                datasets = {name: self._build(part, split) for name, part in self._named_sources(split).items()}
-                self._open_splits.put(split, self._inputs_of(split), datasets)
-                return
-            parts = self._divide_train(fractions)
-        for name, dataset in parts.items():
-            self._open_splits.put(name, self._inputs_of(name), {"": dataset})
-        if self._fitting_trainer() is not None:
-            self._open_splits.forget_divided()
-        self._open_splits.note_divided(parts["train"])
-
-    def _split(self, split: str) -> dict[str, Any]:
-        """The datasets of a split by name."""
-        return {name: data.original for name, data in self._opened(split).items()}
-
-    def _data_of(self, split: str, name: str = "") -> OpenData:
-        parts = self._opened(self._source_split(split))
-        if name not in parts:
-            raise ValueError(
-                f"This loader's data is no longer in `{split}`, which now has {listed(filter(None, parts))} by name. "
-                f"Call {split}_dataloader() again."
-            )
-        return parts[name]
-
-    def _progress_of(self, split: str, name: str = "") -> Progress:
-        return self._progress.setdefault((split, name), Progress())
-
-    def _divide_train(self, fractions: dict[str, float]) -> dict[str, Any]:
-        if not self._has("train"):
-            raise ValueError(f"`{next(iter(fractions))}` is a fraction of `train`, which is not set. Set `train`.")
-        whole = self._build(self.train, "train")
-        if not fractions:
-            return {"train": whole}
-        whole = whole if isinstance(whole, Dataset) and whole.patches is not None else adapted(whole)
-        if not isinstance(whole, Dataset):
-            raise ValueError("A fraction of an iterable dataset cannot be held out. Give `val` a dataset of its own.")
-        how = (whole.identity, sorted(fractions.items()), self.split_seed, self.split_by)
-        parts = divide(whole, fractions, self.split_seed, self.split_by)
-        return {split: Subset(adapted(part), chosen, digest(split, *how)) for split, (part, chosen) in parts.items()}
-
-    def setup(self, stage: str | None = None) -> None:
-        """Open the splits of this stage, or all, and report whatever their metadata shows to be wrong."""
-        self._join_trainer()
-        if self.trainer is not None:
-            conceal_from_cli(self.trainer)
-        splits = _SPLITS_OF_STAGE.get(getattr(stage, "value", stage) or "", SPLITS)
-        fits = "train" in splits
-        splits = tuple(dict.fromkeys(map(self._source_split, splits)))
-        if self._fitting_trainer() is not None:
-            self._statistics.forget()
-
-        def look() -> list[SplitReport]:
-            self._notice_new_files(splits, fits)
-            return [report for split in splits for report in self._check_split(split)]
-
-        # Lightning loads a checkpoint after this. An evaluation may then need no training data at all.
-        loads_checkpoint = lightning_argument("Trainer._run", "ckpt_path") is not None
-        self._statistics.awaited = loads_checkpoint and not fits
-        try:
-            check_ranks_agree(self._running_trainer(), look)
-        finally:
-            self._statistics.awaited = False
-        described = "; ".join(describe_split(split, *each) for split in splits for each in self._split(split).items())
-        if described and (self.trainer is None or self.trainer.is_global_zero):
-            log.info("%s: %s", type(self).__name__, described)
-
-    def _notice_new_files(self, splits: tuple[str, ...], fits: bool) -> None:
-        """A new fit sees the files as they now are. So does an evaluation that has files of its own."""
-        if fits:
-            if self._torn_down or self._open_splits.changed_file("train"):
-                self._forget_files()
-            self._open_splits.forget_divided()
-            self._torn_down = False
-            self._open_splits.note_divided(self._split("train").get(""))
-        for split in splits:
-            if split != "train" and split not in self._fractions() and self._open_splits.changed_file(split):
-                self._outdate(split)
-
-    def _forget_files(self) -> None:
-        self._open_splits.outdate_all()
-
-    def _check_split(self, split: str) -> list[SplitReport]:
-        """Making the loaders checks the options against the data. Returns what all ranks must agree on."""
-        return [SplitReport.of(split, self._loader(split, name)._source()) for name in self._opened(split)]
-
-    def _running_trainer(self) -> Trainer | None:
-        return self.trainer if is_running(self.trainer) else None
-
-    def _fitting_trainer(self) -> Trainer | None:
-        return self.trainer if is_fitting(self.trainer) else None
-
-    def _trainer_context(self) -> TrainerContext:
-        return placement_of(self._running_trainer())
-
-    def _join_trainer(self) -> FitState | None:
-        """Add our callback to a running Trainer. Returns the fit, if that is what it runs."""
-        trainer = self._running_trainer()
-        if trainer is None:
-            return None
-        hooks = self._hooks_class.install(trainer)
-        hooks.module = self
-        if not is_fitting(trainer):
-            return None
-        if self._fit is None or self._fit.trainer is not trainer:
-            self._fit = FitState(trainer, self)
-            self._loaded_state = None
-        hooks.fit = self._fit
-        return self._fit
-
-    def _loader(self, split: str, name: str = "") -> ModuleLoader:
-        data = self._data_of(split, name)
-        if self._source_split(split) in self._fractions():
-            self._open_splits.check_held_out(split, data.original)
-        loader = ModuleLoader(
-            data.original,
-            training=self._source_split(split) == "train",
-            module=self,
-            split=split,
-            name=name,
-            **ranks_of(self._running_trainer()),
-            **self._shared_options(),
-        )
-        self._loaders.add(loader)
-        return loader
-
-    def _evaluation_loaders(self, split: str) -> Any:
-        if self._overfits(split):
-            return self._loader(split)
-        if not self._has(split) and (split != "val" or self._fitting_trainer() is None) and self._running_trainer():
-            raise ValueError(f"{type(self).__name__} has no `{split}` data. Set `{split}`.")
-        loaders = {name: self._loader(split, name) for name in self._opened(split)}
-        return loaders.get("", loaders) if loaders else []
-
-    def train_dataloader(self) -> Loader:
-        if not self._has("train"):
-            raise ValueError(f"{type(self).__name__} has no `train` data. Set `train`.")
-        fit = self._join_trainer()
-        loader = self._loader("train")
-        if fit is not None:
-            fit.track_own(loader)
-            self._measure_for_evaluation()
-        return loader
-
-    def _tracked_train_dataloader(self, *arguments: Any, **options: Any) -> Any:
-        """Stands in for a subclass's `train_dataloader`, so that the loaders it adds are resumed too."""
-        fit = self._join_trainer()
-        loaders = type(self).train_dataloader(self, *arguments, **options)
-        if fit is not None:
-            fit.track_all(loaders)
-        return loaders
-
-    def _make_training_loaders(self) -> None:
-        if self._has("train") or type(self).train_dataloader is not DataModule.train_dataloader:
-            self.train_dataloader()
-
-    def val_dataloader(self) -> Any:
-        """A Loader, a dict of them for a mapping of names, or an empty list."""
-        return self._evaluation_loaders("val")
-
-    def test_dataloader(self) -> Any:
-        return self._evaluation_loaders("test")
-
-    def predict_dataloader(self) -> Any:
-        return self._evaluation_loaders("predict")
-
-    def _recall_statistics(self, training: bool, steps: list[Any]) -> dict[int, Statistics] | None:
-        """The numbers from a checkpoint for each `Normalize` that would measure. None if they must be measured."""
-        unmeasured = [place for place, step in enumerate(steps) if is_unmeasured(step)]
-        if self._statistics.awaited:
-            return {place: {} for place in unmeasured}
-        if not (unmeasured and self._statistics.loaded):
-            return None
-        self._statistics.drop_unless_for(self._inputs_of("train"))
-        recalled = self._statistics.recall(training, steps)
-        for place, statistics in (recalled or {}).items():
-            steps[place].statistics = statistics
-        if recalled is None and self._statistics.loaded:
-            warnings.warn(
-                "The transforms differ from those that the checkpoint has Normalize's numbers for, so these are "
-                "measured on `train` as it now is.",
-                stacklevel=2,
-            )
-        return recalled
-
-    def _take_statistics(self, state: Mapping[str, Any]) -> None:
-        """A fit with `strict_resume=False` may be on other data, and measures for itself."""
-        if self.strict_resume or self._fitting_trainer() is None:
-            self._statistics.load(state, self._inputs_of("train"))
-
-    def _measure_for_evaluation(self) -> None:
-        """An `eval_transform` may have a `Normalize` of its own, and a fit without `val` would not measure it."""
-        steps = Chain(self.eval_transform).steps
-        if self._has("train") and any(map(is_unmeasured, steps)) and not self._statistics.covers(steps):
-            data = self._data_of("train")
-            options = self._shared_options()
-            ModuleLoader(data.original, training=False, module=self, split="train", name="", **options)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The place in the training data, and what `Normalize` has measured."""
-        return self._position() | self._statistics.state()
-
-    def _position(self) -> dict[str, Any]:
-        fit = self._fit if self._fitting_trainer() else None
-        saver = lightning_caller("_CheckpointConnector")
-        if fit is None and saver is not None:  # a Trainer saves its last fit, whatever has been read since
-            hooks = TrainerHooks.of(saver.trainer)
-            fit = hooks.fit if hooks else None
-        if fit is not None:
-            return fit.state_dict()
-        if self._loaded_state is not None:
-            return dict(self._loaded_state)
-        if "train" not in self._open_splits or not self._has("train"):
-            return {}
-        return self._loader("train").state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Outside a Trainer, the next training pass goes on from here. In a fit, the callback sees to it."""
-        self._join_trainer()
-        if self._running_trainer() is None:
-            self._loaded_state = {key: value for key, value in state_dict.items() if key != STATE_KEY} or None
-            self._take_statistics(state_dict)
-
-    def _apply_loaded_state(self, progress: Progress, source: BatchSource) -> None:
-        if self._loaded_state is not None:
-            progress.load(self._loaded_state, source)
-            self._loaded_state = None
-
-    def teardown(self, stage: str | None = None) -> None:
-        """End all threads and close all files. What was learnt of the files is kept until the next fit."""
-        for loader in list(self._loaders):
-            loader.close()
-        for data in self._open_splits:
-            data.close()
-        self._torn_down = True
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown()
+    # The Trainer
 
     @property
     def trainer(self) -> Trainer | None:
+        """The Trainer that this module was last given to, or None."""
         return self._trainer
 
     @trainer.setter
@@ -473,13 +149,252 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         self._check_trainer(trainer)
         self._trainer = trainer
         self.__dict__.pop("val_dataloader", None)
-        if trainer is None or trainer.state.fn != "fit":
+        if trainer is not None and trainer.state.fn == "fit":
+            self._hide_empty_validation()
+            self._wrap_overridden_train_dataloader()
+
+    def _hide_empty_validation(self) -> None:
+        """Lightning warns of a `val_dataloader` that is empty or unused, so a fit without `val` must see none."""
+        is_overridden = type(self).val_dataloader is not DataModule.val_dataloader
+        if is_overridden or self._has("val") or self.overfit:
             return
-        # Lightning warns of a `val_dataloader` that is empty or unused, so a fit without `val` sees none.
-        if type(self).val_dataloader is DataModule.val_dataloader and not (self._has("val") or self.overfit):
-            self.__dict__["val_dataloader"] = functools.partial(super().val_dataloader.__func__, self)  # type: ignore[attr-defined]
+        # Lightning takes its own default method to mean that there is no validation.
+        lightning_default = super().val_dataloader.__func__  # type: ignore[attr-defined]
+        self.__dict__["val_dataloader"] = functools.partial(lightning_default, self)
+
+    def _wrap_overridden_train_dataloader(self) -> None:
         if type(self).train_dataloader is not DataModule.train_dataloader:
             self.__dict__.setdefault("train_dataloader", functools.partial(DataModule._tracked_train_dataloader, self))
+
+    def _running_trainer(self) -> Trainer | None:
+        return self.trainer if is_running(self.trainer) else None
+
+    def _trainer_context(self) -> TrainerContext:
+        return trainer_context_of(self._running_trainer())
+
+    def _join_trainer(self) -> FitState | None:
+        """Add batchloom's callback to a running Trainer. Returns the state of the fit, if it is fitting."""
+        trainer = self._running_trainer()
+        if trainer is None:
+            return None
+
+        hooks = self._hooks_class.install(trainer)
+        hooks.module = self
+        if not is_fitting(trainer):
+            return None
+
+        if self._fit is None or self._fit.trainer is not trainer:
+            self._fit = FitState(trainer, self)
+            self._pending_cursor_state = None
+        hooks.fit = self._fit
+        return self._fit
+
+    # Setup and teardown
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the splits of a stage, and check their metadata against the options.
+
+        Calling this yourself is optional, since a split is also opened when it is first used.
+
+        Args:
+            stage: "fit", "validate", "test" or "predict". None opens all splits.
+
+        Raises:
+            DataError: A file is missing or is not what the options say, or the ranks see different data.
+        """
+        self._join_trainer()
+        if self.trainer is not None:
+            conceal_from_cli(self.trainer)
+        if is_fitting(self.trainer):
+            self._statistics.clear()
+
+        stage_splits = _splits_of_stage(stage)
+        trains = "train" in stage_splits
+        splits = list(dict.fromkeys(self._split_to_read(split) for split in stage_splits))
+
+        # Lightning loads a checkpoint after `setup`. With its statistics, an evaluation may need no training data.
+        loads_checkpoint = lightning_argument("Trainer._run", "ckpt_path") is not None
+        with self._statistics.awaiting_checkpoint(loads_checkpoint and not trains):
+            check_ranks_agree(self._running_trainer(), lambda: self._open_and_report(splits, trains))
+        self._log_splits(splits)
+
+    def _open_and_report(self, splits: list[str], trains: bool) -> list[SplitReport]:
+        """Open the splits as their files now are, and return what all ranks must agree on."""
+        if trains:
+            self._refresh_training_files(reopen=self._torn_down)
+            self._torn_down = False
+        for split in splits:
+            self._refresh_evaluation_files(split)
+
+        reports = []
+        for split in splits:
+            for name in self._open_split(split):
+                loader = self._make_loader(split, name)  # this checks the options against the data
+                reports.append(SplitReport.of(split, loader._source()))
+        return reports
+
+    def _log_splits(self, splits: list[str]) -> None:
+        descriptions = []
+        for split in splits:
+            for name, dataset in self._datasets_of(split).items():
+                descriptions.append(describe_split(split, name, dataset))
+
+        is_first_rank = self.trainer is None or self.trainer.is_global_zero
+        if descriptions and is_first_rank:
+            log.info("%s: %s", type(self).__name__, "; ".join(descriptions))
+
+    def teardown(self, stage: str | None = None) -> None:
+        """End all threads and close all files. The files' metadata is kept until the next fit."""
+        for loader in list(self._loaders):
+            loader.close()
+        for data in self._open_splits:
+            data.close()
+        self._torn_down = True
+
+    def on_exception(self, exception: BaseException) -> None:
+        """Call `teardown`, which Lightning skips when a run fails."""
+        self.teardown()
+
+    # Loaders
+
+    def train_dataloader(self) -> Loader:
+        """A `Loader` for `train`. Its position in the data belongs to the module, so a new one goes on from there.
+
+        A subclass may override this, and return several loaders. All batchloom loaders among them are resumed.
+
+        Raises:
+            ValueError: `train` is not set.
+        """
+        if not self._has("train"):
+            raise ValueError(f"{type(self).__name__} has no `train` data. Set `train`.")
+
+        fit = self._join_trainer()
+        loader = self._make_loader("train")
+        if fit is not None:
+            fit.track_module_loader(loader)
+            self._measure_eval_transform()
+        return loader
+
+    def val_dataloader(self) -> Any:
+        """A `Loader` for `val`. A mapping of names gives a dict of loaders, and no data gives an empty list."""
+        return self._evaluation_loaders("val")
+
+    def test_dataloader(self) -> Any:
+        """Like `val_dataloader`, for `test`."""
+        return self._evaluation_loaders("test")
+
+    def predict_dataloader(self) -> Any:
+        """Like `val_dataloader`, for `predict`."""
+        return self._evaluation_loaders("predict")
+
+    def _evaluation_loaders(self, split: str) -> Any:
+        if self._overfits(split):
+            return self._make_loader(split)
+
+        if not self._has(split):
+            is_optional = split == "val" and is_fitting(self.trainer)
+            if is_running(self.trainer) and not is_optional:
+                raise ValueError(f"{type(self).__name__} has no `{split}` data. Set `{split}`.")
+
+        loaders = {name: self._make_loader(split, name) for name in self._open_split(split)}
+        if not loaders:
+            return []
+        return loaders.get(UNNAMED, loaders)
+
+    def _make_loader(self, split: str, name: str = UNNAMED) -> ModuleLoader:
+        dataset = self._data_of(split, name).original
+        split_to_read = self._split_to_read(split)
+        if split_to_read in self._fractions():
+            self._open_splits.check_held_out(split, dataset)
+
+        loader = ModuleLoader(
+            dataset,
+            training=split_to_read == "train",
+            module=self,
+            split=split,
+            name=name,
+            **rank_options(self._running_trainer()),
+            **self._shared_options(),
+        )
+        self._loaders.add(loader)
+        return loader
+
+    def _progress_of(self, split: str, name: str = UNNAMED) -> Progress:
+        return self._progress.setdefault((split, name), Progress())
+
+    def _tracked_train_dataloader(self, *arguments: Any, **options: Any) -> Any:
+        """Call a subclass's `train_dataloader`, and track the loaders that it adds, so that they are resumed too."""
+        fit = self._join_trainer()
+        loaders = type(self).train_dataloader(self, *arguments, **options)
+        if fit is not None:
+            fit.track_all(loaders)
+        return loaders
+
+    def _make_training_loaders(self) -> None:
+        """Have the fit track its loaders now. A resume needs them before Lightning asks for them."""
+        is_overridden = type(self).train_dataloader is not DataModule.train_dataloader
+        if self._has("train") or is_overridden:
+            self.train_dataloader()
+
+    def _measure_eval_transform(self) -> None:
+        """Measure for a `Normalize` in `eval_transform`, so that even a fit without `val` saves its statistics."""
+        if self._statistics.covers(Chain(self.eval_transform).steps):
+            return
+        # Making an evaluation loader measures them, and records them in `_statistics`.
+        dataset = self._data_of("train").original
+        ModuleLoader(dataset, training=False, module=self, split="train", name=UNNAMED, **self._shared_options())
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position in the training data, and the statistics that `Normalize` has measured, as plain values."""
+        return self._cursor_state() | self._statistics.state_dict()
+
+    def _cursor_state(self) -> dict[str, Any]:
+        fit = self._fit_to_save()
+        if fit is not None:
+            return fit.state_dict()
+        if self._pending_cursor_state is not None:
+            return dict(self._pending_cursor_state)
+        if "train" in self._open_splits and self._has("train"):
+            return self._make_loader("train").state_dict()
+        return {}
+
+    def _fit_to_save(self) -> FitState | None:
+        """The fit under way, or else the last fit of a Trainer that is saving a checkpoint, whatever was read since."""
+        if is_fitting(self.trainer) and self._fit is not None:
+            return self._fit
+
+        checkpoint_connector = lightning_caller("_CheckpointConnector")
+        if checkpoint_connector is None:
+            return None
+        hooks = TrainerHooks.of(checkpoint_connector.trainer)
+        return None if hooks is None else hooks.fit
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next training pass go on from a saved position, with the saved statistics.
+
+        Under a Trainer, pass `ckpt_path` instead. The state is then restored together with Lightning's counters, and
+        this method does not apply it.
+        """
+        self._join_trainer()
+        if is_running(self.trainer):
+            return  # see `TrainerHooks.on_load_checkpoint`
+
+        cursor_state = {key: value for key, value in state_dict.items() if key != STATE_KEY}
+        self._pending_cursor_state = cursor_state if cursor_state else None
+        self._load_statistics(state_dict)
+
+    def _load_statistics(self, state: Mapping[str, Any]) -> None:
+        # A fit with `strict_resume=False` may be on other data, so it measures for itself.
+        if self.strict_resume or not is_fitting(self.trainer):
+            self._statistics.load(state, self._snapshot_inputs("train"))
+
+    def _apply_pending_cursor_state(self, progress: Progress, source: BatchSource) -> None:
+        """Called by the training loader, since the state can be checked only against open data."""
+        if self._pending_cursor_state is not None:
+            progress.load(self._pending_cursor_state, source)
+            self._pending_cursor_state = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaders": None}
@@ -488,15 +403,21 @@ class DataModule(Options, ForOnePackage, LightningDataModule):
         self.__dict__.update(state, _loaders=weakref.WeakSet())
 
     def __str__(self) -> str:
-        """The splits, their fields and the choices made. This opens the files, if `setup` has not."""
+        """The splits, their fields and the settings that were chosen. This opens the files, if `setup` has not."""
         lines = [type(self).__name__]
         for split in SPLITS:
             try:
-                for name, dataset in self._split(split).items():
-                    lines += [
-                        f"  {describe_split(split, name, dataset)}",
-                        f"    {self._loader(split, name)._choices()}",
-                    ]
+                for name, dataset in self._datasets_of(split).items():
+                    description = describe_split(split, name, dataset)
+                    settings = self._make_loader(split, name)._describe_settings()
+                    lines.append(f"  {description}")
+                    lines.append(f"    {settings}")
             except (DataError, ValueError) as error:
                 lines.append(f"  {split} cannot be read: {error}")
         return "\n".join(lines)
+
+
+def _splits_of_stage(stage: Any) -> tuple[str, ...]:
+    """The splits that a stage reads. Lightning gives the stage as an enum. None, or any other name, means all."""
+    name = getattr(stage, "value", stage)
+    return _SPLITS_OF_STAGE.get(name, SPLITS)

@@ -1,11 +1,12 @@
 """The DataModule over token files."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from batchloom.datamodules.base import SPLITS, DataModule
+from batchloom.datamodules.base import DataModule
+from batchloom.datamodules.splits import SPLITS
 from batchloom.datasets.containers import STORAGE_OPTIONS
 from batchloom.datasets.language_model.corpus import Corpus, Ids
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
@@ -15,31 +16,45 @@ from batchloom.datasets.subset import Subset
 from batchloom.sampling.hashing import digest
 
 
-class _FoundOnDemand:
-    """`vocab_size` as it was given, or else as the data has it."""
+class _LazyVocabSize:
+    """The descriptor behind `vocab_size`. It gives the size that was set, or else finds it in the data when asked."""
 
     def __get__(self, module: "LanguageModelDataModule | None", owner: type | None = None) -> Any:
         if module is None:
-            return None  # the default, for `dataclass`
-        if module._given_size is not None or not module._made or not module._main_splits():
-            return module._given_size
-        return module._shared_ids().size(module._shift())
+            return None  # `dataclass` is asking for the default
+        if module._explicit_vocab_size is not None:
+            return module._explicit_vocab_size
+        if not module._is_constructed or not module._vocabulary_splits():
+            return None
+        return module._shared_ids().size(module._id_shift())
 
     def __set__(self, module: "LanguageModelDataModule", size: int | None) -> None:
-        module._given_size = size
+        module._explicit_vocab_size = size
+
+
+class _CorpusKey(NamedTuple):
+    """What an open corpus is cached under."""
+
+    split: str
+    arguments: str  # the `repr` of its source, and of the options that opening it depends on
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class LanguageModelDataModule(DataModule):
-    """Windows of tokens, or whole examples. Each split is a source of token or text files; a fraction is the tail.
+    """Serves windows of tokens, or whole examples, to Lightning.
+
+    Each split is a source of token or text files. A fraction for `val` or `test` is taken from the end of `train`, or
+    is made of whole files with `split_by="file"`. It also takes the arguments of `DataModule`, and the options that all
+    DataModules share with `Loader`.
 
     Args:
         seq_len: Tokens in `inputs`, and in `targets`. It may be assigned between epochs.
         field: The array of tokens. By default `{split}`, else the file's only integer array.
         dtype: The type of the tokens in raw files that have no header.
-        vocab_size: By default from the files' metadata or vocabulary, else from a scan when it is asked for.
-        offset: Tokens passed over at the start of each file, or "random" for another number each training epoch.
-        one_based: Take 1 from each id. "auto" does so if no split holds a 0.
+        vocab_size: One more than the largest id. By default it comes from the files' metadata or vocabulary, or else
+            from a scan of the tokens when the attribute is first read.
+        offset: Tokens skipped at the start of each file, or "random" for another number each training epoch.
+        one_based: Subtract 1 from each id. "auto" does so if no split holds a 0.
         mask: True adds `mask` from the array `<field>_mask`. A string names another array.
         preinputs: Add the `seq_len` tokens before `inputs`.
         continuous: Row j of each batch goes on where row j of the last one ended.
@@ -49,12 +64,23 @@ class LanguageModelDataModule(DataModule):
         examples: "pad" makes each whole example a sample, and "pack" as many as fit `seq_len + 1` tokens.
         overlong: What becomes of a longer example: "error", "truncate" or "drop".
         cu_seqlens: Add the boundaries of the flattened batch, for attention kernels that take them.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import LanguageModelDataModule
+        >>> np.save("tokens.npy", np.arange(9))
+        >>> data = LanguageModelDataModule("tokens.npy", seq_len=4, shuffle=False)
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> batch["inputs"].tolist(), batch["targets"].tolist()
+        ([[0, 1, 2, 3], [4, 5, 6, 7]], [[1, 2, 3, 4], [5, 6, 7, 8]])
+        >>> data.vocab_size
+        9
     """
 
     seq_len: int = 128
     field: str | None = None
     dtype: str | None = None
-    vocab_size: int | None = _FoundOnDemand()  # type: ignore[assignment]
+    vocab_size: int | None = _LazyVocabSize()  # type: ignore[assignment]
     offset: int | Literal["random"] = 0
     one_based: bool | Literal["auto"] = False
     mask: bool | str = False
@@ -66,16 +92,26 @@ class LanguageModelDataModule(DataModule):
     overlong: Literal["error", "truncate", "drop"] = "error"
     cu_seqlens: bool = False
 
-    _made = False  # until then, `vocab_size` is as given: the constructor opens no file
+    _is_constructed = False  # until it is, reading `vocab_size` must not open a file
 
     def __post_init__(self) -> None:
-        self._given_size: int | None
+        self._explicit_vocab_size: int | None
         if self.dtype is not None and not isinstance(self.dtype, str):
             self.dtype = np.dtype(self.dtype).str  # as text, a checkpoint can hold it
         super().__post_init__()
-        self._corpora: dict[tuple[str, str], Corpus] = {}
-        self._ids: dict[tuple[str, ...], Ids] = {}
-        self._made = True
+
+        # These outlive the datasets, so that assigning an option such as `seq_len` opens and scans no file again.
+        self._corpora: dict[_CorpusKey, Corpus] = {}
+        self._ids_by_corpora: dict[tuple[_CorpusKey, ...], Ids] = {}
+        self._is_constructed = True
+
+    def decode(self, ids: Any) -> str:
+        """The text of one row of ids, by the vocabulary that is stored with the files.
+
+        Raises:
+            ValueError: The files have no vocabulary, or `ids` has more than one axis.
+        """
+        return self._shared_ids().decode(ids, self._id_shift())
 
     def _check_data_options(self) -> None:
         super()._check_data_options()
@@ -84,79 +120,99 @@ class LanguageModelDataModule(DataModule):
             raise ValueError(f"split_by={self.split_by!r} does not apply to tokens. Use 'row' for the tail, or 'file'.")
 
     def _data_options(self) -> dict[str, Any]:
-        # Not through `vocab_size`, which may scan the files.
-        names = ("split_seed", "split_by", *STORAGE_OPTIONS)
-        return vars(self._token_options()) | {name: getattr(self, name) for name in names}
-
-    def _splits_behind(self, split: str) -> tuple[str, ...]:
-        own = super()._splits_behind(split)
-        return (*own, *self._main_splits()) if self.one_based == "auto" else own
-
-    def _outdate(self, split: str) -> None:
-        super()._outdate(split)
-        self._corpora = {key: corpus for key, corpus in self._corpora.items() if key[0] != split}
-        self._ids = {}
-
-    def _forget_files(self) -> None:
-        super()._forget_files()
-        self._corpora = {}
-        self._ids = {}
-
-    def decode(self, ids: Any) -> str:
-        """The text of a row of ids, by the files' vocabulary."""
-        return self._shared_ids().decode(ids, self._shift())
+        # The inherited method would read `vocab_size`, which may scan the files.
+        return vars(self._token_options()) | self._arguments("split_seed", "split_by", *STORAGE_OPTIONS)
 
     def _token_options(self) -> TokenOptions:
-        given = {option.name: option.name for option in fields(TokenOptions)} | {"vocab_size": "_given_size"}
-        return TokenOptions(**{name: getattr(self, attribute) for name, attribute in given.items()})
+        names = [option.name for option in fields(TokenOptions) if option.name != "vocab_size"]
+        return TokenOptions(vocab_size=self._explicit_vocab_size, **self._arguments(*names))
 
-    def _corpus_key(self, source: Any, split: str) -> tuple[str, str]:
+    def _dependencies_of(self, split: str) -> tuple[str, ...]:
+        dependencies = super()._dependencies_of(split)
+        if self.one_based == "auto":  # which looks for a 0 in all of them
+            return (*dependencies, *self._vocabulary_splits())
+        return dependencies
+
+    def _invalidate(self, split: str) -> None:
+        super()._invalidate(split)
+        self._corpora = {key: corpus for key, corpus in self._corpora.items() if key.split != split}
+        self._ids_by_corpora = {}
+
+    def _invalidate_all(self) -> None:
+        super()._invalidate_all()
+        self._corpora = {}
+        self._ids_by_corpora = {}
+
+    def _corpus_key(self, source: Any, split: str) -> _CorpusKey:
         storage = [getattr(self, name) for name in STORAGE_OPTIONS]
-        return split, repr((source, storage, self.field, self.dtype, self.mask))
+        return _CorpusKey(split, repr((source, storage, self.field, self.dtype, self.mask)))
 
-    def _corpora_in_use(self) -> list[Corpus]:
-        """Those opened so far, of the sources as they now are."""
-        keys = {self._corpus_key(source, split) for split in SPLITS for source in self._named_sources(split).values()}
-        return [corpus for key, corpus in self._corpora.items() if key in keys]
-
-    def _corpus(self, source: Any, split: str) -> Corpus:
+    def _open_corpus(self, source: Any, split: str) -> Corpus:
         key = self._corpus_key(source, split)
         if key not in self._corpora:
             with self._opening_files():
                 self._corpora[key] = self._token_options().open(source, split)
         return self._corpora[key]
 
-    def _main_splits(self) -> tuple[str, ...]:
-        """Those with files that say what the ids are. What is to be predicted may not exist until later."""
-        splits = [split for split in ("train", "val", "test") if self._has(split) and split not in self._fractions()]
-        return tuple(splits or ["predict"] * self._has("predict"))
+    def _current_corpora(self) -> list[Corpus]:
+        """The corpora that are open already, without those of sources or options that have since been replaced."""
+        current_keys = set()
+        for split in SPLITS:
+            for source in self._named_sources(split).values():
+                current_keys.add(self._corpus_key(source, split))
+        return [corpus for key, corpus in self._corpora.items() if key in current_keys]
+
+    def _vocabulary_splits(self) -> list[str]:
+        """The splits whose files say what the ids are.
+
+        `predict` counts only if there is no other, since its files may not exist until later.
+        """
+        splits = [split for split in ("train", "val", "test") if self._has_own_source(split)]
+        if not splits and self._has("predict"):
+            return ["predict"]
+        return splits
 
     def _shared_ids(self) -> Ids:
-        if not self._main_splits():
+        """What is known of the ids of all `_vocabulary_splits` together. This opens them."""
+        splits = self._vocabulary_splits()
+        if not splits:
             raise ValueError(f"{type(self).__name__} has no data. Set `train`.")
-        corpora = []
-        for split in self._main_splits():
-            corpora += [self._corpus(source, split) for source in self._named_sources(split).values()]
-        key = tuple(repr(known) for known, corpus in self._corpora.items() if corpus in corpora)
-        if key not in self._ids:
-            self._ids[key] = Ids(corpora)
-        return self._ids[key]
 
-    def _shift(self) -> int:
-        return int(self._shared_ids().one_based() if self.one_based == "auto" else self.one_based)
+        corpora = []
+        for split in splits:
+            for source in self._named_sources(split).values():
+                corpora.append(self._open_corpus(source, split))
+
+        keys = tuple(key for key, corpus in self._corpora.items() if corpus in corpora)
+        if keys not in self._ids_by_corpora:
+            self._ids_by_corpora[keys] = Ids(corpora)
+        return self._ids_by_corpora[keys]
+
+    def _id_shift(self) -> int:
+        """What is subtracted from each stored id."""
+        one_based = self._shared_ids().one_based() if self.one_based == "auto" else self.one_based
+        return 1 if one_based else 0
 
     def _build(self, source: Any, split: str) -> LanguageModelDataset:
-        options, corpus = self._token_options(), self._corpus(source, split)
+        options = self._token_options()
         if split != "train" and options.offset == "random":
             options = replace(options, offset=0)
-        # Only "auto" needs the splits that this stage does not read.
-        ids = Ids([corpus, *self._corpora_in_use()]) if self.one_based != "auto" else self._shared_ids()
-        held_out = HeldOut(self._fractions() if split == "train" else {}, self.split_seed, self.split_by == "file")
+
+        corpus = self._open_corpus(source, split)
+        # Only "auto" needs to open the splits that this stage does not read.
+        ids = self._shared_ids() if self.one_based == "auto" else Ids([corpus, *self._current_corpora()])
+
+        fractions = self._fractions() if split == "train" else {}
+        held_out = HeldOut(fractions, seed=self.split_seed, by_file=self.split_by == "file")
         return LanguageModelDataset._over(corpus, ids, options, held_out)
 
     def _divide_train(self, fractions: dict[str, float]) -> dict[str, Any]:
+        """The dataset itself divides its tokens, so that no window reaches from one split into another."""
         if not fractions or not self._has("train"):
             return super()._divide_train(fractions)
-        whole, by_file = self._build(self.train, "train"), self.split_by == "file"
-        how = (whole.identity, sorted(fractions.items()), by_file and self.split_seed, self.split_by)
-        return {split: Subset(whole, chosen, digest(split, *how)) for split, chosen in whole._splits().items()}
+
+        whole = self._build(self.train, "train")
+        # The seed counts only where it chooses files. Checkpoints hold the digest, so False must stay its stand-in.
+        seed = self.split_seed if self.split_by == "file" else False
+        division = (whole.identity, sorted(fractions.items()), seed, self.split_by)
+        return {split: Subset(whole, samples, digest(split, *division)) for split, samples in whole._splits().items()}

@@ -2,145 +2,227 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from time import perf_counter
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchloom.datamodules.packages import ForOnePackage
+from batchloom.datamodules.package_guard import LightningPackageGuard
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
 from batchloom.loading.loader import Loader
 from batchloom.sizes import format_bytes, parse_bytes
 
-_SECONDS_TO_JUDGE = 10.0  # over less, starting threads and filling the cache would pass for slow loading
+# The least time that a warning is based on. Over less, starting threads and filling the cache would look like slow
+# loading.
+_MIN_SECONDS_FOR_WARNING = 10.0
+
+_STAGES = ("gather", "read", "decode", "transform")  # `Loader.stats` has the seconds of each
 
 
-class DataMonitor(ForOnePackage, Callback):
-    """Logs `data/samples_per_second` and `data/wait_share` in training. It works with any loader.
+class DataMonitor(LightningPackageGuard, Callback):
+    """Logs how fast training gets its samples, and warns if it waits for them.
 
-    The figures are those of rank 0, the rate multiplied by the ranks. Validation is left out of both.
+    It logs `data/samples_per_second` and `data/wait_share`, the fraction of the time that is spent waiting for a batch.
+    Both are measured on rank 0, and the rate is multiplied by the number of ranks. Validation is left out of both. It
+    works with any loader.
 
     Args:
         every_n_steps: Batches between two log entries. By default, the Trainer's `log_every_n_steps`.
-        warn_above: The share of time spent waiting from which it warns, once, naming an option. None never warns.
+        warn_above: The `data/wait_share` above which it warns, once, and names an option to change. None never warns.
+
+    Attributes:
+        latest: The two figures by name, as they were last logged.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from batchloom import DataMonitor, HDF5DataModule
+        >>> from batchloom.demos import digits
+        >>> from batchloom.models.classifier import Classifier
+        >>> data = HDF5DataModule(digits.path())
+        >>> monitor = DataMonitor(every_n_steps=2)
+        >>> quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(callbacks=[monitor], max_steps=2, devices=1, **quiet)
+        >>> trainer.fit(Classifier.for_data(data), data)
+        >>> sorted(monitor.latest)
+        ['data/samples_per_second', 'data/wait_share']
     """
 
     def __init__(self, every_n_steps: int | None = None, warn_above: float | None = 0.25) -> None:
         check_integer("every_n_steps", every_n_steps, optional=True)
         if warn_above is not None and not (isinstance(warn_above, int | float) and 0 <= warn_above <= 1):
             raise ValueError(f"warn_above={warn_above!r} is not valid. Give a share from 0 to 1, or None.")
-        self.every_n_steps, self.warn_above = every_n_steps, warn_above
-        self.latest: dict[str, float] = {}  # what was logged last
-        self._own: Counter[str] = Counter()  # what the hooks see, for loaders that count nothing
-        self._before: dict[str, float] = {}
-        self._unjudged: Counter[str] = Counter()
-        self._batches, self._warned = 0, False
-        self._validating_since = self._validated = self._idle_since = 0.0
+        self.every_n_steps = every_n_steps
+        self.warn_above = warn_above
+        self.latest: dict[str, float] = {}
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._begin(trainer)
+        # An interval is the time between two log entries.
+        self._totals_at_interval_start: dict[str, float] = {}
+        self._batches_in_interval = 0
+
+        # A loader of another kind has no `stats`, so the hooks count its samples and the waiting.
+        self._counted_by_hooks: Counter[str] = Counter()
+        self._waiting_since = 0.0
+
+        self._validation_start = 0.0
+        self._validation_seconds = 0.0
+
+        self._since_last_check: Counter[str] = Counter()  # the sum of the intervals that no warning has looked at yet
+        self._has_warned = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._begin(trainer)  # a run that resumes in mid-epoch has no `on_train_epoch_start`
+        """Start measuring. A run that resumes in mid-epoch has no `on_train_epoch_start`."""
+        self._start_measuring(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start measuring anew, so that the time between epochs does not count."""
+        self._start_measuring(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validating_since = perf_counter()
+        """Stop the clock."""
+        self._validation_start = perf_counter()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validated += perf_counter() - self._validating_since
+        """Let the clock go on."""
+        self._validation_seconds += perf_counter() - self._validation_start
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if _our_loader(trainer) is None:
-            self._own.update({"wait_seconds": self._clock() - self._idle_since, "samples": _samples_in(batch)})
+        """Count the batch and the wait for it, unless the loader is batchloom's and does that itself."""
+        if _batchloom_loader(trainer) is None:
+            wait_seconds = self._training_clock() - self._waiting_since
+            self._counted_by_hooks.update({"wait_seconds": wait_seconds, "samples": _sample_count(batch)})
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._batches += 1
-        if self._batches == (self.every_n_steps or trainer.log_every_n_steps):  # type: ignore[attr-defined]
-            self._report(trainer)
-        self._idle_since = self._clock()
+        """Log the figures after every `every_n_steps` batches."""
+        interval_length = self.every_n_steps
+        if interval_length is None:
+            interval_length = trainer.log_every_n_steps  # type: ignore[attr-defined]
+
+        self._batches_in_interval += 1
+        if self._batches_in_interval == interval_length:
+            self._log_interval(trainer)
+        self._waiting_since = self._training_clock()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._batches:
-            self._report(trainer)
+        """Log the figures of the batches since the last entry."""
+        if self._batches_in_interval:
+            self._log_interval(trainer)
 
-    def _clock(self) -> float:
-        return perf_counter() - self._validated
+    def _training_clock(self) -> float:
+        """A time in seconds that stands still during validation."""
+        return perf_counter() - self._validation_seconds
 
-    def _begin(self, trainer: Trainer) -> None:
-        self._before, self._batches, self._idle_since = self._totals(trainer), 0, self._clock()
+    def _start_measuring(self, trainer: Trainer) -> None:
+        self._start_interval(trainer)
+        self._waiting_since = self._training_clock()
+
+    def _start_interval(self, trainer: Trainer) -> None:
+        self._totals_at_interval_start = self._totals(trainer)
+        self._batches_in_interval = 0
 
     def _totals(self, trainer: Trainer) -> dict[str, float]:
-        loader = _our_loader(trainer)
-        counts = self._own if loader is None else loader.stats()
-        return {name: value for name, value in counts.items() if type(value) in (int, float)} | {"time": self._clock()}
+        """The loader's counts and times so far, and the clock under "time"."""
+        loader = _batchloom_loader(trainer)
+        stats = self._counted_by_hooks if loader is None else loader.stats()
+        totals: dict[str, float] = {name: value for name, value in stats.items() if type(value) in (int, float)}
+        totals["time"] = self._training_clock()
+        return totals
 
-    def _report(self, trainer: Trainer) -> None:
-        before, self._before, self._batches = self._before, self._totals(trainer), 0
-        spent = {name: value - before.get(name, 0) for name, value in self._before.items()}
-        if spent["time"] <= 0:
+    def _log_interval(self, trainer: Trainer) -> None:
+        """Log the interval that ends now, and start the next."""
+        totals_before = self._totals_at_interval_start
+        self._start_interval(trainer)
+        totals_now = self._totals_at_interval_start
+        interval = {name: total - totals_before.get(name, 0) for name, total in totals_now.items()}
+        if interval["time"] <= 0:
             return
+
         self.latest = {
-            "data/samples_per_second": spent["samples"] * trainer.world_size / spent["time"],
-            "data/wait_share": min(1.0, spent["wait_seconds"] / spent["time"]),
+            "data/samples_per_second": interval["samples"] * trainer.world_size / interval["time"],
+            "data/wait_share": _wait_share(interval),
         }
         if trainer.is_global_zero:
+            last_step = max(0, trainer.global_step - 1)
             for logger in trainer.loggers:
-                logger.log_metrics(self.latest, step=max(0, trainer.global_step - 1))
-            self._judge(trainer, spent)
+                logger.log_metrics(self.latest, step=last_step)
+            self._warn_if_waiting(trainer, interval)
 
-    def _judge(self, trainer: Trainer, spent: Mapping[str, float]) -> None:
-        self._unjudged.update(spent)
-        if self._unjudged["time"] < _SECONDS_TO_JUDGE:
+    def _warn_if_waiting(self, trainer: Trainer, interval: Mapping[str, float]) -> None:
+        self._since_last_check.update(interval)
+        if self._since_last_check["time"] < _MIN_SECONDS_FOR_WARNING:
             return
-        recent, self._unjudged = self._unjudged, Counter()
-        share = min(1.0, recent["wait_seconds"] / recent["time"])
-        if self.warn_above is not None and share > self.warn_above and not self._warned:
-            self._warned = True
-            advice = _advice(_our_loader(trainer), recent, trainer.strategy.root_device.type == "cuda")
-            warnings.warn(f"Training spends {share:.0%} of its time waiting for data. {advice}", stacklevel=2)
+        recent = self._since_last_check
+        self._since_last_check = Counter()
+
+        wait_share = _wait_share(recent)
+        if self.warn_above is None or wait_share <= self.warn_above or self._has_warned:
+            return
+        self._has_warned = True
+
+        on_gpu = trainer.strategy.root_device.type == "cuda"
+        advice = _advice(_batchloom_loader(trainer), recent, on_gpu)
+        warnings.warn(f"Training spends {wait_share:.0%} of its time waiting for data. {advice}", stacklevel=2)
 
 
-def _our_loader(trainer: Trainer) -> Loader | None:
+def _wait_share(interval: Mapping[str, float]) -> float:
+    return min(1.0, interval["wait_seconds"] / interval["time"])
+
+
+def _batchloom_loader(trainer: Trainer) -> Loader | None:
     loader = trainer.train_dataloader
     return loader if isinstance(loader, Loader) else None
 
 
-def _samples_in(batch: Any) -> int:
-    """The length of the first tensor or list of strings."""
+def _sample_count(batch: Any) -> int:
+    """The length of the first tensor or list of strings in a batch, at any depth. 0 if it has none."""
     if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif isinstance(batch, list | tuple) and batch and isinstance(batch[0], str):
-        return len(batch)
+        return _first_sample_count(batch.values())
     if isinstance(batch, list | tuple):
-        return next(filter(None, map(_samples_in, batch)), 0)
-    return int(batch.shape[0]) if len(getattr(batch, "shape", ())) else 0
+        is_text = len(batch) > 0 and isinstance(batch[0], str)
+        return len(batch) if is_text else _first_sample_count(batch)
+
+    shape: Any = getattr(batch, "shape", ())
+    return int(shape[0]) if len(shape) else 0
 
 
-def _advice(loader: Loader | None, spent: Mapping[str, float], on_gpu: bool) -> str:
+def _first_sample_count(parts: Iterable[Any]) -> int:
+    for part in parts:
+        count = _sample_count(part)
+        if count:
+            return count
+    return 0
+
+
+def _advice(loader: Loader | None, interval: Mapping[str, float], on_gpu: bool) -> str:
+    """Say which option to change, from the seconds that each stage of the loader took in `interval`."""
     if loader is None:
         return "Raise the loader's `num_workers`."
     if loader.sample_transform or loader.collate_fn or not isinstance(loader.dataset, Dataset):
         return f"Python code runs for each sample: raise `num_workers` from {loader.num_workers}."
+
     stats = loader.stats()
-    threads = f"raise `num_threads` from {stats['threads']} if cores are free"
+    more_threads = f"raise `num_threads` from {stats['threads']} if cores are free"
     if not stats["threads"]:
-        return f"Nothing is read ahead: {threads}."
+        return f"Nothing is read ahead: {more_threads}."
     if loader.prefetch is not None and loader.prefetch <= stats["threads"]:
         return f"Threads stand idle: raise `prefetch` from {loader.prefetch}, or leave it unset."
-    slowest = max(("gather", "read", "decode", "transform"), key=lambda stage: spent[f"{stage}_seconds"])
-    if slowest == "transform":
-        use_dali = on_gpu and stats["backend"] == "torch"
-        return f"Transforms take the most time: {'set `backend` to dali, or ' * use_dali}{threads}."
-    size = sum(field.nbytes for field in loader.dataset._fields())
-    # Gathering includes the reading and decoding that it had to do itself.
-    fetching = spent["read_seconds"] + spent["decode_seconds"] > spent["gather_seconds"] / 2
-    if fetching and size > parse_bytes(loader.memory_limit):
-        keep = f"`memory_limit` of {format_bytes(size)} keeps the data in memory from the second epoch on"
-        return f"Reading and decoding take the most time: {threads}. A {keep}."
-    if fetching:
-        return f"Reading and decoding take the most time: {threads}."
-    return f"Putting batches together takes the most time: {threads}, or raise `batch_size`."
+
+    slowest_stage = max(_STAGES, key=lambda stage: interval[f"{stage}_seconds"])
+    if slowest_stage == "transform":
+        if on_gpu and stats["backend"] == "torch":
+            return f"Transforms take the most time: set `backend` to dali, or {more_threads}."
+        return f"Transforms take the most time: {more_threads}."
+
+    # The time of gathering includes the reading and decoding that it had to do itself, so they are held against half.
+    read_and_decode_seconds = interval["read_seconds"] + interval["decode_seconds"]
+    if read_and_decode_seconds <= interval["gather_seconds"] / 2:
+        return f"Putting batches together takes the most time: {more_threads}, or raise `batch_size`."
+
+    advice = f"Reading and decoding take the most time: {more_threads}."
+    data_bytes = sum(field.nbytes for field in loader.dataset._fields())
+    if data_bytes > parse_bytes(loader.memory_limit):
+        advice += f" A `memory_limit` of {format_bytes(data_bytes)} keeps the data in memory from the second epoch on."
+    return advice

@@ -1,4 +1,4 @@
-"""The datasets that a DataModule has opened, each kept for as long as what it was built from stays the same."""
+"""The cache of the datasets that a DataModule has opened."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,60 +12,83 @@ from batchloom.loading.open_data import OpenData
 
 @dataclass
 class _OpenSplit:
-    inputs: Any  # a snapshot of the sources and options that it was built from. None once it is outdated
-    parts: dict[str, OpenData]  # by name; a lone dataset has the name ""
+    """The data of one split, and what it was built from."""
+
+    inputs: Any  # a snapshot of the sources and options, or None once the split has been invalidated
+    data_by_name: dict[str, OpenData]
 
 
 class OpenSplits:
+    """The open data of each split, which is kept for as long as what it was built from stays the same.
+
+    It also remembers the files that fractions were held out of. If one of them changes, the same fraction may get
+    rows that the model has trained on.
+    """
+
     def __init__(self) -> None:
         self._splits: dict[str, _OpenSplit] = {}
-        self._divided_files: dict[str, Any] = {}  # as they were when fractions were first held out of them
+        self._divided_files: dict[str, Any] = {}  # by path, as they were when fractions were first held out
 
     def __contains__(self, split: str) -> bool:
         return split in self._splits
 
-    def __iter__(self) -> Iterator[OpenData]:
-        return (data for split in self._splits.values() for data in split.parts.values())
+    def __getitem__(self, split: str) -> dict[str, OpenData]:
+        """The split's data by name, even if it is out of date. Empty if the split has never been opened."""
+        return self._splits[split].data_by_name if split in self._splits else {}
 
-    def get(self, split: str, inputs: Any) -> dict[str, OpenData] | None:
-        known = self._splits.get(split)
-        return known.parts if known is not None and known.inputs == inputs else None
+    def __iter__(self) -> Iterator[OpenData]:
+        for open_split in self._splits.values():
+            yield from open_split.data_by_name.values()
+
+    def is_current(self, split: str, inputs: Any) -> bool:
+        """Whether the split is open, and was built from the sources and options in the snapshot `inputs`."""
+        return split in self._splits and self._splits[split].inputs == inputs
 
     def put(self, split: str, inputs: Any, datasets: dict[str, Any]) -> None:
-        old = self._splits[split].parts if split in self._splits else {}
-        parts = {}
+        """Replace the split's datasets, and close those that are gone."""
+        old = self[split]
+        new = {}
         for name, dataset in datasets.items():
-            # A dataset of the user's may come again, and a stream must still know where it began.
-            parts[name] = old[name] if name in old and old[name].holds(dataset) else OpenData(dataset)
+            # A user's own dataset may be given again. It keeps its OpenData, which knows where a stream began.
+            if name in old and old[name].holds(dataset):
+                new[name] = old[name]
+            else:
+                new[name] = OpenData(dataset)
+
         for name, data in old.items():
-            if parts.get(name) is not data:
+            if new.get(name) is not data:
                 data.close()
-        self._splits[split] = _OpenSplit(inputs, parts)
+        self._splits[split] = _OpenSplit(inputs, new)
 
-    def outdate(self, split: str) -> None:
-        if split in self._splits:
-            self._splits[split].inputs = None
-            for data in self._splits[split].parts.values():
-                data.measurements = []
+    def invalidate(self, split: str) -> None:
+        """Have the split built again on its next use, and drop what `Normalize` has measured on it."""
+        if split not in self._splits:
+            return
+        self._splits[split].inputs = None
+        for data in self[split].values():
+            data.measurements = []
 
-    def outdate_all(self) -> None:
+    def invalidate_all(self) -> None:
         for split in self._splits:
-            self.outdate(split)
+            self.invalidate(split)
 
-    def changed_file(self, split: str) -> str | None:
-        parts = self._splits[split].parts.values() if split in self._splits else ()
-        changed = changed_among([file for data in parts for file in files_of(data.original)])
-        return changed[0].path if changed else None
+    def files_changed(self, split: str) -> bool:
+        """Whether any file of the split has changed since it was opened."""
+        files = [file for data in self[split].values() for file in files_of(data.original)]
+        return bool(changed_among(files))
 
-    def note_divided(self, dataset: Any) -> None:
+    def remember_divided_files(self, dataset: Any) -> None:
+        """Note the files of the training dataset, for `check_held_out`. The first version of each is kept."""
         for file in files_of(dataset):
             self._divided_files.setdefault(file.path, file)
 
-    def forget_divided(self) -> None:
+    def forget_divided_files(self) -> None:
         self._divided_files.clear()
 
     def check_held_out(self, split: str, dataset: Any) -> None:
-        changed = changed_among([self._divided_files.get(file.path, file) for file in files_of(dataset)])
+        """Raise `DataError` if a file has changed since `dataset`, a fraction of `train`, was held out of it."""
+        files_as_divided = [self._divided_files.get(file.path, file) for file in files_of(dataset)]
+        changed = changed_among(files_as_divided)
         if changed:
             raise DataError(
                 f"{changed[0].path} has changed since `{split}` was held out of it, so that fraction may now have rows "

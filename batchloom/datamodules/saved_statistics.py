@@ -1,6 +1,11 @@
-"""What `Normalize` has measured, on its way into a checkpoint and out of one."""
+"""Saving the means and deviations that `Normalize` has measured in a checkpoint, and using them after a load.
 
-from collections.abc import Mapping
+With them, a checkpoint can be evaluated without its training data.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from batchloom.loading.statistics.normalize_steps import is_unmeasured
@@ -10,13 +15,147 @@ from batchloom.transforms.values import Statistics
 
 STATE_KEY = "batchloom_normalize"
 
-_Numbers = dict[str, list[list[float]]]  # the means and deviations, by `_label`
+# As a checkpoint has them: a list of means and a list of deviations for each `_label`.
+_StatisticsByLabel = dict[str, list[list[float]]]
 
 
-def _label(steps: list[Any], place: int, key: Key) -> str:
-    """Names a field and the units that it is in. It holds no path, and no other field, which new data may lack."""
+def find_statistics_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The DataModule state in a checkpoint that has statistics, or an empty dict.
+
+    Lightning files the state under the name of the DataModule's class, and another class may be reading it.
+    """
+    for value in checkpoint.values():
+        if isinstance(value, Mapping) and STATE_KEY in value:
+            return value
+    return {}
+
+
+class SavedStatistics:
+    """The statistics that a DataModule's loaders last used, and those that it has loaded from a checkpoint.
+
+    Both are kept for each of two chains of transforms, training's and evaluation's, since an `eval_transform` may
+    have a `Normalize` of its own. In the methods, `steps` are the transforms of the chain that `training` chooses.
+    """
+
+    def __init__(self) -> None:
+        self._used: dict[str, _StatisticsByLabel] = {}
+        self._loaded: dict[str, _StatisticsByLabel] = {}
+        self._training_inputs_at_load: Any = None
+        self._awaits_checkpoint = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The entries to add to the DataModule's state. There are none if nothing has been measured."""
+        chains = {name: dict(by_label) for name, by_label in self._latest().items() if by_label}
+        return {STATE_KEY: chains} if chains else {}
+
+    def _latest(self) -> dict[str, _StatisticsByLabel]:
+        return self._loaded | self._used
+
+    def load(self, state: Mapping[str, Any], training_inputs: Any) -> None:
+        """Use the statistics in `state` for as long as `train` has the inputs in this snapshot."""
+        self._used = {}
+        self._loaded = dict(state.get(STATE_KEY, {}))
+        self._training_inputs_at_load = training_inputs
+
+    def clear(self) -> None:
+        self.load({}, None)
+
+    @contextlib.contextmanager
+    def awaiting_checkpoint(self, awaits: bool) -> Iterator[None]:
+        """If `awaits`, loaders made in this block measure nothing, since a checkpoint is about to be loaded."""
+        self._awaits_checkpoint = awaits
+        try:
+            yield
+        finally:
+            self._awaits_checkpoint = False
+
+    def record(self, training: bool, steps: list[Any], statistics: dict[int, Statistics]) -> None:
+        """Note, for the next checkpoint, the statistics that a loader uses. They are by index in `steps`."""
+        if self._awaits_checkpoint:
+            return
+
+        by_label = {}
+        for index, step_statistics in statistics.items():
+            for key, (mean, std) in step_statistics.items():
+                by_label[_label(steps, index, key)] = [list(mean), list(std)]
+        self._used[_chain_name(training)] = by_label
+
+    def covers(self, steps: list[Any]) -> bool:
+        """Whether a checkpoint saved now would have statistics for each `Normalize` that needs them."""
+        saved_labels: set[str] = set()
+        for by_label in self._latest().values():
+            saved_labels.update(by_label)
+
+        for index in _unmeasured_indices(steps):
+            for key in steps[index].fields:
+                if _label(steps, index, key) not in saved_labels:
+                    return False
+        return True
+
+    def recall(
+        self, training: bool, steps: list[Any], snapshot_training_inputs: Callable[[], Any]
+    ) -> dict[int, Statistics] | None:
+        """The loaded statistics for each `Normalize` that has none of its own, by its index in `steps`.
+
+        They are also set as that step's `statistics`. None means that the caller must measure them.
+        """
+        unmeasured = _unmeasured_indices(steps)
+        if self._awaits_checkpoint:
+            return {index: {} for index in unmeasured}  # placeholders: no batch is read before the load
+        if not unmeasured or not self._loaded:
+            return None
+
+        if snapshot_training_inputs() != self._training_inputs_at_load:
+            self._loaded = {}  # training data that is assigned after the load is measured as usual
+            return None
+
+        statistics = self._look_up(training, steps)
+        if statistics is None:
+            warnings.warn(
+                "The transforms differ from those that the checkpoint has Normalize's numbers for, so these are "
+                "measured on `train` as it now is.",
+                stacklevel=2,
+            )
+            return None
+
+        for index, step_statistics in statistics.items():
+            steps[index].statistics = step_statistics
+        return statistics
+
+    def _look_up(self, training: bool, steps: list[Any]) -> dict[int, Statistics] | None:
+        """None unless the checkpoint has all that are needed. Those of the other chain serve where it lacks some."""
+        own_chain = self._loaded.get(_chain_name(training), {})
+        other_chain = self._loaded.get(_chain_name(not training), {})
+        by_label = other_chain | own_chain
+
+        statistics: dict[int, Statistics] = {}
+        for index in _unmeasured_indices(steps):
+            statistics[index] = {}
+            for key in steps[index].fields:
+                label = _label(steps, index, key)
+                if label not in by_label:
+                    return None
+                mean, std = by_label[label]
+                statistics[index][key] = (mean, std)
+        return statistics
+
+
+def _unmeasured_indices(steps: list[Any]) -> list[int]:
+    return [index for index, step in enumerate(steps) if is_unmeasured(step)]
+
+
+def _chain_name(training: bool) -> str:
+    return "training" if training else "evaluation"
+
+
+def _label(steps: list[Any], index: int, key: Key) -> str:
+    """The name in a checkpoint of the statistics that `steps[index]` has for the field `key`.
+
+    It lists the transforms that set the field's units, as in "'x' Scale(0.5) Normalize". It has no path and no other
+    field in it, since new data may lack those.
+    """
     words = [repr(key)]
-    for step in steps[: place + 1]:
+    for step in steps[: index + 1]:
         if isinstance(step, Scale) and key in step.fields:
             words.append(f"Scale({step.factor})")
         elif isinstance(step, SubtractMean) and key in step.fields:
@@ -24,68 +163,3 @@ def _label(steps: list[Any], place: int, key: Key) -> str:
         elif isinstance(step, Normalize) and key in step.fields:
             words.append("Normalize")
     return " ".join(words)
-
-
-def _chain_name(training: bool) -> str:
-    return "training" if training else "evaluation"
-
-
-def state_in(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Lightning files a DataModule's state under the class's name, and another class may be reading it."""
-    return next((value for value in checkpoint.values() if isinstance(value, Mapping) and STATE_KEY in value), {})
-
-
-class SavedStatistics:
-    """Knows the numbers that loaders have last used, and those of a checkpoint, which then replace measuring."""
-
-    def __init__(self) -> None:
-        self.awaited = False  # whether the Trainer is about to load a checkpoint, so that measuring would be in vain
-        self._used: dict[str, _Numbers] = {}  # by chain, since that of evaluation may measure for itself
-        self._loaded: dict[str, _Numbers] = {}
-        self._loaded_for: Any = None
-
-    def state(self) -> dict[str, Any]:
-        chains = {name: dict(numbers) for name, numbers in (self._loaded | self._used).items() if numbers}
-        return {STATE_KEY: chains} if chains else {}
-
-    def load(self, state: Mapping[str, Any], training_inputs: Any) -> None:
-        self._used = {}
-        self._loaded = dict(state.get(STATE_KEY, {}))
-        self._loaded_for = training_inputs
-
-    def forget(self) -> None:
-        self.load({}, None)
-
-    @property
-    def loaded(self) -> bool:
-        return bool(self._loaded)
-
-    def drop_unless_for(self, training_inputs: Any) -> None:
-        """Training data that is assigned after the load is measured as usual."""
-        if training_inputs != self._loaded_for:
-            self._loaded = {}
-
-    def note(self, training: bool, steps: list[Any], statistics: dict[int, Statistics]) -> None:
-        self._used[_chain_name(training)] = {
-            _label(steps, place, key): [list(mean), list(std)]
-            for place, of_step in statistics.items()
-            for key, (mean, std) in of_step.items()
-        }
-
-    def covers(self, steps: list[Any]) -> bool:
-        """Whether a checkpoint saved now would have numbers for all of these."""
-        known = {label for numbers in (self._loaded | self._used).values() for label in numbers}
-        unmeasured = [(place, step) for place, step in enumerate(steps) if is_unmeasured(step)]
-        return all(_label(steps, place, key) in known for place, step in unmeasured for key in step.fields)
-
-    def recall(self, training: bool, steps: list[Any]) -> dict[int, Statistics] | None:
-        """By the place of each `Normalize` without numbers of its own. None unless the checkpoint has them all."""
-        known = self._loaded.get(_chain_name(not training), {}) | self._loaded.get(_chain_name(training), {})
-        statistics: dict[int, Statistics] = {place: {} for place, step in enumerate(steps) if is_unmeasured(step)}
-        for place, of_step in statistics.items():
-            for key in steps[place].fields:
-                numbers = known.get(_label(steps, place, key))
-                if numbers is None:
-                    return None
-                of_step[key] = (numbers[0], numbers[1])
-        return statistics

@@ -11,25 +11,30 @@ from batchloom.datasets.speech.dataset import SpeechDataset, check_path, checked
 from batchloom.datasets.speech.features import SpeechFeatures
 from batchloom.datasets.speech.mixing import GAINS, P_REVERB, SNRS
 
-_MIXING = ("seconds", "snrs", "gains", "augment", "p_reverb", "distortions", "spectra")
-_FEATURES = tuple(each.name for each in dataclasses.fields(SpeechFeatures))
+_MIXING_OPTIONS = ("seconds", "snrs", "gains", "augment", "p_reverb", "distortions", "spectra")
+_FEATURE_OPTIONS = tuple(option.name for option in dataclasses.fields(SpeechFeatures))
 
 
 @dataclass(eq=False, repr=False)
 class SpeechDataModule(DataModule):
     """Mixes speech with noise from DeepFilterNet's `dataset.cfg` and HDF5 files.
 
+    The config names the files of each split, so `train`, `val`, `test` and `predict` are not arguments; `predict` reads
+    the config's `test`. It takes the other arguments of `DataModule`, and the options that all DataModules share with
+    `Loader`.
+
     Args:
         config: The `dataset.cfg`, which names the files of all splits.
-        data_dir: Where those files are. By default, beside the config.
+        data_dir: The folder of those files. By default, that of the config.
         seconds: The length of a sample.
         snrs: Signal-to-noise ratios to draw from, in dB. -100 and under make a sample without speech.
         gains: Gains to draw from, in dB.
         augment: False turns off the augmentations, reverberation and distortions.
-        p_reverb: How often the speech, and apart from it the noise, is put in a room, if the split has a `rir` file.
+        p_reverb: The probability of reverberation, if the split has a `rir` file. It is drawn separately for the
+            speech and the noise.
         distortions: The probability of each, by name: "clipping", "zeroing", "air_absorption", "band_limit" and
             "interfering_speakers". A list of names, or True for all, gives each 0.1.
-        spectra: False makes `speech`, `noise` and `noisy` waveforms.
+        spectra: False gives `speech`, `noise` and `noisy` as waveforms instead of spectra.
         sr: The sample rate of the batches. This and the rest are the arguments of `SpeechFeatures`.
         fft_size: Samples in a frame.
         hop_size: Samples from one frame to the next.
@@ -37,9 +42,17 @@ class SpeechDataModule(DataModule):
         min_nb_erb_freqs: The fewest frequency bins in a band.
         nb_spec: Bins in `feat_spec`. None leaves it out.
         norm_alpha: The decay of the means that normalise the features. None does not normalise.
+
+    Example:
+        >>> from batchloom import SpeechDataModule
+        >>> from batchloom.demos import speech
+        >>> config = speech.write("speech", sr=1000)
+        >>> data = SpeechDataModule(config, sr=1000, seconds=0.5, spectra=False, batch_size=2, max_batches=1)
+        >>> [batch["noisy"].shape for batch in data.train_dataloader()]
+        [torch.Size([2, 1, 500])]
     """
 
-    # Not arguments: each is the name of a split in the config.
+    # These are not arguments. The source of each split is its name in the config.
     train: Any = field(default="train", init=False)
     val: Any = field(default="valid", init=False)
     test: Any = field(default="test", init=False)
@@ -66,15 +79,13 @@ class SpeechDataModule(DataModule):
     def _check_data_options(self) -> None:
         super()._check_data_options()
         check_path("config", self.config)
-        checked_recipe(self.features, **self._values(_MIXING))
+        checked_recipe(self.features, **self._arguments(*_MIXING_OPTIONS))
 
     @property
     def features(self) -> SpeechFeatures:
-        """What makes the features of the batches, for use at inference."""
-        return SpeechFeatures(**self._values(_FEATURES))
-
-    def _values(self, names: Sequence[str]) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names}
+        """The `SpeechFeatures` that the batches are made with. Use it to make the same features at inference."""
+        return SpeechFeatures(**self._arguments(*_FEATURE_OPTIONS))
 
     def _build(self, source: Any, split: str) -> SpeechDataset:
-        return SpeechDataset(self.config, self.data_dir, split=source, **self._values(_MIXING + _FEATURES))
+        options = self._arguments(*_MIXING_OPTIONS, *_FEATURE_OPTIONS)
+        return SpeechDataset(self.config, self.data_dir, split=source, **options)

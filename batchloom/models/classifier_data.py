@@ -77,7 +77,7 @@ def is_real_tensor(values: Any) -> bool:
 def check_evaluation_splits(data: DataModule, training: FirstBatches) -> None:
     """Compare one batch of `val` and of `test` with training's, so that a mismatch is reported before the fit."""
     for split in ("val", "test"):
-        for dataset in data._split(split).values():
+        for dataset in data._datasets_of(split).values():
             with _single_pass_loader(data, dataset) as loader:
                 for batch in itertools.islice(loader, 1):
                     _check_evaluation_batch(batch, split, training)
@@ -180,7 +180,7 @@ def find_classes(data: DataModule, key: Key, missing: int | None = None) -> list
     """
     classes: set[Any] = set()
     for split in ("train", "val", "test"):
-        for dataset in data._split(split).values():
+        for dataset in data._datasets_of(split).values():
             for labels in _read_labels(data, dataset, key):
                 classes.update(_classes_in(labels, key))
     classes.discard(missing)

@@ -16,7 +16,7 @@ import numpy as np
 from lightning.pytorch import Callback
 
 from batchloom.config_values import launch_folder
-from batchloom.datamodules.packages import ForOnePackage
+from batchloom.datamodules.package_guard import LightningPackageGuard
 from batchloom.datasets.base import Dataset
 from batchloom.io.urls import is_url
 from batchloom.loading.loader import Loader
@@ -37,7 +37,7 @@ def check_output(path: Path) -> None:
         raise FileExistsError(f"{path} exists, and predictions never replace a file. Remove it, or choose a new name.")
 
 
-class PredictionWriter(ForOnePackage, Callback):
+class PredictionWriter(LightningPackageGuard, Callback):
     """Writes what `predict_step` returns to one HDF5 file, in the order of the source, from any number of ranks.
 
     A tensor is stored as `prediction`, and a dict under its keys. Predictions for patches are blended into whole

@@ -16,7 +16,7 @@ from batchloom.cli.hydra_app import run_hydra_app
 from batchloom.cli.training.run_setup import is_overridden
 from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, SavedRun, escape_interpolations, load_saved_run
 from batchloom.config_values import plain
-from batchloom.datamodules.base import SPLITS
+from batchloom.datamodules.splits import SPLITS
 from batchloom.io.urls import is_url
 
 _CONFIG_NAME = "batchloom_from_checkpoint"

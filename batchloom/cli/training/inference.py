@@ -21,7 +21,8 @@ from batchloom.cli.training.saved_run import SampleShapes, SavedRun, sample_shap
 from batchloom.cli.training.sigterm import StopPredictingOnSigterm, exit_on_sigterm
 from batchloom.config_values import plain
 from batchloom.datamodules.arrays import ArrayDataModule
-from batchloom.datamodules.base import SPLITS, DataModule
+from batchloom.datamodules.base import DataModule
+from batchloom.datamodules.splits import SPLITS
 from batchloom.datasets.provenance import files_of
 from batchloom.errors import DataError, listed
 from batchloom.loading.once_logger import log
@@ -155,7 +156,7 @@ def _open_split_files(datamodule: Any, split: str) -> list[str]:
     if not isinstance(datamodule, DataModule):
         return []
     datamodule.prepare_data()
-    datasets = datamodule._split(split).values()
+    datasets = datamodule._datasets_of(split).values()
     return [file.path for dataset in datasets for file in files_of(dataset)]
 
 
