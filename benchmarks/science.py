@@ -1,5 +1,7 @@
 """The presets of steps, patches and tables on compressed files, beside a per-sample h5py Dataset at its best.
 
+    python -m benchmarks.science [CASE ...]
+
 batchloom's first epoch includes its set-up; the per-sample Dataset is set up beforehand. The page cache is warm.
 It needs the `test` extra, for netCDF4.
 """
@@ -10,136 +12,162 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 import torch
-from hydra import compose, initialize_config_module
-from hydra.utils import instantiate
 
 from batchloom import HDF5DataModule
 from benchmarks.measuring import print_header, print_row
-from tests.support import science_files as files
+from benchmarks.presets import bytes_decoded_in_an_epoch, chunk_bytes, files_in, new_loader, preset_arguments
+from tests.support import science_files
 
-WORKERS = range(len(os.sched_getaffinity(0)) + 1)
-MOST_SECONDS = 3
-CASES = {
-    "aloha": (files.write_aloha, files.Aloha),
-    "aloha_jpeg": (partial(files.write_aloha, jpeg=True), files.Aloha),
-    "era5": (files.write_era5, files.Era5),
-    "pdebench": (files.write_pdebench, files.PdeBench),
-    "unet3d": (files.write_unet3d, files.Unet3d),
-    "salt": (files.write_salt, files.Salt),
-    "ani1x": (files.write_ani1x, files.Ani1x),
-}
+WORKER_COUNTS = range(len(os.sched_getaffinity(0)) + 1)
+MAX_BASELINE_SECONDS = 3  # for each worker count
+RUNS = 3  # of batchloom, whose median is reported
+ERA5_SHARE_READ = 2 / 13  # the preset selects two of the thirteen levels
 
-
-def arguments_of(preset, folder):
-    """All samples are for training, and none is flipped, as in the per-sample Dataset."""
-    overrides = [f"datamodule={preset}", f"data_dir='{folder}'", "datamodule.val=null"]
-    if preset == "unet3d":
-        overrides.append("datamodule.transform=null")
-    with initialize_config_module("batchloom.conf", version_base="1.3"):
-        return dict(instantiate(compose("batchloom_train", overrides).datamodule).hparams)
+COLUMNS = [
+    "preset",
+    "per-sample h5py, samples/s (workers)",
+    "times that, first epoch",
+    "later epochs",
+    "chunks decoded, where they fit",
+    "in half their size",
+]
 
 
 def padding_collate(samples):
     batch = {}
     for key in samples[0]:
         values = [torch.as_tensor(sample[key]) for sample in samples]
-        batch[key] = torch.nn.utils.rnn.pad_sequence(values, True) if values[0].ndim else torch.stack(values)
+        if values[0].ndim:
+            batch[key] = torch.nn.utils.rnn.pad_sequence(values, batch_first=True)
+        else:
+            batch[key] = torch.stack(values)
     return batch
 
 
-def rate(make_loader, most_seconds=math.inf):
+class Case(NamedTuple):
+    """How a preset's files are written, and the per-sample Dataset that reads the same samples."""
+
+    write: Callable
+    baseline: type
+    collate: Callable | None = None
+    overrides: tuple[str, ...] = ()
+
+
+CASES = {
+    "aloha": Case(science_files.write_aloha, science_files.Aloha),
+    "aloha_jpeg": Case(partial(science_files.write_aloha, jpeg=True), science_files.Aloha),
+    "era5": Case(science_files.write_era5, science_files.Era5),
+    "pdebench": Case(science_files.write_pdebench, science_files.PdeBench),
+    # The per-sample Dataset flips nothing.
+    "unet3d": Case(science_files.write_unet3d, science_files.Unet3d, overrides=("datamodule.transform=null",)),
+    "salt": Case(science_files.write_salt, science_files.Salt),
+    "ani1x": Case(science_files.write_ani1x, science_files.Ani1x, collate=padding_collate),
+}
+
+
+def rate(make_loader, max_seconds=math.inf):
+    """Samples a second, in making a loader and reading an epoch of it or as much as fits the time."""
     started = time.perf_counter()
     samples = 0
     for batch in make_loader():
-        samples += len(next(iter(batch.values())))
-        if time.perf_counter() - started > most_seconds:
+        any_field = next(iter(batch.values()))
+        samples += len(any_field)
+        if time.perf_counter() - started > max_seconds:
             break
     return samples / (time.perf_counter() - started)
 
 
 def median_rate(make_loader):
-    return statistics.median(rate(make_loader) for _ in range(3))
+    return statistics.median(rate(make_loader) for _ in range(RUNS))
 
 
-def touched_bytes(preset, folder):
-    """What the compressed chunks that hold the samples decode to."""
-    sizes = []
-
-    def note(name, item):
-        if isinstance(item, h5py.Dataset) and item.compression:
-            share = 2 / 13 if preset == "era5" and item.ndim == 4 else 1
-            sizes.append(share * item.id.get_num_chunks() * np.prod(item.chunks) * item.dtype.itemsize)
-
-    for path in filter(Path.is_file, folder.rglob("*")):
-        if "val" not in path.relative_to(folder).as_posix():
-            with h5py.File(path) as file:
-                file.visititems(note)
-    return int(sum(sizes))
+def baseline_rates(case, folder, batch_size):
+    """The rate of the per-sample Dataset at each worker count."""
+    make_loader = partial(
+        torch.utils.data.DataLoader, case.baseline(folder), batch_size, shuffle=True, collate_fn=case.collate
+    )
+    return {workers: rate(partial(make_loader, num_workers=workers), MAX_BASELINE_SECONDS) for workers in WORKER_COUNTS}
 
 
-def decoded_bytes(arguments):
-    with HDF5DataModule(**arguments).train_dataloader() as loader:
-        for _ in loader:
-            pass
-        return loader.stats()["bytes_decoded"]
+def decoding_cells(preset, folder, arguments):
+    """How many times an epoch decodes the chunks that it touches: with room for them all, and with half of that."""
+
+    def share_read(array):
+        has_levels = preset == "era5" and array.ndim == 4
+        return ERA5_SHARE_READ if has_levels else 1
+
+    training_files = [path for path in files_in(folder) if "val" not in path.relative_to(folder).as_posix()]
+    touched_bytes = chunk_bytes(training_files, share_read)
+    with_room = bytes_decoded_in_an_epoch(arguments)
+    with_half = bytes_decoded_in_an_epoch(arguments | {"memory_limit": touched_bytes // 2})
+    return [f"{with_room / touched_bytes:.2f}", f"{with_half / touched_bytes:.2f}"]
 
 
 def race(preset, folder):
-    write, dataset_class = CASES[preset]
-    write(folder, 1)
-    arguments = arguments_of(preset, folder)
-    collate = padding_collate if preset == "ani1x" else None
+    case = CASES[preset]
+    case.write(folder, size=1)
+    arguments = preset_arguments(preset, folder, case.overrides)
 
-    dataset = dataset_class(folder)
+    rates = baseline_rates(case, folder, arguments["batch_size"])
+    best_workers = max(rates, key=rates.get)
+    baseline = rates[best_workers]
 
-    def by_hand(workers):
-        return torch.utils.data.DataLoader(
-            dataset, arguments["batch_size"], shuffle=True, num_workers=workers, collate_fn=collate
-        )
+    first_epoch = median_rate(partial(new_loader, arguments))
+    with new_loader(arguments) as loader:
+        later_epochs = median_rate(lambda: loader)
 
-    rates = {workers: rate(partial(by_hand, workers), MOST_SECONDS) for workers in WORKERS}
-    best = max(rates, key=rates.get)
-    first = median_rate(lambda: HDF5DataModule(**arguments).train_dataloader())
-    with HDF5DataModule(**arguments).train_dataloader() as loader:
-        later = median_rate(lambda: loader)
-    touched = touched_bytes(preset, folder)
-    fitting = decoded_bytes(arguments) / touched
-    tight = decoded_bytes(arguments | {"memory_limit": touched // 2}) / touched
-    decoding = ["", ""] if preset == "aloha_jpeg" else [f"{fitting:.2f}", f"{tight:.2f}"]
-    ratios = [f"{ours / rates[best]:.1f}" for ours in (first, later)]
-    print_row(preset, f"{rates[best]:,.0f} ({best})", *ratios, *decoding)
+    is_compressed = preset != "aloha_jpeg"  # HDF5 stores JPEG frames as they are
+    decoding = decoding_cells(preset, folder, arguments) if is_compressed else ["", ""]
+    speedups = [f"{first_epoch / baseline:.1f}", f"{later_epochs / baseline:.1f}"]
+    print_row(preset, f"{baseline:,.0f} ({best_workers})", *speedups, *decoding)
 
 
-def huge_volume(folder):
-    """32 GiB, of which all chunks are stored: each is a copy of one compressed chunk."""
-    sides = (64, 64, 64)
-    with h5py.File(folder / "volume.h5", "w") as file:
-        volume = file.create_dataset("raw", (2048, 4096, 4096), "u1", chunks=sides, compression="gzip")
-        volume[:64, :64, :64] = np.arange(64)
+def write_huge_volume(path):
+    """32 GiB, of which all chunks are stored. Each is a copy of one compressed chunk, so the file is small."""
+    shape = (2048, 4096, 4096)
+    side = 64
+    with h5py.File(path, "w") as file:
+        volume = file.create_dataset("raw", shape, "u1", chunks=(side, side, side), compression="gzip")
+        volume[:side, :side, :side] = np.arange(side)
         _, chunk = volume.id.read_direct_chunk((0, 0, 0))
-        for place in np.ndindex(32, 64, 64):
-            volume.id.write_direct_chunk(tuple(np.multiply(place, sides)), chunk)
+
+        grid = [length // side for length in shape]
+        for cell in np.ndindex(*grid):
+            corner = tuple(index * side for index in cell)
+            volume.id.write_direct_chunk(corner, chunk)
+
+
+def time_first_patches(folder):
+    path = folder / "volume.h5"
+    write_huge_volume(path)
+
     started = time.perf_counter()
     data = HDF5DataModule(
-        train=folder / "volume.h5", row_axis=None, patch=files.PATCH, patch_jitter=True, memory_limit="256MiB"
+        train=path, row_axis=None, patch=science_files.PATCH, patch_jitter=True, memory_limit="256MiB"
     )
     with data.train_dataloader() as loader:
         next(iter(loader))
     print(f"\nFirst batch of patches from a 32 GiB volume under 256MiB: {time.perf_counter() - started:.2f} s")
 
 
-if __name__ == "__main__":
-    speeds = ["per-sample h5py, samples/s (workers)", "times that, first epoch", "later epochs"]
-    print_header(["preset", *speeds, "chunks decoded, where they fit", "in half their size"])
-    for case in sys.argv[1:] or [*CASES, "volume"]:
-        with tempfile.TemporaryDirectory() as temporary:
-            if case == "volume":
-                huge_volume(Path(temporary))
+def main():
+    names = sys.argv[1:] if len(sys.argv) > 1 else [*CASES, "volume"]
+    print_header(COLUMNS)
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            if name == "volume":
+                time_first_patches(Path(folder))
             else:
-                race(case, Path(temporary))
+                race(name, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
