@@ -1,3 +1,5 @@
-"""Click histories in SIM's `*_processed.npz` shards."""
+"""Click histories in the `*_processed.npz` shards of SIM, the search-based interest model."""
 
-from batchloom.datasets.clicks.dataset import ClickHistoryDataset as ClickHistoryDataset
+from batchloom.datasets.clicks.dataset import ClickHistoryDataset
+
+__all__ = ["ClickHistoryDataset"]

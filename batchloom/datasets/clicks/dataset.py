@@ -1,4 +1,4 @@
-"""A sample is a candidate item, with the user's history before it."""
+"""The dataset of click histories. A sample is a candidate item, with the events of its user before it."""
 
 import warnings
 from collections.abc import Mapping
@@ -9,17 +9,27 @@ import numpy as np
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.arrays.catalog import Catalog
-from batchloom.datasets.clicks.features import SEARCHED, parse_crosses, parse_ranges, product_modulo, search_mask
-from batchloom.datasets.clicks.shards import ARRAYS, FIELDS, HISTORIES, find_shards, parse_shard_range, trimmed
+from batchloom.datasets.clicks.features import product_modulo, search_mask
+from batchloom.datasets.clicks.options import SEARCHED_FIELDS, check_click_options, parse_crosses, parse_search_ranges
+from batchloom.datasets.clicks.shards import (
+    ARRAYS,
+    FIELDS,
+    HISTORIES,
+    SOURCE_COLUMNS,
+    find_shards,
+    parse_shard_range,
+    trimmed,
+)
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
-from batchloom.errors import check_choice, check_integer
 from batchloom.formats.array import Array, field_error
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 
 _CANDIDATE_POSITION = 1024  # SIM's constant: past the end of its longest histories
+_INT64_LIMIT = np.float64(2**63)
 
+# SIM's names for the keys of a batch. Those of the item's histories break the pattern, and so come again.
 _LEGACY_KEYS = {
     "uid": "uid_batch_ph",
     **{field: f"{field}_id_batch_ph" for field in FIELDS},
@@ -33,32 +43,41 @@ _LEGACY_KEYS = {
 }
 
 
-def check_click_options(
-    seq_len: object, long_seq_split: object, search_mode: object, cross_feature: object, legacy_keys: object
-) -> None:
-    check_integer("seq_len", seq_len, least=None)
-    check_choice("search_mode", None if search_mode == "" else search_mode, (None, *SEARCHED))
-    check_choice("legacy_keys", legacy_keys, (False, True))
-    parse_ranges(long_seq_split), parse_crosses(cross_feature)
-
-
 class ClickHistoryDataset(ArrayDataset):
-    """The rows of SIM's `*_processed.npz` shards. `dataset[i]` is a dict of NumPy values.
+    """Click histories in SIM's `*_processed.npz` shards. A sample is one row: a candidate item and its user's events.
+
+    Items have six fields of ids: `item`, `cate`, `shop`, `node`, `product` and `brand`. `dataset[i]` is a dict of
+    NumPy values. It has the `uid`, the candidate's `<field>`, `history_<field>` and `neg_history_<field>` for each
+    field, and the one-hot `target`. Its `mask` is 0 for padding and for the events that the search rejects.
+    `position` and `history_position` number the candidate and the events.
 
     Args:
         source: A shard, folder, glob, list file, list, or mapping with `path`, `weight` or `share`, and `rows`.
         shard_range: The numbers of the first and the last shard to read, both included. By default, all.
         seq_len: Keeps the first this many events of a history, or if negative the last. 0 keeps all.
         long_seq_split: The columns that are searched, counted after `seq_len`: "0:900" or [[0, 900]].
-        search_mode: There, "cate" masks events of another category, and "all" those that share no field.
+        search_mode: In those columns, "cate" masks the events of another category than the candidate's, and "all"
+            those that share no field with it.
         cross_feature: Adds products of a candidate's id and its history's, modulo a size: "item_cate:1000".
-        legacy_keys: SIM's `*_batch_ph` names, and its float64 mask.
+        legacy_keys: Use SIM's `*_batch_ph` names, and its float64 mask.
         epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         split: What `{split}` stands for in paths.
         storage_options: For fsspec, where the source has URLs.
         cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
         cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
         cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
+
+    Raises:
+        DataError: If a shard of `shard_range` is missing, or a shard lacks an array or has one of the wrong shape.
+
+    Example:
+        >>> from batchloom import ClickHistoryDataset
+        >>> from batchloom.demos.clicks import write
+        >>> write("shards", train_shards=2, rows=10, events=8)
+        >>> with ClickHistoryDataset("shards/train_*", seq_len=-5, cross_feature="item_cate:100") as dataset:
+        ...     sample = dataset[0]
+        >>> len(dataset), sample["history_item"].shape, sample["item_cate"].shape
+        (20, (5,), (5,))
     """
 
     def __init__(
@@ -79,73 +98,101 @@ class ClickHistoryDataset(ArrayDataset):
         cache_decoded: bool = False,
     ) -> None:
         check_click_options(seq_len, long_seq_split, search_mode, cross_feature, legacy_keys)
-        self._seq_len, self._legacy = int(seq_len), legacy_keys
-        self._ranges, self._searched = parse_ranges(long_seq_split), SEARCHED.get(search_mode or "", ())
+        self._seq_len = int(seq_len)
+        self._legacy_keys = legacy_keys
+        self._search_ranges = parse_search_ranges(long_seq_split)
+        self._searched_fields = SEARCHED_FIELDS[search_mode] if search_mode else ()
         self._crosses = parse_crosses(cross_feature)
+
         with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
             shards = find_shards(source, split, parse_shard_range(shard_range))
             super().__init__(shards, ARRAYS, epoch_samples=epoch_samples, split=split)
+
         width = self._columns["history_item"].row_shape[0]
-        if self._ranges and self._ranges[-1].stop > width:
+        if self._search_ranges and self._search_ranges[-1].stop > width:
             raise ValueError(
-                f"long_seq_split={long_seq_split!r} reaches column {self._ranges[-1].stop}, but with "
+                f"long_seq_split={long_seq_split!r} reaches column {self._search_ranges[-1].stop}, but with "
                 f"seq_len={seq_len} the histories of {self.locate(0).file} have {width}. Shorten the range."
             )
-        if self._searched and not self._ranges:
+        if self._searched_fields and not self._search_ranges:
             warnings.warn(f"search_mode={search_mode!r} searches nothing until `long_seq_split` is set.", stacklevel=2)
-        self.layout = replace(self.layout, sample_bytes=sum(np.asarray(v).nbytes for v in self._blank().values()))
+
+        sample_bytes = sum(np.asarray(values).nbytes for values in self._blank_batch().values())
+        self.layout = replace(self.layout, sample_bytes=sample_bytes)
 
     def _prepare_catalog(self, catalog: Catalog) -> None:
+        """Cut the stored histories to `seq_len`, so that the other columns are never copied."""
         for key in HISTORIES:
-            arrays = [found.value for found in catalog.fields[key] if isinstance(found.value, Array)]
+            parts = catalog.fields[key]
+            arrays = [part.value for part in parts if isinstance(part.value, Array)]
             if self._seq_len:
                 arrays = [trimmed(array, self._seq_len) for array in arrays]
-            _check_widths([array for array in arrays if array.shape[0]])
-            catalog.fields[key] = [f._replace(value=a) for f, a in zip(catalog.fields[key], arrays, strict=True)]
+            _check_same_width([array for array in arrays if array.shape[0]])
+            catalog.fields[key] = [part._replace(value=array) for part, array in zip(parts, arrays, strict=True)]
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        """Make a batch of the stored rows, with its positions, its mask and its crossed ids."""
         stored = super().assemble(values, samples, rng)
         for cross in self._crosses.values():
-            self._check_whole(stored["source"][:, 1 + FIELDS.index(cross.candidate), None], "source", samples)
-            self._check_whole(stored[f"history_{cross.history}"], f"history_{cross.history}", samples)
-        return self._derive(stored)
+            candidate_column = SOURCE_COLUMNS.index(cross.candidate_field)
+            history_key = f"history_{cross.history_field}"
+            self._check_whole_ids(stored["source"][:, candidate_column, None], "source", samples)
+            self._check_whole_ids(stored[history_key], history_key, samples)
+        return self._batch_from(stored)
 
-    def _derive(self, stored: Samples) -> Samples:
-        batch = dict(zip(("uid", *FIELDS), stored["source"].T.copy(), strict=True))
-        batch |= {key: stored[key] for key in HISTORIES}
+    def _batch_from(self, stored: Samples) -> Samples:
+        source_columns = stored["source"].T.copy()
+        batch = dict(zip(SOURCE_COLUMNS, source_columns, strict=True))
+        for key in HISTORIES:
+            batch[key] = stored[key]
+
         count, width = stored["history_item"].shape
         batch["position"] = np.full(count, _CANDIDATE_POSITION, np.int32)
         batch["history_position"] = np.tile(np.arange(width, dtype=np.int32), (count, 1))
-        batch["mask"] = search_mask(batch, self._searched, self._ranges).astype("f8" if self._legacy else "f4")
+
+        mask_dtype = np.float64 if self._legacy_keys else np.float32
+        batch["mask"] = search_mask(batch, self._searched_fields, self._search_ranges).astype(mask_dtype)
         batch["target"] = stored["target"]
+
         for key, cross in self._crosses.items():
-            batch[key] = product_modulo(
-                batch[f"history_{cross.history}"], batch[cross.candidate][:, None], cross.modulus
-            )
-        return {_LEGACY_KEYS.get(key, key): values for key, values in batch.items()} if self._legacy else batch
+            history_ids = batch[f"history_{cross.history_field}"]
+            candidate_ids = batch[cross.candidate_field][:, None]
+            batch[key] = product_modulo(history_ids, candidate_ids, cross.modulus)
 
-    def _check_whole(self, ids: np.ndarray, key: str, rows: Ints) -> None:
-        """Casting a NaN or a fraction to an integer would give a wrong cross, unseen."""
-        if ids.dtype.kind == "f" and not (whole := (np.floor(ids) == ids) & (np.abs(ids) < np.float64(2**63))).all():
-            at, column = np.argwhere(~whole)[0]
-            file, _, row = self.locate(int(rows[at]))
-            cause = f"row {row} has the id {ids[at, column]}, but `cross_feature` needs whole numbers. Pad with -1"
-            raise field_error(file, ARRAYS[key], cause)
+        if self._legacy_keys:
+            return {_LEGACY_KEYS.get(key, key): values for key, values in batch.items()}
+        return batch
 
-    def _blank(self) -> Samples:
-        """One sample of zeros, for its shapes and size."""
-        return self._derive({key: np.zeros((1, *c.row_shape), c.dtype) for key, c in self._columns.items()})
+    def _check_whole_ids(self, ids: np.ndarray, key: str, samples: Ints) -> None:
+        """Refuse a NaN or a fraction. Cast to an integer, it would give a wrong cross, and nothing would show it."""
+        if ids.dtype.kind != "f":
+            return
+        is_whole = (np.floor(ids) == ids) & (np.abs(ids) < _INT64_LIMIT)
+        if is_whole.all():
+            return
+        index, column = np.argwhere(~is_whole)[0]
+        file, _, row = self.locate(int(samples[index]))
+        cause = f"row {row} has the id {ids[index, column]}, but `cross_feature` needs whole numbers. Pad with -1"
+        raise field_error(file, ARRAYS[key], cause)
+
+    def _blank_batch(self) -> Samples:
+        """A batch of one sample of zeros, which shows the shapes and dtypes without reading a row."""
+        stored = {key: np.zeros((1, *column.row_shape), column.dtype) for key, column in self._columns.items()}
+        return self._batch_from(stored)
 
     def sample_shapes(self) -> str:
-        alike: dict[str, list[str]] = {}
-        for key, values in self._blank().items():
-            alike.setdefault(f"{values.dtype} {values.shape[1:]}", []).append(repr(key))
-        return ", ".join(f"{' '.join(keys)} {shape}" for shape, keys in alike.items())
+        """The keys of a sample with their dtypes and shapes, as text. Keys that are alike in both come together."""
+        keys_by_shape: dict[str, list[str]] = {}
+        for key, values in self._blank_batch().items():
+            shape = f"{values.dtype} {values.shape[1:]}"
+            keys_by_shape.setdefault(shape, []).append(repr(key))
+        return ", ".join(f"{' '.join(keys)} {shape}" for shape, keys in keys_by_shape.items())
 
 
-def _check_widths(histories: list[Array]) -> None:
-    for history in histories:
-        if history.shape[1] != (first := histories[0]).shape[1]:
+def _check_same_width(histories: list[Array]) -> None:
+    for history in histories[1:]:
+        first = histories[0]
+        if history.shape[1] != first.shape[1]:
             shortest = min(array.shape[1] for array in histories)
             raise history.error(
                 f"its histories have {history.shape[1]} events, but those of {first.file.path} have "

@@ -6,45 +6,81 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.datasets.speech.libraries import library
+from batchloom.datasets.speech import signals
+from batchloom.datasets.speech.libraries import require
 from batchloom.datasets.speech.random_stream import RandomStream
-from batchloom.datasets.speech.recordings import Crop
-from batchloom.datasets.speech.signals import Signal, amplitude, clipped, equalized, peak, resampled
+from batchloom.datasets.speech.recordings import AudioSegment
+from batchloom.datasets.speech.signals import Signal
+
+_RATE_FACTORS = (0.9, 1.1)  # the range by which resampling changes speed and pitch
+_RATE_STEP = 500  # Hz; a drawn rate is rounded to a multiple of this
+_MAX_FILTER_COEFFICIENT = 3 / 8  # below 1/2, so that the second-order filter is always stable
+_CLIP_SHARES = (0.01, 0.5)  # the range of the clipping level, as a share of the peak
+_NOISE_SLOPES = (-2, 2)  # the range of the exponent with which generated noise falls towards high frequencies
+_NOISE_PEAKS_DB = (-24, -12, -6, 0)  # of generated noise, against full scale
 
 
 @dataclass(frozen=True)
 class Augmentations:
-    """The probability of each step."""
+    """The random changes to one kind of recording. Each attribute is the probability of one."""
 
     remove_dc: float = 0
     filter: float = 0
     resample: float = 0
     clip: float = 0  # in training only
 
-    def applied(self, read: Callable[[int], Crop], length: int, sr: int, chance: RandomStream, training: bool) -> Crop:
-        """At most `length` augmented samples. `read(n)` gives at most n plain ones."""
-        # Drawn first, since it decides how much must be read.
-        rate = max(500, 500 * round(chance.uniform(0.9, 1.1) * sr / 500)) if chance.hits(self.resample) else sr
-        signal, max_freq = read(-(-length * sr // rate))
+    def read_augmented(
+        self, read: Callable[[int], AudioSegment], length: int, sr: int, rng: RandomStream, training: bool
+    ) -> AudioSegment:
+        """At most `length` augmented samples. `read(n)` gives at most n samples as they were recorded."""
+        # The rate is drawn first, since it decides how much must be read.
+        new_rate = _random_rate(sr, rng) if rng.bernoulli(self.resample) else sr
+        segment = read(signals.length_before_resampling(length, sr, new_rate))
+        signal = segment.signal
         if not len(signal):
-            return Crop(signal, max_freq)
-        if chance.hits(self.remove_dc):
+            return segment
+
+        if rng.bernoulli(self.remove_dc):
             signal = signal - signal.mean()
-        if chance.hits(self.filter):
-            above, below = (np.array([1, *(chance.uniform(-3 / 8, 3 / 8) for _ in range(2))], "f4") for _ in range(2))
-            signal = library("scipy.signal").lfilter(above, below, signal)
-        signal = resampled(signal, sr, rate)[:length]
-        if training and chance.hits(self.clip):
-            signal = clipped(signal, chance.uniform(0.01, 0.5))
-        return Crop(signal, max_freq)
+        if rng.bernoulli(self.filter):
+            signal = _randomly_filtered(signal, rng)
+        signal = signals.resampled(signal, sr, new_rate)[:length]
+        if training and rng.bernoulli(self.clip):
+            signal = signals.clipped(signal, rng.uniform(*_CLIP_SHARES))
+        return AudioSegment(signal, segment.max_freq)
 
 
-OF_SPEECH = Augmentations(remove_dc=0.25, filter=0.25, resample=0.1)
-OF_NOISE = Augmentations(filter=0.25, resample=0.1, clip=0.1)
+FOR_SPEECH = Augmentations(remove_dc=0.25, filter=0.25, resample=0.1)
+FOR_NOISE = Augmentations(filter=0.25, resample=0.1, clip=0.1)
 
 
-def generated_noise(length: int, sr: int, chance: RandomStream) -> Signal:
-    """Gaussian noise of a random colour, with its peak from 0 to 24 dB under full scale."""
-    slope, top = chance.uniform(-2, 2), math.sqrt(sr / 2 + 1)
-    noise = equalized(chance.normals(length), lambda shares: (1 + (top - 1) * shares) ** -slope)
-    return noise * np.float32(amplitude(chance.choice((-24, -12, -6, 0))) / (peak(noise) + 1e-10))
+def _random_rate(sr: int, rng: RandomStream) -> int:
+    steps = round(rng.uniform(*_RATE_FACTORS) * sr / _RATE_STEP)
+    return _RATE_STEP * max(1, steps)
+
+
+def _randomly_filtered(signal: Signal, rng: RandomStream) -> Signal:
+    """The signal after a second-order IIR filter with random coefficients."""
+
+    def random_polynomial() -> np.ndarray:
+        first = rng.uniform(-_MAX_FILTER_COEFFICIENT, _MAX_FILTER_COEFFICIENT)
+        second = rng.uniform(-_MAX_FILTER_COEFFICIENT, _MAX_FILTER_COEFFICIENT)
+        return np.array([1, first, second], np.float32)
+
+    numerator = random_polynomial()
+    denominator = random_polynomial()
+    return require("scipy.signal").lfilter(numerator, denominator, signal)
+
+
+def generated_noise(length: int, sr: int, rng: RandomStream) -> Signal:
+    """Gaussian noise of a random colour and level."""
+    slope = rng.uniform(*_NOISE_SLOPES)
+    highest_base = math.sqrt(sr / 2 + 1)
+
+    def gains(frequency_shares: np.ndarray) -> np.ndarray:
+        bases = 1 + (highest_base - 1) * frequency_shares
+        return bases**-slope
+
+    noise = signals.equalized(rng.normals(length), gains)
+    wanted_peak = signals.amplitude_ratio(rng.choice(_NOISE_PEAKS_DB))
+    return noise * np.float32(wanted_peak / (signals.peak(noise) + signals.EPSILON))

@@ -1,4 +1,4 @@
-"""One recording as it is stored, from which any run of samples can be read."""
+"""Reading any run of samples from one stored recording: PCM, FLAC or Vorbis."""
 
 import contextlib
 import io
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from batchloom.datasets.speech.libraries import library
+from batchloom.datasets.speech.libraries import require
 from batchloom.datasets.speech.ogg import samples_in_last_page
 from batchloom.datasets.speech.signals import Signal
 from batchloom.formats.array import Array
@@ -18,17 +18,21 @@ from batchloom.reading import engine
 from batchloom.sizes import KIB
 
 CODECS = ("pcm", "flac", "vorbis")
-_FULL_SCALE = np.float32(32767)  # DeepFilterNet's; soundfile's is 32768
-_MOST_CHANNELS = 64
-_MOST_SAMPLES = 2**36  # FLAC's limit. libsndfile reports a length that it does not know as 2**63 - 1
-_BUFFER_BYTES = 64 * KIB
-_LONGEST_VORBIS_BLOCK = 8192
+
+_FULL_SCALE = np.float32(32767)  # what DeepFilterNet divides int16 by
+_SOUNDFILE_FULL_SCALE = np.float32(32768)  # what soundfile divides it by
+_INT16 = np.iinfo(np.int16)
+_MAX_CHANNELS = 64  # an array with more rows than this, and than columns, is taken for (samples, channels)
+_MAX_SAMPLES = 2**36  # FLAC's limit. libsndfile reports a length that it does not know as 2**63 - 1
+_DECODER_BUFFER_BYTES = 64 * KIB  # the decoder's small reads are served from a buffer of this size
+_MAX_VORBIS_BLOCK = 8192  # samples
 
 
 class Clip(Protocol):
-    array: Array
-    length: int  # the `n_samples` attribute can be wrong, so it is never read
-    rate: int | None  # if the clip itself says
+    """A stored recording that is open for reading."""
+
+    length: int  # in samples. The `n_samples` attribute can be wrong, so it is never read
+    rate: int | None  # in Hz, if the clip has a header that gives it
 
     def read(self, start: int, stop: int) -> Signal:
         """A new array of these samples of channel 0."""
@@ -36,43 +40,56 @@ class Clip(Protocol):
 
 @contextlib.contextmanager
 def opened_clip(array: Array, codec: str, store: Store) -> Iterator[Clip]:
+    """Open a recording for one `read`. A failure to decode it, also inside the `with` block, raises `DataError`."""
     if codec == "pcm":
-        yield _PlainClip(array, store)
+        yield _PCMClip(array, store)
         return
     if len(array.shape) != 1 or array.dtype != np.uint8:
         raise array.error(
             f"the file's codec is {codec!r}, so it must be 1-D uint8, but it is {array.dtype} of shape "
             f"{array.shape}. Correct the file's `codec` attribute"
         )
-    soundfile, stored = library("soundfile"), _StoredBytes(array, store)
+
+    soundfile = require("soundfile")
+    encoded_file = _ArrayAsFile(array, store)
     try:
-        with soundfile.SoundFile(io.BufferedReader(stored, _BUFFER_BYTES)) as decoder:
+        with soundfile.SoundFile(io.BufferedReader(encoded_file, _DECODER_BUFFER_BYTES)) as decoder:
             yield _EncodedClip(array, decoder, store)
     except (soundfile.SoundFileError, Unreadable) as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise array.error(f"it does not decode as {codec} ({cause}). Encode it again or remove it") from error
     finally:
-        if stored.failure is not None:
-            raise stored.failure
+        # If the bytes could not be read, that is the real cause, whatever the decoder made of it.
+        if encoded_file.read_error is not None:
+            raise encoded_file.read_error
 
 
-class _PlainClip:
+class _PCMClip:
+    """A recording that is stored as its samples, in the shape (channels, samples) or (samples,)."""
+
     rate: int | None = None
 
     def __init__(self, array: Array, store: Store) -> None:
-        self.array, self._store, shape = array, store, array.shape
         if array.dtype != np.int16 and array.dtype.kind != "f":
             raise array.error(
                 f"PCM audio must be int16 or floating point, but it is {array.dtype}. "
                 "If it holds FLAC or Vorbis, set the file's `codec` attribute"
             )
-        if len(shape) not in (1, 2) or (len(shape) == 2 and shape[0] > max(_MOST_CHANNELS, shape[1])):
+        shape = array.shape
+        looks_transposed = len(shape) == 2 and shape[0] > max(_MAX_CHANNELS, shape[1])
+        if len(shape) not in (1, 2) or looks_transposed:
             raise array.error(f"its shape is {shape}. Store audio as (channels, samples) or (samples,)")
+
+        self._array = array
+        self._store = store
         self.length = shape[-1] if shape[0] else 0
 
     def read(self, start: int, stop: int) -> Signal:
-        box = (slice(0, 1), slice(start, stop))[-len(self.array.shape) :]
-        values = engine.read(self.array, box, self._store).reshape(-1)
+        samples = slice(start, stop)
+        first_channel = slice(0, 1)
+        box = (samples,) if len(self._array.shape) == 1 else (first_channel, samples)
+        values = engine.read(self._array, box, self._store).reshape(-1)
+
         signal = values.astype(np.float32, copy=False)
         if values.dtype == np.int16:
             signal /= _FULL_SCALE
@@ -80,39 +97,53 @@ class _PlainClip:
 
 
 class _EncodedClip:
+    """A recording that is stored as the bytes of a FLAC or Vorbis file. `decoder` is an open `SoundFile` of those."""
+
     def __init__(self, array: Array, decoder: Any, store: Store) -> None:
-        self.array, self._decoder, self._store = array, decoder, store
-        self.length, self.rate = decoder.frames, decoder.samplerate
-        if self.length > _MOST_SAMPLES:
+        self._decoder = decoder
+        self._store = store
+        self.length = decoder.frames
+        self.rate = decoder.samplerate
+        if self.length > _MAX_SAMPLES:
             raise Unreadable("its length is unknown: it is cut short, or was encoded to a pipe")
-        self._last_seek = self.length
-        if decoder.format == "OGG":  # libsndfile 1.2.2 lands in the wrong place when it seeks into the last page
-            last_page = samples_in_last_page(array, store) or self.length
-            self._last_seek = max(0, self.length - abs(last_page) - _LONGEST_VORBIS_BLOCK)
+        self._last_safe_seek = self._last_safe_ogg_seek(array) if decoder.format == "OGG" else self.length
+
+    def _last_safe_ogg_seek(self, array: Array) -> int:
+        """libsndfile 1.2.2 lands in the wrong place when it seeks into the last page, so stay a block before that."""
+        last_page_samples = samples_in_last_page(array, self._store)
+        if not last_page_samples:
+            return 0
+        return max(0, self.length - abs(last_page_samples) - _MAX_VORBIS_BLOCK)
 
     def read(self, start: int, stop: int) -> Signal:
-        started, decoder = time.perf_counter(), self._decoder
-        if first := min(start, self._last_seek):
-            decoder.seek(first)
+        started = time.perf_counter()
+        first = min(start, self._last_safe_seek)
+        if first:
+            self._decoder.seek(first)
         # As floats, since libsndfile wraps around where Vorbis overshoots the range of int16.
-        values = decoder.read(stop - first, dtype="float32", always_2d=True)
+        values = self._decoder.read(stop - first, dtype="float32", always_2d=True)
         if len(values) < stop - first:
             raise Unreadable(f"it ends after {first + len(values)} of its {self.length} samples")
-        if "reports a hole" in decoder.extra_info:  # libsndfile only logs it, and goes on with the next page
+        if "reports a hole" in self._decoder.extra_info:  # libsndfile only logs it, and goes on with the next page
             raise Unreadable("a page of it is damaged")
         self._store.count(bytes_decoded=values.nbytes, decode_seconds=time.perf_counter() - started)
-        signal = values[start - first :, 0] * np.float32(32768)
-        np.clip(signal, -32768, 32767, out=signal)
+
+        # Scale it as if it had been stored as int16 PCM.
+        signal = values[start - first :, 0] * _SOUNDFILE_FULL_SCALE
+        np.clip(signal, _INT16.min, _INT16.max, out=signal)
         signal /= _FULL_SCALE
         return signal
 
 
-class _StoredBytes(io.RawIOBase):
-    """A uint8 array as a file, so that the decoder reads only what it needs."""
+class _ArrayAsFile(io.RawIOBase):
+    """A stored uint8 array as a file, so that the decoder reads only the bytes that it needs."""
 
     def __init__(self, array: Array, store: Store) -> None:
-        self._array, self._store, self._at = array, store, 0
-        self.failure: Exception | None = None  # kept for later, as it cannot cross the decoder's C code
+        self._array = array
+        self._store = store
+        self._size = array.shape[0]
+        self._position = 0
+        self.read_error: Exception | None = None  # kept to be raised later, as it cannot cross the decoder's C code
 
     def readable(self) -> bool:
         return True
@@ -121,17 +152,20 @@ class _StoredBytes(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, self._array.shape[0])[whence])
-        return self._at
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._size
+        self._position = max(0, offset)
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._array.shape[0] - self._at))
+        count = max(0, min(len(buffer), self._size - self._position))
+        box = (slice(self._position, self._position + count),)
         try:
-            engine.read(
-                self._array, (slice(self._at, self._at + count),), self._store, np.frombuffer(buffer, np.uint8, count)
-            )
+            engine.read(self._array, box, self._store, np.frombuffer(buffer, np.uint8, count))
         except Exception as error:
-            self.failure = error
+            self.read_error = error
             return 0
-        self._at += count
+        self._position += count
         return count

@@ -10,7 +10,8 @@ _PURPOSES = {
 }
 
 
-def library(module: str) -> Any:
+def require(module: str) -> Any:
+    """Import a module of one of these libraries, or raise an `ImportError` that says how to install it."""
     package = module.partition(".")[0]
     try:
         return import_module(module)

@@ -1,4 +1,4 @@
-"""The end of an Ogg stream, where libsndfile cannot be trusted."""
+"""Finding the last page of an Ogg stream, into which libsndfile cannot be trusted to seek."""
 
 import re
 import struct
@@ -10,25 +10,33 @@ from batchloom.reading import engine
 from batchloom.sizes import KIB
 
 _PAGE_START = re.compile(b"OggS\0")
-_HEADER = struct.Struct("<6xq12xB")  # the samples so far, or -1, and the number of segments
-_TAILS = (16 * KIB, 256 * KIB)  # enough for two usual pages, and for four of the largest
+_PAGE_HEADER = struct.Struct("<6xq12xB")  # the granule position, and the number of segments
+_TAIL_BYTES = (16 * KIB, 256 * KIB)  # tried in turn: enough for two usual pages, and for four of the largest
 
 
 def samples_in_last_page(array: Array, store: Store) -> int | None:
-    """None if that page is the only one found. A stream that ends inside a page is `Unreadable`."""
+    """None if that page is the only one found. A stream that ends inside a page raises `Unreadable`."""
     size = array.shape[0]
-    for length in _TAILS:
-        tail = engine.read(array, (slice(max(0, size - length), size),), store).tobytes()
-        totals = [_samples_up_to(tail, found.start()) for found in _PAGE_START.finditer(tail)]
-        if len(totals := [total for total in totals if total >= 0]) > 1:
-            return totals[-1] - totals[-2]
+    for tail_bytes in _TAIL_BYTES:
+        box = (slice(max(0, size - tail_bytes), size),)
+        tail = engine.read(array, box, store).tobytes()
+        positions = [_granule_position(tail, page.start()) for page in _PAGE_START.finditer(tail)]
+        known_positions = [position for position in positions if position >= 0]
+        if len(known_positions) > 1:
+            return known_positions[-1] - known_positions[-2]
     return None
 
 
-def _samples_up_to(tail: bytes, page: int) -> int:
-    table = page + _HEADER.size
-    if table <= len(tail):
-        total, segments = _HEADER.unpack_from(tail, page)
-        if table + segments + sum(tail[table : table + segments]) <= len(tail):
-            return total
-    raise Unreadable("it is cut short")
+def _granule_position(tail: bytes, page_start: int) -> int:
+    """The number of samples in the stream up to the end of this page, or -1 if the page does not say."""
+    table_start = page_start + _PAGE_HEADER.size
+    if table_start > len(tail):
+        raise Unreadable("it is cut short")
+    position, segment_count = _PAGE_HEADER.unpack_from(tail, page_start)
+
+    # After the header comes a table with the size of each segment, and then the segments.
+    table_end = table_start + segment_count
+    page_end = table_end + sum(tail[table_start:table_end])
+    if page_end > len(tail):
+        raise Unreadable("it is cut short")
+    return position

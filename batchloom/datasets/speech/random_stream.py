@@ -1,4 +1,4 @@
-"""One sample's open-ended stream of random draws."""
+"""Random draws for one sample, which needs an unknown number of them."""
 
 import random
 from collections.abc import Sequence
@@ -8,28 +8,37 @@ import numpy as np
 
 T = TypeVar("T")
 
+_DISTINCT_DRAWS = 2**53  # `random.random` has 53 random bits
+
 
 class RandomStream:
-    """Built on `random.random`, whose sequence for a seed Python promises never to change."""
+    """A seeded sequence of draws. Each method takes one, so the order of the calls decides the results.
+
+    It uses only `random.random`, whose sequence for a seed Python promises never to change.
+    """
 
     def __init__(self, seed: int) -> None:
-        self._next = random.Random(seed).random
+        self._random = random.Random(seed).random
 
-    def hits(self, probability: float) -> bool:
-        return self._next() < probability
+    def bernoulli(self, probability: float) -> bool:
+        """True with this probability."""
+        return self._random() < probability
 
     def uniform(self, low: float, high: float) -> float:
-        return low + (high - low) * self._next()
+        return low + (high - low) * self._random()
 
     def below(self, count: int) -> int:
-        return int(self._next() * count)
+        """An integer from 0 to `count - 1`."""
+        return int(self._random() * count)
 
     def between(self, low: int, high: int) -> int:
-        """Both ends included."""
+        """An integer from `low` to `high`, both included."""
         return low + self.below(high - low + 1)
 
     def choice(self, options: Sequence[T]) -> T:
         return options[self.below(len(options))]
 
     def normals(self, count: int) -> np.ndarray:
-        return np.random.default_rng(self.below(2**53)).standard_normal(count, np.float32)
+        """Standard normal float32 numbers, from a NumPy generator that one draw seeds."""
+        seed = self.below(_DISTINCT_DRAWS)
+        return np.random.default_rng(seed).standard_normal(count, np.float32)

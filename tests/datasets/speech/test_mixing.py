@@ -13,7 +13,7 @@ from batchloom import DataError, SpeechDataModule, SpeechDataset
 from batchloom.datasets.speech import augmentations, distortions, reverberation
 from batchloom.datasets.speech.mixing import mixed
 from batchloom.datasets.speech.random_stream import RandomStream
-from batchloom.datasets.speech.recordings import Crop
+from batchloom.datasets.speech.recordings import AudioSegment
 
 WAVES = SMALL | {"spectra": False}
 
@@ -145,9 +145,8 @@ def test_augmentations_come_as_often_as_stated(tmp_path, training):
 
 def test_the_random_filter_is_the_stated_one():
     signal = (hiss(0.01) / 32767).astype("f4")
-    samples = (
-        augmentations.Augmentations(filter=1).applied(lambda n: Crop(signal, 0), 160, SR, RandomStream(0), True).signal
-    )
+    only_filter = augmentations.Augmentations(filter=1)
+    samples = only_filter.read_augmented(lambda n: AudioSegment(signal, 0), 160, SR, RandomStream(0), True).signal
     past = np.stack([signal[1:-1], signal[:-2], -samples[1:-1], -samples[:-2]], 1)
     coefficients, residue, *_ = np.linalg.lstsq(past, samples[2:] - signal[2:], rcond=None)
     assert residue < 1e-10
