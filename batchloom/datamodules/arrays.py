@@ -9,7 +9,7 @@ from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS, UNNAMED
 from batchloom.datamodules.targets import build_without_absent_fields
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
-from batchloom.datasets.arrays.field_specs import names_steps, parse_specs
+from batchloom.datasets.arrays.field_specs import parse_specs, uses_steps
 from batchloom.datasets.patches import PatchOptions, checked_patch
 from batchloom.errors import DataError, check_choice, listed
 
@@ -71,7 +71,7 @@ class ArrayDataModule(DataModule):
         super()._check_data_options()
         fields = plain(self.fields)
         sources = [plain(getattr(self, split)) for split in SPLITS]
-        check_array_options(**self._shape_options(), has_steps=names_steps(fields, *sources))
+        check_array_options(**self._shape_options(), has_steps=uses_steps(fields, *sources))
         parse_specs(fields, "train")
         checked_patch(plain(self.patch), plain(self.patch_stride), self.patch_jitter)
         self._evaluation_patch()

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule
 
+from batchloom.config_values import plain
 from batchloom.datamodules.hparams import takes_any_keyword
 from batchloom.datamodules.package_guard import LightningPackageGuard
 from batchloom.datamodules.ranks import rank_options
 from batchloom.datamodules.splits import SPLITS
 from batchloom.datamodules.trainer_hooks import TrainerHooks
-from batchloom.datasets.sources import plain
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.dali_loader import DALILoader, check_epoch_ending, parse_output_map, reader_meta_of, shard_size
 from batchloom.loading.machine import default_threads, resolve_ranks

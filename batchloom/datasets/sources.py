@@ -8,7 +8,6 @@ from numbers import Real
 from typing import Any
 
 from batchloom.config_values import launch_folder, plain
-from batchloom.config_values import relative_to as relative_to
 from batchloom.datasets.conditions import parse_where
 from batchloom.errors import check_choice, listed
 from batchloom.formats.paths import find_files, is_array_file

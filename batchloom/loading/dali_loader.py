@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from batchloom.datasets.sources import plain
+from batchloom.config_values import plain
 from batchloom.errors import DataError, check_choice, check_integer, listed
 from batchloom.ranges import ceil_div
 from batchloom.transforms.backends import require_dali

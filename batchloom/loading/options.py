@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from numbers import Real
 from typing import Any
 
-from batchloom.datasets.sources import plain
+from batchloom.config_values import plain
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.devices.destination import check_device
 from batchloom.opaque import hide_fields

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchloom.datasets.sources import plain
+from batchloom.config_values import plain
 from batchloom.transforms.base import Transform
 
 _SCALARS = (bool, int, float, str, bytes, slice, range, type(None))

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from batchloom.config_values import launch_folder
 from batchloom.datamodules.language_model import LanguageModelDataModule
 from batchloom.datasets.language_model.batches import IGNORED_LABEL
-from batchloom.datasets.sources import launch_folder
 from batchloom.models.base import Model
 from batchloom.models.schedule import follow_one_cycle
 

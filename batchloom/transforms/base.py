@@ -43,7 +43,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from batchloom.datasets.sources import plain
+from batchloom.config_values import plain
 from batchloom.opaque import hide_fields
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.ops import Op, TensorSpec, dtype_name

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from batchloom.datasets.sources import launch_folder
+from batchloom.config_values import launch_folder
 from batchloom.errors import DataError, check_integer, listed
 from batchloom.formats.detection import open_container
 from batchloom.reading.engine import read

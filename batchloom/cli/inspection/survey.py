@@ -9,7 +9,8 @@ import numpy as np
 
 from batchloom.cli.inspection.array_names import series_patterns, split_in
 from batchloom.cli.inspection.data_spec import DataSpec, check_option_names
-from batchloom.datasets.arrays.field_finder import FieldFinder, parse_fields
+from batchloom.datasets.arrays.field_finder import FieldFinder
+from batchloom.datasets.arrays.field_specs import parse_fields
 from batchloom.datasets.clicks.shards import ARRAYS as CLICK_ARRAYS
 from batchloom.datasets.clicks.shards import SHARD_ENDING
 from batchloom.datasets.conventions.matlab import holds_references

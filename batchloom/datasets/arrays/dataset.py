@@ -13,8 +13,9 @@ from batchloom.datasets.arrays.balance import MAX_BALANCED, as_labels, classes_o
 from batchloom.datasets.arrays.catalog import Axes, Catalog
 from batchloom.datasets.arrays.episodes import find_samples
 from batchloom.datasets.arrays.field_draft import FieldDraft
-from batchloom.datasets.arrays.field_specs import names_steps
+from batchloom.datasets.arrays.field_specs import uses_steps
 from batchloom.datasets.arrays.field_stack import OpenedFields
+from batchloom.datasets.arrays.gaps import Gaps, gaps_of
 from batchloom.datasets.arrays.layouts import patch_layout, row_layout
 from batchloom.datasets.arrays.patching import cut_fields
 from batchloom.datasets.arrays.row_choice import chosen_rows
@@ -27,7 +28,6 @@ from batchloom.datasets.arrays.timeline import SamplePositions
 from batchloom.datasets.base import LaidOutDataset, Location, fixed_draws
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
-from batchloom.datasets.gaps import Gaps, gaps_of
 from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.sources import parse_source
@@ -97,7 +97,7 @@ class ArrayDataset(LaidOutDataset):
         # Check the options.
         if ragged_fields and not ragged:
             raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
-        has_steps = names_steps(plain(source), plain(fields))
+        has_steps = uses_steps(plain(source), plain(fields))
         check_array_options(
             row_axis=row_axis,
             ragged=ragged,

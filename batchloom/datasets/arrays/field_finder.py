@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.datasets.arrays.catalog import Captures, FoundField
-from batchloom.datasets.arrays.field_specs import parse_fields as parse_fields
 from batchloom.datasets.arrays.wildcards import GroupFilter, fill_wildcards, match_pattern, pattern_of
 from batchloom.datasets.conventions.opening import open_array, variables_among
 from batchloom.datasets.conventions.sparse import is_scipy_file

@@ -80,7 +80,7 @@ def parse_fields(fields: Any, split: str) -> dict[str, str] | None:
     return None if specs is None else paths_of(specs)
 
 
-def names_steps(*values: Any) -> bool:
+def uses_steps(*values: Any) -> bool:
     """Whether any field has `steps`, at any depth of these unparsed sources or `fields`."""
     return any(map(_has_steps, values))
 

@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 from batchloom.datasets.arrays import ArrayDataset
+from batchloom.datasets.arrays.gaps import Gaps
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.gaps import Gaps
 from batchloom.loading.adapters import without_subsets
 from batchloom.transforms import DecodeImage, Normalize, Permute, Reshape
 from batchloom.transforms.base import Key, Transform

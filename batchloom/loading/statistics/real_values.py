@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from batchloom.datasets.arrays.gaps import Gaps
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.gaps import Gaps
 from batchloom.loading.statistics.channels import axis_after, gaps_of
 from batchloom.transforms import Cast, DecodeImage, Normalize
 from batchloom.transforms.base import Key, Transform
