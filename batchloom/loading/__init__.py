@@ -8,7 +8,7 @@ To trace a batch, start at `Loader.__iter__` in loader.py. These words mean one 
     source    Makes the batches of a pass, from a cursor on (batch_source.py). `IndexedSource` does that for a
               map-style dataset, and `StreamSource` for an iterable one.
     sampler   Says which samples a rank takes at each step (batchloom.sampling).
-    job       One or more batches that a thread reads together (jobs.py, batching.py, prefetch.py).
+    job       One or more batches that a thread reads together (batching/).
     stage     Work on what has been read (stages/). The sample stage runs per-sample code and collates. The batch
               stage transforms whole batches and sends them to their device (devices/).
 

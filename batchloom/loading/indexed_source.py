@@ -11,7 +11,7 @@ from batchloom.datasets.provenance import files_of
 from batchloom.loading.adapters import users_dataset
 from batchloom.loading.batch_format import Batches
 from batchloom.loading.batch_source import BatchSource, EpochPass
-from batchloom.loading.batching import Batcher
+from batchloom.loading.batching.batcher import Batcher
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.once_logger import LogOnce

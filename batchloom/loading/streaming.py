@@ -11,7 +11,7 @@ from batchloom.datasets.base import Dataset
 from batchloom.datasets.collation import one_sample
 from batchloom.errors import check_integer
 from batchloom.loading.adapters import adapted, users_dataset
-from batchloom.loading.caching import CacheSlot, decoding_warning
+from batchloom.loading.batching.caching import CacheSlot, decoding_warning
 from batchloom.loading.machine import is_distributed, resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.ranges import Ints

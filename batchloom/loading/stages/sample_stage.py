@@ -10,7 +10,7 @@ import numpy as np
 
 from batchloom.loading.adapters import fetches_batches
 from batchloom.loading.batch_format import with_index
-from batchloom.loading.prefetch import Prefetcher
+from batchloom.loading.batching.prefetch import Prefetcher
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.albumentations import bind_to_global_rngs
 from batchloom.loading.stages.collate import collate_ragged, default_collate

@@ -1,6 +1,6 @@
 """How large the jobs of a pass are, and how many are prefetched, within the memory that the cache leaves."""
 
-from batchloom.loading.allocator import reuse_freed_memory
+from batchloom.loading.batching.allocator import reuse_freed_memory
 from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import MIB
 

@@ -11,11 +11,11 @@ from batchloom.datasets.base import Dataset
 from batchloom.datasets.collation import Samples, is_ragged, one_sample
 from batchloom.errors import StorageUnavailable
 from batchloom.loading.batch_format import CountedBatch, as_tensors, with_index, with_replaced
+from batchloom.loading.batching.jobs import Job
+from batchloom.loading.batching.reservations import requests_of
+from batchloom.loading.batching.sample_replacer import SampleReplacer
+from batchloom.loading.batching.slicing import collated_batches, is_plain, plain_batches
 from batchloom.loading.devices.transfer import PinnedMemoryTransfer
-from batchloom.loading.jobs import Job
-from batchloom.loading.reservations import requests_of
-from batchloom.loading.sample_replacer import SampleReplacer
-from batchloom.loading.slicing import collated_batches, is_plain, plain_batches
 from batchloom.loading.stages.batch_stage import BatchStage
 from batchloom.loading.stages.sample_stage import SampleStage, SampleTask
 from batchloom.ranges import Ints, ceil_div

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DamagedRows, DataError
-from batchloom.loading.jobs import Job
+from batchloom.loading.batching.jobs import Job
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Cache
 from batchloom.sampling.orders import Order

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from batchloom.datasets.base import Dataset
-from batchloom.loading.jobs import Job
-from batchloom.loading.prefetch import Load
-from batchloom.loading.prefetch_budget import PrefetchBudget
+from batchloom.loading.batching.jobs import Job
+from batchloom.loading.batching.prefetch import Load
+from batchloom.loading.batching.prefetch_budget import PrefetchBudget
 from batchloom.reading.cache import Cache, JobRequests
 
 _MOST_JOBS_AHEAD = 1024  # enough to reach a block ahead in every lane

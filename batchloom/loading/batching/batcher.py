@@ -10,14 +10,14 @@ import numpy as np
 from batchloom.datasets.base import Dataset
 from batchloom.io.overlap import IN_FLIGHT
 from batchloom.loading.batch_format import CountedBatch
-from batchloom.loading.caching import CacheSlot, decoding_warning
+from batchloom.loading.batching.caching import CacheSlot, decoding_warning
+from batchloom.loading.batching.job_builder import JobBuilder, JobResult
+from batchloom.loading.batching.jobs import Job, jobs_of
+from batchloom.loading.batching.prefetch import Prefetcher
+from batchloom.loading.batching.prefetch_budget import PrefetchBudget
+from batchloom.loading.batching.reservations import CacheReservations
+from batchloom.loading.batching.sample_replacer import SampleReplacer
 from batchloom.loading.index_tracker import IndexTracker
-from batchloom.loading.job_builder import JobBuilder, JobResult
-from batchloom.loading.jobs import Job, jobs_of
-from batchloom.loading.prefetch import Prefetcher
-from batchloom.loading.prefetch_budget import PrefetchBudget
-from batchloom.loading.reservations import CacheReservations
-from batchloom.loading.sample_replacer import SampleReplacer
 from batchloom.loading.stages.batch_stage import BatchStage
 from batchloom.loading.stages.sample_stage import SampleStage
 from batchloom.ranges import ceil_div

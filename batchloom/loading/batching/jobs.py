@@ -6,7 +6,7 @@ from operator import sub
 
 import numpy as np
 
-from batchloom.loading.prefetch_budget import PrefetchBudget
+from batchloom.loading.batching.prefetch_budget import PrefetchBudget
 from batchloom.ranges import Ints
 from batchloom.reading.cache import JobRequests
 from batchloom.sampling.draws import Draws
