@@ -1,5 +1,6 @@
 """Which rank this process is, and how many cores it may use."""
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -52,8 +53,14 @@ def default_threads(ranks_on_node: int | None = None) -> int:
     return max(1, min(threads, _MAX_THREADS))
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The cores' worth of time that a container or job may use: the least of its cgroups' limits, or infinity."""
+@functools.cache
+def cpu_quota() -> float:
+    """The cores' worth of time that this container or job may use. It is read once, as that takes a dozen files."""
+    return least_quota(root=Path("/sys/fs/cgroup"), membership=Path("/proc/self/cgroup"))
+
+
+def least_quota(root: Path, membership: Path) -> float:
+    """The least limit of the cgroups that `membership` lists, in cores, or infinity."""
     quota = math.inf
     for cgroup in _cgroups_and_parents(membership):
         version_1 = root / "cpu" / cgroup

@@ -2,7 +2,7 @@
 
 import os
 
-from batchloom.loading.machine import cpu_quota, default_threads
+from batchloom.loading.machine import default_threads, least_quota
 
 
 def test_threads_follow_affinity_quota_and_ranks(tmp_path, monkeypatch):
@@ -10,11 +10,11 @@ def test_threads_follow_affinity_quota_and_ranks(tmp_path, monkeypatch):
     (tmp_path / "job/cpu.max").write_text("300000 100000\n")
     (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
     (tmp_path / "member").write_text("0::/job/step\n")
-    assert cpu_quota(tmp_path, tmp_path / "member") == 3
+    assert least_quota(tmp_path, tmp_path / "member") == 3
     (tmp_path / "cpu").mkdir()
     (tmp_path / "cpu/cpu.cfs_quota_us").write_text("150000\n")
     (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
-    assert cpu_quota(tmp_path, tmp_path / "member") == 1.5
+    assert least_quota(tmp_path, tmp_path / "member") == 1.5
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12))
     monkeypatch.setattr("batchloom.loading.machine.cpu_quota", lambda: 100)
     assert [default_threads(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
