@@ -1,4 +1,4 @@
-"""The shipped YAML against the constructors, and the Hydra plugin as another app meets it."""
+"""The shipped YAML against the constructors, and as another app composes it."""
 
 import inspect
 
@@ -95,12 +95,6 @@ def test_any_app_can_instantiate_a_datamodule(app):
     overrides = [f"datamodule.train={path}", "datamodule.batch_size=4", "datamodule.fields={label:y}"]
     data = instantiate(composed(*overrides, "datamodule.shuffle=false", folder=app, name="config").datamodule)
     assert [batch["label"].tolist() for batch in data.train_dataloader()] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-
-
-def test_the_apps_own_config_wins(app):
-    (app / "datamodule").mkdir()
-    (app / "datamodule" / "hdf5.yaml").write_text("mine: true\n")
-    assert composed(folder=app, name="config").datamodule == {"mine": True}
 
 
 def test_a_misspelt_option_is_an_error(app):

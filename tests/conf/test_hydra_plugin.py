@@ -20,6 +20,7 @@ from batchloom.cli.main import main
 @pytest.fixture
 def composed(tmp_path):
     def composed(config, *overrides, **files):
+        """Composes an app's config. `files` are its other configs, with `__` for `/` in their names."""
         for name, text in {"config": config, **files}.items():
             path = tmp_path / f"{name.replace('__', '/')}.yaml"
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,8 +64,9 @@ def test_the_apps_configs_win_from_anywhere(composed, tmp_path, monkeypatch):
     store = ConfigStore.instance()
     monkeypatch.setattr(store, "repo", dict(store.repo))
     store.store(group="model", name="lstm", node={"mine": 1})
-    config = f"defaults: [model: lstm, trainer: gpu, _self_]\nhydra: {{searchpath: ['file://{tmp_path}/extra']}}"
-    assert composed(config, extra__trainer__gpu="mine: 2") == {"model": {"mine": 1}, "trainer": {"mine": 2}}
+    config = f"defaults: [model: lstm, trainer: gpu, datamodule: hdf5, _self_]\nhydra: {{searchpath: ['file://{tmp_path}/extra']}}"
+    found = composed(config, extra__trainer__gpu="mine: 2", datamodule__hdf5="mine: 3")
+    assert found == {"model": {"mine": 1}, "trainer": {"mine": 2}, "datamodule": {"mine": 3}}
     with initialize_config_dir(str(tmp_path), version_base="1.3"):
         assert GlobalHydra.instance().config_loader().get_group_options("model") == ["lstm"]
 

@@ -8,7 +8,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.tuner import Tuner
 from support import numbered_h5
-from support.trainers import Recorder, flipping_data, quiet_trainer
+from support.trainers import Recorder, fit, flipping_data, quiet_trainer
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
 
@@ -18,12 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec")
 @pytest.fixture
 def path(tmp_path):
     return numbered_h5(tmp_path / "a.h5", 60, chunk=4)  # 48 training rows, in 8 batches
-
-
-def fit(data, model=None, **options):
-    model = model or Recorder()
-    quiet_trainer(**options).fit(model, data)
-    return model
 
 
 def test_the_tuner_leaves_a_whole_first_epoch(path, tmp_path):

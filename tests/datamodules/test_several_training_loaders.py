@@ -1,5 +1,7 @@
 """Every way of training resumes to the batches of an unbroken run."""
 
+import copy
+
 import pytest
 import torch
 from lightning import Fabric
@@ -238,3 +240,17 @@ def test_fabric_sets_up_saves_and_loads(tmp_path, few, bare):
         assert [next(resumed) for _ in range(3)] == expected[step + 1 : step + 4]
     broken_off = make_loader()
     assert [listed(next(iter(broken_off))) for _ in range(3)] == expected[:6:2]
+
+
+def test_a_datamodule_and_its_copy_take_the_state_that_fabric_saved_for_a_loader(tmp_path, many):
+    fabric = Fabric(accelerator="cpu")
+    loader = noisy_loader(many)
+    batches = iter(loader)
+    next(batches)
+    fabric.save(tmp_path / "a.ckpt", {"loader": loader})
+    rest = [listed(batch) for batch in batches]
+
+    data = HDF5DataModule(many, batch_size=4, transform=with_noise)
+    fabric.load(tmp_path / "a.ckpt", {"loader": data})
+    for module in (copy.deepcopy(data), data):
+        assert [listed(batch) for batch in module.train_dataloader()] == rest

@@ -1,19 +1,17 @@
 """The DataModules under a Trainer, with its options."""
 
-import copy
 import pickle
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from lightning import Fabric
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from omegaconf import OmegaConf
 from support import joined, numbered_h5, open_files, reader_threads, values_of
-from support.trainers import Recorder, flipping_data, quiet_trainer
+from support.trainers import Recorder, fit, flipping_data, quiet_trainer
 from torch.utils.data import TensorDataset
 
 from batchloom import DataError, DataModule, HDF5DataModule, HDF5Dataset, Loader, NPZDataModule
@@ -25,12 +23,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec")
 @pytest.fixture
 def path(tmp_path):
     return numbered_h5(tmp_path / "a.h5", 60, chunk=4)  # 48 training rows, in 8 batches
-
-
-def fit(data, model=None, **options):
-    model = model or Recorder()
-    quiet_trainer(**options).fit(model, data)
-    return model
 
 
 def test_all_four_splits(tmp_path):
@@ -232,20 +224,3 @@ def test_a_plain_loader_follows_the_trainers_epochs(path, tmp_path):
     model = Recorder()
     quiet_trainer(max_epochs=2, limit_train_batches=3).fit(model, Loader(HDF5Dataset(path), batch_size=6))
     assert [step[2] for step in model.trained] == values_of(reference)[:3] + values_of(reference)[:3]
-
-
-def test_a_loader_resumes_in_a_fabric_loop(path, tmp_path):
-    fabric = Fabric(accelerator="cpu")
-    loader = Loader(HDF5Dataset(path), batch_size=6)
-    seen = []
-    for step, batch in enumerate(loader):
-        seen.append(fabric.to_device(batch)["y"].tolist())
-        if step == 3:
-            fabric.save(tmp_path / "a.ckpt", {"loader": loader})
-    again = Loader(HDF5Dataset(path), batch_size=6)
-    fabric.load(tmp_path / "a.ckpt", {"loader": again})
-    assert values_of(again) == seen[4:]
-    data = HDF5DataModule(train=path, batch_size=6)
-    fabric.load(tmp_path / "a.ckpt", {"loader": data})
-    copied = copy.deepcopy(data)
-    assert values_of(data.train_dataloader()) == values_of(copied.train_dataloader()) == seen[4:]

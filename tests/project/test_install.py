@@ -82,11 +82,13 @@ def test_batchloom_train_runs_from_the_wheel(installed, tmp_path):
     assert last("val/accuracy", tmp_path) > 0.9
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
-    ["plain.py", "with_hydra.py datamodule.batch_size=128", "with_cli.py fit --config cli.yaml --data.batch_size 128"],
-    ids=["plain", "hydra", "lightning_cli"],
+    [
+        pytest.param("plain.py", id="plain"),
+        slow("with_hydra.py datamodule.batch_size=128", id="hydra"),
+        slow("with_cli.py fit --config cli.yaml --data.batch_size 128", id="lightning_cli"),
+    ],
 )
 def test_the_example_project(installed, tmp_path, command):
     project = shutil.copytree(ROOT / "examples" / "digits_project", tmp_path / "project")

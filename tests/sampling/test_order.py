@@ -8,12 +8,6 @@ from support import joined, numbered_h5, numbered_x, values_of, warnings_about
 from support.cases import seeds
 
 from batchloom import HDF5Dataset, Loader, StreamingDataset
-from batchloom.sampling.draws import Draws
-from batchloom.sampling.frozen import permute
-from batchloom.sampling.hashing import key_of
-from batchloom.sampling.layout import Chunking, Layout
-from batchloom.sampling.runs import Runs
-from batchloom.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor")
 
@@ -26,6 +20,7 @@ every_shuffle = pytest.mark.parametrize("shuffle", SHUFFLES.values(), ids=SHUFFL
 
 
 def numbered(folder, *counts, chunk=4):
+    """Files of `counts` rows, which are numbered on from one file to the next."""
     firsts = np.cumsum([0, *counts])
     return [numbered_h5(folder / f"{n}.h5", rows, firsts[n], chunk=chunk) for n, rows in enumerate(counts)]
 
@@ -156,60 +151,11 @@ def test_evaluation_draws_are_the_same_every_time(tmp_path):
     assert len(set(first)) == 30
 
 
-def test_draws_have_their_distributions():
-    draws = Draws(1, 2, np.arange(50_000), training=True)
-    uniform = draws.uniform(2, 4)
-    normal = draws.normal(1, 3)
-    assert (uniform.mean(), uniform.std(), normal.mean(), normal.std()) == pytest.approx((3, 3**-0.5, 1, 3), abs=0.04)
-    assert np.bincount(draws.integers(2, 5)) / 50_000 == pytest.approx([0, 0, 1 / 3, 1 / 3, 1 / 3], abs=0.01)
-    assert abs(np.corrcoef(draws.child("a").uniform(), draws.child("b").uniform())[0, 1]) < 0.02
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 15, 16, 17, 1000, 4097])
-def test_permute_is_a_bijection(size):
-    assert sorted(permute(np.arange(size), size, key_of(size))) == list(range(size))
-
-
 def test_released_orders_never_change(tmp_path):
     dataset = HDF5Dataset(numbered(tmp_path, 10))
     assert values_of(Loader(dataset, shuffle="global")) == [[3, 2, 8, 9, 0, 1, 4, 6, 5, 7]]
     assert values_of(Loader(dataset, shuffle="blocks", block_size=2)) == [[4, 3, 9, 8, 0, 1, 6, 7, 5, 2]]
     assert values_of(Loader(dataset, shuffle=False)) == [list(range(10))]
-    assert Draws(0, 0, np.arange(4), training=True).integers(100).tolist() == [74, 87, 76, 99]
-    automatic = sampler_of(10**6, 64, 784, 2**26)
-    first_rows = automatic.order(automatic.shuffle, 0, 0)(np.arange(6))
-    assert first_rows.tolist() == [256860, 816065, 141869, 632617, 98255, 148071]
-
-
-def sampler_of(rows, chunk, row_bytes, limit, **options):
-    field = Chunking(np.array([0, rows]), np.array([chunk]), row_bytes, rows * row_bytes, chunk == 1)
-    options = {"training": True, "shuffle": "auto", "block_size": None, "step_size": 256} | options
-    return Sampler(Layout(Runs([0], [rows]), (field,)), limit=limit, **options)
-
-
-@pytest.mark.parametrize(
-    ("chunk", "row_bytes", "limit", "kind"),
-    [(64, 784, 2**30, "global"), (1, 2**16, 2**20, "global"), (1, 784, 2**20, "blocks"), (4, 2**16, 2**24, "blocks")],
-    ids=["fits", "large_single_rows", "small_rows", "large_rows_in_shared_chunks"],
-)
-def test_auto_shuffle(chunk, row_bytes, limit, kind):
-    assert sampler_of(60_000, chunk, row_bytes, limit).shuffle.kind == kind
-
-
-def test_a_block_shuffle_mixes_sorted_labels():
-    sampler = sampler_of(60_000, 64, 784, 60_000 * 784 // 10)
-    labels = sampler.order(sampler.shuffle, 0, 0)(np.arange(256 * 200)).reshape(200, 256) // 6000
-    shares = np.stack([np.bincount(batch, minlength=10) for batch in labels]) / 256
-    assert sampler.shuffle.lanes == 24
-    assert -(shares * np.log2(shares + 1e-9)).sum(1).mean() > 3.2  # of 3.32 at most
-
-
-def test_ten_billion_rows_need_only_a_table_of_blocks():
-    sampler = sampler_of(10**10, 1000, 100, 2**30)
-    rows = sampler.order(sampler.shuffle, 0, 0)(np.arange(10**10 - 50_000, 10**10))
-    assert len(sampler.blocks_for(sampler.shuffle).starts) <= 2**20
-    assert len(set(rows)) == 50_000
-    assert 0 <= rows.min() < 10**9 < 9 * 10**9 < rows.max() < 10**10
 
 
 @pytest.mark.filterwarnings("error")

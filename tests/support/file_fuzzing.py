@@ -48,7 +48,8 @@ def damaged(rng, data, spots):
             data[at : at + len(number)] = number
         elif kind < 9:
             word = WORDS[rng.integers(len(WORDS))]
-            data[at : at + len(word) * (kind == 7)] = word
+            replaced = len(word) if kind == 7 else 0
+            data[at : at + replaced] = word
         else:
             del data[at : at + pick(rng, [1, 4, len(data)])]
     return bytes(data)
@@ -127,8 +128,9 @@ def main(folder, rounds, first=0):
     faulthandler.enable()
     outcomes = Counter()
     for fuzz in (fuzz_zip, fuzz_npy_header, fuzz_chunk, fuzz_list):
-        (own := folder / fuzz.__name__).mkdir(exist_ok=True)
-        (home := own / "home").mkdir(exist_ok=True)
+        own = folder / fuzz.__name__
+        home = own / "home"
+        home.mkdir(parents=True, exist_ok=True)
         os.environ["HOME"] = str(home)
         with contextlib.chdir(own):
             for seed in range(first, first + rounds):

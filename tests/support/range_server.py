@@ -29,13 +29,11 @@ class RangeServer(ThreadingHTTPServer):
         self.gives_versions = True
         self.password = None  # then it must be in the query or a header
         self.lock = threading.Lock()
-        self.in_flight = 0
         self.reset_counts()
 
     def reset_counts(self):
         self.requests = 0
         self.bytes_sent = 0
-        self.most_in_flight = 0
         self.headers_seen = []
 
     def handle_error(self, request, client_address):
@@ -66,13 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests += 1
             fault = server.fault(server.requests)
-            server.in_flight += 1
-            server.most_in_flight = max(server.most_in_flight, server.in_flight)
             server.headers_seen += self.headers.values()
         time.sleep(server.delay)
         server.before_reply(self.path)
-        with server.lock:
-            server.in_flight -= 1
         self._answer(fault)
 
     do_HEAD = do_GET

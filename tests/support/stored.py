@@ -21,11 +21,11 @@ def assert_same(found, expected):
         assert found == as_text(expected.tolist())
     elif expected.dtype.hasobject:
         rows = np.empty(expected.shape, object)
-        for place in np.ndindex(expected.shape):
-            rows[place] = found
-            for at in place:
-                rows[place] = rows[place][at]
-            assert_same(rows[place], expected[place])
+        for index in np.ndindex(expected.shape):
+            rows[index] = found
+            for at in index:
+                rows[index] = rows[index][at]
+            assert_same(rows[index], expected[index])
     else:
         native = expected.astype(expected.dtype.newbyteorder("="))
         np.testing.assert_array_equal(np.asarray(found), native, strict=True)
@@ -40,10 +40,10 @@ def assert_batch_same(batch, key, expected):
         for name in expected.dtype.names:
             assert_batch_same(batch[key], name, expected[name])
     elif expected.dtype.hasobject and not is_text(expected):
-        for place in np.ndindex(expected.shape):
-            length = batch[f"{key}_lengths"][place]
-            assert_same(batch[key][place][:length], expected[place])
-            assert not batch[key][place][length:].numpy().any()
+        for index in np.ndindex(expected.shape):
+            length = batch[f"{key}_lengths"][index]
+            assert_same(batch[key][index][:length], expected[index])
+            assert not batch[key][index][length:].numpy().any()
     else:
         assert_same(batch[key], expected)
 

@@ -100,6 +100,13 @@ def quiet_trainer(**options):
     return Trainer(**defaults | options)
 
 
+def fit(data, **options):
+    """A new `Recorder`, trained on `data` by a quiet Trainer with `options`."""
+    model = Recorder()
+    quiet_trainer(**options).fit(model, data)
+    return model
+
+
 def flipping_data(path, shuffle="global", **options):
     """A DataModule with both a shuffle and random draws for a resumed run to get right."""
     options = {"val": 0.2, "batch_size": 6, "transform": RandomFlip("x")} | SHUFFLES[shuffle] | options

@@ -10,9 +10,7 @@ from PIL import Image
 from batchloom import HDF5Dataset, Loader
 from batchloom.loading.devices.nested import DeferredOps, finish_on
 from batchloom.loading.run_config import TrainerContext
-from batchloom.transforms import (
-    torch_backend,
-)
+from batchloom.transforms import torch_backend
 from support import write_h5
 
 needs_dali = pytest.mark.skipif(
@@ -56,19 +54,20 @@ def loader_class(backend):
     ]
 )
 def backend(request):
+    """A back end, and after a dash how it is run: on a GPU, or with the GPU's share of the work on the CPU."""
     return request.param
 
 
 @pytest.fixture
 def load(backend, tmp_path):
     """The batches of one epoch, in file order, on the CPU."""
-    name, _, place = backend.partition("-")
+    name, _, mode = backend.partition("-")
     kind = loader_class(backend)
 
-    def home(value):
+    def to_cpu(value):
         if isinstance(value, list):
-            return [home(item) for item in value]
-        assert not isinstance(value, torch.Tensor) or value.is_cuda == (place == "cuda")
+            return [to_cpu(item) for item in value]
+        assert not isinstance(value, torch.Tensor) or value.is_cuda == (mode == "cuda")
         return value.cpu() if isinstance(value, torch.Tensor) else value
 
     def load(data, transform, **options):
@@ -77,7 +76,7 @@ def load(backend, tmp_path):
             dataset,
             kind(dataset, transform=transform, backend=name, shuffle=False, batch_size=5, **options) as loader,
         ):
-            batches = [{key: home(value) for key, value in batch.items()} for batch in loader]
+            batches = [{key: to_cpu(value) for key, value in batch.items()} for batch in loader]
             assert loader.stats()["backend"] == name
             return batches
 

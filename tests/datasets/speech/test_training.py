@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,6 +124,11 @@ def test_the_model_measures_real_waveforms(hop_size):
     back = Denoiser(arguments).waveform(SpeechFeatures(**arguments)(signal)["spec"])
     np.testing.assert_allclose(back, signal[..., : 1600 - 320 + hop_size], atol=1e-5)
     assert si_sdr(torch.tensor([30.0, 3.0]), torch.tensor([1.0, 0.0])).item() == pytest.approx(20)
+
+
+def test_the_experiment_takes_a_step(in_tmp_path):
+    assert train("experiment=speech", "trainer.fast_dev_run=true") == 0
+    assert list(Path("data").rglob("*.hdf5"))
 
 
 @pytest.mark.slow

@@ -34,6 +34,11 @@ def test_the_default_run_learns_the_digits(tmp_path):
     assert "Finished" not in done.stderr
 
 
+def test_train_py_takes_the_overrides_of_the_command():
+    done = run_python(TRAIN_PY, "datamodule.batch_size=77", "--cfg=job")
+    assert "batch_size: 77" in done.stdout
+
+
 def test_a_run_warns_of_nothing():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -64,7 +69,7 @@ def test_a_users_file_needs_no_code(kind):
     assert "test/loss" not in last_metrics()
 
 
-def test_sigterm_saves_and_the_resumed_run_ends_with_the_same_weights(monkeypatch):
+def test_sigterm_saves_ends_with_143_and_the_resumed_run_ends_with_the_same_weights(monkeypatch):
     options = ["trainer.max_epochs=2", "datamodule.batch_size=128"]
     assert train(*options, folder="whole") == 0
 
@@ -72,7 +77,7 @@ def test_sigterm_saves_and_the_resumed_run_ends_with_the_same_weights(monkeypatc
         if model.global_step == 13:
             signal.raise_signal(signal.SIGTERM)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(Classifier, "on_train_batch_end", stop_in_the_second_epoch)
         train(*options, "ckpt_path=last", folder="stopped")
     assert last_checkpoint("stopped")["global_step"] == 13

@@ -13,16 +13,8 @@ from support.processes import run_python
 from support.tables import TABLE
 
 from batchloom.cli.main import main
-from batchloom.models.regressor import Regressor
 
 pytestmark = pytest.mark.usefixtures("tables")
-
-
-def test_sigterm_ends_training_with_143(monkeypatch):
-    monkeypatch.setattr(Regressor, "on_train_batch_end", lambda *arguments: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(SystemExit, match="143"):
-        train(*TABLE)
-    assert last_checkpoint()["global_step"] == 1
 
 
 @pytest.mark.slow
