@@ -1,4 +1,7 @@
-"""The race under other conditions: a cold page cache, later epochs, a training loop, and the GIL's share."""
+"""The race under other conditions: a cold page cache, later epochs, a training loop, and the GIL's share.
+
+The parts are `cache`, `training` and `gil`. Name some to run only those.
+"""
 
 import multiprocessing
 import shutil
@@ -8,93 +11,134 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from benchmarks.measuring import Epoch, drop_from_page_cache, one_pass, print_header, print_row, speed
+from benchmarks.measuring import Epoch, drop_from_page_cache, one_pass, print_header, print_row, run_parts, speed
 from benchmarks.readers import recipes, tuned_readers
 from benchmarks.workloads import WORKLOADS, Workload
 
-NAMES = ["small-plain", "small-gzip-256", "small-gzip-row", "image-plain", "image-gzip", "field-gzip", "npz-deflated"]
-SAMPLES_A_SECOND = 500
+TRAINING_WORKLOADS = ["small-plain", "small-gzip-256", "small-gzip-row"]
+CACHE_WORKLOADS = [*TRAINING_WORKLOADS, "image-plain", "image-gzip", "field-gzip", "npz-deflated"]
+GIL_WORKLOADS = [*CACHE_WORKLOADS, "tokens"]
+
+COLD_RUNS = 3
+COLD_SECONDS = 2
+TRAINING_SECONDS = 3
+PROFILE_SECONDS = 2
+PROFILE_SAMPLES_PER_SECOND = 500
 
 
-def cold_speed(workload: Workload, epoch: Epoch, runs: int = 1) -> float:
+def cold_and_later_epochs() -> None:
+    print_header(["Workload", "Cold page cache: times `tuned`", "Later epochs: times `tuned`"])
+    for name in CACHE_WORKLOADS:
+        workload = WORKLOADS[name]
+        warm_rates = {epoch: speed(epoch, runs=1) for epoch in tuned_readers(workload)}
+        tuned = max(warm_rates, key=lambda epoch: warm_rates[epoch])
+
+        later_ratio = _later_epoch_speed(workload) / warm_rates[tuned]
+        tuned_cold = _cold_speed(workload, tuned)
+        cold_ratio = _cold_speed(workload, workload.first_epoch) / tuned_cold
+        print_row(name, f"{cold_ratio:.1f}", f"{later_ratio:.1f}")
+
+
+def _later_epoch_speed(workload: Workload) -> float:
+    with workload.datamodule().train_dataloader() as loader:
+        one_pass(lambda: loader)  # the first epoch fills the cache
+        return speed(lambda: loader)
+
+
+def _cold_speed(workload: Workload, epoch: Epoch) -> float:
     rates = []
-    for _ in range(runs):
+    for _ in range(COLD_RUNS):
         drop_from_page_cache(workload.path)
-        samples, seconds = one_pass(epoch, 2)
-        rates.append(samples / seconds)
+        rates.append(one_pass(epoch, COLD_SECONDS).rate)
     return statistics.median(rates)
 
 
-def cold_and_later() -> None:
-    print_header(["Workload", "Cold page cache: times `tuned`", "Later epochs: times `tuned`"])
-    for workload in map(WORKLOADS.get, NAMES):
-        warm, best = max((speed(epoch, runs=1), at) for at, epoch in enumerate(tuned_readers(workload)))
-        with workload.datamodule().train_dataloader() as loader:
-            one_pass(lambda: loader, 60)
-            later = speed(lambda: loader)
-        tuned = cold_speed(workload, tuned_readers(workload)[best], runs=3)
-        print_row(workload.name, f"{cold_speed(workload, workload.first_epoch, 3) / tuned:.1f}", f"{later / warm:.1f}")
+class TrainingSpeed(NamedTuple):
+    """How fast a loop trained. These compare by their rate."""
 
-
-def train(epoch: Epoch) -> tuple[float, float]:
-    """Samples a second, and the share of the time spent waiting, in up to three seconds of training an MLP."""
-    model = torch.nn.Sequential(torch.nn.Linear(784, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 10))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    started, working, samples = time.perf_counter(), 0.0, 0
-    for batch in epoch():
-        arrived = time.perf_counter()
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(batch["x"].flatten(1) / 255), batch["y"]).backward()
-        optimizer.step()
-        working, samples = working + time.perf_counter() - arrived, samples + len(batch["y"])
-        if arrived - started > 3:
-            break
-    seconds = time.perf_counter() - started
-    return samples / seconds, 1 - working / seconds
+    rate: float  # samples a second
+    waiting_share: float  # of the time, spent waiting for batches
 
 
 def training_loop() -> None:
     torch.set_num_threads(1)  # the other core is for the readers
     print_header(["Training on", "`recipe` waits", "`tuned` waits", "batchloom waits", "Speed, times `tuned`"])
-    train(WORKLOADS["small-plain"].first_epoch)
-    for workload in map(WORKLOADS.get, ["small-plain", "small-gzip-256", "small-gzip-row"]):
-        runs = [
-            max(map(train, epochs)) for epochs in (recipes(workload), tuned_readers(workload), [workload.first_epoch])
-        ]
-        print_row(workload.name, *(f"{waited:.0%}" for _, waited in runs), f"{runs[2][0] / runs[1][0]:.2f}")
+    _train(WORKLOADS["small-plain"].first_epoch)  # a warm-up
+
+    for name in TRAINING_WORKLOADS:
+        workload = WORKLOADS[name]
+        recipe = max(map(_train, recipes(workload)))
+        tuned = max(map(_train, tuned_readers(workload)))
+        batchloom = _train(workload.first_epoch)
+        waiting_shares = [f"{result.waiting_share:.0%}" for result in (recipe, tuned, batchloom)]
+        print_row(name, *waiting_shares, f"{batchloom.rate / tuned.rate:.2f}")
+
+
+def _train(epoch: Epoch) -> TrainingSpeed:
+    """Train an MLP for one epoch, or for `TRAINING_SECONDS` if that is less."""
+    model = nn.Sequential(nn.Linear(28 * 28, 1024), nn.ReLU(), nn.Linear(1024, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    samples = 0
+    step_seconds = 0.0
+    started = time.perf_counter()
+    for batch in epoch():
+        step_started = time.perf_counter()
+        optimizer.zero_grad()
+        logits = model(batch["x"].flatten(1) / 255)
+        nn.functional.cross_entropy(logits, batch["y"]).backward()
+        optimizer.step()
+        step_seconds += time.perf_counter() - step_started
+
+        samples += len(batch["y"])
+        if step_started - started > TRAINING_SECONDS:
+            break
+
+    seconds = time.perf_counter() - started
+    return TrainingSpeed(rate=samples / seconds, waiting_share=1 - step_seconds / seconds)
 
 
 def gil_share() -> None:
-    """On one thread, so that waiting for the GIL does not count as work."""
-    spy = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
-    if spy is None:
+    py_spy = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
+    if py_spy is None:
         print("\nThe GIL's share needs py-spy: pip install '.[benchmark]'")
         return
+
     print_header(["Workload", "Share of the time holding the GIL"])
-    for workload in map(WORKLOADS.get, [*NAMES, "tokens"]):
-        one_pass(workload.first_epoch, 60)  # or the reader would spend its time on imports
-        reader = multiprocessing.get_context("fork").Process(target=_read_in_caller, args=(workload,), daemon=True)
+    for name in GIL_WORKLOADS:
+        workload = WORKLOADS[name]
+        one_pass(workload.first_epoch)  # or the reader would spend its time on imports
+
+        reader = multiprocessing.get_context("fork").Process(target=_read_for_ever, args=(workload,), daemon=True)
         reader.start()
-        with tempfile.NamedTemporaryFile("r") as output:
-            options = f"--gil --nonblocking --format raw --duration 2 --rate {SAMPLES_A_SECOND}".split()
-            subprocess.run(
-                [spy, "record", *options, "--pid", str(reader.pid), "-o", output.name], capture_output=True, check=True
-            )
-            held = sum(int(line.rsplit(" ", 1)[1]) for line in output)
+        share = _profile_gil(py_spy, reader.pid)
         reader.terminate()
         reader.join()
-        print_row(workload.name, f"{held / (2 * SAMPLES_A_SECOND):.0%}")
+        print_row(name, f"{share:.0%}")
 
 
-def _read_in_caller(workload: Workload) -> None:
+def _read_for_ever(workload: Workload) -> None:
+    """It reads on one thread, so that waiting for the GIL does not count as work."""
     while True:
-        one_pass(lambda: workload.first_epoch(num_threads=0), 60)
+        one_pass(lambda: workload.first_epoch(num_threads=0))
+
+
+def _profile_gil(py_spy: str, pid: int) -> float:
+    """The share of py-spy's samples in which the process held the GIL."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        command = [py_spy, "record", "--gil", "--nonblocking", "--format", "raw"]
+        command += ["--duration", str(PROFILE_SECONDS), "--rate", str(PROFILE_SAMPLES_PER_SECOND)]
+        command += ["--pid", str(pid), "-o", output.name]
+        subprocess.run(command, capture_output=True, check=True)
+        # Each line is a stack, and then the number of samples that found it.
+        samples_with_gil = sum(int(line.split()[-1]) for line in output)
+    return samples_with_gil / (PROFILE_SECONDS * PROFILE_SAMPLES_PER_SECOND)
 
 
 if __name__ == "__main__":
-    parts = {"cache": cold_and_later, "training": training_loop, "gil": gil_share}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts({"cache": cold_and_later_epochs, "training": training_loop, "gil": gil_share})

@@ -5,14 +5,14 @@ On a machine without CUDA, or with --small, it runs a tiny version on the CPU, w
 
 import argparse
 import io
-import logging
-import os
+import math
 import random
 import tempfile
 import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import h5py
 import lightning.pytorch as pl
@@ -25,173 +25,225 @@ from torch.utils.data import DataLoader
 from batchloom import HDF5DataModule
 from batchloom.transforms import DecodeImage, Normalize, RandomCrop, RandomFlip, RandomResizedCrop
 from batchloom.transforms.backends import dali_absence
+from benchmarks.measuring import core_count, print_header, print_row
+from benchmarks.resnet import CLASSES, resnet18
 
-MEAN, STD = [123.7, 116.3, 103.5], [58.4, 57.1, 57.4]
+# The usual values for ImageNet. The sizes of the images go with a crop of `USUAL_CROP`, and are scaled for others.
+MEAN = [123.7, 116.3, 103.5]
+STD = [58.4, 57.1, 57.4]
+USUAL_CROP = 224
+RESIZED_SIDE = 256
+JPEG_WIDTH = 500
+JPEG_HEIGHT = 375
+MIN_CROP_AREA = 0.08  # as a share of the image
+MAX_CROP_ASPECT = 4 / 3
+
 DISTINCT_IMAGES = 64
+NOISE_GRAIN = 4  # the images are random pixels, enlarged so many times
+MAX_DEFAULT_WORKERS = 16
 
 
-@dataclass
+@dataclass(frozen=True)
 class Size:
-    crop: int
+    """The size of a run."""
+
+    crop: int  # the side of the model's input, in pixels
     batch: int
-    steps: int
-    warm_up: int  # more than any loader makes ahead while the first steps are slow
+    steps: int  # that are timed
+    warm_up: int  # steps: more than any loader makes ahead while the first steps are slow
 
 
-def write_data(path: Path, size: Size) -> None:
-    rng, count, side = np.random.default_rng(0), size.batch * (size.warm_up + size.steps), size.crop * 8 // 7
-    shape = (size.crop * 500 // 224, size.crop * 375 // 224)
-    seeds = (rng.integers(0, 256, (shape[1] // 4, shape[0] // 4, 3), np.uint8) for _ in range(DISTINCT_IMAGES))
-    pictures = [Image.fromarray(seed).resize(shape, Image.Resampling.BICUBIC) for seed in seeds]
-    pixels = np.array([np.asarray(picture.resize((side, side))).transpose(2, 0, 1) for picture in pictures])
-    files = np.empty(DISTINCT_IMAGES, object)
-    for at, picture in enumerate(pictures):
-        picture.save(stream := io.BytesIO(), "JPEG", quality=90)
-        files[at] = np.frombuffer(stream.getvalue(), np.uint8)
+FULL_SIZE = Size(crop=224, batch=128, steps=150, warm_up=50)
+SMALL_SIZE = Size(crop=32, batch=8, steps=4, warm_up=1)
+
+
+def write_images(path: Path, size: Size) -> None:
+    """Write the same few images again and again: as square `pixels`, and as `jpeg` files."""
+    rng = np.random.default_rng(0)
+    images = [_random_image(rng, size.crop) for _ in range(DISTINCT_IMAGES)]
+    side = size.crop * RESIZED_SIDE // USUAL_CROP
+    pixels = np.array([np.asarray(image.resize((side, side))).transpose(2, 0, 1) for image in images])
+    jpegs = [_encode_jpeg(image) for image in images]
+
+    row_count = size.batch * (size.warm_up + size.steps)
     with h5py.File(path, "w") as file:
-        file["y"] = rng.integers(0, 1000, count)
-        stored = file.create_dataset("pixels", (count, *pixels.shape[1:]), np.uint8)
-        encoded = file.create_dataset("jpeg", (count,), h5py.vlen_dtype(np.uint8))
-        for row in range(count):
-            stored[row], encoded[row] = pixels[row % DISTINCT_IMAGES], files[row % DISTINCT_IMAGES]
+        file["y"] = rng.integers(0, CLASSES, row_count)
+        stored_pixels = file.create_dataset("pixels", (row_count, 3, side, side), np.uint8)
+        stored_jpegs = file.create_dataset("jpeg", (row_count,), h5py.vlen_dtype(np.uint8))
+        for row in range(row_count):
+            stored_pixels[row] = pixels[row % DISTINCT_IMAGES]
+            stored_jpegs[row] = jpegs[row % DISTINCT_IMAGES]
 
 
-class PerSample(torch.utils.data.Dataset):
-    """The usual recipe, with h5py and Pillow."""
+def _random_image(rng: np.random.Generator, crop: int) -> Image.Image:
+    width = crop * JPEG_WIDTH // USUAL_CROP
+    height = crop * JPEG_HEIGHT // USUAL_CROP
+    noise = rng.integers(0, 256, (height // NOISE_GRAIN, width // NOISE_GRAIN, 3), np.uint8)
+    return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def _encode_jpeg(image: Image.Image) -> np.ndarray:
+    stream = io.BytesIO()
+    image.save(stream, "JPEG", quality=90)
+    return np.frombuffer(stream.getvalue(), np.uint8)
+
+
+class PillowDataset(torch.utils.data.Dataset):
+    """The usual recipe: it reads, crops, flips and normalizes one image at a time, with h5py and Pillow."""
 
     def __init__(self, path: Path, field: str, crop: int) -> None:
-        self.path, self.field, self.crop, self.rows = path, field, crop, None
+        self.path = path
+        self.field = field
+        self.crop = crop
+        self.mean = torch.tensor(MEAN).view(3, 1, 1)
+        self.std = torch.tensor(STD).view(3, 1, 1)
+        self.images: Any = None  # opened on first use, so that each worker has its own handle
         with h5py.File(path) as file:
             self.labels = file["y"][:]
-        self.mean, self.std = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> dict:
-        if self.rows is None:
-            self.rows = h5py.File(self.path)[self.field]
-        x = self._decoded(self.rows[index]) if self.field == "jpeg" else self._cropped(self.rows[index])
-        x = x.flip(-1) if random.random() < 0.5 else x
-        return {"x": x.contiguous().float().sub_(self.mean).div_(self.std), "y": self.labels[index]}
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if self.images is None:
+            self.images = h5py.File(self.path)[self.field]
 
-    def _cropped(self, image: np.ndarray) -> torch.Tensor:
-        top, left = (random.randint(0, side - self.crop) for side in image.shape[1:])
-        return torch.from_numpy(image)[:, top : top + self.crop, left : left + self.crop]
+        stored = self.images[index]
+        image = self._decode_and_resize_crop(stored) if self.field == "jpeg" else self._crop(stored)
+        if random.random() < 0.5:
+            image = image.flip(-1)
+        normalized = image.contiguous().float().sub_(self.mean).div_(self.std)
+        return {"x": normalized, "y": self.labels[index]}
 
-    def _decoded(self, data: np.ndarray) -> torch.Tensor:
-        image = Image.open(io.BytesIO(data)).convert("RGB")
-        while True:
-            area, ratio = image.width * image.height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
-            width, height = round((area * ratio) ** 0.5), round((area / ratio) ** 0.5)
-            if width <= image.width and height <= image.height:
-                break
-        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
-        image = image.resize((self.crop,) * 2, Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+    def _crop(self, pixels: np.ndarray) -> torch.Tensor:
+        _, height, width = pixels.shape
+        top = random.randint(0, height - self.crop)
+        left = random.randint(0, width - self.crop)
+        return torch.from_numpy(pixels)[:, top : top + self.crop, left : left + self.crop]
+
+    def _decode_and_resize_crop(self, jpeg: np.ndarray) -> torch.Tensor:
+        image = Image.open(io.BytesIO(jpeg)).convert("RGB")
+        image = image.resize((self.crop, self.crop), Image.Resampling.BILINEAR, box=_random_box(image))
         return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+def _random_box(image: Image.Image) -> tuple[int, int, int, int]:
+    """The left, top, right and bottom of a box of random area and aspect inside the image."""
+    while True:
+        area = image.width * image.height * random.uniform(MIN_CROP_AREA, 1)
+        aspect = MAX_CROP_ASPECT ** random.uniform(-1, 1)
+        width = round(math.sqrt(area * aspect))
+        height = round(math.sqrt(area / aspect))
+        if width <= image.width and height <= image.height:
+            break
+
+    left = random.randint(0, image.width - width)
+    top = random.randint(0, image.height - height)
+    return left, top, left + width, top + height
 
 
-class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.body = nn.Sequential(convolution(inputs, outputs, 3, stride), nn.ReLU(), convolution(outputs, outputs, 3))
-        self.skip = nn.Identity() if stride == 1 else convolution(inputs, outputs, 1, stride)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (self.body(x) + self.skip(x)).relu()
-
-
-class ResNet18(pl.LightningModule):
-    """Times its steps on the model's own stream, so that waiting for a copy counts as waiting."""
+class TimedResNet(pl.LightningModule):
+    """Times its steps on the model's own CUDA stream, so that waiting for a copy counts as waiting."""
 
     def __init__(self) -> None:
         super().__init__()
-        widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-        stem = [convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)]
-        self.net = nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
-        self.marks = []  # the start and end of each step
+        self.network = resnet18()
+        self.timestamps: list[Any] = []  # the start and the end of each step: CUDA events, or seconds
 
-    def mark(self) -> None:
-        if self.device.type == "cuda":
-            self.marks.append(torch.cuda.Event(enable_timing=True))
-            self.marks[-1].record()
-        else:
-            self.marks.append(time.perf_counter())
+    def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        self._record_timestamp()
+        return nn.functional.cross_entropy(self.network(batch["x"]), batch["y"])
 
-    def times(self) -> np.ndarray:
-        if not isinstance(self.marks[0], float):
-            self.marks[-1].synchronize()
-            return np.array([self.marks[0].elapsed_time(mark) / 1000 for mark in self.marks]).reshape(-1, 2)
-        return np.reshape(self.marks, (-1, 2))
-
-    def training_step(self, batch: dict) -> torch.Tensor:
-        self.mark()
-        return nn.functional.cross_entropy(self.net(batch["x"]), batch["y"])
-
-    def on_train_batch_end(self, *arguments: object) -> None:
-        self.mark()
+    def on_train_batch_end(self, *args: object) -> None:
+        self._record_timestamp()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
+        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+    def step_times(self) -> tuple[np.ndarray, np.ndarray]:
+        """When each step started, and when it ended, in seconds."""
+        first = self.timestamps[0]
+        if isinstance(first, float):
+            seconds = np.array(self.timestamps)
+        else:
+            self.timestamps[-1].synchronize()
+            milliseconds = np.array([first.elapsed_time(event) for event in self.timestamps])
+            seconds = milliseconds / 1000
+        return seconds[0::2], seconds[1::2]
+
+    def _record_timestamp(self) -> None:
+        if self.device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            self.timestamps.append(event)
+        else:
+            self.timestamps.append(time.perf_counter())
 
 
-def train(data: object, size: Size, cuda: bool) -> tuple[float, float]:
-    """Images a second, and the share of the time between steps."""
-    model = ResNet18()
-    pl.Trainer(
+def train(data: Any, size: Size, cuda: bool) -> tuple[float, float]:
+    """Images a second after the warm-up, and the share of that time which is spent between steps."""
+    model = TimedResNet()
+    trainer = pl.Trainer(
         accelerator="cuda" if cuda else "cpu",
         devices=1,
         precision="16-mixed" if cuda else "32-true",
         benchmark=True,
         max_epochs=1,
         barebones=True,
-    ).fit(model, data)
-    starts, ends = model.times().T
-    seconds, working = ends[-1] - ends[size.warm_up - 1], (ends - starts)[size.warm_up :].sum()
-    return size.steps * size.batch / seconds, 1 - working / seconds
+    )
+    trainer.fit(model, data)
+
+    starts, ends = model.step_times()
+    seconds = ends[-1] - ends[size.warm_up - 1]
+    step_seconds = (ends - starts)[size.warm_up :].sum()
+    return size.steps * size.batch / seconds, 1 - step_seconds / seconds
+
+
+def contestants(path: Path, field: str, size: Size, workers: int, cuda: bool) -> dict[str, Any]:
+    """The data to train on, by name: first torch's DataLoader, and then batchloom with each back end."""
+    name = f"DataLoader, {workers} workers"
+    if cuda:
+        name += ", pin_memory"
+    dataset = PillowDataset(path, field, size.crop)
+    data_by_name = {name: DataLoader(dataset, size.batch, shuffle=True, num_workers=workers, pin_memory=cuda)}
+
+    crop = [DecodeImage("x"), RandomResizedCrop("x", size.crop)] if field == "jpeg" else [RandomCrop("x", size.crop)]
+    backends = ["torch"] if dali_absence() else ["torch", "dali"]
+    for backend in backends:
+        data_by_name[f"batchloom, {backend}"] = HDF5DataModule(
+            path,
+            fields={"x": field, "y": "y"},
+            batch_size=size.batch,
+            transform=[*crop, RandomFlip("x"), Normalize("x", MEAN, STD)],
+            backend=backend,
+        )
+    return data_by_name
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a tiny run on the CPU")
-    parser.add_argument("--workers", type=int, default=min(16, len(os.sched_getaffinity(0))), help="for DataLoader")
+    parser.add_argument("--workers", type=int, default=min(MAX_DEFAULT_WORKERS, core_count()), help="for DataLoader")
     args = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
+
     cuda = torch.cuda.is_available() and not args.small
-    size = Size(224, 128, 150, 50) if cuda else Size(32, 8, 4, 1)
-    chains = {
-        "pixels": [RandomCrop("x", size.crop)],
-        "jpeg": [DecodeImage("x"), RandomResizedCrop("x", size.crop)],
-    }
-    print(f"{torch.cuda.get_device_name() if cuda else 'The CPU, in the small version'}: {size}\n")
-    print("| Stored as | Loader | Images a second | Times DataLoader | The step waits |" + "\n" + "| --- " * 5 + "|")
+    size = FULL_SIZE if cuda else SMALL_SIZE
+    device = torch.cuda.get_device_name() if cuda else "The CPU, in the small version"
+    print(f"{device}: {size}")
+    print_header(["Stored as", "Loader", "Images a second", "Times DataLoader", "The step waits"])
+
     with tempfile.TemporaryDirectory() as folder:
-        write_data(path := Path(folder) / "images.h5", size)
-        for field, chain in chains.items():
-            baseline = DataLoader(
-                PerSample(path, field, size.crop), size.batch, shuffle=True, num_workers=args.workers, pin_memory=cuda
-            )
-            contenders = {f"DataLoader, {args.workers} workers{', pin_memory' * cuda}": baseline}
-            for backend in ["torch"] if dali_absence() else ["torch", "dali"]:
-                contenders[f"batchloom, {backend}"] = HDF5DataModule(
-                    path,
-                    fields={"x": field, "y": "y"},
-                    batch_size=size.batch,
-                    transform=[*chain, RandomFlip("x"), Normalize("x", MEAN, STD)],
-                    backend=backend,
-                )
-            speeds = []
-            for name, data in contenders.items():
-                speed, waiting = train(data, size, cuda)
-                speeds.append(speed)
-                print(f"| {field} | {name} | {speed:,.0f} | {speed / speeds[0]:.2f} | {waiting:.0%} |", flush=True)
+        path = Path(folder, "images.h5")
+        write_images(path, size)
+        for field in ("pixels", "jpeg"):
+            baseline_rate = None
+            for name, data in contestants(path, field, size, args.workers, cuda).items():
+                rate, waiting_share = train(data, size, cuda)
+                if baseline_rate is None:
+                    baseline_rate = rate
+                print_row(field, name, f"{rate:,.0f}", f"{rate / baseline_rate:.2f}", f"{waiting_share:.0%}")
+
     if absence := dali_absence():
         print(f"\n{absence}, so its back end was left out.")
 

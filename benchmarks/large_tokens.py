@@ -9,45 +9,65 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from batchloom import LanguageModelDataModule
 from batchloom.sizes import MIB, parse_bytes
+from benchmarks.measuring import process_memory
 
-CASES = [(200 * 10**6, "1GiB"), (200 * 10**9, "1GiB"), (200 * 10**9, "256MiB"), (200 * 10**9, "64MiB")]
+MB = 10**6
+GB = 10**9
+# The size of the file, and `memory_limit`. The first case is the baseline.
+CASES = [(200 * MB, "1GiB"), (200 * GB, "1GiB"), (200 * GB, "256MiB"), (200 * GB, "64MiB")]
 LATER_BATCHES = 2000
 
 
-def resident(key: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
+class StartupCost(NamedTuple):
+    """The time to the first batch, and the growth of the peak memory by then and after `LATER_BATCHES` more."""
+
+    seconds: float
+    first_bytes: int
+    later_bytes: int
 
 
-def measure(path: Path, limit: str) -> tuple[float, int, int]:
-    before, started = resident("VmRSS"), time.perf_counter()
-    data = LanguageModelDataModule(path, dtype="uint16", seq_len=1024, batch_size=32, memory_limit=limit)
-    data.setup("fit")
-    batches = iter(data.train_dataloader())
+def measure(path: Path, memory_limit: str) -> StartupCost:
+    memory_before = process_memory("VmRSS")
+    started = time.perf_counter()
+    datamodule = LanguageModelDataModule(path, dtype="uint16", seq_len=1024, batch_size=32, memory_limit=memory_limit)
+    datamodule.setup("fit")
+    batches = iter(datamodule.train_dataloader())
     next(batches)
-    seconds, first = time.perf_counter() - started, resident("VmHWM") - before
+    seconds = time.perf_counter() - started
+    first_bytes = process_memory("VmHWM") - memory_before
+
     for _ in islice(batches, LATER_BATCHES):
         pass
-    data.teardown()
-    return seconds, first, resident("VmHWM") - before
+    datamodule.teardown()
+    return StartupCost(seconds, first_bytes, later_bytes=process_memory("VmHWM") - memory_before)
+
+
+def measure_in_new_process(file_bytes: int, memory_limit: str) -> StartupCost:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tokens.bin")
+        with open(path, "wb") as stream:
+            stream.truncate(file_bytes)  # all zeros, which take no room on disk
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            return pool.submit(measure, path, memory_limit).result()
 
 
 def main() -> None:
-    baseline = None
-    for size, limit in CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            with open(path := Path(folder, "tokens.bin"), "wb") as stream:
-                stream.truncate(size)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                seconds, first, later = process.submit(measure, path, limit).result()
-        baseline = baseline or seconds
+    baseline_seconds = None
+    for file_bytes, memory_limit in CASES:
+        cost = measure_in_new_process(file_bytes, memory_limit)
+        if baseline_seconds is None:
+            baseline_seconds = cost.seconds
+
+        limit_bytes = parse_bytes(memory_limit)
         print(
-            f"{size / 10**9:5g} GB, memory_limit={limit:7} first batch in {seconds:.2f} s ({seconds / baseline:.0f}x), "
-            f"{first / MIB:.0f} MiB ({first / parse_bytes(limit):.2f} of the limit); after {LATER_BATCHES} more, "
-            f"{later / MIB:.0f} MiB ({later / parse_bytes(limit):.2f})"
+            f"{file_bytes / GB:5g} GB, memory_limit={memory_limit:7} "
+            f"first batch in {cost.seconds:.2f} s ({cost.seconds / baseline_seconds:.0f}x), "
+            f"{cost.first_bytes / MIB:.0f} MiB ({cost.first_bytes / limit_bytes:.2f} of the limit); "
+            f"after {LATER_BATCHES} more, {cost.later_bytes / MIB:.0f} MiB ({cost.later_bytes / limit_bytes:.2f})"
         )
 
 

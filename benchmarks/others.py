@@ -15,17 +15,24 @@ import torch
 from tensordict import TensorDict
 
 from benchmarks.measuring import FOLDER, Epoch, print_header, print_row, speed
-from benchmarks.readers import OneAtATime
+from benchmarks.readers import WORKER_COUNTS, HDF5Rows
 from benchmarks.workloads import WORKLOADS, Workload
 
+# Each uncompressed workload, which the other loaders convert, and its gzip counterpart.
+GZIP_COUNTERPARTS = {"small-plain": "small-gzip-256", "image-plain": "image-gzip"}
 
-def arrays_of(workload: Workload) -> dict[str, np.ndarray]:
+# It writes a workload into a folder in one loader's format, and returns that loader with each setting to try.
+Converter = Callable[[Workload, Path], list[Epoch]]
+
+
+def load_arrays(workload: Workload) -> dict[str, np.ndarray]:
     with h5py.File(workload.path) as file:
-        return {key: file[key][:] for key in "xy"}
+        return {"x": file["x"][:], "y": file["y"][:]}
 
 
-def with_litdata(workload: Workload, folder: Path) -> list[Epoch]:
-    arrays, writer = arrays_of(workload), litdata.streaming.Cache(str(folder), chunk_bytes="64MB")
+def convert_for_litdata(workload: Workload, folder: Path) -> list[Epoch]:
+    arrays = load_arrays(workload)
+    writer = litdata.streaming.Cache(str(folder), chunk_bytes="64MB")
     for row, (x, y) in enumerate(zip(arrays["x"], arrays["y"].tolist(), strict=True)):
         writer[row] = {"x": x, "y": y}
     writer.done()
@@ -35,12 +42,15 @@ def with_litdata(workload: Workload, folder: Path) -> list[Epoch]:
         dataset = litdata.StreamingDataset(str(folder), shuffle=True)
         return litdata.StreamingDataLoader(dataset, batch_size=workload.batch_size, num_workers=workers)
 
-    return [partial(epoch, workers) for workers in (0, 2)]
+    return [partial(epoch, workers) for workers in WORKER_COUNTS]
 
 
-class MappedRows:
+class MappedNPYRows:
+    """A source for Grain that takes one row of two mapped NPY files."""
+
     def __init__(self, folder: Path) -> None:
-        self.x, self.y = (np.asarray(np.load(folder / f"{key}.npy", mmap_mode="r")) for key in "xy")
+        self.x = np.asarray(np.load(folder / "x.npy", mmap_mode="r"))
+        self.y = np.asarray(np.load(folder / "y.npy", mmap_mode="r"))
 
     def __len__(self) -> int:
         return len(self.y)
@@ -49,52 +59,69 @@ class MappedRows:
         return {"x": self.x[row], "y": self.y[row]}
 
 
-def with_grain(workload: Workload, folder: Path) -> list[Epoch]:
-    """Over mapped NPY files, its fastest source here, and over the HDF5 file itself."""
-    for key, values in arrays_of(workload).items():
+def convert_for_grain(workload: Workload, folder: Path) -> list[Epoch]:
+    """Grain reads mapped NPY files, its fastest source here, and also the HDF5 file itself."""
+    for key, values in load_arrays(workload).items():
         np.save(folder / f"{key}.npy", values)
 
-    def epoch(source: Callable[[], Any], threads: int) -> Any:
-        batches = grain.MapDataset.source(source()).shuffle(seed=0).batch(workload.batch_size)
+    def epoch(open_source: Callable[[], Any], threads: int) -> Any:
+        batches = grain.MapDataset.source(open_source()).shuffle(seed=0).batch(workload.batch_size)
         return batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads))
 
-    sources = (partial(MappedRows, folder), partial(OneAtATime, workload))
-    return [partial(epoch, source, threads) for source in sources for threads in (0, 2)]
+    sources = [partial(MappedNPYRows, folder), partial(HDF5Rows, workload.path)]
+    return [partial(epoch, open_source, threads) for open_source in sources for threads in WORKER_COUNTS]
 
 
-def with_tensordict(workload: Workload, folder: Path) -> list[Epoch]:
-    arrays = arrays_of(workload)
+def convert_for_tensordict(workload: Workload, folder: Path) -> list[Epoch]:
+    arrays = load_arrays(workload)
     TensorDict(arrays, batch_size=[len(arrays["y"])]).memmap(folder)
 
-    def epoch(select: Callable[[Any, torch.Tensor], Any]) -> Iterator[Any]:
+    def by_indexing(mapped: TensorDict, rows: torch.Tensor) -> dict[str, torch.Tensor]:
+        return dict(mapped[rows].items())
+
+    def by_index_select(mapped: TensorDict, rows: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {key: values.index_select(0, rows) for key, values in mapped.items()}
+
+    def epoch(gather: Callable[[TensorDict, torch.Tensor], Any]) -> Iterator[Any]:
         mapped = TensorDict.load_memmap(folder)
         for rows in torch.randperm(len(mapped)).split(workload.batch_size):
-            yield dict(select(mapped, rows).items())
+            yield gather(mapped, rows)
 
-    ways = (
-        lambda mapped, rows: mapped[rows],
-        lambda mapped, rows: {k: v.index_select(0, rows) for k, v in mapped.items()},
-    )
-    return [partial(epoch, select) for select in ways]
+    return [partial(epoch, by_indexing), partial(epoch, by_index_select)]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "LitData": convert_for_litdata,
+    "Grain": convert_for_grain,
+    "TensorDict": convert_for_tensordict,
+}
+
+
+def convert_and_time(loader_name: str, workload: Workload) -> tuple[float, float]:
+    """The seconds that converting takes, and the loader's samples a second with its best setting."""
+    folder = FOLDER / f"converted-{loader_name}"
+    folder.mkdir(exist_ok=True)
+    try:
+        started = time.perf_counter()
+        epochs = CONVERTERS[loader_name](workload, folder)
+        conversion_seconds = time.perf_counter() - started
+
+        fastest = max(epochs, key=lambda epoch: speed(epoch, runs=1, most_seconds=1))
+        return conversion_seconds, speed(fastest, most_seconds=1)
+    finally:
+        shutil.rmtree(folder)
 
 
 def main() -> None:
-    loaders = {"LitData": with_litdata, "Grain": with_grain, "TensorDict": with_tensordict}
     print_header(
         ["Workload", "Loader", "Conversion (s)", "batchloom, times it", "batchloom on the gzip file, times it"]
     )
-    for plain, compressed in (("small-plain", "small-gzip-256"), ("image-plain", "image-gzip")):
-        ours = [speed(WORKLOADS[name].first_epoch) for name in (plain, compressed)]
-        for name, convert in loaders.items():
-            (folder := FOLDER / f"converted-{name}").mkdir(exist_ok=True)
-            try:
-                started = time.perf_counter()
-                epochs = convert(WORKLOADS[plain], folder)
-                seconds = time.perf_counter() - started
-                best = speed(max(epochs, key=lambda epoch: speed(epoch, runs=1, most_seconds=1)), most_seconds=1)
-            finally:
-                shutil.rmtree(folder)
-            print_row(plain, name, f"{seconds:.1f}", *(f"{rate / best:.2f}" for rate in ours))
+    for plain_name, gzip_name in GZIP_COUNTERPARTS.items():
+        plain_rate = speed(WORKLOADS[plain_name].first_epoch)
+        gzip_rate = speed(WORKLOADS[gzip_name].first_epoch)
+        for loader_name in CONVERTERS:
+            seconds, rate = convert_and_time(loader_name, WORKLOADS[plain_name])
+            print_row(plain_name, loader_name, f"{seconds:.1f}", f"{plain_rate / rate:.2f}", f"{gzip_rate / rate:.2f}")
 
 
 if __name__ == "__main__":

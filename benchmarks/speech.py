@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -24,67 +25,127 @@ from batchloom import Loader, SpeechDataset
 from batchloom.demos import speech
 from batchloom.loading.machine import default_threads
 
-SR, SECONDS, BATCH = 48000, 5.0, 8
-# The other loader reverberates less often than it is asked to, so only p_reverb=0 is exactly the same work.
+SAMPLE_RATE = 48_000
+SAMPLE_SECONDS = 5.0
+BATCH_SIZE = 8
+
+# A codec, and `p_reverb`. The other loader reverberates less often than it is asked to, so only with p_reverb=0 do both
+# have exactly the same work.
 CASES = (("pcm", 0.0), ("pcm", 0.2), ("flac", 0.0), ("vorbis", 0.0))
 
-THEIRS = """
+# The synthetic corpus. Its recordings are both shorter and longer than a sample, so that some are joined or tiled and
+# some are cropped.
+RECORDING_COUNTS = {"speech": 8, "noise": 8, "rir": 2}
+SYNTHESIZERS = {"speech": speech.voice, "noise": speech.noise, "rir": speech.room}
+MIN_RECORDING_SECONDS = 2
+MAX_RECORDING_SECONDS = 12
+PEAK_AMPLITUDE = 16_000  # about half the range of int16
+
+# This runs in the other loader's Python, and prints a `TimedEpoch` as JSON.
+DEEPFILTER_SCRIPT = """
 import json, sys, time
 from libdfdata import _FdDataLoader
 
-folder, config, sr, options = json.loads(sys.argv[1])
-loader = _FdDataLoader(folder, config, sr, **options)
-samples, wall, cpu = 0, time.perf_counter(), time.process_time()
+folder, config, sample_rate, options = json.loads(sys.argv[1])
+loader = _FdDataLoader(folder, config, sample_rate, **options)
+
+samples = 0
+wall_started = time.perf_counter()
+cpu_started = time.process_time()
 loader.start_epoch("train", 0)
 try:
     while True:
         samples += len(loader.get_batch()[0])
 except StopIteration:
-    print(json.dumps([samples, time.perf_counter() - wall, time.process_time() - cpu]))
+    print(json.dumps([samples, time.perf_counter() - wall_started, time.process_time() - cpu_started]))
 loader.cleanup()
 """
 
 
-def write_corpus(folder: Path, codec: str, samples: int) -> Path:
-    """Recordings of 2 to 12 s, so that some are cropped and some joined or tiled."""
-    rng, entries = np.random.default_rng(0), []
-    for role, make, count in (("speech", speech.voice, 8), ("noise", speech.noise, 8), ("rir", speech.room, 2)):
-        stored_as = "pcm" if role == "rir" else codec
-        with h5py.File(folder / f"{role}_{codec}.hdf5", "w") as file:
-            file.attrs.update(sr=SR, max_freq=SR // 2, codec=stored_as, dtype="int16")
-            for number in range(count):
-                signal = make(rng, SR)
-                signal = signal if role == "rir" else np.resize(signal, int(rng.uniform(2, 12) * SR))
-                values = (signal * 16000 / np.abs(signal).max()).astype(np.int16)
-                stored = values[None] if stored_as == "pcm" else encode(values, codec)
-                file.create_dataset(f"{role}/{number}", data=stored).attrs["n_samples"] = [len(values)]
-        entries.append([f"{role}_{codec}.hdf5", samples // count if role == "speech" else 1])
-    config = folder / f"dataset_{codec}.cfg"
-    config.write_text(json.dumps(dict.fromkeys(("train", "valid", "test"), entries)))
-    return config
+class TimedEpoch(NamedTuple):
+    """The samples of one epoch, and the time that they took."""
+
+    samples: int
+    wall_seconds: float
+    cpu_seconds: float  # of all threads
 
 
-def encode(values: np.ndarray, codec: str) -> np.ndarray:
+def write_corpus(config: Path, codec: str, samples: int) -> None:
+    """Write a `dataset.cfg` whose epoch has about this many samples, and its files beside it."""
+    rng = np.random.default_rng(0)
+    entries = []
+    for role, recording_count in RECORDING_COUNTS.items():
+        name = f"{role}_{codec}.hdf5"
+        _write_recordings(config.parent / name, role, codec="pcm" if role == "rir" else codec, rng=rng)
+        repeats = samples // recording_count if role == "speech" else 1
+        entries.append([name, repeats])
+    config.write_text(json.dumps({"train": entries, "valid": entries, "test": entries}))
+
+
+def _write_recordings(path: Path, role: str, codec: str, rng: np.random.Generator) -> None:
+    with h5py.File(path, "w") as file:
+        file.attrs.update(sr=SAMPLE_RATE, max_freq=SAMPLE_RATE // 2, codec=codec, dtype="int16")
+        for number in range(RECORDING_COUNTS[role]):
+            signal = SYNTHESIZERS[role](rng, SAMPLE_RATE)
+            if role != "rir":
+                seconds = rng.uniform(MIN_RECORDING_SECONDS, MAX_RECORDING_SECONDS)
+                signal = np.resize(signal, int(seconds * SAMPLE_RATE))
+            pcm = (signal * PEAK_AMPLITUDE / np.abs(signal).max()).astype(np.int16)
+
+            recording = file.create_dataset(f"{role}/{number}", data=_encode(pcm, codec))
+            recording.attrs["n_samples"] = [len(pcm)]
+
+
+def _encode(pcm: np.ndarray, codec: str) -> np.ndarray:
+    if codec == "pcm":
+        return pcm[np.newaxis]  # one channel
     stream = io.BytesIO()
-    soundfile.write(stream, values, SR, format="FLAC" if codec == "flac" else "OGG")
+    soundfile.write(stream, pcm, SAMPLE_RATE, format="FLAC" if codec == "flac" else "OGG")
     return np.frombuffer(stream.getvalue(), np.uint8)
 
 
-def ours(config: Path, folder: Path, p_reverb: float, threads: int) -> tuple[int, float, float]:
-    dataset = SpeechDataset(config, folder, seconds=SECONDS, p_reverb=p_reverb)
-    loader = Loader(dataset, batch_size=BATCH, num_threads=threads)
-    wall, cpu = time.perf_counter(), time.process_time()
+def time_batchloom(config: Path, folder: Path, p_reverb: float, threads: int) -> TimedEpoch:
+    dataset = SpeechDataset(config, folder, seconds=SAMPLE_SECONDS, p_reverb=p_reverb)
+    loader = Loader(dataset, batch_size=BATCH_SIZE, num_threads=threads)
+
+    wall_started = time.perf_counter()
+    cpu_started = time.process_time()
     samples = sum(len(batch["snr"]) for batch in loader)
-    return samples, time.perf_counter() - wall, time.process_time() - cpu
+    return TimedEpoch(samples, time.perf_counter() - wall_started, time.process_time() - cpu_started)
 
 
-def theirs(python: str, config: Path, folder: Path, p_reverb: float, threads: int) -> tuple[int, float, float]:
-    options = {"fft_size": 960, "hop_size": 480, "nb_erb": 32, "min_nb_erb_freqs": 2, "nb_spec": 96, "norm_alpha": 0.99}
-    options |= {"max_len_s": SECONDS, "p_reverb": p_reverb, "seed": 0}
-    options |= {"batch_size": BATCH, "num_threads": threads, "prefetch": BATCH * threads}
-    arguments = json.dumps([str(folder), str(config), SR, options])
-    done = subprocess.run([python, "-c", THEIRS, arguments], stdout=subprocess.PIPE, text=True, check=True)
-    return tuple(json.loads(next(line for line in done.stdout.splitlines() if line.startswith("["))))
+def time_deepfilter(python: str, config: Path, folder: Path, p_reverb: float, threads: int) -> TimedEpoch:
+    options = {
+        "fft_size": 960,
+        "hop_size": 480,
+        "nb_erb": 32,
+        "min_nb_erb_freqs": 2,
+        "nb_spec": 96,
+        "norm_alpha": 0.99,
+        "max_len_s": SAMPLE_SECONDS,
+        "p_reverb": p_reverb,
+        "seed": 0,
+        "batch_size": BATCH_SIZE,
+        "num_threads": threads,
+        "prefetch": BATCH_SIZE * threads,
+    }
+    arguments = json.dumps([str(folder), str(config), SAMPLE_RATE, options])
+    output = subprocess.check_output([python, "-c", DEEPFILTER_SCRIPT, arguments], text=True)
+    json_line = next(line for line in output.splitlines() if line.startswith("["))
+    return TimedEpoch(*json.loads(json_line))
+
+
+def print_comparison(codec: str, p_reverb: float, batchloom: TimedEpoch, deepfilter: TimedEpoch) -> None:
+    if batchloom.samples != deepfilter.samples:
+        raise SystemExit(f"The epochs differ: {batchloom.samples} and {deepfilter.samples} samples.")
+
+    batchloom_rate = batchloom.samples / batchloom.wall_seconds
+    deepfilter_rate = deepfilter.samples / deepfilter.wall_seconds
+    cpu_ratio = deepfilter.cpu_seconds / batchloom.cpu_seconds
+    print(
+        f"{codec:7} {p_reverb:8} {batchloom_rate:12.1f} {deepfilter_rate:13.1f} "
+        f"{batchloom_rate / deepfilter_rate:6.2f} {cpu_ratio:18.2f}"
+    )
 
 
 def main() -> None:
@@ -94,24 +155,24 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--samples", type=int, default=128, help="in an epoch of the synthetic files")
     args = parser.parse_args()
-    print(f"{SECONDS} s at {SR} Hz, batches of {BATCH}, {args.threads} threads, {os.cpu_count()} cores")
+
+    print(
+        f"{SAMPLE_SECONDS} s at {SAMPLE_RATE} Hz, batches of {BATCH_SIZE}, {args.threads} threads, "
+        f"{os.cpu_count()} cores"
+    )
     print("codec   p_reverb  batchloom/s  deepfilter/s  ratio  ratio by CPU time")
     with tempfile.TemporaryDirectory() as temporary:
-        scratch = Path(temporary)
+        data_folder = args.data or Path(temporary)
         for codec, p_reverb in CASES:
-            config = scratch / f"dataset_{codec}.cfg"
+            config = Path(temporary, f"dataset_{codec}.cfg")
             if args.data:  # a copy, since the other loader writes a cache beside its config
                 shutil.copyfile(args.data / config.name, config)
             elif not config.exists():
-                write_corpus(scratch, codec, args.samples)
-            work = (config, args.data or scratch, p_reverb, args.threads)
-            (count, wall, cpu), (their_count, their_wall, their_cpu) = ours(*work), theirs(args.python, *work)
-            if count != their_count:
-                raise SystemExit(f"The epochs differ: {count} and {their_count} samples.")
-            print(
-                f"{codec:7} {p_reverb:8} {count / wall:12.1f} {count / their_wall:13.1f} "
-                f"{their_wall / wall:6.2f} {their_cpu / cpu:18.2f}"
-            )
+                write_corpus(config, codec, args.samples)
+
+            batchloom = time_batchloom(config, data_folder, p_reverb, args.threads)
+            deepfilter = time_deepfilter(args.python, config, data_folder, p_reverb, args.threads)
+            print_comparison(codec, p_reverb, batchloom, deepfilter)
 
 
 if __name__ == "__main__":
