@@ -1,3 +1,4 @@
+# Click histories in SIM's shards. The keys are the arguments of batchloom.ClickHistoryDataModule.
 defaults: [common, _self_]
 
 _target_: batchloom.ClickHistoryDataModule

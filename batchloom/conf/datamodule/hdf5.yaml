@@ -1,3 +1,4 @@
+# Arrays in HDF5 files. The keys are the arguments of batchloom.HDF5DataModule, at their defaults.
 defaults: [common, _self_]
 
 _target_: batchloom.HDF5DataModule

@@ -1,3 +1,4 @@
+# Arrays in NPZ and NPY files. The keys are the arguments of batchloom.NPZDataModule, at their defaults.
 defaults: [common, _self_]
 
 _target_: batchloom.NPZDataModule

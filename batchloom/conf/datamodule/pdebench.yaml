@@ -1,4 +1,4 @@
-# PDEBench, 2-D compressible flow: arrays of (trajectory, time, x, y), of which every second place is taken.
+# PDEBench, 2-D compressible flow: arrays of (trajectory, time, x, y), at every second grid point in x and y.
 defaults: [hdf5, _self_]
 
 train: ${oc.select:data_dir,data}/pdebench/2D_CFD_Rand_M0.1_Eta0.01_Zeta0.01_periodic_128_Train.hdf5

@@ -1,3 +1,4 @@
+# Speech mixed with noise, from DeepFilterNet's files. The keys are the arguments of batchloom.SpeechDataModule.
 defaults: [common, _self_]
 
 _target_: batchloom.SpeechDataModule

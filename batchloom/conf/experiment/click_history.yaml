@@ -1,4 +1,5 @@
 # @package _global_
+# The click model, on synthetic click histories that are written on the first run.
 defaults:
   - override /datamodule: click_history
   - override /model: clicks

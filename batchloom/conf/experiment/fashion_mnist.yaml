@@ -1,4 +1,5 @@
 # @package _global_
+# The classifier on Fashion-MNIST, which is converted from its IDX files to HDF5 on the first run.
 defaults:
   - override /datamodule: hdf5
   - override /model: classifier

@@ -1,4 +1,5 @@
 # @package _global_
+# The denoiser, on synthetic voices, noises and rooms that are written on the first run.
 defaults:
   - override /datamodule: speech
   - override /model: denoiser

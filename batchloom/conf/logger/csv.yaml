@@ -1,5 +1,5 @@
 # @package _global_
-# metrics.csv in the run's folder, as without a choice.
+# Writes metrics.csv in the run's folder, as a run does when no logger is chosen.
 logger:
   _target_: lightning.pytorch.loggers.CSVLogger
   save_dir: ${hydra:runtime.output_dir}

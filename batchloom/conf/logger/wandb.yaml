@@ -5,7 +5,7 @@ logger:
   save_dir: ${hydra:runtime.output_dir}
   project: batchloom
   name: null
-  id: null  # of a run to go on with
+  id: null  # the id of an earlier run, to continue it
   offline: false
 
 trainer:

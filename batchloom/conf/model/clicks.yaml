@@ -1,3 +1,4 @@
+# A small click-through model, for datamodule=click_history.
 _target_: batchloom.models.clicks.ClickModel.for_data
 _partial_: true
 _convert_: all

@@ -1,3 +1,4 @@
+# A small speech enhancer, for datamodule=speech.
 _target_: batchloom.models.denoiser.Denoiser.for_data
 _partial_: true
 _convert_: all

@@ -1,3 +1,4 @@
+# A small causal transformer, for datamodule=language_model.
 _target_: batchloom.models.transformer.Transformer.for_data
 _partial_: true
 _convert_: all
@@ -8,4 +9,4 @@ heads: 4
 dropout: 0.0
 lr: 0.005
 weight_decay: 0.1
-sample_length: 400
+sample_length: 400  # tokens to generate and print after training
