@@ -10,6 +10,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from batchloom.cli.training.sigterm_vote import voting_on_sigterm
+
 _EXIT_TERMINATED = 128 + signal.SIGTERM  # as a shell reports a process that the signal has ended
 
 
@@ -19,9 +21,9 @@ def exit_on_sigterm(trainer: Trainer) -> Iterator[None]:
 
     By itself, Lightning exits with status 0, or goes on if the signal came in its last step.
     """
-    _handle_sigterm_once(trainer)
     try:
-        yield
+        with _stopping_ranks_together(trainer):
+            yield
         if trainer.received_sigterm:
             raise SIGTERMException
     except SIGTERMException:
@@ -31,25 +33,12 @@ def exit_on_sigterm(trainer: Trainer) -> Iterator[None]:
         raise SystemExit(0 if is_child else _EXIT_TERMINATED) from None
 
 
-def _handle_sigterm_once(trainer: Trainer) -> None:
-    """Rank 0 passes the signal on to the ranks that it has started, so they may get it twice.
-
-    Lightning's handler runs a collective each time, and a second one would wait for ever.
-    """
-    if not isinstance(trainer.strategy.launcher, _SubprocessScriptLauncher):
-        return  # other launchers pickle the Trainer, which a local function would prevent
-
-    connector = trainer._signal_connector
-    notify = type(connector)._sigterm_notifier_fn
-    handled = False
-
-    def notify_once(signum: Any, frame: Any) -> None:
-        nonlocal handled
-        if not handled:
-            handled = True
-            notify(connector, signum, frame)
-
-    connector._sigterm_notifier_fn = notify_once  # type: ignore[assignment]
+def _stopping_ranks_together(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    # Other launchers run the ranks on copies of the Trainer, in processes that do not pass through this block.
+    each_rank_runs_the_script = isinstance(trainer.strategy.launcher, _SubprocessScriptLauncher)
+    if each_rank_runs_the_script and trainer.world_size > 1:
+        return voting_on_sigterm(trainer)
+    return contextlib.nullcontext()
 
 
 class StopPredictingOnSigterm(Callback):

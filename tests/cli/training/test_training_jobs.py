@@ -30,6 +30,56 @@ class Stop(pl.Callback):
     assert last_checkpoint()["global_step"] == 1
 
 
+SIGNAL_ONE_RANK = """
+import signal
+from pathlib import Path
+import lightning.pytorch as pl
+
+class InBackward(pl.Callback):
+    def on_before_backward(self, trainer, *rest):
+        if trainer.global_rank == 1 and trainer.global_step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+class InValidation(pl.Callback):
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        Path(f"rank{trainer.global_rank}.txt").write_text(str(batch_idx))
+        if trainer.global_rank == 0 and batch_idx == 3 and not trainer.sanity_checking:
+            signal.raise_signal(signal.SIGTERM)
+
+class AtTheEnd(pl.Callback):
+    def on_train_end(self, trainer, *rest):
+        if trainer.global_rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def train_and_signal_one_rank(callback, *overrides):
+    Path("stop.py").write_text(SIGNAL_ONE_RANK)
+    overrides = [*TABLE, *TWO_RANKS, "hydra.run.dir=run", f"+callbacks.a._target_=stop.{callback}", *overrides]
+    run_python("-m", "batchloom", "train", *overrides, status=143)
+
+
+@pytest.mark.slow
+def test_sigterm_while_the_other_rank_reduces_gradients_stops_both_after_that_step():
+    train_and_signal_one_rank("InBackward")
+    assert last_checkpoint()["global_step"] == 3
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_rank_stops_both_at_the_same_batch_of_a_long_validation():
+    validation = ["datamodule.val=table.npz", "datamodule.eval_batch_size=1", "trainer.val_check_interval=2"]
+    train_and_signal_one_rank("InValidation", *validation)
+    assert Path("rank0.txt").read_text() == Path("rank1.txt").read_text() == "15"
+    assert last_checkpoint()["global_step"] == 2
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_rank_after_the_last_step_keeps_both_from_testing():
+    train_and_signal_one_rank("AtTheEnd", "datamodule.test=table.npz", "trainer.max_steps=2")
+    assert last_checkpoint()["global_step"] == 2
+    assert "test/loss" not in Path("run/metrics.csv").read_text()
+
+
 def test_a_requeued_job_tests_its_final_weights(monkeypatch):
     for name in ("NTASKS", "JOB_ID"):
         monkeypatch.setenv(f"SLURM_{name}", "1")
