@@ -73,7 +73,7 @@ class Container(ABC):
         return {}
 
     def dangles(self, path: str) -> bool:
-        """Whether `path` is a link that leads nowhere. Override it if the format has links."""
+        """Whether `path` is a link that cannot be followed. Override it if the format has links."""
         return False
 
     def array(self, path: str) -> Array:
@@ -94,12 +94,19 @@ class Container(ABC):
         except Unreadable as error:
             raise field_error(self.file.path, path, error) from error
 
-    def walk(self, group: str = "") -> Iterator[str]:
-        """The path of every array under `group`, depth first. Links can form loops, so each group is entered once."""
+    def walk(self, group: str = "", with_dangling: bool = False) -> Iterator[str]:
+        """The path of every array under `group`, depth first. Links can form loops, so each group is entered once.
+
+        `with_dangling` adds the links that cannot be followed. For each of those, `array` raises the reason.
+        """
         entered = {self._group_identity(group)}
         stack = self._child_paths(group)[::-1]
         while stack:
             path = stack.pop()
+            if with_dangling and self.dangles(path):
+                yield path
+                continue
+
             kind = self.kind(path)
             if kind == "array":
                 yield path

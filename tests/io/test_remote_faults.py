@@ -14,6 +14,7 @@ from support.range_server import RangeServer
 from support.storage import SECRET, assert_every_row_once, noisy_h5
 
 from batchloom import DataError, HDF5Dataset, Loader
+from batchloom.cli.main import main
 
 
 def fail_one_in_seven(server, fault):
@@ -146,6 +147,29 @@ def test_what_refers_to_other_files_is_refused(server, served):
         file.create_virtual_dataset("virtual", layout)
     for field in ("linked", "elsewhere", "virtual"):
         refusal(f"{server.url}/a.h5", "not followed from a URL", fields=[field])
+
+
+@pytest.mark.parametrize(
+    "target", ["x", "z", "/"], ids=["named_like_an_array_here", "named_like_nothing_here", "a_group"]
+)
+def test_check_reports_an_external_link_and_goes_on(server, served, capsys, target):
+    write_h5(served / "other.h5", x=np.ones(100), z=np.ones(100))
+    noisy_h5(served / "a.h5", rows=100)
+    with h5py.File(served / "a.h5", "r+") as file:
+        file["deep/linked"] = h5py.ExternalLink("other.h5", target)
+    assert main(["check", str(served / "a.h5")]) == 0
+
+    assert main(["check", f"{server.url}/a.h5"]) == 1
+    assert "a.h5: field 'deep/linked': it is an external link, which is not followed" in capsys.readouterr().out
+
+    (served / "other.h5").unlink()
+    assert main(["check", str(served / "a.h5")]) == 1
+    assert "'other.h5', which is missing" in capsys.readouterr().out
+
+    with h5py.File(served / "a.h5", "r+") as file:
+        file["x"].id.write_direct_chunk((40, 0), b"garbage")
+    assert main(["check", f"{server.url}/a.h5"]) == 1
+    assert "field 'x': 20 rows cannot be read" in capsys.readouterr().out
 
 
 def test_a_remote_list_cannot_send_the_login_to_another_server(server, served):

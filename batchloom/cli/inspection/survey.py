@@ -174,7 +174,9 @@ def _open_token_file(path: str, spec: DataSpec) -> _SurveyedFile:
 def _open_arrays(container: Container, spec: DataSpec, faults: list[FileFault]) -> list[tuple[str, Array]]:
     """The arrays that `fields` names, or else all of them. What does not open is added to `faults`."""
     named_fields = parse_fields(spec.options.get("fields"), "train")
-    names = dict.fromkeys(named_fields.values()) if named_fields else naturally_sorted(container.walk())
+    names = (
+        dict.fromkeys(named_fields.values()) if named_fields else naturally_sorted(container.walk(with_dangling=True))
+    )
 
     arrays = []
     for name in names:

@@ -31,16 +31,31 @@ class RemoteHDF5Container(HDF5Container):
         with self._gc_pause:
             super().close()
 
+    def dangles(self, path: str) -> bool:
+        h5_object = super().h5_object(path)
+        if h5_object is not None:
+            return self._is_in_other_file(h5_object)
+        return super().dangles(path) or self._has_external_link_along(path)
+
     def h5_object(self, path: str) -> Any:
         h5_object = super().h5_object(path)
-        if h5_object is not None and file_path_of(h5_object) != self.file.path:
+        if h5_object is not None and self._is_in_other_file(h5_object):
             raise field_error(self.file.path, path, _EXTERNAL_LINK)
         return h5_object
 
     def _why_no_array(self, path: str) -> str:
-        if any(isinstance(link, h5py.ExternalLink) for link in self._broken_links_along(path)):
+        if self._has_external_link_along(path):
             return _EXTERNAL_LINK
         return super()._why_no_array(path)
+
+    # HDF5 follows an external link into this file's own stream. There it finds either a namesake of the target, which
+    # it takes for an object of another file, or nothing.
+
+    def _is_in_other_file(self, h5_object: Any) -> bool:
+        return file_path_of(h5_object) != self.file.path
+
+    def _has_external_link_along(self, path: str) -> bool:
+        return any(isinstance(link, h5py.ExternalLink) for link in self._broken_links_along(path))
 
     def _array(self, path: str) -> Array:
         creation = self.h5_object(path).get_create_plist()
