@@ -18,6 +18,7 @@ from support.waiting import Rendezvous
 
 from batchloom import HDF5Dataset, LanguageModelDataset, Loader, NPZDataset
 from batchloom.cli.main import main
+from batchloom.formats.hdf5.remote import RemoteHDF5Container
 from batchloom.formats.paths import find_files
 from batchloom.io.fetching import join
 
@@ -221,6 +222,28 @@ def test_a_dataset_survives_a_fork_and_a_pickle(server, served, request, store):
     assert child.exitcode == 0
     assert (pickle.loads(pickle.dumps(dataset))[1999]["x"] == x[1999]).all()
     dataset.close()
+
+
+def test_the_chunk_indexes_of_several_files_are_fetched_together(server, served, monkeypatch):
+    for number in range(3):
+        noisy_h5(served / f"{number}.h5", rows=600, width=4096, chunk=1, first=600 * number)
+
+    # Files are described one after another, so any request made meanwhile is a round trip for each file.
+    requests_while_describing = []
+    describe = RemoteHDF5Container._array
+
+    def counted_describe(container, path):
+        before = len(requests_for[container.file.path.name])
+        array = describe(container, path)
+        requests_while_describing.append(len(requests_for[container.file.path.name]) - before)
+        return array
+
+    requests_for = defaultdict(list)
+    server.before_reply = lambda path: requests_for[str(path).rpartition("/")[2]].append(path)
+    monkeypatch.setattr(RemoteHDF5Container, "_array", counted_describe)
+    assert len(HDF5Dataset(f"{server.url}/*.h5")) == 1800
+    assert len(requests_for["2.h5"]) > 600 // 64  # each leaf of the index holds up to 64 chunks
+    assert set(requests_while_describing) == {0}
 
 
 def test_inspect_and_check(server, served, capsys):

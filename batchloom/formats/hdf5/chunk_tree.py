@@ -3,6 +3,7 @@
 The structures are those of the HDF5 File Format Specification. Anything but the common case is left to h5py.
 """
 
+import contextlib
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ AddChunks = Callable[[Ints, np.ndarray, Ints, np.ndarray], None]
 NODE_ENTRIES = 64  # the most children that a node has, by HDF5's default
 _NODE_SIGNATURE = b"TREE\x01"  # the last byte says that the tree indexes chunks
 _NODES_AT_A_TIME = 256  # so that listing takes little memory beside the index
+_TREE_FAULTS = (Unreadable, EOFError, struct.error)
 
 # An array's object header is a list of messages.
 _LAYOUT_MESSAGE = 0x08
@@ -46,39 +48,59 @@ _V2_TRACKS_ORDER_FLAG = 0x04
 _V2_OPTIONAL_BYTES_BY_FLAG = {0x20: 16, 0x10: 4}  # four times; two limits on attributes
 
 
+class ArrayHeader(NamedTuple):
+    """What it takes to find an array's tree without h5py."""
+
+    address: int  # of its object header
+    axes: int
+
+
 def list_from_tree(dataset: h5py.h5d.DatasetID, file: File, store: Store, add: AddChunks) -> bool:
     """Pass all chunks of an array to `add`, some at a time.
 
     Returns False if the array has another kind of index, or on any doubt. What `add` was given then means nothing.
     """
-    if user_block_of(dataset) or not has_64_bit_addresses(dataset):
+    header = array_header(dataset)
+    if header is None:
         return False
 
     total_bytes = 0
     try:
-        root = _root_address(dataset, file, store)
-        if root is None:
-            return False
-        for chunks in _ChunkTree(file, store, dataset.rank).chunks(root):
+        for chunks in _chunks_in_tree(header, file, store):
             add(chunks["corner"], chunks["skipped"], chunks["address"], chunks["size"])
             total_bytes += int(chunks["size"].sum(dtype=np.int64))
-    except (Unreadable, EOFError, struct.error):
+    except _TREE_FAULTS:
         return False
 
     # For this total HDF5 walks the tree itself, which is a second opinion.
     return total_bytes == dataset.get_storage_size()
 
 
-def _root_address(dataset: h5py.h5d.DatasetID, file: File, store: Store) -> int | None:
-    """The address of the root of an array's B-tree, if it has one."""
-    low, high = h5py.h5g.get_objinfo(dataset).objno  # the header's address, in two C longs
-    header_address = low + (high << 32)
-    for message_type, body in _header_messages(file, header_address, store):
+def prefetch_tree(header: ArrayHeader, file: File, store: Store) -> None:
+    """Read an array's tree only so that it is cached. It calls no h5py, so many files can wait at once."""
+    with contextlib.suppress(*_TREE_FAULTS):  # the real listing leaves such an array to h5py
+        for _ in _chunks_in_tree(header, file, store):
+            pass
+
+
+def array_header(dataset: h5py.h5d.DatasetID) -> ArrayHeader | None:
+    """None if the array's file counts its addresses in a way that this module does not know."""
+    if user_block_of(dataset) or not has_64_bit_addresses(dataset):
+        return None
+    low, high = h5py.h5g.get_objinfo(dataset).objno  # the address, in two C longs
+    return ArrayHeader(address=low + (high << 32), axes=dataset.rank)
+
+
+def _chunks_in_tree(header: ArrayHeader, file: File, store: Store) -> Iterator[np.ndarray]:
+    """The entries of all leaves, some at a time. Raises one of `_TREE_FAULTS` if there is no sound tree."""
+    for message_type, body in _header_messages(file, header.address, store):
         if message_type == _LAYOUT_MESSAGE:
             version, layout_class, axes_plus_one, root = _TREE_LAYOUT.unpack_from(body)
             has_tree = version == _TREE_LAYOUT_VERSION and layout_class == _CHUNKED_CLASS
-            return root if has_tree and axes_plus_one == dataset.rank + 1 else None
-    return None
+            if has_tree and axes_plus_one == header.axes + 1:
+                return _ChunkTree(file, store, header.axes).chunks(root)
+            break
+    raise Unreadable("its chunks are not indexed by a version 1 B-tree")
 
 
 class _HeaderLayout(NamedTuple):

@@ -12,12 +12,13 @@ from itertools import islice
 
 import h5py
 
-from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES
+from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES, ArrayHeader, array_header, prefetch_tree
 from batchloom.formats.hdf5.library import encode_path
 from batchloom.formats.storage import grid_shape
 from batchloom.io.files import File
 from batchloom.io.metadata_cache import ByteRange, MetadataCache
 from batchloom.io.retries import count_nothing
+from batchloom.io.settings import current_settings
 from batchloom.io.store import Store, peek
 from batchloom.io.streams import RandomAccessStream
 from batchloom.sizes import KIB
@@ -26,6 +27,9 @@ _Lookup = Callable[[int, int], bytes | None]  # the bytes at an offset and of a 
 
 _MAX_DRY_RUNS = 12  # the real opening fetches whatever is still missing after these
 _MAX_OBJECTS = 64  # a file with more spends its time in h5py, whatever is fetched
+# The indexes of many files wait in memory together, and one of so many chunks takes a few MiB. A larger one keeps the
+# network busy by itself.
+_MAX_PREFETCHED_CHUNKS = 2**14
 _MOUNTED_READ_BYTES = 64 * KIB  # the least that is read from a mounted file at a time
 
 
@@ -44,7 +48,11 @@ def prefetch_remote(cache: MetadataCache, fields: Collection[str]) -> None:
             widened = [(offset, max(size, read_ahead)) for offset, size in misses]
             cache.prefetch(widened, store.fetcher)
 
-        _run_until_nothing_is_missing(cache.file.size, fields, lookup, fetch)
+        headers = _run_until_nothing_is_missing(cache.file.size, fields, lookup, fetch)
+
+        store.cache_metadata(cache.file)
+        for header in headers:
+            prefetch_tree(header, cache.file, store)
 
 
 def prefetch_mounted(file: File, fields: Collection[str]) -> None:
@@ -65,7 +73,13 @@ def prefetch_mounted(file: File, fields: Collection[str]) -> None:
                 data_by_offset[offset] = peek(file.path, offset, widened_size)
 
     fetch([(0, 1)])  # every opening starts there
-    _run_until_nothing_is_missing(file.size, fields, lookup, fetch)
+    headers = _run_until_nothing_is_missing(file.size, fields, lookup, fetch)
+
+    # On a mount, an index in `cache_dir` spares reading the tree at all.
+    if file.distant and current_settings().cache_dir is None:
+        with Store() as store:
+            for header in headers:
+                prefetch_tree(header, file, store)
 
 
 class _NotFetched(Exception):
@@ -90,32 +104,39 @@ class _DryRunStream(RandomAccessStream):
 
 def _run_until_nothing_is_missing(
     file_size: int, fields: Collection[str], lookup: _Lookup, fetch: Callable[[list[ByteRange]], None]
-) -> None:
+) -> list[ArrayHeader]:
+    """Returns the arrays whose trees of chunks are still to be fetched."""
+    headers: list[ArrayHeader] = []
     for _ in range(_MAX_DRY_RUNS):
         stream = _DryRunStream(file_size, lookup)
         # The real opening reports whatever is wrong with the file.
         with contextlib.suppress(Exception), h5py.File(stream, "r") as file:
-            _visit_fields(file.id, fields)
+            headers = _visit_fields(file.id, fields)
         if not stream.misses:
-            return
+            break
         fetch(stream.misses)
+    return headers
 
 
-def _visit_fields(root: h5py.h5f.FileID, fields: Collection[str]) -> None:
-    """Open each object on the way to the fields, breadth first."""
+def _visit_fields(root: h5py.h5f.FileID, fields: Collection[str]) -> list[ArrayHeader]:
+    """Open each object on the way to the fields, breadth first. Returns what `_visit_array` leaves to be fetched."""
+    headers = []
     # Each item is the path of an object, and the parts of a field's path that lie below it.
     queue = deque((b"", _path_parts(field)) for field in fields or ["*"])
     for _ in range(_MAX_OBJECTS):
         if not queue:
-            return
+            break
         path, parts_below = queue.popleft()
         with contextlib.suppress(Exception):  # a miss here need not keep us from finding the others in this run
             h5_object = h5py.h5o.open(root, path or b"/")
             if isinstance(h5_object, h5py.h5d.DatasetID):
-                _visit_array(h5_object)
+                header = _visit_array(h5_object)
+                if header is not None:
+                    headers.append(header)
             elif parts_below:
                 names = _candidate_names(h5_object, parts_below[0])
                 queue += [(path + b"/" + name, parts_below[1:]) for name in names]
+    return headers
 
 
 def _path_parts(field: str) -> list[bytes]:
@@ -131,10 +152,14 @@ def _candidate_names(group: h5py.h5g.GroupID, part: bytes) -> Iterable[bytes]:
     return {part, table}
 
 
-def _visit_array(dataset: h5py.h5d.DatasetID) -> None:
+def _visit_array(dataset: h5py.h5d.DatasetID) -> ArrayHeader | None:
+    """Read an index of one node. For a larger one, which h5py would miss a node at a time, return the header."""
     creation = dataset.get_create_plist()
     if creation.get_layout() != h5py.h5d.CHUNKED:
-        return
+        return None
+
     chunk_count = math.prod(grid_shape(dataset.shape, creation.get_chunk()))
-    if chunk_count <= NODE_ENTRIES:  # a larger index is fetched a level at a time, by chunk_tree.py
+    if chunk_count <= NODE_ENTRIES:
         dataset.get_storage_size()  # which reads the index
+        return None
+    return array_header(dataset) if chunk_count <= _MAX_PREFETCHED_CHUNKS else None
