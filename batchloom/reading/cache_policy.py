@@ -268,7 +268,8 @@ def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
         wanted_rows = access.samples * group.sample_rows
         if 2 * wanted_rows <= reach.total:
             return False  # spans would be mostly rows that nobody wants
-        if group.sample_rows == 1 and group.encoded and group.row_bytes >= _LARGE_READ_BYTES:
+        has_large_chunks = group.sample_rows == 1 and group.encoded and group.row_bytes >= _LARGE_READ_BYTES
+        if has_large_chunks and not _fetches_whole_blocks(group, access, reach):
             return False  # each chunk can be decoded straight into its batch
 
     if access.pattern == "blocks":
@@ -279,6 +280,16 @@ def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
         fitting_bytes = access.limit // (_SPANS_IN_A_LANE * access.lanes)
         _cut_into_spans(group, access, min(span_bytes, fitting_bytes))
     return True
+
+
+def _fetches_whole_blocks(group: CacheGroup, access: AccessPattern, blocks: RowSet) -> bool:
+    """Whether one request for each block can replace one for each sample, without fetching more bytes."""
+    if not group.distant or access.pattern != "blocks":
+        return False
+    ranks_have_own_lanes = access.lanes % access.ranks == 0
+    block_bytes = int((blocks.stops - blocks.firsts).max()) * group.row_bytes
+    lanes_fit = access.lanes * block_bytes <= access.limit // 2  # or blocks would be evicted, and fetched again
+    return ranks_have_own_lanes and lanes_fit
 
 
 def _cut_into_spans(group: CacheGroup, access: AccessPattern, span_bytes: int) -> None:

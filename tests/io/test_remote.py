@@ -166,6 +166,17 @@ def test_blocks_take_few_requests_and_many_are_in_flight(server, served):
     assert loader.stats()["requests"] == server.requests - opening
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_block_of_large_samples_is_one_request(server, served, world_size):
+    noisy_h5(served / "a.h5", rows=512, width=2**16, chunk=1, compression="lzf")
+    options = {"shuffle": "blocks", "block_size": 8, "memory_limit": "16MiB", "rank": 0, "world_size": world_size}
+    remote = Loader(HDF5Dataset(f"{server.url}/a.h5"), batch_size=8, **options)
+    assert_same_batches(remote, Loader(HDF5Dataset(served / "a.h5"), batch_size=8, **options))
+    assert remote.stats()["requests"] < 512 / world_size / 4
+    assert remote.stats()["bytes_fetched"] < 1.25 * (served / "a.h5").stat().st_size / world_size
+
+
 def test_a_rank_fetches_only_its_share(server, served):
     noisy_h5(served / "a.h5", rows=8000, width=512)
     dataset = HDF5Dataset(f"{server.url}/a.h5")
