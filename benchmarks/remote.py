@@ -1,4 +1,11 @@
-"""Reading over HTTP from a server on the loopback address that delays each request by 30 ms."""
+"""Reading over HTTP from a server on the loopback address that delays each request by 30 ms.
+
+It prints three tables, or those that are named:
+
+    speed    first epochs of a second or more, beside the same files on the local disk
+    others   h5py over fsspec and LitData, on single files
+    traffic  the requests and bytes of an epoch
+"""
 
 import argparse
 import contextlib
@@ -8,9 +15,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,155 +30,272 @@ import numpy as np
 import torch
 
 import batchloom
+from batchloom.sizes import MIB
 from benchmarks.measuring import FOLDER, Epoch, one_pass, print_header, print_row
 from benchmarks.workloads import WORKLOADS, Workload, fashion_mnist
 
-SERVER = Path(__file__).resolve().parents[1] / "tests" / "support" / "range_server.py"
+SERVER_SCRIPT = Path(__file__).resolve().parents[1] / "tests" / "support" / "range_server.py"
 DELAY_SECONDS = 0.03
 ROUNDS = 3
-RACED = (("image-gzip", 4), ("field-gzip", 4), ("image-gzip", 1), ("field-gzip", 1), ("small-gzip-256", 1))
-MOST_SECONDS = 3  # for the other loaders, whose rate shows long before their epoch ends
+MAX_SECONDS = 60
+MAX_SECONDS_FOR_H5PY = 3  # its rate shows long before its epoch ends
+MAX_SECONDS_FOR_LITDATA = 12  # its first batch waits for a whole download
+TIGHT_MEMORY_LIMIT = "32MiB"
+WORKLOAD_NAMES = ("image-gzip", "field-gzip", "small-gzip-256")
+
+
+@dataclass(frozen=True)
+class SpeedCase:
+    """A dataset of several copies of a workload's file."""
+
+    workload: str
+    copies: int
+    shuffle: bool | str = True
+
+
+# Each workload once at a size that fits the default `memory_limit` when decoded, and once at a size that does not.
+SPEED_CASES = (
+    SpeedCase("small-gzip-256", 16),
+    SpeedCase("small-gzip-256", 32),
+    SpeedCase("field-gzip", 2),
+    SpeedCase("field-gzip", 4),
+    SpeedCase("image-gzip", 3),
+    SpeedCase("image-gzip", 4),
+    SpeedCase("image-gzip", 4, shuffle="blocks"),
+)
+
+
+@dataclass(frozen=True)
+class EpochCost:
+    """What one epoch took, from opening the files to the last batch."""
+
+    seconds: float
+    cpu_seconds: float  # of this process, without the server
+    requests: int  # as the server counts them
+    bytes_sent: int
 
 
 @contextlib.contextmanager
 def serving(folder: Path) -> Iterator[str]:
-    """In a process of its own, so that it does not share the GIL. It does share the cores."""
-    with subprocess.Popen([sys.executable, SERVER, folder, str(DELAY_SECONDS)], stdout=subprocess.PIPE) as server:
+    """Yield the URL of a server. It has a process of its own, so it does not share the GIL. It does share the cores."""
+    command = [sys.executable, SERVER_SCRIPT, folder, str(DELAY_SECONDS)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             yield server.stdout.readline().decode().strip()
         finally:
             server.terminate()
 
 
-def traffic(url: str, epoch: Epoch) -> tuple[int, int]:
-    """Requests and bytes as the server counts them, from opening to the last batch."""
+def server_totals(url: str) -> dict[str, int]:
+    with urllib.request.urlopen(f"{url}/_totals") as reply:
+        return json.load(reply)
 
-    def totals() -> dict[str, int]:
-        with urllib.request.urlopen(f"{url}/_totals") as reply:
-            return json.load(reply)
 
-    before = totals()
+def measure_epoch(url: str, epoch: Epoch) -> EpochCost:
+    before = server_totals(url)
+    cpu_started = time.process_time()
+    started = time.perf_counter()
     for _ in epoch():
         pass
-    after = totals()
-    return after["requests"] - before["requests"], after["bytes"] - before["bytes"]
+    seconds = time.perf_counter() - started
+    cpu_seconds = time.process_time() - cpu_started
+
+    after = server_totals(url)
+    return EpochCost(
+        seconds=seconds,
+        cpu_seconds=cpu_seconds,
+        requests=after["requests"] - before["requests"],
+        bytes_sent=after["bytes"] - before["bytes"],
+    )
 
 
-def ours(source: Any, batch_size: int, cache_dir: str | None = None, **options: Any) -> batchloom.Loader:
-    return batchloom.Loader(batchloom.HDF5Dataset(source, cache_dir=cache_dir), batch_size=batch_size, **options)
+def median_epoch(costs: list[EpochCost]) -> EpochCost:
+    by_time = sorted(costs, key=lambda cost: cost.seconds)
+    return by_time[len(by_time) // 2]
 
 
-def rate(epoch: Epoch, most_seconds: float = 60) -> float:
-    samples, seconds = one_pass(epoch, most_seconds)
+def samples_per_second(epoch: Epoch, max_seconds: float = MAX_SECONDS) -> float:
+    samples, seconds = one_pass(epoch, max_seconds)
     return samples / seconds
 
 
-def h5py_over_fsspec(url: str, batch_size: int) -> Iterator[dict[str, Any]]:
-    """At its best: whole batches of neighbouring rows, so a far poorer shuffle, and a cache that holds the file."""
-    caching = {"cache_type": "blockcache", "block_size": 2**22, "cache_options": {"maxblocks": 512}}
+def copies_of(workload: Workload, copies: int) -> str:
+    """A source, relative to `FOLDER`, of links to a workload's file. Their suffix spares a look at the first bytes."""
+    folder = FOLDER / f"{workload.name}-{copies}"
+    if not folder.exists():
+        folder.mkdir()
+        for number in range(copies):
+            (folder / f"{number}.h5").symlink_to(workload.path)
+    return f"{folder.name}/0.h5" if copies == 1 else f"{folder.name}/*.h5"
+
+
+def batchloom_epoch(source: str, batch_size: int, cache_dir: str | None = None, **options: Any) -> batchloom.Loader:
+    dataset = batchloom.HDF5Dataset(source, cache_dir=cache_dir)
+    return batchloom.Loader(dataset, batch_size=batch_size, **options)
+
+
+def h5py_epoch(url: str, batch_size: int) -> Iterator[dict[str, Any]]:
+    """h5py at its best: whole batches of neighbouring rows, a far poorer shuffle, and a cache that holds the file."""
+    caching = {"cache_type": "blockcache", "block_size": 4 * MIB, "cache_options": {"maxblocks": 512}}
     with fsspec.filesystem("http").open(url, **caching) as stream, h5py.File(stream, "r") as file:
-        arrays = {key: file[key] for key in "xy"}
-        for start in np.random.default_rng(0).permutation(np.arange(0, len(arrays["y"]), batch_size)):
-            yield {key: torch.from_numpy(array[start : start + batch_size]) for key, array in arrays.items()}
+        arrays = {name: file[name] for name in ("x", "y")}
+        batch_starts = np.arange(0, len(arrays["y"]), batch_size)
+        for start in np.random.default_rng(0).permutation(batch_starts):
+            yield {name: torch.from_numpy(array[start : start + batch_size]) for name, array in arrays.items()}
 
 
-def litdata_rate(workload: Workload, url: str) -> float:
-    """After conversion, through its S3 client: the server's folders answer as buckets do."""
+def import_litdata() -> Any:
     os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", AWS_EC2_METADATA_DISABLED="true")
     import litdata  # which reads the first of those
 
     litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for that
+    return litdata
 
-    login = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy", "region_name": "eu-west-1"}
-    login["endpoint_url"] = url
+
+def convert_to_litdata(workload: Workload, folder: Path) -> None:
+    folder.mkdir()
+    writer = import_litdata().streaming.Cache(str(folder), chunk_bytes="64MB")
+    with h5py.File(workload.path) as file:
+        samples = zip(file["x"][:], file["y"][:].tolist(), strict=True)
+        for row, (x, y) in enumerate(samples):
+            writer[row] = {"x": x, "y": y}
+    writer.done()
+    writer.merge()
+
+
+def litdata_rate(workload: Workload, url: str) -> float:
+    """After conversion, through LitData's S3 client, to which the server's folders answer as buckets do."""
+    litdata = import_litdata()
+    login = {
+        "aws_access_key_id": "dummy",
+        "aws_secret_access_key": "dummy",
+        "region_name": "eu-west-1",
+        "endpoint_url": url,
+    }
+
+    def epoch(source: str, cache_dir: str, workers: int) -> Any:
+        dataset = litdata.StreamingDataset(source, cache_dir=cache_dir, shuffle=True, storage_options=login)
+        return litdata.StreamingDataLoader(dataset, batch_size=workload.batch_size, num_workers=workers)
+
+    rates = []
+    # The name of a bucket must end with a letter or a digit.
     with tempfile.TemporaryDirectory(prefix="bucket-", suffix="0", dir=FOLDER) as bucket:
-        folder = os.path.join(bucket, "data")
-        os.mkdir(folder)
-        writer = litdata.streaming.Cache(folder, chunk_bytes="64MB")
-        with h5py.File(workload.path) as file:
-            for row, (x, y) in enumerate(zip(file["x"][:], file["y"][:].tolist(), strict=True)):
-                writer[row] = {"x": x, "y": y}
-        writer.done()
-        writer.merge()
-
-        def once(workers: int) -> float:
-            def epoch() -> Any:
-                remote = f"s3://{Path(bucket).name}/data"
-                dataset = litdata.StreamingDataset(remote, cache_dir=cache, shuffle=True, storage_options=login)
-                return litdata.StreamingDataLoader(dataset, batch_size=workload.batch_size, num_workers=workers)
-
-            with tempfile.TemporaryDirectory() as cache:
-                return rate(epoch, 4 * MOST_SECONDS)  # its first batch waits for a whole download
-
-        return max(once(workers) for workers in (2, 0))
+        convert_to_litdata(workload, Path(bucket, "data"))
+        source = f"s3://{Path(bucket).name}/data"
+        for workers in (2, 0):
+            with tempfile.TemporaryDirectory() as cache_dir:
+                rates.append(samples_per_second(partial(epoch, source, cache_dir, workers), MAX_SECONDS_FOR_LITDATA))
+    return max(rates)
 
 
-def named(workload: Workload, copies: int = 1) -> str:
-    """The name of a file, or a glob of several, with the usual suffix, which spares a look at their first bytes."""
-    folder = FOLDER / f"{workload.name}-{copies}"
-    if not folder.exists():
-        folder.mkdir()
-        for copy in range(copies):
-            (folder / f"{copy}.h5").symlink_to(workload.path)
-    return f"{folder.name}/{'0' if copies == 1 else '*'}.h5"
+def print_speed(url: str, workloads: list[str]) -> None:
+    print_header(["Workload", "Shuffle", "Local epoch (s)", "Share of local speed", "Requests", "CPU, times local"])
+    for case in SPEED_CASES:
+        if case.workload not in workloads:
+            continue
+        workload = WORKLOADS[case.workload]
+        source = copies_of(workload, case.copies)
+        epoch = partial(batchloom_epoch, batch_size=workload.batch_size, shuffle=case.shuffle)
+
+        local_costs = []
+        remote_costs = []
+        for _ in range(ROUNDS):
+            local_costs.append(measure_epoch(url, partial(epoch, f"{FOLDER}/{source}")))
+            remote_costs.append(measure_epoch(url, partial(epoch, f"{url}/{source}")))
+        local = median_epoch(local_costs)
+        remote = median_epoch(remote_costs)
+
+        print_row(
+            f"{workload.name}, {case.copies} files",
+            "default" if case.shuffle is True else case.shuffle,
+            f"{local.seconds:.2f}",
+            f"{local.seconds / remote.seconds:.0%}",
+            f"{remote.requests:,}",
+            f"{remote.cpu_seconds / local.cpu_seconds:.2f}",
+        )
 
 
-def race(url: str, with_litdata: bool) -> None:
+def print_others(url: str, workloads: list[str], with_litdata: bool) -> None:
     print_header(["Workload", "Local epoch (s)", "batchloom", "h5py over fsspec", "LitData, converted"])
-    for name, copies in RACED:
+    for name in workloads:
         workload = WORKLOADS[name]
-        sources = [f"{root}/{named(workload, copies)}" for root in (FOLDER, url)]
-        epochs = [partial(ours, source, workload.batch_size) for source in sources]
-        samples = len(batchloom.HDF5Dataset(sources[1]))  # this also imports the HTTP client
-        rounds = [[rate(epoch) for epoch in epochs] for _ in range(ROUNDS)]
-        local, fetched = map(statistics.median, zip(*rounds, strict=True))
-        rates = [fetched]
-        if copies == 1:
-            rates.append(rate(partial(h5py_over_fsspec, sources[1], workload.batch_size), MOST_SECONDS))
-            rates += [litdata_rate(workload, url)] if with_litdata else []
-        title = name if copies == 1 else f"{name}, {copies} files"
-        shares = [f"{each / local:.0%}" for each in rates]
-        print_row(title, f"{samples / local:.2f}", *shares, *[""] * (3 - len(shares)))
+        local_source = f"{FOLDER}/{copies_of(workload, 1)}"
+        remote_source = f"{url}/{copies_of(workload, 1)}"
+
+        local_rates = []
+        remote_rates = []
+        for _ in range(ROUNDS):
+            local_rates.append(samples_per_second(partial(batchloom_epoch, local_source, workload.batch_size)))
+            remote_rates.append(samples_per_second(partial(batchloom_epoch, remote_source, workload.batch_size)))
+        local_rate = statistics.median(local_rates)
+        local_seconds = len(batchloom.HDF5Dataset(local_source)) / local_rate
+
+        h5py_rate = samples_per_second(partial(h5py_epoch, remote_source, workload.batch_size), MAX_SECONDS_FOR_H5PY)
+        print_row(
+            name,
+            f"{local_seconds:.2f}",
+            f"{statistics.median(remote_rates) / local_rate:.0%}",
+            f"{h5py_rate / local_rate:.0%}",
+            f"{litdata_rate(workload, url) / local_rate:.0%}" if with_litdata else "",
+        )
 
 
-def blocks_file() -> Path:
-    """Two fields of 700 chunks each."""
+def file_of_1400_chunks() -> Path:
+    """Two fields of 700 chunks each, with 80 rows to a chunk."""
     path = FOLDER / "two-fields-1400-chunks"
     if not path.exists():
-        images = fashion_mnist()[0][:56000]
+        images = fashion_mnist()[0][: 700 * 80]
         with h5py.File(path, "w") as file:
-            for name, values in {"x": images, "y": images[::-1]}.items():
-                file.create_dataset(name, data=values, chunks=(80, 28, 28), compression="gzip")
+            file.create_dataset("x", data=images, chunks=(80, 28, 28), compression="gzip")
+            file.create_dataset("y", data=images[::-1], chunks=(80, 28, 28), compression="gzip")
     return path
 
 
-def costs(url: str) -> None:
-    print_header(["Epoch", "Requests", "Bytes, times those stored"])
-
-    def show(title: str, path: Path, **options: Any) -> None:
-        requests, size = traffic(url, partial(ours, f"{url}/{path.name}", 64, **options))
-        print_row(title, requests, f"{size / path.stat().st_size:.3f}")
+def print_traffic(url: str) -> None:
+    def print_epoch(title: str, path: Path, **options: Any) -> None:
+        cost = measure_epoch(url, partial(batchloom_epoch, f"{url}/{path.name}", batch_size=64, **options))
+        print_row(title, f"{cost.requests:,}", f"{cost.bytes_sent / path.stat().st_size:.3f}")
 
     images = WORKLOADS["image-gzip"].path
     fields = WORKLOADS["field-gzip"].path
-    show("image-gzip", images)
-    show("image-gzip, `memory_limit=32MiB`", images, memory_limit="32MiB")
-    show("field-gzip, `memory_limit=32MiB`", fields, memory_limit="32MiB")
-    show("1,400 chunks, five to a block, `memory_limit=32MiB`", blocks_file(), memory_limit="32MiB", block_size=400)
-    with tempfile.TemporaryDirectory() as cache:
-        show("image-gzip, first run with `cache_dir`", images, cache_dir=cache)
-        show("image-gzip, second run, another seed", images, cache_dir=cache, seed=1)
+    tight = f"`memory_limit={TIGHT_MEMORY_LIMIT}`"
+
+    print_header(["Epoch", "Requests", "Bytes, times those stored"])
+    print_epoch("image-gzip", images)
+    print_epoch(f"image-gzip, {tight}", images, memory_limit=TIGHT_MEMORY_LIMIT)
+    print_epoch(f"image-gzip, {tight}, blocks", images, memory_limit=TIGHT_MEMORY_LIMIT, shuffle="blocks")
+    print_epoch(f"field-gzip, {tight}", fields, memory_limit=TIGHT_MEMORY_LIMIT)
+    print_epoch(
+        f"1,400 chunks, five to a block, {tight}",
+        file_of_1400_chunks(),
+        memory_limit=TIGHT_MEMORY_LIMIT,
+        block_size=5 * 80,
+    )
+    with tempfile.TemporaryDirectory() as cache_dir:
+        print_epoch("image-gzip, first run with `cache_dir`", images, cache_dir=cache_dir)
+        print_epoch("image-gzip, second run, another seed", images, cache_dir=cache_dir, seed=1)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    tables = ["speed", "others", "traffic"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOAD_NAMES, default=WORKLOAD_NAMES)
     parser.add_argument("--without-litdata", action="store_true")
     arguments = parser.parse_args()
+
     warnings.filterwarnings("ignore", "The shuffle is poor")
     FOLDER.mkdir(exist_ok=True)
     with serving(FOLDER) as url:
-        race(url, not arguments.without_litdata)
-        costs(url)
+        # So that no timed epoch pays for importing the Loader or the HTTP client.
+        next(iter(batchloom_epoch(f"{url}/{WORKLOADS['small-gzip-256'].path.name}", batch_size=1)))
+
+        if "speed" in arguments.tables:
+            print_speed(url, arguments.workloads)
+        if "others" in arguments.tables:
+            print_others(url, arguments.workloads, with_litdata=not arguments.without_litdata)
+        if "traffic" in arguments.tables:
+            print_traffic(url)
 
 
 if __name__ == "__main__":
