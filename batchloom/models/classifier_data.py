@@ -197,7 +197,7 @@ def _read_labels(data: DataModule, dataset: Any, key: Key) -> Iterator[Any]:
     """All labels of a dataset as the model will see them, some at a time."""
     parent = dataset.dataset if isinstance(dataset, Subset) else dataset
     field = field_of(data, key)
-    if isinstance(parent, ArrayDataset) and field in parent._columns and not _may_be_transformed(data, field):
+    if isinstance(parent, ArrayDataset) and field in parent._main_fields and not _may_be_transformed(data, field):
         # The labels reach the model as they are stored, so the inputs beside them need not be read.
         for start in range(0, len(dataset), _LABELS_PER_READ):
             stop = min(start + _LABELS_PER_READ, len(dataset))

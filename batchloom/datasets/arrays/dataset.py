@@ -140,7 +140,7 @@ class ArrayDataset(LaidOutDataset):
             patches = Patches(cut_fields(drafts, volumes, patch_options), patch_options)
 
         self._sample_fields = self._open_fields(drafts, ragged_fields)
-        self._columns = {key: field.stack.main for key, field in self._sample_fields.items()}
+        self._main_fields = {key: field.stack.main for key, field in self._sample_fields.items()}
         self._check_added_keys(has_patches=patches is not None)
 
         # Describe the samples to the shuffle and to checkpoints.
@@ -200,7 +200,7 @@ class ArrayDataset(LaidOutDataset):
     @property
     def categories(self) -> dict[str, list[Any]]:
         """For each field of categoricals or enums, the names that its codes index. The code -1 means missing."""
-        return {key: field.categories for key, field in self._columns.items() if field.categories is not None}
+        return {key: field.categories for key, field in self._main_fields.items() if field.categories is not None}
 
     def locate(self, index: int) -> Location:
         """The `file`, `group` and `row` of a sample, by the number that `return_index` gives.
@@ -345,7 +345,7 @@ class ArrayDataset(LaidOutDataset):
     def _set_identity(self, catalog: Catalog, raw_window: Any, raw_stride: Any) -> None:
         """Checkpoints hold this digest, so an option that is left out must add nothing to it."""
         parts: list[Any] = []
-        for key, field in self._columns.items():
+        for key, field in self._main_fields.items():
             parts += [self._keys.index(key), field.row_shape, field.edges]
         parts += self._sample_steps.for_digest()
         if catalog.decode:

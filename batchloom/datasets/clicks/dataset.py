@@ -108,7 +108,7 @@ class ClickHistoryDataset(ArrayDataset):
             shards = find_shards(source, split, parse_shard_range(shard_range))
             super().__init__(shards, ARRAYS, epoch_samples=epoch_samples, split=split)
 
-        width = self._columns["history_item"].row_shape[0]
+        width = self._main_fields["history_item"].row_shape[0]
         if self._search_ranges and self._search_ranges[-1].stop > width:
             raise ValueError(
                 f"long_seq_split={long_seq_split!r} reaches column {self._search_ranges[-1].stop}, but with "
@@ -177,7 +177,7 @@ class ClickHistoryDataset(ArrayDataset):
 
     def _blank_batch(self) -> Samples:
         """A batch of one sample of zeros, which shows the shapes and dtypes without reading a row."""
-        stored = {key: np.zeros((1, *column.row_shape), column.dtype) for key, column in self._columns.items()}
+        stored = {key: np.zeros((1, *field.row_shape), field.dtype) for key, field in self._main_fields.items()}
         return self._batch_from(stored)
 
     def sample_shapes(self) -> str:
