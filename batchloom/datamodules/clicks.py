@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS
-from batchloom.datasets.clicks.dataset import ClickHistoryDataset, check_click_options
+from batchloom.datasets.clicks.dataset import ClickHistoryDataset
+from batchloom.datasets.clicks.options import check_click_options
 from batchloom.datasets.clicks.shards import parse_shard_range
 from batchloom.errors import listed
 

@@ -8,10 +8,11 @@ import numpy as np
 from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS
 from batchloom.datasets.containers import STORAGE_OPTIONS
-from batchloom.datasets.language_model.corpus import Corpus, Ids
+from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
 from batchloom.datasets.language_model.held_out import HeldOut
 from batchloom.datasets.language_model.options import TokenOptions
+from batchloom.datasets.language_model.token_ids import TokenIdSpace
 from batchloom.datasets.subset import Subset
 from batchloom.sampling.hashing import digest
 
@@ -102,7 +103,7 @@ class LanguageModelDataModule(DataModule):
 
         # These outlive the datasets, so that assigning an option such as `seq_len` opens and scans no file again.
         self._corpora: dict[_CorpusKey, Corpus] = {}
-        self._ids_by_corpora: dict[tuple[_CorpusKey, ...], Ids] = {}
+        self._ids_by_corpora: dict[tuple[_CorpusKey, ...], TokenIdSpace] = {}
         self._is_constructed = True
 
     def decode(self, ids: Any) -> str:
@@ -172,7 +173,7 @@ class LanguageModelDataModule(DataModule):
             return ["predict"]
         return splits
 
-    def _shared_ids(self) -> Ids:
+    def _shared_ids(self) -> TokenIdSpace:
         """What is known of the ids of all `_vocabulary_splits` together. This opens them."""
         splits = self._vocabulary_splits()
         if not splits:
@@ -185,7 +186,7 @@ class LanguageModelDataModule(DataModule):
 
         keys = tuple(key for key, corpus in self._corpora.items() if corpus in corpora)
         if keys not in self._ids_by_corpora:
-            self._ids_by_corpora[keys] = Ids(corpora)
+            self._ids_by_corpora[keys] = TokenIdSpace(corpora)
         return self._ids_by_corpora[keys]
 
     def _id_shift(self) -> int:
@@ -200,7 +201,7 @@ class LanguageModelDataModule(DataModule):
 
         corpus = self._open_corpus(source, split)
         # Only "auto" needs to open the splits that this stage does not read.
-        ids = self._shared_ids() if self.one_based == "auto" else Ids([corpus, *self._current_corpora()])
+        ids = self._shared_ids() if self.one_based == "auto" else TokenIdSpace([corpus, *self._current_corpora()])
 
         fractions = self._fractions() if split == "train" else {}
         held_out = HeldOut(fractions, seed=self.split_seed, by_file=self.split_by == "file")

@@ -7,9 +7,15 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from batchloom.datamodules.base import DataModule
-from batchloom.datasets.speech.dataset import SpeechDataset, check_path, checked_recipe
+from batchloom.datasets.speech.dataset import SpeechDataset
 from batchloom.datasets.speech.features import SpeechFeatures
-from batchloom.datasets.speech.mixing import GAINS, P_REVERB, SNRS
+from batchloom.datasets.speech.options import (
+    DEFAULT_GAINS,
+    DEFAULT_P_REVERB,
+    DEFAULT_SNRS,
+    check_path,
+    checked_mixing_options,
+)
 
 _MIXING_OPTIONS = ("seconds", "snrs", "gains", "augment", "p_reverb", "distortions", "spectra")
 _FEATURE_OPTIONS = tuple(option.name for option in dataclasses.fields(SpeechFeatures))
@@ -62,10 +68,10 @@ class SpeechDataModule(DataModule):
     data_dir: str | os.PathLike | None = None
     _: KW_ONLY
     seconds: float = 5.0
-    snrs: Sequence[float] = SNRS
-    gains: Sequence[float] = GAINS
+    snrs: Sequence[float] = DEFAULT_SNRS
+    gains: Sequence[float] = DEFAULT_GAINS
     augment: bool = True
-    p_reverb: float = P_REVERB
+    p_reverb: float = DEFAULT_P_REVERB
     distortions: Mapping[str, float] | Sequence[str] | bool | None = None
     spectra: bool = True
     sr: int = SpeechFeatures.sr
@@ -79,7 +85,7 @@ class SpeechDataModule(DataModule):
     def _check_data_options(self) -> None:
         super()._check_data_options()
         check_path("config", self.config)
-        checked_recipe(self.features, **self._arguments(*_MIXING_OPTIONS))
+        checked_mixing_options(self.features, **self._arguments(*_MIXING_OPTIONS))
 
     @property
     def features(self) -> SpeechFeatures:

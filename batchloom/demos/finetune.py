@@ -7,8 +7,7 @@ from pathlib import Path
 import h5py
 
 from batchloom.config_values import launch_folder
-from batchloom.datasets.language_model.tokenizing import text_files
-from batchloom.datasets.language_model.tokenizing_examples import ExampleKeys, write_examples
+from batchloom.datasets.language_model.tokenizing import ExampleKeys, text_files, write_examples
 from batchloom.errors import DataError
 from batchloom.io.writing import atomically
 from batchloom.models.causal_lm import model_source

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from batchloom.cli.text import printable
 
 if TYPE_CHECKING:
-    from batchloom.datasets.language_model.tokenizing import Written
+    from batchloom.datasets.language_model.tokenizing import TokenFileSummary
 
 _DEFAULT_SEQ_LEN = 128  # of the config `language_model`
 _MISLEADING_SUFFIXES = (".npy", ".npz", ".bin")
@@ -48,8 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from batchloom.datasets.language_model.tokenizing import text_files, write_tokens
-    from batchloom.datasets.language_model.tokenizing_examples import ExampleKeys, write_examples
+    from batchloom.datasets.language_model.tokenizing import ExampleKeys, text_files, write_examples, write_tokens
     from batchloom.io.writing import atomically
 
     example_keys = None
@@ -93,7 +92,7 @@ def _output_path(args: argparse.Namespace, files: list[str]) -> Path:
     return output
 
 
-def _summary(written: "Written") -> str:
+def _summary(written: "TokenFileSummary") -> str:
     summary = f"Tokens: {_format_counts(written.tokens)}; vocab_size={written.vocab_size}"
     if written.eos_token_id is not None:
         summary += f", eos_token_id={written.eos_token_id}"
@@ -107,7 +106,7 @@ def _format_counts(counts_by_split: dict[str, int]) -> str:
     return ", ".join(f"{split} {count:,}" for split, count in counts_by_split.items())
 
 
-def _train_overrides(written: "Written", output: Path) -> list[str]:
+def _train_overrides(written: "TokenFileSummary", output: Path) -> list[str]:
     """The overrides with which `batchloom train` would train on the new file."""
     # A sample of `seq_len` inputs takes one token more, as its last target.
     longest_seq_lens = {split: count - 1 for split, count in written.tokens.items() if count > 1}

@@ -1,6 +1,9 @@
-"""From rows of whole examples to what a model takes.
+"""From rows of tokens to the keys that a model takes.
 
-Two examples, `a b c` and `d e`, packed with seq_len=5, in the format "hf":
+The format "shifted" has `inputs` and `targets`, which lie one token apart. The format "hf" has `input_ids` and `labels`
+side by side, as Hugging Face's models shift them themselves.
+
+Two examples, `a b c` and `d e`, packed with seq_len=5, in the format "hf"::
 
     input_ids        a    b  c    d   e    0
     labels        -100    b  c  -100  e  -100
@@ -13,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.language_model.examples import Contents
+from batchloom.datasets.language_model.examples import SampleContents
+from batchloom.datasets.language_model.options import TokenOptions
 from batchloom.ranges import Ints, edges_of, spread
 
 IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over
@@ -21,32 +25,72 @@ PADDING_ID = 0  # any id will do, as it is neither attended to nor learnt
 _PADDING_DOCUMENT = -1
 
 
-def padded_samples(tokens: np.ndarray, weights: np.ndarray, real: np.ndarray, batch_format: str) -> Samples:
-    """`weights` are 0 wherever `real` is false."""
+def window_samples(tokens: np.ndarray, mask: np.ndarray | None, options: TokenOptions, eos: int | None) -> Samples:
+    """The samples for a row of tokens each. Keys of ids may be views of `tokens`, for the caller to cast to int64."""
+    if options.batch_format == "hf":
+        inputs = tokens
+        samples = {"input_ids": tokens, "labels": tokens}
+        if mask is not None:
+            samples["labels"] = tokens.astype(np.int64)
+            samples["labels"][mask == 0] = IGNORED_LABEL
+    else:
+        seq_len = options.seq_len
+        inputs = tokens[:, -seq_len - 1 : -1]
+        samples = {"inputs": inputs, "targets": tokens[:, -seq_len:]}
+        if mask is not None:
+            samples["mask"] = mask[:, -seq_len:].copy()
+        if options.preinputs:
+            samples["preinputs"] = tokens[:, :seq_len]
+
+    if eos is not None:
+        samples["position_ids"] = _positions_in_documents(inputs, eos)
+    return samples
+
+
+def _positions_in_documents(tokens: np.ndarray, eos: int) -> Ints:
+    """Count from 0 at the start of each row, and again after each `eos`. All steps reuse one array."""
+    columns = np.arange(tokens.shape[1])
+    follows_eos = tokens[:, :-1] == eos
+    document_starts = np.zeros(tokens.shape, np.int64)
+    np.multiply(follows_eos, columns[1:], out=document_starts[:, 1:])  # its own column where one starts, else 0
+    np.maximum.accumulate(document_starts, axis=1, out=document_starts)
+    return np.subtract(columns, document_starts, out=document_starts)
+
+
+def padded_samples(tokens: np.ndarray, weights: np.ndarray, is_real: np.ndarray, batch_format: str) -> Samples:
+    """The samples for one padded example each. `weights` weigh the loss, and are 0 wherever `is_real` is false."""
     if batch_format == "hf":
-        return _unshifted(tokens, weights) | {"attention_mask": real.astype(np.int64)}
+        return _in_hf_format(tokens, weights) | {"attention_mask": is_real.astype(np.int64)}
+
     if tokens.shape[1] == 1:  # a lone token has no target, and a batch needs a column
-        tokens, weights, real = (np.pad(each, ((0, 0), (0, 1))) for each in (tokens, weights, real))
-    has_target = real[:, 1:]
-    made = _shifted(tokens, weights)
-    made["inputs"][~has_target] = PADDING_ID
-    return made | {"attention_mask": has_target.astype(np.int64)}
+        one_more_column = ((0, 0), (0, 1))
+        tokens = np.pad(tokens, one_more_column)
+        weights = np.pad(weights, one_more_column)
+        is_real = np.pad(is_real, one_more_column)
+
+    has_target = is_real[:, 1:]
+    samples = _in_shifted_format(tokens, weights)
+    samples["inputs"][~has_target] = PADDING_ID
+    return samples | {"attention_mask": has_target.astype(np.int64)}
 
 
-def packed_samples(tokens: np.ndarray, weights: np.ndarray, contents: Contents, batch_format: str) -> Samples:
-    positions, documents = _numbered(contents, tokens.shape[1])
-    weights = np.where(positions == 0, weights.dtype.type(0), weights)
+def packed_samples(tokens: np.ndarray, weights: np.ndarray, contents: SampleContents, batch_format: str) -> Samples:
+    """The samples for a pack of examples each."""
+    position_ids, document_ids = _position_and_document_ids(contents, width=tokens.shape[1])
+    # An example's first token is not to be predicted from the example before it.
+    weights = np.where(position_ids == 0, weights.dtype.type(0), weights)
     if batch_format == "hf":
-        return _unshifted(tokens, weights) | {"position_ids": positions, "document_ids": documents}
-    return _shifted(tokens, weights) | {"position_ids": positions[:, :-1], "document_ids": documents[:, :-1]}
+        return _in_hf_format(tokens, weights) | {"position_ids": position_ids, "document_ids": document_ids}
+    ids_of_inputs = {"position_ids": position_ids[:, :-1], "document_ids": document_ids[:, :-1]}
+    return _in_shifted_format(tokens, weights) | ids_of_inputs
 
 
-def _unshifted(tokens: np.ndarray, weights: np.ndarray) -> Samples:
+def _in_hf_format(tokens: np.ndarray, weights: np.ndarray) -> Samples:
     ids = tokens.astype(np.int64)
     return {"input_ids": ids, "labels": np.where(weights, ids, IGNORED_LABEL)}
 
 
-def _shifted(tokens: np.ndarray, weights: np.ndarray) -> Samples:
+def _in_shifted_format(tokens: np.ndarray, weights: np.ndarray) -> Samples:
     return {
         "inputs": tokens[:, :-1].astype(np.int64),
         "targets": tokens[:, 1:].astype(np.int64),
@@ -54,48 +98,65 @@ def _shifted(tokens: np.ndarray, weights: np.ndarray) -> Samples:
     }
 
 
-def _numbered(contents: Contents, width: int) -> tuple[Ints, Ints]:
-    """Each token's place in its example, and its example's in the row. A row's padding counts like one more."""
+def _position_and_document_ids(contents: SampleContents, width: int) -> tuple[Ints, Ints]:
+    """For each token, its position in its example and its example's number in the row."""
+    row_count = len(contents.counts)
+    numbers_in_row = spread(np.zeros(row_count, np.int64), contents.counts)
+
+    # The padding of each row counts as one more example, so that the examples cover the batch.
     row_ends = edges_of(contents.counts)[1:]
-    lengths = np.insert(contents.lengths, row_ends, width - contents.totals)
-    numbers = np.insert(spread(np.zeros_like(row_ends), contents.counts), row_ends, _PADDING_DOCUMENT)
-    positions = np.arange(len(row_ends) * width) - edges_of(lengths)[:-1].repeat(lengths)
-    return positions.reshape(-1, width), numbers.repeat(lengths).reshape(-1, width)
+    lengths = np.insert(contents.lengths, row_ends, width - contents.token_counts)
+    numbers_in_row = np.insert(numbers_in_row, row_ends, _PADDING_DOCUMENT)
+
+    example_starts = edges_of(lengths)[:-1]
+    position_ids = np.arange(row_count * width) - example_starts.repeat(lengths)
+    document_ids = numbers_in_row.repeat(lengths)
+    return position_ids.reshape(-1, width), document_ids.reshape(-1, width)
 
 
-def finished(batch: dict[str, Any], trim: bool, cu_seqlens: bool) -> dict[str, Any]:
-    """What depends on all the samples of a batch. Its values may be arrays or tensors."""
+def finish_batch(batch: dict[str, Any], trim: bool, cu_seqlens: bool) -> dict[str, Any]:
+    """Do what depends on all the samples of one batch. Its values may be arrays or tensors."""
     if trim:
-        batch = _trimmed(batch)
-    return batch | _sequence_boundaries(batch) if cu_seqlens else batch
+        batch = _without_shared_padding(batch)
+    if cu_seqlens:
+        batch = batch | _sequence_boundaries(batch)
+    return batch
 
 
-def _trimmed(batch: dict[str, Any]) -> dict[str, Any]:
-    """Without the padding that only other batches' examples needed. Keys of other shapes are a transform's."""
+def _without_shared_padding(batch: dict[str, Any]) -> dict[str, Any]:
+    """Drop the last columns if they are padding in every row. Only examples of other batches needed those."""
     if "attention_mask" not in batch:
         return batch
-    attended = np.asarray(batch["attention_mask"])
-    columns = np.flatnonzero(attended.any(0))
-    width = columns[-1] + 1 if len(columns) else 1
-    if width == attended.shape[1]:
+    attention_mask = np.asarray(batch["attention_mask"])
+    used_columns = np.flatnonzero(attention_mask.any(axis=0))
+    width = used_columns[-1] + 1 if len(used_columns) else 1
+    if width == attention_mask.shape[1]:
         return batch
-    return {
-        key: np.asarray(values)[:, :width].copy() if getattr(values, "shape", ())[:2] == attended.shape else values
-        for key, values in batch.items()
-    }
+
+    trimmed = dict(batch)
+    for key, values in batch.items():
+        # A key of another shape was added by a transform, and is left alone.
+        if getattr(values, "shape", ())[:2] == attention_mask.shape:
+            trimmed[key] = np.asarray(values)[:, :width].copy()
+    return trimmed
 
 
 def _sequence_boundaries(batch: dict[str, Any]) -> dict[str, Any]:
-    """Under the names that transformers gives them. Padding is a sequence too, so that they cover the batch."""
+    """Where sequences start in the flattened batch, under the names that transformers uses.
+
+    Padding is a sequence too, so that the sequences cover the batch.
+    """
     ids = batch.get("input_ids", batch.get("inputs"))
     if ids is None:
         raise ValueError("cu_seqlens=True needs `input_ids` or `inputs`. Keep that key in `sample_transform`.")
-    begins = np.zeros(ids.shape, bool)
+
+    starts_sequence = np.zeros(ids.shape, bool)
+    starts_sequence[:, 0] = True
     if "position_ids" in batch:
-        begins |= np.asarray(batch["position_ids"]) == 0
+        starts_sequence |= np.asarray(batch["position_ids"]) == 0
     if "attention_mask" in batch:
-        begins[:, 1:] |= np.diff(np.asarray(batch["attention_mask"]), axis=1) != 0
-    begins[:, 0] = True
-    edges = np.append(np.flatnonzero(begins), begins.size).astype(np.int32)
+        starts_sequence[:, 1:] |= np.diff(np.asarray(batch["attention_mask"]), axis=1) != 0
+
+    edges = np.append(np.flatnonzero(starts_sequence), starts_sequence.size).astype(np.int32)
     longest = int(np.diff(edges).max())
     return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges.copy(), "max_length_q": longest, "max_length_k": longest}

@@ -1,14 +1,16 @@
-"""Where the examples of a corpus start and end."""
+"""Finding where the examples of a corpus start and end."""
 
 import logging
 from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.datasets.language_model.corpus import Corpus, Shard, pieces_of
+from batchloom.datasets.language_model.corpus import Corpus, read_in_pieces
+from batchloom.datasets.language_model.shards import TokenShard
 from batchloom.datasets.lengths import row_lengths
 from batchloom.datasets.metadata_progress import LateBar
 from batchloom.errors import DataError
+from batchloom.formats.array import Array
 from batchloom.formats.tokens import IndexedTokens
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
@@ -18,70 +20,83 @@ log = logging.getLogger("lightning.pytorch.batchloom")
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
-    """All that the files hold, the empty and the overlong too."""
+class ExampleIndex:
+    """Where each example of a corpus lies. It lists all that the files hold, the empty and the overlong too."""
 
     corpus: Corpus
-    starts: Ints  # in `corpus.tokens`: a token, or a variable-length row
-    lengths: Ints
-    shard_edges: Ints  # among the examples
+    starts: Ints  # positions in `corpus.tokens`: of the first token, or of the variable-length row
+    lengths: Ints  # in tokens
+    shard_edges: Ints  # the first example of each shard, and then the number of examples
 
-    def place_of(self, example: int) -> tuple[Shard, int]:
-        """Its file, and its number there."""
-        shard = int(range_of(self.shard_edges[:-1], example))
-        return self.corpus.shards[shard], example - int(self.shard_edges[shard])
+    def locate(self, example: int) -> tuple[TokenShard, int]:
+        """The shard of an example, and its number there."""
+        shard_index = int(range_of(self.shard_edges[:-1], example))
+        return self.corpus.shards[shard_index], example - int(self.shard_edges[shard_index])
 
     def usable(self, seq_len: int, overlong: str) -> Ints:
-        """The numbers of those to serve. Any that are left out, or are going to be cut, are logged."""
+        """The numbers of the examples to serve. Any that are left out, or are going to be cut, are logged."""
         capacity = seq_len + 1
-        empty = self.lengths == 0
-        too_long = self.lengths > capacity
-        over = f"longer than the {capacity} tokens of seq_len={seq_len}"
-        if overlong == "error" and too_long.any():
-            first = int(too_long.argmax())
-            shard, number = self.place_of(first)
+        is_empty = self.lengths == 0
+        is_overlong = self.lengths > capacity
+        too_long = f"longer than the {capacity} tokens of seq_len={seq_len}"
+
+        if overlong == "error" and is_overlong.any():
+            first = int(is_overlong.argmax())
+            shard, number = self.locate(first)
             raise shard.tokens.error(
-                f"example {number} has {self.lengths[first]} tokens. In all, {too_long.sum():,} of {len(too_long):,} "
-                f"examples are {over}. Set seq_len={self.lengths.max() - 1}, or `overlong` to 'truncate' or 'drop'",
+                f"example {number} has {self.lengths[first]} tokens. "
+                f"In all, {is_overlong.sum():,} of {len(is_overlong):,} examples are {too_long}. "
+                f"Set seq_len={self.lengths.max() - 1}, or `overlong` to 'truncate' or 'drop'",
                 range(number, number + 1),
             )
-        self._report(too_long, f"{over}, and overlong={overlong!r} {'drops' if overlong == 'drop' else 'cuts'} them")
-        self._report(empty, "empty, and are left out")
-        kept = np.flatnonzero(~(empty | too_long) if overlong == "drop" else ~empty)
-        if not len(kept):
-            remedy = "Raise `seq_len`" if too_long.any() else "Leave this split out, or write it again"
-            raise DataError(f"{self.corpus.place}: it has no example of 1 to {capacity} tokens. {remedy}.")
-        return kept
+        action = "drops" if overlong == "drop" else "cuts"
+        self._log_examples(is_overlong, f"{too_long}, and overlong={overlong!r} {action} them")
+        self._log_examples(is_empty, "empty, and are left out")
 
-    def _report(self, chosen: np.ndarray, what: str) -> None:
-        if chosen.any():
-            shard, number = self.place_of(int(chosen.argmax()))
-            first = shard.tokens.error(f"the first is example {number}")
-            log.warning("%d of %d examples are %s. %s", chosen.sum(), len(chosen), what, first)
+        is_left_out = is_empty | is_overlong if overlong == "drop" else is_empty
+        usable = np.flatnonzero(~is_left_out)
+        if not len(usable):
+            remedy = "Raise `seq_len`" if is_overlong.any() else "Leave this split out, or write it again"
+            raise DataError(f"{self.corpus.description}: it has no example of 1 to {capacity} tokens. {remedy}.")
+        return usable
 
-
-def find_examples(corpus: Corpus, eos: int | None) -> Examples:
-    """`eos` is as stored. It serves only for files that mark their examples in no other way."""
-    if eos not in corpus.examples:
-        starts = []
-        lengths = []
-        bar = LateBar(total=int(corpus.edges[-1]), desc="Finding examples", unit="token", unit_scale=True)
-        with bar, Store() as store:
-            for shard, offset in zip(corpus.shards, corpus.edges.tolist(), strict=False):
-                if shard.variable:
-                    lengths.append(_variable_lengths(shard, store))
-                    starts.append(offset + np.arange(len(lengths[-1])))
-                else:
-                    edges = _edges(shard, eos, store)
-                    lengths.append(np.diff(edges))
-                    starts.append(offset + edges[:-1])
-                bar.update(shard.tokens.shape[0])
-        shard_edges = edges_of([len(each) for each in lengths])
-        corpus.examples[eos] = Examples(corpus, np.concatenate(starts), np.concatenate(lengths), shard_edges)
-    return corpus.examples[eos]
+    def _log_examples(self, is_affected: np.ndarray, condition: str) -> None:
+        if is_affected.any():
+            shard, number = self.locate(int(is_affected.argmax()))
+            first = shard.tokens.error(f"the first is example {number}")  # only for its wording of file and field
+            log.warning("%d of %d examples are %s. %s", is_affected.sum(), len(is_affected), condition, first)
 
 
-def _variable_lengths(shard: Shard, store: Store) -> Ints:
+def find_examples(corpus: Corpus, eos: int | None) -> ExampleIndex:
+    """The index of a corpus, which is built once for each `eos`.
+
+    `eos` is the stored id that ends an example. It serves only for files that mark their examples in no other way.
+    """
+    if eos not in corpus.example_indexes:
+        corpus.example_indexes[eos] = _build_index(corpus, eos)
+    return corpus.example_indexes[eos]
+
+
+def _build_index(corpus: Corpus, eos: int | None) -> ExampleIndex:
+    starts = []
+    lengths = []
+    bar = LateBar(total=int(corpus.edges[-1]), desc="Finding examples", unit="token", unit_scale=True)
+    with bar, Store() as store:
+        for shard, shard_start in zip(corpus.shards, corpus.edges[:-1].tolist(), strict=True):
+            if shard.variable:
+                starts.append(shard_start + np.arange(shard.tokens.shape[0]))
+                lengths.append(_variable_row_lengths(shard, store))
+            else:
+                edges = _example_edges(shard, eos, store)
+                starts.append(shard_start + edges[:-1])
+                lengths.append(np.diff(edges))
+            bar.update(shard.tokens.shape[0])
+
+    shard_edges = edges_of([len(shard_lengths) for shard_lengths in lengths])
+    return ExampleIndex(corpus, np.concatenate(starts), np.concatenate(lengths), shard_edges)
+
+
+def _variable_row_lengths(shard: TokenShard, store: Store) -> Ints:
     lengths = row_lengths(shard.tokens, store)
     if shard.mask is not None:
         unequal = np.flatnonzero(row_lengths(shard.mask, store) != lengths)
@@ -91,22 +106,34 @@ def _variable_lengths(shard: Shard, store: Store) -> Ints:
     return lengths
 
 
-def _edges(shard: Shard, eos: int | None, store: Store) -> Ints:
+def _example_edges(shard: TokenShard, eos: int | None, store: Store) -> Ints:
+    """Where the examples of a run of tokens start, and the last one stops: by its index, its offsets or `eos`."""
     tokens = shard.tokens
-    total = tokens.shape[0]
     if isinstance(tokens, IndexedTokens):
         with tokens.blamed():
-            return tokens.index.document_edges(total, store)
+            return tokens.index.document_edges(tokens.shape[0], store)
     if shard.offsets is not None:
-        edges = ints(engine.read(shard.offsets, shard.offsets.whole, store))
-        if edges.ndim != 1 or not len(edges) or edges[0] != 0 or edges[-1] != total or (np.diff(edges) < 0).any():
-            raise shard.offsets.error(f"it does not rise from 0 to the {total} tokens. Tokenize the text again")
-        return edges
+        return _read_offsets(shard.offsets, tokens.shape[0], store)
+
     if eos is None:
         eos = shard.eos
     if eos is None:
         raise tokens.error("nothing in it marks where examples end. Set `eos_token_id` to the token that ends each")
-    ends = [np.arange(0, total + 1, max(1, shard.width))]  # a packed row ends its last example too
-    for start, piece in pieces_of(tokens, store):
-        ends.append(start + 1 + np.flatnonzero(piece == eos))
-    return distinct(np.concatenate(ends))
+    return _scan_for_eos(shard, eos, store)
+
+
+def _read_offsets(offsets: Array, token_count: int, store: Store) -> Ints:
+    edges = ints(engine.read(offsets, offsets.whole, store))
+    covers_tokens = edges.ndim == 1 and len(edges) > 0 and edges[0] == 0 and edges[-1] == token_count
+    if not covers_tokens or (np.diff(edges) < 0).any():
+        raise offsets.error(f"it does not rise from 0 to the {token_count} tokens. Tokenize the text again")
+    return edges
+
+
+def _scan_for_eos(shard: TokenShard, eos: int, store: Store) -> Ints:
+    """An example ends after each `eos`, and at the end of a packed row or of the file."""
+    row_edges = np.arange(0, shard.tokens.shape[0] + 1, max(1, shard.width))
+    edges = [row_edges]
+    for start, piece in read_in_pieces(shard.tokens, store):
+        edges.append(start + np.flatnonzero(piece == eos) + 1)
+    return distinct(np.concatenate(edges))

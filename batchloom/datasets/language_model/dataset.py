@@ -1,4 +1,4 @@
-"""Samples that are windows of a run of tokens, or whole examples."""
+"""The dataset for language models. Its samples are windows of a run of tokens, or whole examples."""
 
 import warnings
 from collections.abc import Collection, Hashable, Mapping
@@ -12,31 +12,38 @@ from batchloom.datasets.base import LaidOutDataset, Location
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
 from batchloom.datasets.language_model.batches import (
-    IGNORED_LABEL,
     PADDING_ID,
-    finished,
+    finish_batch,
     packed_samples,
     padded_samples,
+    window_samples,
 )
 from batchloom.datasets.language_model.boundaries import find_examples
-from batchloom.datasets.language_model.corpus import Corpus, Ids
-from batchloom.datasets.language_model.examples import ExampleSamples, value_dtype
+from batchloom.datasets.language_model.corpus import Corpus
+from batchloom.datasets.language_model.examples import ExampleSamples
 from batchloom.datasets.language_model.held_out import HeldOut
 from batchloom.datasets.language_model.options import TokenOptions
+from batchloom.datasets.language_model.token_ids import IdValidator, TokenIdSpace
 from batchloom.datasets.language_model.windows import TokenWindows
 from batchloom.datasets.provenance import without_held_out_copies
+from batchloom.formats.dtypes import element_of
 from batchloom.ranges import Ints
-from batchloom.reading.field import Request
+from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
 
+# The keys of a window that hold ids.
 _TOKEN_KEYS = frozenset({"inputs", "targets", "preinputs", "input_ids", "labels"})
 
 
 class LanguageModelDataset(LaidOutDataset):
-    """Windows of tokens, or whole examples. Window i of a file is the `seq_len + 1` tokens from `offset + i * seq_len`.
+    """Token files as samples for a language model: windows of a long run of tokens, or whole examples.
+
+    By default, sample i of a file is the `seq_len + 1` tokens from `offset + i * seq_len`. Its `inputs` are all but the
+    last of them and its `targets` all but the first, both int64. No window crosses a file or a packed row. Opening
+    reads only metadata, unless `examples` or `one_based="auto"` has to look at the tokens.
 
     Args:
         source: HDF5, NPZ, NPY, `.bin` or text files: a path, folder, glob, list file, list, or a mapping
@@ -62,6 +69,21 @@ class LanguageModelDataset(LaidOutDataset):
         cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
         cache_limit: The most that it holds: bytes, or a string like "200GiB". By default, half the free space.
         cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
+
+    Raises:
+        DataError: If a file is missing or holds no tokens, or no file is long enough for one sample. An id outside the
+            vocabulary raises it when its sample is read.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom import LanguageModelDataset
+        >>> np.save("tokens.npy", np.arange(9, dtype=np.uint16))
+        >>> with LanguageModelDataset("tokens.npy", seq_len=4) as dataset:
+        ...     sample = dataset[1]
+        >>> sample["inputs"].tolist(), sample["targets"].tolist()
+        ([4, 5, 6, 7], [5, 6, 7, 8])
+        >>> len(dataset), dataset.vocab_size
+        (2, 9)
     """
 
     def __init__(
@@ -90,55 +112,77 @@ class LanguageModelDataset(LaidOutDataset):
         cache_decoded: bool = False,
     ) -> None:
         options = TokenOptions(
-            seq_len,
-            field,
-            dtype,
-            vocab_size,
-            offset,
-            one_based,
-            mask,
-            preinputs,
-            continuous,
-            batch_format,
-            eos_token_id,
-            examples,
-            overlong,
-            cu_seqlens,
+            seq_len=seq_len,
+            field=field,
+            dtype=dtype,
+            vocab_size=vocab_size,
+            offset=offset,
+            one_based=one_based,
+            mask=mask,
+            preinputs=preinputs,
+            continuous=continuous,
+            batch_format=batch_format,
+            eos_token_id=eos_token_id,
+            examples=examples,
+            overlong=overlong,
+            cu_seqlens=cu_seqlens,
         )
         with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
             corpus = options.open(source, split)
-        self._cut(corpus, Ids([corpus]), options, HeldOut({}, seed=0, by_file=False))
+        nothing_held_out = HeldOut({}, seed=0, by_file=False)
+        self._set_up(corpus, TokenIdSpace([corpus]), options, nothing_held_out)
         self.layout = self.layout.with_epoch_samples(epoch_samples)
 
     @classmethod
-    def _over(cls, corpus: Corpus, ids: Ids, options: TokenOptions, held_out: HeldOut) -> Self:
-        """Over files that are described already."""
+    def _over(cls, corpus: Corpus, id_space: TokenIdSpace, options: TokenOptions, held_out: HeldOut) -> Self:
+        """A dataset over a corpus that is open already. The DataModule keeps its corpora while `seq_len` changes."""
         dataset = cls.__new__(cls)
-        dataset._cut(corpus, ids, options, held_out)
+        dataset._set_up(corpus, id_space, options, held_out)
         return dataset
 
-    def _cut(self, corpus: Corpus, ids: Ids, options: TokenOptions, held_out: HeldOut) -> None:
+    def _set_up(self, corpus: Corpus, id_space: TokenIdSpace, options: TokenOptions, held_out: HeldOut) -> None:
         self._corpus = corpus
-        self._ids = ids
+        self._id_space = id_space
         self._options = options
         self._held_out = held_out
-        self._shift = int(ids.one_based() if options.one_based == "auto" else options.one_based)
-        self._limit = options.vocab_size or (ids.size(self._shift) if ids.vocabulary else None)
-        self._eos = ids.stored_eos() - self._shift if isinstance(options.eos_token_id, str) else options.eos_token_id
-        if self._limit and (self._eos or 0) >= self._limit:
-            raise ValueError(f"eos_token_id={self._eos} is outside vocab_size={self._limit}.")
-        if not self._shift:
-            corpus.warn_if_one_based()
-        self._columns = {"tokens": corpus.tokens} | ({} if corpus.mask is None else {"mask": corpus.mask})
-        self._examples: ExampleSamples | None = None
-        # Without `seq_len`, which may change between epochs.
+        self._columns = {"tokens": corpus.tokens}
+        if corpus.mask is not None:
+            self._columns["mask"] = corpus.mask
+        self._resolve_ids()
+
+        # `seq_len` is no part of the identity, since it may change between epochs.
         self.identity = digest("tokens", corpus.edges, corpus.widths, self._shift)
+        self._examples: ExampleSamples | None = None
         if options.examples is None:
             self._lay_out_windows()
         else:
             self._lay_out_examples()
-        if options.examples == "pad" or options.cu_seqlens:
-            self._finish_batch = partial(finished, trim=options.examples == "pad", cu_seqlens=options.cu_seqlens)
+
+        is_padded = options.examples == "pad"
+        if is_padded or options.cu_seqlens:
+            self._finish_batch = partial(finish_batch, trim=is_padded, cu_seqlens=options.cu_seqlens)
+
+    def _resolve_ids(self) -> None:
+        """Settle `one_based`, `vocab_size` and `eos_token_id`, each of which may be left to the files."""
+        options = self._options
+        one_based = self._id_space.one_based() if options.one_based == "auto" else options.one_based
+        self._shift = 1 if one_based else 0  # what is subtracted from each stored id
+
+        vocab_size = options.vocab_size
+        if vocab_size is None and self._id_space.vocabulary is not None:
+            vocab_size = self._id_space.size(self._shift)
+        self._validator = IdValidator(self._shift, vocab_size)
+
+        self._eos: int | None  # as batches hold it
+        if isinstance(options.eos_token_id, str):
+            self._eos = self._id_space.stored_eos() - self._shift
+        else:
+            self._eos = options.eos_token_id
+        if vocab_size and self._eos is not None and self._eos >= vocab_size:
+            raise ValueError(f"eos_token_id={self._eos} is outside vocab_size={vocab_size}.")
+
+        if not one_based:
+            self._corpus.warn_if_one_based()
 
     def _lay_out_windows(self) -> None:
         corpus = self._corpus
@@ -147,27 +191,46 @@ class LanguageModelDataset(LaidOutDataset):
             raise corpus.tokens.arrays[0].error("its rows differ in length. Set `examples` to 'pad' or 'pack'")
         if options.continuous:
             self._check_continuous()
-        self._windows = windows = TokenWindows(corpus, int(options.seq_len), options.offset, options.preinputs)
-        counts = np.diff(windows.starts.below(corpus.source_edges))
+
+        windows = TokenWindows(corpus, int(options.seq_len), offset=options.offset, preinputs=options.preinputs)
+        self._windows = windows
         chunkings = tuple(field.chunking(windows.span) for field in self._columns.values())
-        self._lay_out(windows.starts, chunkings, windows.span, counts)
+        source_counts = np.diff(windows.starts.below(corpus.source_edges))
+        self._lay_out(windows.starts, chunkings, windows.span, source_counts)
+
+    def _check_continuous(self) -> None:
+        if self._corpus.mixture.by_share:
+            raise ValueError("A `share` draws scattered windows, which continuous=True cannot follow. Use `weight`.")
+        if any(weight % 1 for weight in self._corpus.mixture.amounts):
+            raise ValueError("A fractional `weight` draws scattered windows, which continuous=True cannot follow.")
+        for shard in self._corpus.shards:
+            if shard.packed:
+                raise ValueError(f"continuous=True needs one run of tokens, but {shard.path} holds packed rows.")
 
     def _lay_out_examples(self) -> None:
         options = self._options
         packed = options.examples == "pack"
-        found = find_examples(self._corpus, None if self._eos is None else self._eos + self._shift)
-        self._examples = examples = ExampleSamples(found, int(self.seq_len), options.overlong, packed, self._held_out)
-        chunkings = tuple(map(examples.chunking, self._columns.values()))
-        self._lay_out(examples.starts, chunkings, examples.span, examples.source_counts())
-        if not packed:
-            self.layout = replace(self.layout, length_of=examples.length_at)
-        self.identity = digest(self.identity, options.examples, found.lengths, self._held_out.seed if packed else None)
+        stored_eos = None if self._eos is None else self._eos + self._shift
+        index = find_examples(self._corpus, stored_eos)
 
-    def _lay_out(self, starts: Runs, chunkings: tuple[Chunking, ...], span: int, counts: Ints) -> None:
-        """`counts` are the samples of each source."""
-        sample_bytes = sum(dtype.itemsize for dtype in self._dtypes().values()) * self._sample_length
+        examples = ExampleSamples(
+            index, seq_len=int(options.seq_len), overlong=options.overlong, packed=packed, held_out=self._held_out
+        )
+        self._examples = examples
+        chunkings = tuple(examples.chunking(field) for field in self._columns.values())
+        self._lay_out(examples.starts, chunkings, examples.span, examples.source_counts())
+        if not packed:  # padded examples differ in length, so batches can be bucketed
+            self.layout = replace(self.layout, length_of=examples.length_at)
+
+        packing_seed = self._held_out.seed if packed else None
+        self.identity = digest(self.identity, options.examples, index.lengths, packing_seed)
+
+    def _lay_out(self, starts: Runs, chunkings: tuple[Chunking, ...], span: int, source_counts: Ints) -> None:
+        """`source_counts` are the numbers of samples of each source."""
+        bytes_per_token = sum(dtype.itemsize for dtype in self._dtypes().values())
+        sample_bytes = bytes_per_token * self._sample_length
         layout = Layout(starts, chunkings, span, sample_bytes, continuous=self._options.continuous)
-        self.layout = self._corpus.mixture.applied_to(layout, counts)
+        self.layout = self._corpus.mixture.applied_to(layout, source_counts)
 
     def _splits(self) -> dict[str, Runs]:
         """The samples of each fraction that is held out, and of "train"."""
@@ -175,126 +238,100 @@ class LanguageModelDataset(LaidOutDataset):
             return self._examples.splits()
         return without_held_out_copies(self, self._windows.hold_out(self._held_out))
 
-    def _check_continuous(self) -> None:
-        if self._corpus.mixture.by_share:
-            raise ValueError("A `share` draws scattered windows, which continuous=True cannot follow. Use `weight`.")
-        if any(weight % 1 for weight in self._corpus.mixture.amounts):
-            raise ValueError("A fractional `weight` draws scattered windows, which continuous=True cannot follow.")
-        if packed := [shard.tokens.file.path for shard in self._corpus.shards if shard.packed]:
-            raise ValueError(f"continuous=True needs one run of tokens, but {packed[0]} holds packed rows.")
-
     @property
     def seq_len(self) -> int:
+        """The number of tokens in `inputs` and in `targets`. Padded examples may have fewer."""
         return self._options.seq_len
 
     @property
     def vocab_size(self) -> int:
-        """One more than the largest id. If neither given nor in the files' metadata, this reads them once."""
-        return self._limit or self._ids.size(self._shift)
+        """One more than the largest id. If it was neither given nor in the files' metadata, this reads them once."""
+        if self._validator.vocab_size:
+            return self._validator.vocab_size
+        return self._id_space.size(self._shift)
 
     def decode(self, ids: Any) -> str:
-        """The text of a row of ids, by the files' vocabulary."""
-        return self._ids.decode(ids, self._shift)
+        """The text of one row of ids, by the files' vocabulary.
+
+        Raises:
+            ValueError: If the files have no vocabulary, or it lacks one of the ids.
+        """
+        return self._id_space.decode(ids, self._shift)
 
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
+        """Request the tokens of these samples, and their mask if there is one."""
         if self._examples is not None:
             return self._examples.request(samples, self._columns)
         starts = self.layout.samples.at(samples)
-        valid = self._windows.valid(starts)
+        valid = self._windows.valid_lengths(starts)
         return {key: Request(field, starts, self.layout.span, valid) for key, field in self._columns.items()}
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        """Check the ids that were read, and arrange them in the `batch_format`, as int64."""
         if self._examples is not None:
-            return self._assembled_examples(self._examples, values, samples)
-        made = self._assembled_narrow(values, samples, rng)
-        return {key: each.astype(np.int64) if key in _TOKEN_KEYS else each for key, each in made.items()}
+            return self._assemble_examples(self._examples, values, samples)
+        batch = self._assembled_narrow(values, samples, rng)
+        return {key: array.astype(np.int64) if key in _TOKEN_KEYS else array for key, array in batch.items()}
 
     def _narrow_keys(self) -> Collection[str]:
         if self._examples is not None or self._finish_batch is not None:
             return ()
-        # A subclass's own `assemble` must get its int64.
-        return _TOKEN_KEYS if type(self).assemble is LanguageModelDataset.assemble else ()
+        if type(self).assemble is not LanguageModelDataset.assemble:
+            return ()  # a subclass's own `assemble` must get its int64
+        return _TOKEN_KEYS
 
     def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        options = self._options
+        """The windows, with their ids still in the stored dtype."""
         starts = self.layout.samples.at(samples)
-        moves = self._windows.moves(starts, rng.seed, rng.epoch) if rng.training else 0
-        tokens = _moved(values["tokens"], moves, self._windows.length)
-        mask = _moved(values["mask"], moves, self._windows.length) if "mask" in values else None
-        self._check_ids(tokens, starts, moves)
-        if self._shift:
-            tokens = tokens - 1
-        if options.batch_format == "hf":
-            inputs = tokens
-            made = {"input_ids": tokens, "labels": tokens}
-            if mask is not None:
-                made["labels"] = tokens.astype(np.int64)
-                made["labels"][mask == 0] = IGNORED_LABEL
-        else:
-            length = options.seq_len
-            inputs = tokens[:, -length - 1 : -1]
-            made = {"inputs": inputs, "targets": tokens[:, -length:]}
-            if mask is not None:
-                made["mask"] = mask[:, -length:].copy()
-            if options.preinputs:
-                made["preinputs"] = tokens[:, :length]
-        if self._eos is not None:
-            made["position_ids"] = _positions(inputs, self._eos)
-        return made
+        offsets = self._windows.random_offsets(starts, rng.seed, rng.epoch) if rng.training else 0
+        tokens = self._windows.cut(values["tokens"], offsets)
+        mask = self._windows.cut(values["mask"], offsets) if "mask" in values else None
 
-    def _assembled_examples(self, examples: ExampleSamples, values: Samples, samples: Ints) -> Samples:
+        invalid = self._validator.find_invalid(tokens)
+        if invalid is not None:
+            row, column = invalid
+            shard_index, position = self._corpus.locate(int((starts + offsets)[row]) + column)
+            problem = self._validator.explain(int(tokens[invalid]))
+            raise self._corpus.shards[shard_index].tokens.error(f"token {position} {problem}")
+
+        if self._shift:
+            tokens = tokens - self._shift
+        return window_samples(tokens, mask, self._options, self._eos)
+
+    def _assemble_examples(self, examples: ExampleSamples, values: Samples, samples: Ints) -> Samples:
         contents = examples.contents(samples)
-        rows, real = examples.rows(values, contents, {"tokens": PADDING_ID + self._shift, "mask": 0})
+        padding = {"tokens": PADDING_ID + self._shift, "mask": 0}
+        rows, is_real = examples.padded_rows(values, contents, padding)
         tokens = rows["tokens"]
-        bad = self._find_bad_id(tokens)
-        if bad is not None:
-            example, step = contents.example_at(*bad)
-            shard, number = examples.examples.place_of(example)
-            raise shard.tokens.error(f"token {step} of example {number} {self._why_bad(int(tokens[bad]))}")
+
+        invalid = self._validator.find_invalid(tokens)
+        if invalid is not None:
+            example, position = contents.example_at(*invalid)
+            shard, number = examples.index.locate(example)
+            problem = self._validator.explain(int(tokens[invalid]))
+            raise shard.tokens.error(f"token {position} of example {number} {problem}")
+
         if self._shift:
-            tokens = tokens - 1
-        weights = rows.get("mask", real)
+            tokens = tokens - self._shift
+        weights = rows.get("mask", is_real)
         if examples.packs is None:
-            return padded_samples(tokens, weights, real, self._options.batch_format)
+            return padded_samples(tokens, weights, is_real, self._options.batch_format)
         return packed_samples(tokens, weights, contents, self._options.batch_format)
-
-    def _check_ids(self, tokens: np.ndarray, starts: Ints, moves: int | Ints) -> None:
-        bad = self._find_bad_id(tokens)
-        if bad is None:
-            return
-        row, step = bad
-        position = (starts + moves)[row : row + 1] + step
-        shard = int(self._corpus.shard_of(position)[0])
-        place = position[0] - self._corpus.edges[shard]
-        raise self._corpus.shards[shard].tokens.error(f"token {place} {self._why_bad(int(tokens[bad]))}")
-
-    def _find_bad_id(self, tokens: np.ndarray) -> tuple[int, int] | None:
-        """The row and the step of an id that a model would have no embedding for."""
-        end = (self._limit or 2**63 - 1) + self._shift
-        if (self._shift or tokens.dtype.kind == "i") and int(tokens.min()) < self._shift:
-            return divmod(int(tokens.argmin()), tokens.shape[1])
-        if (self._limit or tokens.dtype == np.uint64) and int(tokens.max()) >= end:
-            return divmod(int(tokens.argmax()), tokens.shape[1])
-        return None
-
-    def _why_bad(self, value: int) -> str:
-        if value < 0:
-            cause = "and ids cannot be negative. Check `dtype` and `field`"
-        elif value < self._shift:
-            cause = "but one-based ids start at 1. Set one_based=False"
-        else:
-            cause = f"outside vocab_size={self._limit}. Check `vocab_size`, `one_based` and `dtype`"
-        return f"has the id {value}, {cause}"
 
     def _allowed_ids(self) -> dict[Hashable, range]:
         """For each stored array of tokens, in all splits, the ids that it may hold. Empty if no size is known."""
-        if not self._limit:
+        vocab_size = self._validator.vocab_size
+        if not vocab_size:
             return {}
-        arrays = [array for shard in self._corpus.shards for array in (shard.tokens, *shard.other_splits)]
-        return {array.base.key: range(self._shift, self._limit + self._shift) for array in arrays}
+        stored_ids = range(self._shift, vocab_size + self._shift)
+        return {array.base.key: stored_ids for shard in self._corpus.shards for array in shard.all_splits}
 
     def locate(self, index: int) -> Location:
-        """`row` is the example's number in its file, or the packed row, or else the place of the first input."""
+        """The file that a sample comes from, and where in it.
+
+        The `row` is the number of the example in its file, or of the packed row, or else the position of the first
+        input token. It warns where one location cannot be exact: for a pack, and under `offset="random"`.
+        """
         if self._examples is not None:
             first, *others = self.locate_examples(index)
             if others:
@@ -304,35 +341,49 @@ class LanguageModelDataset(LaidOutDataset):
                     stacklevel=2,
                 )
             return first
-        position = self.layout.samples.at(self._checked([index])) + self._options.preinputs * self.seq_len
-        at = int(self._corpus.shard_of(position)[0])
-        shard = self._corpus.shards[at]
-        place = int(position[0] - self._corpus.edges[at])
+
+        first_input = int(self.layout.samples.at(self._checked([index]))[0])
+        if self._options.preinputs:
+            first_input += int(self.seq_len)
+        shard_index, position = self._corpus.locate(first_input)
+        shard = self._corpus.shards[shard_index]
         if shard.packed:
-            return Location(shard.tokens.file.path, None, place // shard.width)
-        if self._windows.room[at] > 1:
+            return Location(shard.path, None, position // shard.width)
+
+        largest_offset = self._windows.offset_counts[shard_index] - 1
+        if largest_offset > 0:
             warnings.warn(
-                f"In training, offset='random' moves this window up to {self._windows.room[at] - 1} tokens on, by "
+                f"In training, offset='random' moves this window up to {largest_offset} tokens on, by "
                 "the seed and the epoch. `locate` gives its place before that move.",
                 stacklevel=2,
             )
-        return Location(shard.tokens.file.path, None, place)
+        return Location(shard.path, None, position)
 
     def locate_examples(self, index: int) -> list[Location]:
-        """The place of each example in a sample, in the order of `document_ids`."""
+        """The file and the number of each example in a sample, in the order of `document_ids`.
+
+        Raises:
+            ValueError: If the samples are windows.
+        """
         if self._examples is None:
             raise ValueError("`locate_examples` needs `examples`. For a window, use `locate`.")
-        numbers = self._examples.contents(self._checked([index])).examples.tolist()
-        places = map(self._examples.examples.place_of, numbers)
-        return [Location(shard.tokens.file.path, None, number) for shard, number in places]
+        contents = self._examples.contents(self._checked([index]))
+        locations = []
+        for example in contents.examples.tolist():
+            shard, number = self._examples.index.locate(example)
+            locations.append(Location(shard.path, None, number))
+        return locations
 
     @property
     def _sample_length(self) -> int:
-        """The longest, where examples are padded."""
-        tokens = self.seq_len + 1 if self._examples is None else self._examples.width
-        return tokens if self._options.batch_format == "hf" else max(1, tokens - 1)
+        """The length of each key of a sample. Where examples are padded, that of the longest."""
+        token_count = self.seq_len + 1 if self._examples is None else self._examples.width
+        if self._options.batch_format == "hf":
+            return token_count
+        return max(1, token_count - 1)
 
     def _dtypes(self) -> dict[str, np.dtype]:
+        """The dtype of each key of a sample."""
         options = self._options
         keys = ["input_ids", "labels"] if options.batch_format == "hf" else ["inputs", "targets"]
         if options.preinputs:
@@ -344,26 +395,21 @@ class LanguageModelDataset(LaidOutDataset):
         elif self._eos is not None:
             keys.append("position_ids")
         dtypes: dict[str, np.dtype] = dict.fromkeys(keys, np.dtype(np.int64))
-        mask = self._corpus.mask
-        if options.batch_format == "shifted" and (mask is not None or options.examples):
-            dtypes["mask"] = np.dtype(bool) if mask is None else value_dtype(mask)
+
+        if options.batch_format == "shifted":
+            if self._corpus.mask is not None:
+                dtypes["mask"] = _value_dtype(self._corpus.mask)
+            elif options.examples is not None:
+                dtypes["mask"] = np.dtype(bool)
         return dtypes
 
     def sample_shapes(self) -> str:
+        """The keys of a sample with their dtypes and shapes, as text."""
         length = f"up to {self._sample_length}" if self._options.examples == "pad" else self._sample_length
         return ", ".join(f"{key!r} {dtype} ({length},)" for key, dtype in self._dtypes().items())
 
 
-def _moved(spans: np.ndarray, moves: int | Ints, length: int) -> np.ndarray:
-    if isinstance(moves, int):
-        return spans[:, moves : moves + length]
-    return np.take_along_axis(spans, moves[:, None] + np.arange(length), 1)
-
-
-def _positions(tokens: Ints, eos_token_id: int) -> Ints:
-    """Counts from the start of the window, and afresh after each end of a document."""
-    steps = np.arange(tokens.shape[1])
-    document_starts = np.zeros(tokens.shape, np.int64)
-    np.multiply(tokens[:, :-1] == eos_token_id, steps[1:], out=document_starts[:, 1:])
-    np.maximum.accumulate(document_starts, axis=1, out=document_starts)
-    return np.subtract(steps, document_starts, out=document_starts)
+def _value_dtype(field: Field) -> np.dtype:
+    """The dtype of a field's numbers, also where they are in variable-length rows."""
+    element = element_of(field.dtype)
+    return field.dtype if element is None else element

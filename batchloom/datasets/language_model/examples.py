@@ -1,4 +1,8 @@
-"""Samples that are whole examples, one each or packed: which they hold, what they request, and their tokens."""
+"""Samples that are whole examples, one each or packed: which examples they hold, and how those are read.
+
+Examples are numbered in two ways. The index numbers all that the files hold. The served examples are those that are
+not left out, and samples and packs count only these.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.language_model.boundaries import Examples
-from batchloom.datasets.language_model.held_out import HeldOut, Stretches, held_files
+from batchloom.datasets.language_model.boundaries import ExampleIndex
+from batchloom.datasets.language_model.held_out import HeldOut, SplitRanges, split_by_file
 from batchloom.datasets.provenance import stored_as
 from batchloom.errors import DataError
-from batchloom.formats.dtypes import element_of
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.frozen import held_count
@@ -24,196 +27,246 @@ from batchloom.sampling.runs import Runs
 _PIECE_TOKENS = 32
 
 
-class Contents(NamedTuple):
-    """What some samples hold."""
+class SampleContents(NamedTuple):
+    """The examples that some samples hold."""
 
-    examples: Ints  # end to end
-    lengths: Ints  # of each, once it is cut to fit
+    examples: Ints  # their numbers in the index, sample after sample
+    lengths: Ints  # of each example, once it is cut to fit
     counts: Ints  # of the examples in each sample
 
     @property
-    def totals(self) -> Ints:
-        """The tokens in each sample."""
-        return np.add.reduceat(self.lengths, edges_of(self.counts)[:-1])
+    def first_examples(self) -> Ints:
+        """Where each sample starts in `examples`."""
+        return edges_of(self.counts)[:-1]
 
-    def example_at(self, sample: int, step: int) -> tuple[int, int]:
-        """The example that a token of a sample belongs to, and its place there."""
-        edges = edges_of(self.lengths)
-        place = int(edges[edges_of(self.counts)[sample]]) + step
-        at = int(range_of(edges, place))
-        return int(self.examples[at]), place - int(edges[at])
+    @property
+    def token_counts(self) -> Ints:
+        """The number of real tokens in each sample."""
+        return np.add.reduceat(self.lengths, self.first_examples)
+
+    def example_at(self, sample: int, column: int) -> tuple[int, int]:
+        """The example that a token of a sample belongs to, and the token's position in that example."""
+        token_edges = edges_of(self.lengths)
+        token = int(token_edges[self.first_examples[sample]]) + column
+        index = int(range_of(token_edges, token))
+        return int(self.examples[index]), token - int(token_edges[index])
 
 
 class ExampleSamples:
-    """Without `packed`, sample i is the i-th example that is served. `held_out` keeps its splits in separate packs."""
+    """The samples of a corpus of examples. Each is one served example, or if `packed` as many as fit.
 
-    def __init__(self, examples: Examples, seq_len: int, overlong: str, packed: bool, held_out: HeldOut) -> None:
-        self.examples = examples
-        self.corpus = examples.corpus
+    No pack mixes the splits of `held_out`, or sources that are drawn at different rates.
+
+    Attributes:
+        capacity: The most tokens that a sample may hold.
+        packs: Which served examples each sample holds, or None without packing.
+        width: The tokens in the longest sample, with its padding.
+        starts: The position in the corpus that stands for each sample in an order.
+        span: The positions that a typical sample reads.
+    """
+
+    def __init__(self, index: ExampleIndex, *, seq_len: int, overlong: str, packed: bool, held_out: HeldOut) -> None:
+        self.index = index
+        self.corpus = index.corpus
         self.capacity = seq_len + 1
-        self._served = examples.usable(seq_len, overlong)
-        self._stretches = self._divide(held_out) if held_out.fractions else {}
-        if self._stretches:
-            self._served = self._served[~self._held_out_copies()[self._served]]
+
+        self._served = index.usable(seq_len, overlong)
+        self._ranges_by_split: Mapping[str, SplitRanges] = {}
+        if held_out.fractions:
+            self._ranges_by_split = self._divide(held_out)
+            is_copy = self._copies_of_held_out()
+            self._served = self._served[~is_copy[self._served]]
+
+        lengths = self._cut_lengths(self._served)
         self.packs: Packs | None = None
-        lengths = self._lengths(self._served)
         if packed:
-            self.packs = pack(lengths, self.capacity, held_out.seed, ints(np.searchsorted(self._served, self._cuts())))
+            self.packs = pack(lengths, self.capacity, held_out.seed, self._served_before(self._pack_boundaries()))
             self.width = self.capacity
-            self.starts = self._spread_over_pools(self.packs)
+            self.starts = self._pack_starts(self.packs)
         else:
             self.width = int(lengths.max())
-            self.starts = Runs(examples.starts[self._served], np.ones(len(lengths), np.int64))
-        # The stored rows in a typical sample.
+            self.starts = Runs(index.starts[self._served], np.ones(len(lengths), np.int64))
         self.span = 1 if self.corpus.variable else int(lengths.sum()) // len(self.starts)
 
-    def _lengths(self, examples: Ints) -> Ints:
-        return np.minimum(self.examples.lengths[examples], self.capacity)
+    def _cut_lengths(self, examples: Ints) -> Ints:
+        return np.minimum(self.index.lengths[examples], self.capacity)
 
-    def length_at(self, starts: Ints) -> Ints:
-        """Of the examples that start at these stored rows."""
-        return self._lengths(range_of(self.examples.starts, starts))
+    def _served_before(self, examples: Ints) -> Ints:
+        """How many served examples come before each of these examples of the index."""
+        return ints(np.searchsorted(self._served, examples))
+
+    def _samples_before(self, examples: Ints) -> Ints:
+        """How many samples come before each of these examples of the index. No pack may reach across one."""
+        served = self._served_before(examples)
+        if self.packs is None:
+            return served
+        return ints(np.searchsorted(self.packs.edges, served))
 
     def _source_edges(self) -> Ints:
-        """Among all examples. Sources count only where they are drawn at different rates."""
-        edges = self.examples.shard_edges
+        """Where the sources start in the index. They count as one unless they are drawn at different rates."""
+        edges = self.index.shard_edges
         return edges[self.corpus.source_shards] if self.corpus.mixture.weighted else edges[[0, -1]]
 
-    def _cuts(self) -> Ints:
-        return np.concatenate([self._source_edges(), *(np.concatenate(ends) for ends in self._stretches.values())])
+    def _pack_boundaries(self) -> Ints:
+        """The examples of the index at which a source or a split starts or stops."""
+        boundaries = [self._source_edges()]
+        for ranges in self._ranges_by_split.values():
+            boundaries += [ranges.starts, ranges.stops]
+        return np.concatenate(boundaries)
 
-    def _spread_over_pools(self, packs: Packs) -> Runs:
-        """A pack has no one place in the files, so those of a pool count as lying evenly over it."""
-        pool_edges = packs.edges[packs.pool_edges]
-        firsts = self.examples.starts[self._served[pool_edges[:-1]]]
-        lasts = self.examples.starts[self._served[pool_edges[1:] - 1]]
-        counts = np.diff(packs.pool_edges)
-        return Runs(firsts, counts, steps=(lasts + 1 - firsts) // counts)
+    def _pack_starts(self, packs: Packs) -> Runs:
+        """A pack has no one position in the files, so those of a pool count as lying evenly over the pool."""
+        served_edges = packs.edges[packs.pool_edges]
+        first_positions = self.index.starts[self._served[served_edges[:-1]]]
+        last_positions = self.index.starts[self._served[served_edges[1:] - 1]]
+        pack_counts = np.diff(packs.pool_edges)
+        return Runs(first_positions, pack_counts, steps=(last_positions + 1 - first_positions) // pack_counts)
+
+    def length_at(self, starts: Ints) -> Ints:
+        """The lengths of the examples that start at these positions, once they are cut to fit."""
+        return self._cut_lengths(range_of(self.index.starts, starts))
+
+    def source_counts(self) -> Ints:
+        """The number of samples of each source."""
+        return np.diff(self._samples_before(self._source_edges()))
 
     def chunking(self, field: Field) -> Chunking:
-        """For an order, a pool is like a chunk: any of its packs may need any part of it."""
+        """The chunks that an order should keep together. A pool counts as one, as each pack may need any part of it."""
         stored = field.chunking(self.span)
         if self.packs is None:
             return stored
-        firsts = self.starts.at(self.packs.pool_edges[:-1])
-        edges = distinct(np.concatenate([[0], firsts, [len(field)]]))
-        if stored.grain.max() > np.diff(edges).max():
+        pool_starts = self.starts.at(self.packs.pool_edges[:-1])
+        edges = distinct(np.concatenate([[0], pool_starts, [len(field)]]))
+        pool_lengths = np.diff(edges)
+        if stored.grain.max() > pool_lengths.max():
             return stored
-        return Chunking(edges, np.diff(edges), stored.row_bytes, stored.nbytes, singly=False)
-
-    def _samples_before(self, examples: Ints) -> Ints:
-        """How many samples come before each of these cuts."""
-        served = ints(np.searchsorted(self._served, examples))
-        return served if self.packs is None else ints(np.searchsorted(self.packs.edges, served))
-
-    def source_counts(self) -> Ints:
-        return np.diff(self._samples_before(self._source_edges()))
-
-    def _divide(self, held_out: HeldOut) -> Mapping[str, Stretches]:
-        """train | val | test, among all examples, so that `seq_len` and `overlong` move none to another split."""
-        if held_out.by_file:
-            return held_files(self.examples.shard_edges, held_out)
-        edges = self._source_edges()
-        stops = edges[1:]
-        parts = {}
-        for split in sorted(held_out.fractions):
-            counts = [held_count(held_out.fractions[split], total) for total in np.diff(edges).tolist()]
-            starts = np.maximum(edges[:-1], stops - ints(counts))
-            parts[split] = starts, stops
-            stops = starts
-        return parts | {"train": (edges[:-1], stops)}
-
-    def _held_out_copies(self) -> np.ndarray:
-        """The examples of "train" that are held out through another source of the same file."""
-        starts, stops = self._stretches["train"]
-        held = np.ones(len(self.examples.lengths), bool)
-        held[spread(starts, stops - starts)] = False
-        places = defaultdict(list)
-        for shard, ends in zip(self.corpus.shards, pairwise(self.examples.shard_edges), strict=True):
-            places[stored_as(shard.tokens.file), shard.tokens.name].append(slice(*ends))
-        held_anywhere = np.empty_like(held)
-        for copies in places.values():
-            in_any = np.logical_or.reduce([held[copy] for copy in copies])
-            for copy in copies:
-                held_anywhere[copy] = in_any
-        return held_anywhere & ~held
+        return Chunking(edges, pool_lengths, stored.row_bytes, stored.nbytes, singly=False)
 
     def splits(self) -> dict[str, Runs]:
-        """The samples of each fraction and of "train"."""
-        parts = {}
-        for split, (starts, stops) in self._stretches.items():
-            firsts = self._samples_before(starts)
-            parts[split] = Runs(firsts, self._samples_before(stops) - firsts)
-            if not len(parts[split]):
+        """The samples of each fraction that is held out, and of "train"."""
+        samples_by_split = {}
+        for split, ranges in self._ranges_by_split.items():
+            firsts = self._samples_before(ranges.starts)
+            samples = Runs(firsts, self._samples_before(ranges.stops) - firsts)
+            if not len(samples):
                 raise DataError(
-                    f"{self.corpus.place}: of its {len(self._served)} examples, none is left for `{split}`. "
+                    f"{self.corpus.description}: of its {len(self._served)} examples, none is left for `{split}`. "
                     "Change the fractions, or add examples."
                 )
-        return parts
+            samples_by_split[split] = samples
+        return samples_by_split
 
-    def contents(self, samples: Ints) -> Contents:
+    def _divide(self, held_out: HeldOut) -> dict[str, SplitRanges]:
+        """Divide the index as train | val | test. All examples count, so `seq_len` and `overlong` move none."""
+        if held_out.by_file:
+            return split_by_file(self.index.shard_edges, held_out)
+
+        edges = self._source_edges()
+        ranges_by_split = {}
+        stops = edges[1:]
+        for split in sorted(held_out.fractions):  # from the end: "test", then "val"
+            counts = [held_count(held_out.fractions[split], total) for total in np.diff(edges).tolist()]
+            starts = np.maximum(edges[:-1], stops - ints(counts))
+            ranges_by_split[split] = SplitRanges(starts, stops)
+            stops = starts
+        ranges_by_split["train"] = SplitRanges(edges[:-1], stops)
+        return ranges_by_split
+
+    def _copies_of_held_out(self) -> np.ndarray:
+        """For each example, whether it is in "train" but is held out through another source of the same file."""
+        train = self._ranges_by_split["train"]
+        is_held = np.ones(len(self.index.lengths), bool)
+        is_held[spread(train.starts, train.stops - train.starts)] = False
+
+        copies_by_array = defaultdict(list)
+        for shard, (start, stop) in zip(self.corpus.shards, pairwise(self.index.shard_edges), strict=True):
+            copies_by_array[stored_as(shard.tokens.file), shard.tokens.name].append(slice(start, stop))
+
+        is_held_anywhere = np.empty_like(is_held)
+        for copies in copies_by_array.values():
+            is_held_in_a_copy = np.logical_or.reduce([is_held[copy] for copy in copies])
+            for copy in copies:
+                is_held_anywhere[copy] = is_held_in_a_copy
+        return is_held_anywhere & ~is_held
+
+    def contents(self, samples: Ints) -> SampleContents:
         if self.packs is None:
-            served, counts = samples, np.ones(len(samples), np.int64)
+            served = samples
+            counts = np.ones(len(samples), np.int64)
         else:
             served, counts = self.packs.examples_of(samples)
         examples = self._served[served]
-        return Contents(examples, self._lengths(examples), counts)
+        return SampleContents(examples, self._cut_lengths(examples), counts)
 
     def request(self, samples: Ints, fields: Mapping[str, Field]) -> dict[str, Request]:
+        """What these samples read of each field: variable-length rows, one run each, or the pieces of packs."""
         contents = self.contents(samples)
-        starts = self.examples.starts[contents.examples]
+        starts = self.index.starts[contents.examples]
         if self.corpus.variable:
             return {key: Request(field, starts) for key, field in fields.items()}
         if self.packs is None:
-            length = int(contents.lengths.max())
-            return {key: Request(field, starts, length, contents.lengths) for key, field in fields.items()}
-        starts, sizes = self._pieces(contents)
-        valid = np.maximum(1, sizes)
-        return {key: Request(field, starts, _PIECE_TOKENS, valid) for key, field in fields.items()}
+            longest = int(contents.lengths.max())
+            return {key: Request(field, starts, longest, contents.lengths) for key, field in fields.items()}
 
-    def _pieces(self, contents: Contents) -> tuple[Ints, Ints]:
-        """Their starts and sizes, in a row for each sample. Pieces of size 0 fill the rows."""
-        starts = self.examples.starts[contents.examples]
-        pieces = -(-contents.lengths // _PIECE_TOKENS)
-        firsts = spread(starts, pieces, _PIECE_TOKENS)
-        sample_firsts = edges_of(contents.counts)[:-1]
-        used = _leading(np.add.reduceat(pieces, sample_firsts))
-        piece_starts = starts[sample_firsts, None].repeat(used.shape[1], 1)
-        piece_starts[used] = firsts
-        sizes = np.zeros(used.shape, np.int64)
-        sizes[used] = np.minimum(_PIECE_TOKENS, (starts + contents.lengths).repeat(pieces) - firsts)
-        return piece_starts, sizes
+        piece_starts, piece_sizes = self._pieces(contents)
+        valid = np.maximum(1, piece_sizes)
+        return {key: Request(field, piece_starts, _PIECE_TOKENS, valid) for key, field in fields.items()}
 
-    def rows(self, values: Samples, contents: Contents, fills: Mapping[str, int]) -> tuple[Samples, np.ndarray]:
-        """A row of stored values for each sample, ending in its key's fill, and which places are not fill."""
-        totals = contents.totals
-        real = _leading(totals, None if self.packs is None else self.capacity)
+    def _pieces(self, contents: SampleContents) -> tuple[Ints, Ints]:
+        """Cut the examples of packs into pieces of at most `_PIECE_TOKENS`.
+
+        Returns their starts and their sizes, with a row for each sample. Short rows are filled with pieces of size 0,
+        which start where the sample does.
+        """
+        example_starts = self.index.starts[contents.examples]
+        example_stops = example_starts + contents.lengths
+        pieces_per_example = -(-contents.lengths // _PIECE_TOKENS)
+        flat_starts = spread(example_starts, pieces_per_example, _PIECE_TOKENS)
+        flat_sizes = np.minimum(_PIECE_TOKENS, example_stops.repeat(pieces_per_example) - flat_starts)
+
+        first_examples = contents.first_examples
+        pieces_per_sample = np.add.reduceat(pieces_per_example, first_examples)
+        is_used = _prefix_mask(pieces_per_sample)
+
+        starts = example_starts[first_examples, None].repeat(is_used.shape[1], axis=1)
+        starts[is_used] = flat_starts
+        sizes = np.zeros(is_used.shape, np.int64)
+        sizes[is_used] = flat_sizes
+        return starts, sizes
+
+    def padded_rows(
+        self, values: Samples, contents: SampleContents, padding: Mapping[str, int]
+    ) -> tuple[Samples, np.ndarray]:
+        """Turn what `request` read into a row for each sample, which ends in its key's `padding`.
+
+        Also returns a mask of the columns that hold real tokens.
+        """
+        is_real = _prefix_mask(contents.token_counts, width=None if self.packs is None else self.capacity)
         if self.corpus.variable:
-            streams = {key: _joined(rows, contents.lengths) for key, rows in values.items()}
+            real_values = {key: _concatenated(rows, contents.lengths) for key, rows in values.items()}
         elif self.packs is not None:
-            in_pieces = _leading(self._pieces(contents)[1], _PIECE_TOKENS)
-            streams = {key: pieces[in_pieces] for key, pieces in values.items()}
-        else:
-            return {key: np.where(real, runs, runs.dtype.type(fills[key])) for key, runs in values.items()}, real
-        made = {}
-        for key, stream in streams.items():
-            made[key] = np.full(real.shape, fills[key], stream.dtype)
-            made[key][real] = stream
-        return made, real
+            _, piece_sizes = self._pieces(contents)
+            is_in_piece = _prefix_mask(piece_sizes, width=_PIECE_TOKENS)
+            real_values = {key: pieces[is_in_piece] for key, pieces in values.items()}
+        else:  # each sample is a row already
+            rows = {key: np.where(is_real, runs, runs.dtype.type(padding[key])) for key, runs in values.items()}
+            return rows, is_real
+
+        rows = {}
+        for key, flat_values in real_values.items():
+            rows[key] = np.full(is_real.shape, padding[key], flat_values.dtype)
+            rows[key][is_real] = flat_values
+        return rows, is_real
 
 
-def _leading(counts: Ints, width: int | None = None) -> np.ndarray:
-    """Along a new last axis, true for the first `counts` places."""
-    width = int(counts.max()) if width is None else width
-    narrow = np.min_scalar_type(width)  # compares several times faster
-    return np.arange(width, dtype=narrow) < counts[..., None].astype(narrow)
+def _prefix_mask(counts: Ints, width: int | None = None) -> np.ndarray:
+    """A mask with a new last axis, on which the first `counts` values are true. By default it is just wide enough."""
+    if width is None:
+        width = int(counts.max())
+    narrow_dtype = np.min_scalar_type(width)  # compares several times faster
+    return np.arange(width, dtype=narrow_dtype) < counts[..., None].astype(narrow_dtype)
 
 
-def _joined(rows: np.ndarray, lengths: Ints) -> np.ndarray:
+def _concatenated(rows: np.ndarray, lengths: Ints) -> np.ndarray:
+    """Variable-length rows end to end, each cut to its length."""
     return np.concatenate([row[:length] for row, length in zip(rows, lengths.tolist(), strict=True)])
-
-
-def value_dtype(field: Field) -> np.dtype:
-    """Of a field's numbers, also where they are in variable-length rows."""
-    element = element_of(field.dtype)
-    return field.dtype if element is None else element

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from batchloom.config_values import launch_folder, plain
@@ -13,22 +14,31 @@ from batchloom.io.store import peek
 from batchloom.io.urls import Url, is_url
 
 _TOKEN_SUFFIXES = DATA_SUFFIXES | RAW_SUFFIXES | {".idx"}
+
+# How much of a text file is looked at to tell a list of files from a corpus.
 _HEAD_BYTES = 8192
+_HEAD_NAMES = 20
+
+_TRAILING_COMMENT = re.compile(r"\s+#")
+_FOLDER_GLOB = re.compile(r"\S*/\*+")
+_QUOTES = "\"'“”‘’"  # noqa: RUF001 - editors put in curly ones
 
 
 def find_token_files(source: Any, split: str) -> Source:
-    folder, named = launch_folder(), set()
+    """Parse a source of tokens. A Megatron pair, named by either file or by their prefix, becomes its `.bin`."""
+    folder = launch_folder()
+    named_paths: set[str] = set()
 
-    def spelled_out(value: Any) -> Any:
-        """Notes the paths, and completes those that are Megatron's prefixes."""
+    def with_prefixes_completed(value: Any) -> Any:
+        """The same source with `.bin` after each Megatron prefix. It also fills `named_paths`."""
         if isinstance(value, list):
-            return [spelled_out(item) for item in value]
+            return [with_prefixes_completed(item) for item in value]
         if isinstance(value, dict) and "path" in value:
-            return value | {"path": spelled_out(value["path"])}
+            return value | {"path": with_prefixes_completed(value["path"])}
         if isinstance(value, str):
             path = located(value.replace("{split}", split), folder)
-            named.add(path)
-            if _is_prefix(path):
+            named_paths.add(path)
+            if _is_megatron_prefix(path):
                 return appended(path if isinstance(path, Url) else value, ".bin")
         return value
 
@@ -37,37 +47,67 @@ def find_token_files(source: Any, split: str) -> Source:
         if suffix in _TOKEN_SUFFIXES or is_array_file(path):
             return True
         # A folder's other files, such as meta.pkl or a vocabulary, are no tokens.
-        return (suffix in TEXT_SUFFIXES or path in named) and not _is_list(path, folder)
+        may_be_data = suffix in TEXT_SUFFIXES or path in named_paths
+        return may_be_data and not _is_file_list(path, folder)
 
-    found = parse_source(spelled_out(plain(source)), split, keys=("path", "weight", "share"), is_data=is_data)
-    for leaf in found.leaves():
-        files = set(leaf.files)
-        paired = [(file, with_suffix(file, ".bin") if suffix_of(file) == ".idx" else file) for file in leaf.files]
-        leaf.files = [data for file, data in paired if data == file or data not in files]
-    return found
+    completed = with_prefixes_completed(plain(source))
+    parsed = parse_source(completed, split, keys=("path", "weight", "share"), is_data=is_data)
+    for leaf in parsed.leaves():
+        leaf.files = _without_index_files(leaf.files)
+    return parsed
 
 
-def _is_prefix(path: str) -> bool:
+def _without_index_files(files: list[str]) -> list[str]:
+    """Replace each `.idx` with its `.bin`, or drop it if that is among the files already."""
+    all_files = set(files)
+    data_files = []
+    for file in files:
+        if suffix_of(file) != ".idx":
+            data_files.append(file)
+        elif with_suffix(file, ".bin") not in all_files:
+            data_files.append(with_suffix(file, ".bin"))
+    return data_files
+
+
+def _is_megatron_prefix(path: str) -> bool:
+    """Whether nothing has this name, but `<path>.idx` exists."""
     if isinstance(path, Url) and (suffix_of(path) in _TOKEN_SUFFIXES or path.endswith("/") or "*" in path):
         return False  # not worth a request
-    return not (os.path.isdir(path) or is_file(path)) and is_file(appended(path, ".idx"))
+    if os.path.isdir(path) or is_file(path):
+        return False
+    return is_file(appended(path, ".idx"))
 
 
-def _is_list(path: str, folder: str) -> bool:
+def _is_file_list(path: str, folder: str) -> bool:
     """Whether most of the first lines are paths. They need not exist: a list with wrong paths is still no corpus."""
     head = peek(path, 0, _HEAD_BYTES)
     try:
-        lines = [line.strip("\x1a\ufeff \t") for line in decode_text(head).splitlines()]
+        names = _listed_names(decode_text(head))[:_HEAD_NAMES]
     except UnicodeDecodeError:
         return False
-    names = [re.split(r"\s+#", line)[0].strip("\"'“”‘’") for line in lines if not line.startswith("#")]  # noqa: RUF001
-    names = [os.path.expanduser(name) for name in names if name][:20]
     roots = (os.path.dirname(path), folder)
+    paths = [name for name in names if _looks_like_path(name, roots)]
+    return len(paths) > len(names) / 2
 
-    def is_path(name: str) -> bool:
-        name = Url(name) if is_url(name) else name  # without its query
-        if suffix_of(name) in _TOKEN_SUFFIXES | TEXT_SUFFIXES or re.fullmatch(r"\S*/\*+", name):
-            return True
-        return bool(name.strip("./")) and any(os.path.exists(os.path.join(root, name)) for root in roots)
 
-    return 2 * sum(map(is_path, names)) > len(names)
+def _listed_names(text: str) -> list[str]:
+    """What each line would name if the text were a list of files, without comments and quotes."""
+    names = []
+    for line in text.splitlines():
+        line = line.strip("\x1a\ufeff \t")
+        if line.startswith("#"):
+            continue
+        name = _TRAILING_COMMENT.split(line)[0].strip(_QUOTES)
+        if name:
+            names.append(os.path.expanduser(name))
+    return names
+
+
+def _looks_like_path(name: str, roots: Sequence[str]) -> bool:
+    if is_url(name):
+        name = Url(name)  # so that its suffix is found without its query
+    if suffix_of(name) in _TOKEN_SUFFIXES | TEXT_SUFFIXES or _FOLDER_GLOB.fullmatch(name):
+        return True
+    if not name.strip("./"):  # such a line would exist as a folder, whatever the text is
+        return False
+    return any(os.path.exists(os.path.join(root, name)) for root in roots)

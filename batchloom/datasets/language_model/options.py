@@ -11,6 +11,8 @@ from batchloom.errors import check_choice, check_integer
 
 @dataclass(frozen=True)
 class TokenOptions:
+    """The options that `LanguageModelDataset` documents and shares with its DataModule. Making it checks them."""
+
     seq_len: int
     field: str | None
     dtype: Any
@@ -29,26 +31,22 @@ class TokenOptions:
     def __post_init__(self) -> None:
         check_integer("seq_len", self.seq_len)
         check_integer("vocab_size", self.vocab_size, optional=True)
-        if isinstance(self.eos_token_id, str) and self.eos_token_id != "auto":
-            raise ValueError(f"eos_token_id={self.eos_token_id!r} is not valid. Give a whole number or 'auto'.")
-        if self.eos_token_id != "auto":
-            check_integer("eos_token_id", self.eos_token_id, least=0, optional=True)
-        if isinstance(self.offset, str) and self.offset != "random":
-            raise ValueError(f"offset={self.offset!r} is not valid. Give a whole number or 'random'.")
-        if self.offset != "random":
-            check_integer("offset", self.offset, least=0)
+        _check_count_or_word("eos_token_id", self.eos_token_id, word="auto", optional=True)
+        _check_count_or_word("offset", self.offset, word="random", optional=False)
         check_choice("one_based", self.one_based, (False, True, "auto"))
         check_choice("preinputs", self.preinputs, (False, True))
         check_choice("continuous", self.continuous, (False, True))
         check_choice("batch_format", self.batch_format, ("shifted", "hf"))
+
         if not (self.field is None or (isinstance(self.field, str) and self.field)):
             raise ValueError(f"field={self.field!r} is not valid. Give the name of one array.")
         if not (self.mask is None or isinstance(self.mask, bool | str)):
             raise ValueError(f"mask={self.mask!r} is not valid. Give True, False or the name of an array.")
         if self.preinputs and self.batch_format == "hf":
             raise ValueError("Hugging Face models take no `preinputs`. Unset it, or use batch_format='shifted'.")
+
         self._check_examples()
-        self._raw_dtype()
+        self._raw_dtype()  # only to refuse a bad one now
 
     def _check_examples(self) -> None:
         check_choice("examples", self.examples, (None, "pad", "pack"))
@@ -63,14 +61,24 @@ class TokenOptions:
                 )
 
     def _raw_dtype(self) -> np.dtype | None:
+        """The `dtype` option, which is for raw files, as an integer dtype."""
         if self.dtype is None:
             return None
         try:
-            if (dtype := np.dtype(self.dtype)).kind in "iu":
-                return dtype
+            dtype = np.dtype(self.dtype)
         except (TypeError, ValueError):
-            pass
-        raise ValueError(f"dtype={self.dtype!r} is not valid. Tokens are integers, such as 'uint16' or 'uint32'.")
+            dtype = None
+        if dtype is None or dtype.kind not in "iu":
+            raise ValueError(f"dtype={self.dtype!r} is not valid. Tokens are integers, such as 'uint16' or 'uint32'.")
+        return dtype
 
     def open(self, source: Any, split: str) -> Corpus:
-        return Corpus(source, split, self.field, self._raw_dtype(), self.mask)
+        """Open the files of a source as these options say."""
+        return Corpus(source, split, field=self.field, dtype=self._raw_dtype(), mask=self.mask)
+
+
+def _check_count_or_word(name: str, value: object, word: str, optional: bool) -> None:
+    if not isinstance(value, str):
+        check_integer(name, value, least=0, optional=optional)
+    elif value != word:
+        raise ValueError(f"{name}={value!r} is not valid. Give a whole number or {word!r}.")

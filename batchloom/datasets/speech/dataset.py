@@ -309,6 +309,3 @@ class SpeechDataset(LaidOutDataset):
 def _absolute_path(argument: str, path: str | os.PathLike[str]) -> str:
     check_path(argument, path)
     return os.path.join(launch_folder(), os.path.expanduser(path))
-
-
-checked_recipe = checked_mixing_options  # as `datamodules.speech` imports it

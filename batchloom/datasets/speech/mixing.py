@@ -13,7 +13,7 @@ import numpy as np
 
 from batchloom.datasets.speech import augmentations, reverberation, signals
 from batchloom.datasets.speech.distortions import distorted
-from batchloom.datasets.speech.options import DEFAULT_GAINS, DEFAULT_P_REVERB, DEFAULT_SNRS, MixingOptions
+from batchloom.datasets.speech.options import MixingOptions
 from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.recordings import AudioSegment, Recording, RecordingPool
 from batchloom.datasets.speech.signals import Signal
@@ -207,9 +207,3 @@ def mixed(target: Signal, heard: Signal, noise: Signal, snr: float, gain: float)
 
 def _nothing_usable(pool: RecordingPool, cause: str) -> DataError:
     return DataError(f"{pool}: {_MAX_DRAWS} random {cause}. Check how they were written.")
-
-
-# As `datamodules.speech` imports them.
-GAINS = DEFAULT_GAINS
-P_REVERB = DEFAULT_P_REVERB
-SNRS = DEFAULT_SNRS
