@@ -13,6 +13,7 @@ from batchloom.loading.loader import Loader
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, plain_option
 from batchloom.loading.snapshot import snapshot
+from batchloom.loading.split_state import SplitState
 from batchloom.loading.statistics.estimator import StatisticsEstimator
 from batchloom.sizes import format_bytes
 from batchloom.transforms.values import Statistics
@@ -40,8 +41,10 @@ class ModuleLoader(Loader):
 
     def _attach(self) -> None:
         module = self.module
-        self._open_data = module._data_of(self.split, self.name)
-        self._own_progress = module._progress_of(self.split, self.name)
+        self._split_state = SplitState(
+            data=module._data_of(self.split, self.name),
+            progress=module._progress_of(self.split, self.name),
+        )
         self._trainer_context = replace(module._trainer_context(), predicts=self.split == "predict")
         self._once_logger = module._once_logger
 
@@ -52,7 +55,7 @@ class ModuleLoader(Loader):
 
     def _training_data(self) -> OpenData | None:
         if self.training:
-            return self._open_data
+            return self._split_state.data
         if self.module is not None and not self._changes_deferred:
             self._module_training_data = self.module._data_of("train") if self.module._has("train") else None
         return self._module_training_data
@@ -107,7 +110,7 @@ class ModuleLoader(Loader):
         self._changes_deferred = bool(changed) and self._trainer_counts_on_old_lengths()
         if self._changes_deferred:
             if not self.module.trainer.reload_dataloaders_every_n_epochs:
-                self._open_data.warn_once(
+                self._split_state.data.warn_once(
                     f"The DataModule's {listed(changed)} changed, and with it the number of batches, but Lightning "
                     "keeps its old loaders. Set Trainer(reload_dataloaders_every_n_epochs=1) for that to take effect."
                 )
@@ -118,7 +121,7 @@ class ModuleLoader(Loader):
                 setattr(self, name, plain_option(getattr(self.module, name)))
         if self.split in changed or "overfit" in changed:
             data = self.module._data_of(self.split, self.name)
-            self._replace_data(data)
+            self._split_state = self._split_state.with_data(data)
             self.dataset = data.original
             self.training = self.module._split_to_read(self.split) == "train"
         self._applied_settings = settings

@@ -14,7 +14,7 @@ from batchloom.datamodules.loop_counters import LoopCounters
 from batchloom.datamodules.trainer_progress import TrainerProgress
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.loader import Loader
-from batchloom.loading.progress import Progress
+from batchloom.loading.split_state import SplitState
 from batchloom.loading.state import FORMAT_KEY, is_state, restore_state, save_state
 
 # The name of the DataModule's own loader. Each other loader is named by its index among the training loaders.
@@ -76,9 +76,9 @@ class FitState:
                 continue
 
             name = str(index)
-            if loader._own_progress is module_progress:
+            if loader._split_state.progress is module_progress:
                 if _MODULE_LOADER in names:  # `super().train_dataloader()` was called twice, and each needs a cursor
-                    loader._own_progress = Progress()
+                    loader._split_state = SplitState(loader._split_state.data)
                 else:
                     name = _MODULE_LOADER
             self._track(name, loader)
@@ -94,7 +94,7 @@ class FitState:
         else:
             is_first = not self._tracked
             self._tracked[name] = _TrackedLoader(loader, TrainerProgress(self.trainer, leads=is_first))
-        loader._own_progress.fit_progress = self._tracked[name].progress
+        loader._split_state.progress.fit_progress = self._tracked[name].progress
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the leader, with those of any other loaders by name under "others"."""

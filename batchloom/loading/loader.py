@@ -34,6 +34,7 @@ from batchloom.loading.options import Options, resolve_seed
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import RunConfig, TrainerContext
 from batchloom.loading.snapshot import snapshot
+from batchloom.loading.split_state import SplitState
 from batchloom.loading.state import save_state
 from batchloom.loading.statistics.estimator import SharedStatistics, StatisticsEstimator
 from batchloom.loading.statistics.normalize_steps import copy_steps
@@ -118,8 +119,7 @@ class Loader(Options, FabricReady):
 
     def _attach(self) -> None:
         """Set the attributes that a DataModule's loaders, which override this, take from their DataModule."""
-        self._open_data = OpenData(self.dataset)
-        self._own_progress = Progress()
+        self._split_state = SplitState(OpenData(self.dataset))
         self._trainer_context = TrainerContext()
         self._once_logger = OnceLogger()
 
@@ -218,8 +218,8 @@ class Loader(Options, FabricReady):
 
     def _source(self) -> BatchSource:
         """The source for the dataset and the options as they are now. It is built again only if they have changed."""
-        if not self._open_data.holds(self.dataset):
-            self._replace_data(OpenData(self.dataset))
+        if not self._split_state.data.holds(self.dataset):
+            self._split_state = self._split_state.with_data(OpenData(self.dataset))
         option_values = self._shared_options()
         options = Options(**option_values)
         rank, world_size = resolve_ranks(self.rank, self.world_size)
@@ -235,14 +235,14 @@ class Loader(Options, FabricReady):
         )
         statistics = self._statistics_for(steps, estimator)
 
-        settings = snapshot([self._open_data, option_values, statistics, self.training])
+        settings = snapshot([self._split_state.data, option_values, statistics, self.training])
         inputs = (settings, rank, world_size, self._trainer_context, os.getpid())
         if self._latest_source is not None and inputs == self._source_inputs:
             return self._latest_source
 
         options = replace(options, transform=copy_steps(steps, statistics), eval_transform=None)
         config = RunConfig.resolve(options, self._trainer_context, self.training, int(rank), int(world_size))
-        source = _build_source(self._open_data, config, log_once)
+        source = _build_source(self._split_state.data, config, log_once)
         if self._latest_source is not None:
             self._totals["transform_seconds"] += self._latest_source.batch_stage.seconds  # type: ignore[assignment]
         self._latest_source = source
@@ -253,15 +253,9 @@ class Loader(Options, FabricReady):
         """The source that was built last, without regard to what has been assigned since."""
         return self._latest_source or self._source()
 
-    def _replace_data(self, data: OpenData) -> None:
-        """Drop what was read and measured from the old data. The count of epochs goes on."""
-        if data is not self._open_data:
-            self._open_data.cache.drop()
-        self._open_data = data
-
     def _training_data(self) -> OpenData | None:
         """The data on which `Normalize` measures its statistics, if this loader knows of any."""
-        return self._open_data if self.training else None
+        return self._split_state.data if self.training else None
 
     def _statistics_for(self, steps: list[Any], estimator: StatisticsEstimator) -> dict[int, Statistics]:
         """The statistics that transforms need, by their index. A DataModule may take them from a checkpoint instead."""
@@ -271,7 +265,7 @@ class Loader(Options, FabricReady):
 
     @property
     def _progress(self) -> Progress:
-        return self._own_progress.active()
+        return self._split_state.progress.active()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, and with it the order and the random draws.
@@ -385,7 +379,7 @@ class Loader(Options, FabricReady):
         """End any pass under way and free the cache, as the end of a `with` block does. The loader stays usable."""
         for iterator in list(self._open_iterators):
             iterator.close()
-        self._open_data.cache.drop()
+        self._split_state.data.cache.drop()
 
     def __enter__(self) -> Self:
         return self
