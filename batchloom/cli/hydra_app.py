@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchloom.errors import DataError
-from batchloom.io.saved_configs import conceal_in_hydra_files
-from batchloom.io.secrets import concealed, concealed_lines
+from batchloom.io.saved_configs import redact_hydra_files
+from batchloom.io.secrets import redact, redact_lines
 
 _FULL_ERROR_VARIABLE = "HYDRA_FULL_ERROR"
 _PLUGIN_VARIABLE = "BATCHLOOM_HYDRA_PLUGIN"
@@ -28,7 +28,7 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
     launch_folder = os.getcwd()
 
     def run_task(config: Any) -> None:
-        conceal_in_hydra_files()
+        redact_hydra_files()
         # `python -m batchloom` finds a user's modules in this folder, and an installed command would not.
         if launch_folder not in sys.path:
             sys.path.append(launch_folder)
@@ -60,7 +60,7 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
         message = _message_for_user(error)
         if message is None:
             raise
-        raise ValueError(concealed_lines(message)) from error
+        raise ValueError(redact_lines(message)) from error
     return 0
 
 
@@ -113,7 +113,7 @@ def _message_for_user(error: BaseException) -> str | None:
         return _message_for_user(error.__cause__) or str(error)
 
     if isinstance(error, OverrideParseException):
-        without_secrets = concealed(error.override)
+        without_secrets = redact(error.override)
         if without_secrets != error.override:  # Hydra's own message would quote the secret
             return f"Hydra cannot parse this. Give its value two levels of quotes: {without_secrets}"
         return (

@@ -25,7 +25,7 @@ from batchloom.datamodules.splits import SPLITS, UNNAMED, SplitsMixin
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_status import is_fitting, is_running
 from batchloom.errors import DataError
-from batchloom.io.saved_configs import conceal_from_cli, conceal_in_hydra_files
+from batchloom.io.saved_configs import redact_cli_config, redact_hydra_files
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.loader import Loader
 from batchloom.loading.once_logger import OnceLogger, log
@@ -85,7 +85,7 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         restore_arguments(self)
         super().__post_init__()
         self.device = str(self.device)  # as text, a checkpoint can hold it
-        conceal_in_hydra_files()
+        redact_hydra_files()
         self._launch_folder = launch_folder()
         self._check_data_options()
 
@@ -204,7 +204,7 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         """
         self._join_trainer()
         if self.trainer is not None:
-            conceal_from_cli(self.trainer)
+            redact_cli_config(self.trainer)
         if is_fitting(self.trainer):
             self._statistics.clear()
 

@@ -11,7 +11,7 @@ from batchloom.config_values import launch_folder, plain
 from batchloom.datasets.conditions import parse_where
 from batchloom.errors import check_choice, listed
 from batchloom.formats.paths import find_files, is_array_file
-from batchloom.io.overlap import overlapped_if_slow
+from batchloom.io.parallel import parallel_map_if_slow
 from batchloom.io.urls import Url
 
 SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups", "where", "concatenate")
@@ -113,7 +113,7 @@ class _SourceParser:
 
     def _parse_list(self, items: list[Any], parent: Source) -> list[Source]:
         if all(isinstance(item, str) for item in items):
-            return overlapped_if_slow(lambda path: self.parse(path, parent), items)
+            return parallel_map_if_slow(lambda path: self.parse(path, parent), items)
         return [self.parse(item, parent) for item in items]
 
     def _parse_mapping(self, mapping: Mapping[str, Any], node: Source) -> None:

@@ -11,7 +11,7 @@ from batchloom.formats.detection import format_of, open_container
 from batchloom.formats.hdf5.dry_run import prefetch_mounted, prefetch_remote
 from batchloom.io.files import File, RemoteFile, Unreadable
 from batchloom.io.metadata_cache import MetadataCache, shared_metadata_cache
-from batchloom.io.overlap import SlowStorageDetector, overlapped
+from batchloom.io.parallel import SlowStorageDetector, parallel_map
 from batchloom.io.retries import OutOfAttempts
 from batchloom.io.urls import Url
 
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 _MAX_UNNAMED_ARRAYS = 16  # how many members of an archive are prefetched when no fields are named
 
 
-def opening_ahead(paths: Sequence[str | None], fields: Collection[str] = ()) -> Iterator[None]:
+def prefetch_metadata(paths: Sequence[str | None], fields: Collection[str] = ()) -> Iterator[None]:
     """Yield once for each path, when its metadata is at hand. Zip this with the loop that opens the files.
 
     Threads start only at a URL, or once the loop is seen to wait. So files on a fast disk cost nothing.
@@ -28,7 +28,7 @@ def opening_ahead(paths: Sequence[str | None], fields: Collection[str] = ()) -> 
     detector = SlowStorageDetector()
     for index, path in enumerate(paths):
         if isinstance(path, Url) or detector.is_slow():
-            caches = overlapped(partial(_prefetch, fields=fields), paths[index:])
+            caches = parallel_map(partial(_prefetch, fields=fields), paths[index:])
             with contextlib.closing(caches):
                 for cache in caches:
                     yield
@@ -49,7 +49,7 @@ def side_by_side(function: Callable[[str], Result], paths: Sequence[str]) -> Ite
     detector = SlowStorageDetector()
     for index, path in enumerate(paths):
         if isinstance(path, Url) or detector.is_slow():
-            yield from overlapped(prefetch_and_call, paths[index:])
+            yield from parallel_map(prefetch_and_call, paths[index:])
             return
         yield function(path)
 

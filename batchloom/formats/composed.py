@@ -20,7 +20,7 @@ class ComposedArray(Array, ABC):
         """Fill `out`, which may be strided or of a wider type, from what `read` gives. Safe from any thread."""
 
 
-class HeldArray(ComposedArray):
+class InMemoryArray(ComposedArray):
     """An array so small that its values were read with the metadata, and stay in memory."""
 
     method = "read with the metadata"

@@ -20,7 +20,7 @@ def cached_index(file: File, key: Hashable, build: Callable[[], ChunkIndex]) -> 
     `key` tells the arrays of one file apart.
     """
     cache = cache_of(current_settings())
-    if cache is None or not cache.keeps(file):
+    if cache is None or not cache.can_cache(file):
         return build()
 
     path = cache.path_of(file, digest(key), "index")

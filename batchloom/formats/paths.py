@@ -15,7 +15,7 @@ from batchloom.formats.list_files import decode_text as decode_text
 from batchloom.io.failures import ObjectNotFound
 from batchloom.io.listing import glob_remote, has_wildcard, list_folder
 from batchloom.io.locations import is_folder, located, suffix_of
-from batchloom.io.overlap import overlapped, overlapped_if_slow
+from batchloom.io.parallel import parallel_map, parallel_map_if_slow
 from batchloom.io.urls import Url
 from batchloom.sampling.frozen import naturally_sorted
 
@@ -97,7 +97,7 @@ class _FileSearch:
             is_file_or_broken_link = os.path.isfile(path) or not os.path.exists(path)
             return self.is_data(path) if is_file_or_broken_link else None
 
-        verdicts = overlapped_if_slow(is_data_if_file, paths)
+        verdicts = parallel_map_if_slow(is_data_if_file, paths)
         files = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict is not None]
         are_data = [verdict for verdict in verdicts if verdict is not None]
         return naturally_sorted(_data_and_namesakes(files, are_data))
@@ -139,7 +139,7 @@ class _FileSearch:
 
     def _remote_data_among(self, urls: list[Url]) -> list[str]:
         files = _sorted_urls([url for url in urls if not url.is_known_folder and not _is_clutter(url.name)])
-        are_data = list(overlapped(self.is_data, files))
+        are_data = list(parallel_map(self.is_data, files))
         return _data_and_namesakes(list(files), are_data)
 
     # In a list file
@@ -151,7 +151,7 @@ class _FileSearch:
 
         files_on_line = self._nested()._on_line
         if self.depth == 0:  # only the outermost list gets threads, or lists that name each other would multiply them
-            files = _concatenated(overlapped_if_slow(files_on_line, lines))
+            files = _concatenated(parallel_map_if_slow(files_on_line, lines))
         else:
             files = _concatenated(map(files_on_line, lines))
         if not files:

@@ -98,7 +98,7 @@ class DiskCache:
             available = shutil.disk_usage(self._root).free + self._used_bytes(usage_file)
         return available // 2
 
-    def keeps(self, file: File) -> bool:
+    def can_cache(self, file: File) -> bool:
         """Whether a change of this file could be noticed, so that it is safe to cache. Warns once if not."""
         if isinstance(file, RemoteFile) and not file.version:
             self.warn(f"{file.path.origin} gives no ETag or date to show a change, so its files are not cached.")

@@ -12,8 +12,8 @@ import numpy as np
 from batchloom.io import requests
 from batchloom.io.disk_cache import cache_of
 from batchloom.io.files import File, RemoteFile
-from batchloom.io.overlap import IN_FLIGHT
 from batchloom.io.pages import SEGMENT_BYTES, read_through
+from batchloom.io.parallel import IN_FLIGHT
 from batchloom.io.retries import Count
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, edges_of
@@ -45,10 +45,10 @@ class CoalescedRanges(NamedTuple):
     files: Ints  # for each stretch: the number of its file,
     starts: Ints  # its offset in that file,
     sizes: Ints  # and its size
-    places: Ints  # for each of the original ranges, its offset in the buffer
+    buffer_offsets: Ints  # for each of the original ranges, its offset in the buffer
 
 
-def join(files: Ints, offsets: Ints, sizes: Ints) -> CoalescedRanges:
+def coalesce_ranges(files: Ints, offsets: Ints, sizes: Ints) -> CoalescedRanges:
     """Coalesce neighbouring ranges. They must be sorted by file number and then by offset, and may overlap."""
     stops = offsets + sizes
     starts_a_file = np.diff(files, prepend=-1) != 0
@@ -90,7 +90,7 @@ def fetch_range(request: RangeRequest, count: Count) -> None:
         requests.read_into(file.path, offset, buffer, file.info, count)
 
     cache = cache_of(file.path.settings)
-    if cache is not None and cache.keeps(file):
+    if cache is not None and cache.can_cache(file):
         read_through(cache, file, start, out.data, download, count)
     else:
         download(start, out.data)

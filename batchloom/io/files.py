@@ -10,7 +10,7 @@ from batchloom.errors import DataError
 from batchloom.io import requests
 from batchloom.io.failures import ObjectChanged, ObjectNotFound
 from batchloom.io.mounts import is_network_device
-from batchloom.io.overlap import overlapped, overlapped_if_slow
+from batchloom.io.parallel import parallel_map, parallel_map_if_slow
 from batchloom.io.retries import Count, count_nothing, is_transient, retry
 from batchloom.io.urls import ObjectInfo, Url
 
@@ -118,8 +118,8 @@ def stat_of(path: str, count: Count = count_nothing) -> os.stat_result:
 def check_each(check: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
     """Call `check` on each file, on threads where the files make it wait, and return the results in order."""
     if any(file.distant for file in files):
-        return list(overlapped(check, files))
-    return overlapped_if_slow(check, files)
+        return list(parallel_map(check, files))
+    return parallel_map_if_slow(check, files)
 
 
 def changed_among(files: Sequence[File]) -> list[File]:

@@ -4,7 +4,7 @@ import fnmatch
 import glob
 
 from batchloom.io import requests
-from batchloom.io.overlap import overlapped
+from batchloom.io.parallel import parallel_map
 from batchloom.io.urls import Url, is_web
 
 
@@ -72,7 +72,7 @@ class _FolderListings:
 
     def _children_of(self, folders: list[Url]) -> list[Url]:
         unlisted = [folder for folder in folders if folder not in self._children]
-        self._children.update(zip(unlisted, overlapped(list_folder, unlisted), strict=True))
+        self._children.update(zip(unlisted, parallel_map(list_folder, unlisted), strict=True))
         return [child for folder in folders for child in self._children[folder]]
 
 

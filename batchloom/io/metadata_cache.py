@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from batchloom.io.fetching import Fetcher, fetch_range, join, split_into_requests
+from batchloom.io.fetching import Fetcher, coalesce_ranges, fetch_range, split_into_requests
 from batchloom.io.files import File, RemoteFile
 from batchloom.io.retries import Count
 from batchloom.ranges import ceil_div, ints
@@ -85,7 +85,7 @@ class MetadataCache:
 
         offsets = ints(absent) * _BLOCK_BYTES
         sizes = np.minimum(_BLOCK_BYTES, self.file.size - offsets)
-        coalesced = join(np.zeros_like(offsets), offsets, sizes)
+        coalesced = coalesce_ranges(np.zeros_like(offsets), offsets, sizes)
         buffer = fetcher.fetch([self.file], coalesced)
 
         stretches = np.split(buffer, np.cumsum(coalesced.sizes)[:-1])

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from batchloom.io.secrets import concealed
+from batchloom.io.secrets import redact
 from batchloom.io.writing import atomically
 
 _HYDRA_FILE_NAMES = ("config.yaml", "overrides.yaml", "hydra.yaml")
 
 
-def conceal_in_hydra_files() -> None:
+def redact_hydra_files() -> None:
     """Rewrite the files that Hydra saved for this run, if any.
 
     Hydra has no way to leave values out of them, and writes them before it calls the app.
@@ -21,7 +21,7 @@ def conceal_in_hydra_files() -> None:
             _rewrite_without_secrets(path)
 
 
-def conceal_from_cli(trainer: Any) -> None:
+def redact_cli_config(trainer: Any) -> None:
     """Give LightningCLI's callback a config without secrets.
 
     Call it from the DataModule's `setup`: the callback saves its config just after that.
@@ -58,7 +58,7 @@ def _rewrite_without_secrets(path: Path) -> None:
     import yaml  # Hydra has imported it already
 
     config = yaml.safe_load(path.read_text("utf-8"))
-    safe_config = concealed(config)
+    safe_config = redact(config)
     if safe_config != config:
         text = yaml.safe_dump(safe_config, sort_keys=False, allow_unicode=True)
         with atomically(path) as temporary:
@@ -69,7 +69,7 @@ def _cli_config_without_secrets(config: Any) -> Any:
     """A copy of a jsonargparse `Namespace`, whose keys are dotted paths."""
     safe_config = config.clone()
     for key, value in config.items():
-        safe_value = concealed(value, secret="storage_options" in key.split("."))
+        safe_value = redact(value, secret="storage_options" in key.split("."))
         if isinstance(value, str | list | dict) and safe_value != value:
             safe_config[key] = safe_value
     return safe_config

@@ -13,15 +13,15 @@ _STORAGE_OPTIONS_OVERRIDE = re.compile(r"(\bstorage_options\b[\w.-]*\s*[=:]).*",
 _INTERPOLATION = re.compile(r"\$\{[\w.:]+\}")  # such as ${oc.env:KEY}, which only says where a secret is
 
 
-def concealed(value: Any, secret: bool = False) -> Any:
+def redact(value: Any, secret: bool = False) -> Any:
     """A copy in plain containers, with `???` for each value of `storage_options` and after each URL that had secrets.
 
     `secret` says that `value` itself lies under `storage_options`.
     """
     if isinstance(value, Mapping):
-        return {key: concealed(item, secret or key == "storage_options") for key, item in value.items()}
+        return {key: redact(item, secret or key == "storage_options") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [concealed(item, secret) for item in value]
+        return [redact(item, secret) for item in value]
     if secret:
         return value if _reveals_nothing(value) else MISSING
     if not isinstance(value, str):
@@ -31,9 +31,9 @@ def concealed(value: Any, secret: bool = False) -> Any:
     return _URL.sub(_url_without_secrets, text)
 
 
-def concealed_lines(message: str) -> str:
+def redact_lines(message: str) -> str:
     """A message without its secrets. An override of `storage_options` is blanked only to the end of its line."""
-    return "\n".join(concealed(line) for line in message.split("\n"))
+    return "\n".join(redact(line) for line in message.split("\n"))
 
 
 def _reveals_nothing(value: object) -> bool:

@@ -14,7 +14,6 @@ from batchloom.errors import DataError
 from batchloom.io.fetching import Fetcher, split_into_requests
 from batchloom.io.files import File, RemoteFile, Unreadable, cannot_open, check_each
 from batchloom.io.handle import Handle, open_file_limit
-from batchloom.io.handle import maps_allowed as maps_allowed
 from batchloom.io.metadata_cache import (
     LARGE_READ_BYTES,
     ByteRange,
@@ -98,7 +97,7 @@ class Store:
         if isinstance(file, RemoteFile):
             self._read_remote(file, offset, out)
         else:
-            self.patiently(lambda: self._read_local(file, offset, out), file)
+            self.with_retries(lambda: self._read_local(file, offset, out), file)
 
     def stream(self, file: File) -> BinaryIO:
         """A file object, for a library such as `zipfile`. The caller closes it."""
@@ -130,7 +129,7 @@ class Store:
     # Open local files, and what libraries have opened
 
     def handle(self, file: File) -> Handle:
-        """The open handle of a local file. Use it inside `patiently`."""
+        """The open handle of a local file. Use it inside `with_retries`."""
 
         def open_handle() -> Handle:
             self.watch(file)
@@ -138,7 +137,7 @@ class Store:
 
         return self._handles.get_or_create(file, open_handle)
 
-    def patiently(self, action: Callable[[], Result], *files: File) -> Result:
+    def with_retries(self, action: Callable[[], Result], *files: File) -> Result:
         """Run an action that uses the handles of these files. After a transient error it runs again, with new ones."""
 
         def drop_handles() -> None:
@@ -149,10 +148,10 @@ class Store:
 
     def in_page_cache(self, file: File) -> bool:
         """Whether a local file can be read without waiting for its storage."""
-        handle = self.patiently(lambda: self.handle(file), file)
+        handle = self.with_retries(lambda: self.handle(file), file)
         return handle.in_page_cache()
 
-    def held(self, file: File, key: Hashable, opener: Callable[[], Any]) -> Any:
+    def library_object(self, file: File, key: Hashable, opener: Callable[[], Any]) -> Any:
         """What `opener` opened for this file and key, from an LRU cache.
 
         The object must have a `close` method, and must also close when its last reference goes.
@@ -160,8 +159,8 @@ class Store:
         self.watch(file)
         return self._library_objects.get_or_create((file, key), opener)
 
-    def forget_held(self, file: File, key: Hashable) -> None:
-        """Make the next `held` open the object again."""
+    def forget_library_object(self, file: File, key: Hashable) -> None:
+        """Make the next `library_object` open the object again."""
         self._library_objects.pop((file, key))
 
     # Distant files

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchloom.io.store import maps_allowed
+from batchloom.io.handle import maps_allowed
 from batchloom.ranges import Ints, cut, range_of, spread
 from batchloom.reading.access import (
     SPAN_BYTES,

@@ -142,7 +142,7 @@ def decoded_copy(array: Array) -> Array:
         return array
     if array.stored.hasobject or array.base is not array:  # objects have no plain bytes, and a view shares its base's
         return array
-    if not cache.keeps(array.file):
+    if not cache.can_cache(array.file):
         raise Unreadable("the store gives no version of it, so a decoded copy might be outdated. Unset `cache_decoded`")
     entry = DecodedEntry(array, cache)
     _check_room(entry, _required_entries.setdefault(settings, _RequiredEntries()))

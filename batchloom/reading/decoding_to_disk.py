@@ -13,7 +13,7 @@ import numpy as np
 
 from batchloom.formats.array import Array, Box
 from batchloom.formats.npz import ZIP_FAULTS, CompressedMember
-from batchloom.io.overlap import overlapped
+from batchloom.io.parallel import parallel_map
 from batchloom.io.store import Store
 from batchloom.kernel.tables import DecodeStep, codec_of
 from batchloom.reading import engine
@@ -49,7 +49,7 @@ def write_decoded(array: Array, path: str) -> None:
         threads = 1
         if chunk_bytes <= _STREAMED_BYTES:
             threads = min(_MOST_THREADS, 2 * (os.cpu_count() or 1))  # two a core, since they also wait for the disk
-        for _ in overlapped(write, _boxes(array.shape, array.chunks, array.stored.itemsize), threads):
+        for _ in parallel_map(write, _boxes(array.shape, array.chunks, array.stored.itemsize), threads):
             pass
 
 

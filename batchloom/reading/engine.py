@@ -9,7 +9,8 @@ from batchloom.formats.array import Array, Box
 from batchloom.formats.composed import ComposedArray
 from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.hdf5.variable import VariableArray
-from batchloom.io.store import Handle, Store, maps_allowed
+from batchloom.io.handle import Handle, maps_allowed
+from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
 from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, LoadError, LoadTotals, PlanColumn
 from batchloom.kernel.twin import copy_box
@@ -84,7 +85,7 @@ def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], stor
             for array, handle in zip(arrays, handles, strict=True):
                 _check(array, handle)
 
-    totals = store.patiently(attempt, *(array.file for array in arrays))
+    totals = store.with_retries(attempt, *(array.file for array in arrays))
     store.count(**totals._asdict())
 
 
@@ -106,7 +107,7 @@ def _map_of(array: Array, handle: Handle) -> Bytes:
 def mapped(array: Array, store: Store) -> Bytes:
     """All of an array's file, for one use."""
     with array.blamed():
-        return store.patiently(lambda: store.handle(array.file).mapped(), array.file)
+        return store.with_retries(lambda: store.handle(array.file).mapped(), array.file)
 
 
 def _error(plan: ReadPlan, entry: int, cause: Exception | str) -> DataError:

@@ -179,7 +179,7 @@ class _HeapLookup:
             in_file_order = plan[plan[:, PlanColumn.OFFSET].argsort()]
             load_remote(in_file_order, [self.file], [data], store)
         else:
-            store.patiently(lambda: self._load_once(plan, data), self.file)
+            store.with_retries(lambda: self._load_once(plan, data), self.file)
 
     def _load_once(self, plan: Ints, data: Bytes) -> None:
         store = self.heap.store

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchloom.io.fetching import join
+from batchloom.io.fetching import coalesce_ranges
 from batchloom.io.files import File
-from batchloom.io.overlap import IN_FLIGHT
+from batchloom.io.parallel import IN_FLIGHT
 from batchloom.io.store import Store
 from batchloom.kernel.choice import kernel
 from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, PlanColumn
@@ -27,11 +27,13 @@ def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], 
     firsts = chunk_starts[distinct(range_of(edges, np.arange(0, edges[-1], _FETCHED_AT_A_TIME)))]
     for first, stop in pairwise([*firsts.tolist(), len(entries)]):
         in_memory = entries[first:stop].copy()
-        joined = join(in_memory[:, PlanColumn.SOURCE], in_memory[:, PlanColumn.OFFSET], in_memory[:, PlanColumn.SIZE])
+        coalesced = coalesce_ranges(
+            in_memory[:, PlanColumn.SOURCE], in_memory[:, PlanColumn.OFFSET], in_memory[:, PlanColumn.SIZE]
+        )
         in_memory[:, PlanColumn.SOURCE] = 0
-        in_memory[:, PlanColumn.OFFSET] = joined.places
-        with store.fetcher.room_for(int(joined.sizes.sum())):
-            fetched = store.fetcher.fetch(files, joined)
+        in_memory[:, PlanColumn.OFFSET] = coalesced.buffer_offsets
+        with store.fetcher.room_for(int(coalesced.sizes.sum())):
+            fetched = store.fetcher.fetch(files, coalesced)
             try:
                 with store.decoders:
                     totals = kernel().load(in_memory, [fetched], targets)

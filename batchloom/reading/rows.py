@@ -9,7 +9,8 @@ import numpy as np
 
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
-from batchloom.io.store import Store, maps_allowed
+from batchloom.io.handle import maps_allowed
+from batchloom.io.store import Store
 from batchloom.ranges import Ints, c_strides, edges_of, ints, range_of, spread
 from batchloom.reading import engine
 from batchloom.reading.field import Field, FieldPart

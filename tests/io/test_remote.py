@@ -20,7 +20,7 @@ from batchloom import HDF5Dataset, LanguageModelDataset, Loader, NPZDataset
 from batchloom.cli.main import main
 from batchloom.formats.hdf5.remote import RemoteHDF5Container
 from batchloom.formats.paths import find_files
-from batchloom.io.fetching import join
+from batchloom.io.fetching import coalesce_ranges
 
 X = np.random.default_rng(0).integers(0, 50, (600, 4, 24)).astype("i2")
 
@@ -144,9 +144,9 @@ def test_ranges_are_joined_across_small_gaps_only():
     files = np.array([0, 0, 0, 0, 1, 1])
     offsets = np.array([0, 10, 2000, 900_000, 5, 6])
     sizes = np.array([100, 20, 100, 50, 10, 2])
-    joined = join(files, offsets, sizes)
+    joined = coalesce_ranges(files, offsets, sizes)
     assert np.column_stack(joined[:3]).tolist() == [[0, 0, 2100], [0, 900_000, 50], [1, 5, 10]]
-    assert joined.places.tolist() == [0, 10, 2000, 2100, 2150, 2151]
+    assert joined.buffer_offsets.tolist() == [0, 10, 2000, 2100, 2150, 2151]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

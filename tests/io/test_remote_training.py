@@ -15,7 +15,7 @@ from support.processes import run_python
 from support.storage import SECRET, assert_same_batches, noisy_h5
 
 from batchloom import HDF5DataModule, LanguageModelDataModule
-from batchloom.io.secrets import concealed
+from batchloom.io.secrets import redact
 
 KILLER = """
 import os, signal
@@ -112,7 +112,7 @@ def test_configs_keep_all_but_their_secrets():
         "storage_options": {"anon": False, "key": "${oc.env:KEY}", "nested": {"secret": "abc"}},
         "overrides": ["+datamodule.storage_options.secret=abc", "seed=1"],
     }
-    assert concealed(config) == {
+    assert redact(config) == {
         "train": ["s3://bucket/shard-?.h5", "https://host/a.h5???"],
         "storage_options": {"anon": False, "key": "${oc.env:KEY}", "nested": {"secret": "???"}},
         "overrides": ["+datamodule.storage_options.secret=???", "seed=1"],

@@ -20,7 +20,7 @@ import numpy as np
 from batchloom.formats.hdf5.filters import filters_of
 from batchloom.formats.storage import strides_of
 from batchloom.io.files import File
-from batchloom.io.store import Handle
+from batchloom.io.handle import Handle
 from batchloom.kernel import twin
 from batchloom.kernel.native import NativeKernel
 from batchloom.kernel.tables import DecodeStep, LoadError, PlanColumn, SpanColumn, codec_of

@@ -17,7 +17,7 @@ import batchloom
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.containers import using_storage
 from batchloom.errors import listed
-from batchloom.io.secrets import concealed
+from batchloom.io.secrets import redact
 
 CONFIG_FOLDER = Path(batchloom.__file__).parent / "conf"
 
@@ -85,7 +85,7 @@ def is_option(word: str) -> bool:
 def parse_data_spec(args: argparse.Namespace) -> DataSpec:
     sources = [word for word in args.words if not is_option(word)]
     if not sources:
-        raise ValueError(f"There is no source among {listed(concealed(args.words))}. Name a file, folder or glob.")
+        raise ValueError(f"There is no source among {listed(redact(args.words))}. Name a file, folder or glob.")
 
     options = dict(_parse_option(word) for word in args.words if is_option(word))
     if args.fields is not None:
@@ -107,7 +107,7 @@ def _parse_option(word: str) -> tuple[str, Any]:
         override = None
     if override is None or override.is_sweep_override() or override.is_delete():
         raise ValueError(
-            f"{concealed(word)!r} is not an option in Hydra's syntax. Write lists as name=[a,b], and quote text "
+            f"{redact(word)!r} is not an option in Hydra's syntax. Write lists as name=[a,b], and quote text "
             "that has commas or brackets: \"name='a,b'\"."
         )
     return override.key_or_group.removeprefix("datamodule."), override.value()

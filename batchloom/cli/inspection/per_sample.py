@@ -15,7 +15,7 @@ import torch
 
 from batchloom.datasets.base import Dataset
 from batchloom.formats.array import Array, Box
-from batchloom.formats.composed import HeldArray
+from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.contiguous import ContiguousArray
 from batchloom.formats.detection import format_of
 from batchloom.formats.references import ReferenceArray
@@ -89,7 +89,7 @@ class PerSampleDataset(torch.utils.data.Dataset[Any]):
         """`array[index]`, read from the stored arrays that it is made of."""
         if isinstance(array, TableColumn):
             return self._read(array.outer, index)[array.column]
-        if isinstance(array, HeldArray):
+        if isinstance(array, InMemoryArray):
             return array.values[index]
         if isinstance(array, ReferenceArray):
             return [self._read(target, ()) for target in np.ravel(array.targets[index])]

@@ -12,7 +12,7 @@ from batchloom.cli.inspection.survey import Survey
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.language_model.vocabulary import OFFSETS_SUFFIX
 from batchloom.errors import DataError, listed
-from batchloom.io.secrets import concealed
+from batchloom.io.secrets import redact
 from batchloom.io.urls import is_url
 from batchloom.sizes import GIB, format_bytes
 
@@ -35,7 +35,7 @@ class ConfigSuggestion:
     @property
     def config(self) -> dict[str, Any]:
         """The config for Hydra's `instantiate`, with secrets concealed."""
-        return {"_target_": f"batchloom.{self.datamodule_class}", "_convert_": "all", **concealed(self.arguments)}
+        return {"_target_": f"batchloom.{self.datamodule_class}", "_convert_": "all", **redact(self.arguments)}
 
 
 class _CandidateOptions(NamedTuple):
@@ -73,7 +73,7 @@ def suggest_config(spec: DataSpec, survey: Survey) -> ConfigSuggestion:
         raise errors[0]
     if survey.faults and not survey.fields:
         raise DataError(survey.faults[0].message)
-    raise DataError(f"{concealed(paths[0])}: no array with rows that torch can hold is in every file. Check the files.")
+    raise DataError(f"{redact(paths[0])}: no array with rows that torch can hold is in every file. Check the files.")
 
 
 def _absolute_paths(source: str | list[str]) -> list[str]:

@@ -19,7 +19,7 @@ from batchloom.datasets.language_model.vocabulary import read_vocabulary
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, parse_source
 from batchloom.errors import DataError
-from batchloom.formats.ahead import opening_ahead
+from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.detection import open_container
@@ -107,7 +107,7 @@ def _open_files(spec: DataSpec, faults: list[FileFault]) -> tuple[list[_Surveyed
     """The files that open, and whether they hold tokens. What does not open is added to `faults`."""
     paths, are_tokens = _find_paths(spec)
     files = []
-    for _, path in zip(opening_ahead(paths), with_progress(paths), strict=True):
+    for _, path in zip(prefetch_metadata(paths), with_progress(paths), strict=True):
         try:
             if are_tokens and not is_container(path):
                 files.append(_open_token_file(path, spec))

@@ -16,7 +16,7 @@ from batchloom.datasets.conventions.opening import warn_of_undecoded
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
-from batchloom.formats.ahead import opening_ahead
+from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.container import Container
 from batchloom.ranges import ints
 
@@ -80,7 +80,7 @@ class _CatalogScan:
         items = [item for leaf in self._leaves for item in _items_of(leaf)]
         first_specs = self._specs[id(self._leaves[0].fields)]
         paths = {} if first_specs is None else paths_of(first_specs)
-        ahead = opening_ahead([item.file for item in items], paths.values())
+        ahead = prefetch_metadata([item.file for item in items], paths.values())
 
         leaf_stops: dict[int, int] = {}
         for _, (leaf, file) in zip(ahead, with_progress(items), strict=True):
@@ -155,7 +155,7 @@ def _items_of(leaf: Source) -> list[_ScanItem]:
 
 def _in_turn(files: list[str], paths: Collection[str]) -> Iterator[str]:
     """The files one by one, with a progress bar, while the metadata of remote ones is fetched ahead."""
-    for _, file in zip(opening_ahead(files, paths), with_progress(files), strict=True):
+    for _, file in zip(prefetch_metadata(files, paths), with_progress(files), strict=True):
         yield file
 
 

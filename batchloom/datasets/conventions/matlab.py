@@ -11,7 +11,7 @@ from batchloom.datasets.metadata_progress import with_progress
 from batchloom.errors import DataError, listed
 from batchloom.formats import dtypes
 from batchloom.formats.array import MAX_AXES, Array, field_error
-from batchloom.formats.composed import HeldArray
+from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.container import Container
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.references import ReferenceArray
@@ -57,7 +57,7 @@ def empty_array(container: Container, array: Array, attributes: Attributes) -> A
             shape = size[::-1]  # HDF5 shows MATLAB's axes in reverse
 
     dtype = _DTYPE_BY_CLASS.get(attributes.text("MATLAB_class"), "float64")
-    return HeldArray(array.file, array.name, np.zeros(shape, dtype))
+    return InMemoryArray(array.file, array.name, np.zeros(shape, dtype))
 
 
 def holds_references(array: Array) -> bool:
@@ -140,7 +140,7 @@ class _CellReader:
                 raise self._error(number, "an array, but others are text. Keep one kind in a cell array")
             text = content if isinstance(content, str) else ""
             values = np.array(text, h5py.string_dtype())
-            texts.append(HeldArray(self._container.file, f"{self.name}[{number}]", values))
+            texts.append(InMemoryArray(self._container.file, f"{self.name}[{number}]", values))
         return texts
 
     def common_dtype(self, arrays: list[Array]) -> np.dtype:
@@ -183,7 +183,7 @@ class _CellReader:
 
         needs_h5py = array.storage is None and array.base is array
         if needs_h5py and 0 < array.nbytes <= _MAX_HELD_BYTES:
-            return HeldArray(array.file, array.name, self._container.small_values(array.name))
+            return InMemoryArray(array.file, array.name, self._container.small_values(array.name))
         return array
 
     def _error(self, number: int, cause: str) -> DataError:
@@ -203,7 +203,7 @@ def _with_conforming_empties(arrays: list[Array], dtype: np.dtype) -> list[Array
     for array in arrays:
         if not array.nbytes:
             shape = array.shape if len(array.shape) == axis_count else (0,) * axis_count
-            array = HeldArray(array.file, array.name, np.zeros(shape, dtype))
+            array = InMemoryArray(array.file, array.name, np.zeros(shape, dtype))
         conforming.append(array)
     return conforming
 

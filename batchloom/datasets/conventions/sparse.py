@@ -8,7 +8,7 @@ from batchloom.datasets.collation import as_text
 from batchloom.datasets.conventions.metadata import Attributes, values_of
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
-from batchloom.formats.composed import HeldArray
+from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.container import Container
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.ranges import ints
@@ -110,8 +110,8 @@ def _matlab_matrix(container: Container, path: str, attributes: Attributes) -> S
     """MATLAB stores CSC. Its columns are rows here, as HDF5 shows every MATLAB array transposed."""
     indptr = container.array(f"{path}/jc")
     if container.kind(f"{path}/data") is None:  # a matrix of zeros has only its pointers
-        data: Array = HeldArray(container.file, f"{path}/data", np.zeros(0))
-        indices: Array = HeldArray(container.file, f"{path}/ir", np.zeros(0, np.int64))
+        data: Array = InMemoryArray(container.file, f"{path}/data", np.zeros(0))
+        indices: Array = InMemoryArray(container.file, f"{path}/ir", np.zeros(0, np.int64))
     else:
         data = container.array(f"{path}/data")
         indices = container.array(f"{path}/ir")

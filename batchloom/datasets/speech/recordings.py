@@ -98,7 +98,7 @@ class Recording(NamedTuple):
 
     def _array(self, store: Store) -> Array:
         stored_file = self.file.file
-        arrays = store.held(stored_file, "recordings", lambda: _RecordingArrays(stored_file))
+        arrays = store.library_object(stored_file, "recordings", lambda: _RecordingArrays(stored_file))
         return arrays.get(self.file.path_of(self.number))
 
     def _sample_rate(self, array: Array, header_rate: int | None) -> int:

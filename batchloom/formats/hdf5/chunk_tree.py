@@ -220,5 +220,5 @@ class _ChunkTree:
         elif file.distant:
             store.fetcher.for_each(lambda read: store.read_into(file, *read), reads)
         else:
-            store.patiently(read_from_disk, file)
+            store.with_retries(read_from_disk, file)
         return nodes.view(self._node_dtype)[:, 0]

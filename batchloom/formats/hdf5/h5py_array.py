@@ -64,7 +64,7 @@ class H5pyArray(Array):
                 lambda: self._read_elements(box, store),
                 self.file.path,
                 store.count,
-                recover=lambda: store.forget_held(self.root_file, self.name),
+                recover=lambda: store.forget_library_object(self.root_file, self.name),
             )
         except (*H5PY_FAULTS, MemoryError) as error:
             self._check_unchanged()  # a changed file is the better explanation
@@ -90,7 +90,7 @@ class H5pyArray(Array):
         """The whole elements that a box touches, as h5py gives them."""
         guard = gc_guard.paused_in_turn() if self.file.remote else contextlib.nullcontext()
         with guard:
-            dataset = store.held(self.root_file, self.name, lambda: _H5pyHandle(self, store.count)).dataset
+            dataset = store.library_object(self.root_file, self.name, lambda: _H5pyHandle(self, store.count)).dataset
             if self.dataset_axes == 0:
                 return dataset[...]
             return dataset[box[: self.dataset_axes]]

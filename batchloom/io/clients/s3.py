@@ -6,7 +6,7 @@ from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
 from batchloom.io.clients.base import FsspecClient, append_reply, info_from_details, size_from_content_range
-from batchloom.io.overlap import IN_FLIGHT
+from batchloom.io.parallel import IN_FLIGHT
 from batchloom.io.urls import ObjectInfo, Url
 
 _BOTOCORE_CONFIG = {

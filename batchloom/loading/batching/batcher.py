@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.datasets.base import Dataset
-from batchloom.io.overlap import IN_FLIGHT
+from batchloom.io.parallel import IN_FLIGHT
 from batchloom.loading.batch_format import CountedBatch
 from batchloom.loading.batching.caching import CacheSlot, decoding_warning
 from batchloom.loading.batching.job_builder import JobBuilder, JobResult

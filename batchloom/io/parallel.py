@@ -17,7 +17,7 @@ _SLOW_WAIT_SECONDS = 0.0005  # far above a local disk's cache, and about a round
 _SLOW_FILES_IN_A_ROW = 3  # a single wait may only be a busy machine
 
 
-def overlapped(
+def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], most: int = IN_FLIGHT
 ) -> Generator[Result, None, None]:
     """Like `map`, on threads that run at most `most` items ahead of the caller and see its context variables."""
@@ -37,7 +37,7 @@ def overlapped(
         pool.shutdown(wait=not pending, cancel_futures=True)
 
 
-def overlapped_if_slow(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def parallel_map_if_slow(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Like `list(map(...))`. It starts in the calling thread, and moves to threads once calls are seen to wait."""
     results = []
     detector = SlowStorageDetector()
@@ -45,7 +45,7 @@ def overlapped_if_slow(function: Callable[[Item], Result], items: Sequence[Item]
         results.append(function(item))
         if detector.is_slow():
             remaining = items[len(results) :]
-            results.extend(overlapped(function, remaining))
+            results.extend(parallel_map(function, remaining))
             break
     return results
 
