@@ -2,9 +2,12 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import manual, manual_files
+
+from batchloom.formats.detection import FORMATS
 
 
 def cases():
@@ -40,7 +43,8 @@ def test_a_reader_can_follow_the_page(page, include_slow, in_tmp_path, monkeypat
         manual_files.write_tiny_gpt2()
     variables = {"model": manual_files.ReadersModel()} if name == "README" else {}
 
-    manual.follow(page, variables, include_slow)
+    with mock.patch.dict(FORMATS):  # one recipe adds a format
+        manual.follow(page, variables, include_slow)
 
 
 def test_every_recipe_has_something_that_runs():
