@@ -14,7 +14,6 @@ release = batchloom.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role = "code"  # in docstrings, `name` is code, as it is in Markdown
 myst_heading_anchors = 3  # links to headings work as they do in a repository browser
-smartquotes = False  # or `--flag` in a docstring would get a dash
 
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"

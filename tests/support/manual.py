@@ -7,7 +7,7 @@
 | A `sh` block                                 | Each `batchloom` command in it is run, and must succeed         |
 | A `console` block                            | The same for its `$` line, and the rest must be in the output   |
 | `<!-- not run -->` before a block            | It is skipped                                                   |
-| `<!-- slow -->`                              | Only `make test-slow` runs it                                   |
+| `<!-- slow -->`                              | Only `make test-slow` runs it. Another note may follow a `;`    |
 | `<!-- exits with N -->`                      | The commands must end with that status                          |
 | `<!-- test adds to train: OVERRIDES -->`     | `batchloom train` gets them too, to keep the test short         |
 """
@@ -58,7 +58,7 @@ class Block:
 
     @property
     def slow(self):
-        return self.note == "slow"
+        return self.note.startswith("slow")
 
     @property
     def commands(self):
@@ -72,7 +72,7 @@ class Block:
         return [shlex.split(line, comments=True)[1:] for line in lines]
 
     def note_after(self, prefix, default=""):
-        return self.note.removeprefix(prefix) if self.note.startswith(prefix) else default
+        return self.note.split(prefix)[1] if prefix in self.note else default
 
 
 def name_of(page):

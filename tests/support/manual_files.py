@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from PIL import Image
 
+from batchloom.demos import speech
 from support import science_files, write_h5
 from support.language import save_tokenizer, write_jsonl
 from support.matlab import matlab_file, write_array, write_cells
@@ -194,6 +195,7 @@ WRITERS = {
     "recipes/signals": write_signals,
     "recipes/simulations": write_simulations,
     "recipes/single-cells": write_cells_atlas,
+    "recipes/speech": lambda: speech.write("data/speech"),
     "recipes/sweeps": write_tables,
     "recipes/transforms": write_images,
     "recipes/weather": lambda: science_files.write_era5(folder("data"), 0.03),
