@@ -16,22 +16,29 @@ FLAGS = ["-std=c11", "-O3", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
 class KernelHook(BuildHookInterface):
+    """Compiles the kernel into the checkout for an editable install, and into a temporary folder for a wheel."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        self._folder = tempfile.TemporaryDirectory()
-        editable = version == "editable"
-        library = Path(self.root if editable else self._folder.name, LIBRARY)
-        if self._compile(library) and not editable:
+        self._build_folder = tempfile.TemporaryDirectory()
+        if version == "editable":
+            self._compile(Path(self.root, LIBRARY))
+            return
+
+        library = Path(self._build_folder.name, LIBRARY)
+        if self._compile(library):
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data["force_include"][str(library)] = LIBRARY
             build_data["pure_python"] = False
             build_data["tag"] = f"py3-none-{platform}"  # it is called through ctypes, by any Python
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
-        self._folder.cleanup()
+        self._build_folder.cleanup()
 
     def _compile(self, library: Path) -> bool:
+        """Compile the kernel to this path, and return whether it is there."""
         library.parent.mkdir(parents=True, exist_ok=True)
         library.unlink(missing_ok=True)  # never leave a stale one, or overwrite one that is in use
+
         compiler = shlex.split(os.environ.get("CC") or "cc")
         sources = sorted(Path(self.root, LIBRARY).parent.glob("*.c"))
         try:

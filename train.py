@@ -6,5 +6,6 @@ from pathlib import Path
 from batchloom.cli.main import main
 
 if __name__ == "__main__":
-    folder = Path(__file__).resolve().parent / "conf"
-    sys.exit(main(["train", f"--config-path={folder}", "--config-name=config", *sys.argv[1:]]))
+    config_folder = Path(__file__).resolve().parent / "conf"
+    arguments = ["train", f"--config-path={config_folder}", "--config-name=config", *sys.argv[1:]]
+    sys.exit(main(arguments))

@@ -4,23 +4,34 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
+PIXELS = 8 * 8
+MAX_PIXEL_VALUE = 16
+HIDDEN_SIZE = 64
+CLASSES = 10
+
 
 class DigitModel(LightningModule):
+    """A small MLP that classifies the images in `batch["x"]`, with the labels in `batch["y"]`."""
+
     def __init__(self, lr: float = 0.01) -> None:
         super().__init__()
         self.lr = lr
-        self.net = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+        self.net = nn.Sequential(
+            nn.Flatten(), nn.Linear(PIXELS, HIDDEN_SIZE), nn.ReLU(), nn.Linear(HIDDEN_SIZE, CLASSES)
+        )
 
     def forward(self, x):
-        return self.net(x / 16)
+        return self.net(x / MAX_PIXEL_VALUE)
 
     def training_step(self, batch, batch_idx):
-        return nn.functional.cross_entropy(self(batch["x"]), batch["y"].long())
+        logits = self(batch["x"])
+        return nn.functional.cross_entropy(logits, batch["y"].long())
 
     def validation_step(self, batch, batch_idx):
-        right = self(batch["x"]).argmax(1) == batch["y"]
+        predicted = self(batch["x"]).argmax(dim=1)
+        accuracy = (predicted == batch["y"]).float().mean()
         # A float `batch_size` keeps the mean exact on any number of ranks.
-        self.log("val/accuracy", right.float().mean(), batch_size=float(len(right)), sync_dist=True, prog_bar=True)
+        self.log("val/accuracy", accuracy, batch_size=float(len(predicted)), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), self.lr)

@@ -6,10 +6,13 @@ from lightning.pytorch import Trainer, seed_everything
 from model import DigitModel
 
 
-@hydra.main("conf", "config", version_base="1.3")
+@hydra.main(config_path="conf", config_name="config", version_base="1.3")
 def main(config):
     seed_everything(config.seed)
-    Trainer(**config.trainer).fit(DigitModel(config.lr), datamodule=instantiate(config.datamodule))
+    model = DigitModel(config.lr)
+    datamodule = instantiate(config.datamodule)
+    trainer = Trainer(**config.trainer)
+    trainer.fit(model, datamodule=datamodule)
 
 
 if __name__ == "__main__":
