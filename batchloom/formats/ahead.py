@@ -37,7 +37,7 @@ def prefetch_metadata(paths: Sequence[str | None], fields: Collection[str] = ())
         yield
 
 
-def side_by_side(function: Callable[[str], Result], paths: Sequence[str]) -> Iterator[Result]:
+def map_files(function: Callable[[str], Result], paths: Sequence[str]) -> Iterator[Result]:
     """Like `map`, for a function that opens each path and is safe on any thread. Slow storage gets threads."""
 
     def prefetch_and_call(path: str) -> Result:

@@ -166,7 +166,7 @@ class Array:
     # Errors
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_errors(self) -> Iterator[None]:
         """Turn an `Unreadable` or `OSError` inside the block into a `DataError` that names this array."""
         try:
             yield

@@ -44,7 +44,7 @@ class StoredMember(ContiguousArray):
     def verify(self, store: Store) -> None:
         crc = 0
         stop = self.offset + self.nbytes
-        with self.blamed():
+        with self.naming_errors():
             for offset in range(self._start, stop, _PIECE_BYTES):
                 piece = store.read(self.file, offset, min(_PIECE_BYTES, stop - offset))
                 crc = deflate.crc32(piece.data, crc)

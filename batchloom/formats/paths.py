@@ -11,7 +11,6 @@ from batchloom.errors import DataError
 from batchloom.formats.detection import holds_arrays
 from batchloom.formats.globbing import glob_local
 from batchloom.formats.list_files import ListLine, read_list_file
-from batchloom.formats.list_files import decode_text as decode_text
 from batchloom.io.failures import ObjectNotFound
 from batchloom.io.listing import glob_remote, has_wildcard, list_folder
 from batchloom.io.locations import is_folder, located, suffix_of

@@ -100,7 +100,7 @@ class Cache:
     def _in_page_cache(self, group: CacheGroup) -> bool:
         array_in_file = {part.array.file: part.array for part in group.main.parts}
         for file, array in array_in_file.items():
-            with array.blamed():
+            with array.naming_errors():
                 if not self.store.in_page_cache(file):
                     return False
         return True

@@ -187,7 +187,7 @@ class Conversion:
         if step is None:
             out[...] = values
             return
-        with self._arrays[parts[0]].blamed():
+        with self._arrays[parts[0]].naming_errors():
             step(values.reshape(-1), out.reshape(-1))
 
 

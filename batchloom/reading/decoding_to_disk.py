@@ -54,7 +54,7 @@ def write_decoded(array: Array, path: str) -> None:
 
 
 def _member_pieces(member: CompressedMember, store: Store) -> Iterator[bytes]:
-    with member.blamed():
+    with member.naming_errors():
         try:
             yield from member.stream(store, PIECE_BYTES)
         except ZIP_FAULTS as error:
@@ -131,7 +131,7 @@ def _stream_chunk(array: Array, box: Box, store: Store, path: str) -> None:
 def _inflated(array: Array, offset: int, size: int, rows: range, store: Store) -> Iterator[bytes]:
     inflater = zlib.decompressobj()
     left = math.prod(array.chunks) * array.stored.itemsize
-    with array.blamed(), contextlib.suppress(zlib.error):
+    with array.naming_errors(), contextlib.suppress(zlib.error):
         for start in range(offset, offset + size, PIECE_BYTES):
             data = store.read(array.file, start, min(PIECE_BYTES, offset + size - start)).tobytes()
             while left >= 0 and not inflater.eof:

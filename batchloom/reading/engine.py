@@ -90,23 +90,23 @@ def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], stor
 
 
 def _handle(array: Array, store: Store) -> Handle:
-    with array.blamed():
+    with array.naming_errors():
         return store.handle(array.file)
 
 
 def _check(array: Array, handle: Handle) -> None:
-    with array.blamed():
+    with array.naming_errors():
         handle.check()
 
 
 def _map_of(array: Array, handle: Handle) -> Bytes:
-    with array.blamed():
+    with array.naming_errors():
         return handle.mapped()
 
 
 def mapped(array: Array, store: Store) -> Bytes:
     """All of an array's file, for one use."""
-    with array.blamed():
+    with array.naming_errors():
         return store.with_retries(lambda: store.handle(array.file).mapped(), array.file)
 
 
@@ -155,7 +155,7 @@ def read(array: Array, box: Box, store: Store, out: np.ndarray | None = None) ->
     elif isinstance(array, ComposedArray):
         array.compose(box, lambda inner, inner_box: read(inner, inner_box, store), out)
     elif array.base is array:
-        with array.blamed():
+        with array.naming_errors():
             array.read_with_library(box, store, out)
     else:
         assign_by_name(out, array.pick(read(array.base, array.base_box(box), store), box))
@@ -165,7 +165,7 @@ def read(array: Array, box: Box, store: Store, out: np.ndarray | None = None) ->
 def _read_planned(array: Array, box: Box, store: Store, out: np.ndarray) -> None:
     offset = array.run_of(box)
     if offset is not None:  # many small reads, as of audio, cannot afford a plan each
-        with array.blamed():
+        with array.naming_errors():
             store.read_into(array.file, offset, as_bytes(out))
         return
     boxes = Boxes(

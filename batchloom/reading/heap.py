@@ -41,7 +41,7 @@ class Heap:
         """The value of each reference, as objects. An error blames the `length` rows from its entry in `rows`."""
         lookup = _HeapLookup(self, array, references)
         try:
-            with array.blamed():
+            with array.naming_errors():
                 stored = lookup.run()
         except _BadReference as fault:
             first_row = rows[fault.reference]

@@ -9,7 +9,7 @@ from batchloom.config_values import launch_folder, plain
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, listed
-from batchloom.formats.ahead import side_by_side
+from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
 from batchloom.formats.detection import open_container
 from batchloom.formats.views import SlicedArray
@@ -61,7 +61,7 @@ def _with_shard_lists(source: Any, split: str, shard_range: range | None) -> Any
     if shard_range is not None:
         files = _shards_in_range(files, shard_range, split)
 
-    checks = side_by_side(_check_layout, files)
+    checks = map_files(_check_layout, files)
     for _ in zip(checks, with_progress(files), strict=True):
         pass  # each step waits for one check, and moves the progress bar
     return files

@@ -110,7 +110,7 @@ def _example_edges(shard: TokenShard, eos: int | None, store: Store) -> Ints:
     """Where the examples of a run of tokens start, and the last one stops: by its index, its offsets or `eos`."""
     tokens = shard.tokens
     if isinstance(tokens, IndexedTokens):
-        with tokens.blamed():
+        with tokens.naming_errors():
             return tokens.index.document_edges(tokens.shape[0], store)
     if shard.offsets is not None:
         return _read_offsets(shard.offsets, tokens.shape[0], store)

@@ -12,7 +12,7 @@ from batchloom.datasets.language_model.shards import TokenShard, open_shard
 from batchloom.datasets.language_model.vocabulary import Vocabulary, widest_vocabulary
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.mixture import mixture_of
-from batchloom.formats.ahead import side_by_side
+from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
 from batchloom.formats.tokens import IndexedTokens, TextArray
 from batchloom.io.store import Store
@@ -57,7 +57,7 @@ class Corpus:
         self.shards: list[TokenShard] = []
         self.vocabulary: Vocabulary | None = None
         open_file = functools.partial(open_shard, split=split, field=field, dtype=dtype, mask=mask)
-        for (shard, vocabulary), _ in zip(side_by_side(open_file, files), with_progress(files), strict=True):
+        for (shard, vocabulary), _ in zip(map_files(open_file, files), with_progress(files), strict=True):
             self.shards.append(shard)
             self.vocabulary = widest_vocabulary([self.vocabulary, vocabulary])
         self._check_all_or_none_text()

@@ -7,7 +7,8 @@ from typing import Any
 
 from batchloom.config_values import launch_folder, plain
 from batchloom.datasets.sources import Source, parse_source
-from batchloom.formats.paths import DATA_SUFFIXES, decode_text, is_array_file
+from batchloom.formats.list_files import decode_text
+from batchloom.formats.paths import DATA_SUFFIXES, is_array_file
 from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, suffix_of
 from batchloom.io.locations import appended, is_file, located, with_suffix
 from batchloom.io.store import peek

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.errors import DataError
-from batchloom.formats.paths import decode_text
+from batchloom.formats.list_files import decode_text
 from batchloom.io.locations import is_file, size_of, with_suffix
 from batchloom.io.store import peek
 from batchloom.sizes import MIB

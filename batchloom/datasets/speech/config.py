@@ -9,7 +9,7 @@ from typing import Any
 
 from batchloom.errors import DataError, listed
 from batchloom.formats.detection import format_of
-from batchloom.formats.paths import decode_text
+from batchloom.formats.list_files import decode_text
 from batchloom.sizes import MIB
 
 SPLITS = ("train", "valid", "test")

@@ -13,7 +13,7 @@ import numpy as np
 from batchloom.datasets.language_model.tokenizing.hub import TOKENIZER_FILE, configured_eos_token, find_tokenizer_file
 from batchloom.datasets.language_model.vocabulary import BYTE_TOKENS, Vocabulary, import_tokenizers
 from batchloom.errors import DataError
-from batchloom.formats.paths import decode_text
+from batchloom.formats.list_files import decode_text
 
 BUILT_IN_TOKENIZERS = ("chars", "bytes")
 

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from batchloom.errors import DataError
-from batchloom.formats.paths import decode_text
+from batchloom.formats.list_files import decode_text
 
 TOKENIZER_FILE = "tokenizer.json"
 # The files and keys that may name the token that ends a document, in the order in which they are tried.
