@@ -35,7 +35,7 @@ from batchloom.sampling.runs import Runs
 _SIGNAL_KEYS = ("speech", "noise", "noisy")
 
 
-class _OutputSpec(NamedTuple):
+class _BatchKeySpec(NamedTuple):
     """The shape and dtype of one key of a sample."""
 
     shape: tuple[int, ...]
@@ -205,22 +205,22 @@ class SpeechDataset(LaidOutDataset):
             sources.append((cycle, remainder / cycle))
         return sources
 
-    def _output_specs(self) -> dict[str, _OutputSpec]:
+    def _output_specs(self) -> dict[str, _BatchKeySpec]:
         features = self.features
         frames = self._options.length // features.hop_size
         if self.spectra:
-            signal_spec = _OutputSpec((1, frames, features.bins), "complex64")
+            signal_spec = _BatchKeySpec((1, frames, features.bins), "complex64")
         else:
-            signal_spec = _OutputSpec((1, self._options.length), "float32")
+            signal_spec = _BatchKeySpec((1, self._options.length), "float32")
 
         specs = dict.fromkeys(_SIGNAL_KEYS, signal_spec)
-        specs["feat_erb"] = _OutputSpec((1, frames, features.nb_erb), "float32")
+        specs["feat_erb"] = _BatchKeySpec((1, frames, features.nb_erb), "float32")
         if features.nb_spec is not None:
-            specs["feat_spec"] = _OutputSpec((1, frames, features.nb_spec), "complex64")
-        specs["lengths"] = _OutputSpec((), "int64")
-        specs["max_freq"] = _OutputSpec((), "int64")
-        specs["snr"] = _OutputSpec((), "float32")
-        specs["gain"] = _OutputSpec((), "float32")
+            specs["feat_spec"] = _BatchKeySpec((1, frames, features.nb_spec), "complex64")
+        specs["lengths"] = _BatchKeySpec((), "int64")
+        specs["max_freq"] = _BatchKeySpec((), "int64")
+        specs["snr"] = _BatchKeySpec((), "float32")
+        specs["gain"] = _BatchKeySpec((), "float32")
         return specs
 
     def sample_shapes(self) -> str:
