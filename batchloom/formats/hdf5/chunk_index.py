@@ -2,6 +2,7 @@
 
 import array
 import math
+from dataclasses import dataclass
 
 import h5py
 import numpy as np
@@ -24,8 +25,16 @@ _FREE_CELLS = 2**16
 _PAST_THE_END = "its chunks lie past the end of the file, which is truncated or damaged"
 
 
+@dataclass
+class UserBlock:
+    """The bytes that come before HDF5's own in one open file, as a MATLAB header does."""
+
+    size: int
+    base_address: int | None = None  # see `_base_address`; it is the same for all arrays, so it is found once
+
+
 def index_chunks(
-    dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: int, store: Store
+    dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: UserBlock, store: Store
 ) -> ChunkIndex:
     """The checked index of an array, from `cache_dir` if it is there. Raises `NeedsH5py` if it cannot be trusted."""
 
@@ -39,7 +48,7 @@ def index_chunks(
 
 
 def _new_index(
-    dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: int, store: Store
+    dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: UserBlock, store: Store
 ) -> ChunkIndex:
     space = dataset.get_space()
     is_unlimited = [length == h5py.h5s.UNLIMITED for length in space.get_simple_extent_dims(True)]
@@ -49,8 +58,10 @@ def _new_index(
         raise NeedsH5py("this h5py cannot list chunks")
 
     index = _list_chunks(dataset, file, space.shape, chunks, store)
-    if user_block and index.sizes.any():
-        index.offsets[index.sizes != 0] += _base_address(dataset, file, index, chunks, user_block, store)
+    if user_block.size and user_block.base_address is None and index.sizes.any():
+        user_block.base_address = _base_address(dataset, file, index, chunks, user_block, store)
+    if user_block.base_address:
+        index.offsets[index.sizes != 0] += user_block.base_address
     _check_inside_file(index, file)
     return index
 
@@ -149,7 +160,12 @@ def _list_with_h5py(dataset: h5py.h5d.DatasetID, builder: _IndexBuilder) -> None
 
 
 def _base_address(
-    dataset: h5py.h5d.DatasetID, file: File, index: ChunkIndex, chunks: tuple[int, ...], user_block: int, store: Store
+    dataset: h5py.h5d.DatasetID,
+    file: File,
+    index: ChunkIndex,
+    chunks: tuple[int, ...],
+    user_block: UserBlock,
+    store: Store,
 ) -> int:
     """What to add to the listed addresses. Some HDF5 releases count them from the end of the user block.
 
@@ -167,7 +183,7 @@ def _base_address(
     def chunk_lies_at(start: int) -> bool:
         return start + size <= file.size and store.read(file, start, size).data == expected
 
-    bases = [base for base in (0, user_block) if chunk_lies_at(base + offset)]
+    bases = [base for base in (0, user_block.size) if chunk_lies_at(base + offset)]
     if len(bases) != 1:
         raise NeedsH5py("the user block leaves chunk addresses in doubt")
     return bases[0]

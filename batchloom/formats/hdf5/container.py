@@ -10,6 +10,7 @@ from h5py import h5d, h5g, h5l, h5o, h5s, h5t
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
+from batchloom.formats.hdf5.chunk_index import UserBlock
 from batchloom.formats.hdf5.describe import describe_array
 from batchloom.formats.hdf5.h5py_array import H5pyArray
 from batchloom.formats.hdf5.library import (
@@ -38,7 +39,7 @@ class HDF5Container(Container):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._h5 = open_hdf5(file.path)
-        self._user_block = self._h5.userblock_size
+        self._user_block = UserBlock(self._h5.userblock_size)
         self._name_bytes = 0  # the size of the names in the largest group listed so far, unless all were small
         self._paths_by_address: dict[int, str] | None = None  # of all objects, once a reference needs it
         # Callers ask for an object's kind and then for the object, so the last one is remembered.
@@ -147,7 +148,7 @@ class HDF5Container(Container):
             holder = file_path_of(dataset)
             if holder != file.path:  # an external link has led to another file
                 file = File.at(holder)
-                user_block = user_block_of(dataset)
+                user_block = UserBlock(user_block_of(dataset))
 
             creation = dataset.get_create_plist()
             if creation.get_layout() == h5d.VIRTUAL:

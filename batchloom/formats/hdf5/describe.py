@@ -8,7 +8,7 @@ from h5py import h5d, h5p, h5t
 
 from batchloom.formats.array import Array
 from batchloom.formats.contiguous import ContiguousArray
-from batchloom.formats.hdf5.chunk_index import index_chunks
+from batchloom.formats.hdf5.chunk_index import UserBlock, index_chunks
 from batchloom.formats.hdf5.chunked import ChunkedArray
 from batchloom.formats.hdf5.external import describe_external_array
 from batchloom.formats.hdf5.filters import check_decodable_by_kernel, check_installed, filters_of
@@ -20,7 +20,7 @@ from batchloom.io.store import Store
 
 
 def describe_array(
-    file: File, name: str, dataset: h5d.DatasetID, creation: h5p.PropDCID, user_block: int, store: Store
+    file: File, name: str, dataset: h5d.DatasetID, creation: h5p.PropDCID, user_block: UserBlock, store: Store
 ) -> Array:
     """Describe an array that is not virtual. `creation` are its creation properties."""
     if creation.get_external_count():
@@ -31,11 +31,11 @@ def describe_array(
     try:
         if not dtype.hasobject:
             _check_stored_as(dataset, dtype)
-            return _locate_bytes(file, name, dataset, dtype, user_block, store)
+            return _locate_bytes(file, name, dataset, creation, dtype, user_block, store)
         if not has_plain_values(dataset):
             raise NeedsH5py("variable-length data that HDF5 converts")
-        references = _locate_bytes(file, name, dataset, REFERENCE, user_block, store)
-        return VariableArray(references, dtype, chunks, heap_start=user_block)
+        references = _locate_bytes(file, name, dataset, creation, REFERENCE, user_block, store)
+        return VariableArray(references, dtype, chunks, heap_start=user_block.size)
     except NeedsH5py as reason:
         filters = filters_of(creation)
         check_installed(filters)
@@ -51,10 +51,15 @@ def _check_stored_as(dataset: h5d.DatasetID, dtype: np.dtype) -> None:
 
 
 def _locate_bytes(
-    file: File, name: str, dataset: h5d.DatasetID, stored: np.dtype, user_block: int, store: Store
+    file: File,
+    name: str,
+    dataset: h5d.DatasetID,
+    creation: h5p.PropDCID,
+    stored: np.dtype,
+    user_block: UserBlock,
+    store: Store,
 ) -> Array:
     """An array whose `storage` says where its bytes lie. Raises `NeedsH5py` unless that is certain."""
-    creation = dataset.get_create_plist()
     layout = creation.get_layout()
     if layout == h5d.COMPACT:
         raise NeedsH5py("compact storage")
