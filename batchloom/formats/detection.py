@@ -79,6 +79,12 @@ def format_of(path: str) -> str | None:
         return _format_after_user_block(path)
 
 
+def format_names() -> str:
+    """All formats as a message names them, such as "HDF5, NPZ or NPY"."""
+    *others, last = FORMATS
+    return f"{', '.join(others)} or {last}"
+
+
 def holds_arrays(path: str) -> bool:
     """Like `format_of`, but False for ZIP archives such as checkpoints, spreadsheets and downloads."""
     name = format_of(path)
@@ -114,7 +120,7 @@ def _describe_unknown(path: str) -> str:
         return description
     if suffix_of(path) == ".mat":
         return "not HDF5: a MATLAB file older than v7.3, perhaps. Save it with `save(..., '-v7.3')`"
-    return "not an HDF5, NPZ or NPY file. Check the path"
+    return f"not an {format_names()} file. Check the path"
 
 
 def _format_by_magic(path: str) -> str | None:

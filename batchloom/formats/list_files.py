@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from batchloom.errors import DataError
-from batchloom.formats.detection import format_of, lookalike
+from batchloom.formats.detection import format_names, format_of, lookalike
 from batchloom.formats.globbing import glob_local
 from batchloom.io.locations import size_of
 from batchloom.io.store import peek
@@ -140,7 +140,7 @@ class ListLine:
         if os.path.isfile(namesake):
             hint = "A file of that name lies beside the list: run from where the list's paths start, or name the files"
         else:
-            hint = "A file that is not HDF5, NPZ or NPY is read as a list with one path on each line"
+            hint = f"A file that is not {format_names()} is read as a list with one path on each line"
         shown = self.text[:_MAX_QUOTED_LENGTH]
         return DataError(f"{self.where}: {shown!r} is found neither beside the list nor in the working folder. {hint}.")
 
@@ -177,7 +177,7 @@ def _read_text(path: str) -> str:
 
 
 def _not_a_list(path: str) -> DataError:
-    return DataError(f"{path}: it is not an HDF5, NPZ or NPY file, nor a text list of files. Check the path.")
+    return DataError(f"{path}: it is not an {format_names()} file, nor a text list of files. Check the path.")
 
 
 def _may_share_login(url: Url, list_url: Url) -> bool:

@@ -53,7 +53,7 @@ def guess_from_label_length(fields: ArraysByField) -> Iterator[FieldsGuess]:
     evidence = f"Axis {largest.row_axis} of {largest.path!r} is as long as {labels[0].path!r}."
     yield FieldsGuess(
         guessed,
-        reason=f"The format is not a known one. {evidence}",
+        reason=f"Its arrays follow no known layout. {evidence}",
         doubt="that may be chance, if the labels name something other than samples. Then set --fields and row_axis",
     )
 
@@ -129,7 +129,7 @@ def _guess_of_lined_up(fields: ArraysByField, names: list[str], row_axis: Any) -
     if any(rows_differ_in_shape(fields[name], row_axis) for name in names):
         options["ragged"] = "pad"
         doubt = "samples differ in shape, so batches are padded. If each array is one sample, set row_axis=null"
-    return FieldsGuess(guessed, f"The format is not a known one. {evidence}", doubt, options)
+    return FieldsGuess(guessed, f"Its arrays follow no known layout. {evidence}", doubt, options)
 
 
 def _may_be_training_data(name: str) -> bool:
