@@ -16,6 +16,7 @@ from batchloom.errors import DataError
 from batchloom.formats.array import Array, Box
 from batchloom.formats.dtypes import element_of
 from batchloom.io.store import Store
+from batchloom.ranges import ceil_div
 from batchloom.reading import engine
 from batchloom.sizes import MIB
 
@@ -131,7 +132,7 @@ def _pieces(array: Array) -> Iterator[Box]:
         return
 
     piece_shape = _piece_shape(array)
-    grid_shape = [_ceil_divide(length, side) for length, side in zip(array.shape, piece_shape, strict=True)]
+    grid_shape = [ceil_div(length, side) for length, side in zip(array.shape, piece_shape, strict=True)]
     for number in range(math.prod(grid_shape)):
         grid_position = np.unravel_index(number, grid_shape) if grid_shape else ()
         box = []
@@ -157,17 +158,13 @@ def _halve(array: Array, box: Box, axis: int) -> list[Box]:
         return []
     rows = box[axis]
     chunk_rows = array.chunks[axis]
-    chunk_count = _ceil_divide(rows.stop - rows.start, chunk_rows)
+    chunk_count = ceil_div(rows.stop - rows.start, chunk_rows)
     if chunk_count < 2:
         return []
 
     middle = rows.start + chunk_count // 2 * chunk_rows
     halves = [slice(rows.start, middle), slice(middle, rows.stop)]
     return [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
-
-
-def _ceil_divide(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
 
 
 def _cause_of(error: DataError, array: Array) -> str:

@@ -16,7 +16,7 @@ from batchloom.datasets.language_model.boundaries import ExampleIndex
 from batchloom.datasets.language_model.held_out import HeldOut, SplitRanges, split_by_file
 from batchloom.datasets.provenance import stored_as
 from batchloom.errors import DataError
-from batchloom.ranges import Ints, distinct, edges_of, ints, range_of, spread
+from batchloom.ranges import Ints, ceil_div, distinct, edges_of, ints, range_of, spread
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.frozen import held_count
 from batchloom.sampling.layout import Chunking
@@ -220,7 +220,7 @@ class ExampleSamples:
         """
         example_starts = self.index.starts[contents.examples]
         example_stops = example_starts + contents.lengths
-        pieces_per_example = -(-contents.lengths // _PIECE_TOKENS)
+        pieces_per_example = ceil_div(contents.lengths, _PIECE_TOKENS)
         flat_starts = spread(example_starts, pieces_per_example, _PIECE_TOKENS)
         flat_sizes = np.minimum(_PIECE_TOKENS, example_stops.repeat(pieces_per_example) - flat_starts)
 

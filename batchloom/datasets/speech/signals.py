@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchloom.datasets.speech.libraries import require
+from batchloom.ranges import ceil_div
 
 Signal = NDArray[np.float32]  # full scale is 1
 
@@ -67,7 +68,7 @@ def resampled(signal: Signal, rate: float, new_rate: float) -> Signal:
 
 def length_before_resampling(length: int, rate: int, new_rate: int) -> int:
     """How many samples at `rate` give at least `length` samples at `new_rate`."""
-    return -(-length * rate // new_rate)
+    return ceil_div(length * rate, new_rate)
 
 
 def low_passed(signal: Signal, cutoff: int, sr: int) -> Signal:
