@@ -70,8 +70,8 @@ class HDF5Rows(Dataset):
     def __getitem__(self, rows: Any) -> dict[str, Any]:
         if self.x is None:
             file = h5py.File(self.path)
-            self.x = file["x"]
             self.y = file["y"][:]
+            self.x = file["x"]  # last, since Grain's other threads take it to mean that both are there
         return {"x": self.x[rows], "y": self.y[rows]}
 
 
