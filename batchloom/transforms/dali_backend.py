@@ -84,7 +84,7 @@ class DALIBackend:
         frames = self._run_pipeline(frame_field, _files_for_dali(decode))
 
         samples = _frames_to_samples(frames, frame_counts, dali_ops[-1].after)
-        return torch_backend.run(samples, remaining_ops, stacked=field_ops.ragged is None, threads=self._threads)
+        return torch_backend.run(samples, remaining_ops, stacked=field_ops.stacked, threads=self._threads)
 
     def _run_pipeline(self, field_ops: FieldOps, samples: Any) -> Values:
         input_spec = field_ops.ops[0].before
@@ -104,7 +104,7 @@ class DALIBackend:
 
             if [list(shape) for shape in output.shape()] != field_ops.spec.shapes.tolist():
                 raise UnsupportedByDALI(f"DALI gave other shapes than expected for {_transform_names(field_ops)}")
-            return copy_to_torch(output, self._device_id, stacked=field_ops.ragged is None)
+            return copy_to_torch(output, self._device_id, stacked=field_ops.stacked)
 
     def _build_pipeline(self, field_ops: FieldOps, max_batch_size: int) -> _BuiltPipeline:
         try:

@@ -124,7 +124,7 @@ def decode_sample(op: Decode, sample: int) -> np.ndarray:
 
 
 def decode_frame(op: Decode, sample: int, file: ImageBytes) -> np.ndarray:
-    """One of a sample's images, as HWC. Pillow releases the GIL while it decodes."""
+    """One of a sample's images, as HWC, which may be read-only. Pillow releases the GIL while it decodes."""
     if file is None:
         channels, height, width = op.after.shape(sample)[-3:]
         return np.zeros((height, width, channels), np.uint8)
@@ -148,4 +148,4 @@ def _pixels_in_mode(image: Image.Image, mode: str) -> np.ndarray:
     image.info.pop("transparency", None)  # or Pillow warns that it is lost
     if image.mode != mode:
         image = image.convert(mode)
-    return np.array(image)
+    return np.asarray(image)

@@ -1,6 +1,7 @@
 """Finding the image files in one field of a batch. A sample has one file, or several along its leading axes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,17 +47,17 @@ def as_byte_rows(sample: Any) -> Any:
     return rows
 
 
-def with_image_files(spec: TensorSpec, samples: Any, real_steps: Any) -> TensorSpec:
-    """An `EncodedSpec` if these samples can be image files, and else `spec` itself.
+def with_image_files(spec: TensorSpec, samples: Iterable[np.ndarray], real_steps: Any) -> TensorSpec:
+    """An `EncodedSpec` if these samples of uint8 can be image files, and else `spec` itself.
 
     `real_steps` is the batch's `<key>_mask`, if any. It may mask whole samples, or the steps on their first axis.
     """
-    if spec.dtype != torch.uint8 or not spec.ndim or not spec.shapes[:, :-1].all():
+    if not spec.ndim or not spec.shapes[:, :-1].all():
         return spec
 
     files: list[list[ImageBytes]] = []
     for sample in samples:
-        rows = sample.numpy().reshape(sample.shape[:-1].numel(), sample.shape[-1])
+        rows = sample.reshape(math.prod(sample.shape[:-1]), sample.shape[-1])
         files.append([_without_zero_padding(row.tobytes()) for row in rows])
     if isinstance(real_steps, torch.Tensor) and real_steps.dtype == torch.bool:
         _blank_padded_steps(files, spec, real_steps.numpy())

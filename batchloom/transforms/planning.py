@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from batchloom.errors import DataError, listed
+from batchloom.ranges import Ints, ints
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
 from batchloom.transforms.decoding import DecodeImage, UndecodableImage
-from batchloom.transforms.encoded import EncodedSpec, as_byte_rows, with_image_files
+from batchloom.transforms.encoded import as_byte_rows, with_image_files
 from batchloom.transforms.ops import Decode, Op, TensorSpec
 
 Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in shape
@@ -43,9 +44,14 @@ class FieldOps:
     key: Key
     values: Values  # before the operations, without padding
     spec: TensorSpec  # after the operations
-    ragged: str | None  # "pad" or "list" if the result is batched so, or None if it is stacked
+    ragged: str | None  # "pad" or "list" if the result is batched so, or None if its samples must have one shape
     ops: list[Op] = field(default_factory=list)
     causes: list[Transform] = field(default_factory=list)  # the transform that planned each operation
+
+    @property
+    def stacked(self) -> bool:
+        """Whether a back end is to give one tensor, and not a list. Samples of one shape need no copy to be padded."""
+        return self.ragged is None or (self.ragged == "pad" and self.spec.uniform)
 
 
 def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], context: BatchContext) -> list[FieldOps]:
@@ -75,21 +81,35 @@ def start_field_ops(batch: dict[Any, Any], key: Key, step: Transform, context: B
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(values.copy())
 
-    decodes = isinstance(step, DecodeImage)
+    if isinstance(step, DecodeImage):
+        return _start_decoding(batch, key, values, step, context)
+
     ragged = None
     if _is_padded(batch, key, context):
         ragged = "pad"
-        values = _unpadded_samples(batch, key)
+        values = _unpadded_samples(values, batch, key)
     elif isinstance(values, list | tuple):
         ragged = "list"
-        values = [as_byte_rows(sample) for sample in values] if decodes else list(values)
+        values = list(values)
+    return FieldOps(key, values, _spec_of(values, key, step), ragged)
 
+
+def _start_decoding(batch: dict[Any, Any], key: Key, values: Any, step: Transform, context: BatchContext) -> FieldOps:
+    """A field of image files. A decoder takes them from the spec, so the values keep any padding."""
+    if isinstance(values, list | tuple):
+        values = [as_byte_rows(sample) for sample in values]
     spec = _spec_of(values, key, step)
-    if decodes:
-        spec = with_image_files(spec, values, real_steps=batch.get(f"{key}_mask"))
-    if isinstance(spec, EncodedSpec):
-        ragged = context.ragged  # the lengths of the files say nothing of the sizes of their images
-    return FieldOps(key, values, spec, ragged)
+
+    if spec.dtype == torch.uint8:
+        # As arrays: torch gives up the GIL for each view that it makes or frees, and threads would queue for it.
+        samples = values.numpy() if isinstance(values, torch.Tensor) else [sample.numpy() for sample in values]
+        if _is_padded(batch, key, context):
+            samples = _unpadded_samples(samples, batch, key)
+            spec = TensorSpec(ints([sample.shape for sample in samples]), spec.dtype)
+        spec = with_image_files(spec, samples, real_steps=batch.get(f"{key}_mask"))
+
+    # The lengths of the files say nothing of the sizes of their images.
+    return FieldOps(key, values, spec, context.ragged)
 
 
 def _spec_of(values: Any, key: Key, step: Transform) -> TensorSpec:
@@ -171,7 +191,7 @@ def locating_errors(key: Key, context: BatchContext) -> Iterator[None]:
 
 
 def store_result(batch: dict[Any, Any], field_ops: FieldOps, values: Values, context: BatchContext) -> None:
-    """Put a field's result in the batch. `values` is one tensor if `field_ops.ragged` is None, and else a list."""
+    """Put a field's result in the batch. `values` is one tensor if `field_ops.stacked`, and else a list."""
     _drop_old_lengths(batch, field_ops, context)
     if field_ops.ragged == "pad":
         _store_padded(batch, field_ops, values, context)
@@ -194,16 +214,22 @@ def _drop_old_lengths(batch: dict[Any, Any], field_ops: FieldOps, context: Batch
 def _store_padded(batch: dict[Any, Any], field_ops: FieldOps, samples: Values, context: BatchContext) -> None:
     key = field_ops.key
     shapes = field_ops.spec.shapes
-    largest_shape = shapes.max(axis=0).tolist()
-    padded = samples[0].new_full((len(samples), *largest_shape), context.pad_values.get(key, 0))
-    for target, sample in zip(padded, samples, strict=True):
-        target[_leading_box(sample.shape)] = sample
-
-    batch[key] = padded
+    if field_ops.stacked:
+        batch[key] = samples
+    else:
+        batch[key] = _padded(samples, shapes, context.pad_values.get(key, 0))
     batch[f"{key}_lengths"] = torch.tensor(shapes[:, 0])
     if field_ops.spec.ndim > 1:
         batch[f"{key}_shapes"] = torch.tensor(shapes)
     context.padded = {*context.padded, str(key)}
+
+
+def _padded(samples: Values, shapes: Ints, pad_value: float) -> torch.Tensor:
+    largest_shape = shapes.max(axis=0).tolist()
+    padded = samples[0].new_full((len(samples), *largest_shape), pad_value)
+    for target, sample in zip(padded, samples, strict=True):
+        target[_leading_box(sample.shape)] = sample
+    return padded
 
 
 def _is_padded(batch: dict[Any, Any], key: Key, context: BatchContext) -> bool:
@@ -211,9 +237,10 @@ def _is_padded(batch: dict[Any, Any], key: Key, context: BatchContext) -> bool:
     return key in context.padded and f"{key}_lengths" in batch and isinstance(batch[key], torch.Tensor)
 
 
-def _unpadded_samples(batch: dict[Any, Any], key: Key) -> list[torch.Tensor]:
+def _unpadded_samples(padded: Any, batch: dict[Any, Any], key: Key) -> list[Any]:
+    """Views of the real values in `padded`, which is the batch's field as a tensor or an array."""
     shapes = batch.get(f"{key}_shapes", batch[f"{key}_lengths"][:, None])
-    return [sample[_leading_box(shape)] for sample, shape in zip(batch[key], shapes.tolist(), strict=True)]
+    return [sample[_leading_box(shape)] for sample, shape in zip(padded, shapes.tolist(), strict=True)]
 
 
 def _leading_box(shape: Sequence[int]) -> tuple[slice, ...]:

@@ -33,7 +33,7 @@ class DeviceOpsLoader(Loader):
     def __iter__(self):
         def apply(work, last, threads):
             later = torch_backend.device_ops(work) if last else []
-            values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.ragged is None)
+            values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.stacked)
             return DeferredOps(values, later) if later else values
 
         self._source().batch_stage.backend_runner.run = apply

@@ -52,8 +52,7 @@ class BackendRunner:
 
         device_ops = torch_backend.device_ops(field_ops) if is_last and self._destination.on_gpu else []
         host_ops = field_ops.ops[: len(field_ops.ops) - len(device_ops)]
-        stacked = field_ops.ragged is None
-        values = torch_backend.run(field_ops.values, host_ops, stacked, threads, self._buffers)
+        values = torch_backend.run(field_ops.values, host_ops, field_ops.stacked, threads, self._buffers)
         if device_ops and isinstance(values, torch.Tensor):
             return DeferredOps(values, device_ops)
         return values
