@@ -176,7 +176,7 @@ class Cache:
                 spans[slab] = np.concatenate([slab.spans_of(group[0]) for group in group_by_rows(slab_requests)])
         return JobRequests(requests, block_ids, spans)
 
-    def reserve(self, job: JobRequests, urgent: bool, job_bytes: int) -> list[SlabLoad] | None:
+    def reserve(self, job: JobRequests, urgent: bool, job_bytes: int, threads: int) -> list[SlabLoad] | None:
         """Make room for a job, and return the loads to run before it. None if there is no room before a `release`."""
         number = self._jobs_reserved
         # Every slab is asked, even after one has said no, since asking marks the spans as in use.
@@ -186,7 +186,7 @@ class Cache:
         loads = []
         for slab, spans in job.spans.items():
             absent = slab.place(spans, number, self._jobs_finished)
-            loads += slab.schedule(absent, job_bytes, self.store)
+            loads += slab.schedule(absent, job_bytes, threads, self.store)
         self._jobs_reserved += 1
         job.reserved = True
         return loads
@@ -206,7 +206,7 @@ class Cache:
     def _gather_alone(self, job: JobRequests) -> Values:
         """With the whole cache to itself, and its loads on this thread."""
         self._jobs_finished = self._jobs_reserved
-        loads = self.reserve(job, urgent=True, job_bytes=self.access.limit)
+        loads = self.reserve(job, urgent=True, job_bytes=self.access.limit, threads=1)
         for load in loads or ():
             load()
         outputs = self._new_outputs(job.requests, job.block_ids)
@@ -270,7 +270,7 @@ class Cache:
             if not len(spans):
                 return
             tried[spans] = True
-            for load in slab.schedule(spans, self.access.limit, self.store):
+            for load in slab.schedule(spans, job_bytes=self.access.limit, threads=1, store=self.store):
                 load()
             self._copy_from_memory(outputs)
 

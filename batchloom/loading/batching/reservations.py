@@ -43,7 +43,7 @@ class CacheReservations:
         except Exception:  # it comes again when the job is built, after the batches before it
             job.draws = job.draws[:]  # from their first call again
             return None
-        return self._cache.reserve(requests, urgent, self._job_bytes)
+        return self._cache.reserve(requests, urgent, self._job_bytes, self._threads)
 
     def release(self) -> None:
         self._cache.release()

@@ -15,8 +15,9 @@ from batchloom.reading.field import Field, Request, distinct_fields
 from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.sizes import MIB
 
-_MOST_LOAD_BYTES = 16 * MIB  # larger loads would leave threads idle while the first job waits
+_MOST_LOAD_BYTES = 32 * MIB  # so that a pass which is broken off does not wait long for its threads
 _LEAST_LOAD_BYTES = 1 * MIB  # enough work to outweigh planning it and handing it to a thread
+_LOADS_FOR_EACH_THREAD = 2  # so that all finish at about the same time; each load holds the GIL for about 0.6 ms
 _FILES_IN_A_LOAD = 8  # each may make its thread wait, however small it is
 _MOST_LOADS_FOR_FILES = 32  # about as many as threads can wait for at once
 
@@ -119,7 +120,7 @@ class Slab(ABC):
         """Whether all spans are loaded for good, so that jobs need no reservation."""
         return False
 
-    def schedule(self, spans: Ints, job_bytes: int, store: Store) -> list[SlabLoad]:
+    def schedule(self, spans: Ints, job_bytes: int, threads: int, store: Store) -> list[SlabLoad]:
         """The loads that fill these spans, which have been placed.
 
         That is usually one. A job that needs far more than its own size, as the first does, has it shared out.
@@ -131,7 +132,8 @@ class Slab(ABC):
         total_bytes = int(rows.sum()) * self.row_bytes
         count = 1
         if total_bytes > 2 * job_bytes:
-            load_bytes = min(_MOST_LOAD_BYTES, max(_LEAST_LOAD_BYTES, job_bytes // 2))
+            even_share = total_bytes // (_LOADS_FOR_EACH_THREAD * threads)
+            load_bytes = min(_MOST_LOAD_BYTES, max(_LEAST_LOAD_BYTES, job_bytes // 2, even_share))
             count = max(1, total_bytes // load_bytes)
         if len(spans) > _FILES_IN_A_LOAD:
             for_files = min(_MOST_LOADS_FOR_FILES, self._files_under(spans) // _FILES_IN_A_LOAD)
