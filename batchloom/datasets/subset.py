@@ -1,5 +1,6 @@
 """A view of some samples of a dataset."""
 
+from collections.abc import Collection
 from typing import Any
 
 from batchloom.datasets.base import Dataset, LaidOutDataset, Location
@@ -37,6 +38,15 @@ class Subset(LaidOutDataset):
 
     def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
         return self.dataset._assembled(values, self.chosen.at(samples), rng, store)
+
+    def _narrow_keys(self) -> Collection[str]:
+        return self.dataset._narrow_keys()
+
+    def _narrow_sample_bytes(self) -> int:
+        return self.dataset._narrow_sample_bytes()
+
+    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+        return self.dataset._assembled_narrow(values, self.chosen.at(samples), rng)
 
     def index_of(self, rows: Ints) -> Ints:
         return self.dataset.index_of(self.chosen.at(rows))

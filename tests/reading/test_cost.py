@@ -14,7 +14,7 @@ from support import joined, reader_threads, warnings_about, write_h5
 from support.cases import slow
 from support.memory import allocating_less_than
 
-from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader, NPZDataset
+from batchloom import DataError, HDF5DataModule, HDF5Dataset, LanguageModelDataModule, Loader, NPZDataset
 from batchloom.reading.cache import Cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor", "error:Each epoch decodes")
@@ -242,6 +242,20 @@ def test_variable_length_rows_with_a_long_tail_stay_within_the_limit(tmp_path):
     loader = Loader(HDF5Dataset(tmp_path / "a.h5", ragged="list"), memory_limit="16MiB", batch_size=4, num_threads=2)
     with allocating_less_than(1.25 * 16 * 2**20):
         sum(len(batch["x"]) for batch in loader)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"val": 0.1}, {"offset": "random"}, {"eos_token_id": 3}, {"one_based": True}], ids=str
+)
+def test_prefetched_tokens_stay_within_the_limit(tmp_path, options):
+    limit = 8 * LIMIT
+    np.random.default_rng(0).integers(1, 100, 3_000_000, "u2").tofile(tmp_path / "a.bin")
+    data = LanguageModelDataModule(
+        train=tmp_path / "a.bin", dtype="uint16", seq_len=512, memory_limit=limit, num_threads=2, **options
+    )
+    loader = data.train_dataloader()
+    with allocating_less_than(1.25 * limit):
+        assert sum(len(batch["inputs"]) for batch in loader) == len(loader.dataset)
 
 
 def test_reading_needs_no_pread(tmp_path, monkeypatch):

@@ -67,7 +67,11 @@ class Batcher:
         self._running: list[_RunningPass] = []
 
         cache = cache_slot.cache_for(dataset, sampler, sampler.shuffle)
-        sample_bytes = dataset.layout.sample_bytes + cache.heap_sample_bytes
+        # Widening tokens in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
+        has_stages = batch_stage.needed or sample_stage.needed
+        self._narrow_keys = () if has_stages else dataset._narrow_keys()
+        held_bytes = dataset._narrow_sample_bytes() if self._narrow_keys else dataset.layout.sample_bytes
+        sample_bytes = held_bytes + cache.heap_sample_bytes
         self._batch_samples = min(sampler.length, ceil_div(sampler.step_size, sampler.world_size))
         self._batch_bytes = max(1, self._batch_samples * sample_bytes)
         self._warnings = [sampler.poor_shuffle_warning(), decoding_warning(dataset, sampler, cache)]
@@ -154,6 +158,7 @@ class Batcher:
             replacer,
             threads=self.threads,
             return_index=self.return_index,
+            narrow_keys=self._narrow_keys,
         )
 
     def _prefetcher(self, cache: Cache, budget: PrefetchBudget, builder: JobBuilder) -> Prefetcher[Job, JobResult]:

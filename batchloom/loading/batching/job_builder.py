@@ -1,7 +1,7 @@
 """What a reader thread does with one job: gather its values, assemble its samples, and make its batches."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ class JobBuilder:
         *,
         threads: int,
         return_index: bool,
+        narrow_keys: Collection[str],
     ) -> None:
         self._dataset = dataset
         self._cache = cache
@@ -52,9 +53,7 @@ class JobBuilder:
         self._replacer = replacer
         self._threads = threads
         self._return_index = return_index
-        # Widening tokens in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
-        has_stages = batch_stage.needed or sample_stage.needed
-        self._narrow_keys = () if has_stages else dataset._narrow_keys()
+        self._narrow_keys = narrow_keys  # left in their stored type until a batch is taken
 
     def build(self, job: Job, concurrent_jobs: int) -> JobResult:
         """An error is returned, not raised, so that the batches before it are still served."""
