@@ -21,7 +21,7 @@ import h5py
 import numpy as np
 import torch
 
-from batchloom import HDF5DataModule
+from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from benchmarks.measuring import print_header, print_row
 from benchmarks.presets import bytes_decoded_in_an_epoch, chunk_bytes, files_in, new_loader, preset_arguments
 from tests.support import science_files
@@ -29,6 +29,8 @@ from tests.support import science_files
 WORKER_COUNTS = range(len(os.sched_getaffinity(0)) + 1)
 MAX_BASELINE_SECONDS = 3  # for each worker count
 RUNS = 3  # of batchloom, whose median is reported
+HUGE_VOLUME = (2048, 4096, 4096)  # 32 GiB
+LARGE_VOLUME = (1024, 2048, 2048)  # four times the default `memory_limit`
 ERA5_SHARE_READ = 2 / 13  # the preset selects two of the thirteen levels
 
 COLUMNS = [
@@ -59,11 +61,15 @@ class Case(NamedTuple):
     baseline: type
     collate: Callable | None = None
     overrides: tuple[str, ...] = ()
+    preset: str | None = None  # if it is not the name of the case
 
 
 CASES = {
     "aloha": Case(science_files.write_aloha, science_files.Aloha),
     "aloha_jpeg": Case(partial(science_files.write_aloha, jpeg=True), science_files.Aloha),
+    "aloha_jpeg_vga": Case(
+        partial(science_files.write_aloha, jpeg=True, frame_size=(480, 640)), science_files.Aloha, preset="aloha_jpeg"
+    ),
     "era5": Case(science_files.write_era5, science_files.Era5),
     "pdebench": Case(science_files.write_pdebench, science_files.PdeBench),
     # The per-sample Dataset flips nothing.
@@ -111,8 +117,9 @@ def decoding_cells(preset, folder, arguments):
     return [f"{with_room / touched_bytes:.2f}", f"{with_half / touched_bytes:.2f}"]
 
 
-def race(preset, folder):
-    case = CASES[preset]
+def race(name, folder):
+    case = CASES[name]
+    preset = case.preset or name
     case.write(folder, size=1)
     arguments = preset_arguments(preset, folder, case.overrides)
 
@@ -127,13 +134,11 @@ def race(preset, folder):
     is_compressed = preset != "aloha_jpeg"  # HDF5 stores JPEG frames as they are
     decoding = decoding_cells(preset, folder, arguments) if is_compressed else ["", ""]
     speedups = [f"{first_epoch / baseline:.1f}", f"{later_epochs / baseline:.1f}"]
-    print_row(preset, f"{baseline:,.0f} ({best_workers})", *speedups, *decoding)
+    print_row(name, f"{baseline:,.0f} ({best_workers})", *speedups, *decoding)
 
 
-def write_huge_volume(path):
-    """32 GiB, of which all chunks are stored. Each is a copy of one compressed chunk, so the file is small."""
-    shape = (2048, 4096, 4096)
-    side = 64
+def write_volume(path, shape, side):
+    """All of its cubic chunks are stored. Each is a copy of one compressed chunk, so the file is small."""
     with h5py.File(path, "w") as file:
         volume = file.create_dataset("raw", shape, "u1", chunks=(side, side, side), compression="gzip")
         volume[:side, :side, :side] = np.arange(side)
@@ -147,7 +152,7 @@ def write_huge_volume(path):
 
 def time_first_patches(folder):
     path = folder / "volume.h5"
-    write_huge_volume(path)
+    write_volume(path, HUGE_VOLUME, side=64)
 
     started = time.perf_counter()
     data = HDF5DataModule(
@@ -158,6 +163,22 @@ def time_first_patches(folder):
     print(f"\nFirst batch of patches from a 32 GiB volume under 256MiB: {time.perf_counter() - started:.2f} s")
 
 
+def print_decoding_of_patches(folder):
+    """How many times an epoch of 64³ patches decodes a volume that does not fit `memory_limit`."""
+    print_header(["side of a chunk", "without jitter", "with jitter"])
+    for side in (32, 64):
+        path = folder / f"chunks-of-{side}.h5"
+        write_volume(path, LARGE_VOLUME, side)
+        cells = []
+        for jitter in (False, True):
+            dataset = HDF5Dataset(path, row_axis=None, patch=[64, 64, 64], patch_jitter=jitter)
+            with Loader(dataset, batch_size=32) as loader:
+                for _ in loader:
+                    pass
+                cells.append(f"{loader.stats()['bytes_decoded'] / math.prod(LARGE_VOLUME):.2f}")
+        print_row(side, *cells)
+
+
 def main():
     names = sys.argv[1:] if len(sys.argv) > 1 else [*CASES, "volume"]
     print_header(COLUMNS)
@@ -165,6 +186,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             if name == "volume":
                 time_first_patches(Path(folder))
+                print_decoding_of_patches(Path(folder))
             else:
                 race(name, Path(folder))
 

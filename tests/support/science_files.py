@@ -63,8 +63,9 @@ def _padded_jpegs(frames):
     return rows
 
 
-def write_aloha(folder, size, jpeg=False):
+def write_aloha(folder, size, jpeg=False, frame_size=(120, 160)):
     rng = np.random.default_rng(0)
+    height, width = frame_size
     (folder / "aloha").mkdir()
     for number in range(5):
         steps = int(200 * size) + number
@@ -72,7 +73,7 @@ def write_aloha(folder, size, jpeg=False):
             for name in ("action", "observations/qpos"):
                 file.create_dataset(name, data=rng.random((steps, 14), "f4"), compression="gzip")
             for camera in CAMERAS:
-                frames = np.moveaxis(smooth(rng, (steps, 120, 3, 160), "u1"), 2, 3)
+                frames = np.moveaxis(smooth(rng, (steps, height, 3, width), "u1"), 2, 3)
                 stored = _padded_jpegs(frames) if jpeg else frames
                 options = {"chunks": (1, *stored.shape[1:]), "compression": None if jpeg else "gzip"}
                 file.create_dataset(f"observations/images/{camera}", data=stored, **options)
