@@ -230,6 +230,7 @@ def test_a_dataset_survives_a_fork_and_a_pickle(server, served, request, store):
     )
     child.start()
     child.join(60)
+    child.kill()  # if it hangs
     assert child.exitcode == 0
     assert (pickle.loads(pickle.dumps(dataset))[1999]["x"] == x[1999]).all()
     dataset.close()

@@ -52,6 +52,11 @@ class _ClientPool:
         self._clients = []
         self._lock = threading.Lock()
 
+        # Up to 2025.3.0, fsspec would go on with the parent's event loop, whose thread a child does not have.
+        asyn = sys.modules.get("fsspec.asyn")
+        if asyn is not None:
+            asyn.reset_lock()
+
 
 def _new_client(url: Url) -> FsspecClient:
     # The clients are imported here because their libraries are optional, and slow to import.
