@@ -251,10 +251,6 @@ class Dataset(ABC):
         """The keys that batches hold as int64 but files store in a narrower type. Widening them late saves memory."""
         return ()
 
-    def _narrow_sample_bytes(self) -> int:
-        """The memory that a sample takes until its `_narrow_keys` are widened."""
-        return self.layout.sample_bytes
-
     def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         """As `assemble`, but the `_narrow_keys` may be views in their stored type, which the caller widens."""
         return self.assemble(values, samples, rng)

@@ -42,9 +42,6 @@ class Subset(LaidOutDataset):
     def _narrow_keys(self) -> Collection[str]:
         return self.dataset._narrow_keys()
 
-    def _narrow_sample_bytes(self) -> int:
-        return self.dataset._narrow_sample_bytes()
-
     def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         return self.dataset._assembled_narrow(values, self.chosen.at(samples), rng)
 

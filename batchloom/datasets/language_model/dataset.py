@@ -280,14 +280,6 @@ class LanguageModelDataset(LaidOutDataset):
             return ()  # a subclass's own `assemble` must get its int64
         return _TOKEN_KEYS
 
-    def _narrow_sample_bytes(self) -> int:
-        copies_tokens = self._options.offset == "random" or self._shift
-        has_more_than_tokens = "mask" in self._columns or self._eos is not None
-        if copies_tokens or has_more_than_tokens:
-            return self.layout.sample_bytes
-        # Every key is a view of the stored tokens.
-        return self.layout.span * self._columns["tokens"].dtype.itemsize
-
     def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         """The windows, with their ids still in the stored dtype."""
         starts = self.layout.samples.at(samples)

@@ -70,8 +70,8 @@ class Batcher:
         # Widening tokens in the caller, a batch at a time, writes to memory that is still in the CPU's cache.
         has_stages = batch_stage.needed or sample_stage.needed
         self._narrow_keys = () if has_stages else dataset._narrow_keys()
-        held_bytes = dataset._narrow_sample_bytes() if self._narrow_keys else dataset.layout.sample_bytes
-        sample_bytes = held_bytes + cache.heap_sample_bytes
+
+        sample_bytes = dataset.layout.sample_bytes + cache.heap_sample_bytes
         self._batch_samples = min(sampler.length, ceil_div(sampler.step_size, sampler.world_size))
         self._batch_bytes = max(1, self._batch_samples * sample_bytes)
         self._warnings = [sampler.poor_shuffle_warning(), decoding_warning(dataset, sampler, cache)]
@@ -144,6 +144,7 @@ class Batcher:
             threads=self._reader_threads,
             prefetch=self.prefetch,
             joins_batches=self.dataset.read_together and not batch_by_batch,
+            widens_late=bool(self._narrow_keys),
         )
 
     def _builder(self, cache: Cache, order: Order) -> JobBuilder:

@@ -6,6 +6,7 @@ from batchloom.sizes import MIB
 
 # After a gather the CPU's caches are cold, so the Python around a job holds the GIL for about 0.3 ms.
 _JOB_BYTES = 16 * MIB
+_NARROW_JOB_BYTES = 64 * MIB  # of tokens as int64, of which a job gathers only an eighth or a quarter
 _LEAST_JOB_BYTES = 2 * MIB  # in a short epoch, where larger ones would leave threads idle
 _JOBS_FOR_EACH_THREAD = 3  # at least, in a short epoch, so that the threads finish at about the same time
 _JOB_SAMPLES = 2**15  # of tiny samples, whose numbers and draws would outweigh their values
@@ -23,6 +24,7 @@ class PrefetchBudget:
         cache_bytes: The most that the cache will hold.
         prefetch: The option: the most batches to make ahead.
         joins_batches: Whether a job may be several batches, which saves work for each.
+        widens_late: Whether jobs keep tokens in their stored type. They count as widened all the same.
     """
 
     def __init__(
@@ -35,9 +37,11 @@ class PrefetchBudget:
         threads: int,
         prefetch: int | None,
         joins_batches: bool,
+        widens_late: bool,
     ) -> None:
         self._room = max(sampler.limit // _LEAST_PREFETCH_SHARE, sampler.limit - cache_bytes)
         self._most_jobs = threads + _SPARE_JOBS
+        self._most_job_bytes = _NARROW_JOB_BYTES if widens_late else _JOB_BYTES
 
         self.job_batches = 1
         if joins_batches:
@@ -55,7 +59,7 @@ class PrefetchBudget:
     def _wanted_job_bytes(self, epoch_bytes: int, threads: int) -> int:
         for_short_epochs = max(_LEAST_JOB_BYTES, epoch_bytes // (_JOBS_FOR_EACH_THREAD * max(1, threads)))
         for_the_room = self._room // (self._most_jobs + 1)
-        return min(_JOB_BYTES, for_short_epochs, for_the_room)
+        return min(self._most_job_bytes, for_short_epochs, for_the_room)
 
     def window(self, job_bytes: int) -> int:
         """How many jobs of this size to build ahead. One more is with the caller."""
