@@ -89,7 +89,7 @@ class Reshape(Transform):
             raise self.invalid("shape", "the lengths of one sample's axes, of which one may be -1")
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
-        value_counts = spec.shapes.prod(axis=1)
+        value_counts = spec.distinct_shapes.prod(axis=1)
         lengths = np.array(self.lengths, np.int64)
         inferred = value_counts[:, None] // abs(math.prod(self.lengths))
         shapes = np.where(lengths == _INFERRED, inferred, lengths)
@@ -99,4 +99,5 @@ class Reshape(Transform):
             sample = mismatched[0]
             problem = f"its {value_counts[sample]} values do not make shape={self.shape}. Leave out the batch axis"
             raise self.unfit(key, spec, problem, sample)
-        return [View(spec, TensorSpec(shapes, spec.dtype))]
+        after = TensorSpec.of(len(spec), shapes[0], spec.dtype) if spec.uniform else TensorSpec(shapes, spec.dtype)
+        return [View(spec, after)]

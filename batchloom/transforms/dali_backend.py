@@ -1,4 +1,4 @@
-"""The DALI back end: a pipeline for each field, run once for each batch. It draws nothing and has no state to save."""
+"""The DALI back end: a pipeline for each field, run once for each job. It draws nothing and has no state to save."""
 
 import io
 import itertools
@@ -12,11 +12,12 @@ import torch
 from nvidia.dali import Pipeline
 from PIL import Image
 
+from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import UnsupportedByDALI
 from batchloom.transforms.dali_graph import SPATIAL_OPS, DALIGraph
 from batchloom.transforms.dali_tensors import DALI_DTYPES, copy_to_torch
-from batchloom.transforms.decoding import decode_frame, decode_sample
+from batchloom.transforms.decoding import decode_frame
 from batchloom.transforms.ops import Crop, Decode, Flip, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
 
@@ -45,6 +46,7 @@ class DALIBackend:
         _check_dtypes(field_ops)
         first = field_ops.ops[0]
         if not isinstance(first, Decode):
+            assert not isinstance(field_ops.values, StoredRows)
             return self._run_pipeline(field_ops, _as_arrays(field_ops.values))
 
         try:
@@ -53,8 +55,9 @@ class DALIBackend:
             return self._run_by_frames(field_ops, first)
         except UnsupportedByDALI:
             # An image may be damaged. DALI does not say which, but Pillow raises an error that does.
-            for sample in range(len(first.before)):
-                decode_sample(first, sample)
+            for sample, files in enumerate(first.files):
+                for file in files:
+                    decode_frame(first, sample, file)
             raise
 
     def release(self) -> None:

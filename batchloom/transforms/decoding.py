@@ -1,4 +1,8 @@
-"""Decoding JPEG and PNG bytes to pixels, with Pillow."""
+"""Decoding JPEG and PNG bytes to pixels.
+
+simplejpeg takes the usual JPEG files, and holds no GIL meanwhile. Pillow gives the same pixels for those. It takes all
+other files, and any that simplejpeg finds fault with, so it alone decides what is damaged.
+"""
 
 import contextlib
 import io
@@ -7,15 +11,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image, UnidentifiedImageError
 
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
-from batchloom.transforms.encoded import FILE_ENDS, EncodedSpec
+from batchloom.transforms.encoded import FILE_ENDS, JPEG_START, EncodedSpec
 from batchloom.transforms.ops import Decode, ImageBytes, Op, TensorSpec
 
 _CHANNELS_BY_MODE = {"RGB": 3, "L": 1, "P": 1}
+_PORTABLE_JPEG_SPACES = {"RGB": ("YCbCr", "RGB", "Gray"), "L": ("Gray",), "P": ()}  # for each mode
 _PNG_BIT_DEPTH_OFFSET = 24  # of the byte in a PNG's header that gives the bits of each value
 
 ImageSize = tuple[int, int]  # height and width
@@ -36,24 +42,25 @@ class _ImageHeader(NamedTuple):
 class DecodeImage(Transform):
     """Decodes JPEG or PNG bytes to uint8 CHW. Alpha is dropped, and EXIF orientation is ignored.
 
-    Leading axes, such as those of a window, are kept. A step that was padded with a number becomes a black image.
-    Images of different sizes need a crop or a resize afterwards, or the dataset's `ragged` option. An image that does
-    not decode raises `DataError` with its file and row.
+        Leading axes, such as those of a window, are kept. A step that was padded with a number becomes a black image.
+        Images of different sizes need a crop or a resize afterwards, or the dataset's `ragged` option. An image that does
+        not decode raises `DataError` with its file and row.
 
-    Args:
-        field: A batch key, or a list of them. Each file is a row of uint8, which may be padded with zeros, or a string.
-        mode: "RGB", "L" for one grey channel, or "P" for the class numbers of a palette or grey mask.
+        Args:
+            field: A batch key, or a list of them. Each file is a row of uint8, which may be padded with zeros, or a string.
+            mode: "RGB", "L" for one grey channel, or "P" for the class numbers of a palette or grey mask.
 
-    Example:
-        >>> from PIL import Image
-        >>> import numpy as np
-        >>> from batchloom import Loader, NPZDataset
-        >>> from batchloom.transforms import DecodeImage
-        >>> Image.new("RGB", (24, 32)).save("black.png")
-        >>> np.savez("files.npz", x=[np.fromfile("black.png", np.uint8)] * 4)
-        >>> loader = Loader(NPZDataset("files.npz"), transform=DecodeImage("x"))
-        >>> next(iter(loader))["x"].shape
-        torch.Size([4, 3, 32, 24])
+        Example:
+            >>> from PIL import Image
+            >>> import numpy as np
+    import simplejpeg
+            >>> from batchloom import Loader, NPZDataset
+            >>> from batchloom.transforms import DecodeImage
+            >>> Image.new("RGB", (24, 32)).save("black.png")
+            >>> np.savez("files.npz", x=[np.fromfile("black.png", np.uint8)] * 4)
+            >>> loader = Loader(NPZDataset("files.npz"), transform=DecodeImage("x"))
+            >>> next(iter(loader))["x"].shape
+            torch.Size([4, 3, 32, 24])
     """
 
     mode: str = "RGB"
@@ -85,6 +92,9 @@ class DecodeImage(Transform):
         return [Decode(spec, TensorSpec(shapes, torch.uint8), mode=self.mode, files=spec.files, portable=portable)]
 
     def _read_header(self, file: bytes, sample: int) -> _ImageHeader:
+        size = _size_of_usual_jpeg(file, self.mode)
+        if size is not None:
+            return _ImageHeader(size, portable=True)
         with _open_image(file, sample) as image:
             # Pillow refuses a file that was cut short, but other decoders fill in what is missing.
             is_png = image.format == "PNG"
@@ -93,6 +103,17 @@ class DecodeImage(Transform):
             converts_simply = self.mode != "P" and image.mode in ("L", self.mode)
             portable = is_complete and has_8_bits and converts_simply
             return _ImageHeader((image.height, image.width), portable)
+
+
+def _size_of_usual_jpeg(file: bytes, mode: str) -> ImageSize | None:
+    if not (file.startswith(JPEG_START) and file.endswith(FILE_ENDS["JPEG"])):
+        return None
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(file)
+    except (ValueError, KeyError):  # the second for a subsampling that it has no name for
+        return None
+    is_too_large = Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS
+    return None if is_too_large or space not in _PORTABLE_JPEG_SPACES[mode] else (height, width)
 
 
 def _common_size(headers: Sequence[_ImageHeader | None], sample: int) -> ImageSize | None:
@@ -115,16 +136,27 @@ def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
         raise UndecodableImage(str(error).rstrip("."), sample) from error
 
 
-def decode_sample(op: Decode, sample: int) -> np.ndarray:
-    """All images of a sample, as CHW after its leading axes."""
-    frames = [decode_frame(op, sample, file).transpose(2, 0, 1) for file in op.files[sample]]
-    if op.after.ndim == frames[0].ndim:  # no leading axes
-        return frames[0]
-    return np.stack(frames).reshape(op.after.shape(sample))
+def decode_sample(op: Decode, sample: int, out: np.ndarray) -> None:
+    """Fill `out`, a run of bytes, with a sample's images as HWC."""
+    files = op.files[sample]
+    frames = (out,) if len(files) == 1 else out.reshape(len(files), -1)
+    for file, is_portable, frame in zip(files, op.portable[sample], frames, strict=True):
+        if not (is_portable and file and _decode_jpeg(file, op.mode, frame)):
+            frame[...] = decode_frame(op, sample, file).reshape(-1)
+
+
+def _decode_jpeg(file: bytes, mode: str, out: np.ndarray) -> bool:
+    """Whether it is a JPEG file, and a sound one."""
+    if not file.startswith(JPEG_START):
+        return False
+    try:
+        return simplejpeg.decode_jpeg(file, "RGB" if mode == "RGB" else "GRAY", buffer=out).size == out.size
+    except ValueError:
+        return False
 
 
 def decode_frame(op: Decode, sample: int, file: ImageBytes) -> np.ndarray:
-    """One of a sample's images, as HWC, which may be read-only. Pillow releases the GIL while it decodes."""
+    """One of a sample's images from Pillow, as HWC, which may be read-only."""
     if file is None:
         channels, height, width = op.after.shape(sample)[-3:]
         return np.zeros((height, width, channels), np.uint8)

@@ -1,17 +1,19 @@
 """Finding the image files in one field of a batch. A sample has one file, or several along its leading axes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from batchloom.ranges import ints
 from batchloom.transforms.ops import ImageBytes, TensorSpec
 
 FILE_ENDS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}  # by Pillow's names of the formats
-_FILE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+JPEG_START = b"\xff\xd8\xff"
+_FILE_STARTS = (JPEG_START, b"\x89PNG")
 
 
 @dataclass(frozen=True)
@@ -22,42 +24,50 @@ class EncodedSpec(TensorSpec):
 
 
 def as_byte_rows(sample: Any) -> Any:
-    """One sample's files as a tensor, each in a row that is padded with zeros. Other values are returned as they are.
+    """One sample's files as an array, each in a row that is padded with zeros. Other values are returned as they are.
 
-    The sample may be bytes, a `str` if it was stored as a string, or nested lists of those.
+    The sample may be bytes, a `str` if it was stored as a string, a tensor, or nested lists of those.
     """
+    if isinstance(sample, torch.Tensor):
+        # torch gives up the GIL for each view that it makes or frees, and threads would queue for it.
+        return sample.numpy() if sample.dtype == torch.uint8 else sample
     if isinstance(sample, str):
         sample = sample.encode("utf-8", "surrogateescape")
     if isinstance(sample, bytes):
-        return torch.from_numpy(np.frombuffer(sample, np.uint8).copy())
+        return np.frombuffer(sample, np.uint8)
     if not isinstance(sample, list | tuple) or not sample:
         return sample
 
     parts = [as_byte_rows(part) for part in sample]
-    if not all(isinstance(part, torch.Tensor) and part.ndim for part in parts):
+    if not all(map(are_byte_rows, parts)):
         return sample
     leading_shape = parts[0].shape[:-1]
     if any(part.shape[:-1] != leading_shape for part in parts):
         return sample
 
     longest = max(part.shape[-1] for part in parts)
-    rows = parts[0].new_zeros((len(parts), *leading_shape, longest))
+    rows = np.zeros((len(parts), *leading_shape, longest), np.uint8)
     for row, part in zip(rows, parts, strict=True):
         row[..., : part.shape[-1]] = part
     return rows
 
 
-def with_image_files(spec: TensorSpec, samples: Iterable[np.ndarray], real_steps: Any) -> TensorSpec:
-    """An `EncodedSpec` if these samples of uint8 can be image files, and else `spec` itself.
+def are_byte_rows(sample: Any) -> bool:
+    return isinstance(sample, np.ndarray) and sample.ndim > 0 and sample.dtype == np.uint8
+
+
+def with_image_files(samples: Sequence[np.ndarray], real_steps: Any) -> TensorSpec:
+    """An `EncodedSpec` if these rows of bytes can be image files, and else their plain spec.
 
     `real_steps` is the batch's `<key>_mask`, if any. It may mask whole samples, or the steps on their first axis.
     """
-    if not spec.ndim or not spec.shapes[:, :-1].all():
+    spec = TensorSpec(ints([sample.shape for sample in samples]), torch.uint8)
+    if not spec.shapes[:, :-1].all():
         return spec
 
     files: list[list[ImageBytes]] = []
     for sample in samples:
-        rows = sample.reshape(math.prod(sample.shape[:-1]), sample.shape[-1])
+        rows = (sample,) if sample.ndim == 1 else sample.reshape(math.prod(sample.shape[:-1]), sample.shape[-1])
         files.append([_without_zero_padding(row.tobytes()) for row in rows])
     if isinstance(real_steps, torch.Tensor) and real_steps.dtype == torch.bool:
         _blank_padded_steps(files, spec, real_steps.numpy())
@@ -74,6 +84,8 @@ def _any_looks_encoded(files: list[list[ImageBytes]]) -> bool:
 
 def _without_zero_padding(row: bytes) -> bytes:
     """Trailing zeros count as padding only if the end of a file comes just before them."""
+    if not row.endswith(b"\0"):
+        return row
     stripped = row.rstrip(b"\0")
     return stripped if stripped.endswith(tuple(FILE_ENDS.values())) else row
 

@@ -46,7 +46,7 @@ class _SizedTransform(Transform):
         """The height and width of each sample. It refuses samples that are empty or are no images."""
         if spec.ndim < 2:
             raise self.unfit(key, spec, "images are CHW or HW. Put Reshape or DecodeImage before it")
-        empty = np.flatnonzero(~spec.shapes.all(axis=1))
+        empty = np.flatnonzero(~spec.distinct_shapes.all(axis=1))
         if len(empty):
             raise self.unfit(key, spec, "it is empty", empty[0])
         return spec.image_sizes

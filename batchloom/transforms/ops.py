@@ -1,12 +1,15 @@
 """The operations that transforms are made of. Each holds all that was drawn for it, so back ends draw nothing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from batchloom.kernel.program import Numbers
 from batchloom.ranges import Ints
 
 ImageBytes = bytes | None  # a JPEG or PNG file, or None for a step that is only padding
@@ -24,6 +27,12 @@ class TensorSpec:
     shapes: Ints  # a row for each sample
     dtype: torch.dtype
 
+    @staticmethod
+    def of(count: int, shape: Sequence[int], dtype: torch.dtype) -> "TensorSpec":
+        """For samples of one shape. They share one row of `shapes`, so that planning costs the same for any number."""
+        row = np.array(shape, np.int64)
+        return TensorSpec(np.ndarray((count, len(row)), np.int64, row, strides=(0, row.itemsize)), dtype)
+
     def __len__(self) -> int:
         return len(self.shapes)
 
@@ -32,10 +41,24 @@ class TensorSpec:
         """The number of axes of a sample."""
         return self.shapes.shape[1]
 
-    @property
+    @cached_property
     def uniform(self) -> bool:
         """Whether all samples have one shape."""
-        return bool((self.shapes == self.shapes[:1]).all())
+        return not self.shapes.strides[0] or bool((self.shapes == self.shapes[:1]).all())
+
+    @property
+    def distinct_shapes(self) -> Ints:
+        """`shapes`, or only its first row where all are alike."""
+        return self.shapes[:1] if self.uniform else self.shapes
+
+    @property
+    def lengths(self) -> list[Numbers]:
+        """The length of each axis."""
+        return list(self.shape() if self.uniform else self.shapes.T)
+
+    @property
+    def value_counts(self) -> Numbers:
+        return math.prod(self.lengths)
 
     @property
     def image_sizes(self) -> Ints:
@@ -47,6 +70,8 @@ class TensorSpec:
 
     def with_image_sizes(self, sizes: Ints | list[int]) -> "TensorSpec":
         """A copy with one height and width for all samples, or with a row of them for each."""
+        if self.uniform and isinstance(sizes, list):
+            return TensorSpec.of(len(self), [*self.shape()[:-2], *sizes], self.dtype)
         shapes = self.shapes.copy()
         shapes[:, -2:] = sizes
         return TensorSpec(shapes, self.dtype)
@@ -55,6 +80,8 @@ class TensorSpec:
         return TensorSpec(self.shapes, dtype)
 
     def permuted(self, dims: tuple[int, ...]) -> "TensorSpec":
+        if self.uniform:
+            return TensorSpec.of(len(self), self.shapes[0, dims], self.dtype)
         return TensorSpec(self.shapes[:, dims], self.dtype)
 
 
@@ -81,7 +108,7 @@ class Crop(Op):
 
     corners: Ints  # top and left, for each sample
 
-    @property
+    @cached_property
     def margin(self) -> int:
         """The farthest that any box reaches beyond an edge of its image."""
         before_start = -self.corners

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchloom.datasets.collation import is_numeric, is_ragged
 from batchloom.errors import DataError, listed
-from batchloom.ranges import Ints, ints
+from batchloom.formats.dtypes import native
+from batchloom.ranges import Ints
+from batchloom.reading.stored_rows import StoredRows
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
 from batchloom.transforms.decoding import DecodeImage, UndecodableImage
-from batchloom.transforms.encoded import as_byte_rows, with_image_files
+from batchloom.transforms.encoded import are_byte_rows, as_byte_rows, with_image_files
 from batchloom.transforms.ops import Decode, Op, TensorSpec
 
 Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in shape
@@ -42,7 +45,7 @@ class FieldOps:
     """One field of a batch, and the operations that a back end is to run on it."""
 
     key: Key
-    values: Values  # before the operations, without padding
+    values: Values | StoredRows  # before the operations, without padding
     spec: TensorSpec  # after the operations
     ragged: str | None  # "pad" or "list" if the result is batched so, or None if its samples must have one shape
     ops: list[Op] = field(default_factory=list)
@@ -78,14 +81,18 @@ def start_field_ops(batch: dict[Any, Any], key: Key, step: Transform, context: B
     if key not in batch:
         raise ValueError(f"{step} needs {key!r}, but batches have {listed(batch)}.")
     values = batch[key]
-    if isinstance(values, np.ndarray):
+    is_uncollated = isinstance(values, np.ndarray) and not is_numeric(values)
+    if isinstance(values, np.ndarray) and not is_uncollated:
         values = torch.from_numpy(values.copy())
 
     if isinstance(step, DecodeImage):
-        return _start_decoding(batch, key, values, step, context)
+        return _start_decoding(batch, key, values.tolist() if is_uncollated else values, step, context)
 
     ragged = None
-    if _is_padded(batch, key, context):
+    if is_uncollated and values.ndim == 1 and is_ragged(values):
+        ragged = context.ragged or "pad"
+        values = [torch.from_numpy(sample.astype(native(sample.dtype))) for sample in values]
+    elif _is_padded(batch, key, context):
         ragged = "pad"
         values = _unpadded_samples(values, batch, key)
     elif isinstance(values, list | tuple):
@@ -95,28 +102,24 @@ def start_field_ops(batch: dict[Any, Any], key: Key, step: Transform, context: B
 
 
 def _start_decoding(batch: dict[Any, Any], key: Key, values: Any, step: Transform, context: BatchContext) -> FieldOps:
-    """A field of image files. A decoder takes them from the spec, so the values keep any padding."""
-    if isinstance(values, list | tuple):
-        values = [as_byte_rows(sample) for sample in values]
-    spec = _spec_of(values, key, step)
-
-    if spec.dtype == torch.uint8:
-        # As arrays: torch gives up the GIL for each view that it makes or frees, and threads would queue for it.
-        samples = values.numpy() if isinstance(values, torch.Tensor) else [sample.numpy() for sample in values]
+    """A field of image files. A decoder takes them from the spec, so it has no values."""
+    samples = as_byte_rows(values) if isinstance(values, torch.Tensor) else values
+    if isinstance(samples, np.ndarray | list | tuple) and np.iterable(samples):
+        samples = list(map(as_byte_rows, samples))
         if _is_padded(batch, key, context):
             samples = _unpadded_samples(samples, batch, key)
-            spec = TensorSpec(ints([sample.shape for sample in samples]), spec.dtype)
-        spec = with_image_files(spec, samples, real_steps=batch.get(f"{key}_mask"))
-
-    # The lengths of the files say nothing of the sizes of their images.
-    return FieldOps(key, values, spec, context.ragged)
+        if samples and all(are_byte_rows(sample) and sample.ndim == samples[0].ndim for sample in samples):
+            # The lengths of the files say nothing of the sizes of their images.
+            return FieldOps(key, [], with_image_files(samples, batch.get(f"{key}_mask")), context.ragged)
+    return FieldOps(key, values, _spec_of(values, key, step), context.ragged)  # which the step will refuse
 
 
 def _spec_of(values: Any, key: Key, step: Transform) -> TensorSpec:
     """The spec of a tensor or a list of tensors. Anything else is refused."""
+    if isinstance(values, StoredRows):
+        return TensorSpec.of(len(values), values.shape[1:], getattr(torch, values.dtype.name))
     if isinstance(values, torch.Tensor) and values.ndim:
-        sample_shape = np.array(values.shape[1:], np.int64)
-        return TensorSpec(np.tile(sample_shape, (len(values), 1)), values.dtype)
+        return TensorSpec.of(len(values), values.shape[1:], values.dtype)
 
     if isinstance(values, list) and values:
         first = values[0]

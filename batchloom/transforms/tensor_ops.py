@@ -1,4 +1,4 @@
-"""The operations on torch tensors: many samples at a time, on any device."""
+"""The operations as torch calls, for tensors that the kernel cannot take: those on a GPU, or with a gradient."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from batchloom.transforms.ops import Affine, Convert, Crop, Flip, Op, Resample, Transpose, View
+from batchloom.kernel.values import float_limits
+from batchloom.transforms.ops import Affine, Convert, Crop, Flip, Op, Resample, Transpose, View, dtype_name
 
 # torch cannot index these unsigned types, so their bits are moved as the signed type of the same size.
 _SIGNED_DTYPES = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -46,7 +47,7 @@ def apply(op: Op, values: torch.Tensor, rows: slice) -> torch.Tensor:
     raise TypeError(f"{type(op).__name__} is not an operation on tensors")
 
 
-def nearest_indices(length: int, new_length: int) -> np.ndarray:
+def _nearest_indices(length: int, new_length: int) -> np.ndarray:
     """The old pixel under the centre of each new one. It uses integers, so that no device rounds a tie its own way."""
     doubled_centres = 2 * np.arange(new_length) + 1
     return doubled_centres * length // (2 * new_length)
@@ -75,8 +76,8 @@ def _flip(values: torch.Tensor, flipped: np.ndarray) -> torch.Tensor:
 
 
 def _resize_nearest(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    rows = _to_device(nearest_indices(values.shape[-2], shape[-2]), values.device)
-    columns = _to_device(nearest_indices(values.shape[-1], shape[-1]), values.device)
+    rows = _to_device(_nearest_indices(values.shape[-2], shape[-2]), values.device)
+    columns = _to_device(_nearest_indices(values.shape[-1], shape[-1]), values.device)
     return values[..., rows[:, None], columns]
 
 
@@ -84,8 +85,7 @@ def _interpolate(values: torch.Tensor, shape: tuple[int, ...], mode: str) -> tor
     images = values
     if images.ndim != _NCHW_AXES:
         images = images.reshape(len(images), -1, *images.shape[-2:])
-    keeps_dtype = values.dtype == torch.float64 or (values.dtype == torch.uint8 and values.is_cpu)
-    if not keeps_dtype:
+    if values.dtype != torch.float64:
         images = images.float()
 
     images = functional.interpolate(images, shape[-2:], mode=mode, antialias=True)
@@ -110,10 +110,7 @@ def _convert(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
     limits = torch.iinfo(dtype)
     if values.is_floating_point():
-        highest = float(limits.max)
-        if highest != limits.max:  # float64 rounds the largest 64-bit integers up, out of the range
-            highest = float(np.nextafter(highest, 0))
-        return values.double().clamp(limits.min, highest).to(dtype)
+        return values.double().clamp(*float_limits(np.dtype(dtype_name(dtype)))).to(dtype)
 
     wide = values.long()
     if values.dtype == torch.uint64:  # its upper half has wrapped around to negative numbers

@@ -1,34 +1,38 @@
-"""The torch back end.
+"""The torch back end. On the host, the kernel takes each sample through all operations. A GPU gets torch's calls."""
 
-On the host it takes a few samples at a time through all operations, while they are in the CPU's cache. Crops, flips
-and arithmetic use NumPy there, because torch would start a team of threads under each reader thread. The other
-operations, and everything on a GPU, are left to `tensor_ops`.
-"""
-
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 
 from batchloom.buffers import Buffers
-from batchloom.sizes import MIB
+from batchloom.kernel.program import Numbers, addresses_of, evenly_spaced, scratch_for
+from batchloom.ranges import Ints, edges_of, ints
+from batchloom.reading.stored_rows import StoredRows
+from batchloom.sizes import KIB, MIB
 from batchloom.transforms import tensor_ops
 from batchloom.transforms.decoding import decode_sample
-from batchloom.transforms.ops import Affine, Crop, Decode, Flip, Op, Resample, TensorSpec
+from batchloom.transforms.folding import contiguous_strides, fold
+from batchloom.transforms.ops import Decode, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
 
-_VALUES_PER_PIECE = 2**18  # as float32, about what a core's cache holds
 _VALUES_PER_THREAD = 2 * MIB  # less work than this does not pay for starting a thread
+_DECODED_AT_A_TIME = 512 * KIB  # which are still in the CPU's cache for the next step
+_KERNEL_DTYPES = {
+    *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+}
 
-Arrays = np.ndarray | list[np.ndarray]  # a list where samples may differ in shape
+Work = Callable[[range], None]  # makes some of the samples
 
 
 def device_ops(field_ops: FieldOps) -> list[Op]:
     """The last operations of a field, from where its samples have one shape, so that a GPU can take them at once."""
-    if field_ops.ragged is not None or not field_ops.ops or not field_ops.values[0].is_cpu:
+    if field_ops.ragged is not None or not _is_on_host(field_ops.values):
         return []
     ops: list[Op] = []
     for op in reversed(field_ops.ops):
@@ -38,42 +42,45 @@ def device_ops(field_ops: FieldOps) -> list[Op]:
     return ops
 
 
-def run(values: Values, ops: Sequence[Op], stacked: bool, threads: int = 1, buffers: Buffers | None = None) -> Values:
+def run(
+    values: Values | StoredRows, ops: Sequence[Op], stacked: bool, threads: int = 1, buffers: Buffers | None = None
+) -> Values:
     """Run operations on the samples of one field. The input is left as it is.
 
     Args:
-        values: One tensor, or one for each sample.
+        values: One tensor, one for each sample, or rows in the cache. A `Decode` brings its own.
         ops: The operations, in order.
         stacked: Whether to return one tensor, rather than one for each sample.
         threads: The most threads to use.
         buffers: Where the memory of a stacked result comes from. By default it is new.
     """
     if not ops:
-        return _regroup(values, stacked)
+        return _regroup(torch.from_numpy(values.read(buffers)) if isinstance(values, StoredRows) else values, stacked)
+    first = ops[0]
+    if not (
+        isinstance(values, StoredRows) or all(_suits_kernel(one, first.before.dtype) for one in _tensors_of(values))
+    ):
+        return _run_with_torch(values, ops, stacked)
 
-    specs = [ops[0].before, *(op.after for op in ops)]
-    batched = (  # whether each operation can take several samples at once
-        stacked
-        and isinstance(values, torch.Tensor)
-        and not isinstance(ops[0], Decode)
-        and all(spec.uniform for spec in specs)
-    )
-    if not _numpy_can_hold(values[0], specs):
-        return _run_with_torch(values, ops, stacked=stacked, batched=batched)
+    results, targets = _empty(ops[-1].after, stacked, buffers)
+    work = _decoding(first, ops[1:], targets) if isinstance(first, Decode) else _transforming(values, ops, targets)
+    most_values = max(int(np.max(op.after.value_counts)) for op in ops)
+    _share_out(work, len(targets), min(threads, len(targets) * most_values // _VALUES_PER_THREAD))
+    return results
 
-    values_per_sample = max(1, *(math.prod(spec.shape()) for spec in specs))
-    samples_per_piece = max(1, _VALUES_PER_PIECE // values_per_sample) if batched else 1
-    useful_threads = len(values) * values_per_sample // _VALUES_PER_THREAD
 
-    inputs = _as_arrays(values)
-    outputs = _empty_outputs(ops[-1].after, len(values), stacked, buffers)
+def _is_on_host(values: Values | StoredRows) -> bool:
+    return isinstance(values, StoredRows) or all(tensor.is_cpu for tensor in _tensors_of(values))
 
-    def run_piece(start: int) -> None:
-        rows = slice(start, start + samples_per_piece)
-        _apply_all(ops, _piece_of(inputs, rows), rows, out=_piece_of(outputs, rows))
 
-    _for_each(run_piece, range(0, len(values), samples_per_piece), threads=min(threads, useful_threads))
-    return _as_tensors(outputs)
+def _suits_kernel(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether its memory holds its values as they read, in a dtype that the kernel knows."""
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and not tensor.requires_grad and tensor.dtype == dtype and dtype in _KERNEL_DTYPES
+
+
+def _tensors_of(values: Values) -> list[torch.Tensor]:
+    return [values] if isinstance(values, torch.Tensor) else values
 
 
 def _regroup(values: Values, stacked: bool) -> Values:
@@ -82,17 +89,9 @@ def _regroup(values: Values, stacked: bool) -> Values:
     return torch.stack(values) if stacked else values
 
 
-def _numpy_can_hold(sample: torch.Tensor, specs: Sequence[TensorSpec]) -> bool:
-    return sample.is_cpu and not sample.requires_grad and all(spec.dtype != torch.bfloat16 for spec in specs)
-
-
-def _run_with_torch(values: Values, ops: Sequence[Op], *, stacked: bool, batched: bool) -> Values:
-    if isinstance(ops[0], Decode):  # only Pillow decodes, so that comes first and by itself
-        images = run(values, ops[:1], stacked=False)
-        return run(images, ops[1:], stacked)
-    if batched and isinstance(values, torch.Tensor):
-        return tensor_ops.apply_all(ops, values)
-
+def _run_with_torch(values: Values, ops: Sequence[Op], stacked: bool) -> Values:
+    if isinstance(values, torch.Tensor) and all(op.after.uniform for op in ops):
+        return _regroup(tensor_ops.apply_all(ops, values), stacked)
     results = []
     for index, sample in enumerate(values):
         batch_of_one = tensor_ops.apply_all(ops, sample[None], rows=slice(index, index + 1))
@@ -100,107 +99,65 @@ def _run_with_torch(values: Values, ops: Sequence[Op], *, stacked: bool, batched
     return _regroup(results, stacked)
 
 
-def _as_arrays(values: Values) -> Arrays:
+def _empty(spec: TensorSpec, stacked: bool, buffers: Buffers | None) -> tuple[Values, Ints]:
+    """Room for the results, and the address of each sample in it."""
+    dtype = np.dtype(np.int16 if spec.dtype == torch.bfloat16 else dtype_name(spec.dtype))  # NumPy has no bfloat16
+
+    def as_tensor(array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if tensor.dtype == spec.dtype else tensor.view(spec.dtype)
+
+    if stacked:
+        out = (buffers or np).empty((len(spec), *spec.shape()), dtype)
+        return as_tensor(out), addresses_of(out)
+    samples = [as_tensor(np.empty(shape, dtype)) for shape in spec.shapes.tolist()]
+    return samples, ints([sample.data_ptr() for sample in samples])
+
+
+def _transforming(values: Values | StoredRows, ops: Sequence[Op], targets: Ints) -> Work:
+    """The work holds only the addresses of the values, so the caller must keep those."""
+    spec = ops[0].before
+    size = spec.dtype.itemsize
+    if isinstance(values, StoredRows):
+        return partial(fold(spec, ops, unpacking=values.unpacking).run, values.addresses, targets)
+
+    strides: list[Numbers]
     if isinstance(values, torch.Tensor):
-        return values.numpy(force=True)
-    return [sample.numpy(force=True) for sample in values]
+        sample_stride, *strides = (stride * size for stride in values.stride())
+        sources = evenly_spaced(values.data_ptr(), sample_stride, len(values))
+    else:
+        strides = list(size * ints([sample.stride() for sample in values]).T)
+        sources = ints([sample.data_ptr() for sample in values])
+    return partial(fold(spec, ops, strides).run, sources, targets)
 
 
-def _as_tensors(arrays: Arrays) -> Values:
-    if isinstance(arrays, np.ndarray):
-        return torch.from_numpy(arrays)
-    return [torch.from_numpy(sample) for sample in arrays]
+def _decoding(decode: Decode, ops: Sequence[Op], targets: Ints) -> Work:
+    """Images are decoded as HWC, a few at a time, and the kernel reads them as CHW."""
+    *leading, channels, height, width = decode.after.lengths
+    *leading_strides, row, column, channel = contiguous_strides([*leading, height, width, channels], 1)
+    program = fold(decode.after, ops, [*leading_strides, channel, row, column])
+    edges = edges_of(decode.after.shapes.prod(axis=1))
+    offsets = edges.tolist()
+    sources = np.empty_like(targets)
+
+    def work(samples: range) -> None:
+        for _, group in itertools.groupby(samples, lambda sample: offsets[sample] // _DECODED_AT_A_TIME):
+            piece = list(group)
+            first, stop = piece[0], piece[-1] + 1
+            pixels = scratch_for("images", offsets[stop] - offsets[first])
+            for sample in piece:
+                out = pixels[offsets[sample] - offsets[first] : offsets[sample + 1] - offsets[first]]
+                decode_sample(decode, sample, out)
+            sources[first:stop] = edges[first:stop] + (pixels.ctypes.data - offsets[first])
+            program.run(sources, targets, range(first, stop))
+
+    return work
 
 
-def _empty_outputs(spec: TensorSpec, count: int, stacked: bool, buffers: Buffers | None) -> Arrays:
-    dtype = torch.empty(0, dtype=spec.dtype).numpy().dtype
-    if not stacked:
-        return [np.empty(shape, dtype) for shape in spec.shapes]
-    empty = np.empty if buffers is None else buffers.empty
-    return empty((count, *spec.shape()), dtype)
-
-
-def _piece_of(arrays: Arrays, rows: slice) -> np.ndarray:
-    """A view of some samples, with a batch axis. A list is always taken one sample at a time."""
-    return arrays[rows] if isinstance(arrays, np.ndarray) else arrays[rows.start][None]
-
-
-def _for_each(function: Callable[[int], None], items: range, threads: int) -> None:
+def _share_out(work: Work, count: int, threads: int) -> None:
     if threads < 2:
-        for item in items:
-            function(item)
+        work(range(count))
         return
+    edges = [count * number // threads for number in range(threads + 1)]
     with ThreadPoolExecutor(threads, "batchloom-transform") as pool:
-        list(pool.map(function, items))  # taking the results raises any error
-
-
-def _apply_all(ops: Sequence[Op], values: np.ndarray, rows: slice, out: np.ndarray) -> None:
-    """Take the samples `rows` of a batch, which are `values`, through all operations and into `out`."""
-    for op in ops[:-1]:
-        values = _apply(op, values, rows, out=None)
-    values = _apply(ops[-1], values, rows, out)
-    if values is not out:
-        out[...] = values
-
-
-def _apply(op: Op, values: np.ndarray, rows: slice, out: np.ndarray | None) -> np.ndarray:
-    """Run one operation. It may write to `out` and return that, or return a new array or a view of `values`."""
-    match op:
-        case Decode():
-            return decode_sample(op, rows.start)[None]
-        case Crop():
-            return _crop(values, op.corners[rows], size=op.after.shape(rows.start)[-2:])
-        case Flip():
-            return _flip(values, op.flipped[rows])
-        case Resample(interpolation="nearest"):
-            return _resize_nearest(values, size=op.after.shape(rows.start)[-2:])
-        case Affine() if op.after.dtype == torch.float32 and op.offset.dtype == np.float32:
-            return _affine_float32(values, op, out)
-
-    if min(values.strides) < 0 or not values.flags.writeable:  # torch takes neither
-        values = values.copy()
-    return tensor_ops.apply(op, torch.from_numpy(values), rows).numpy()
-
-
-def _crop(values: np.ndarray, corners: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    height, width = values.shape[-2:]
-    box_height, box_width = size
-    tops, lefts = corners.T.tolist()
-    margin = max(0, -min(tops), -min(lefts), max(tops) + box_height - height, max(lefts) + box_width - width)
-    if margin:
-        padded = np.zeros((*values.shape[:-2], height + 2 * margin, width + 2 * margin), values.dtype)
-        padded[..., margin:-margin, margin:-margin] = values
-        values = padded
-        corners = corners + margin
-
-    if len(values) == 1:  # a lone box can be a view
-        top = tops[0] + margin
-        left = lefts[0] + margin
-        return values[..., top : top + box_height, left : left + box_width]
-    # A view of every possible box, with the axes (sample, top, left, ..., height, width).
-    boxes = np.moveaxis(sliding_window_view(values, size, axis=(-2, -1)), (-4, -3), (1, 2))
-    return boxes[np.arange(len(values)), corners[:, 0], corners[:, 1]]
-
-
-def _flip(values: np.ndarray, flipped: np.ndarray) -> np.ndarray:
-    if len(values) == 1:  # a lone sample can be a view
-        return values[..., ::-1] if flipped[0] else values
-    values = values.copy()
-    values[flipped] = values[flipped, ..., ::-1]
-    return values
-
-
-def _resize_nearest(values: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    for axis in (-2, -1):
-        indices = tensor_ops.nearest_indices(values.shape[axis], size[axis])
-        values = values.take(indices, axis)
-    return values
-
-
-def _affine_float32(values: np.ndarray, op: Affine, out: np.ndarray | None) -> np.ndarray:
-    if out is None:
-        out = np.empty(values.shape, np.float32)
-    out[...] = values
-    out -= op.offset
-    out *= op.factor
-    return out
+        list(pool.map(work, map(range, edges, edges[1:])))  # taking the results raises any error

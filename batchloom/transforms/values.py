@@ -110,7 +110,7 @@ class Normalize(Transform):
         axis = self.channel_axis(key, spec)
         mean, std = self._mean_and_std(key)
 
-        channel_counts = spec.shapes[:, axis] if spec.ndim else np.ones(1, np.int64)
+        channel_counts = spec.distinct_shapes[:, axis] if spec.ndim else np.ones(1, np.int64)
         for argument, numbers in (("mean", mean), ("std", std)):
             if len(numbers) == 1:
                 continue
@@ -387,8 +387,8 @@ def _along_axis(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
 
 
 def _broadcasts_to_samples(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    """For each sample, whether `array` has as many axes, and each is as long as the sample's or has length 1."""
+    """For each distinct shape, whether `array` has as many axes, and each is as long as the sample's or has length 1."""
     if array.ndim != spec.ndim:
         return np.zeros(len(spec), bool)
     lengths = np.array(array.shape)
-    return ((spec.shapes == lengths) | (lengths == 1)).all(axis=1)
+    return ((spec.distinct_shapes == lengths) | (lengths == 1)).all(axis=1)
