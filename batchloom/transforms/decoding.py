@@ -42,25 +42,24 @@ class _ImageHeader(NamedTuple):
 class DecodeImage(Transform):
     """Decodes JPEG or PNG bytes to uint8 CHW. Alpha is dropped, and EXIF orientation is ignored.
 
-        Leading axes, such as those of a window, are kept. A step that was padded with a number becomes a black image.
-        Images of different sizes need a crop or a resize afterwards, or the dataset's `ragged` option. An image that does
-        not decode raises `DataError` with its file and row.
+    Leading axes, such as those of a window, are kept. A step that was padded with a number becomes a black image.
+    Images of different sizes need a crop or a resize afterwards, or the dataset's `ragged` option. An image that does
+    not decode raises `DataError` with its file and row.
 
-        Args:
-            field: A batch key, or a list of them. Each file is a row of uint8, which may be padded with zeros, or a string.
-            mode: "RGB", "L" for one grey channel, or "P" for the class numbers of a palette or grey mask.
+    Args:
+        field: A batch key, or a list of them. Each file is a row of uint8, which may be padded with zeros, or a string.
+        mode: "RGB", "L" for one grey channel, or "P" for the class numbers of a palette or grey mask.
 
-        Example:
-            >>> from PIL import Image
-            >>> import numpy as np
-    import simplejpeg
-            >>> from batchloom import Loader, NPZDataset
-            >>> from batchloom.transforms import DecodeImage
-            >>> Image.new("RGB", (24, 32)).save("black.png")
-            >>> np.savez("files.npz", x=[np.fromfile("black.png", np.uint8)] * 4)
-            >>> loader = Loader(NPZDataset("files.npz"), transform=DecodeImage("x"))
-            >>> next(iter(loader))["x"].shape
-            torch.Size([4, 3, 32, 24])
+    Example:
+        >>> from PIL import Image
+        >>> import numpy as np
+        >>> from batchloom import Loader, NPZDataset
+        >>> from batchloom.transforms import DecodeImage
+        >>> Image.new("RGB", (24, 32)).save("black.png")
+        >>> np.savez("files.npz", x=[np.fromfile("black.png", np.uint8)] * 4)
+        >>> loader = Loader(NPZDataset("files.npz"), transform=DecodeImage("x"))
+        >>> next(iter(loader))["x"].shape
+        torch.Size([4, 3, 32, 24])
     """
 
     mode: str = "RGB"

@@ -387,7 +387,7 @@ def _along_axis(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
 
 
 def _broadcasts_to_samples(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    """For each distinct shape, whether `array` has as many axes, and each is as long as the sample's or has length 1."""
+    """For each distinct shape, whether `array` has as many axes, each of the same length or of length 1."""
     if array.ndim != spec.ndim:
         return np.zeros(len(spec), bool)
     lengths = np.array(array.shape)
