@@ -27,7 +27,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import batchloom
-from batchloom.kernel.choice import kernel
+from batchloom.kernel.libraries import engine_name
 from batchloom.sizes import GIB
 from benchmarks.measuring import core_count, print_header, print_row
 from benchmarks.resnet import resnet18
@@ -239,7 +239,7 @@ def print_machine(cuda: bool) -> None:
     reported = sorted(name for name in installed if name in REPORTED_PACKAGES or "nvidia-dali" in name)
     versions = ", ".join(f"{name} {installed[name]}" for name in reported)
     print(
-        f"- batchloom {batchloom.__version__} ({kernel().name} engine), Python {platform.python_version()}, {versions}"
+        f"- batchloom {batchloom.__version__} (engine: {engine_name()}), Python {platform.python_version()}, {versions}"
     )
 
     if cuda:

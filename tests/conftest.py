@@ -1,6 +1,7 @@
 """Settings and fixtures for all tests. `support` has the builders, servers and scripts that they share."""
 
 import gc
+import logging
 import os
 
 import pytest
@@ -8,18 +9,19 @@ import torch
 from support import ROOT
 from support.commands import run  # noqa: F401 - a fixture
 from support.isolation import isolated_process_state  # noqa: F401 - a fixture
+from support.libraries import engine, through_python  # noqa: F401 - fixtures
 from support.storage import bucket, served, server, short_pauses  # noqa: F401 - fixtures
 from support.tables import tables  # noqa: F401 - a fixture
 from support.transforms import backend, load  # noqa: F401 - fixtures
 from support.waiting import stall  # noqa: F401 - a fixture
-
-from batchloom.kernel.choice import BUILT
 
 # The models are tiny, and several tests start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # Or importing netCDF4 would point h5py to filters that are built for another copy of HDF5.
 os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
+# Which test is the first to compile depends on the cache.
+logging.getLogger("lightning.pytorch.batchloom.kernel").disabled = True
 # The scripts that tests start import this checkout's batchloom, and `support`.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
@@ -36,15 +38,6 @@ def pytest_collection_finish():
     # The libraries are imported by now. Every full garbage collection would walk all of their objects.
     gc.collect()
     gc.freeze()
-
-
-@pytest.fixture(params=["native", "numpy"])
-def engine(request, monkeypatch):
-    """Runs a test once with the compiled kernel and once without."""
-    if request.param == "native" and not BUILT.exists():
-        pytest.skip("the kernel is not built")
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1" if request.param == "numpy" else "0")
-    return request.param
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""The inner loops of reading: compiled where that was possible, and otherwise in NumPy."""
+"""The inner loops, which Numba compiles on first use and which run without the GIL."""

@@ -1,201 +1,192 @@
-"""Undoing a chunk's filters from Python, with libraries that release the GIL."""
+"""Undoing one filter of one chunk. Each step is compiled when a file first needs it.
 
-import struct
-from collections.abc import Callable
-from typing import Any
+A step reads `size` bytes at `source`, fills `room` bytes at `target`, and gives the size of its result or a failure.
+"""
 
-import deflate
 import numpy as np
 
-from batchloom.kernel import libraries
-from batchloom.kernel.tables import (
-    BAD_CHECKSUM,
-    BAD_CRC,
-    BAD_STREAM,
-    CHECKSUM_BYTES,
-    WRONG_SIZE,
-    Bytes,
-    DecodeStep,
-    steps_of,
+from batchloom.kernel.jit import helper, inlined
+from batchloom.kernel.libraries import BLOSC, CRC32, DEFLATE, LZ4, ZLIB, ZSTD
+from batchloom.kernel.memory import (
+    big_endian_32,
+    big_endian_64,
+    byte_at,
+    call,
+    copy,
+    fill,
+    int32_at,
+    record,
+    smaller,
+    write,
 )
+from batchloom.kernel.shuffles import unshuffle
+from batchloom.kernel.tables import BAD_CHECKSUM, BAD_CRC, BAD_STREAM, CHECKSUM_BYTES, WRONG_SIZE
+from batchloom.kernel.workspace import STATE, decompress, in_python
 
-Buffer = Any  # anything that a memoryview can wrap
-
-_LIBRARY_FAULTS = (deflate.DeflateError, ValueError, RuntimeError, IndexError, struct.error)
+_LOW_32 = 2**32 - 1
+_LONGEST_LITERAL = 32
+_REGISTER_BYTES = 16  # on any CPU
+_LZ4_HEADER_BYTES = 12
 _BLOSC_HEADER_BYTES = 16
 _BLOSC_SMALLEST_BLOCK_LIMIT = 2**16  # a tiny chunk may name a block that is larger than itself
-_LZ4_HEADER_BYTES = 12
-_LZ4_SIZE_BYTES = 4
+_FLETCHER_WORDS_AT_A_TIME = 2**16  # the sums stay far below 64 bits
 
 
-class DecodeError(Exception):
-    """Why a chunk does not decode."""
+def shuffle(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    unshuffle(source, target, size, record(workspace, 0, STATE).element_size)
+    return size
 
 
-def _lzf(data: Buffer, size: int) -> Buffer:
-    decompress = libraries.lzf_of_h5py()
-    if decompress is None:
-        raise ImportError("lzf chunks need the compiled kernel here. Unset BATCHLOOM_NO_KERNEL.")
-    out = np.empty(size, np.uint8)
-    written = decompress(bytes(data), len(data), out.ctypes.data, size)
-    if not written:
-        raise DecodeError(BAD_STREAM)
-    return out[:written].data
+def zlib(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    return decompress(workspace, ZLIB, source, size, target, room)
 
 
-def _zstd(data: Buffer, size: int) -> Buffer:
-    from numcodecs import zstd
-
-    # With a larger buffer than the frame fills, the rest would pass for data.
-    if _size_in_zstd_header(data) not in (None, size):
-        raise DecodeError(WRONG_SIZE)
-    return zstd.decompress(data, bytearray(size))
+def zstd(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    return decompress(workspace, ZSTD, source, size, target, room)
 
 
-def _size_in_zstd_header(frame: Buffer) -> int | None:
-    """The frame's content size, as RFC 8878 lays it out."""
-    descriptor = frame[4]  # after the magic number
-    single_segment = bool(descriptor & 0x20)
-    size_flag = descriptor >> 6
-    if not size_flag and not single_segment:
-        return None
-    width = 2**size_flag
-    window_bytes = 0 if single_segment else 1
-    dictionary_bytes = (0, 1, 2, 4)[descriptor & 3]
-    start = 5 + window_bytes + dictionary_bytes
-    size = int.from_bytes(frame[start : start + width], "little")
-    return size + 256 if width == 2 else size
-
-
-def _blosc(data: Buffer, size: int) -> Buffer:
-    from numcodecs import blosc
-
-    # Blosc trusts its header and would read past the buffer.
-    decoded, block, stored = struct.unpack_from("<III", data, 4)
-    if decoded != size or not _BLOSC_HEADER_BYTES <= stored <= len(data):
-        raise DecodeError(WRONG_SIZE)
-    if not 0 < block <= max(size, _BLOSC_SMALLEST_BLOCK_LIMIT):
-        raise DecodeError(WRONG_SIZE)
-    return blosc.decompress(data, bytearray(size))
-
-
-def _lz4(data: Buffer, size: int) -> Buffer:
-    """HDF5's LZ4 filter: the total size, the size of a block, then each block behind its stored size."""
-    from numcodecs import lz4
-
-    total, block = struct.unpack_from(">QI", data)
-    if total != size or not block:
-        raise DecodeError(WRONG_SIZE)
-    data = memoryview(data)
-    out = bytearray(size)
-    offset = _LZ4_HEADER_BYTES
-    for start in range(0, size, block):
-        target = memoryview(out)[start : start + block]
-        (stored,) = struct.unpack_from(">I", data, offset)
-        offset += _LZ4_SIZE_BYTES
-        payload = data[offset : offset + stored]
-        offset += stored
-        if len(payload) != stored:
-            raise DecodeError(BAD_STREAM)
-        if stored == len(target):  # kept raw, since it did not shrink
-            target[:] = payload
-        else:
-            lz4.decompress(struct.pack("<I", len(target)) + payload, target)
-    return out
-
-
-def _without_fletcher32(data: Buffer) -> Buffer:
-    from numcodecs.fletcher32 import Fletcher32
-
-    if len(data) <= CHECKSUM_BYTES:
-        raise DecodeError(WRONG_SIZE)
-    try:
-        return Fletcher32().decode(data)
-    except RuntimeError:
-        raise DecodeError(BAD_CHECKSUM) from None
-
-
-_DECOMPRESSORS: dict[DecodeStep, Callable[[Buffer, int], Buffer]] = {
-    DecodeStep.ZLIB: deflate.zlib_decompress,
-    DecodeStep.DEFLATE: deflate.deflate_decompress,
-    DecodeStep.LZF: _lzf,
-    DecodeStep.ZSTD: _zstd,
-    DecodeStep.LZ4: _lz4,
-    DecodeStep.BLOSC: _blosc,
-}
-
-
-def unshuffle(shuffled: Bytes, width: int, out: Bytes) -> None:
-    """Interleave byte planes. Both arrays hold one chunk a row; bytes past the last element stay put."""
-    count = shuffled.shape[1] // width
-    end = count * width
-    planes = shuffled[:, :end].reshape(len(shuffled), width, count)
-    if width in (2, 4, 8) and end == shuffled.shape[1]:
-        _join_planes(planes, out)
-        return
-    for plane in range(width):
-        out[:, plane:end:width] = planes[:, plane]
-    out[:, end:] = shuffled[:, end:]
-
-
-def _join_planes(planes: np.ndarray, out: Bytes) -> None:
-    """Join planes in pairs by arithmetic, which is vectorised: for 4 bytes, twice as fast as strided copies."""
-    chunks, _, count = planes.shape
-    while planes.shape[1] > 1:
-        pairs = planes.shape[1] // 2
-        wider = np.dtype(f"<u{2 * planes.itemsize}")
-        joined = out.view(wider)[:, None] if pairs == 1 else np.empty((chunks, pairs, count), wider)
-        low_planes = planes[:, 0::2]
-        high_planes = planes[:, 1::2]
-        np.multiply(high_planes, wider.type(256**planes.itemsize), out=joined, dtype=wider)
-        joined |= low_planes
-        planes = joined
-
-
-def _unshuffled(chunk: Buffer, width: int) -> Buffer:
-    out = np.empty(len(chunk), np.uint8)
-    unshuffle(np.frombuffer(chunk, np.uint8)[None], width, out[None])
-    return out.data
-
-
-def decode(chunks: list[Buffer], codec: int, size: int, width: int, checksum: int, out: Bytes | None = None) -> Bytes:
-    """Chunks of one kind, each decoded to a row of `size` bytes, in `out` if it is given."""
-    steps = list(steps_of(codec))
-    # Nearly always the shuffle is undone last, and then for all chunks in one go.
-    shuffled = steps[-1] == DecodeStep.SHUFFLE
-    if shuffled:
-        steps.pop()
-    for number, step in enumerate(steps, 1):
-        checksums_left = steps[number:].count(DecodeStep.FLETCHER32)
-        expected = size + CHECKSUM_BYTES * checksums_left
-        try:
-            chunks = _undo(step, chunks, expected, width, checksum)
-        except _LIBRARY_FAULTS as error:
-            raise DecodeError(BAD_STREAM) from error
-    if set(map(len, chunks)) != {size}:
-        raise DecodeError(WRONG_SIZE)
-    joined = chunks[0] if len(chunks) == 1 else b"".join(chunks)
-    decoded = np.frombuffer(joined, np.uint8).reshape(len(chunks), size)
-    if out is None and not shuffled:
-        return decoded
-    if out is None:
-        out = np.empty_like(decoded)
-    if shuffled:
-        unshuffle(decoded, width, out)
+def deflate(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    """A ZIP member, whose stream has no checksum of its own."""
+    state = record(workspace, 0, STATE)
+    written = decompress(workspace, DEFLATE, source, size, target, room)
+    if written < 0:
+        return written
+    if state.functions[CRC32] == 0:
+        crc = in_python(workspace, CRC32, target, room, 0, 0)
     else:
-        out[...] = decoded
-    return out
+        crc = call(state.functions[CRC32], (0, target, room)) & _LOW_32
+    if crc < 0:
+        return crc
+    return room if crc == state.checksum else BAD_CRC
 
 
-def _undo(step: DecodeStep, chunks: list[Buffer], size: int, width: int, checksum: int) -> list[Buffer]:
-    if step == DecodeStep.FLETCHER32:
-        return [_without_fletcher32(chunk) for chunk in chunks]
-    if step == DecodeStep.SHUFFLE:
-        return [_unshuffled(chunk, width) for chunk in chunks]
-    decompress = _DECOMPRESSORS[step]
-    chunks = [decompress(chunk, size) for chunk in chunks]
-    if set(map(len, chunks)) != {size}:
-        raise DecodeError(WRONG_SIZE)
-    if step == DecodeStep.DEFLATE and any(deflate.crc32(chunk) != checksum for chunk in chunks):
-        raise DecodeError(BAD_CRC)
-    return chunks
+def lz4(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    """HDF5's LZ4 filter: the total size, the size of a block, then each block behind its stored size."""
+    if size < _LZ4_HEADER_BYTES:
+        return BAD_STREAM
+    block = big_endian_32(source + 8)
+    if big_endian_64(source) != room or block == 0:
+        return WRONG_SIZE
+    at = _LZ4_HEADER_BYTES
+    for start in range(0, room, block):
+        if size - at < 4:
+            return BAD_STREAM
+        stored = big_endian_32(source + at)
+        length = smaller(block, room - start)
+        at += 4
+        if stored > size - at:
+            return BAD_STREAM
+        if stored == length:  # kept raw, since it did not shrink
+            copy(target + start, source + at, length)
+        else:
+            written = decompress(workspace, LZ4, source + at, stored, target + start, length)
+            if written < 0:
+                return written
+        at += stored
+    return room
+
+
+def blosc(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    if size < _BLOSC_HEADER_BYTES:
+        return BAD_STREAM
+    # Blosc trusts its header and would read past the buffer.
+    block = int32_at(source + 8)
+    stored = int32_at(source + 12)
+    if int32_at(source + 4) != room or stored < _BLOSC_HEADER_BYTES or stored > size:
+        return WRONG_SIZE
+    if block <= 0 or (block > room and block > _BLOSC_SMALLEST_BLOCK_LIMIT):
+        return WRONG_SIZE
+    return decompress(workspace, BLOSC, source, size, target, room)
+
+
+@inlined
+def copy_literal(target: int, source: int, length: int, left: int, room: int) -> int:
+    """Copy up to 32 bytes of the `left` in a stream. With room to spare it copies all 32, which is quicker."""
+    if left >= _LONGEST_LITERAL and room >= _LONGEST_LITERAL:
+        copy(target, source, _LONGEST_LITERAL)
+    elif length > left:
+        return BAD_STREAM
+    elif length > room:
+        return WRONG_SIZE
+    else:
+        copy(target, source, length)
+    return length
+
+
+@inlined
+def copy_match(target: int, distance: int, length: int, room: int) -> None:
+    """Repeat `length` bytes from `distance` back. With room to spare it copies whole registers, and overshoots."""
+    end = target + length
+    roomy = room >= length + _REGISTER_BYTES
+    if roomy and distance >= _REGISTER_BYTES:
+        while target < end:
+            copy(target, target - distance, _REGISTER_BYTES)
+            target += _REGISTER_BYTES
+    elif roomy and distance == 1:
+        repeated = byte_at(target - 1)
+        while target < end:
+            fill(target, repeated, _REGISTER_BYTES)
+            target += _REGISTER_BYTES
+    else:
+        while target < end:
+            write(target, 0, np.uint8, byte_at(target - distance))
+            target += 1
+
+
+def lzf(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    """A control byte under 32 starts a literal. Any other holds a match's length and the top of its distance."""
+    source_end = source + size
+    target_start = target
+    target_end = target + room
+    while source < source_end:
+        control = byte_at(source)
+        source += 1
+        if control < _LONGEST_LITERAL:
+            length = copy_literal(target, source, control + 1, source_end - source, target_end - target)
+            if length < 0:
+                return length
+            source += length
+            target += length
+            continue
+        length = (control >> 5) + 2
+        if length == 9 and source < source_end:
+            length += byte_at(source)
+            source += 1
+        if source == source_end:
+            return BAD_STREAM
+        distance = ((control & 31) << 8) + byte_at(source) + 1
+        source += 1
+        if distance > target - target_start:
+            return BAD_STREAM
+        if length > target_end - target:
+            return WRONG_SIZE
+        copy_match(target, distance, length, target_end - target)
+        target += length
+    return room if target == target_end else WRONG_SIZE
+
+
+@helper
+def _folded(total: int) -> int:
+    """The remainder of 65535, but a multiple other than 0 gives 65535, as HDF5's end-around carry does."""
+    return (total - 1) % 65535 + 1 if total > 0 else 0
+
+
+def fletcher32(workspace: int, source: int, size: int, target: int, room: int) -> int:
+    """The last four bytes are the checksum of the others, summed as big-endian words. The result stays in place."""
+    if size <= CHECKSUM_BYTES:
+        return WRONG_SIZE
+    length = size - CHECKSUM_BYTES
+    words = length >> 1
+    total = 0
+    sum_of_totals = 0
+    for first in range(0, words, _FLETCHER_WORDS_AT_A_TIME):
+        for word in range(first, smaller(words, first + _FLETCHER_WORDS_AT_A_TIME)):
+            total += byte_at(source + 2 * word) << 8 | byte_at(source + 2 * word + 1)
+            sum_of_totals += total
+        total = _folded(total)
+        sum_of_totals = _folded(sum_of_totals)
+    if length & 1:
+        total += byte_at(source + length - 1) << 8
+        sum_of_totals += total
+    checksum = _folded(sum_of_totals) << 16 | _folded(total)
+    return length if checksum == int32_at(source + length) & _LOW_32 else BAD_CHECKSUM

@@ -1,31 +1,138 @@
-"""Compiling the kernel's functions with Numba, on first use and for this machine's CPU."""
+"""Compiling the kernel's functions with Numba, on first use and for this machine's CPU.
 
-from collections.abc import Callable
+Numba is imported only then, so a module that uses these decorators costs nothing to import.
+"""
+
+import contextlib
+import hashlib
+import logging  # noqa: F401 - its hook must run after ours before a fork, as a compiling thread may log
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-import numba
+Function = Callable[..., Any]
+
+# A function's code depends on the helpers and constants of other files. They are read now, as Python imports them.
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).digest()
+
+_lock = threading.RLock()
+_busy_until = 0.0
+_callbacks: dict[str, Any] = {}  # their code lives as long as they do
+
+if hasattr(os, "register_at_fork"):  # a child would wait for ever for the locks of a thread that it lacks
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def jit(function: Callable[..., Any]) -> Any:
+def jit(function: Function) -> Any:
     """A function that Python calls. It runs without the GIL, and is cached on disk. Always give it the same types."""
-    return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    return _Entry(function, lambda: _dispatcher(function, cached=True, nogil=True))
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Function) -> Any:
     """A function that only compiled code calls. It is cached as part of its callers."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return _Deferred(function, lambda: _dispatcher(function, cached=False, no_cpython_wrapper=True))
 
 
-def address_of(function: Callable[..., None], *variant: object) -> int:
-    """Compile a function of integers that returns nothing, for `memory.call`. It is cached on disk.
+def inlined(function: Function) -> Any:
+    """A `helper` that becomes part of each caller, where constant arguments can simplify it."""
+    return _Deferred(function, lambda: _dispatcher(function, cached=False, no_cpython_wrapper=True, forceinline=True))
+
+
+def intrinsic(function: Function) -> Any:
+    """`numba.extending.intrinsic`."""
+
+    def build() -> Any:
+        from numba import extending
+
+        return extending.intrinsic(function)
+
+    return _Deferred(function, build)
+
+
+def address_of(function: Function, *variant: object) -> int:
+    """Compile a function of integers for `memory.call`. It returns one if annotated so, and is cached on disk.
 
     `variant` tells apart the closures of one factory, such as by their dtypes.
     """
-    function.__qualname__ = "_".join([function.__name__, *map(str, variant)])
-    signature = numba.void(*[numba.intp] * function.__code__.co_argcount)
-    compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    _callbacks.append(compiled)
-    return compiled.address
+    with _compiling():
+        from batchloom.kernel import compiler
+
+        name = _rename(function, variant)
+        if name not in _callbacks:
+            _callbacks[name] = compiler.callback(function, _SOURCES)
+        return _callbacks[name].address
 
 
-_callbacks: list[Any] = []  # their code lives as long as they do
+def compiled_at() -> float:
+    """The `time.monotonic` at which any thread was last compiling. For a timeout, that counts as progress."""
+    return min(_busy_until, time.monotonic())
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    global _busy_until
+    with _lock:
+        was_busy = _busy_until == float("inf")
+        _busy_until = float("inf")
+        try:
+            yield
+        finally:
+            if not was_busy:
+                _busy_until = time.monotonic()
+
+
+def _rename(function: Function, variant: tuple[object, ...] = ()) -> str:
+    """Give each closure a name of its own: the cache and the linker both tell functions apart by name."""
+    values = [*variant, *(cell.cell_contents for cell in function.__closure__ or ())]
+    if values:
+        function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(values).encode()).hexdigest()[:16]}"
+    return f"{function.__module__}.{function.__qualname__}"
+
+
+def _dispatcher(function: Function, cached: bool, **options: bool) -> Any:
+    from batchloom.kernel import compiler
+
+    _rename(function)
+    dispatcher = compiler.dispatcher(function, _SOURCES if cached else None, **options)
+    dispatcher.compile = _compiling()(dispatcher.compile)
+    return dispatcher
+
+
+class _Deferred:
+    """Stands for the object that Numba makes of a function, which is built when compiled code first names it."""
+
+    def __init__(self, function: Function, build: Callable[[], Any]) -> None:
+        self._function = function
+        self._build = build
+        self._built: Any = None
+
+    def __repr__(self) -> str:
+        return _rename(self._function)
+
+    def _compiled(self) -> Any:
+        with _compiling():
+            if self._built is None:
+                self._built = self._build()
+            return self._built
+
+    @property
+    def _numba_type_(self) -> Any:
+        from batchloom.kernel import compiler
+
+        return compiler.type_of(self._compiled())
+
+
+class _Entry(_Deferred):
+    _dispatch: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._dispatch is None:
+            with _compiling():
+                from numba import typeof
+
+                self._compiled().compile(tuple(map(typeof, arguments)))
+                self._dispatch = self._built
+        return self._dispatch(*arguments)

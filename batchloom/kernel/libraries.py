@@ -1,86 +1,144 @@
-"""Finding C functions in the extension modules of our dependencies.
+"""The functions that the kernel takes from libraries: in C where they are found, and otherwise in Python.
 
-None of them promises to export these. So each is looked up at run time and tried on a known stream before use.
+No dependency promises to export its C functions, and on Windows none does.
 """
 
 import ctypes
 import functools
 import importlib
+import os
 import struct
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from batchloom.kernel.tables import DecodeStep
+import deflate
 
-KNOWN_TEXT = b"abc" * 40
-KNOWN_CRC = zlib.crc32(KNOWN_TEXT)
-_KNOWN_LZF = b"\x02abc\xe0\x6c\x02"  # three literal bytes, then a match of the other 117
+from batchloom.kernel.tables import BAD_STREAM, WRONG_SIZE, Bytes, DecodeStep
 
+# Their numbers in a workspace.
+READ, CLOCK, ZLIB, DEFLATE, CRC32, ZSTD, LZ4, BLOSC = range(8)
+FUNCTION_COUNT = 8
 
-class Library(NamedTuple):
-    """A codec's C functions, in the Python extension module that brings them."""
-
-    module: str
-    functions: dict[str, str]  # the kernel's name for each, and the library's
-    known_streams: Callable[[Any], dict[DecodeStep, bytes]]  # `KNOWN_TEXT`, compressed with the module
+_FAULTS = (deflate.DeflateError, ValueError, RuntimeError, IndexError)
 
 
-def _deflated(module: Any) -> dict[DecodeStep, bytes]:
-    without_header = zlib.compress(KNOWN_TEXT, wbits=-zlib.MAX_WBITS)
-    return {DecodeStep.ZLIB: zlib.compress(KNOWN_TEXT), DecodeStep.DEFLATE: without_header}
+class Function(NamedTuple):
+    """A C function, and how to do without it."""
+
+    name: str  # for users
+    module: str | None  # the extension module that brings it, or None for the system's library
+    symbol: str
+    decompress: Callable[[Bytes, Bytes], int] | None = None  # fills the second array, and gives the decoded size
+    context: tuple[str, str] | None = None  # the symbols that make and free its working memory
 
 
-def _as_hdf5_lz4(module: Any) -> dict[DecodeStep, bytes]:
-    block = module.compress(KNOWN_TEXT)[4:]  # numcodecs puts the size in front
-    sizes = struct.pack(">QII", len(KNOWN_TEXT), len(KNOWN_TEXT), len(block))  # in all, of a block, and as stored
-    return {DecodeStep.LZ4: sizes + block}
+def _inflate(inflate: Callable[[Any, int], Any], stored: Bytes, out: Bytes) -> int:
+    decoded = inflate(stored.data, len(out))
+    out.data[: len(decoded)] = decoded
+    return len(decoded)
 
 
-_LIBDEFLATE = Library(
-    "deflate._deflate",
-    {
-        "new_inflater": "libdeflate_alloc_decompressor",
-        "free_inflater": "libdeflate_free_decompressor",
-        "inflate_zlib": "libdeflate_zlib_decompress",
-        "inflate_raw": "libdeflate_deflate_decompress",
-        "crc32": "libdeflate_crc32",
-    },
-    _deflated,
-)
-LIBRARIES = {
-    DecodeStep.ZLIB: _LIBDEFLATE,
-    DecodeStep.DEFLATE: _LIBDEFLATE,
-    DecodeStep.ZSTD: Library(
-        "numcodecs.zstd",
-        {"new_zstd": "ZSTD_createDCtx", "free_zstd": "ZSTD_freeDCtx", "decompress_zstd": "ZSTD_decompressDCtx"},
-        lambda module: {DecodeStep.ZSTD: module.compress(KNOWN_TEXT)},
-    ),
-    DecodeStep.LZ4: Library("numcodecs.lz4", {"decompress_lz4": "LZ4_decompress_safe"}, _as_hdf5_lz4),
-    DecodeStep.BLOSC: Library(
-        "numcodecs.blosc",
-        {"decompress_blosc": "blosc_decompress_ctx"},
-        lambda module: {DecodeStep.BLOSC: module.compress(KNOWN_TEXT, b"lz4", 5)},
-    ),
+def _zstd(stored: Bytes, out: Bytes) -> int:
+    from numcodecs import zstd
+
+    # With a larger buffer than the frame fills, the rest would pass for data.
+    if _size_in_zstd_header(stored.data) not in (None, len(out)):
+        return WRONG_SIZE
+    zstd.decompress(stored, out)
+    return len(out)
+
+
+def _size_in_zstd_header(frame: memoryview) -> int | None:
+    """The frame's content size, as RFC 8878 lays it out."""
+    descriptor = frame[4]  # after the magic number
+    single_segment = bool(descriptor & 0x20)
+    size_flag = descriptor >> 6
+    if not size_flag and not single_segment:
+        return None
+    width = 2**size_flag
+    window_bytes = 0 if single_segment else 1
+    dictionary_bytes = (0, 1, 2, 4)[descriptor & 3]
+    start = 5 + window_bytes + dictionary_bytes
+    size = int.from_bytes(frame[start : start + width], "little")
+    return size + 256 if width == 2 else size
+
+
+def _lz4(stored: Bytes, out: Bytes) -> int:
+    from numcodecs import lz4
+
+    lz4.decompress(struct.pack("<I", len(out)) + stored.data, out)
+    return len(out)
+
+
+def _blosc(stored: Bytes, out: Bytes) -> int:
+    from numcodecs import blosc
+
+    blosc.decompress(stored, out)
+    return len(out)
+
+
+_LIBDEFLATE = "deflate._deflate"
+_INFLATER = "libdeflate_alloc_decompressor", "libdeflate_free_decompressor"
+_zlib = functools.partial(_inflate, deflate.zlib_decompress)
+_deflate = functools.partial(_inflate, deflate.deflate_decompress)
+
+FUNCTIONS = {
+    READ: Function("reads", None, "pread"),
+    CLOCK: Function("reads", None, "clock_gettime"),
+    ZLIB: Function("zlib", _LIBDEFLATE, "libdeflate_zlib_decompress", _zlib, _INFLATER),
+    DEFLATE: Function("zlib", _LIBDEFLATE, "libdeflate_deflate_decompress", _deflate, _INFLATER),
+    CRC32: Function("zlib", _LIBDEFLATE, "libdeflate_crc32"),
+    ZSTD: Function("zstd", "numcodecs.zstd", "ZSTD_decompressDCtx", _zstd, ("ZSTD_createDCtx", "ZSTD_freeDCtx")),
+    LZ4: Function("lz4", "numcodecs.lz4", "LZ4_decompress_safe", _lz4),
+    BLOSC: Function("Blosc", "numcodecs.blosc", "blosc_decompress_ctx", _blosc),
+}
+FOR_READING = (READ, CLOCK)
+FOR_STEPS = {
+    DecodeStep.ZLIB: (ZLIB,),
+    DecodeStep.DEFLATE: (DEFLATE, CRC32),
+    DecodeStep.ZSTD: (ZSTD,),
+    DecodeStep.LZ4: (LZ4,),
+    DecodeStep.BLOSC: (BLOSC,),
 }
 
+called_in_python: set[str] = set()  # the names of those that this process has had to do without
 
-def exported(module: str, name: str) -> Any:
-    """A C function of an extension module, or None."""
+
+def exported(module: str | None, symbol: str) -> Any:
+    """A C function of an extension module or of the system, or None."""
+    if module is None and os.name != "posix":
+        return None
     try:
-        return getattr(ctypes.CDLL(importlib.import_module(module).__file__), name)
+        return getattr(ctypes.CDLL(module and importlib.import_module(module).__file__), symbol)
     except (ImportError, OSError, AttributeError):
         return None
 
 
 @functools.cache
-def lzf_of_h5py() -> Callable[[bytes, int, int, int], int] | None:
-    """The decoder behind h5py's own lzf filter. Called directly, it needs neither h5py's lock nor the GIL."""
-    decompress = exported("h5py.h5z", "lzf_decompress")
-    if decompress is None:
-        return None
-    decompress.argtypes = [ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p, ctypes.c_uint]
-    decompress.restype = ctypes.c_uint
-    out = ctypes.create_string_buffer(len(KNOWN_TEXT))
-    decompress(_KNOWN_LZF, len(_KNOWN_LZF), out, len(out))
-    return decompress if out.raw == KNOWN_TEXT else None
+def find(number: int) -> tuple[Any, ...] | None:
+    """A function in C, then those that make and free its context. None if any is missing."""
+    function = FUNCTIONS[number]
+    found = tuple(exported(function.module, symbol) for symbol in (function.symbol, *(function.context or ())))
+    return None if None in found else found
+
+
+def decompress_in_python(number: int, stored: Bytes, out: Bytes) -> int:
+    decompress = FUNCTIONS[number].decompress
+    assert decompress is not None
+    try:
+        return decompress(stored, out)
+    except _FAULTS:
+        return BAD_STREAM
+
+
+def missing_for(steps: Iterable[DecodeStep]) -> list[str]:
+    """The names of what goes through Python when chunks with these steps are read."""
+    numbers = [*FOR_READING, *(number for step in steps for number in FOR_STEPS.get(step, ()))]
+    return sorted({FUNCTIONS[number].name for number in numbers if find(number) is None})
+
+
+def engine_name() -> str:
+    """What `Loader.stats` says of the kernel."""
+    if not called_in_python:
+        return "native"
+    return f"native, with {' and '.join(sorted(called_in_python))} through Python"

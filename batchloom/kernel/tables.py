@@ -36,7 +36,6 @@ EXTENTS = slice(PlanColumn.AXES, None, COLUMNS_PER_AXIS)
 SOURCE_STRIDES = slice(PlanColumn.AXES + 1, None, COLUMNS_PER_AXIS)
 TARGET_STRIDES = slice(PlanColumn.AXES + 2, None, COLUMNS_PER_AXIS)
 STORED_RANGE = slice(PlanColumn.CODEC)  # the file, offset and size
-CHUNK_IDENTITY = slice(PlanColumn.SOURCE_START)  # equal for entries that share a chunk's decoding
 
 
 def plan_width(axes: int) -> int:
@@ -56,6 +55,12 @@ class SpanColumn:
     POSITION = 3
     COLUMNS = 4
     ABSENT = -1  # the position of rows that are not loaded
+
+
+def record_of(columns: type, count: int) -> np.dtype:
+    """The first columns of a table's row as a record, whose fields have their names in lower case."""
+    names = {number: name.lower() for name, number in vars(columns).items() if name.isupper()}
+    return np.dtype([(names[number], np.int64) for number in range(count)])
 
 
 class DecodeStep(IntEnum):
@@ -108,10 +113,22 @@ class LoadTotals(NamedTuple):
     decode_seconds: float
 
 
-BAD_STREAM = "the compressed stream is broken"
-WRONG_SIZE = "it decodes to another size than a chunk's"
-BAD_CHECKSUM = "its checksum does not match"
-BAD_CRC = "its CRC does not match"
+# Compiled code gives a size where it succeeds, and one of these where it fails.
+BAD_STREAM = -1
+WRONG_SIZE = -2
+BAD_CHECKSUM = -3
+BAD_CRC = -4
+BAD_PLAN = -5
+PYTHON_FAILED = -6  # the workspace has the exception
+UNPREPARED = -7  # the workspace lacks room or a step, and says which
+
+DAMAGE = {
+    BAD_STREAM: "the compressed stream is broken",
+    WRONG_SIZE: "it decodes to another size than a chunk's",
+    BAD_CHECKSUM: "its checksum does not match",
+    BAD_CRC: "its CRC does not match",
+    BAD_PLAN: "its place or size is impossible",
+}
 
 
 class LoadError(Exception):

@@ -16,7 +16,7 @@ import torch
 from batchloom.callers import lightning_caller
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
-from batchloom.kernel.choice import kernel
+from batchloom.kernel.libraries import engine_name
 from batchloom.loading.batch_format import Batches, as_tuple
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
@@ -371,7 +371,7 @@ class Loader(Options, FabricReady):
             "shuffle": source.shuffle_kind(),
             "backend": source.batch_stage.backend,
             "threads": source.config.threads,
-            "engine": kernel().name,
+            "engine": engine_name(),
         }
         return counts | times | choices
 

@@ -13,7 +13,7 @@ import numpy as np
 from batchloom.buffers import Buffers
 from batchloom.errors import DataError
 from batchloom.io.store import Store
-from batchloom.kernel.choice import kernel
+from batchloom.kernel.gather import gather
 from batchloom.ranges import Ints, range_of
 from batchloom.reading.access import AccessPattern, CacheGroup
 from batchloom.reading.cache_policy import choose_policies
@@ -252,7 +252,7 @@ class Cache:
                 continue
             sources = holder.sources(output.request.field, self.store)
             block_ids = output.block_ids if holder.by_block else None
-            output.missing = kernel().gather(
+            output.missing = gather(
                 holder.spans, sources, output.starts, output.valid, block_ids, output.values, output.done
             )
             if isinstance(holder, MappedRows):

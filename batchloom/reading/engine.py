@@ -11,9 +11,8 @@ from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.io.handle import Handle, maps_allowed
 from batchloom.io.store import Store
-from batchloom.kernel.choice import kernel
+from batchloom.kernel.load import load as load_entries
 from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, LoadError, LoadTotals, PlanColumn
-from batchloom.kernel.twin import copy_box
 from batchloom.ranges import distinct, ints, run_starts
 from batchloom.reading.heap import Heap
 from batchloom.reading.plan import Boxes, Planner, ReadPlan
@@ -77,7 +76,7 @@ def _load_files(plan: ReadPlan, edges: list[int], targets: Sequence[Bytes], stor
         handles = [_handle(array, store) for array in arrays]
         sources = list(map(_map_of, arrays, handles)) if plan.through_map else handles
         try:
-            return kernel().load(plan.entries[edges[0] : edges[-1]], sources, targets)
+            return load_entries(plan.entries[edges[0] : edges[-1]], sources, targets)
         except LoadError as failure:
             cause = failure.cause if isinstance(failure.cause, OSError) else None  # which may call for another attempt
             raise _error(plan, edges[0] + failure.entry, failure.cause) from cause
@@ -123,11 +122,15 @@ def _error(plan: ReadPlan, entry: int, cause: Exception | str) -> DataError:
 
 def _fill(plan: ReadPlan, targets: Sequence[Bytes]) -> None:
     """Chunks that were never written hold their array's fill value."""
-    plan.entries[:, SOURCE_STRIDES] = 0
-    for number, entry in zip(plan.arrays.tolist(), plan.entries.tolist(), strict=True):
-        storage = plan.planner.arrays[number].storage
-        assert storage is not None
-        copy_box(np.frombuffer(storage.fill, np.uint8), targets[entry[PlanColumn.TARGET]], entry)
+    numbers, sources = np.unique(plan.arrays, return_inverse=True)
+    storages = [plan.planner.arrays[number].storage for number in numbers.tolist()]
+    fills = [np.frombuffer(storage.fill, np.uint8) for storage in storages if storage is not None]
+    entries = plan.entries
+    entries[:, : PlanColumn.TARGET] = 0
+    entries[:, PlanColumn.SOURCE] = sources
+    entries[:, PlanColumn.SIZE] = entries[:, PlanColumn.RUN]
+    entries[:, SOURCE_STRIDES] = 0
+    load_entries(entries, fills, targets)
 
 
 def is_plannable(array: Array, store: Store) -> bool:

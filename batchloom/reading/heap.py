@@ -11,7 +11,7 @@ import numpy as np
 from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNATURE, VariableArray, objects_in
 from batchloom.io.files import Unreadable
 from batchloom.io.store import Store
-from batchloom.kernel.choice import kernel
+from batchloom.kernel.load import load
 from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, edges_of, ints, range_of, spread
@@ -185,7 +185,7 @@ class _HeapLookup:
         store = self.heap.store
         handle = store.handle(self.file)
         try:
-            totals = kernel().load(plan, [handle], [data])
+            totals = load(plan, [handle], [data])
         except LoadError as failure:
             if isinstance(failure.cause, OSError):  # which may call for another attempt
                 raise failure.cause from None

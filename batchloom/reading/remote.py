@@ -9,7 +9,7 @@ from batchloom.io.fetching import coalesce_ranges
 from batchloom.io.files import File
 from batchloom.io.parallel import IN_FLIGHT
 from batchloom.io.store import Store
-from batchloom.kernel.choice import kernel
+from batchloom.kernel.load import load as load_entries
 from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, PlanColumn
 from batchloom.ranges import Ints, distinct, edges_of, range_of
 from batchloom.reading.plan import ReadPlan
@@ -36,7 +36,7 @@ def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], 
             fetched = store.fetcher.fetch(files, coalesced)
             try:
                 with store.decoders:
-                    totals = kernel().load(in_memory, [fetched], targets)
+                    totals = load_entries(in_memory, [fetched], targets)
             except LoadError as failure:
                 raise LoadError(first + failure.entry, failure.cause) from None
         store.count(**totals._asdict())

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchloom.kernel.order import shuffled_places
 from batchloom.ranges import Ints, distinct, spread
-from batchloom.sampling import frozen
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.orders import Order
@@ -36,7 +36,7 @@ class Buckets:
         key = key_of(seed, epoch, "buckets")
 
         def sorted_samples(positions: Ints) -> Ints:
-            buckets, offsets = np.divmod(positions, bucket_size)
+            buckets = positions // bucket_size
             touched = distinct(buckets)
             sizes = np.minimum(bucket_size, sorted_length - touched * bucket_size)
 
@@ -45,8 +45,11 @@ class Buckets:
             pool = pool[np.lexsort((self._lengths(pool), touched.repeat(sizes)))]
 
             in_pool = np.searchsorted(touched, buckets)
-            steps, within_step = np.divmod(offsets, step_size)
-            steps = frozen.permute(steps, sizes[in_pool] // step_size, keys_of(key, buckets))
+            steps, within_step = np.divmod(positions, step_size)
+            first_steps = touched * bucket_size // step_size
+            keys = keys_of(key, touched).view(np.int64)
+            blocks = np.column_stack([first_steps, np.zeros_like(touched), sizes // step_size, keys])
+            steps = shuffled_places(blocks, sorted_length // step_size, 1, 0, steps)
             return pool[in_pool * bucket_size + steps * step_size + within_step]
 
         def bucketed(positions: Ints) -> Ints:

@@ -1,7 +1,7 @@
 """Every constant and rule that an order or a split depends on. Users' seeds and checkpoints rely on each bit.
 
 Nothing here may change, and nothing here is for tuning: the cache, the jobs and the reads have numbers of their own.
-`tests/support/released_orders.py` pins the result.
+The permutation itself is in `kernel/order.py`. `tests/support/released_orders.py` pins the result.
 """
 
 import math
@@ -15,16 +15,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchloom.ranges import Ints, ceil_div, distinct, range_of
+from batchloom.ranges import Ints, ceil_div, distinct
 
 Keys = NDArray[np.uint64]
 
 # The hash
 
-# SplitMix64's.
-INCREMENT = 0x9E3779B97F4A7C15
-FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9
-SECOND_MULTIPLIER = 0x94D049BB133111EB
 MASK = 2**64 - 1
 
 # What is hashed with an epoch's key for each of its uses.
@@ -36,60 +32,6 @@ PARTIAL_WEIGHT = 5
 CLASS_QUOTAS = 6
 ROWS_IN_CLASS = 7
 
-# The permutation. kernel/order.c does the same.
-
-_ROUNDS = 8
-_LEAST_HALF_BITS = 2  # so that even the smallest permutations have two halves to mix
-_U = np.uint64
-
-
-def permute(values: Ints, size: int | Ints, key: int | Keys) -> Ints:
-    """Where each value goes in a random permutation of `range(size)`. Size and key may be one for each value.
-
-    A Feistel network over a domain a little larger than `size`, repeated on results that fall outside.
-    """
-    sizes = np.array(size, _U, ndmin=1)
-    keys = np.array(key, _U, ndmin=1)
-    largest = sizes - _U(1)
-    bits = np.frexp(largest.astype(float))[1]
-    low_bits = np.maximum(_LEAST_HALF_BITS, bits // 2).astype(_U)
-    high_size = np.maximum(_U(2**_LEAST_HALF_BITS), (largest >> low_bits) + _U(1))
-
-    out = _feistel(values.astype(_U), low_bits, high_size, keys)
-    outside = np.flatnonzero(out >= sizes)
-    while len(outside):
-        again = _feistel(out[outside], _only(low_bits, outside), _only(high_size, outside), _only(keys, outside))
-        out[outside] = again
-        outside = outside[again >= _only(sizes, outside)]
-    return out.view(np.int64)
-
-
-def _only(parameter: Keys, chosen: Ints) -> Keys:
-    """A parameter for the chosen values. It has one entry for each value, or one for them all."""
-    return parameter[chosen] if len(parameter) > 1 else parameter
-
-
-def _feistel(values: Keys, low_bits: Keys, high_size: Keys, keys: Keys) -> Keys:
-    """The low half is a number of bits, and the high half any range, so that the domain fits the size closely."""
-    low_mask = (_U(1) << low_bits) - _U(1)
-    high = values >> low_bits
-    low = values & low_mask
-    for step in range(0, _ROUNDS, 2):
-        low ^= _round(high, keys, step) & low_mask
-        high += (_round(low, keys, step + 1) * high_size) >> _U(32)
-        np.minimum(high, high - high_size, out=high)  # a remainder, as the difference wraps when too small
-    return (high << low_bits) | low
-
-
-def _round(half: Keys, keys: Keys, step: int) -> Keys:
-    """A 32-bit hash of one half."""
-    mixed = half + (keys + _U(step * INCREMENT & MASK))
-    mixed *= _U(FIRST_MULTIPLIER)
-    mixed ^= mixed >> _U(32)
-    mixed *= _U(SECOND_MULTIPLIER)
-    mixed >>= _U(32)
-    return mixed
-
 
 def in_lanes(positions: Ints, length: int, lanes: int) -> Ints:
     """Cut a stream into equal lanes and take one from each in turn.
@@ -100,20 +42,6 @@ def in_lanes(positions: Ints, length: int, lanes: int) -> Ints:
     step, lane = np.divmod(positions, lanes)
     lane_starts = lane * shortest_lane + np.minimum(lane, longer_lanes)
     return lane_starts + step
-
-
-def shuffled_places(blocks: Ints, length: int, lanes: int, shift: int, positions: Ints) -> Ints:
-    """The stream of `length` places is turned by `shift` and cut into lanes, and each block in it is permuted.
-
-    A row of `blocks` has the block's start in the stream, its first place, its size and its key.
-    """
-    offsets = positions
-    if lanes > 1 or shift:
-        offsets = (in_lanes(positions, length, lanes) + shift) % length
-    if len(blocks) > 1:
-        blocks = blocks.take(range_of(blocks[:, 0], offsets), axis=0)
-    starts, firsts, sizes, keys = blocks.T
-    return firsts + permute(offsets - starts, sizes, keys.view(_U))
 
 
 # The order of files, groups and default fields

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchloom.kernel.order import FIRST_MULTIPLIER, INCREMENT, SECOND_MULTIPLIER
 from batchloom.ranges import Ints
-from batchloom.sampling.frozen import FIRST_MULTIPLIER, INCREMENT, MASK, SECOND_MULTIPLIER, Keys
+from batchloom.sampling.frozen import MASK, Keys
 
 _U = np.uint64
 

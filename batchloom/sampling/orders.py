@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from batchloom.kernel.choice import native_kernel
+from batchloom.kernel.order import permute, shuffled_places
 from batchloom.ranges import Ints, edges_of, range_of
 from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle
@@ -29,22 +29,13 @@ def training_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, 
     unshuffled = _unshuffled_order(layout, seed, epoch)
     if shuffle.kind == "none":
         return unshuffled
-    # A global shuffle is a stream of a single block.
-    length = epoch_length(layout)
-    one_block = np.array([[0, 0, length, key_of(seed, epoch)]], np.uint64).view(np.int64)
-    return _chained(_shuffled(one_block, length, lanes=1, shift=0), unshuffled)
+    return _chained(partial(permute, size=epoch_length(layout), key=key_of(seed, epoch)), unshuffled)
 
 
 def _chained(first: Order, then: Order | None) -> Order:
     if then is None:
         return first
     return lambda positions: then(first(positions))
-
-
-def _shuffled(blocks: Ints, length: int, lanes: int, shift: int) -> Order:
-    kernel = native_kernel()
-    shuffled_places = frozen.shuffled_places if kernel is None else kernel.order
-    return partial(shuffled_places, blocks, length, lanes, shift)
 
 
 def _unshuffled_order(layout: Layout, seed: int, epoch: int) -> Order:
@@ -55,17 +46,17 @@ def _unshuffled_order(layout: Layout, seed: int, epoch: int) -> Order:
     samples = list_epoch(layout, layout.source_edges, seed, epoch)
     edges = edges_of(samples.counts)
     is_partial = samples.counts < samples.sizes
+    keys = keys_of(entry_key, np.arange(len(is_partial))).view(np.int64)
+    partial_blocks = np.column_stack([edges[:-1], samples.firsts, samples.sizes, keys])[is_partial]
 
     def places_at(positions: Ints) -> Ints:
         entries = range_of(edges, positions)
-        offsets = positions - edges[entries]
+        places = samples.firsts[entries] + positions - edges[entries]
         # The fractional part of a weight takes other samples each epoch.
         in_partial = np.flatnonzero(is_partial[entries])
         if len(in_partial):
-            partial_entries = entries[in_partial]
-            keys = keys_of(entry_key, partial_entries)
-            offsets[in_partial] = frozen.permute(offsets[in_partial], samples.sizes[partial_entries], keys)
-        return samples.firsts[entries] + offsets
+            places[in_partial] = shuffled_places(partial_blocks, edges[-1], 1, 0, positions[in_partial])
+        return places
 
     return _chained(places_at, samples.samples_at)
 
@@ -80,12 +71,12 @@ def _block_order(layout: Layout, blocks: Blocks, lanes: int, seed: int, epoch: i
     samples = list_epoch(layout, blocks.edges, seed, epoch)
     stream = _block_stream(samples, length, lanes, key)
     shift = key_of(key, frozen.STREAM_SHIFT) % length  # so that `drop_last` drops all rows equally often
-    places_at = _shuffled(stream, length, lanes, shift)
+    places_at = partial(shuffled_places, stream, length, lanes, shift)
     return _chained(_chained(places_at, samples.samples_at), blocks.samples_at)
 
 
 def _block_stream(samples: EpochSamples, length: int, lanes: int, key: int) -> Ints:
-    """The blocks in this epoch's order, as the table that `frozen.shuffled_places` takes."""
+    """The blocks in this epoch's order, as the table that `shuffled_places` takes."""
     # Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted.
     strata = edges_of(samples.counts)[:-1] * lanes // length
     stratum_keys = keys_of(key_of(key, frozen.STRATUM_ORDER), strata)

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from batchloom.kernel.order import permute
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling import frozen
 from batchloom.sampling.runs import Runs
@@ -32,7 +33,7 @@ def turn_of(samples: int, quota: int, epoch: int, key: int) -> Runs:
     """
     count = min(samples, frozen.RUNS_IN_A_RING)
     edges = ints([run * samples // count for run in range(count + 1)])
-    order = frozen.permute(np.arange(count), count, key)
+    order = permute(np.arange(count), count, key)
     ring_starts = np.empty(count, np.int64)
     ring_starts[order] = edges_of(np.diff(edges)[order])[:-1]
     start = epoch * quota % samples

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchloom.kernel.order import permute
 from batchloom.ranges import Ints, edges_of, ints, range_of
-from batchloom.sampling.frozen import held_count, held_runs, permute
+from batchloom.sampling.frozen import held_count, held_runs
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs

@@ -36,9 +36,8 @@ def failing(function, number, every):
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO])
 @pytest.mark.parametrize("layout", ["chunks", "large rows", "heap", "network"])
-def test_stale_handles_are_opened_again(tmp_path, monkeypatch, request, layout, number):
+def test_stale_handles_are_opened_again(tmp_path, monkeypatch, request, layout, number, through_python):
     """Such a handle fails for good, as on NFS."""
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1")
     monkeypatch.setenv("BATCHLOOM_NO_MMAP", "1")
     if layout == "network":
         request.getfixturevalue("network_mount")
@@ -83,8 +82,7 @@ def test_opening_checking_and_library_reads_are_retried(tmp_path, monkeypatch):
     assert loader.stats()["retries"] >= 2
 
 
-def test_an_error_that_stays_names_its_place(tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1")
+def test_an_error_that_stays_names_its_place(tmp_path, monkeypatch, through_python):
     noisy_h5(tmp_path / "a.h5")
     dataset = HDF5Dataset(tmp_path / "a.h5", ["x"])
     monkeypatch.setattr(os, "preadv", failing(None, errno.EIO, every=1))
@@ -93,8 +91,7 @@ def test_an_error_that_stays_names_its_place(tmp_path, monkeypatch):
     assert (caught.value.file, caught.value.field, caught.value.rows) == (str(tmp_path / "a.h5"), "x", range(20))
 
 
-def test_small_files_are_opened_read_and_checked_side_by_side(tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1")
+def test_small_files_are_opened_read_and_checked_side_by_side(tmp_path, monkeypatch, through_python):
     for number in range(200):
         np.savez(tmp_path / f"{number}.npz", x=np.full(100, number))
     with monkeypatch.context() as patch:
@@ -112,8 +109,9 @@ def test_small_files_are_opened_read_and_checked_side_by_side(tmp_path, monkeypa
     assert checking.met
 
 
-def test_a_network_mount_gets_many_reads_from_one_thread_and_no_map(tmp_path, monkeypatch, network_mount):
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1")
+def test_a_network_mount_gets_many_reads_from_one_thread_and_no_map(
+    tmp_path, monkeypatch, network_mount, through_python
+):
     x = noisy_h5(tmp_path / "a.h5", rows=256, width=70000, chunk=1, compression=None)
     reading = Rendezvous()
     monkeypatch.setattr(os, "preadv", reading.before(os.preadv))

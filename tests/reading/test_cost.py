@@ -168,8 +168,7 @@ def test_members_that_cannot_fit_together_are_refused_with_a_limit_that_does(tmp
     assert epoch(loader_of(NPZDataset(tmp_path, cache_dir=tmp_path / "cache", cache_decoded=True)), "y")[1] < 2 * 1.3
 
 
-def test_a_failed_read_leaves_the_cache_whole(tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1")
+def test_a_failed_read_leaves_the_cache_whole(tmp_path, monkeypatch, through_python):
     np.savez_compressed(tmp_path / "a.npz", x=X)
     loader = loader_of(NPZDataset(tmp_path / "a.npz"), memory_limit="1GiB")
     real = os.preadv
@@ -258,7 +257,6 @@ def test_prefetched_tokens_stay_within_the_limit(tmp_path, options):
         assert sum(len(batch["inputs"]) for batch in loader) == len(loader.dataset)
 
 
-def test_reading_needs_no_pread(tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", "1")
+def test_reading_needs_no_pread(tmp_path, monkeypatch, through_python):
     monkeypatch.delattr(os, "preadv")
     assert epoch(loader_of(HDF5Dataset(write_h5(tmp_path / "a.h5", {"chunks": (50, 64), **GZIP}, x=X))))[1] < 1.15

@@ -6,7 +6,6 @@ import natsort
 import numpy as np
 import pytest
 from support import FIXTURES
-from support.cases import slow
 from support.released_orders import CASES, observe
 
 from batchloom.sampling.frozen import naturally_sorted
@@ -14,19 +13,9 @@ from batchloom.sampling.frozen import naturally_sorted
 RELEASED = json.loads((FIXTURES / "released-orders.json").read_text())
 
 
-# Every case is quick with the kernel. Without it, these stand for each kind of order.
-QUICK_WITHOUT_THE_KERNEL = ["plain", "gzip, tight", "gzip, many lanes", "weight, tight", "held-out rows", "tokens"]
-
-
-def cases_on_both_engines():
-    for case in CASES:
-        yield "native", case
-        yield ("numpy", case) if case in QUICK_WITHOUT_THE_KERNEL else slow("numpy", case)
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("engine", "case"), list(cases_on_both_engines()), indirect=["engine"])
-def test_the_order_is_the_released_one(tmp_path, engine, case):
+@pytest.mark.parametrize("case", CASES)
+def test_the_order_is_the_released_one(tmp_path, case):
     assert observe(case, tmp_path, RELEASED[case]["state"]) == RELEASED[case]
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from batchloom.kernel.order import permute
 from batchloom.sampling.draws import Draws
-from batchloom.sampling.frozen import permute
 from batchloom.sampling.hashing import key_of
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs

@@ -16,13 +16,13 @@ from pathlib import Path
 import h5py
 import hdf5plugin
 import numpy as np
+from batchloom.kernel.native import NativeKernel
 
 from batchloom.formats.hdf5.filters import filters_of
 from batchloom.formats.storage import strides_of
 from batchloom.io.files import File
 from batchloom.io.handle import Handle
 from batchloom.kernel import twin
-from batchloom.kernel.native import NativeKernel
 from batchloom.kernel.tables import DecodeStep, LoadError, PlanColumn, SpanColumn, codec_of
 from batchloom.sampling import frozen
 from support.file_fuzzing import damaged, pick

@@ -19,8 +19,8 @@ import numpy as np
 from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.datasets.language_model.held_out import HeldOut, SplitRanges, split_by_file
 from batchloom.errors import DataError
+from batchloom.kernel.order import permute
 from batchloom.ranges import Ints, ints, spread
-from batchloom.sampling.frozen import permute
 from batchloom.sampling.hashing import key_of
 from batchloom.sampling.runs import Runs
 

@@ -8,7 +8,6 @@ import h5py
 
 from batchloom.formats.hdf5.library import NeedsH5py
 from batchloom.io.files import Unreadable
-from batchloom.kernel.choice import decodes_lzf
 from batchloom.kernel.tables import COMPRESSORS, MAX_STEPS, DecodeStep
 
 # Both tables are by the id that HDF5 has registered for a filter.
@@ -74,8 +73,6 @@ def _kernel_knows(hdf5_filter: Filter) -> bool:
     step = _DECODE_STEPS.get(hdf5_filter.id)
     if step == DecodeStep.BLOSC and len(hdf5_filter.parameters) > _BLOSC_COMPRESSOR_PARAMETER:
         return hdf5_filter.parameters[_BLOSC_COMPRESSOR_PARAMETER] != _BLOSC_SNAPPY
-    if step == DecodeStep.LZF:
-        return decodes_lzf()
     return step is not None
 
 

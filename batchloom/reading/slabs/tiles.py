@@ -6,7 +6,7 @@ import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.io.store import Store
-from batchloom.kernel.choice import kernel
+from batchloom.kernel.load import load
 from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, SpanColumn, plan_width
 from batchloom.ranges import Ints, range_of
 from batchloom.reading import engine
@@ -53,7 +53,7 @@ class TileSlab(LRUSlab):
 
         copied = whole[pieces.boxes]
         plan = self._copy_plan(boxes, pieces.boxes[copied], pieces.cells[copied], positions[copied])
-        kernel().load(plan, [self._memory], [engine.as_bytes(out)])
+        load(plan, [self._memory], [engine.as_bytes(out)])
         done[runs[whole]] = True
         return len(runs) - int(whole.sum())
 

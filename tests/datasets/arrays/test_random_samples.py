@@ -195,10 +195,11 @@ def check_batches(case, batches, samples, jitters=False):
 
 
 @pytest.mark.parametrize("seed", seeds(150, quick=25))
-def test_samples_equal_numpy(tmp_path, monkeypatch, seed):
+def test_samples_equal_numpy(tmp_path, monkeypatch, request, seed):
     rng = np.random.default_rng(seed)
     monkeypatch.setenv("BATCHLOOM_NO_MMAP", pick(rng, ["0", "0", "1"]))
-    monkeypatch.setenv("BATCHLOOM_NO_KERNEL", pick(rng, ["0", "0", "1"]))
+    if pick(rng, [False, False, True]):
+        request.getfixturevalue("through_python")
     case = random_case(rng, tmp_path)
     split_by = pick(rng, ["row", "file", {"field": "donor"}])
     options = {
