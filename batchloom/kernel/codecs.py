@@ -24,7 +24,7 @@ from batchloom.kernel.tables import BAD_CHECKSUM, BAD_CRC, BAD_STREAM, CHECKSUM_
 from batchloom.kernel.workspace import STATE, decompress, in_python
 
 _LOW_32 = 2**32 - 1
-_LONGEST_LITERAL = 32
+LONGEST_LITERAL = 32
 _REGISTER_BYTES = 16  # on any CPU
 _LZ4_HEADER_BYTES = 12
 _BLOSC_HEADER_BYTES = 16
@@ -57,7 +57,7 @@ def deflate(workspace: int, source: int, size: int, target: int, room: int) -> i
         crc = call(state.functions[CRC32], (0, target, room)) & _LOW_32
     if crc < 0:
         return crc
-    return room if crc == state.checksum else BAD_CRC
+    return room if crc == state.parameter else BAD_CRC
 
 
 def lz4(workspace: int, source: int, size: int, target: int, room: int) -> int:
@@ -102,8 +102,8 @@ def blosc(workspace: int, source: int, size: int, target: int, room: int) -> int
 @inlined
 def copy_literal(target: int, source: int, length: int, left: int, room: int) -> int:
     """Copy up to 32 bytes of the `left` in a stream. With room to spare it copies all 32, which is quicker."""
-    if left >= _LONGEST_LITERAL and room >= _LONGEST_LITERAL:
-        copy(target, source, _LONGEST_LITERAL)
+    if left >= LONGEST_LITERAL and room >= LONGEST_LITERAL:
+        copy(target, source, LONGEST_LITERAL)
     elif length > left:
         return BAD_STREAM
     elif length > room:
@@ -141,7 +141,7 @@ def lzf(workspace: int, source: int, size: int, target: int, room: int) -> int:
     while source < source_end:
         control = byte_at(source)
         source += 1
-        if control < _LONGEST_LITERAL:
+        if control < LONGEST_LITERAL:
             length = copy_literal(target, source, control + 1, source_end - source, target_end - target)
             if length < 0:
                 return length

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchloom.kernel import codecs
+from batchloom.kernel import bitshuffle, blosc2, codecs
 from batchloom.kernel.boxes import AXIS, MAX_AXES, copy_box, merged
 from batchloom.kernel.jit import address_of, helper, jit
 from batchloom.kernel.libraries import FOR_STEPS, READ
@@ -43,8 +43,13 @@ _STEPS = {
     DecodeStep.ZSTD: codecs.zstd,
     DecodeStep.LZ4: codecs.lz4,
     DecodeStep.BLOSC: codecs.blosc,
+    DecodeStep.BLOSC2: blosc2.frame,
+    DecodeStep.BITSHUFFLE: bitshuffle.plain,
+    DecodeStep.BITSHUFFLE_LZ4: bitshuffle.with_lz4,
+    DecodeStep.BITSHUFFLE_ZSTD: bitshuffle.with_zstd,
 }
 _SHUFFLE = int(DecodeStep.SHUFFLE)
+_BITSHUFFLE = int(DecodeStep.BITSHUFFLE)
 _FLETCHER32 = int(DecodeStep.FLETCHER32)
 
 _JOINED_READ_BYTES = 256 * KIB  # neighbours are read together up to this size, which stays in the CPU's cache
@@ -221,7 +226,7 @@ def _decode(workspace: int, row: int, data: int, destination: int) -> int:
     state = record(workspace, 0, STATE)
     entry = record(row, 0, _ENTRY)
     state.element_size = entry.element_size
-    state.checksum = entry.checksum
+    state.parameter = entry.parameter
     size = entry.size
     codec = entry.codec
     while codec != 0:
@@ -236,7 +241,7 @@ def _decode(workspace: int, row: int, data: int, destination: int) -> int:
             later >>= 8
         out = state.other_spare if data == state.spare else state.spare
         if codec == 0:
-            if (step == _SHUFFLE) & (size != room):
+            if ((step == _SHUFFLE) | (step == _BITSHUFFLE)) & (size != room):  # they write all they are given
                 return WRONG_SIZE
             out = destination if destination != 0 else out
         size = call(state.steps[step], (workspace, data, size, out, room))

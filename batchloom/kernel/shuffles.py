@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from batchloom.kernel.jit import helper
-from batchloom.kernel.memory import byte_at, copy, instructions, write
+from batchloom.kernel.memory import byte_at, copy, instructions, read, write
 
 _LANES = 32  # bytes in a vector
 _VECTOR = ir.VectorType(ir.IntType(8), _LANES)
@@ -55,3 +55,30 @@ def unshuffle(source: int, target: int, size: int, width: int) -> None:
         for plane in range(width):
             write(target, element * width + plane, np.uint8, byte_at(source + plane * count + element))
     copy(target + count * width, source + count * width, size - count * width)
+
+
+@instructions
+def _transposed_bits(builder: Any, word: Any) -> Any:
+    """Eight bytes as a square of bits, mirrored in its diagonal: corners are swapped in squares of 2, 4 and 8."""
+    for distance, corners in (7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0x00000000F0F0F0F0):
+        shift = word.type(distance)
+        swapped = builder.and_(builder.xor(word, builder.lshr(word, shift)), word.type(corners))
+        word = builder.xor(word, builder.xor(swapped, builder.shl(swapped, shift)))
+    return word
+
+
+@helper
+def unshuffle_bits(source: int, target: int, size: int, width: int, scratch: int) -> None:
+    """Interleave the 8 * `width` planes of bits. Elements past the last eight are stored as they are.
+
+    `scratch` has `size` bytes. The target may be the source.
+    """
+    count = size // width & ~7
+    whole = count * width
+    for plane in range(width):
+        unshuffle(source + plane * count, scratch + plane * count, count, 8)
+    for word in range(whole >> 3):
+        write(scratch, word, np.int64, _transposed_bits(read(scratch, word, np.int64)))
+    unshuffle(scratch, target, whole, width)
+    if target != source:
+        copy(target + whole, source + whole, size - whole)

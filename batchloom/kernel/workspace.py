@@ -27,8 +27,9 @@ STEP_COUNT = max(DecodeStep) + 1
 _FIELDS = [
     # The buffers, each of `room` bytes: one for bytes as stored, and two for the steps of decoding to take turns in.
     *("window", "spare", "other_spare", "room"),
+    *("block", "other_block"),  # two more, for a step's own use
     *("window_source", "window_offset", "window_size"),  # the bytes that the window holds
-    *("element_size", "checksum"),  # of the chunk that is being decoded
+    *("element_size", "parameter"),  # of the chunk that is being decoded
     *("python", "python_result"),  # the way into `Workspace._serve`, and back
     *("wanted_room", "wanted_step"),
     *("entry", "bytes_read", "bytes_decoded", "read_nanoseconds", "decode_nanoseconds"),
@@ -89,9 +90,10 @@ class Workspace:
 
     def make_room(self, room: int) -> None:
         room = max(room, _LEAST_ROOM)
-        self._buffers = [allocate(room) for _ in range(3)]
-        self.state.window, self.state.spare, self.state.other_spare = map(address, self._buffers)
-        self.state.room = room
+        self._buffers = [allocate(room) for _ in range(5)]
+        state = self.state
+        state.window, state.spare, state.other_spare, state.block, state.other_block = map(address, self._buffers)
+        state.room = room
 
     def tidy(self) -> None:
         """Let go of what only one load needed."""
