@@ -23,7 +23,7 @@ class PlanColumn:
     CODEC = 3  # see `codec_of`; 0 for plain bytes
     DECODED_SIZE = 4
     ELEMENT_SIZE = 5  # for unshuffling
-    CHECKSUM = 6  # the CRC of a ZIP member
+    PARAMETER = 6  # the CRC of a ZIP member, or the elements in a block of an uncompressed bitshuffle
     SOURCE_START = 7  # of the box among the decoded bytes
     TARGET = 8  # the buffer
     TARGET_START = 9
@@ -36,7 +36,6 @@ EXTENTS = slice(PlanColumn.AXES, None, COLUMNS_PER_AXIS)
 SOURCE_STRIDES = slice(PlanColumn.AXES + 1, None, COLUMNS_PER_AXIS)
 TARGET_STRIDES = slice(PlanColumn.AXES + 2, None, COLUMNS_PER_AXIS)
 STORED_RANGE = slice(PlanColumn.CODEC)  # the file, offset and size
-CHUNK_IDENTITY = slice(PlanColumn.SOURCE_START)  # equal for entries that share a chunk's decoding
 
 
 def plan_width(axes: int) -> int:
@@ -58,6 +57,12 @@ class SpanColumn:
     ABSENT = -1  # the position of rows that are not loaded
 
 
+def record_of(columns: type, count: int) -> np.dtype:
+    """The first columns of a table's row as a record, whose fields have their names in lower case."""
+    names = {number: name.lower() for name, number in vars(columns).items() if name.isupper()}
+    return np.dtype([(names[number], np.int64) for number in range(count)])
+
+
 class DecodeStep(IntEnum):
     """One filter to undo."""
 
@@ -69,11 +74,15 @@ class DecodeStep(IntEnum):
     ZSTD = 6
     LZ4 = 7
     BLOSC = 8
+    BLOSC2 = 9
+    BITSHUFFLE = 10
+    BITSHUFFLE_LZ4 = 11
+    BITSHUFFLE_ZSTD = 12
 
 
 MAX_STEPS = 7  # a byte each, in a signed 64-bit number
 CHECKSUM_BYTES = 4
-COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.FLETCHER32}
+COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.BITSHUFFLE, DecodeStep.FLETCHER32}
 
 
 def codec_of(steps: Iterable[DecodeStep]) -> int:
@@ -108,10 +117,24 @@ class LoadTotals(NamedTuple):
     decode_seconds: float
 
 
-BAD_STREAM = "the compressed stream is broken"
-WRONG_SIZE = "it decodes to another size than a chunk's"
-BAD_CHECKSUM = "its checksum does not match"
-BAD_CRC = "its CRC does not match"
+# Compiled code gives a size where it succeeds, and one of these where it fails.
+BAD_STREAM = -1
+WRONG_SIZE = -2
+BAD_CHECKSUM = -3
+BAD_CRC = -4
+BAD_PLAN = -5
+PYTHON_FAILED = -6  # the workspace has the exception
+UNPREPARED = -7  # the workspace lacks room or a step, and says which
+NEEDS_BLOSC2 = -8
+
+DAMAGE = {
+    BAD_STREAM: "the compressed stream is broken",
+    WRONG_SIZE: "it decodes to another size than a chunk's",
+    BAD_CHECKSUM: "its checksum does not match",
+    BAD_CRC: "its CRC does not match",
+    BAD_PLAN: "its place or size is impossible",
+    NEEDS_BLOSC2: "unless it uses a plugin or a dictionary of Blosc2, which need `pip install blosc2`",
+}
 
 
 class LoadError(Exception):
