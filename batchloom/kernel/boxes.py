@@ -12,15 +12,20 @@ _SHORT_AXIS = 8  # too short to be the inner loop
 
 
 @inlined
-def _copy_runs(target: int, source: int, axis: np.record, run: int) -> None:
-    source_stride = axis.source_stride
-    target_stride = axis.target_stride
-    left = axis.extent
-    while left > 0:
-        copy(target, source, run)
-        source += source_stride
-        target += target_stride
-        left -= 1
+def _copy_runs(target: int, source: int, count: int, target_stride: int, source_stride: int, run: int) -> None:
+    for number in range(count):
+        copy(target + number * target_stride, source + number * source_stride, run)
+
+
+@inlined
+def _copy_values(target: int, source: int, axis: np.record, size: int) -> None:
+    """With constant strides, the loops for a flip and for one of three colours vectorise."""
+    if (axis.target_stride == size) & (axis.source_stride == -size):
+        _copy_runs(target, source, axis.extent, size, -size, size)
+    elif (axis.target_stride == size) & (axis.source_stride == 3 * size):
+        _copy_runs(target, source, axis.extent, size, 3 * size, size)
+    else:
+        _copy_runs(target, source, axis.extent, axis.target_stride, axis.source_stride, size)
 
 
 @helper
@@ -48,22 +53,22 @@ def copy_box(target: int, source: int, axes: int, count: int, run: int) -> None:
         extent = record(axes, inner, AXIS).extent
         if extent < _SHORT_AXIS and record(axes, number, AXIS).extent > extent:
             inner = number
-    inner_axis = record(axes, inner, AXIS)
+    line = record(axes, inner, AXIS)
     number = 0
     while number >= 0:
         # With a constant size, each copy is one instruction.
         if run == 1:
-            _copy_runs(target, source, inner_axis, 1)
+            _copy_values(target, source, line, 1)
         elif run == 2:
-            _copy_runs(target, source, inner_axis, 2)
+            _copy_values(target, source, line, 2)
         elif run == 4:
-            _copy_runs(target, source, inner_axis, 4)
+            _copy_values(target, source, line, 4)
         elif run == 8:
-            _copy_runs(target, source, inner_axis, 8)
+            _copy_runs(target, source, line.extent, line.target_stride, line.source_stride, 8)
         elif run == 16:
-            _copy_runs(target, source, inner_axis, 16)
+            _copy_runs(target, source, line.extent, line.target_stride, line.source_stride, 16)
         else:
-            _copy_runs(target, source, inner_axis, run)
+            _copy_runs(target, source, line.extent, line.target_stride, line.source_stride, run)
         # The other axes count on like an odometer.
         number = count - 1
         while number >= 0:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.kernel.jit import jit
-from batchloom.kernel.memory import call, prefetch, read
+from batchloom.kernel.memory import address, call, prefetch, read
 from batchloom.ranges import Ints, ceil_div, ints
 from batchloom.sizes import KIB, MIB
 
@@ -101,6 +101,11 @@ def all_equal(one: Numbers, other: Numbers) -> bool:
     return equal if isinstance(equal, bool) else bool(equal.all())
 
 
+def record_type(names: Sequence[str]) -> np.dtype:
+    """How compiled code sees a row of arguments."""
+    return np.dtype([(name, WORD) for name in names])
+
+
 def table_of(columns: Sequence[Numbers]) -> Ints:
     """A stage's arguments."""
     rows = max(1 if isinstance(column, int) else len(column) for column in columns)
@@ -114,17 +119,17 @@ def table_of(columns: Sequence[Numbers]) -> Ints:
 
 def addresses_of(values: np.ndarray) -> Ints:
     """Where each item on an array's first axis starts."""
-    return evenly_spaced(values.ctypes.data, values.strides[0], len(values))
+    return evenly_spaced(address(values), values.strides[0], len(values))
 
 
-def evenly_spaced(address: int, stride: int, count: int) -> Ints:
+def evenly_spaced(first: int, stride: int, count: int) -> Ints:
     if not stride:
-        return np.full(count, address, np.int64)
-    return np.arange(address, address + count * stride, stride, dtype=np.int64)
+        return np.full(count, first, np.int64)
+    return np.arange(first, first + count * stride, stride, dtype=np.int64)
 
 
 def _address_and_stride(table: Ints) -> tuple[int, int]:
-    return table.ctypes.data, table.strides[0] if len(table) > 1 else 0
+    return address(table), table.strides[0] if len(table) > 1 else 0
 
 
 def scratch_for(purpose: str, size: int) -> np.ndarray:
@@ -155,10 +160,10 @@ def _run(
     buffers = pieces + 2 * _PIECE_BYTES
     for sample in range(first_sample, stop_sample):
         if sample + ahead < stop_sample:
-            for address in range(
+            for line in range(
                 sources[sample + ahead] & -_CACHE_LINE, sources[sample + ahead] + prefetched, _CACHE_LINE
             ):
-                prefetch(address)
+                prefetch(line)
 
         source = sources[sample]
         first = 0

@@ -10,14 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from batchloom.kernel.jit import address_of, helper
-from batchloom.kernel.memory import read, write
-from batchloom.kernel.moving import bits_type
-from batchloom.kernel.program import WORD, Numbers, Stage, table_of
+from batchloom.kernel.jit import address_of, helper, intrinsic
+from batchloom.kernel.memory import copy, read, record, write
+from batchloom.kernel.program import Numbers, Stage, record_type, table_of
 from batchloom.kernel.values import float_limits, itemsize_of
 from batchloom.ranges import Ints
 
@@ -49,24 +45,15 @@ class Resizing(NamedTuple):
     flipped: Numbers
 
 
+_ARGUMENTS = record_type([*Resizing._fields, "radius"])
+
+
 def resample(dtype: str, interpolation: str, resizing: Resizing) -> Stage:
     """Integers are rounded, and stop at the ends of their range. Only "nearest" takes 16-bit floats."""
     size = itemsize_of(dtype)
     function = _nearest(size) if interpolation == "nearest" else _blending(np.dtype(dtype))
     arguments = table_of([*resizing, _RADII[interpolation]])
     return Stage(function, size, size, arguments, elementwise=False)
-
-
-@helper
-def _resizing_at(arguments: int) -> tuple[Resizing, int]:
-    """One sample's arguments, and the radius of its filter."""
-
-    def word(number: int) -> Any:
-        return read(arguments, number, WORD)
-
-    source = word(0), word(1), word(2), word(3), word(4), word(5), word(6)
-    result = word(7), word(8), word(9), word(10), word(11), word(12), word(13)
-    return Resizing(*source, *result), word(14)
 
 
 @helper
@@ -77,22 +64,20 @@ def _nearest_pixel(new_pixel: int, length: int, new_length: int) -> int:
 
 @functools.cache
 def _nearest(size: int) -> int:
-    bits = bits_type(size)
-
     def nearest(source: int, target: int, start: int, count: int, arguments: int) -> None:
-        job, _ = _resizing_at(arguments)
-        columns = np.empty(job.box_width, np.int64)
-        for x in range(job.box_width):
-            new_column = job.left + (job.box_width - 1 - x if job.flipped else x)
-            columns[x] = _nearest_pixel(new_column, job.width, job.new_width) * job.channels
-        for plane in range(job.planes):
-            for channel in range(job.channels):
-                image = source + job.start + plane * job.plane_stride + channel * size
-                for y in range(job.box_height):
-                    row = image + _nearest_pixel(job.top + y, job.height, job.new_height) * job.row_stride
-                    for x in range(job.box_width):
-                        write(target, x, bits, read(row, columns[x], bits))
-                    target += job.box_width * size
+        resize = record(arguments, 0, _ARGUMENTS)
+        columns = np.empty(resize.box_width, np.int64)
+        for x in range(resize.box_width):
+            new_column = resize.left + (resize.box_width - 1 - x if resize.flipped else x)
+            columns[x] = _nearest_pixel(new_column, resize.width, resize.new_width) * resize.channels * size
+        for plane in range(resize.planes):
+            for channel in range(resize.channels):
+                image = source + resize.start + plane * resize.plane_stride + channel * size
+                for y in range(resize.box_height):
+                    row = image + _nearest_pixel(resize.top + y, resize.height, resize.new_height) * resize.row_stride
+                    for x in range(resize.box_width):
+                        copy(target + x * size, row + columns[x], size)
+                    target += resize.box_width * size
 
     return address_of(nearest, size)
 
@@ -163,40 +148,45 @@ def _blending(dtype: np.dtype) -> int:
     vector_size = _LANES * real_size
 
     def blending(source: int, target: int, start: int, count: int, arguments: int) -> None:
-        job, radius = _resizing_at(arguments)
-        rows, row_weights = _taps(job.height, job.new_height, job.top, job.box_height, 0, radius, real)
-        columns, column_weights = _taps(job.width, job.new_width, job.left, job.box_width, job.flipped, radius, real)
-        first_column, stop_column = job.width, 0
-        for x in range(job.box_width):
+        resize = record(arguments, 0, _ARGUMENTS)
+        radius = resize.radius
+        rows, row_weights = _taps(resize.height, resize.new_height, resize.top, resize.box_height, 0, radius, real)
+        columns, column_weights = _taps(
+            resize.width, resize.new_width, resize.left, resize.box_width, resize.flipped, radius, real
+        )
+        first_column, stop_column = resize.width, 0
+        for x in range(resize.box_width):
             first_column = min(first_column, columns[x, 0])
             stop_column = max(stop_column, columns[x, 0] + columns[x, 1])
-        length = (stop_column - first_column) * job.channels
+        length = (stop_column - first_column) * resize.channels
 
         # Each strip is eight lines, or as many vectors as a line has values.
         line_size = (length + _LANES - 1) // _LANES * vector_size
-        new_line_size = (job.box_width + _LANES - 1) // _LANES * vector_size
+        new_line_size = (resize.box_width + _LANES - 1) // _LANES * vector_size
         memory = np.zeros(2 * _LANES * (line_size + new_line_size) + vector_size, np.uint8)
         lines = (np.intp(memory.ctypes.data) + vector_size - 1) & -vector_size
         vectors = lines + _LANES * line_size
         new_vectors = vectors + _LANES * line_size
         new_lines = new_vectors + _LANES * new_line_size
-        pixel_size = job.channels * vector_size
+        pixel_size = resize.channels * vector_size
 
-        for plane in range(job.planes):
-            image = source + job.start + plane * job.plane_stride + first_column * job.channels * size
-            for top in range(0, job.box_height, _LANES):
-                line_count = min(_LANES, job.box_height - top)
+        for plane in range(resize.planes):
+            image = source + resize.start + plane * resize.plane_stride + first_column * resize.channels * size
+            for top in range(0, resize.box_height, _LANES):
+                line_count = min(_LANES, resize.box_height - top)
                 for line in range(line_count):
                     y = top + line
-                    row = image + rows[y, 0] * job.row_stride
+                    row = image + rows[y, 0] * resize.row_stride
                     weights = np.intp(row_weights.ctypes.data) + y * row_weights.strides[0]
-                    _blend_rows(lines + line * line_size, row, job.row_stride, length, weights, rows[y, 1], dtype, real)
+                    _blend_rows(
+                        lines + line * line_size, row, resize.row_stride, length, weights, rows[y, 1], dtype, real
+                    )
                 for offset in range(0, line_size, vector_size):
                     _transpose(vectors + _LANES * offset, vector_size, lines + offset, line_size, real)
 
-                for channel in range(job.channels):
+                for channel in range(resize.channels):
                     origin = vectors + channel * vector_size - first_column * pixel_size
-                    for x in range(job.box_width):
+                    for x in range(resize.box_width):
                         weights = np.intp(column_weights.ctypes.data) + x * column_weights.strides[0]
                         pixel = origin + columns[x, 0] * pixel_size
                         if columns[x, 1] == 2:  # as in any enlargement. With a constant count there is no loop
@@ -207,10 +197,10 @@ def _blending(dtype: np.dtype) -> int:
                     for offset in range(0, new_line_size, vector_size):
                         _transpose(new_lines + offset, new_line_size, new_vectors + _LANES * offset, vector_size, real)
 
-                    first_row = (plane * job.channels + channel) * job.box_height + top
+                    first_row = (plane * resize.channels + channel) * resize.box_height + top
                     for line in range(line_count):
-                        out = target + (first_row + line) * job.box_width * size
-                        for x in range(job.box_width):
+                        out = target + (first_row + line) * resize.box_width * size
+                        for x in range(resize.box_width):
                             value = read(new_lines + line * new_line_size, x, real)
                             write(out, x, dtype, np.rint(min(max(value, lowest), highest)) if is_integer else value)
         memory[0] = 0  # Numba frees an array after its last use, and an address is none
@@ -229,6 +219,8 @@ def _shuffled(builder: Any, one: Any, other: Any, lanes: list[int]) -> Any:
 @intrinsic
 def _blend_vectors(context: Any, target: Any, source: Any, stride: Any, weights: Any, count: Any, dtype: Any) -> Any:
     """Write the weighted sum of `count` vectors that lie `stride` bytes apart."""
+    from numba import types
+    from numba.core import cgutils
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         target, source, stride, weights, count, _ = arguments
@@ -252,6 +244,7 @@ def _blend_vectors(context: Any, target: Any, source: Any, stride: Any, weights:
 @intrinsic
 def _transpose(context: Any, target: Any, target_stride: Any, source: Any, source_stride: Any, dtype: Any) -> Any:
     """Turn a square of eight vectors on its side, by exchanging blocks of four, of two and of one."""
+    from numba import types
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         target, target_stride, source, source_stride, _ = arguments

@@ -8,9 +8,10 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from batchloom.kernel.jit import address_of
-from batchloom.kernel.memory import read, write
+from batchloom.kernel.memory import address, read, write
 from batchloom.kernel.program import WORD, Program, Stage, addresses_of
 from batchloom.ranges import Ints, ints
 
@@ -32,14 +33,14 @@ def itemsize_of(dtype: str) -> int:
     return 2 if dtype in HALVES else np.dtype(dtype).itemsize
 
 
-def converted(values: np.ndarray, dtype: type) -> np.ndarray:
-    """A new array of another dtype, from one of two axes whose rows may lie apart."""
-    if values.strides[1] != values.itemsize:
-        values = np.ascontiguousarray(values)
-    out = np.empty(values.shape, dtype)
+def applied(stages: Sequence[Stage], rows: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """A new array of what elementwise stages make of one with two axes, whose rows may lie apart."""
+    if rows.strides[1] != rows.itemsize:
+        rows = np.ascontiguousarray(rows)
+    out = np.empty(rows.shape, dtype)
     program = Program()
-    program.add(convert(values.dtype.name, out.dtype.name), values.shape[1])
-    program.run(addresses_of(values), addresses_of(out))
+    program.add(stages, rows.shape[1])
+    program.run(addresses_of(rows), addresses_of(out))
     return out
 
 
@@ -287,9 +288,7 @@ def unpack(
     value_type = np.dtype(f"u{wide_source.itemsize}") if unsigned else wide_source
     numbers = [np.array([scale, offset], _F64) for scale, offset, _ in packings]
     fills = [np.array([np.dtype(stored).type(fill) for fill in packing[2]], wide_source) for packing in packings]
-    arguments = ints(
-        [[one.ctypes.data, other.ctypes.data, len(other)] for one, other in zip(numbers, fills, strict=True)]
-    )
+    arguments = ints([[address(one), address(other), len(other)] for one, other in zip(numbers, fills, strict=True)])
 
     function = _unpack(value_type, np.dtype(target))
     stage = Stage(function, value_type.itemsize, itemsize_of(target), arguments[choices], referents=(numbers, fills))

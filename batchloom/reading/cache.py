@@ -4,28 +4,30 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from batchloom.buffers import Buffers
 from batchloom.errors import DataError
 from batchloom.io.store import Store
-from batchloom.kernel.gather import gather
+from batchloom.kernel.gather import gather, locate
 from batchloom.ranges import Ints, range_of
 from batchloom.reading.access import AccessPattern, CacheGroup
 from batchloom.reading.cache_policy import choose_policies
 from batchloom.reading.direct import final_values, heap_row_bytes, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
-from batchloom.reading.outputs import RequestOutput, group_by_rows
+from batchloom.reading.outputs import RequestOutput, block_of_each_run, group_by_rows
 from batchloom.reading.slabs.base import Slab, SlabLoad
 from batchloom.reading.slabs.lru import LRUSlab
 from batchloom.reading.slabs.mapped import MappedRows
 from batchloom.reading.slabs.resident import ResidentSlab
 from batchloom.reading.slabs.tiles import TileSlab
+from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB
 
@@ -195,26 +197,63 @@ class Cache:
         """The oldest reserved job has been gathered."""
         self._jobs_finished += 1
 
-    def gather(self, job: JobRequests) -> Values:
-        """The values of a job's requests. Unless it was reserved, no other job may be under way."""
-        if not job.reserved:
-            return self._gather_alone(job)
-        outputs = self._new_outputs(job.requests, job.block_ids)
-        self._copy_from_memory(list(outputs.values()))
-        return self._complete(outputs)
+    def gather(self, job: JobRequests, in_place: Collection[str] = ()) -> dict[str, Any]:
+        """The values of a job's requests. Unless it was reserved, no other job may be under way.
 
-    def _gather_alone(self, job: JobRequests) -> Values:
-        """With the whole cache to itself, and its loads on this thread."""
+        Those that `in_place` names may come as `StoredRows`, which hold until the job is released or the next is read.
+        """
+        if not job.reserved and not self._load_alone(job):
+            return self._gather_in_rounds(job)
+        values: dict[str, Any] = {}
+        for key, request in job.requests.items():
+            values[key] = self._located(request, job.block_ids, stays=key in in_place)
+        others = {key: request for key, request in job.requests.items() if values[key] is None}
+        outputs = self._new_outputs(others, job.block_ids)
+        self._copy_from_memory(list(outputs.values()))
+        return values | self._complete(outputs, in_place)
+
+    def _located(self, request: Request, block_ids: Ints | None, stays: bool) -> StoredRows | np.ndarray | None:
+        """Values that need not be gathered first: they stay where they are, or are unpacked on their way out."""
+        holder = self._holder_of(request)
+        if holder is None or isinstance(holder, TileSlab) or request.starts.ndim != 1:
+            return None
+        unpacking = unpacking_of(request) if stays or request.field.needs_unpacking else None
+        block_ids = block_of_each_run(request, block_ids) if holder.by_block else None
+        if unpacking is None or (holder.by_block and block_ids is None):
+            return None
+
+        started = time.perf_counter()
+        field = request.field
+        length = request.run_length
+        sources = holder.sources(field, self.store)
+        addresses = locate(
+            holder.spans, sources, request.starts, request.valid, block_ids, length, field.held_row_bytes
+        )
+        if not addresses.all():
+            return None
+        rows = StoredRows.of(request, addresses, unpacking, sources)
+        values = rows if stays else rows.read(self._buffers)
+        mapped_bytes = len(rows) * length * field.held_row_bytes if isinstance(holder, MappedRows) else 0
+        self.store.count(bytes_read=mapped_bytes, gather_seconds=time.perf_counter() - started)
+        return values
+
+    def _load_alone(self, job: JobRequests) -> bool:
+        """Load a job's spans on this thread, with the whole cache to itself. False if they do not all fit."""
         self._jobs_finished = self._jobs_reserved
         loads = self.reserve(job, urgent=True, job_bytes=self.access.limit, threads=1)
         for load in loads or ():
             load()
+        self._jobs_reserved += 1
+        self._jobs_finished = self._jobs_reserved
+        return loads is not None
+
+    def _gather_in_rounds(self, job: JobRequests) -> Values:
+        """For a job that needs more spans than there are slots."""
         outputs = self._new_outputs(job.requests, job.block_ids)
         self._copy_from_memory(list(outputs.values()))
-        if loads is None:  # it needs more spans than there are slots
-            for slab in job.spans:
-                slab_outputs = [output for output in outputs.values() if self._holder_of(output.request) is slab]
-                self._load_in_rounds(slab, slab_outputs)
+        for slab in job.spans:
+            slab_outputs = [output for output in outputs.values() if self._holder_of(output.request) is slab]
+            self._load_in_rounds(slab, slab_outputs)
         self._jobs_reserved += 1
         self._jobs_finished = self._jobs_reserved
         return self._complete(outputs)
@@ -274,14 +313,17 @@ class Cache:
                 load()
             self._copy_from_memory(outputs)
 
-    def _complete(self, outputs: Outputs) -> Values:
+    def _complete(self, outputs: Outputs, in_place: Collection[str] = ()) -> dict[str, Any]:
         """Read what is still missing from the files, and give the values their final type and shape."""
         incomplete = {output.request: output for output in outputs.values() if output.missing}
         for requests in group_by_rows(list(incomplete)):
             done = np.logical_and.reduce([incomplete[request].done for request in requests])
             targets = [incomplete[request].values for request in requests]
             read_runs(requests, np.flatnonzero(~done), targets, self.store)
-        return {key: final_values(output.request, output.values, self._heap) for key, output in outputs.items()}
+        return {
+            key: final_values(output.request, output.values, self._heap, self._buffers, stays=key in in_place)
+            for key, output in outputs.items()
+        }
 
 
 def _unpooled_buffers() -> Buffers:

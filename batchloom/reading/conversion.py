@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import h5py
 import numpy as np
@@ -13,14 +12,14 @@ from batchloom.formats import dtypes
 from batchloom.formats.array import Array
 from batchloom.formats.meaning import Name, Packing, TimeAxis
 from batchloom.io.files import Unreadable
+from batchloom.kernel.program import Stage
+from batchloom.kernel.values import applied, unpack
 from batchloom.ranges import Ints, grouped, ints
 from batchloom.sizes import KIB
 
 MISSING_CODE = -1
 MISSING_TIME = np.iinfo(np.int64).min  # NumPy's NaT
 _MOST_CODES = 2**16  # in a list of names with gaps; an enum of bit flags would make it enormous
-_TABLES_KEPT = 64  # of 256 KiB at most
-_LOOKED_UP_AT_A_TIME = 2**15  # NumPy widens indices to 64 bits, and so many of those stay in the CPU's cache
 _LONG_ROW_BYTES = 16 * KIB  # from here on, a call for each row costs less than copying rows together
 
 
@@ -38,39 +37,27 @@ class _Unpacking:
         return np.dtype(np.float64 if self.stored == np.float64 else np.float32)
 
     def __call__(self, values: np.ndarray, out: np.ndarray) -> None:
-        values = values.astype(self.stored, copy=False)
-        if self.packing.time is not None or self.stored.itemsize > 2:
-            out[...] = self.computed(values)
-            return
-        table = _table_of(self).astype(out.dtype, copy=False)
-        bits = values.view(f"u{self.stored.itemsize}")
-        for start in range(0, len(bits), _LOOKED_UP_AT_A_TIME):
-            piece = slice(start, start + _LOOKED_UP_AT_A_TIME)
-            table.take(bits[piece], out=out[piece], mode="clip")
+        values = np.ascontiguousarray(values, self.stored)
+        if self.packing.time is not None:
+            out[...] = self._times(values, self.packing.time)
+        else:
+            out[...] = applied(_stages_of([self], ints([0])), values[None], self.dtype)[0]
 
-    def computed(self, values: np.ndarray) -> np.ndarray:
+    def _times(self, counts: np.ndarray, time: TimeAxis) -> Ints:
         packing = self.packing
-        missing = np.zeros(len(values), bool)
-        for fill in packing.missing:
-            missing |= values == self.stored.type(fill)
+        missing = np.isin(counts, np.array(packing.missing, self.stored))
         if packing.unsigned:
-            values = values.view(f"u{self.stored.itemsize}")
+            counts = counts.view(f"u{self.stored.itemsize}")
         if packing.scale != 1 or packing.offset:
-            values = values.astype(np.float64) * packing.scale + packing.offset
-        if packing.time is not None:
-            return _nanoseconds(values, missing | np.isnan(values), packing.time)
-        with np.errstate(over="ignore"):  # a fill value may be out of range
-            unpacked = values.astype(self.dtype)
-        unpacked[missing] = np.nan
-        return unpacked
+            counts = counts.astype(np.float64) * packing.scale + packing.offset
+        return _nanoseconds(counts, missing | np.isnan(counts), time)
 
 
-@lru_cache(_TABLES_KEPT)
-def _table_of(unpacking: _Unpacking) -> np.ndarray:
-    """The value of every bit pattern. One look-up is quicker than the arithmetic, and has its rounding in float64."""
-    size = unpacking.stored.itemsize
-    with np.errstate(invalid="ignore"):  # some patterns of float16 are signalling NaNs
-        return unpacking.computed(np.arange(256**size, dtype=f"u{size}").view(unpacking.stored))
+def _stages_of(unpackings: Sequence[_Unpacking], choices: Ints) -> list[Stage]:
+    """They all store one type, and hold no times. `choices` has the number of each sample's, or one for all."""
+    first = unpackings[0]
+    packings = [(step.packing.scale, step.packing.offset, step.packing.missing) for step in unpackings]
+    return unpack(first.stored.name, first.packing.unsigned, first.dtype.name, packings, choices)
 
 
 def _nanoseconds(counts: np.ndarray, missing: np.ndarray, time: TimeAxis) -> Ints:
@@ -126,6 +113,21 @@ class Conversion:
         self._step_of = ints([numbers[step] for step in steps])
         self.changes_values = any(self._steps)
         self.dtype = self._common_dtype(steps) if self.changes_values else stored
+
+        unpackings = [step for step in self._steps if isinstance(step, _Unpacking) and step.packing.time is None]
+        kinds = {(step.stored, step.packing.unsigned) for step in unpackings}
+        self._unpackings = unpackings if len(unpackings) == len(self._steps) and len(kinds) == 1 else []
+
+    def stages(self, first_parts: Ints, last_parts: Ints) -> list[Stage] | None:
+        """The kernel's way to convert runs of rows that start and end in these arrays, if it has one."""
+        if not self._unpackings:
+            return None
+        if len(self._unpackings) == 1:
+            return _stages_of(self._unpackings, ints([0]))
+        if (first_parts != last_parts).any():
+            return None
+        numbers, choices = np.unique(self._step_of[first_parts], return_inverse=True)
+        return _stages_of([self._unpackings[number] for number in numbers.tolist()], choices)
 
     def _recodings(self, stored: np.dtype, known: Sequence[Name | None] | None) -> Sequence[_Recoding | None]:
         namings = dict.fromkeys(array.meaning.names or () for array in self._arrays)

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from batchloom.buffers import Buffers
 from batchloom.formats import dtypes
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import densified
 from batchloom.io.store import Store
+from batchloom.kernel.program import addresses_of
 from batchloom.ranges import Ints, distinct, grouped, ints, range_of
 from batchloom.reading.engine import as_bytes
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
 from batchloom.reading.rows import RowRanges, read_rows
+from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import boxes_of, read_boxes
 
 # To estimate the size of variable-length rows, only references are read, so many cost little.
@@ -51,9 +55,18 @@ def _repeat_last_rows(outs: Sequence[np.ndarray], runs: Ints, real_lengths: Ints
             out[run, real:] = out[run, real - 1 : real]
 
 
-def final_values(request: Request, held: np.ndarray, heap: Heap) -> np.ndarray:
-    """A request's values, from its runs as they are held."""
+def final_values(
+    request: Request, held: np.ndarray, heap: Heap, buffers: Buffers | None = None, stays: bool = False
+) -> Any:
+    """A request's values, from its runs as they are held. With `stays`, they may be left as `StoredRows`."""
     field = request.field
+    unpacking = unpacking_of(request) if field.needs_unpacking else None
+    if unpacking:
+        rows = StoredRows.of(request, addresses_of(held), unpacking, held)
+        if stays and request.starts.ndim == 1:
+            return rows
+        return rows.read(buffers).reshape((*request.starts.shape, *rows.shape[1:]))
+
     if field.in_heap:
         values = _from_heap(request, held, heap)
     elif field.sparse:

@@ -140,6 +140,11 @@ class Field:
         return np.dtype(object) if self.ragged else self.value_dtype
 
     @property
+    def needs_unpacking(self) -> bool:
+        """Whether its rows are held in another form than requests get."""
+        return self.conversion.changes_values or self.held_dtype != self.dtype
+
+    @property
     def categories(self) -> list[Name | None] | None:
         """The name of each code, if the values are codes. None stands for a code that is not used."""
         return self.conversion.categories

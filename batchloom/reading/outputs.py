@@ -18,13 +18,13 @@ class RequestOutput:
         self.request = request
         self.starts = request.starts.reshape(-1)
         self.valid = None if request.valid is None else request.valid.reshape(-1)
-        self.block_ids = _block_of_each_run(request, block_ids)
+        self.block_ids = block_of_each_run(request, block_ids)
         self.values = buffers.empty((len(self.starts), request.run_length, *field.held_shape), field.held_dtype)
         self.done = np.zeros(len(self.starts), bool)
         self.missing = len(self.starts) if self.values.size else 0
 
 
-def _block_of_each_run(request: Request, block_ids: Ints | None) -> Ints | None:
+def block_of_each_run(request: Request, block_ids: Ints | None) -> Ints | None:
     """It is known only if the request's first axis is that of the samples."""
     if block_ids is None or request.starts.shape[:1] != block_ids.shape:
         return None

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from batchloom.kernel import values
-from batchloom.kernel.moving import Axis, merged, move
+from batchloom.kernel.moving import Axis, joined, move
 from batchloom.kernel.program import Numbers, Program, Stage, all_equal
 from batchloom.kernel.resampling import Resizing, resample
 from batchloom.transforms.ops import (
@@ -199,7 +199,7 @@ class _Folder:
         channels: Numbers = 1
         if not all_equal(columns.stride, self._itemsize) and leading and all_equal(leading[-1].stride, self._itemsize):
             channels = leading.pop().real
-        planes = merged([Axis(axis.real, axis.stride, 0) for axis in leading]) or [Axis(1, 0, 0)]
+        planes = joined([Axis(axis.real, axis.stride, 0) for axis in leading]) or [Axis(1, 0, 0)]
         rows_are_runs = all_equal(columns.stride, channels * self._itemsize) or all_equal(columns.real, 1)
         if self._padded or len(planes) > 1 or not rows_are_runs:
             return None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from batchloom.buffers import Buffers
+from batchloom.kernel.memory import address
 from batchloom.kernel.program import Numbers, addresses_of, evenly_spaced, scratch_for
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.reading.stored_rows import StoredRows
@@ -148,7 +149,7 @@ def _decoding(decode: Decode, ops: Sequence[Op], targets: Ints) -> Work:
             for sample in piece:
                 out = pixels[offsets[sample] - offsets[first] : offsets[sample + 1] - offsets[first]]
                 decode_sample(decode, sample, out)
-            sources[first:stop] = edges[first:stop] + (pixels.ctypes.data - offsets[first])
+            sources[first:stop] = edges[first:stop] + (address(pixels) - offsets[first])
             program.run(sources, targets, range(first, stop))
 
     return work
