@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchloom.datasets.base import Dataset
-from batchloom.datasets.collation import one_sample
+from batchloom.datasets.base import Dataset, read_samples
+from batchloom.datasets.collation import collate_samples, one_sample
 from batchloom.loading.loader import Loader
 from batchloom.reading.cache import Cache
 from batchloom.sampling.draws import Draws
@@ -60,6 +60,8 @@ def check_dataset(dataset: Dataset) -> None:
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(f"check_dataset needs a batchloom.Dataset, not a {type(dataset).__name__}.")
+    if type(dataset).finish_batch is not Dataset.finish_batch and dataset.finishes_batches is None:
+        warnings.warn("`finish_batch` is never called. Set `finishes_batches = True` on the dataset.", stacklevel=2)
 
     with warnings.catch_warnings():
         # These are about the quality of the shuffle and about speed, which are not what is checked.
@@ -99,7 +101,7 @@ def _check_samples_are_independent(dataset: Dataset, expected: list[Any]) -> Non
 
     def read(selection: slice) -> list[dict[str, Any]]:
         rng = Draws(0, 0, positions[selection], training=True)
-        columns = dataset._read(samples[selection], rng, cache)
+        columns = read_samples(dataset, samples[selection], rng, cache)
         return [_take_sample(dataset, columns, row) for row in range(len(samples[selection]))]
 
     cause = "A sample depends on the others in its batch, so ranks would disagree. Treat each sample by itself"
@@ -118,12 +120,12 @@ def _check_samples_are_independent(dataset: Dataset, expected: list[Any]) -> Non
 
 def _take_sample(dataset: Dataset, columns: dict[str, Any], row: int) -> dict[str, Any]:
     """One of several samples that were read together, in a form that does not depend on the others."""
-    if dataset._finish_batch is None:
+    if not dataset.finishes_batches:
         return one_sample(columns, row)
 
     # As a batch of its own, the sample loses the padding that the others needed.
     batch_of_one = {key: values[row : row + 1] for key, values in columns.items()}
-    return dataset._finish_batch(batch_of_one)
+    return dataset.finish_batch(collate_samples(batch_of_one, dataset.ragged, dataset.pad_values))
 
 
 def _check_threads(dataset: Dataset, expected: list[Any]) -> None:

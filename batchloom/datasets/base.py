@@ -10,7 +10,7 @@ A batch takes two calls, with the Loader's reading between them::
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -21,7 +21,6 @@ from batchloom.datasets.collation import Samples, checked_samples, one_sample
 from batchloom.datasets.indexing import IndexingCache, indexing_limit
 from batchloom.datasets.layout_inference import inferred_layout
 from batchloom.datasets.patches import Patches
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, ints
 from batchloom.reading.access import AccessPattern
 from batchloom.reading.cache import Cache
@@ -41,15 +40,29 @@ class Location(NamedTuple):
     row: int
 
 
+class Values(dict[str, np.ndarray]):
+    """What `assemble` gets: the rows of each request by its name, and the means to read more."""
+
+    def __init__(self, rows: Samples, cache: Cache | IndexingCache) -> None:
+        super().__init__(rows)
+        self._cache = cache
+        self.store = cache.store  # the loader's open files
+
+    def read(self, request: Request) -> np.ndarray:
+        """Read rows that `request` could not name, since they follow from other rows. They are not cached."""
+        return self._cache.read_directly({"rows": request})["rows"]
+
+
 class Dataset(ABC):
     """The base class of all datasets. Subclass it where the options of `HDF5Dataset` cannot say what a sample is.
 
     A subclass writes `__len__` and `request`, which names the stored rows that some samples need. It may also write
     `assemble`, which makes the samples from those rows. Shuffling, caching, threads, ranks, resume, `dataset[i]` and
-    pickling then work as they do for the built-in datasets. There is no `super().__init__()` to call.
+    pickling then work as they do for the built-in datasets. What depends on a whole batch goes in `finish_batch`.
+    There is no `super().__init__()` to call.
 
-    Both methods handle many samples at once, often those of several batches. They may run on any thread, and more than
-    once for the same samples. So each sample must follow from its number and `rng` alone, which
+    `request` and `assemble` handle many samples at once, often those of several batches. They may run on any thread,
+    and more than once for the same samples. So each sample must follow from its number and `rng` alone, which
     `batchloom.testing.check_dataset` checks.
 
     Example:
@@ -82,12 +95,11 @@ class Dataset(ABC):
     read_together = True
     """Whether one call may get the samples of several batches. Turn it off where a sample is costly to assemble."""
 
+    finishes_batches: bool | None = None
+    """Set it to True to have `finish_batch` called. Batches are then made one by one, which is slower."""
+
     patches: Patches | None = None
     """The grid of patches, if the samples are cut from volumes."""
-
-    # Applied to each collated batch. It is for what depends on all the samples of one batch, such as how far they are
-    # padded. `assemble` cannot do that, since it may get several batches at once.
-    _finish_batch: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
     _indexing_cache: IndexingCache | None = None  # made by the first `dataset[i]`
 
@@ -116,6 +128,7 @@ class Dataset(ABC):
 
         Args:
             values: For each name that `request` gave, a new array of its rows, which may be changed in place.
+                `values.read(field.rows(numbers))` reads further rows at once, where they follow from these.
             samples: The same numbers that `request` got.
             rng: It goes on from the draws that `request` took. `rng.child(name)` gives the same draws in both.
 
@@ -125,6 +138,19 @@ class Dataset(ABC):
         return values
 
     # What a subclass may override.
+
+    def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Do what depends on all the samples of one batch, such as trimming their padding. It needs `finishes_batches`.
+
+        It runs on any thread, after `sample_transform` and before `transform`. A `collate_fn` takes its place.
+
+        Args:
+            batch: The collated samples, as NumPy arrays.
+
+        Returns:
+            The batch. Its values need not have the samples on their first axis, and arrays become tensors.
+        """
+        return batch
 
     def index_of(self, rows: Ints) -> Ints:
         """The number that `return_index` gives for each of these samples. A split keeps those of its whole source."""
@@ -189,9 +215,7 @@ class Dataset(ABC):
             self._indexing_cache = IndexingCache(self._access_by_index())
         cache = self._indexing_cache
 
-        rng = fixed_draws(samples)
-        values = cache.read(self._requests(samples, rng), samples)
-        assembled = self._assembled(values, samples, rng, cache.store)
+        assembled = read_samples(self, samples, fixed_draws(samples), cache)
         return [one_sample(assembled, position) for position in range(len(samples))]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -223,41 +247,9 @@ class Dataset(ABC):
 
     # What the rest of batchloom calls. The underscores leave the plain names free for subclasses.
 
-    def _requests(self, samples: Ints, rng: Draws) -> Mapping[str, Request]:
-        """Call `request`, and check its result."""
-        read_only = samples.view()
-        read_only.flags.writeable = False
-        requests = self.request(read_only, rng)
-
-        is_valid = isinstance(requests, Mapping) and all(isinstance(value, Request) for value in requests.values())
-        if not is_valid:
-            raise TypeError(
-                f"{type(self).__name__}.request gave {requests!r:.100}. "
-                "Return a dict of requests, like {'x': self.x.rows(samples)}."
-            )
-        return requests
-
-    def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
-        """Call `assemble`, and check its result. An override may read through `store` what it could not request."""
-        assembled = self.assemble(values, samples.copy(), rng)
-        return checked_samples(assembled, len(samples), f"{type(self).__name__}.assemble")
-
-    def _read(self, samples: Ints, rng: Draws, cache: Cache) -> Samples:
-        """Request, read and assemble these samples on the calling thread, with nothing read ahead."""
-        values = cache.read(self._requests(samples, rng), samples)
-        return self._assembled(values, samples, rng, cache.store)
-
-    def _narrow_keys(self) -> Collection[str]:
-        """The keys that batches hold as int64 but files store in a narrower type. Widening them late saves memory."""
-        return ()
-
-    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        """As `assemble`, but the `_narrow_keys` may be views in their stored type, which the caller widens."""
-        return self.assemble(values, samples, rng)
-
     def _probe(self, samples: Ints, training: bool = False) -> Iterable[Request]:
         """What some samples request outside any epoch, from which the layout and the cache are planned."""
-        return self._requests(samples, fixed_draws(samples, training)).values()
+        return checked_request(self, samples, fixed_draws(samples, training)).values()
 
     def _fields(self) -> list[Field]:
         """The stored fields that the samples read, each once. By default, those that a few samples request."""
@@ -284,6 +276,33 @@ class LaidOutDataset(Dataset):
     def __len__(self) -> int:
         """The number of samples."""
         return len(self.layout)
+
+
+def checked_request(dataset: Dataset, samples: Ints, rng: Draws) -> Mapping[str, Request]:
+    """Call `request`, and check its result."""
+    read_only = samples.view()
+    read_only.flags.writeable = False
+    requests = dataset.request(read_only, rng)
+
+    is_valid = isinstance(requests, Mapping) and all(isinstance(value, Request) for value in requests.values())
+    if not is_valid:
+        raise TypeError(
+            f"{type(dataset).__name__}.request gave {requests!r:.100}. "
+            "Return a dict of requests, like {'x': self.x.rows(samples)}."
+        )
+    return requests
+
+
+def checked_assemble(dataset: Dataset, values: Samples, samples: Ints, rng: Draws) -> Samples:
+    """Call `assemble`, and check its result."""
+    assembled = dataset.assemble(values, samples.copy(), rng)
+    return checked_samples(assembled, len(samples), f"{type(dataset).__name__}.assemble")
+
+
+def read_samples(dataset: Dataset, samples: Ints, rng: Draws, cache: Cache | IndexingCache) -> Samples:
+    """Request, read and assemble these samples on the calling thread, with nothing read ahead."""
+    values = cache.read(checked_request(dataset, samples, rng), samples)
+    return checked_assemble(dataset, Values(values, cache), samples, rng)
 
 
 def fixed_draws(samples: Ints, training: bool = False) -> Draws:

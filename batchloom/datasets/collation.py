@@ -22,6 +22,11 @@ def is_ragged(values: np.ndarray) -> bool:
     return values.dtype.kind == "O" and values.size > 0 and isinstance(values.flat[0], np.ndarray)
 
 
+def ragged_keys(samples: Samples) -> list[str]:
+    """The keys under which each sample is one array, of a shape of its own."""
+    return [key for key, values in samples.items() if values.ndim == 1 and is_ragged(values)]
+
+
 def as_text(value: object) -> str:
     """Any value as `str`. Bytes that are not UTF-8 survive: `encode("utf-8", "surrogateescape")` gives them back."""
     if isinstance(value, bytes):

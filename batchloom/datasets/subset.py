@@ -1,11 +1,9 @@
 """A view of some samples of a dataset."""
 
-from collections.abc import Collection
 from typing import Any
 
-from batchloom.datasets.base import Dataset, LaidOutDataset, Location
+from batchloom.datasets.base import Dataset, LaidOutDataset, Location, checked_assemble, checked_request
 from batchloom.datasets.collation import Samples
-from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws
@@ -24,26 +22,20 @@ class Subset(LaidOutDataset):
         self.pad_values = dict(dataset.pad_values)
         self.patches = dataset.patches
         self.read_together = dataset.read_together
-        self._finish_batch = dataset._finish_batch
+        self.finishes_batches = bool(dataset.finishes_batches)
 
     @property
     def categories(self) -> dict[str, list[Any]]:
         return getattr(self.dataset, "categories", {})
 
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
-        return dict(self.dataset._requests(self.chosen.at(samples), rng))
+        return dict(checked_request(self.dataset, self.chosen.at(samples), rng))
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        return self.dataset.assemble(values, self.chosen.at(samples), rng)
+        return checked_assemble(self.dataset, values, self.chosen.at(samples), rng)
 
-    def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
-        return self.dataset._assembled(values, self.chosen.at(samples), rng, store)
-
-    def _narrow_keys(self) -> Collection[str]:
-        return self.dataset._narrow_keys()
-
-    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
-        return self.dataset._assembled_narrow(values, self.chosen.at(samples), rng)
+    def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return self.dataset.finish_batch(batch)
 
     def index_of(self, rows: Ints) -> Ints:
         return self.dataset.index_of(self.chosen.at(rows))

@@ -15,8 +15,6 @@ from batchloom.sampling.runs import Runs
 class TorchDataset(LaidOutDataset):
     """Gives a map-style dataset an order. Its samples are fetched by the per-sample stage."""
 
-    read_together = False
-
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.layout, self.identity = Layout(Runs([0], [len(dataset)])), digest(len(dataset))

@@ -8,7 +8,8 @@ To trace a batch, start at `Loader.__iter__` in loader.py. These words mean one 
     source    Makes the batches of a pass, from a cursor on (batch_source.py). `IndexedSource` does that for a
               map-style dataset, and `StreamSource` for an iterable one.
     sampler   Says which samples a rank takes at each step (batchloom.sampling).
-    job       One or more batches that a thread reads together (batching/).
+    job       One or more batches that are made in one go (jobs.py). An `IndexedPass` (indexed_pass.py) plans jobs,
+              and has the threads of a `Prefetcher` (prefetch.py) build them.
     stage     Work on what has been read (stages/). The sample stage runs per-sample code and collates. The batch
               stage transforms whole batches and sends them to their device (devices/).
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
 
-from batchloom.loading.batching.jobs import Job
+from batchloom.loading.jobs import Job
 from batchloom.ranges import Ints
 
 # Where the length is unknown, Lightning takes a batch before it has predicted the one before.

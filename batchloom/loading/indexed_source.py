@@ -11,9 +11,11 @@ from batchloom.datasets.provenance import files_of
 from batchloom.loading.adapters import users_dataset
 from batchloom.loading.batch_format import Batches
 from batchloom.loading.batch_source import BatchSource, EpochPass
-from batchloom.loading.batching.batcher import Batcher
+from batchloom.loading.caching import decoding_warning
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
+from batchloom.loading.indexed_pass import IndexedPass
+from batchloom.loading.jobs import BatchCost
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
@@ -28,8 +30,8 @@ from batchloom.transforms.chain import Chain
 class IndexedSource(BatchSource):
     """The source for a map-style dataset.
 
-    The sampler says which samples each step takes. The `Batcher` reads them, and puts them through the sample stage
-    and the batch stage.
+    The sampler says which samples each step takes. An `IndexedPass` reads them, and puts them through the sample
+    stage and the batch stage. What cannot fit the memory limit is refused on construction.
 
     `measuring` says that the batches are for the statistics of the training data. They may then replace damaged
     samples as training does, though they come in the order of an evaluation.
@@ -48,20 +50,14 @@ class IndexedSource(BatchSource):
             ragged=self.dataset.ragged,
             pad_values=dict(self.dataset.pad_values),
         )
-        self._batcher = Batcher(
-            self.dataset,
-            self.sampler,
-            data.cache,
-            self.sample_stage,
-            self.batch_stage,
-            threads=config.threads,
-            prefetch=options.prefetch,
-            timeout=options.timeout,
-            return_index=options.return_index,
-            max_damaged=options.max_damaged if config.training or measuring else 0,
-        )
-        for warning in self._batcher.warnings():
-            data.warn_once(warning)
+        self.max_damaged = options.max_damaged if config.training or measuring else 0
+        self.batch_cost = BatchCost()
+        self._running: list[IndexedPass] = []
+
+        cache = data.cache.cache_for(self.dataset, self.sampler, self.sampler.shuffle)
+        for warning in (self.sampler.poor_shuffle_warning(), decoding_warning(self.dataset, self.sampler, cache)):
+            if warning:
+                data.warn_once(warning)
 
     def batches(self, epoch_pass: EpochPass, totals: Counter[str]) -> Batches:
         start = epoch_pass.start
@@ -76,14 +72,16 @@ class IndexedSource(BatchSource):
         epoch_pass.cursor_function = cursor_after
         if step_count == 0:
             return
-        yield from self._batcher.batches(
-            shuffle=shuffle,
-            seed=self.config.seed,
-            epoch=self.epoch_of(start),
-            position=start.position,
-            totals=totals,
-            index_tracker=epoch_pass.index_tracker,
-        )
+        if self.runs_users_code:
+            self.batch_cost.nbytes = None  # it may have been changed to make larger batches
+
+        indexed_pass = IndexedPass(self, shuffle, self.epoch_of(start))
+        self._running.append(indexed_pass)
+        try:
+            yield from indexed_pass.batches(start.position, epoch_pass.index_tracker)
+        finally:
+            self._running.remove(indexed_pass)
+            totals.update(indexed_pass.work())
 
     def _shuffle_at(self, cursor: Cursor) -> Shuffle:
         """An epoch that has begun is finished with the shuffle that it began with, whatever the options are now."""
@@ -128,7 +126,7 @@ class IndexedSource(BatchSource):
         return False if kind == "none" else kind
 
     def work_under_way(self) -> Counter[str]:
-        return self._batcher.work_under_way()
+        return sum((running.work() for running in self._running), Counter())
 
 
 def _build_sampler(dataset: Dataset, config: RunConfig) -> Sampler:

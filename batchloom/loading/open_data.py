@@ -7,7 +7,7 @@ from typing import Any
 
 from batchloom.datasets.base import Dataset
 from batchloom.loading.adapters import adapted
-from batchloom.loading.batching.caching import CacheSlot
+from batchloom.loading.caching import CacheSlot
 from batchloom.loading.snapshot import dataset_snapshot
 from batchloom.transforms.values import Statistics
 

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import torch.distributed
 
-from batchloom.loading.batch_format import Batches
+from batchloom.loading.batch_format import Batches, with_extras
 from batchloom.loading.batch_source import BatchSource, EpochPass
 from batchloom.loading.cursor import Cursor
+from batchloom.loading.jobs import Job
 from batchloom.loading.machine import is_distributed
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.stages.sample_stage import SampleStage, SampleTask
+from batchloom.loading.stages.sample_stage import SampleJob, SampleStage
 from batchloom.loading.stages.seeding import preserved_global_rngs, seed_global_rngs
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
@@ -57,20 +58,23 @@ class StreamSource(BatchSource):
             return
         start = self._seek(epoch_pass.start)
 
-        # The cursor after each number of steps. `_tasks` adds to it as it reads.
+        # The cursor after each number of steps. `_jobs` adds to it as it reads.
         cursors = {0: start}
         if start.stream is None:
             cursors[0] = replace(start, stream=self._stream_state())
         epoch_pass.cursor_function = cursors.__getitem__
 
-        collated = self.sample_stage.run(self._tasks(start, cursors))
+        collated = self.sample_stage.run(self._jobs(start, cursors))
         with contextlib.closing(collated):
-            for batch, task in collated:
+            for batch, sample_job, _ in collated:
+                job = sample_job.job
+                if self.config.options.return_index:
+                    batch = with_extras(batch, {"index": torch.tensor(job.rows)})
                 if epoch_pass.index_tracker is not None:
-                    epoch_pass.index_tracker.add(task.draws.positions)
+                    epoch_pass.index_tracker.add(job.rows)
                 if self.batch_stage.needed:
-                    batch = self.batch_stage.prepare(batch, self._batch_context(task.draws))
-                yield batch, len(task.draws)
+                    batch = self.batch_stage.prepare(batch, self._batch_context(job.draws))
+                yield batch, len(job.rows)
 
     def _seek(self, start: Cursor) -> Cursor:
         """Give the stream its epoch and state for a pass. Returns `start`, with the state that it was given."""
@@ -85,8 +89,8 @@ class StreamSource(BatchSource):
             self.dataset.load_state_dict(copy.deepcopy(start.stream))
         return start
 
-    def _tasks(self, start: Cursor, cursors: dict[int, Cursor]) -> Iterator[SampleTask]:
-        """A task for each step, whose cursor it adds to `cursors`. It reads one step ahead, to know the last."""
+    def _jobs(self, start: Cursor, cursors: dict[int, Cursor]) -> Iterator[SampleJob]:
+        """A job for each step, whose cursor it adds to `cursors`. It reads one step ahead, to know the last."""
         epoch = self.epoch_of(start)
         position = start.position
         stream, samples = self._read_first_step(start, epoch)
@@ -116,8 +120,9 @@ class StreamSource(BatchSource):
             if step_count > _CURSORS_KEPT:
                 del cursors[step_count - _CURSORS_KEPT]
 
-            index = own_positions if self.config.options.return_index else None
-            yield SampleTask(own_samples, self._draws(epoch, own_positions), index)
+            step_number = (position - 1) // self.config.step_size
+            job = Job(step_number, own_positions, self._draws(epoch, own_positions), [0, len(own_samples)])
+            yield SampleJob(job, own_samples)
 
     def _read_first_step(self, start: Cursor, epoch: int) -> tuple[Iterator[Any], list[Any]]:
         """An iterator over the stream, and the samples of the first step, which have been taken from it."""

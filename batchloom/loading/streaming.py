@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from batchloom.datasets.base import Dataset
+from batchloom.datasets.base import Dataset, read_samples
 from batchloom.datasets.collation import one_sample
 from batchloom.errors import check_integer
 from batchloom.loading.adapters import adapted, users_dataset
-from batchloom.loading.batching.caching import CacheSlot, decoding_warning
+from batchloom.loading.caching import CacheSlot, decoding_warning
 from batchloom.loading.machine import is_distributed, resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.ranges import Ints
@@ -110,7 +110,7 @@ class StreamingDataset(IterableDataset):
             for positions in _positions_of_worker(sampler):
                 rows = order(positions)
                 draws = Draws(self.seed, epoch, positions, sampler.training)
-                samples = dataset._read(rows, draws, cache)
+                samples = read_samples(dataset, rows, draws, cache)
                 for offset in range(len(rows)):
                     if torch_dataset is None:
                         yield one_sample(samples, offset)

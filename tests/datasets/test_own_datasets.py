@@ -167,3 +167,39 @@ def test_the_check_finds_what_cannot_be_pickled(files):
     dataset.lock = threading.Lock()
     with pytest.raises(AssertionError, match="does not pickle"):
         check_dataset(dataset)
+
+
+class Linked(Chosen):
+    """A row's first value names another row."""
+
+    def assemble(self, values, samples, rng):
+        return {"linked": values.read(self.x.rows(values["x"][:, 0].astype(int)))}
+
+
+def test_assemble_reads_rows_that_follow_from_other_rows(files):
+    dataset = Linked(files, np.arange(200))
+    expected = numbered_x(numbered_x(np.arange(200))[:, 0].astype(int), WIDTH)
+    np.testing.assert_array_equal(joined(Loader(dataset, shuffle=False), "linked"), expected)
+    np.testing.assert_array_equal(dataset[150]["linked"], expected[150])
+    check_dataset(dataset)
+
+
+class Summed(Chosen):
+    def finish_batch(self, batch):
+        return batch | {"sum": batch["x"].astype("f8").sum(keepdims=True)}
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_transform": dict}], ids=["plain", "after_sample_transform"])
+def test_finish_batch_gets_each_batch_as_arrays(files, options):
+    dataset = Summed(files, np.arange(100))
+    dataset.finishes_batches = True
+    data = DataModule(dataset, val=0.2, batch_size=7, **options)
+    for batch in [*data.train_dataloader(), *data.val_dataloader()]:
+        assert batch["sum"].item() == batch["x"].double().sum().item()
+
+
+def test_a_method_that_is_only_named_finish_batch_is_left_alone(files):
+    dataset = Summed(files, np.arange(10))
+    assert list(next(iter(Loader(dataset)))) == ["x"]
+    with pytest.warns(UserWarning, match="never called.*finishes_batches"):
+        check_dataset(dataset)

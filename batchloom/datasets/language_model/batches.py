@@ -115,7 +115,7 @@ def _position_and_document_ids(contents: SampleContents, width: int) -> tuple[In
 
 
 def finish_batch(batch: dict[str, Any], trim: bool, cu_seqlens: bool) -> dict[str, Any]:
-    """Do what depends on all the samples of one batch. Its values may be arrays or tensors."""
+    """Do what depends on all the samples of one batch."""
     if trim:
         batch = _without_shared_padding(batch)
     if cu_seqlens:

@@ -1,9 +1,8 @@
 """The dataset for language models. Its samples are windows of a run of tokens, or whole examples."""
 
 import warnings
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -158,9 +157,7 @@ class LanguageModelDataset(LaidOutDataset):
         else:
             self._lay_out_examples()
 
-        is_padded = options.examples == "pad"
-        if is_padded or options.cu_seqlens:
-            self._finish_batch = partial(finish_batch, trim=is_padded, cu_seqlens=options.cu_seqlens)
+        self.finishes_batches = options.examples == "pad" or bool(options.cu_seqlens)
 
     def _resolve_ids(self) -> None:
         """Settle `one_based`, `vocab_size` and `eos_token_id`, each of which may be left to the files."""
@@ -270,17 +267,14 @@ class LanguageModelDataset(LaidOutDataset):
         """Check the ids that were read, and arrange them in the `batch_format`, as int64."""
         if self._examples is not None:
             return self._assemble_examples(self._examples, values, samples)
-        batch = self._assembled_narrow(values, samples, rng)
+        batch = self._assemble_windows(values, samples, rng)
         return {key: array.astype(np.int64) if key in _TOKEN_KEYS else array for key, array in batch.items()}
 
-    def _narrow_keys(self) -> Collection[str]:
-        if self._examples is not None or self._finish_batch is not None:
-            return ()
-        if type(self).assemble is not LanguageModelDataset.assemble:
-            return ()  # a subclass's own `assemble` must get its int64
-        return _TOKEN_KEYS
+    def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Drop the padding that only other batches needed, and add what `cu_seqlens` asks for."""
+        return finish_batch(batch, trim=self._options.examples == "pad", cu_seqlens=self._options.cu_seqlens)
 
-    def _assembled_narrow(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
+    def _assemble_windows(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         """The windows, with their ids still in the stored dtype."""
         starts = self.layout.samples.at(samples)
         offsets = self._windows.random_offsets(starts, rng.seed, rng.epoch) if rng.training else 0

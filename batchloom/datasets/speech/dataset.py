@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.config_values import launch_folder
-from batchloom.datasets.base import LaidOutDataset, Location
+from batchloom.datasets.base import LaidOutDataset, Location, Values
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.speech.config import SPLITS, read_config
 from batchloom.datasets.speech.features import SpeechFeatures
@@ -249,10 +249,12 @@ class SpeechDataset(LaidOutDataset):
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         """Read the recordings of these samples, and mix them."""
-        with Store() as store:
-            return self._assembled(values, samples, rng, store)
+        if isinstance(values, Values):
+            return self._mixed(samples, rng, values.store)
+        with Store() as store:  # called by hand, with no loader
+            return self._mixed(samples, rng, store)
 
-    def _assembled(self, values: Samples, samples: Ints, rng: Draws, store: Store) -> Samples:
+    def _mixed(self, samples: Ints, rng: Draws, store: Store) -> Samples:
         batch = {key: np.empty((len(samples), *spec.shape), spec.dtype) for key, spec in self._output_specs().items()}
         mixer = Mixer(
             self._options,

@@ -1,25 +1,39 @@
 """The sample stage: a user's own dataset, `sample_transform` and `collate_fn`."""
 
+import contextlib
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
+from batchloom.datasets.collation import Samples, one_sample
 from batchloom.loading.adapters import fetches_batches
-from batchloom.loading.batch_format import with_index
-from batchloom.loading.batching.prefetch import Prefetcher
+from batchloom.loading.batch_format import bytes_of
+from batchloom.loading.jobs import Job, JobSizes
+from batchloom.loading.prefetch import Prefetcher
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.albumentations import bind_to_global_rngs
 from batchloom.loading.stages.collate import collate_ragged, default_collate
 from batchloom.loading.stages.seeding import DrawDetector, preserved_global_rngs, seed_global_rngs
 from batchloom.loading.stages.workers import run_in_workers
-from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 
-_BATCHES_AHEAD_PER_THREAD = 2  # unless `prefetch` is set
+_JOBS_AHEAD_EACH = 2  # for each thread or worker, unless `prefetch` is set
+
+
+@dataclass
+class SampleJob:
+    """Batches for the sample stage to make."""
+
+    job: Job
+    samples: Samples | list[Any]  # the job's whole arrays, or the samples of a stream
+    ragged: list[str] = field(default_factory=list)  # the keys whose samples differ in shape
+
+
+Collated = tuple[Any, SampleJob, slice]  # a batch, its job, and which of the job's samples it holds
 
 
 @dataclass
@@ -28,10 +42,10 @@ class SampleTask:
 
     items: list[Any]  # its samples, or their indices if they are to be fetched from a user's dataset
     draws: Draws
-    index: Ints | None  # what `return_index` adds, if that is set
-    ragged: list[str] = field(default_factory=list)  # the keys whose samples differ in shape
-    rows: Ints | None = None  # the samples' numbers in the batchloom dataset; None for a stream
-    replaced: np.ndarray | None = None  # with `max_damaged`, whether each sample stands in for a damaged one
+    ragged: list[str]
+
+    def __len__(self) -> int:
+        return 1
 
     def __str__(self) -> str:
         return f"the batch from position {self.draws.positions[0]} of epoch {self.draws.epoch}"
@@ -84,9 +98,44 @@ class SampleStage:
         """Whether there is any code of the user's to run. If not, batches are cut straight from the arrays read."""
         return self.dataset is not None or self._transform is not None or self.collate_fn is not None
 
+    @property
+    def parallelism(self) -> int:
+        """The workers or threads that make batches, or 0 if the caller does."""
+        return (self._workers or self._threads) if self.needed else 0
+
+    @property
+    def jobs_ahead(self) -> int:
+        """How many jobs keep them busy."""
+        return _JOBS_AHEAD_EACH * self.parallelism
+
     # Where the batches are made
 
-    def run(self, tasks: Iterator[SampleTask]) -> Generator[FinishedTask, None, None]:
+    def run(self, jobs: Iterator[SampleJob], sizes: JobSizes | None = None) -> Generator[Collated, None, None]:
+        """The batches of all jobs, in order. What they cost is recorded in `sizes`."""
+        origins: deque[tuple[SampleJob, slice]] = deque()
+
+        def tasks() -> Iterator[SampleTask]:
+            for job in jobs:
+                for part in job.job.batch_slices():
+                    origins.append((job, part))
+                    yield SampleTask(self._items(job.samples, part), job.job.draws[part], job.ragged)
+
+        with contextlib.closing(self._run(tasks())) as finished:
+            started = time.perf_counter()
+            for batch, _ in finished:
+                if sizes is not None and sizes.cost is not None:
+                    sizes.cost.record(1, bytes_of(batch), time.perf_counter() - started)
+                yield batch, *origins.popleft()
+                started = time.perf_counter()
+
+    def _items(self, samples: Samples | list[Any], part: slice) -> list[Any]:
+        if isinstance(samples, list):
+            return samples[part]
+        if self.dataset is not None:
+            return samples["row"][part].tolist()
+        return [one_sample(samples, number) for number in range(part.start, part.stop)]
+
+    def _run(self, tasks: Iterator[SampleTask]) -> Generator[FinishedTask, None, None]:
         """The batch for each task, in order."""
         if self._workers:
             return run_in_workers(self, tasks, workers=self._workers, prefetch=self._prefetch, timeout=self._timeout)
@@ -106,8 +155,8 @@ class SampleStage:
 
     def _run_on_threads(self, tasks: Iterator[SampleTask]) -> Generator[FinishedTask, None, None]:
         """Threads share the global RNGs, so they are used only if making the first batch draws nothing from those."""
-        probe = Prefetcher(self._make_and_detect_draws, threads=1, window=1, timeout=self._timeout)
-        for finished_task, drew in probe.run(islice(tasks, 1)):
+        probe: Prefetcher[SampleTask, tuple[FinishedTask, bool]] = Prefetcher(1, self._timeout)
+        for finished_task, drew in probe.run(islice(tasks, 1), self._make_and_detect_draws, lambda: 1):
             yield finished_task
             if drew:
                 yield from self._run_in_caller(tasks)
@@ -115,9 +164,9 @@ class SampleStage:
                 yield from self._run_unseeded(tasks)
 
     def _run_unseeded(self, tasks: Iterator[SampleTask]) -> Generator[FinishedTask, None, None]:
-        window = _BATCHES_AHEAD_PER_THREAD * self._threads if self._prefetch is None else max(1, self._prefetch)
-        prefetcher = Prefetcher(self._make_unseeded, threads=self._threads, window=window, timeout=self._timeout)
-        return prefetcher.run(tasks)
+        window = self.jobs_ahead if self._prefetch is None else max(1, self._prefetch)
+        prefetcher: Prefetcher[SampleTask, FinishedTask] = Prefetcher(self._threads, self._timeout)
+        return prefetcher.run(tasks, self._make_unseeded, lambda: window)
 
     def _make_and_detect_draws(self, task: SampleTask) -> tuple[FinishedTask, bool]:
         detector = DrawDetector()
@@ -137,10 +186,7 @@ class SampleStage:
             self._rngs_bound_in_pid = os.getpid()
 
         samples = self._make_samples(task, seed_rngs)
-        batch = self._collate(samples, task)
-        if task.index is not None:
-            batch = with_index(batch, task.index)
-        return batch
+        return self._collate(samples, task)
 
     def _make_samples(self, task: SampleTask, seed_rngs: SeedRngs) -> Any:
         items = task.items

@@ -6,11 +6,11 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-Input = TypeVar("Input")  # a job
+Input = TypeVar("Input", bound=Sized)  # a job, whose length is its number of batches
 Result = TypeVar("Result")
 Load = Callable[[], None]  # decodes some chunks into the cache
 
@@ -23,9 +23,8 @@ _PLANNED_AHEAD_AT_A_TIME = 2  # more than the one that is handed over, so that p
 class Reservations(Protocol):
     """Room in a cache for the jobs to come."""
 
-    @property
     def horizon(self) -> int:
-        """The most jobs to reserve for."""
+        """The most batches to reserve for."""
 
     def reserve(self, job: Any, urgent: bool) -> Sequence[Load] | None:
         """The loads to run before this job, or None if there is no room for it yet."""
@@ -39,7 +38,8 @@ class _Task:
     """A job on its way through the prefetcher."""
 
     job: Any
-    number: int  # counted from the start of the pass
+    start: int  # the numbers of its batches, counted from the start of the pass
+    stop: int
     loads_left: int
     done: bool = False
     result: Any = None
@@ -47,24 +47,16 @@ class _Task:
 
 
 class Prefetcher(Generic[Input, Result]):
-    """Runs `build` on each job, at most `window` ahead of the caller. One instance serves one pass.
+    """Builds jobs on threads, ahead of the caller. One instance serves one pass.
 
     The caller plans, and threads take loads and builds from its lists. Loads run further ahead than builds, so that
     large blocks are decoded side by side. A build starts once the loads of all jobs up to its own are done, so no
     thread ever waits for another.
     """
 
-    def __init__(
-        self,
-        build: Callable[[Input], Result],
-        threads: int,
-        window: int,
-        timeout: float | None,
-        reservations: Reservations | None = None,
-    ) -> None:
-        self.window = window  # may be changed during the pass
-        self._build: Callable[[Input], Result] | None = build
-        self._reservations = reservations
+    def __init__(self, threads: int, timeout: float | None) -> None:
+        self._build: Callable[[Input], Result] | None = None
+        self._reservations: Reservations | None = None
         self._most_threads = threads
         self._timeout = timeout
         self._pid = os.getpid()
@@ -77,38 +69,58 @@ class Prefetcher(Generic[Input, Result]):
         self._unbuilt: deque[_Task] = deque()
         self._loads: deque[tuple[_Task, Load]] = deque()
         self._running: dict[int, object] = {}  # by thread
-        self._taken = 0  # results, by the caller
+        self._taken = 0  # batches, by the caller
+        self._window = 1  # the most batches that are built beyond those
         self._closed = False
         self._progress_at = 0.0  # when a thread last finished anything
 
         # These are the caller's alone.
         self._planned: deque[_Task] = deque()
+        self._planned_batches = 0
         self._waiting: list[Input] = []  # a job that found no room yet
         self._alone = False  # whether the one planned job has the whole cache to itself
 
-    def run(self, jobs: Iterator[Input]) -> Generator[Result, None, None]:
-        """The result of each job, in order. The threads end with the generator."""
-        assert self._build is not None
+    def run(
+        self,
+        jobs: Iterator[Input],
+        build: Callable[[Input], Result],
+        window: Callable[[], int],
+        reservations: Reservations | None = None,
+    ) -> Generator[Result, None, None]:
+        """The result of each job, in order. The threads end with the generator.
+
+        `window` gives the most batches to build ahead, and is asked anew after each job.
+        """
+        if not self._most_threads:
+            yield from map(build, jobs)
+            return
+        self._build = build
+        self._reservations = reservations
+        _open_prefetchers.add(self)
         try:
-            if not self._most_threads:
-                yield from map(self._build, jobs)
-                return
-            _open_prefetchers.add(self)
-            self._plan(jobs)
+            self._plan(jobs, window())
             while self._planned:
                 result = self._take()
-                self._plan(jobs)
+                self._plan(jobs, window())
                 yield result
                 del result  # so that its memory can serve the next job
         finally:
             self.close()
 
-    def _plan(self, jobs: Iterator[Input]) -> None:
-        while len(self._planned) < self.window and self._plan_one(jobs, urgent=True):
+    def note_progress(self) -> None:
+        """Start the timeout anew. A build of many batches calls this after each."""
+        self._progress_at = time.monotonic()
+
+    def _plan(self, jobs: Iterator[Input], window: int) -> None:
+        with self._work:
+            self._window = window
+            if self._can_build():
+                self._work.notify()
+        while self._planned_batches < window and self._plan_one(jobs, urgent=True):
             pass
-        horizon = 0 if self._reservations is None else self._reservations.horizon
+        horizon = 0 if self._reservations is None else self._reservations.horizon()
         planned_now = 0
-        while 0 < len(self._planned) < horizon:
+        while 0 < self._planned_batches < horizon:
             # The caller plans a little further with each job, and far ahead only while it and the threads would wait.
             idle = len(self._loads) < self._most_threads and not self._planned[0].done
             if planned_now >= _PLANNED_AHEAD_AT_A_TIME and not idle:
@@ -132,7 +144,10 @@ class Prefetcher(Generic[Input, Result]):
         if loads is None:  # it needs more than the whole cache, so it works through its blocks with no job beside it
             self._alone = True
             loads = ()
-        task = _Task(self._waiting.pop(), self._taken + len(self._planned), len(loads))
+        job = self._waiting.pop()
+        start = self._taken + self._planned_batches
+        task = _Task(job, start, start + len(job), len(loads))
+        self._planned_batches += len(job)
         self._planned.append(task)
         with self._work:
             self._unbuilt.append(task)
@@ -156,9 +171,8 @@ class Prefetcher(Generic[Input, Result]):
         with self._finished:
             self._wait_for(task)
             self._planned.popleft()
-            self._taken += 1
-            if self._can_build():
-                self._work.notify()
+            self._planned_batches -= len(task.job)
+            self._taken = task.stop
         if task.error is not None:
             raise task.error
         if self._reservations is not None and not self._alone:
@@ -187,7 +201,8 @@ class Prefetcher(Generic[Input, Result]):
         if not self._unbuilt:
             return False
         first = self._unbuilt[0]
-        return not first.loads_left and first.number < self._taken + self.window
+        is_due = first.start == self._taken or first.stop <= self._taken + self._window
+        return is_due and not first.loads_left
 
     def _serve(self) -> None:
         while self._serve_one():
@@ -217,12 +232,12 @@ class Prefetcher(Generic[Input, Result]):
             task.error = error
         with self._work:
             del self._running[threading.get_ident()]
-            self._progress_at = time.monotonic()
+            self.note_progress()
             if load is not None:
                 task.loads_left -= 1
             else:
                 task.done = True
-                if task.number == self._taken:
+                if task.start == self._taken:
                     self._finished.notify()
         return True
 

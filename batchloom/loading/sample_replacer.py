@@ -1,15 +1,15 @@
 """The option `max_damaged`: replacing a few damaged training samples with others that the seed determines."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.base import Dataset
+from batchloom.datasets.base import Dataset, Values, checked_assemble, checked_request
 from batchloom.errors import DamagedRows, DataError
-from batchloom.loading.batching.jobs import Job
+from batchloom.loading.jobs import Job
 from batchloom.ranges import Ints
 from batchloom.reading.cache import Cache
 from batchloom.sampling.orders import Order
@@ -31,37 +31,8 @@ class Replacement:
     error: DataError
 
 
-class RepairedBatches(Sequence[Any]):
-    """The batches of a job, each with the replacements that were made in it.
-
-    Iterating reports a batch's replacements just before it yields the batch. So they are counted in the order of the
-    epoch and on the caller's thread, whichever thread made them. Indexing reports nothing.
-    """
-
-    def __init__(self, report: Callable[[Replacement], None]) -> None:
-        self._report = report
-        self._batches: list[Any] = []
-        self._replacements: list[list[Replacement]] = []
-
-    def add(self, batch: Any, replacements: list[Replacement]) -> None:
-        self._batches.append(batch)
-        self._replacements.append(replacements)
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._batches[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch, replacements in zip(self._batches, self._replacements, strict=True):
-            for replacement in replacements:
-                self._report(replacement)
-            yield batch
-
-
 class SampleReplacer:
-    """Makes the batches of a failed job again, with substitutes for its damaged samples. One serves one pass."""
+    """Makes a batch that has failed again, with substitutes for its damaged samples. One serves one pass."""
 
     def __init__(self, dataset: Dataset, cache: Cache, order: Order, epoch_length: int, max_damaged: int) -> None:
         self._dataset = dataset
@@ -71,19 +42,12 @@ class SampleReplacer:
         self._max_damaged = max_damaged
         self._damaged_count = 0
 
-    def repair(self, job: Job, make_batches: MakeBatches) -> tuple[RepairedBatches, Exception | None]:
-        """A job's batches up to the first that cannot be repaired, and that one's error. Safe from any thread."""
-        repaired = RepairedBatches(self._report)
-        for batch_job in job.batches():
-            try:
-                batch, replacements = self._repair_batch(batch_job, make_batches)
-            except Exception as error:
-                return repaired, error
-            repaired.add(batch, replacements)
-        return repaired, None
+    def repair(self, job: Job, make_batches: MakeBatches) -> Iterator[Any]:
+        """Try to make a job of one batch, and replace what turns out to be damaged, until that succeeds.
 
-    def _repair_batch(self, job: Job, make_batches: MakeBatches) -> tuple[Any, list[Replacement]]:
-        """Try to make a job of one batch, and replace what turns out to be damaged, until that succeeds."""
+        Safe from any thread. The replacements are reported only as the result yields the batch. So they are counted in
+        the order of the epoch and on the caller's thread, whichever thread made them.
+        """
         rows = job.rows.copy()
         substitutes_tried = np.zeros(len(rows), np.int64)
         first_errors: dict[int, DataError] = {}  # by the offset in the batch
@@ -107,7 +71,12 @@ class SampleReplacer:
         replacements = [
             Replacement(damaged[offset], substitutes[offset], first_errors[offset]) for offset in sorted(first_errors)
         ]
-        return batch, replacements
+        return self._reported(batch, replacements)
+
+    def _reported(self, batch: Any, replacements: list[Replacement]) -> Iterator[Any]:
+        for replacement in replacements:
+            self._report(replacement)
+        yield batch
 
     def _draw_substitute(self, job: Job, offset: int, attempt_number: int) -> int:
         """It is drawn through the epoch's order, so that a source's weight holds for substitutes too."""
@@ -117,7 +86,7 @@ class SampleReplacer:
 
     def _read(self, job: Job, reserved_rows: Ints) -> Any:
         """The values that a job requests. The cache has made room for `reserved_rows`, but not for substitutes."""
-        requests = self._dataset._requests(job.rows, job.draws)
+        requests = checked_request(self._dataset, job.rows, job.draws)
         return self._cache.read_beside(requests, reserved_rows)
 
     def _find_damage(self, job: Job, reserved_rows: Ints, error: DataError) -> dict[int, DataError]:
@@ -136,7 +105,7 @@ class SampleReplacer:
             part = Job(job.step, job.rows[start:stop], job.draws[start:stop], edges=[0, stop - start])
             try:
                 values = self._read(part, reserved_rows[start:stop])
-                self._dataset._assembled(values, part.rows, part.draws, self._cache.store)
+                checked_assemble(self._dataset, Values(values, self._cache), part.rows, part.draws)
             except DamagedRows as error:
                 if stop - start == 1:
                     errors[start] = error.with_traceback(None)
