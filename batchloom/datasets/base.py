@@ -152,6 +152,14 @@ class Dataset(ABC):
         """
         return batch
 
+    def passes_through(self, name: str) -> bool:
+        """Whether `assemble` only hands on `values[name]`, as the batch key `name`, without looking at it.
+
+        Transforms then read those rows where they are cached, which saves a copy, and `assemble` gets a stand-in for
+        them. It counts only in the class that defines `assemble`, or in a subclass of that.
+        """
+        return True
+
     def index_of(self, rows: Ints) -> Ints:
         """The number that `return_index` gives for each of these samples. A split keeps those of its whole source."""
         return rows
@@ -297,6 +305,16 @@ def checked_assemble(dataset: Dataset, values: Samples, samples: Ints, rng: Draw
     """Call `assemble`, and check its result."""
     assembled = dataset.assemble(values, samples.copy(), rng)
     return checked_samples(assembled, len(samples), f"{type(dataset).__name__}.assemble")
+
+
+def passed_through(dataset: Dataset, name: str) -> bool:
+    """Call `passes_through`, unless it was written for another `assemble`."""
+    for attributes in map(vars, (dataset, *type(dataset).__mro__)):
+        if "passes_through" in attributes:
+            return dataset.passes_through(name)
+        if "assemble" in attributes:
+            break
+    return False
 
 
 def read_samples(dataset: Dataset, samples: Ints, rng: Draws, cache: Cache | IndexingCache) -> Samples:

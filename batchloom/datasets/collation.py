@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.formats.dtypes import native
+from batchloom.reading.stored_rows import StoredRows
 
 # The first axis numbers the samples. Variable-length values are objects, and tables are records.
 Samples = dict[str, np.ndarray]
@@ -39,8 +40,11 @@ def checked_samples(assembled: object, count: int, method_name: str) -> Samples:
     if not isinstance(assembled, Mapping) or not assembled:
         raise TypeError(f"{method_name} gave {assembled!r:.100}. Return a dict with an array for each batch key.")
 
-    samples = {}
+    samples: dict[str, Any] = {}
     for key, values in assembled.items():
+        if isinstance(values, StoredRows):
+            samples[key] = values
+            continue
         if not isinstance(values, np.ndarray):
             values = _as_array(values)
         if values.shape[:1] != (count,):
@@ -92,7 +96,7 @@ def collate_samples(
     """
     batch: dict[str, Any] = {}
     for key, values in samples.items():
-        if is_numeric(values):
+        if not isinstance(values, np.ndarray) or is_numeric(values):  # a transform may have made a tensor of it
             batch[key] = values
         elif values.dtype.names:
             columns = {name: values[name].copy() for name in values.dtype.names}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from batchloom.datasets.base import Dataset, LaidOutDataset, Location, checked_assemble, checked_request
+from batchloom.datasets.base import Dataset, LaidOutDataset, Location, checked_assemble, checked_request, passed_through
 from batchloom.datasets.collation import Samples
 from batchloom.ranges import Ints
 from batchloom.reading.field import Request
@@ -33,6 +33,9 @@ class Subset(LaidOutDataset):
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         return checked_assemble(self.dataset, values, self.chosen.at(samples), rng)
+
+    def passes_through(self, name: str) -> bool:
+        return passed_through(self.dataset, name)
 
     def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         return self.dataset.finish_batch(batch)

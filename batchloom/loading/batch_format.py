@@ -1,14 +1,14 @@
 """The form of a batch: its tensors, the keys that options add to it, and `as_tuple`."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchloom.datasets.collation import Samples
+from batchloom.datasets.collation import is_numeric
 from batchloom.errors import listed
 
 CountedBatch = tuple[Any, int]  # a batch, and the number of samples in it
@@ -38,13 +38,32 @@ def as_arrays(batch: dict[str, Any]) -> dict[str, Any]:
     return arrays
 
 
-def sliced_batches(samples: Samples, slices: list[slice]) -> Iterator[dict[str, Any]]:
-    """Batches of tensors that are views of a job's arrays.
+def is_dense(column: np.ndarray | torch.Tensor) -> bool:
+    """Whether batches are mere slices of a job's column."""
+    return isinstance(column, torch.Tensor) or is_numeric(column)
+
+
+def split_tensor(column: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
+    # Ordinary views would share one version counter, so to autograd, changing one batch in place would change them all.
+    return column.unsafe_split_with_sizes(sizes)
+
+
+def split_column(column: np.ndarray | torch.Tensor, slices: list[slice]) -> Iterator[Any]:
+    if isinstance(column, torch.Tensor):
+        return iter(split_tensor(column, [part.stop - part.start for part in slices]))
+    return map(column.__getitem__, slices)
+
+
+def sliced_batches(samples: Mapping[str, Any], slices: list[slice]) -> Iterator[dict[str, Any]]:
+    """Batches of tensors that are views of a job's columns.
 
     The tensors are made by whoever iterates, one batch at a time, and with `map` in place of a loop: no Python
     bytecode runs for a batch, which costs the GIL least.
     """
-    columns = [map(torch.from_numpy, map(values.__getitem__, slices)) for values in samples.values()]
+    columns = []
+    for column in samples.values():
+        pieces = split_column(column, slices)
+        columns.append(pieces if isinstance(column, torch.Tensor) else map(torch.from_numpy, pieces))
     tensors_by_batch = zip(*columns, strict=True)
     with_keys = partial(zip, list(samples))
     return map(dict, map(with_keys, tensors_by_batch))

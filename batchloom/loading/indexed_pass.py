@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from batchloom.datasets.base import Dataset, Values, checked_assemble, checked_request
-from batchloom.datasets.collation import Samples, collate_samples, is_numeric, ragged_keys
+from batchloom.datasets.base import Dataset, Values, checked_assemble, checked_request, passed_through
+from batchloom.datasets.collation import Samples, collate_samples, ragged_keys
 from batchloom.errors import StorageUnavailable
 from batchloom.io.parallel import IN_FLIGHT
 from batchloom.loading.batch_format import (
@@ -20,7 +20,9 @@ from batchloom.loading.batch_format import (
     as_arrays,
     as_tensors,
     bytes_of,
+    is_dense,
     sliced_batches,
+    split_column,
     with_extras,
 )
 from batchloom.loading.index_tracker import IndexTracker
@@ -51,6 +53,14 @@ class _Built(NamedTuple):
     error: Exception | None = None
 
 
+class _Made(NamedTuple):
+    """A job's samples before they are cut into batches."""
+
+    samples: dict[str, Any]
+    is_transformed: bool  # by the leading built-in transforms
+    threads: int  # that may work on it
+
+
 class IndexedPass:
     """The caller's thread cuts jobs and reserves room in the cache for them. Reader threads load and build them."""
 
@@ -66,6 +76,9 @@ class IndexedPass:
         self._cache = cache = source.data.cache.cache_for(dataset, sampler, shuffle)
         self._totals_before = cache.store.totals()
 
+        self._transforms_jobs = not (sample_stage.needed or dataset.finishes_batches)
+        keys = self._batch_stage.keys_read_in_place if self._transforms_jobs else []
+        self._read_in_place = [key for key in keys if isinstance(key, str) and passed_through(dataset, key)]
         self._replacer = None
         if source.max_damaged:
             self._replacer = SampleReplacer(dataset, cache, self._order, sampler.length, source.max_damaged)
@@ -108,7 +121,7 @@ class IndexedPass:
         _reuse_freed_memory(self._sizes.room // 2)
         # Per-sample code copies what it gets, so that gains nothing from pinned memory.
         pinned = None if self._sample_stage.needed else self._batch_stage.pinned_buffers
-        spare_buffers = self._jobs_ahead * len(self._cache.groups)
+        spare_buffers = self._jobs_ahead * max(1, len(self._cache.groups))
         with self._cache.opened(spare_buffers, pinned):
             if self._shuffle.kind == "blocks":
                 lane_ends = np.arange(max(0, sampler.length - self._shuffle.lanes), sampler.length)
@@ -182,27 +195,32 @@ class IndexedPass:
         """Gather a job's values, and make its batches. An error is returned, to be raised at the batch it spoils."""
         started = time.perf_counter()
         try:
-            batches = self._batches(job, self._cache.gather(self._requests(job)))
+            made = self._made(job, self._cache.gather(self._requests(job), self._read_in_place))
+            batches = self._cut(job, made)
         except Exception as error:
             if isinstance(error, StorageUnavailable) or (len(job) == 1 and self._replacer is None):
                 return _Built([], error)
             return self._build_singly(job.batches())
-        if self._sample_stage.needed or not self._batch_stage.needed:
+        if self._sample_stage.needed:
             return _Built(batches)
 
-        prepared = []
-        try:
-            for batch in batches:
-                prepared.append(batch)
-                self._prefetcher.note_progress()
-        except Exception as error:
-            if self._replacer is None:
-                return _Built(prepared, error)
-            rest = self._build_singly(job.batches()[len(prepared) :])
-            return _Built(chain(prepared, rest.batches), rest.error)
+        made_bytes = bytes_of(made.samples)
+        if not self._is_only_cut(made):
+            prepared = []
+            try:
+                for batch in batches:
+                    prepared.append(batch)
+                    self._prefetcher.note_progress()
+            except Exception as error:
+                if self._replacer is None:
+                    return _Built(prepared, error)
+                rest = self._build_singly(job.batches()[len(prepared) :])
+                return _Built(chain(prepared, rest.batches), rest.error)
+            batches = prepared
+            made_bytes = max(made_bytes, bytes_of(prepared))
         if self._sizes.cost is not None:
-            self._sizes.cost.record(len(job), bytes_of(prepared), time.perf_counter() - started)
-        return _Built(prepared)
+            self._sizes.cost.record(len(job), made_bytes, time.perf_counter() - started)
+        return _Built(batches)
 
     def _build_singly(self, jobs: list[Job]) -> _Built:
         """Make the batches of a failed job one by one, to repair them or to find the one that the error belongs to."""
@@ -220,37 +238,63 @@ class IndexedPass:
         return _Built(chain(*batches))
 
     def _batches(self, job: Job, values: Samples) -> Iterable[Any]:
-        """From the values of a job's requests to its batches. Each is transformed only as the result is iterated."""
+        """From the values of a job's requests to its batches."""
+        return self._cut(job, self._made(job, values))
+
+    def _made(self, job: Job, values: Samples) -> _Made:
+        """Assemble a job's samples, and transform them as far as that can be done for all at once."""
         started = time.perf_counter()
         samples = checked_assemble(self._dataset, Values(values, self._cache), job.rows, job.draws)
         self._cache.store.count(gather_seconds=time.perf_counter() - started)
+
+        # Jobs too large to be made side by side share out their samples among the threads instead.
+        threads = 1
+        is_transformed = False
+        if self._batch_stage.has_transforms:
+            threads = ceil_div(self._config.threads, max(1, self._window() // len(job)))
+            if self._transforms_jobs:
+                context = self._context(job, slice(None), [], threads)
+                samples, is_transformed = self._batch_stage.transform_job(samples, context)
+        return _Made(samples, is_transformed, threads)
+
+    def _is_only_cut(self, made: _Made) -> bool:
+        """Whether a job's batches are views of its columns, with no work of their own."""
+        if self._dataset.finishes_batches or self._batch_stage.has_transforms_left(made.is_transformed):
+            return False
+        return all(map(is_dense, made.samples.values()))
+
+    def _cut(self, job: Job, made: _Made) -> Iterable[Any]:
+        """A job's batches. What work is left for each is done only as the result is iterated."""
+        samples = made.samples
         if self._sample_stage.needed:
             return [SampleJob(job, samples, ragged_keys(samples))]
 
         batch_stage = self._batch_stage
+        slices = job.batch_slices()
         sizes = job.batch_sizes()
         batches: Iterable[Any]
-        if self._dataset.finishes_batches or not all(map(is_numeric, samples.values())):
-            batches = [self._collated(job, samples, part) for part in job.batch_slices()]
+        if self._dataset.finishes_batches or not all(map(is_dense, samples.values())):
+            pieces = zip(*(split_column(column, slices) for column in samples.values()), strict=True)
+            batches = (
+                self._collated(job, dict(zip(samples, piece, strict=True)), part)
+                for piece, part in zip(pieces, slices, strict=True)
+            )
         else:
             samples = with_extras(samples, self._extras(job, slice(None)))
-            if batch_stage.transfer is not None and not batch_stage.has_transforms:
+            if batch_stage.transfer is not None and self._is_only_cut(made):
                 return zip(batch_stage.transfer.split_job(samples, sizes), sizes, strict=True)
-            batches = sliced_batches(samples, job.batch_slices())
+            batches = sliced_batches(samples, slices)
 
-        if batch_stage.needed:
-            # Jobs too large to be made side by side share out their samples among the threads instead.
-            threads = ceil_div(self._config.threads, max(1, self._window() // len(job)))
-            padded_keys = ragged_keys(samples)
-            contexts = (self._context(job, part, padded_keys, threads) for part in job.batch_slices())
+        if batch_stage.needed and not self._is_only_cut(made):
+            padded_keys = ragged_keys({key: column for key, column in samples.items() if not is_dense(column)})
+            contexts = (self._context(job, part, padded_keys, made.threads, made.is_transformed) for part in slices)
             batches = map(batch_stage.prepare, batches, contexts)
         return zip(batches, sizes, strict=True)
 
     def _collated(self, job: Job, samples: Samples, part: slice) -> Any:
         """A batch that is no mere slice: it needs padding or finishing, or holds something other than numbers."""
         dataset = self._dataset
-        batch_samples = {key: values[part] for key, values in samples.items()}
-        batch = collate_samples(batch_samples, dataset.ragged, dataset.pad_values)
+        batch = collate_samples(samples, dataset.ragged, dataset.pad_values)
         if dataset.finishes_batches:
             batch = dataset.finish_batch(batch)
         return as_tensors(with_extras(batch, self._extras(job, part)))
@@ -265,10 +309,20 @@ class IndexedPass:
             extras["replaced"] = np.zeros(len(rows), bool) if job.replaced is None else job.replaced[part].copy()
         return extras
 
-    def _context(self, job: Job, part: slice, padded_keys: list[str], threads: int) -> BatchContext:
+    def _context(
+        self, job: Job, part: slice, padded_keys: list[str], threads: int, job_transformed: bool = False
+    ) -> BatchContext:
         dataset = self._dataset
-        describe = partial(_describe_sample, dataset, job.rows[part])
-        return BatchContext(job.draws[part], describe, padded_keys, dataset.ragged, threads, dataset.pad_values)
+        return BatchContext(
+            draws=job.draws[part],
+            locate=partial(_describe_sample, dataset, job.rows[part]),
+            padded=padded_keys,
+            ragged=dataset.ragged,
+            threads=threads,
+            pad_values=dataset.pad_values,
+            buffers=self._batch_stage.pinned_buffers or self._cache.buffers,
+            job_transformed=job_transformed,
+        )
 
 
 def _describe_sample(dataset: Dataset, rows: Ints, sample: int) -> str:

@@ -168,7 +168,7 @@ class StreamSource(BatchSource):
             position = draws.positions[min(sample, len(draws) - 1)]
             return f"sample {position} of the stream"
 
-        return BatchContext(draws, locate, threads=self.config.threads)
+        return BatchContext(draws, locate, threads=self.config.threads, buffers=self.batch_stage.pinned_buffers)
 
     def steps_from(self, cursor: Cursor) -> int | None:
         if cursor.finished:

@@ -68,7 +68,7 @@ class Cache:
         self._abandoned = False
         self._jobs_reserved = 0
         self._jobs_finished = 0
-        self._buffers = _unpooled_buffers()
+        self.buffers = _unpooled_buffers()
 
         slab_bytes = sum(group.nbytes for group in self.groups)
         heap_bytes = 0
@@ -139,11 +139,11 @@ class Cache:
             for slab in self._filling:
                 slab.forget_scheduled_loads()
             self._jobs_finished = self._jobs_reserved
-            self._buffers = buffers or Buffers(_LEAST_REUSED_BYTES, spare_buffers)
+            self.buffers = buffers or Buffers(_LEAST_REUSED_BYTES, spare_buffers)
             yield
         finally:
             if os.getpid() == self.pid and not self._abandoned:
-                self._buffers = _unpooled_buffers()
+                self.buffers = _unpooled_buffers()
                 self.store.close()
                 self.in_use = False
 
@@ -215,7 +215,7 @@ class Cache:
     def _located(self, request: Request, block_ids: Ints | None, stays: bool) -> StoredRows | np.ndarray | None:
         """Values that need not be gathered first: they stay where they are, or are unpacked on their way out."""
         holder = self._holder_of(request)
-        if holder is None or isinstance(holder, TileSlab) or request.starts.ndim != 1:
+        if holder is None or isinstance(holder, TileSlab) or not request.has_one_run_each:
             return None
         unpacking = unpacking_of(request) if stays or request.field.needs_unpacking else None
         block_ids = block_of_each_run(request, block_ids) if holder.by_block else None
@@ -226,13 +226,13 @@ class Cache:
         field = request.field
         length = request.run_length
         sources = holder.sources(field, self.store)
-        addresses = locate(
-            holder.spans, sources, request.starts, request.valid, block_ids, length, field.held_row_bytes
-        )
+        starts = request.starts.reshape(-1)
+        valid = None if request.valid is None else request.valid.reshape(-1)
+        addresses = locate(holder.spans, sources, starts, valid, block_ids, length, field.held_row_bytes)
         if not addresses.all():
             return None
         rows = StoredRows.of(request, addresses, unpacking, sources)
-        values = rows if stays else rows.read(self._buffers)
+        values = rows if stays else rows.read(self.buffers)
         mapped_bytes = len(rows) * length * field.held_row_bytes if isinstance(holder, MappedRows) else 0
         self.store.count(bytes_read=mapped_bytes, gather_seconds=time.perf_counter() - started)
         return values
@@ -276,7 +276,7 @@ class Cache:
         return self._complete(outputs)
 
     def _new_outputs(self, requests: Mapping[str, Request], block_ids: Ints | None) -> Outputs:
-        return {key: RequestOutput(request, block_ids, self._buffers) for key, request in requests.items()}
+        return {key: RequestOutput(request, block_ids, self.buffers) for key, request in requests.items()}
 
     def _copy_from_memory(self, outputs: list[RequestOutput]) -> None:
         """Fill in the runs that slabs and maps have, with one call of the kernel for each request."""
@@ -321,7 +321,7 @@ class Cache:
             targets = [incomplete[request].values for request in requests]
             read_runs(requests, np.flatnonzero(~done), targets, self.store)
         return {
-            key: final_values(output.request, output.values, self._heap, self._buffers, stays=key in in_place)
+            key: final_values(output.request, output.values, self._heap, self.buffers, stays=key in in_place)
             for key, output in outputs.items()
         }
 

@@ -63,9 +63,9 @@ def final_values(
     unpacking = unpacking_of(request) if field.needs_unpacking else None
     if unpacking:
         rows = StoredRows.of(request, addresses_of(held), unpacking, held)
-        if stays and request.starts.ndim == 1:
-            return rows
-        return rows.read(buffers).reshape((*request.starts.shape, *rows.shape[1:]))
+        if request.has_one_run_each:
+            return rows if stays else rows.read(buffers)
+        return rows.read(buffers).reshape(request.shape)
 
     if field.in_heap:
         values = _from_heap(request, held, heap)
@@ -78,8 +78,7 @@ def final_values(
     else:
         values = np.empty(held.shape, field.dtype)
         dtypes.assign_by_name(values, held)
-    steps = () if request.length is None else (request.length,)
-    return values.reshape((*request.starts.shape, *steps, *values.shape[2:]))
+    return values.reshape(request.shape)
 
 
 def _converted(request: Request, held: np.ndarray) -> np.ndarray:

@@ -54,6 +54,17 @@ class Request:
         return self.length or 1
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its values."""
+        steps = () if self.length is None else (self.length,)
+        return (*self.starts.shape, *steps, *(() if self.field.ragged else self.field.row_shape))
+
+    @property
+    def has_one_run_each(self) -> bool:
+        """Whether each index of its first axis, which is usually a sample, is one run."""
+        return self.starts.shape[:1] == (self.starts.size,)
+
+    @property
     def stops(self) -> Ints:
         return self.starts + (self.run_length if self.valid is None else self.valid)
 

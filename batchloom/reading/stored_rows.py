@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,16 +34,14 @@ class StoredRows:
     @staticmethod
     def of(request: Request, addresses: Ints, unpacking: Sequence[Stage], owners: Any) -> "StoredRows":
         """A sample for each run of a request."""
-        steps = () if request.length is None else (request.length,)
-        shape = (len(addresses), *steps, *request.field.held_shape)
+        shape = request.shape if request.has_one_run_each else (len(addresses), *request.shape[request.starts.ndim :])
         return StoredRows(addresses, shape, request.field.dtype, unpacking, owners)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def squeeze(self, axis: int) -> "StoredRows":
+        return replace(self, shape=self.shape[:axis] + self.shape[axis + 1 :])
 
     def read(self, buffers: Buffers | None = None) -> np.ndarray:
         """The values as a new array."""

@@ -3,14 +3,26 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from batchloom.datasets.collation import is_numeric, is_ragged
+from batchloom.reading.stored_rows import StoredRows
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform
-from batchloom.transforms.planning import BatchContext, FieldOps, Values, locating_errors, plan, store_result
+from batchloom.transforms.decoding import DecodeImage
+from batchloom.transforms.planning import (
+    BatchContext,
+    FieldOps,
+    Values,
+    check_stackable,
+    locating_errors,
+    plan,
+    store_result,
+)
 
 # Runs the operations of one field. The flag is true if they end the chain, so that no function of the user's follows.
 Backend = Callable[[FieldOps, bool], Values]
@@ -81,18 +93,55 @@ class Chain:
         self._groups = [_StepGroup(built_in, list(positions)) for built_in, positions in groups]
         self._takes_rng = [_takes_rng(step) for step in self.steps]
 
+        # The keys of the leading built-in transforms, each with the first of them that names it.
+        self._job_keys: dict[Any, Transform] = {}
+        for step in takewhile(lambda step: isinstance(step, Transform), self.steps):
+            self._job_keys = dict.fromkeys(step.fields, step) | self._job_keys
+
     @property
     def has_users_code(self) -> bool:
         return not all(group.built_in for group in self._groups)
 
     def __call__(self, batch: Any, context: BatchContext, backend: Backend) -> Any:
-        draws = context.draws.child("transform")
-        for group in self._groups:
+        for group in self._groups_left(context.job_transformed):
             if group.built_in:
-                batch = self._run_built_ins(group.positions, batch, draws, context, backend)
+                batch = self._run_built_ins(group.positions, batch, context, backend)
             else:
-                batch = self._run_functions(group.positions, batch, draws)
+                batch = self._run_functions(group.positions, batch, context.draws.child("transform"))
         return batch
+
+    def has_steps_left(self, job_transformed: bool) -> bool:
+        return bool(self._groups_left(job_transformed))
+
+    def _groups_left(self, job_transformed: bool) -> list[_StepGroup]:
+        return self._groups[1:] if job_transformed else self._groups
+
+    def run_on_job(self, samples: Mapping[str, Any], context: BatchContext, backend: Backend) -> dict[str, Any] | None:
+        """Run the leading built-in transforms once for all of a job's samples, before those are collated.
+
+        Returns:
+            The result for each key that they change. It is None if they have to run batch by batch, as they do where
+            samples still differ in shape after them.
+        """
+        if not self._job_keys or not all(_suits_job(samples.get(key), step) for key, step in self._job_keys.items()):
+            return None
+        positions = self._groups[0].positions
+        fields = {key: torch.from_numpy(values) if _is_dense(values) else values for key, values in samples.items()}
+        planned = plan(self._steps_and_draws(positions, fields, context), fields, context)
+        if not all(field_ops.ragged is None and field_ops.spec.uniform for field_ops in planned):
+            self._job_keys = {}  # later jobs are most likely the same
+            return None
+
+        results = {}
+        for field_ops in planned:
+            with locating_errors(field_ops.key, context):
+                results[str(field_ops.key)] = backend(field_ops, len(self._groups) == 1)
+        return results
+
+    @property
+    def keys_read_in_place(self) -> list[Key]:
+        """The keys whose values `run_on_job` takes as `StoredRows`."""
+        return [key for key, step in self._job_keys.items() if not isinstance(step, DecodeImage)]
 
     def _run_functions(self, positions: list[int], batch: Any, draws: Draws) -> Any:
         for position in positions:
@@ -102,17 +151,20 @@ class Chain:
                 raise ValueError(f"The transform {name_of(function)} returned None. It must return the batch.")
         return batch
 
-    def _run_built_ins(
-        self, positions: list[int], batch: Any, draws: Draws, context: BatchContext, backend: Backend
-    ) -> Any:
+    def _steps_and_draws(
+        self, positions: list[int], fields: dict[Any, Any], context: BatchContext
+    ) -> list[tuple[Transform, Draws]]:
+        draws = context.draws.child("transform")
+        return [(self._without_absent_fields(self.steps[at], fields), draws.child(at)) for at in positions]
+
+    def _run_built_ins(self, positions: list[int], batch: Any, context: BatchContext, backend: Backend) -> Any:
         fields = batch_as_dict(batch, self.steps[positions[0]])
-        steps_and_draws = []
-        for position in positions:
-            step = self._without_absent_fields(self.steps[position], fields)
-            steps_and_draws.append((step, draws.child(position)))
+        planned = plan(self._steps_and_draws(positions, fields, context), fields, context)
+        for field_ops in planned:
+            check_stackable(field_ops, context)
 
         ends_chain = positions[-1] == len(self.steps) - 1
-        for field_ops in plan(steps_and_draws, fields, context):
+        for field_ops in planned:
             # A list of samples may have to be stacked, even if no operation changes them.
             if field_ops.ops or isinstance(field_ops.values, list):
                 with locating_errors(field_ops.key, context):
@@ -130,6 +182,19 @@ class Chain:
         narrowed = copy.copy(step)
         narrowed.field = [key for key in step.fields if key in fields]
         return narrowed
+
+
+def _is_dense(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and is_numeric(values)
+
+
+def _suits_job(values: Any, step: Transform) -> bool:
+    """Whether a step sees the same samples in these values as it would once they are collated."""
+    if isinstance(values, StoredRows) or _is_dense(values):
+        return True
+    if values is None or values.dtype.names:
+        return False
+    return isinstance(step, DecodeImage) or (values.ndim == 1 and is_ragged(values))
 
 
 def name_of(step: Any) -> str:

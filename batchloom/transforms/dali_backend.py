@@ -46,7 +46,6 @@ class DALIBackend:
         _check_dtypes(field_ops)
         first = field_ops.ops[0]
         if not isinstance(first, Decode):
-            assert not isinstance(field_ops.values, StoredRows)
             return self._run_pipeline(field_ops, _as_arrays(field_ops.values))
 
         try:
@@ -140,8 +139,10 @@ def _transform_names(field_ops: FieldOps) -> str:
     return ", ".join(distinct_names)
 
 
-def _as_arrays(values: Values) -> np.ndarray | list[np.ndarray]:
+def _as_arrays(values: Values | StoredRows) -> np.ndarray | list[np.ndarray]:
     """DALI gets NumPy arrays. Given a torch tensor, it asks for a CUDA stream even where there is none."""
+    if isinstance(values, StoredRows):
+        return values.read()
     if isinstance(values, torch.Tensor):
         return values.contiguous().numpy(force=True)
     return [sample.contiguous().numpy(force=True) for sample in values]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchloom.buffers import Buffers
 from batchloom.datasets.collation import is_numeric, is_ragged
 from batchloom.errors import DataError, listed
 from batchloom.formats.dtypes import native
@@ -30,7 +31,7 @@ _IMAGE_AXES = 3  # CHW. A sample with more axes, such as a video, may still diff
 
 @dataclass
 class BatchContext:
-    """What the loader knows of a batch besides its values."""
+    """What the loader knows of a batch, or of a job, besides its values."""
 
     draws: Draws
     locate: Callable[[int], str] = lambda sample: f"sample {sample} of the batch"  # names a sample in a message
@@ -38,6 +39,8 @@ class BatchContext:
     ragged: str | None = None  # how samples that differ in shape are to be batched
     threads: int = 1  # how many may work on this batch
     pad_values: Mapping[Any, float] = field(default_factory=dict)  # by key, where padding is not 0
+    buffers: Buffers | None = None  # where the memory of results comes from
+    job_transformed: bool = False  # whether the leading built-in transforms have run, on the batch's whole job
 
 
 @dataclass
@@ -70,9 +73,6 @@ def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], contex
             _check_aligned(step, nonempty, context)
         for field_ops in nonempty:
             _add_step(field_ops, step, draws, context)
-
-    for field_ops in planned.values():
-        _check_stackable(field_ops, context)
     return list(planned.values())
 
 
@@ -166,7 +166,7 @@ def _check_aligned(step: Transform, fields: list[FieldOps], context: BatchContex
             )
 
 
-def _check_stackable(field_ops: FieldOps, context: BatchContext) -> None:
+def check_stackable(field_ops: FieldOps, context: BatchContext) -> None:
     """Refuse results that differ in shape, unless they are to be padded or listed."""
     spec = field_ops.spec
     if field_ops.ragged is not None or spec.uniform:

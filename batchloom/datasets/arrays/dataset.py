@@ -182,6 +182,10 @@ class ArrayDataset(LaidOutDataset):
             assembled["patch_origin"] = positions.origins
         return assembled
 
+    def passes_through(self, name: str) -> bool:
+        """Whether a key is rows as they are read: not selected, stacked or padded. See `Dataset.passes_through`."""
+        return name in self._sample_fields and self._sample_fields[name].passes_through
+
     def _positions(self, samples: Ints, rng: Draws) -> SamplePositions:
         if self.patches is None:
             return SamplePositions(self._timeline, self._sample_steps.at(samples))

@@ -21,7 +21,7 @@ class FieldStack:
     def __init__(self, draft: FieldDraft, may_be_ragged: bool, always_ragged: bool, opened: OpenedFields) -> None:
         self._selection = draft.selection
         self._stack_axis = draft.spec.stack_axis
-        self._is_plain = draft.spec.select is None and draft.spec.stack_axis is None
+        self.is_plain = draft.spec.select is None and draft.spec.stack_axis is None
 
         self._fields_by_path: list[list[Field]] = []
         for pieces in draft.views:
@@ -46,7 +46,7 @@ class FieldStack:
 
     def combine(self, rows_by_field: Sequence[np.ndarray], leading_axes: int) -> np.ndarray:
         """Select from and stack what was read of each of `by_request`. So many axes come before those of a step."""
-        if self._is_plain:
+        if self.is_plain:
             return rows_by_field[0]
         if self.main.ragged:
             return map_objects(lambda *step: self._combine_numbers(step, leading_axes=0), *rows_by_field)

@@ -50,6 +50,13 @@ class SampleField:
         return bool(self._patch_axes)
 
     @property
+    def passes_through(self) -> bool:
+        """Whether `assemble` leaves the rows as they are read."""
+        steps = self.steps
+        keeps_steps = steps is None or (not steps.axis and (self.mask_key is None or steps.pad == "edge"))
+        return self.stack.is_plain and keeps_steps
+
+    @property
     def reach(self) -> Reach:
         return Reach() if self.steps is None else self.steps.reach
 
@@ -130,12 +137,12 @@ class SampleField:
     def _move_step_axis(self, by_step: np.ndarray, steps: FieldSteps) -> np.ndarray:
         """Steps are read onto the first axis of a sample. Move them to their own axis, or drop it if they have none."""
         if steps.axis is None:
-            return by_step[:, 0]
+            return by_step.squeeze(1)
         if self.ragged:
             # The steps of one sample share a shape, so each sample becomes one array.
             samples = (np.stack(list(sample), steps.axis) for sample in by_step)
             return np.fromiter(samples, object, len(by_step))
-        return np.moveaxis(by_step, 1, 1 + steps.axis)
+        return np.moveaxis(by_step, 1, 1 + steps.axis) if steps.axis else by_step
 
     def _check_pad(self, array: Array) -> None:
         if self.spec.pad == "edge" and self.steps is None:

@@ -18,11 +18,17 @@ import numpy as np
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.examples import SampleContents
 from batchloom.datasets.language_model.options import TokenOptions
+from batchloom.kernel.values import applied, convert
 from batchloom.ranges import Ints, edges_of, spread
 
 IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over
 PADDING_ID = 0  # any id will do, as it is neither attended to nor learnt
 _PADDING_DOCUMENT = -1
+
+
+def widened(tokens: np.ndarray) -> Ints:
+    """Rows of ids as a new int64 array."""
+    return applied(convert(tokens.dtype.name, "int64"), tokens, np.int64)
 
 
 def window_samples(tokens: np.ndarray, mask: np.ndarray | None, options: TokenOptions, eos: int | None) -> Samples:
@@ -31,7 +37,7 @@ def window_samples(tokens: np.ndarray, mask: np.ndarray | None, options: TokenOp
         inputs = tokens
         samples = {"input_ids": tokens, "labels": tokens}
         if mask is not None:
-            samples["labels"] = tokens.astype(np.int64)
+            samples["labels"] = widened(tokens)
             samples["labels"][mask == 0] = IGNORED_LABEL
     else:
         seq_len = options.seq_len
@@ -86,14 +92,14 @@ def packed_samples(tokens: np.ndarray, weights: np.ndarray, contents: SampleCont
 
 
 def _in_hf_format(tokens: np.ndarray, weights: np.ndarray) -> Samples:
-    ids = tokens.astype(np.int64)
+    ids = widened(tokens)
     return {"input_ids": ids, "labels": np.where(weights, ids, IGNORED_LABEL)}
 
 
 def _in_shifted_format(tokens: np.ndarray, weights: np.ndarray) -> Samples:
     return {
-        "inputs": tokens[:, :-1].astype(np.int64),
-        "targets": tokens[:, 1:].astype(np.int64),
+        "inputs": widened(tokens[:, :-1]),
+        "targets": widened(tokens[:, 1:]),
         "mask": weights[:, 1:].copy(),
     }
 

@@ -15,6 +15,7 @@ from batchloom.datasets.language_model.batches import (
     finish_batch,
     packed_samples,
     padded_samples,
+    widened,
     window_samples,
 )
 from batchloom.datasets.language_model.boundaries import find_examples
@@ -268,7 +269,7 @@ class LanguageModelDataset(LaidOutDataset):
         if self._examples is not None:
             return self._assemble_examples(self._examples, values, samples)
         batch = self._assemble_windows(values, samples, rng)
-        return {key: array.astype(np.int64) if key in _TOKEN_KEYS else array for key, array in batch.items()}
+        return {key: widened(array) if key in _TOKEN_KEYS else array for key, array in batch.items()}
 
     def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Drop the padding that only other batches needed, and add what `cu_seqlens` asks for."""

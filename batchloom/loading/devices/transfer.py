@@ -1,11 +1,11 @@
 """Bringing batches to their device. For CUDA there are two ways, both on a stream beside the training step's.
 
-Plain arrays go a job of many batches at a time, and the caller only takes the pieces:
+Arrays go a job of many batches at a time, with their built-in transforms, and the caller only takes the pieces:
 
-    reader thread   gather into pinned memory, start the copy, wait for it, split
+    reader thread   gather into pinned memory, start the copy and the transforms, wait for them, split
     model's stream  step k, step k+1, ...
 
-Any other batch goes one step ahead. So transforms, which may enlarge it, keep only two in the GPU's memory:
+A batch that was padded, or that users' code has made, goes one step ahead:
 
     reader thread   pin k+1
     side stream              copy k+1, transform k+1, event
@@ -20,10 +20,9 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
-from batchloom.loading.batch_format import Batches
+from batchloom.loading.batch_format import Batches, as_tensors, split_tensor
 from batchloom.loading.devices.destination import Destination
 from batchloom.loading.devices.nested import DeferredOps, finish_on, map_tensors
 from batchloom.loading.devices.pinned import PinnedBuffers
@@ -48,12 +47,13 @@ class PinnedMemoryTransfer:
 
         return map_tensors(batch, pin_field)
 
-    def split_job(self, arrays: Mapping[str, np.ndarray], sizes: list[int]) -> list[Any]:
-        """Transfer a job's arrays whole, and cut them into batches of these sizes. Safe from any thread."""
-        return _split(self._pin_arrays(arrays), sizes, dict)
+    def send_job(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """Transfer a job's arrays whole, and run what operations were left for the device. Safe from any thread."""
+        return self.pin(as_tensors(dict(columns)))
 
-    def _pin_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-        return {key: self.buffers.pinned(torch.from_numpy(array)) for key, array in arrays.items()}
+    def split_job(self, columns: Mapping[str, Any], sizes: list[int]) -> list[Any]:
+        """Transfer a job's arrays, and cut them into batches of these sizes. Safe from any thread."""
+        return _split(self.send_job(columns), sizes, dict)
 
     def deliver(self, batches: Batches, made_on_device: bool) -> Batches:
         """Finish the transfer of what `pin` or `split_job` gave, on the thread that iterates.
@@ -70,14 +70,17 @@ class _BatchOnDevice(dict[str, torch.Tensor]):
 class DeviceTransfer(PinnedMemoryTransfer):
     """Copies batches from pinned memory on to the CUDA device."""
 
-    def split_job(self, arrays: Mapping[str, np.ndarray], sizes: list[int]) -> list[Any]:
-        pinned = self._pin_arrays(arrays)
+    def send_job(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        pinned = super().send_job(columns)
         side_stream = _side_stream(self.device)
         with torch.cuda.device(self.device), torch.cuda.stream(side_stream):
-            columns = finish_on(self.device, pinned)
-            copied = side_stream.record_event(torch.cuda.Event(blocking=True))  # so that waiting does not spin a core
-        copied.synchronize()
-        return _split(columns, sizes, _BatchOnDevice)
+            sent = finish_on(self.device, pinned)
+            finished = side_stream.record_event(torch.cuda.Event(blocking=True))  # so that waiting does not spin a core
+        finished.synchronize()
+        return sent
+
+    def split_job(self, columns: Mapping[str, Any], sizes: list[int]) -> list[Any]:
+        return _split(self.send_job(columns), sizes, _BatchOnDevice)
 
     def deliver(self, batches: Batches, made_on_device: bool) -> Batches:
         with contextlib.closing(batches):
@@ -127,8 +130,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def _split(columns: Mapping[str, torch.Tensor], sizes: list[int], batch_type: type[dict[str, Any]]) -> list[Any]:
     """Cut the columns into batches of these sizes, without copying."""
-    # Ordinary views would share one version counter, so to autograd, changing one batch in place would change them all.
-    pieces_by_column = [column.unsafe_split_with_sizes(sizes) for column in columns.values()]
+    pieces_by_column = [split_tensor(column, sizes) for column in columns.values()]
     pieces_by_batch = zip(*pieces_by_column, strict=True)
     return [batch_type(zip(columns, pieces, strict=True)) for pieces in pieces_by_batch]
 

@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from batchloom.buffers import Buffers
 from batchloom.loading.devices.nested import DeferredOps
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.run_config import RunConfig
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import UnsupportedByDALI, choose_backend, refusal
-from batchloom.transforms.planning import FieldOps
+from batchloom.transforms.planning import BatchContext, FieldOps
 
 if TYPE_CHECKING:
     from batchloom.transforms.dali_backend import DALIBackend
@@ -25,11 +24,9 @@ class BackendRunner:
         name: The back end in use, "torch" or "dali".
     """
 
-    def __init__(self, config: RunConfig, steps: list[Any], pinned_buffers: Buffers | None, log_once: LogOnce) -> None:
+    def __init__(self, config: RunConfig, steps: list[Any], log_once: LogOnce) -> None:
         self._destination = config.destination
         self._dali_is_required = config.options.backend == "dali"
-        self._pinned_buffers = pinned_buffers
-        self._buffers = self._fresh_buffers()
         self._log_once = log_once
 
         self.name, reason = choose_backend(config.options.backend, steps, self._destination.device)
@@ -37,7 +34,7 @@ class BackendRunner:
         if self._destination.device is not None:  # before a Trainer is attached, the choice is not final
             self._log_choice(reason)
 
-    def run(self, field_ops: FieldOps, is_last: bool, threads: int) -> Any:
+    def run(self, field_ops: FieldOps, is_last: bool, context: BatchContext) -> Any:
         """A field's values after its operations. Safe from any thread.
 
         `is_last` says that no function of the user's follows. Only then may operations be left for the GPU, as
@@ -52,19 +49,15 @@ class BackendRunner:
 
         device_ops = torch_backend.device_ops(field_ops) if is_last and self._destination.on_gpu else []
         host_ops = field_ops.ops[: len(field_ops.ops) - len(device_ops)]
-        values = torch_backend.run(field_ops.values, host_ops, field_ops.stacked, threads, self._buffers)
+        values = torch_backend.run(field_ops.values, host_ops, field_ops.stacked, context.threads, context.buffers)
         if device_ops and isinstance(values, torch.Tensor):
             return DeferredOps(values, device_ops)
         return values
 
     def release(self) -> None:
         """Free the memory that a pass has used."""
-        self._buffers = self._fresh_buffers()
         if self._dali is not None:
             self._dali.release()
-
-    def _fresh_buffers(self) -> Buffers:
-        return Buffers() if self._pinned_buffers is None else self._pinned_buffers
 
     def _fall_back_to_torch(self, obstacle: UnsupportedByDALI) -> None:
         if self._dali_is_required:

@@ -1,22 +1,26 @@
 """The batch stage: transforms of whole batches, and then the transfer to the device."""
 
 import contextlib
-import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from batchloom.buffers import Buffers
-from batchloom.loading.batch_format import Batches
-from batchloom.loading.devices.nested import move_batches
+from batchloom.datasets.collation import Samples
+from batchloom.loading.batch_format import Batches, as_arrays
+from batchloom.loading.devices.nested import DeferredOps, move_batches
 from batchloom.loading.devices.transfer import transfer_for
 from batchloom.loading.integration.precision import DefaultDtypeCheck
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.backend_runner import BackendRunner
+from batchloom.reading.stored_rows import StoredRows
+from batchloom.transforms.base import Key
 from batchloom.transforms.chain import Chain
 from batchloom.transforms.planning import BatchContext
 
@@ -32,8 +36,8 @@ class _PostponedBatch:
 class BatchStage:
     """Takes collated batches through the transforms and to their device, in two halves.
 
-    `prepare` runs wherever a batch was made, often on a reader thread. It transforms the batch, and pins it if it is
-    bound for a GPU. `deliver` runs on the thread that iterates, and brings the batches to their device in order.
+    `transform_job` and `prepare` run wherever a batch is made, often on a reader thread. They transform it, and pin it
+    if it is bound for a GPU. `deliver` runs on the thread that iterates, and brings the batches to their device in order.
 
     Attributes:
         transfer: How batches get into pinned memory or onto a GPU. None where no CUDA device is involved.
@@ -48,8 +52,7 @@ class BatchStage:
             self._chain.on_absent = lambda step, key: log_once(f"{step} passes over {key!r}, which `predict` lacks.")
 
         self.transfer = transfer_for(config.destination)
-        pinned_buffers = None if self.transfer is None else self.transfer.buffers
-        self.backend_runner = BackendRunner(config, self._chain.steps, pinned_buffers, log_once)
+        self.backend_runner = BackendRunner(config, self._chain.steps, log_once)
         self.reduce: Callable[[Any, BatchContext], Any] | None = None
         self.seconds = 0.0
 
@@ -82,6 +85,28 @@ class BatchStage:
             return None
         return self.transfer.buffers
 
+    @property
+    def keys_read_in_place(self) -> list[Key]:
+        return self._chain.keys_read_in_place
+
+    def transform_job(self, samples: Samples, context: BatchContext) -> tuple[dict[str, Any], bool]:
+        """A job's samples after the leading built-in transforms, and whether those could run. Safe from any thread.
+
+        Each key is then an array, or a tensor where NumPy cannot hold it, as on a GPU.
+        """
+        with self._working():
+            results = self._chain.run_on_job(samples, context, partial(self.backend_runner.run, context=context))
+            if results is None:
+                return {key: _as_array(values, context) for key, values in samples.items()}, False
+            deferred = {key: values for key, values in results.items() if isinstance(values, DeferredOps)}
+            if deferred and self.transfer is not None:
+                results |= self.transfer.send_job(deferred)
+        return samples | as_arrays(results), True
+
+    def has_transforms_left(self, job_transformed: bool) -> bool:
+        """Whether `prepare` has more to do than the transfer."""
+        return self.reduce is not None or self._chain.has_steps_left(job_transformed)
+
     def prepare(self, batch: Any, context: BatchContext) -> Any:
         """Transform and pin a batch. The result is only for `deliver`. Safe from any thread."""
         if self._transforms_in_caller:
@@ -92,18 +117,19 @@ class BatchStage:
         return batch
 
     def _transform(self, batch: Any, context: BatchContext) -> Any:
-        started = time.perf_counter()
-        run_ops = functools.partial(self.backend_runner.run, threads=context.threads)
-        if self.transfer is None:
-            batch = self._chain(batch, context, run_ops)
+        with self._working():
+            batch = self._chain(batch, context, partial(self.backend_runner.run, context=context))
             if self.reduce is not None:
                 batch = self.reduce(batch, context)
-        else:
-            with torch.cuda.device(self.transfer.device):  # or a new thread would start CUDA on device 0
-                batch = self._chain(batch, context, run_ops)
-                batch = self.transfer.pin(batch)
+            return batch if self.transfer is None else self.transfer.pin(batch)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        started = time.perf_counter()
+        # A new thread would start CUDA on device 0.
+        with contextlib.nullcontext() if self.transfer is None else torch.cuda.device(self.transfer.device):
+            yield
         self.seconds += time.perf_counter() - started
-        return batch
 
     def deliver(self, batches: Batches, made_by_users_code: bool) -> Batches:
         """The prepared batches of a pass, on their device. Closing the result closes `batches`."""
@@ -130,3 +156,7 @@ class BatchStage:
             yield from batches
         finally:
             self.backend_runner.release()
+
+
+def _as_array(values: np.ndarray | StoredRows, context: BatchContext) -> np.ndarray:
+    return values.read(context.buffers) if isinstance(values, StoredRows) else values
