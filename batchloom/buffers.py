@@ -12,6 +12,7 @@ import numpy as np
 from batchloom.sizes import MIB
 
 _MOST_SIZES = 8  # a batch has a few fields; where sizes keep changing, keeping blocks gains nothing
+_CACHE_LINE = 64  # blocks start on one, so that vectors and streamed lines are aligned
 
 
 class Buffers:
@@ -35,7 +36,8 @@ class Buffers:
         try:
             memory = spare.pop()  # the last one returned is the likeliest to be in the CPU's cache
         except IndexError:
-            memory = np.empty(size, np.uint8)
+            memory = np.empty(size + _CACHE_LINE, np.uint8)
+            memory = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
         # Through a memoryview, so that every view and tensor keeps `lent` alive, not just `memory`.
         lent = np.frombuffer(memory.data, dtype)
         finalizer = weakref.finalize(lent, _give_back, weakref.ref(spare), memory)
