@@ -69,7 +69,7 @@ class CompressedMember(Array):
                 filters=(DecodeStep.DEFLATE,),
                 decoded_bytes=info.file_size,
                 start=header.size,
-                checksum=info.CRC,
+                parameter=info.CRC,
             )
 
     @property

@@ -37,7 +37,7 @@ class ChunkStorage:
     filters: tuple[DecodeStep, ...] = ()  # in the order that the writer applied them
     decoded_bytes: int = 0  # the size of a chunk once its filters are undone; 0 if it has none
     start: int = 0
-    checksum: int = 0  # the CRC of a deflate stream's output
+    parameter: int = 0  # for the filters: see `PlanColumn.PARAMETER`
     fill: bytes = b""  # the element that an unwritten chunk is full of
     steps: tuple[int, ...] = ()  # along the first axes; 1 along any others
 

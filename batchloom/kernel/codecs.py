@@ -1,6 +1,7 @@
 """Undoing one filter of one chunk. Each step is compiled when a file first needs it.
 
 A step reads `size` bytes at `source`, fills `room` bytes at `target`, and gives the size of its result or a failure.
+`width` is the size of an element.
 """
 
 import numpy as np
@@ -19,7 +20,6 @@ from batchloom.kernel.memory import (
     smaller,
     write,
 )
-from batchloom.kernel.shuffles import unshuffle
 from batchloom.kernel.tables import BAD_CHECKSUM, BAD_CRC, BAD_STREAM, CHECKSUM_BYTES, WRONG_SIZE
 from batchloom.kernel.workspace import STATE, decompress, in_python
 
@@ -27,25 +27,25 @@ _LOW_32 = 2**32 - 1
 _LONGEST_LITERAL = 32
 _REGISTER_BYTES = 16  # on any CPU
 _LZ4_HEADER_BYTES = 12
+_BLOSCLZ_FAR = 8191  # a distance beyond this has two more bytes
 _BLOSC_HEADER_BYTES = 16
 _BLOSC_SMALLEST_BLOCK_LIMIT = 2**16  # a tiny chunk may name a block that is larger than itself
 _FLETCHER_WORDS_AT_A_TIME = 2**16  # the sums stay far below 64 bits
 
 
-def shuffle(workspace: int, source: int, size: int, target: int, room: int) -> int:
-    unshuffle(source, target, size, record(workspace, 0, STATE).element_size)
-    return size
-
-
-def zlib(workspace: int, source: int, size: int, target: int, room: int) -> int:
+def zlib(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     return decompress(workspace, ZLIB, source, size, target, room)
 
 
-def zstd(workspace: int, source: int, size: int, target: int, room: int) -> int:
+def zstd(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     return decompress(workspace, ZSTD, source, size, target, room)
 
 
-def deflate(workspace: int, source: int, size: int, target: int, room: int) -> int:
+def lz4_block(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
+    return decompress(workspace, LZ4, source, size, target, room)
+
+
+def deflate(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     """A ZIP member, whose stream has no checksum of its own."""
     state = record(workspace, 0, STATE)
     written = decompress(workspace, DEFLATE, source, size, target, room)
@@ -57,10 +57,10 @@ def deflate(workspace: int, source: int, size: int, target: int, room: int) -> i
         crc = call(state.functions[CRC32], (0, target, room)) & _LOW_32
     if crc < 0:
         return crc
-    return room if crc == state.checksum else BAD_CRC
+    return room if crc == state.parameter else BAD_CRC
 
 
-def lz4(workspace: int, source: int, size: int, target: int, room: int) -> int:
+def lz4(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     """HDF5's LZ4 filter: the total size, the size of a block, then each block behind its stored size."""
     if size < _LZ4_HEADER_BYTES:
         return BAD_STREAM
@@ -86,7 +86,7 @@ def lz4(workspace: int, source: int, size: int, target: int, room: int) -> int:
     return room
 
 
-def blosc(workspace: int, source: int, size: int, target: int, room: int) -> int:
+def blosc(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     if size < _BLOSC_HEADER_BYTES:
         return BAD_STREAM
     # Blosc trusts its header and would read past the buffer.
@@ -100,7 +100,7 @@ def blosc(workspace: int, source: int, size: int, target: int, room: int) -> int
 
 
 @inlined
-def copy_literal(target: int, source: int, length: int, left: int, room: int) -> int:
+def _copy_literal(target: int, source: int, length: int, left: int, room: int) -> int:
     """Copy up to 32 bytes of the `left` in a stream. With room to spare it copies all 32, which is quicker."""
     if left >= _LONGEST_LITERAL and room >= _LONGEST_LITERAL:
         copy(target, source, _LONGEST_LITERAL)
@@ -114,7 +114,7 @@ def copy_literal(target: int, source: int, length: int, left: int, room: int) ->
 
 
 @inlined
-def copy_match(target: int, distance: int, length: int, room: int) -> None:
+def _copy_match(target: int, distance: int, length: int, room: int) -> None:
     """Repeat `length` bytes from `distance` back. With room to spare it copies whole registers, and overshoots."""
     end = target + length
     roomy = room >= length + _REGISTER_BYTES
@@ -133,7 +133,7 @@ def copy_match(target: int, distance: int, length: int, room: int) -> None:
             target += 1
 
 
-def lzf(workspace: int, source: int, size: int, target: int, room: int) -> int:
+def lzf(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     """A control byte under 32 starts a literal. Any other holds a match's length and the top of its distance."""
     source_end = source + size
     target_start = target
@@ -142,7 +142,7 @@ def lzf(workspace: int, source: int, size: int, target: int, room: int) -> int:
         control = byte_at(source)
         source += 1
         if control < _LONGEST_LITERAL:
-            length = copy_literal(target, source, control + 1, source_end - source, target_end - target)
+            length = _copy_literal(target, source, control + 1, source_end - source, target_end - target)
             if length < 0:
                 return length
             source += length
@@ -160,7 +160,48 @@ def lzf(workspace: int, source: int, size: int, target: int, room: int) -> int:
             return BAD_STREAM
         if length > target_end - target:
             return WRONG_SIZE
-        copy_match(target, distance, length, target_end - target)
+        _copy_match(target, distance, length, target_end - target)
+        target += length
+    return room if target == target_end else WRONG_SIZE
+
+
+def blosclz(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
+    """As lzf, but a match may be of any length, and its distance may take two more bytes."""
+    source_end = source + size
+    target_start = target
+    target_end = target + room
+    mask = _LONGEST_LITERAL - 1  # the top of the first byte is a version
+    while source < source_end:
+        control = byte_at(source) & mask
+        mask = 255
+        source += 1
+        if control < _LONGEST_LITERAL:
+            length = _copy_literal(target, source, control + 1, source_end - source, target_end - target)
+            if length < 0:
+                return length
+            source += length
+            target += length
+            continue
+        length = (control >> 5) + 2
+        more = 255 * (length == 9)
+        while (more == 255) & (source < source_end):
+            more = byte_at(source)
+            length += more
+            source += 1
+        if source == source_end:
+            return BAD_STREAM
+        distance = ((control & 31) << 8) + byte_at(source) + 1
+        source += 1
+        if distance > _BLOSCLZ_FAR:
+            if source_end - source < 2:
+                return BAD_STREAM
+            distance += (byte_at(source) << 8) + byte_at(source + 1)
+            source += 2
+        if distance > target - target_start:
+            return BAD_STREAM
+        if length > target_end - target:
+            return WRONG_SIZE
+        _copy_match(target, distance, length, target_end - target)
         target += length
     return room if target == target_end else WRONG_SIZE
 
@@ -171,7 +212,7 @@ def _folded(total: int) -> int:
     return (total - 1) % 65535 + 1 if total > 0 else 0
 
 
-def fletcher32(workspace: int, source: int, size: int, target: int, room: int) -> int:
+def fletcher32(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     """The last four bytes are the checksum of the others, summed as big-endian words. The result stays in place."""
     if size <= CHECKSUM_BYTES:
         return WRONG_SIZE

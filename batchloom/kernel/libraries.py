@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import deflate
 
-from batchloom.kernel.tables import BAD_STREAM, WRONG_SIZE, Bytes, DecodeStep
+from batchloom.kernel.tables import BAD_STREAM, NEEDS_BLOSC2, WRONG_SIZE, Bytes, DecodeStep
 
 # Their numbers in a workspace.
-READ, CLOCK, ZLIB, DEFLATE, CRC32, ZSTD, LZ4, BLOSC = range(8)
-FUNCTION_COUNT = 8
+READ, CLOCK, ZLIB, DEFLATE, CRC32, ZSTD, LZ4, BLOSC, BLOSC2 = range(9)
+FUNCTION_COUNT = 9
 
 _FAULTS = (deflate.DeflateError, ValueError, RuntimeError, IndexError)
 
@@ -27,13 +27,16 @@ class Function(NamedTuple):
 
     name: str  # for users
     module: str | None  # the extension module that brings it, or None for the system's library
-    symbol: str
+    symbol: str | None
     decompress: Callable[[Bytes, Bytes], int] | None = None  # fills the second array, and gives the decoded size
     context: tuple[str, str] | None = None  # the symbols that make and free its working memory
 
 
 def _inflate(inflate: Callable[[Any, int], Any], stored: Bytes, out: Bytes) -> int:
-    decoded = inflate(stored.data, len(out))
+    return _copied(inflate(stored.data, len(out)), out)
+
+
+def _copied(decoded: bytes, out: Bytes) -> int:
     out.data[: len(decoded)] = decoded
     return len(decoded)
 
@@ -77,6 +80,19 @@ def _blosc(stored: Bytes, out: Bytes) -> int:
     return len(out)
 
 
+def _blosc2(stored: Bytes, out: Bytes) -> int:
+    try:
+        import blosc2
+    except ImportError:
+        return NEEDS_BLOSC2
+
+    frame = blosc2.schunk_from_cframe(stored.tobytes(), copy=True)
+    if "b2nd" not in frame.meta:
+        return _copied(frame.decompress_chunk(0), out) if frame.nbytes == len(out) else WRONG_SIZE
+    array = blosc2.ndarray_from_cframe(stored.tobytes(), copy=True)
+    return _copied(array[...].tobytes(), out) if array.size * array.dtype.itemsize == len(out) else WRONG_SIZE
+
+
 _LIBDEFLATE = "deflate._deflate"
 _INFLATER = "libdeflate_alloc_decompressor", "libdeflate_free_decompressor"
 _zlib = functools.partial(_inflate, deflate.zlib_decompress)
@@ -91,6 +107,7 @@ FUNCTIONS = {
     ZSTD: Function("zstd", "numcodecs.zstd", "ZSTD_decompressDCtx", _zstd, ("ZSTD_createDCtx", "ZSTD_freeDCtx")),
     LZ4: Function("lz4", "numcodecs.lz4", "LZ4_decompress_safe", _lz4),
     BLOSC: Function("Blosc", "numcodecs.blosc", "blosc_decompress_ctx", _blosc),
+    BLOSC2: Function("Blosc2", "blosc2", None, _blosc2),  # for the frames that the kernel does not know
 }
 FOR_READING = (READ, CLOCK)
 FOR_STEPS = {
@@ -98,7 +115,11 @@ FOR_STEPS = {
     DecodeStep.DEFLATE: (DEFLATE, CRC32),
     DecodeStep.ZSTD: (ZSTD,),
     DecodeStep.LZ4: (LZ4,),
+    DecodeStep.LZ4_BLOCK: (LZ4,),
     DecodeStep.BLOSC: (BLOSC,),
+    DecodeStep.BLOSC2: (ZLIB, ZSTD, LZ4),
+    DecodeStep.BITSHUFFLE_LZ4: (LZ4,),
+    DecodeStep.BITSHUFFLE_ZSTD: (ZSTD,),
 }
 
 called_in_python: set[str] = set()  # the names of those that this process has had to do without
@@ -118,6 +139,8 @@ def exported(module: str | None, symbol: str) -> Any:
 def find(number: int) -> tuple[Any, ...] | None:
     """A function in C, then those that make and free its context. None if any is missing."""
     function = FUNCTIONS[number]
+    if function.symbol is None:
+        return None
     found = tuple(exported(function.module, symbol) for symbol in (function.symbol, *(function.context or ())))
     return None if None in found else found
 
@@ -137,8 +160,10 @@ def missing_for(steps: Iterable[DecodeStep]) -> list[str]:
     return sorted({FUNCTIONS[number].name for number in numbers if find(number) is None})
 
 
+def through_python(names: Iterable[str]) -> str:
+    return f"with {' and '.join(sorted(names))} through Python"
+
+
 def engine_name() -> str:
     """What `Loader.stats` says of the kernel."""
-    if not called_in_python:
-        return "native"
-    return f"native, with {' and '.join(sorted(called_in_python))} through Python"
+    return f"native, {through_python(called_in_python.copy())}" if called_in_python else "native"

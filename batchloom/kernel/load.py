@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchloom.kernel import codecs
+from batchloom.kernel import bitshuffle, blosc2, codecs, shuffles
 from batchloom.kernel.boxes import AXIS, MAX_AXES, copy_box, merged
 from batchloom.kernel.jit import address_of, helper, jit
 from batchloom.kernel.libraries import FOR_STEPS, READ
@@ -30,21 +30,31 @@ from batchloom.kernel.tables import (
     Source,
     record_of,
 )
-from batchloom.kernel.workspace import STATE, STEP_COUNT, Workspace, in_python, now, spare
+from batchloom.kernel.workspace import STATE, Workspace, in_python, now, spare, undo
 from batchloom.ranges import Ints
 from batchloom.sizes import KIB
 
 _STEPS = {
     DecodeStep.ZLIB: codecs.zlib,
-    DecodeStep.SHUFFLE: codecs.shuffle,
+    DecodeStep.SHUFFLE: shuffles.byte_planes,
     DecodeStep.FLETCHER32: codecs.fletcher32,
     DecodeStep.LZF: codecs.lzf,
     DecodeStep.DEFLATE: codecs.deflate,
     DecodeStep.ZSTD: codecs.zstd,
     DecodeStep.LZ4: codecs.lz4,
     DecodeStep.BLOSC: codecs.blosc,
+    DecodeStep.BLOSC2: blosc2.frame,
+    DecodeStep.BITSHUFFLE: bitshuffle.plain,
+    DecodeStep.BITSHUFFLE_LZ4: bitshuffle.with_lz4,
+    DecodeStep.BITSHUFFLE_ZSTD: bitshuffle.with_zstd,
+    DecodeStep.LZ4_BLOCK: codecs.lz4_block,
+    DecodeStep.BLOSCLZ: codecs.blosclz,
+    DecodeStep.BIT_PLANES: shuffles.bit_planes,
 }
+_BLOCKWISE = {DecodeStep.BLOSC2, DecodeStep.BITSHUFFLE, DecodeStep.BITSHUFFLE_LZ4, DecodeStep.BITSHUFFLE_ZSTD}
+_LAST_FILTER = int(DecodeStep.BITSHUFFLE_ZSTD)
 _SHUFFLE = int(DecodeStep.SHUFFLE)
+_BITSHUFFLE = int(DecodeStep.BITSHUFFLE)
 _FLETCHER32 = int(DecodeStep.FLETCHER32)
 
 _JOINED_READ_BYTES = 256 * KIB  # neighbours are read together up to this size, which stays in the CPU's cache
@@ -92,12 +102,15 @@ def _describe(buffer: Source) -> tuple[int, int, int]:
 
 def _prepare(workspace: Workspace) -> None:
     state = workspace.state
-    if state.wanted_room > state.room:
-        workspace.make_room(state.wanted_room)
-    if state.wanted_step:
-        step = DecodeStep(state.wanted_step)
-        workspace.link(FOR_STEPS.get(step, ()))
-        state.steps[step] = _compiled(step)
+    if not state.wanted_step:
+        workspace.make_room()
+        return
+    step = DecodeStep(state.wanted_step)
+    workspace.link(FOR_STEPS.get(step, ()))
+    if step in _BLOCKWISE:
+        workspace.needs_blocks = True
+        workspace.make_room()
+    state.steps[step] = _compiled(step)
 
 
 @functools.cache
@@ -122,21 +135,24 @@ def _within(start: int, length: int, size: int) -> bool:
 def _is_prepared(workspace: int, plan: int, end: int, width: int) -> bool:
     """Whether the workspace has all that a plan needs."""
     state = record(workspace, 0, STATE)
-    largest = 0
+    stored = decoded = 0
     state.wanted_step = 0
     while plan < end:
         entry = record(plan, 0, _ENTRY)
-        largest = larger(largest, entry.size)
+        stored = larger(stored, entry.size)
         codec = entry.codec
         while codec > 0:
-            largest = larger(largest, entry.decoded_size)
+            decoded = larger(decoded, entry.decoded_size)
             step = codec & 255
-            if 0 < step < STEP_COUNT and state.steps[step] == 0:
+            if 0 < step <= _LAST_FILTER and state.steps[step] == 0:
                 state.wanted_step = step
             codec >>= 8
         plan += width
-    state.wanted_room = smaller(largest, _MOST_BYTES) + _MOST_CHECKSUM_BYTES
-    return (state.wanted_step == 0) & (state.wanted_room <= state.room)
+    state.wanted_window_room = larger(stored, _JOINED_READ_BYTES)
+    # A shuffle that was applied after the compressor is undone on the stored bytes, which may be the larger.
+    state.wanted_room = smaller(larger(state.wanted_window_room, decoded), _MOST_BYTES) + _MOST_CHECKSUM_BYTES
+    has_room = (state.wanted_window_room <= state.window_room) & (state.wanted_room <= state.room)
+    return has_room & (state.wanted_step == 0)
 
 
 @helper
@@ -159,7 +175,7 @@ def _box_bytes(row: int, axes: int, source_size: int, target_size: int) -> int:
         target_reach += in_target
     available = entry.size
     if entry.codec != 0:
-        if (entry.codec >> 8 * MAX_STEPS != 0) | (entry.element_size < 1):
+        if (entry.codec >> 8 * MAX_STEPS != 0) | (entry.element_size < 1) | (entry.decoded_size > _MOST_BYTES):
             return BAD_PLAN
         available = entry.decoded_size
     fits = _within(entry.source_start, source_reach, available) & _within(entry.target_start, target_reach, target_size)
@@ -220,14 +236,13 @@ def _decode(workspace: int, row: int, data: int, destination: int) -> int:
     """
     state = record(workspace, 0, STATE)
     entry = record(row, 0, _ENTRY)
-    state.element_size = entry.element_size
-    state.checksum = entry.checksum
+    state.parameter = entry.parameter
     size = entry.size
     codec = entry.codec
     while codec != 0:
         step = codec & 255
         codec >>= 8
-        if not 0 < step < STEP_COUNT:
+        if not 0 < step <= _LAST_FILTER:
             return BAD_PLAN
         room = entry.decoded_size
         later = codec
@@ -236,10 +251,10 @@ def _decode(workspace: int, row: int, data: int, destination: int) -> int:
             later >>= 8
         out = state.other_spare if data == state.spare else state.spare
         if codec == 0:
-            if (step == _SHUFFLE) & (size != room):
+            if ((step == _SHUFFLE) | (step == _BITSHUFFLE)) & (size != room):  # they write all they are given
                 return WRONG_SIZE
             out = destination if destination != 0 else out
-        size = call(state.steps[step], (workspace, data, size, out, room))
+        size = undo(workspace, step, data, size, out, room, entry.element_size)
         if size < 0:
             return size
         data = data if step == _FLETCHER32 else out

@@ -23,7 +23,7 @@ class PlanColumn:
     CODEC = 3  # see `codec_of`; 0 for plain bytes
     DECODED_SIZE = 4
     ELEMENT_SIZE = 5  # for unshuffling
-    CHECKSUM = 6  # the CRC of a ZIP member
+    PARAMETER = 6  # the CRC of a ZIP member, or the elements in a block of an uncompressed bitshuffle
     SOURCE_START = 7  # of the box among the decoded bytes
     TARGET = 8  # the buffer
     TARGET_START = 9
@@ -74,11 +74,19 @@ class DecodeStep(IntEnum):
     ZSTD = 6
     LZ4 = 7
     BLOSC = 8
+    BLOSC2 = 9
+    BITSHUFFLE = 10
+    BITSHUFFLE_LZ4 = 11
+    BITSHUFFLE_ZSTD = 12
+    # Parts of the steps above, for one block of a chunk.
+    LZ4_BLOCK = 13
+    BLOSCLZ = 14
+    BIT_PLANES = 15
 
 
 MAX_STEPS = 7  # a byte each, in a signed 64-bit number
 CHECKSUM_BYTES = 4
-COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.FLETCHER32}
+COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.BITSHUFFLE, DecodeStep.FLETCHER32}
 
 
 def codec_of(steps: Iterable[DecodeStep]) -> int:
@@ -121,6 +129,7 @@ BAD_CRC = -4
 BAD_PLAN = -5
 PYTHON_FAILED = -6  # the workspace has the exception
 UNPREPARED = -7  # the workspace lacks room or a step, and says which
+NEEDS_BLOSC2 = -8
 
 DAMAGE = {
     BAD_STREAM: "the compressed stream is broken",
@@ -128,6 +137,7 @@ DAMAGE = {
     BAD_CHECKSUM: "its checksum does not match",
     BAD_CRC: "its CRC does not match",
     BAD_PLAN: "its place or size is impossible",
+    NEEDS_BLOSC2: "unless it uses a plugin or a dictionary of Blosc2, which need `pip install blosc2`",
 }
 
 

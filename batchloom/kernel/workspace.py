@@ -11,13 +11,12 @@ import deflate
 import numpy as np
 
 from batchloom.kernel import libraries
-from batchloom.kernel.jit import helper
+from batchloom.kernel.jit import helper, inlined
 from batchloom.kernel.libraries import BLOSC, CLOCK, CRC32, FUNCTION_COUNT, LZ4, READ, ZSTD
 from batchloom.kernel.memory import address, call, read, record, stack
-from batchloom.kernel.tables import BAD_STREAM, PYTHON_FAILED, WRONG_SIZE, Bytes, DecodeStep, Source
-from batchloom.sizes import KIB, MIB
+from batchloom.kernel.tables import BAD_STREAM, PYTHON_FAILED, UNPREPARED, WRONG_SIZE, Bytes, DecodeStep, Source
+from batchloom.sizes import MIB
 
-_LEAST_ROOM = 256 * KIB  # so that neighbouring chunks can be read together
 _MOST_KEPT_ROOM = 10 * MIB  # a thread keeps buffers of this size between loads, since new pages are slow to touch
 _MONOTONIC = getattr(time, "CLOCK_MONOTONIC", 0)
 _INT_MAX = 2**31 - 1
@@ -25,12 +24,13 @@ _INFLATED_SHORT, _INFLATED_LONG = 2, 3  # libdeflate's results
 STEP_COUNT = max(DecodeStep) + 1
 
 _FIELDS = [
-    # The buffers, each of `room` bytes: one for bytes as stored, and two for the steps of decoding to take turns in.
-    *("window", "spare", "other_spare", "room"),
+    *("window", "window_room"),  # a buffer for bytes as they are stored
+    *("spare", "other_spare", "room"),  # two of `room` bytes, for the steps of decoding to take turns in
+    *("block", "other_block"),  # and two for the steps that work block by block
     *("window_source", "window_offset", "window_size"),  # the bytes that the window holds
-    *("element_size", "checksum"),  # of the chunk that is being decoded
+    "parameter",  # of the chunk that is being decoded
     *("python", "python_result"),  # the way into `Workspace._serve`, and back
-    *("wanted_room", "wanted_step"),
+    *("wanted_window_room", "wanted_room", "wanted_step"),
     *("entry", "bytes_read", "bytes_decoded", "read_nanoseconds", "decode_nanoseconds"),
 ]
 
@@ -62,6 +62,7 @@ class Workspace:
         self.address = ctypes.addressof(self.state)
         self.sources: Sequence[Source] = ()
         self.error: BaseException | None = None
+        self.needs_blocks = False
         self._buffers: list[Bytes] = []
         serve = weakref.WeakMethod(self._serve)  # without a cycle, the buffers go when the thread ends
         self._callback = _Callback(lambda *arguments: serve()(*arguments))  # type: ignore[misc]
@@ -87,19 +88,28 @@ class Workspace:
         weakref.finalize(self, free, c_void_p(context)).atexit = False  # at exit, a thread may still be using it
         return context
 
-    def make_room(self, room: int) -> None:
-        room = max(room, _LEAST_ROOM)
-        self._buffers = [allocate(room) for _ in range(3)]
-        self.state.window, self.state.spare, self.state.other_spare = map(address, self._buffers)
-        self.state.room = room
+    def make_room(self) -> None:
+        """Grow to what the kernel has asked for."""
+        state = self.state
+        window_room = max(state.wanted_window_room, state.window_room)
+        room = max(state.wanted_room, state.room)
+        self._drop_buffers()
+        block_room = room if self.needs_blocks else 0
+        self._buffers = [allocate(size) for size in (window_room, room, room, block_room, block_room)]
+        state.window, state.spare, state.other_spare, state.block, state.other_block = map(address, self._buffers)
+        state.window_room = window_room
+        state.room = room
 
     def tidy(self) -> None:
         """Let go of what only one load needed."""
         self.sources = ()
         self.error = None
         if self.state.room > _MOST_KEPT_ROOM:
-            self.state.room = 0
-            self._buffers = []
+            self._drop_buffers()
+
+    def _drop_buffers(self) -> None:
+        self.state.room = self.state.window_room = 0
+        self._buffers = []
 
     def _serve(self, number: int, source: int, size: int, target: int, room: int) -> None:
         try:
@@ -145,6 +155,17 @@ def in_python(workspace: int, number: int, source: int, size: int, target: int, 
     state.python_result = PYTHON_FAILED
     call(state.python, (number, source, size, target, room))
     return state.python_result
+
+
+@inlined
+def undo(workspace: int, step: int, source: int, size: int, target: int, room: int, width: int) -> int:
+    """Run a `DecodeStep` by its address, so that it is compiled once, and only if some file needs it."""
+    state = record(workspace, 0, STATE)
+    function = state.steps[step]
+    if function == 0:
+        state.wanted_step = step
+        return UNPREPARED
+    return call(function, (workspace, source, size, target, room, width))
 
 
 @helper

@@ -228,7 +228,7 @@ def _entry_template(array: Array, axes: Axes, file_number: int) -> list[int]:
     template[PlanColumn.CODEC] = storage.codec()
     template[PlanColumn.DECODED_SIZE] = storage.decoded_bytes
     template[PlanColumn.ELEMENT_SIZE] = storage.record_bytes
-    template[PlanColumn.CHECKSUM] = storage.checksum
+    template[PlanColumn.PARAMETER] = storage.parameter
     template[PlanColumn.SOURCE_START] = storage.start
     template[PlanColumn.RUN] = array.stored.itemsize
     template[SOURCE_STRIDES] = [0 if axis is None else storage.strides[axis] for axis in axes]

@@ -22,6 +22,7 @@ from batchloom.formats.npz import CompressedMember
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.views import TableColumn, as_numbers
 from batchloom.io.locations import size_of
+from batchloom.kernel.libraries import missing_for, through_python
 from batchloom.reading.field import Field
 from batchloom.sampling.frozen import LARGE_SAMPLE
 from batchloom.sampling.layout import Layout
@@ -104,10 +105,17 @@ def _describe_field(name: str, spec: DataSpec, survey: Survey) -> dict[str, Any]
         "compression": _join_distinct(storage.compression for storage in storages) or None,
         "bytes": sum(array.nbytes for array in arrays) if size_is_known else None,
         "stored_bytes": sum(storage.nbytes for storage in storages) if size_is_known else None,
-        "read_path": _join_distinct(array.method for array in arrays),
+        "read_path": _join_distinct(map(_read_path, arrays)),
         "shuffle": shuffle,
         "obstacle": obstacle,
     }
+
+
+def _read_path(array: Array) -> str:
+    stored = array.references if isinstance(array, VariableArray) else array
+    stored = stored.data if isinstance(stored, SparseMatrix) else stored
+    in_python = [] if stored.storage is None else missing_for(stored.storage.filters)
+    return f"{array.method}, {through_python(in_python)}" if in_python else array.method
 
 
 def _joint_shape(arrays: list[Array], row_axis: int | None) -> list[int | None]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.formats.hdf5.filters import Filter
+from batchloom.formats.hdf5.filters import Filter, plan_parameter
 from batchloom.formats.hdf5.library import NeedsH5py
 from batchloom.formats.storage import ChunkIndex, ChunkStorage, strides_of
 from batchloom.io.files import File, Unreadable
@@ -51,6 +51,7 @@ class ChunkedArray(Array):
             index=index,
             filters=tuple(hdf5_filter.step for hdf5_filter in filters),
             decoded_bytes=tile_bytes if filters else 0,
+            parameter=plan_parameter(filters),
             fill=fill,
         )
 
