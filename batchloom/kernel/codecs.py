@@ -16,6 +16,7 @@ from batchloom.kernel.memory import (
     copy,
     fill,
     int32_at,
+    read,
     record,
     smaller,
     write,
@@ -127,6 +128,8 @@ def _copy_match(target: int, distance: int, length: int, room: int) -> None:
         while target < end:
             fill(target, repeated, _REGISTER_BYTES)
             target += _REGISTER_BYTES
+    elif roomy and length <= smaller(distance, 8):
+        write(target, 0, np.int64, read(target - distance, 0, np.int64))
     else:
         while target < end:
             write(target, 0, np.uint8, byte_at(target - distance))

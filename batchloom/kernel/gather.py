@@ -9,7 +9,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchloom.kernel.jit import inlined, jit
-from batchloom.kernel.memory import acquire, address, byte_at, copy, fill, prefetch, read, record, smaller, stack, write
+from batchloom.kernel.memory import (
+    acquire,
+    address,
+    byte_at,
+    copy,
+    fill,
+    if_at_most,
+    prefetch,
+    read,
+    record,
+    smaller,
+    stack,
+    write,
+)
 from batchloom.kernel.tables import SpanColumn, record_of
 from batchloom.ranges import Ints, edges_of, grouped, range_of
 
@@ -134,7 +147,7 @@ def _find(table: tuple[int, int, int, int], row: int, block_ids: int, run: int) 
         left = span_count
         while left > 1:
             half = left >> 1
-            number += half * (record(spans, number + half, _SPAN).first <= row)
+            number += if_at_most(record(spans, number + half, _SPAN).first, row, half)
             left -= half
     if (number < 0) | (number >= span_count):
         return 0, 0, 0

@@ -19,8 +19,6 @@ from batchloom.kernel.tables import BAD_STREAM, NEEDS_BLOSC2, WRONG_SIZE, Bytes,
 READ, CLOCK, ZLIB, DEFLATE, CRC32, ZSTD, LZ4, BLOSC, BLOSC2 = range(9)
 FUNCTION_COUNT = 9
 
-_FAULTS = (deflate.DeflateError, ValueError, RuntimeError, IndexError)
-
 
 class Function(NamedTuple):
     """A C function, and how to do without it."""
@@ -150,7 +148,9 @@ def decompress_in_python(number: int, stored: Bytes, out: Bytes) -> int:
     assert decompress is not None
     try:
         return decompress(stored, out)
-    except _FAULTS:
+    except (ImportError, MemoryError):
+        raise
+    except Exception:  # each library has errors of its own for a broken stream
         return BAD_STREAM
 
 

@@ -104,6 +104,14 @@ def larger(builder: Any, left: Any, right: Any) -> Any:
 
 
 @instructions
+def if_at_most(builder: Any, left: Any, right: Any, value: Any) -> Any:
+    """`value if left <= right else 0` without a branch, for a search, in which the CPU would guess wrong."""
+    chosen = builder.select(builder.icmp_signed("<=", left, right), value, _WORD(0))
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
+
+
+@instructions
 def product(builder: Any, left: Any, right: Any) -> Any:
     """The product of two sizes, or -1 if it overflows or either is negative."""
     result = builder.smul_with_overflow(left, right)

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from batchloom.kernel.jit import helper, jit
-from batchloom.kernel.memory import address, instructions, larger, read, record, smaller, stack, write
+from batchloom.kernel.memory import address, if_at_most, instructions, larger, read, record, smaller, stack, write
 from batchloom.ranges import Ints
 
 # SplitMix64's.
@@ -109,7 +109,7 @@ def _shuffle(blocks: int, block_count: int, length: int, lanes: int, shift: int,
             half = left >> 1
             for number in range(group):
                 value = record(values, number, _VALUE)
-                value.block += half * (record(blocks, value.block + half, _BLOCK).start <= value.offset)
+                value.block += if_at_most(record(blocks, value.block + half, _BLOCK).start, value.offset, half)
             left -= half
 
         for number in range(group):
