@@ -2,7 +2,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-KERNEL := $(wildcard batchloom/kernel/*.c)
 ROUNDS ?= 3000
 # Processes that run tests side by side. With 0 they run in pytest's own.
 WORKERS ?= 2
@@ -38,16 +37,10 @@ bench: .venv/.base
 gpu: .venv/.test
 	@$(BIN)/python -m benchmarks.training --report $(ARGS)
 
-# Python itself is not built with the sanitizer, so its runtime is preloaded, and Python's own leaks are no finding.
 fuzz: .venv/.test
-	mkdir -p build
-	$(CC) -std=c11 -O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
-		-shared -fPIC $(KERNEL) -o build/libkernel-sanitized.so
-	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=tests \
-		$(BIN)/python -m support.kernel_fuzzing build/libkernel-sanitized.so $(ROUNDS)
+	NUMBA_BOUNDSCHECK=1 PYTHONPATH=tests $(BIN)/python -m support.kernel_fuzzing $(ROUNDS)
 
-.venv/.base: pyproject.toml $(KERNEL) batchloom/kernel/kernel.h
+.venv/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable .

@@ -18,6 +18,7 @@ from batchloom.kernel.memory import (
     copy,
     fill,
     int32_at,
+    larger,
     product,
     read,
     record,
@@ -42,6 +43,7 @@ _FIRST_LAYER_AT = 94
 _MAGIC = int.from_bytes(b"b2frame\0", "big")
 _B2ND = int.from_bytes(b"b2nd", "big")
 _MAX_AXES = 16
+_LARGEST_ITEM = 255  # of a larger one, a frame may give the size as 1
 
 _CHUNK = np.dtype(
     {
@@ -148,7 +150,12 @@ def _read_shapes(source: int, room: int, sides: int) -> int:
     block_shape = chunk_shape + 5 * axes + 1
     if (axes < 1) | (axes > _MAX_AXES) | (block_shape + 5 * axes - 1 > header_size):
         return BAD_STREAM
-    stride = block_stride = big_endian_32(source + _ITEM_SIZE_AT)
+    items = 1
+    for axis in range(axes):
+        items = product(items, big_endian_64(source + shape + 9 * axis))
+    stride = block_stride = room // larger(1, items)
+    if (stride <= _LARGEST_ITEM) & (stride != big_endian_32(source + _ITEM_SIZE_AT)):
+        return WRONG_SIZE
     is_one_chunk = True
     for axis in range(axes - 1, -1, -1):
         side = record(sides, axis, _SIDE)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from batchloom.kernel.jit import compiled_at
+
 Input = TypeVar("Input", bound=Sized)  # a job, whose length is its number of batches
 Result = TypeVar("Result")
 Load = Callable[[], None]  # decodes some chunks into the cache
@@ -186,7 +188,7 @@ class Prefetcher(Generic[Input, Result]):
             if self._timeout is None:
                 self._finished.wait()
                 continue
-            idle = time.monotonic() - max(asked_at, self._progress_at)
+            idle = time.monotonic() - max(asked_at, self._progress_at, compiled_at())
             if idle >= self._timeout:
                 under_way = sorted(set(map(str, self._running.values())))
                 waited_for = "; ".join(under_way) if under_way else task.job

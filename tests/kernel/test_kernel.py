@@ -1,5 +1,6 @@
-"""The compiled kernel against its twin, the choice between them, and damaged chunks on both."""
+"""The kernel on random work and on damaged chunks, with the libraries' C functions and without."""
 
+import os
 import struct
 import zlib
 
@@ -10,55 +11,87 @@ import pytest
 from support import overwrite, write_h5
 from support.cases import slow
 from support.kernel_fuzzing import FUZZERS
+from support.kernel_fuzzing import run as run_fuzzer
+from support.libraries import without_c_functions
 from support.stored import assert_reads_as
 
 from batchloom import DataError, HDF5Dataset, Loader
-from batchloom.kernel import choice, native
-from batchloom.kernel.tables import DecodeStep
+from batchloom.io.files import File
+from batchloom.io.handle import Handle
+from batchloom.kernel import libraries
+from batchloom.kernel.gather import locate
+from batchloom.kernel.load import load
+from batchloom.kernel.tables import LoadError
 
 VALUES = np.arange(40 * 30, dtype="i4").reshape(40, 30) % 7
-needs_kernel = pytest.mark.skipif(not choice.BUILT.exists(), reason="the kernel is not built")
 
 
-@needs_kernel
 @pytest.mark.parametrize("fuzz", FUZZERS, ids=lambda fuzz: fuzz.__name__)
-def test_both_kernels_on_random_work(fuzz):
-    kernel = native.NativeKernel(choice.BUILT)
-    outcomes = {fuzz(np.random.default_rng(seed), kernel) for seed in range(150)}
-    assert outcomes in ({None}, {"read", "refused"})
+def test_random_work(fuzz):
+    assert {run_fuzzer(fuzz, seed) for seed in range(100)} in ({None}, {"read", "refused"})
 
 
-def test_stats_name_the_engine(tmp_path, engine):
-    assert Loader(HDF5Dataset(write_h5(tmp_path / "a.h5", x=VALUES))).stats()["engine"] == engine
+def test_every_c_function_is_found():
+    assert [number for number in libraries.FUNCTIONS if libraries.find(number) is None] == [libraries.BLOSC2]
 
 
-@needs_kernel
-def test_the_kernel_finds_every_codec():
-    assert all(map(native.NativeKernel(choice.BUILT)._decodes, DecodeStep))
+def test_a_function_that_is_not_exported_is_not_found():
+    assert libraries.exported("numcodecs.zstd", "no_such_function") is None
+    assert libraries.exported("no_such_module", "ZSTD_decompressDCtx") is None
 
 
-@needs_kernel
-@pytest.mark.parametrize("found", ["nothing", "another function"])
-def test_a_library_without_its_functions_is_left_to_python(tmp_path, monkeypatch, found):
-    real = native.exported
+@pytest.mark.parametrize(
+    ("hidden", "words"),
+    [
+        (libraries.ZSTD, ""),
+        (libraries.ZLIB, ", with zlib through Python"),
+        (libraries.READ, ", with reads through Python"),
+    ],
+)
+def test_stats_and_inspect_say_what_goes_through_python(tmp_path, run, hidden, words):
+    path = write_h5(tmp_path / "a.h5", {"compression": "gzip"}, x=VALUES)
+    with without_c_functions(hidden):
+        assert_reads_as(path, "x", VALUES)
+        assert Loader(HDF5Dataset(path)).stats()["engine"] == f"native{words}"
+        report = run("inspect", path).out
+    assert f"threads: gzip chunks{words}" in report
+    assert ("through Python" in report) == bool(words)
 
-    def exported(module, name):
-        if name != "libdeflate_zlib_decompress":
-            return real(module, name)
-        return None if found == "nothing" else real(module, "libdeflate_gzip_decompress")
 
-    monkeypatch.setattr(native, "exported", exported)
-    kernel = native.NativeKernel(choice.BUILT)
-    monkeypatch.setattr(choice, "_built_kernel", lambda: kernel)
-    assert_reads_as(write_h5(tmp_path / "a.h5", {"compression": "gzip"}, x=VALUES), "x", VALUES)
-    assert not kernel._decodes(DecodeStep.ZLIB)
+def read_bytes(handle, size):
+    load(np.array([[0, 0, size, 0, 0, 1, 0, 0, 0, 0, size]]), [handle], [np.empty(size, np.uint8)])
 
 
-@needs_kernel
-def test_a_kernel_from_other_sources_is_not_used(monkeypatch):
-    monkeypatch.setattr(native, "INTERFACE_VERSION", 0)
-    with pytest.warns(UserWarning, match="built from other sources.*Install batchloom again"):
-        assert choice._built_kernel.__wrapped__() is None
+def test_a_failed_pread_gives_its_cause(tmp_path, engine):
+    (tmp_path / "a").write_bytes(bytes(100))
+    handle = Handle(File.at(str(tmp_path / "a")))
+    os.truncate(tmp_path / "a", 60)
+    with pytest.raises(LoadError) as error:
+        read_bytes(handle, 100)
+    assert isinstance(error.value.cause, EOFError)
+    folder = os.open(tmp_path, os.O_RDONLY)
+    os.dup2(folder, handle.fileno())
+    os.close(folder)
+    with pytest.raises(LoadError) as error:
+        read_bytes(handle, 100)
+    assert isinstance(error.value.cause, IsADirectoryError)
+
+
+def test_an_interrupt_in_a_python_call_reaches_the_caller(tmp_path, monkeypatch, through_python):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    (tmp_path / "a").write_bytes(bytes(100))
+    monkeypatch.setattr(Handle, "read_into", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        read_bytes(Handle(File.at(str(tmp_path / "a"))), 100)
+
+
+def test_a_run_is_located_across_spans_that_are_neighbours_in_memory():
+    values = np.arange(30)
+    spans = np.array([[0, 10, 0, 0], [10, 15, 0, 10], [15, 20, 0, 25]])
+    found = locate(spans, [values], np.array([8, 13, 16]), None, None, 4, values.itemsize)
+    assert found.tolist() == [values[8:].ctypes.data, 0, values[26:].ctypes.data]
 
 
 CODECS = {
@@ -70,6 +103,8 @@ CODECS = {
     "zstd": dict(hdf5plugin.Zstd()),
     "lz4": dict(hdf5plugin.LZ4()),
     "blosc": dict(hdf5plugin.Blosc()),
+    "blosc2": dict(hdf5plugin.Blosc2()),
+    **{f"bitshuffle and {name}": dict(hdf5plugin.Bitshuffle(cname=name)) for name in ("none", "lz4", "zstd")},
 }
 
 

@@ -6,9 +6,9 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support import ROOT
 from support.cases import slow
@@ -16,11 +16,9 @@ from support.commands import logged
 from support.processes import TIMEOUT_SECONDS
 
 
-def run(command, folder, **variables):
+def run(command, folder):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(
-        command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
-    )
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -36,9 +34,9 @@ def installed(tmp_path_factory):
     return install(tmp_path_factory.mktemp("installed"))
 
 
-def install(folder, **variables):
+def install(folder):
     """A new environment with the wheel. It borrows this one's libraries, but not its link to the checkout."""
-    run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], ROOT, **variables)
+    run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], ROOT)
     venv.create(folder, symlinks=True)
     (wheel,) = folder.glob("*.whl")
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
@@ -61,20 +59,11 @@ def test_the_wheel_has_the_data_files_and_nothing_stray(installed):
     assert not (site / "hydra_plugins" / "__init__.py").exists()
 
 
-def engine_in(environment, folder):
-    program = "import batchloom; print(batchloom.Loader(batchloom.NPZDataset('a.npy')).stats()['engine'])"
-    np.save(folder / "a.npy", [1])
-    return run([environment / "bin" / "python", "-c", program], folder, BATCHLOOM_NO_KERNEL="0").strip()
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="there is no compiler")
-def test_the_wheel_has_the_kernel(installed, tmp_path):
-    assert engine_in(installed, tmp_path) == "native"
-
-
-@pytest.mark.parametrize("compiler", ["no-such-compiler", slow("false")])
-def test_without_a_compiler_the_install_reads_with_numpy(tmp_path, compiler):
-    assert engine_in(install(tmp_path, CC=compiler), tmp_path) == "numpy"
+def test_the_wheel_is_pure_python(installed):
+    (wheel,) = installed.glob("*.whl")
+    assert wheel.name.endswith("-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if name.endswith((".c", ".h", ".so", ".nbc"))] == []
 
 
 def test_batchloom_train_runs_from_the_wheel(installed, tmp_path):

@@ -31,9 +31,11 @@ CODECS = {
     "zstd": dict(hdf5plugin.Zstd()),
     "lz4": dict(hdf5plugin.LZ4(nbytes=1000)),
     "blosc": dict(hdf5plugin.Blosc()),
+    "blosc2": dict(hdf5plugin.Blosc2()),
+    "bitshuffle": dict(hdf5plugin.Bitshuffle()),
     "zstd with fletcher32": {"fletcher32": True, **hdf5plugin.Zstd()},
 }
-UNCHECKED = ("zstd", "lz4", "blosc")  # no checksum, so wrong values can pass
+UNCHECKED = ("zstd", "lz4", "blosc", "blosc2", "bitshuffle")  # no checksum, so wrong values can pass
 
 
 def damaged(rng, data, spots):

@@ -17,6 +17,8 @@ FILTERS = [
     {"shuffle": True, **hdf5plugin.LZ4()},
     dict(hdf5plugin.LZ4(nbytes=64)),
     dict(hdf5plugin.Blosc()),
+    dict(hdf5plugin.Blosc2()),
+    dict(hdf5plugin.Bitshuffle()),
 ]
 
 

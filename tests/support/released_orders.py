@@ -1,6 +1,6 @@
 """The orders that users' runs depend on. `python released_orders.py` prints their digests for the tree on the path.
 
-`fixtures/released-orders.json` is that output under release 9a7e936. Cases may be added; a digest never changes.
+`fixtures/released-orders.json` is that output under the releases. Cases may be added; a digest never changes.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import h5py
+import hdf5plugin
 import numpy as np
 
 from batchloom import HDF5DataModule, LanguageModelDataModule, Loader
@@ -99,6 +100,9 @@ CASES = {
     "gzip, large rows": arrays(rows((60, 300, 300), chunks=(1, 300, 300), **GZIP), **TIGHT),
     "gzip, big-endian": arrays(rows((6000, 20, 20), ">i2", chunks=(32, 20, 20), shuffle=True, **GZIP), **TIGHT),
     "lzf": arrays(rows(chunks=(100, 20, 20), compression="lzf"), **TIGHT),
+    "Blosc2": arrays(rows(chunks=(100, 20, 20), **hdf5plugin.Blosc2()), **TIGHT),
+    "bitshuffle tiles": arrays(rows(chunks=(100, 8, 20), **hdf5plugin.Bitshuffle()), **TIGHT),
+    "bitshuffle, large rows": arrays(rows((60, 300, 300), chunks=(1, 300, 300), **hdf5plugin.Bitshuffle()), **TIGHT),
     "scale-offset": arrays(rows(chunks=(100, 20, 20), scaleoffset=0), **TIGHT),
     "two chunkings": arrays(two_chunkings, **TIGHT),
     "several files": arrays(rows(files=5, chunks=(64, 20, 20), **GZIP), **TIGHT),

@@ -60,8 +60,9 @@ def chunked(shape=(8, 30)):
         *[(hdf5plugin.Blosc(cname=name), "threads") for name in ("blosclz", "lz4", "lz4hc", "zlib", "zstd")],
         (hdf5plugin.Blosc(shuffle=hdf5plugin.Blosc.BITSHUFFLE), "threads"),
         (hdf5plugin.Blosc(cname="snappy"), "h5py"),
-        (hdf5plugin.Blosc2(), "h5py"),
-        (hdf5plugin.Bitshuffle(), "h5py"),
+        (hdf5plugin.Blosc2(), "threads"),
+        (hdf5plugin.Blosc2(filters=hdf5plugin.Blosc2.DELTA), "h5py"),
+        (hdf5plugin.Bitshuffle(), "threads"),
         (hdf5plugin.BZip2(), "h5py"),
         ({"compression": "lzf"}, "threads"),
         ({"compression": "szip"}, "h5py"),
@@ -381,7 +382,7 @@ def test_unknown_filter_says_what_to_install(path):
 
 
 def test_plugins_load_in_a_fresh_process_and_only_where_needed(tmp_path):
-    write_virtual(tmp_path / "virtual.h5", options=hdf5plugin.Bitshuffle())
+    write_virtual(tmp_path / "virtual.h5", options=hdf5plugin.BZip2())
     (tmp_path / "pickled").write_bytes(pickle.dumps(HDF5Dataset(tmp_path / "virtual.h5")))
     write_h5(tmp_path / "zstd.h5", hdf5plugin.Zstd(), x=VALUES)
     script = """
@@ -392,7 +393,7 @@ print(HDF5Dataset("zstd.h5")[1]["x"][0])
 try:
     HDF5Dataset("part0.h5")
 except DataError as error:
-    print("bitshuffle" in str(error), "pip install hdf5plugin" in str(error))
+    print("bzip2" in str(error), "pip install hdf5plugin" in str(error))
 del sys.modules["hdf5plugin"]
 print(pickle.load(open("pickled", "rb"))[2]["x"][0])
 """
