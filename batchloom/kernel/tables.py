@@ -78,6 +78,10 @@ class DecodeStep(IntEnum):
     BITSHUFFLE = 10
     BITSHUFFLE_LZ4 = 11
     BITSHUFFLE_ZSTD = 12
+    # Parts of the steps above, for one block of a chunk.
+    LZ4_BLOCK = 13
+    BLOSCLZ = 14
+    BIT_PLANES = 15
 
 
 MAX_STEPS = 7  # a byte each, in a signed 64-bit number
