@@ -244,7 +244,7 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
             log.info("%s: %s", type(self).__name__, "; ".join(descriptions))
 
     def teardown(self, stage: str | None = None) -> None:
-        """End all threads and close all files. The files' metadata is kept until the next fit."""
+        """End all threads and workers, and close all files. The files' metadata is kept until the next fit."""
         for loader in list(self._loaders):
             loader.close()
         for data in self._open_splits:

@@ -67,6 +67,15 @@ def one_sample(samples: Samples, position: int) -> dict[str, Any]:
     return {key: _one_value(values, position) for key, values in samples.items()}
 
 
+def each_sample(samples: Samples) -> list[dict[str, Any]]:
+    """All samples, as `one_sample` gives them."""
+    columns = []
+    for values in samples.values():
+        column = values if is_numeric(values) else [_one_value(values, position) for position in range(len(values))]
+        columns.append(column)
+    return [dict(zip(samples, sample, strict=True)) for sample in zip(*columns, strict=True)]
+
+
 def _one_value(values: np.ndarray, position: int) -> Any:
     if is_numeric(values):
         return values[position]

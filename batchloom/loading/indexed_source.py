@@ -46,6 +46,7 @@ class IndexedSource(BatchSource):
 
         self.sample_stage = SampleStage(
             config,
+            data.workers,
             dataset=users_dataset(self.dataset),
             ragged=self.dataset.ragged,
             pad_values=dict(self.dataset.pad_values),

@@ -376,10 +376,10 @@ class Loader(Options, FabricReady):
         return counts | times | choices
 
     def close(self) -> None:
-        """End any pass under way and free the cache, as the end of a `with` block does. The loader stays usable."""
+        """End any pass and the workers, and free the cache, as a `with` block does. The loader stays usable."""
         for iterator in list(self._open_iterators):
             iterator.close()
-        self._split_state.data.cache.drop()
+        self._split_state.data.release()
 
     def __enter__(self) -> Self:
         return self

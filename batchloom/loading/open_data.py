@@ -9,6 +9,7 @@ from batchloom.datasets.base import Dataset
 from batchloom.loading.adapters import adapted
 from batchloom.loading.caching import CacheSlot
 from batchloom.loading.snapshot import dataset_snapshot
+from batchloom.loading.stages.workers import WorkerSlot
 from batchloom.transforms.values import Statistics
 
 
@@ -28,6 +29,7 @@ class OpenData:
     Attributes:
         original: The dataset as the user gave it.
         cache: Keeps decoded data from one pass to the next.
+        workers: Keeps the worker processes likewise.
         measurements: What each `Normalize` has measured on it.
         initial_stream_state: An iterable's state before its first pass, to which each evaluation returns.
         stream_checked: Whether it has been checked that an iterable gives all ranks the same samples.
@@ -36,6 +38,7 @@ class OpenData:
     def __init__(self, original: Any) -> None:
         self.original = original
         self.cache = CacheSlot()
+        self.workers = WorkerSlot()
         self.measurements: list[Measurement] = []
         self.initial_stream_state: Any = None
         self.stream_checked = False
@@ -56,9 +59,14 @@ class OpenData:
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
 
-    def close(self) -> None:
-        """Free the memory and close the files. The measurements stay."""
+    def release(self) -> None:
+        """Free the cache and end the workers."""
         self.cache.drop()
+        self.workers.drop()
+
+    def close(self) -> None:
+        """Release, and close the files too. The measurements stay."""
+        self.release()
         dataset = vars(self).get("dataset", self.original)  # not the property, which would adapt it only to close it
         if isinstance(dataset, Dataset):
             dataset.close()

@@ -38,6 +38,7 @@ class Options:
         eval_sample_transform: If set, it replaces `sample_transform` in evaluation.
         collate_fn: A function that makes a batch from a list of samples.
         num_workers: The processes for your own dataset, `sample_transform` and `collate_fn`. 0 runs them in this one.
+            They stay between epochs, and start anew if anything has changed that their code refers to.
         backend: What runs the built-in transforms: "torch", "dali", or "auto" for DALI where batches go to a GPU and
             it can run them all.
         device: Where batches go: a device like "cuda:0", "cpu" for pinned host batches, or "auto" for the device of a

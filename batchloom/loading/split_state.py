@@ -8,7 +8,7 @@ from batchloom.loading.progress import Progress
 
 @dataclass(frozen=True)
 class SplitState:
-    """The open data of one split, with its cache, and the cursor in it.
+    """The open data of one split, with its cache and workers, and the cursor in it.
 
     A DataModule owns both parts for each of its splits, since Lightning rebuilds loaders. A bare Loader has its own.
     """
@@ -19,5 +19,5 @@ class SplitState:
     def with_data(self, data: OpenData) -> "SplitState":
         """The one way to drop what was read and measured from the old data. The count of epochs goes on."""
         if data is not self.data:
-            self.data.cache.drop()
+            self.data.release()
         return replace(self, data=data)

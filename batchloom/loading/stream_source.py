@@ -42,7 +42,7 @@ class StreamSource(BatchSource):
         super().__init__(data, config, log_once)
         _refuse_map_style_options(config)
         self.dataset = data.dataset
-        self.sample_stage = SampleStage(config)
+        self.sample_stage = SampleStage(config, data.workers)
         self._is_stateful = hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
         try:
             self._length: int | None = len(self.dataset)

@@ -1,19 +1,42 @@
 """Collating samples that users' code has made or changed, where there is no `collate_fn`."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
+from torch.utils.data._utils.collate import collate, collate_numpy_array_fn, collate_tensor_fn, default_collate_fn_map
 
-from batchloom.datasets.collation import padded
+from batchloom.datasets.collation import is_numeric, padded
 from batchloom.loading.batch_format import as_tensors
+from batchloom.loading.stages.mailbox import MOST_COPIED_BYTES
 
 
 def default_collate(samples: Any) -> Any:
-    """torch's `default_collate`, extended to NumPy's wider unsigned numbers, which it cannot take by itself."""
-    return collate(samples, collate_fn_map={np.unsignedinteger: _collate_unsigned, **default_collate_fn_map})
+    """torch's `default_collate`. It is quicker, and extended to NumPy's wider unsigned numbers, which torch refuses."""
+    functions: dict[Any, Any] = {np.unsignedinteger: _collate_unsigned, **default_collate_fn_map}
+    functions[torch.Tensor] = partial(_collate_tensors, functions[torch.Tensor])
+    if functions[np.ndarray] is collate_numpy_array_fn:  # users may have registered their own
+        functions[np.ndarray] = _collate_arrays
+    return collate(samples, collate_fn_map=functions)
+
+
+def _collate_arrays(arrays: Any, *, collate_fn_map: Any) -> Any:
+    """torch would make a tensor of each array."""
+    kinds = {(type(array), getattr(array, "dtype", None), getattr(array, "shape", None)) for array in arrays}
+    if len(kinds) == 1 and type(arrays[0]) is np.ndarray and is_numeric(arrays[0]):
+        return torch.from_numpy(np.array(arrays))
+    return collate_numpy_array_fn(arrays, collate_fn_map=collate_fn_map)
+
+
+def _collate_tensors(torchs_function: Any, tensors: Any, *, collate_fn_map: Any) -> Any:
+    """In a worker, torch would stack them into new shared memory, which costs more than a small batch's copy."""
+    first = tensors[0]
+    is_dense = torchs_function is collate_tensor_fn and first.layout == torch.strided and not first.is_nested
+    if is_dense and first.nbytes * len(tensors) <= MOST_COPIED_BYTES:
+        return torch.stack(tensors)
+    return torchs_function(tensors, collate_fn_map=collate_fn_map)
 
 
 def _collate_unsigned(numbers: Any, *, collate_fn_map: Any = None) -> torch.Tensor:

@@ -1,7 +1,10 @@
 """Seeding the global random number generators (RNGs) of Python, NumPy and torch, which users' code draws from."""
 
 import contextlib
+import ctypes
+import functools
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,13 +13,59 @@ import torch
 
 _WORD_BITS = 32  # NumPy's global RNG takes a seed as words of this size
 _WORD_MASK = 2**_WORD_BITS - 1
+_TWISTER_WORDS = 624  # of state, in the Mersenne Twister that both Python and NumPy use
+_TwisterState = ctypes.c_uint32 * (_TWISTER_WORDS + 1)  # the words, and a position among them
+
+_python_rng: random.Random = random.random.__self__  # type: ignore[attr-defined]
+
+
+def global_rngs() -> tuple[Any, ...]:
+    """The objects that hold the states."""
+    numpy_rng = np.random.random.__self__  # type: ignore[attr-defined]
+    return _python_rng, numpy_rng, np.random.get_bit_generator(), torch.default_generator  # type: ignore[attr-defined]
 
 
 def seed_global_rngs(seed: int) -> None:
     """Seed all three with a number of up to 64 bits."""
     random.seed(seed)
-    np.random.seed([seed & _WORD_MASK, seed >> _WORD_BITS])
     torch.default_generator.manual_seed(seed)
+
+    # From a seed of two words, NumPy arrives at the very state that Python just did, but takes three times as long.
+    bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    states = _twister_states(bit_generator)
+    if states is None or seed <= _WORD_MASK:
+        np.random.seed([seed & _WORD_MASK, seed >> _WORD_BITS])
+        return
+    python_words, numpy_words, numpy_state = states
+    numpy_words[:] = python_words
+    numpy_state[_TWISTER_WORDS] = _TWISTER_WORDS  # its position: the words are still to be twisted
+    np.random.set_bit_generator(bit_generator)  # type: ignore[attr-defined]  # drops a normal number left over
+
+
+@functools.lru_cache(maxsize=1)
+def _twister_states(bit_generator: Any) -> tuple[memoryview, memoryview, memoryview] | None:
+    """Views of Python's words of state, of NumPy's, and of NumPy's with the position that follows them.
+
+    Neither library promises how its state lies in memory. So that is checked, and the result is None if it differs.
+    """
+    if type(bit_generator) is not np.random.MT19937 or sys.implementation.name != "cpython":
+        return None
+    if random.Random.__basicsize__ < object.__basicsize__ + ctypes.sizeof(_TwisterState):
+        return None
+    python_state = _words_at(id(_python_rng) + object.__basicsize__)
+    numpy_state = _words_at(bit_generator.ctypes.state_address)
+
+    *python_words, python_position = random.getstate()[1]
+    expected = bit_generator.state["state"]
+    python_matches = python_state.tolist() == [python_position, *python_words]
+    numpy_matches = numpy_state.tolist() == [*expected["key"].tolist(), expected["pos"]]
+    if not python_matches or not numpy_matches:
+        return None
+    return python_state[1:].toreadonly(), numpy_state[:_TWISTER_WORDS], numpy_state
+
+
+def _words_at(address: int) -> memoryview:
+    return memoryview(_TwisterState.from_address(address)).cast("B").cast("I")
 
 
 @contextlib.contextmanager

@@ -163,7 +163,7 @@ class StatisticsEstimator:
             with contextlib.closing(batches):
                 return combine_moments(normalize, (moments for moments, _ in batches))
         finally:
-            data.cache.drop()
+            data.release()
 
     def _measuring_config(self, steps: list[Any]) -> RunConfig:
         """An evaluation on the host by a single rank, which is the same whatever the run's seed and ranks."""

@@ -1,0 +1,119 @@
+"""Making one batch with users' code: fetching its samples, transforming each, and collating them."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from batchloom.datasets.collation import Samples, each_sample
+from batchloom.loading.batch_format import bytes_of
+from batchloom.loading.stages.albumentations import bind_to_global_rngs
+from batchloom.loading.stages.collate import collate_ragged, default_collate
+from batchloom.loading.stages.seeding import seed_global_rngs
+
+SeedRngs = Callable[[int], None]
+
+
+@dataclass
+class SampleTask:
+    """One batch to make."""
+
+    samples: Samples | list[Any]  # an array for each key, the samples of a stream, or indices of a user's dataset
+    sample_seeds: list[int]
+    batch_seed: int  # for `__getitems__`
+    ragged: list[str]  # the keys whose samples differ in shape
+    epoch: int
+    position: int  # of its first sample
+
+    def __len__(self) -> int:
+        """The number of batches, as the prefetcher counts them."""
+        return 1
+
+    def __str__(self) -> str:
+        return f"the batch from position {self.position} of epoch {self.epoch}"
+
+
+class MadeBatch(NamedTuple):
+    """A batch, and what it cost."""
+
+    batch: Any
+    nbytes: int
+    seconds: float
+
+
+@dataclass(eq=False)
+class BatchMaker:
+    """The user's per-sample code. A worker process has a copy of it.
+
+    Attributes:
+        dataset: The user's map-style dataset, if the samples are to be fetched from one.
+        fetches_batches: Whether that is done through its `__getitems__`.
+        ragged: How fields whose samples differ in shape are batched: "pad" or "list".
+        pad_values: What each field is padded with, where that is not 0.
+    """
+
+    dataset: Any
+    fetches_batches: bool
+    transform: Callable[[Any], Any] | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    ragged: str | None
+    pad_values: Mapping[str, float]
+    _rngs_bound_in_pid: int | None = field(default=None, init=False)
+
+    def inputs(self) -> list[Any]:
+        """All that the batches depend on, besides their tasks."""
+        return [self.dataset, self.fetches_batches, self.transform, self.collate_fn, self.ragged, self.pad_values]
+
+    def make(self, task: SampleTask, seed_rngs: SeedRngs = seed_global_rngs) -> MadeBatch:
+        """The global RNGs are seeded for each sample, so its draws do not depend on where it is made."""
+        if self._rngs_bound_in_pid != os.getpid():
+            bind_to_global_rngs(self.transform, self.collate_fn, self.dataset)
+            self._rngs_bound_in_pid = os.getpid()
+
+        started = time.perf_counter()
+        items = task.samples if isinstance(task.samples, list) else each_sample(task.samples)
+        batch = self._collate(self._samples(items, task, seed_rngs), items[0], task.ragged)
+        return MadeBatch(batch, bytes_of(batch), time.perf_counter() - started)
+
+    def _samples(self, items: list[Any], task: SampleTask, seed_rngs: SeedRngs) -> Any:
+        if self.fetches_batches:
+            seed_rngs(task.batch_seed)
+            items = self.dataset.__getitems__(items)
+            if self.transform is None:
+                return items  # as under torch's DataLoader, it may be anything that `collate_fn` takes
+            self._check_one_sample_per_index(items, task)
+
+        fetches_singly = self.dataset is not None and not self.fetches_batches
+        if not fetches_singly and self.transform is None:
+            seed_rngs(task.sample_seeds[-1])  # `collate_fn` goes on from the last sample's seed
+            return items
+
+        samples = []
+        for item, sample_seed in zip(items, task.sample_seeds, strict=True):
+            seed_rngs(sample_seed)
+            sample = self.dataset[item] if fetches_singly else item
+            if self.transform is not None:
+                sample = self.transform(sample)
+            samples.append(sample)
+        return samples
+
+    def _check_one_sample_per_index(self, fetched: Any, task: SampleTask) -> None:
+        if isinstance(fetched, Mapping) or len(fetched) != len(task.sample_seeds):
+            raise ValueError(
+                f"`sample_transform` needs {type(self.dataset).__name__}.__getitems__ to return one sample for "
+                "each index. Return a list of them, or use `transform`, which gets whole batches."
+            )
+
+    def _collate(self, samples: Any, stored_sample: Any, ragged_keys: list[str]) -> Any:
+        if self.collate_fn is not None:
+            return self.collate_fn(samples)
+        if not ragged_keys or not isinstance(samples[0], dict):
+            return default_collate(samples)
+        return collate_ragged(
+            samples,
+            stored_sample=stored_sample,
+            ragged_keys=ragged_keys,
+            ragged=self.ragged,
+            pad_values=self.pad_values,
+        )
