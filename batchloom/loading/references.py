@@ -1,6 +1,7 @@
 """What users' code can see: the objects that it refers to, and a snapshot of them all."""
 
 import contextlib
+import dis
 import functools
 import gc
 import logging
@@ -13,10 +14,10 @@ import sysconfig
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import deflate
 import numpy as np
@@ -77,22 +78,48 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _named_by(function: FunctionType) -> list[Any]:
     """The globals that a function names, the modules that it imports, and the members that it names of those."""
     names = _names_in(function.__code__)
-    if "globals" in names or "eval" in names:
+    if "globals" in names.read or "eval" in names.read:
         return _members(function.__globals__)
 
-    named = [function.__globals__[name] for name in names if name in function.__globals__]
-    named += [sys.modules[name] for name in names if name in sys.modules]
+    named = [function.__globals__[name] for name in names.read if name in function.__globals__]
+    named += _imported_by(function, names.imported)
     seen_ids = set()
     for value in named:  # it grows, for `package.module.member`
         if issubclass(type(value), ModuleType) and id(value) not in seen_ids:
             seen_ids.add(id(value))
-            named += [vars(value)[name] for name in names if name in vars(value)]
+            named += [vars(value)[name] for name in names.members if name in vars(value)]
     return named
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner_names = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return list(chain(code.co_names, *inner_names))
+def _imported_by(function: FunctionType, names: list[str]) -> list[Any]:
+    """The modules that the import statements in a function may mean, whether they are absolute or relative."""
+    package = function.__globals__.get("__package__") or ""
+    prefixes = ["", *accumulate(f"{part}." for part in package.split("."))]
+    full_names = [f"{prefix}{name}".rstrip(".") for prefix in prefixes for name in names]
+    return [sys.modules[name] for name in full_names if name in sys.modules]
+
+
+class _Names(NamedTuple):
+    """The names in a function. They are kept apart, so that `self.x` is not taken for a training loop's global `x`."""
+
+    read: list[str]
+    imported: list[str]
+    members: list[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> _Names:
+    names = _Names([], [], [])
+    codes = [code]
+    for current in codes:  # it grows by the functions and comprehensions inside
+        codes += [constant for constant in current.co_consts if isinstance(constant, CodeType)]
+        names.members.extend(current.co_names)
+        for instruction in dis.get_instructions(current):
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                names.read.append(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                names.imported.append(instruction.argval)
+    return names
 
 
 def _members(namespace: dict[str, Any]) -> list[Any]:
@@ -201,14 +228,21 @@ def _package_of(module_name: object) -> str:
     return str(module_name).partition(".")[0]
 
 
-def _is_users_module(users_packages: set[str], name: str) -> bool:
-    package = _package_of(name)
-    file = _attributes(sys.modules.get(name)).get("__file__") or ""
+def _file_of(module_name: str) -> str:
+    return _attributes(sys.modules.get(module_name)).get("__file__") or ""
+
+
+def may_be_users(module_name: str) -> bool:
+    """False for the standard library, and for the libraries that batchloom itself is made of."""
+    package = _package_of(module_name)
+    file = _file_of(module_name)
     is_standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY))
-    if is_standard or package in _LIBRARIES:
-        return False
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return package in users_packages or not is_installed
+    return not is_standard and package not in _LIBRARIES
+
+
+def _is_users_module(users_packages: set[str], name: str) -> bool:
+    is_installed = "site-packages" in _file_of(name) or "dist-packages" in _file_of(name)
+    return may_be_users(name) and (_package_of(name) in users_packages or not is_installed)
 
 
 def _file_versions(facts: list[Any]) -> list[tuple[int, ...]]:

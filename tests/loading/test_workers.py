@@ -221,6 +221,15 @@ def test_a_change_between_epochs_reaches_the_workers(tmp_path, monkeypatch, chan
     assert third["sum"][0] == dataset[0]["sum"] != first["sum"][0]
 
 
+def test_a_global_that_only_shares_its_name_with_an_attribute_keeps_the_workers(tmp_path, monkeypatch):
+    settings.shift = 0
+    (tmp_path / "a.txt").write_text("text")
+    with Loader(Mutable(tmp_path / "a.txt"), num_workers=1) as loader:
+        pids = pids_of(loader)
+        monkeypatch.setitem(globals(), "number", 1)
+        assert pids_of(loader) == pids
+
+
 def test_workers_start_anew_where_there_is_too_much_to_compare():
     samples = [{"y": number} for number in range(30_000)]
     loader = Loader(samples, num_workers=1, shuffle=False, max_batches=1)
@@ -378,3 +387,17 @@ def test_workers_end_with_their_parent(ending):
         stdout, stderr = parent.communicate(timeout=4 * PATIENCE_SECONDS)  # the workers hold these pipes too
     assert len(set(stdout.split())) == 2
     assert (parent.returncode, stderr) == (-9 if ending == "killed" else 0, "")
+
+
+class EpochAware(HDF5DataModule):
+    def __init__(self, path):
+        super().__init__(path, batch_size=ROWS, sample_transform=self.note_epoch, num_workers=1)
+
+    def note_epoch(self, sample):
+        return {"pid": self.trainer.current_epoch}
+
+
+def test_code_that_looks_at_the_trainer_sees_each_epoch(path):
+    model = Noting()
+    quiet_trainer(max_epochs=3).fit(model, EpochAware(path))
+    assert model.pids["train"] == {0, 1, 2}

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.loading.references import CONTAINERS, referents
+from batchloom.loading.references import CONTAINERS, may_be_users, referents
 
 _SEARCH_DEPTH = 10  # the levels of references that are searched for pipelines
 _ITEMS_SEARCHED = 64  # of each container; a longer one holds data, not code
@@ -44,6 +44,6 @@ def _find_instances(roots: Iterable[Any], classes: tuple[type, ...]) -> Iterator
             if issubclass(type(value), classes):
                 yield value
             else:
-                held = referents(value, is_followed=lambda module: True)
+                held = referents(value, is_followed=may_be_users)
                 next_level += islice(held, _ITEMS_SEARCHED) if issubclass(type(value), CONTAINERS) else held
         level = next_level
