@@ -17,17 +17,6 @@ def _copy_runs(target: int, source: int, count: int, target_stride: int, source_
         copy(target + number * target_stride, source + number * source_stride, run)
 
 
-@inlined
-def _copy_values(target: int, source: int, axis: np.record, size: int) -> None:
-    """With constant strides, the loops for a flip and for one of three colours vectorise."""
-    if (axis.target_stride == size) & (axis.source_stride == -size):
-        _copy_runs(target, source, axis.extent, size, -size, size)
-    elif (axis.target_stride == size) & (axis.source_stride == 3 * size):
-        _copy_runs(target, source, axis.extent, size, 3 * size, size)
-    else:
-        _copy_runs(target, source, axis.extent, axis.target_stride, axis.source_stride, size)
-
-
 @helper
 def merged(axes: int, count: int, run: int) -> tuple[int, int]:
     """How many of the axes at this address are left, and their run, without inner ones that are one run of bytes."""
@@ -58,11 +47,11 @@ def copy_box(target: int, source: int, axes: int, count: int, run: int) -> None:
     while number >= 0:
         # With a constant size, each copy is one instruction.
         if run == 1:
-            _copy_values(target, source, line, 1)
+            _copy_runs(target, source, line.extent, line.target_stride, line.source_stride, 1)
         elif run == 2:
-            _copy_values(target, source, line, 2)
+            _copy_runs(target, source, line.extent, line.target_stride, line.source_stride, 2)
         elif run == 4:
-            _copy_values(target, source, line, 4)
+            _copy_runs(target, source, line.extent, line.target_stride, line.source_stride, 4)
         elif run == 8:
             _copy_runs(target, source, line.extent, line.target_stride, line.source_stride, 8)
         elif run == 16:

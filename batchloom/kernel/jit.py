@@ -5,6 +5,7 @@ Numba is imported only then, so a module that uses these decorators costs nothin
 
 import contextlib
 import hashlib
+import inspect
 import logging  # noqa: F401 - its hook must run after ours before a fork, as a compiling thread may log
 import os
 import threading
@@ -110,7 +111,7 @@ class _Deferred:
         self._built: Any = None
 
     def __repr__(self) -> str:
-        return _rename(self._function)
+        return _rename(inspect.unwrap(self._function))
 
     def _compiled(self) -> Any:
         with _compiling():

@@ -3,15 +3,19 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from llvmlite import ir
 
 from batchloom.kernel import boxes
-from batchloom.kernel.jit import address_of
-from batchloom.kernel.memory import clear, record
+from batchloom.kernel.jit import address_of, inlined
+from batchloom.kernel.memory import clear, copy, instructions, record, smaller
 from batchloom.kernel.program import Numbers, Stage, all_equal, record_type, table_of
 
 _HEADER = record_type(["cleared", "source_start", "target_start", "itemsize", "axis_count"])  # the axes follow it
 _HEADER_BYTES = _HEADER.itemsize
+_VECTOR_BYTES = 16
+_LONGEST_STEP = 4  # between the values of a line, up to which it is read in vectors: the channels of a pixel
 
 
 class Axis(NamedTuple):
@@ -27,8 +31,12 @@ def move(itemsize: int, axes: Sequence[Axis], source_start: Numbers, target_star
     axes = joined(axes)
     if len(axes) > boxes.MAX_AXES:
         raise ValueError(f"A sample has {len(axes)} axes to move, and at most {boxes.MAX_AXES} are supported.")
+    step = _step_of_lines(itemsize, axes)
+    if step and len(axes) == 1:
+        axes.insert(0, Axis(1, 0, 0))
     columns = [cleared, source_start, target_start, itemsize, len(axes), *itertools.chain(*axes)]
-    return Stage(_move(), itemsize, itemsize, table_of(columns), elementwise=False)
+    function = _move_lines(itemsize, step) if step else _move_box()
+    return Stage(function, itemsize, itemsize, table_of(columns), elementwise=False)
 
 
 def joined(axes: Sequence[Axis]) -> list[Axis]:
@@ -48,9 +56,19 @@ def _continues(outer: Axis, inner: Axis) -> bool:
     return in_target and all_equal(outer.source_stride, inner.extent * inner.source_stride)
 
 
+def _step_of_lines(itemsize: int, axes: Sequence[Axis]) -> int:
+    """How many values apart the last axis is read, forwards or backwards, if vectors can do that. Otherwise 0."""
+    if not axes or itemsize >= _VECTOR_BYTES or not all_equal(axes[-1].target_stride, itemsize):
+        return 0
+    strides = abs(axes[-1].source_stride)
+    stride = strides if isinstance(strides, int) else int(strides[0])
+    step, rest = divmod(stride, itemsize)
+    return step if step <= _LONGEST_STEP and not rest and all_equal(strides, stride) else 0
+
+
 @functools.cache
-def _move() -> int:
-    def move(source: int, target: int, start: int, count: int, arguments: int) -> None:
+def _move_box() -> int:
+    def move_box(source: int, target: int, start: int, count: int, arguments: int) -> None:
         header = record(arguments, 0, _HEADER)
         axes = arguments + _HEADER_BYTES
         clear(target, header.cleared)
@@ -60,4 +78,77 @@ def _move() -> int:
         axis_count, run = boxes.merged(axes, header.axis_count, header.itemsize)
         boxes.copy_box(target + header.target_start, source + header.source_start, axes, axis_count, run)
 
-    return address_of(move)
+    return address_of(move_box)
+
+
+@functools.cache
+def _move_lines(size: int, step: int) -> int:
+    """For crops, flips and taking a pixel's channels apart, where LLVM would move one value at a time."""
+    lanes = _VECTOR_BYTES // size
+    forwards = _vector_copy(size, step)
+    backwards = _vector_copy(size, -step)
+
+    def move_lines(source: int, target: int, start: int, count: int, arguments: int) -> None:
+        header = record(arguments, 0, _HEADER)
+        axes = arguments + _HEADER_BYTES
+        clear(target, header.cleared)
+        plane_axes = header.axis_count - 2
+        lines, line = record(axes, plane_axes, boxes.AXIS), record(axes, plane_axes + 1, boxes.AXIS)
+        line_count, source_stride, target_stride = lines.extent, lines.source_stride, lines.target_stride
+        length, stride = line.extent, line.source_stride
+        planes = 1
+        for number in range(plane_axes):
+            planes *= record(axes, number, boxes.AXIS).extent
+
+        for plane in range(planes):
+            source_line, target_line = _plane_offsets(axes, plane_axes, plane)
+            source_line += source + header.source_start
+            target_line += target + header.target_start
+            for _ in range(line_count):
+                if length < lanes:
+                    for at in range(length):
+                        copy(target_line + at * size, source_line + at * stride, size)
+                else:
+                    at = -lanes
+                    while at < length - lanes:
+                        at = smaller(at + lanes, length - lanes)  # the last vector may overlap the one before
+                        if stride > 0:
+                            forwards(target_line + at * size, source_line + at * step * size)
+                        else:
+                            backwards(target_line + at * size, source_line - at * step * size)
+                source_line += source_stride
+                target_line += target_stride
+
+    return address_of(move_lines, size, step)
+
+
+@inlined
+def _plane_offsets(axes: int, count: int, plane: int) -> tuple[int, int]:
+    source = target = 0
+    for number in range(count - 1, -1, -1):
+        axis = record(axes, number, boxes.AXIS)
+        index = plane % axis.extent if number else plane
+        plane = plane // axis.extent if number else 0
+        source += index * axis.source_stride
+        target += index * axis.target_stride
+    return source, target
+
+
+def _vector_copy(size: int, step: int) -> Any:
+    """An intrinsic that fills a vector with values `step` apart. It reads nothing before or beyond those."""
+    lanes = _VECTOR_BYTES // size
+    vector = ir.VectorType(ir.IntType(8 * size), lanes)
+    wanted = [lane * step for lane in range(lanes)]
+    lowest, highest = min(wanted), max(wanted)
+    starts = [*range(lowest, highest + 1 - lanes, lanes), highest + 1 - lanes]
+
+    def copy_vector(builder: Any, target: Any, source: Any) -> None:
+        result = vector(None)
+        for start in starts:
+            address = builder.add(source, source.type(start * size))
+            piece = builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
+            picks = [lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(wanted)]
+            result = builder.shuffle_vector(result, piece, ir.VectorType(ir.IntType(32), lanes)(picks))
+        builder.store(result, builder.inttoptr(target, vector.as_pointer()), align=1)
+
+    return instructions(copy_vector)

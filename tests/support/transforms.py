@@ -31,13 +31,13 @@ class DeviceOpsLoader(Loader):
     """Divides the work as for a GPU, and then runs the GPU's share on the CPU."""
 
     def __iter__(self):
-        def apply(work, last, threads):
+        def apply(work, last, context):
             later = torch_backend.device_ops(work) if last else []
             values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.stacked)
-            return DeferredOps(values, later) if later else values
+            return finish_on(torch.device("cpu"), DeferredOps(values, later)) if later else values
 
         self._source().batch_stage.backend_runner.run = apply
-        return (finish_on(torch.device("cpu"), batch) for batch in super().__iter__())
+        return super().__iter__()
 
 
 def loader_class(backend):
