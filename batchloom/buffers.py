@@ -24,13 +24,14 @@ class Buffers:
 
     def __init__(self, least_bytes: int = 4 * MIB, most_spare: int = 3) -> None:
         self._least_bytes = least_bytes
-        self._most_spare = most_spare
+        self.most_spare = most_spare
         self._spare: dict[int, deque[np.ndarray]] = {}
+        self._used_sizes: set[int] = set()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Like `np.empty`. The memory returns to the pool once no array or tensor refers to it."""
         size = math.prod(shape) * dtype.itemsize
-        if size < self._least_bytes or dtype.hasobject or not self._most_spare:
+        if size < self._least_bytes or dtype.hasobject or not self.most_spare:
             return np.empty(shape, dtype)
         spare = self._spare_of(size)
         try:
@@ -44,10 +45,17 @@ class Buffers:
         finalizer.atexit = False
         return lent.reshape(shape)
 
+    def drop_unused(self) -> None:
+        """Free the blocks whose size has not been asked for since the last call."""
+        self._spare = {size: spare for size, spare in self._spare.copy().items() if size in self._used_sizes}
+        self._used_sizes = set()
+
     def _spare_of(self, size: int) -> deque[np.ndarray]:
         if size not in self._spare and len(self._spare) >= _MOST_SIZES:
             self._spare = {}
-        return self._spare.setdefault(size, deque(maxlen=self._most_spare))
+            self._used_sizes = set()
+        self._used_sizes.add(size)
+        return self._spare.setdefault(size, deque(maxlen=self.most_spare))
 
 
 def _give_back(owner: weakref.ref[deque[np.ndarray]], memory: np.ndarray) -> None:

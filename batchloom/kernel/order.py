@@ -49,6 +49,25 @@ def permute(values: Ints, size: int, key: int) -> Ints:
     return shuffled_places(one_block, size, 1, 0, values)
 
 
+def mix(words: np.ndarray) -> None:
+    """The last step of SplitMix64, in place, on a contiguous array of 64-bit integers."""
+    _mix_all(address(words), words.size)
+
+
+@instructions
+def _mixed(builder: Any, value: Any) -> Any:
+    word = value.type
+    for shift, multiplier in ((30, FIRST_MULTIPLIER), (27, SECOND_MULTIPLIER), (31, 1)):
+        value = builder.mul(builder.xor(value, builder.lshr(value, word(shift))), word(multiplier))
+    return value
+
+
+@jit
+def _mix_all(words: int, count: int) -> None:
+    for at in range(count):
+        write(words, at, np.int64, _mixed(read(words, at, np.int64)))
+
+
 @instructions
 def _hash(builder: Any, half: Any, key: Any, step: Any) -> Any:
     """32 bits from one half. In LLVM's terms, since Numba's integers either do not wrap or turn into floats."""

@@ -5,6 +5,7 @@ to float32, or rounds to them from it.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -163,7 +164,7 @@ def _to_float16() -> int:
             # Beside 0.5, the last bit of a float32 is worth that of a subnormal float16, so the sum does the rounding.
             subnormal = np.int32(np.float32(size + np.float32(0.5)).view(np.int32) - 0x3F000000)
             nearest_even = np.int32(magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
-            half = subnormal if size < np.float32(2.0**-14) else np.int32(min(nearest_even, 0x7C00))
+            half = subnormal if size < np.float32(2.0**-14) else np.minimum(nearest_even, np.int32(0x7C00))
             write(target, at, _U16, (0x7E00 if np.isnan(size) else half) | (bits >> 16 & 0x8000))
 
     return address_of(to_float16)
@@ -202,7 +203,8 @@ def affine(source: str, target: str, offset: np.ndarray, factor: np.ndarray, sha
     """
     widening, wide_source = _widened(source)
     rounding, wide_target = _rounded(target)
-    numbers = np.stack(np.broadcast_arrays(offset, factor))
+    numbers = np.empty((2, *np.broadcast(offset, factor).shape), offset.dtype)
+    numbers[0], numbers[1] = offset, factor
     distinct_shapes, shape_numbers = (shapes, [0]) if len(shapes) == 1 else _distinct_rows(shapes, numbers[0])
     patterns = [_pattern(numbers, shape) for shape in distinct_shapes.tolist()]
     arguments = ints([[*addresses_of(pattern), run, pattern.shape[1]] for pattern, run in patterns])
@@ -227,14 +229,13 @@ def _pattern(numbers: np.ndarray, shape: list[int]) -> tuple[np.ndarray, int]:
     if not varying:
         return numbers.reshape(2, 1), _ENDLESS
     first, stop = varying[0], varying[-1] + 1
-    numbers = numbers.reshape(2, *numbers.shape[1 + first : 1 + stop])
-    pattern = np.ascontiguousarray(np.broadcast_to(numbers, (2, *shape[first:stop]))).reshape(2, -1)
-    run = int(np.prod(shape[stop:]))
-    if run >= _SHORTEST_RUN or not run or not pattern.size:
-        return pattern, run
-    if run > 1:
-        pattern = pattern.repeat(run, axis=1)
-    return np.tile(pattern, max(1, _SHORTEST_VECTOR // pattern.shape[1])), 1
+    run = math.prod(shape[stop:])
+    period = math.prod(shape[first:stop])
+    is_vector = 0 < run < _SHORTEST_RUN and period > 0
+    repeats, spread = (max(1, _SHORTEST_VECTOR // (period * run)), run) if is_vector else (1, 1)
+    pattern = np.empty((2, repeats, *shape[first:stop], spread), numbers.dtype)
+    pattern[:] = numbers.reshape(2, 1, *numbers.shape[1 + first : 1 + stop], 1)
+    return pattern.reshape(2, -1), run // spread
 
 
 @functools.cache

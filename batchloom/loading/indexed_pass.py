@@ -97,6 +97,7 @@ class IndexedPass:
             jobs_ahead=self._jobs_ahead + sample_stage.jobs_ahead,
             prefetch=config.options.prefetch,
             joins_batches=dataset.read_together and not shows_unfinished,
+            transformed=self._transforms_jobs and self._batch_stage.transforms_jobs_on_host,
             cost=source.batch_cost if is_measured else None,
         )
 

@@ -68,7 +68,8 @@ class Cache:
         self._abandoned = False
         self._jobs_reserved = 0
         self._jobs_finished = 0
-        self.buffers = _unpooled_buffers()
+        self._pool = Buffers(_LEAST_REUSED_BYTES, most_spare=0)
+        self.buffers = self._pool
 
         slab_bytes = sum(group.nbytes for group in self.groups)
         heap_bytes = 0
@@ -129,7 +130,8 @@ class Cache:
     def opened(self, spare_buffers: int = 0, buffers: Buffers | None = None) -> Iterator[None]:
         """One pass over the data: files are checked at its start and closed at its end.
 
-        Values are gathered into `buffers`, if given, such as memory that is pinned for a GPU.
+        Values are gathered into `buffers`, if given, such as memory that is pinned for a GPU. Otherwise the memory of
+        `spare_buffers` arrays of a size is kept, also for the next pass.
         """
         self.in_use = True
         try:
@@ -139,11 +141,12 @@ class Cache:
             for slab in self._filling:
                 slab.forget_scheduled_loads()
             self._jobs_finished = self._jobs_reserved
-            self.buffers = buffers or Buffers(_LEAST_REUSED_BYTES, spare_buffers)
+            self._pool.most_spare = spare_buffers
+            self.buffers = buffers or self._pool
             yield
         finally:
             if os.getpid() == self.pid and not self._abandoned:
-                self.buffers = _unpooled_buffers()
+                self._pool.drop_unused()
                 self.store.close()
                 self.in_use = False
 
@@ -324,11 +327,6 @@ class Cache:
             key: final_values(output.request, output.values, self._heap, self.buffers, stays=key in in_place)
             for key, output in outputs.items()
         }
-
-
-def _unpooled_buffers() -> Buffers:
-    """Between passes, no memory is kept for batches."""
-    return Buffers(_LEAST_REUSED_BYTES, most_spare=0)
 
 
 def _new_slab(group: CacheGroup) -> Slab:

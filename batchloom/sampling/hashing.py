@@ -1,12 +1,13 @@
 """Hashes of integers and names. Saved runs depend on every bit of them, so they never change."""
 
+import functools
 import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.kernel.order import FIRST_MULTIPLIER, INCREMENT, SECOND_MULTIPLIER
+from batchloom.kernel.order import FIRST_MULTIPLIER, INCREMENT, SECOND_MULTIPLIER, mix
 from batchloom.ranges import Ints
 from batchloom.sampling.frozen import MASK, Keys
 
@@ -17,7 +18,7 @@ def key_of(*parts: int | str) -> int:
     """The hash of some integers or names: one step of SplitMix64 for each."""
     key = 0
     for part in parts:
-        number = int(digest(part), 16) if isinstance(part, str) else int(part)
+        number = _number_of(part) if isinstance(part, str) else int(part)
         key = ((key + INCREMENT) ^ number) & MASK
         key = ((key ^ (key >> 30)) * FIRST_MULTIPLIER) & MASK
         key = ((key ^ (key >> 27)) * SECOND_MULTIPLIER) & MASK
@@ -25,13 +26,16 @@ def key_of(*parts: int | str) -> int:
     return key
 
 
+@functools.lru_cache(maxsize=256)
+def _number_of(name: str) -> int:
+    return int(digest(name), 16)
+
+
 def keys_of(prefix: int | Keys, last: np.ndarray) -> Keys:
     """`key_of(*parts, value)` for each value in `last`, where `prefix` is `key_of(*parts)`."""
-    keys = np.array(prefix, _U, ndmin=1)
-    keys = (keys + _U(INCREMENT)) ^ last.astype(_U)
-    keys = (keys ^ (keys >> _U(30))) * _U(FIRST_MULTIPLIER)
-    keys = (keys ^ (keys >> _U(27))) * _U(SECOND_MULTIPLIER)
-    return keys ^ (keys >> _U(31))
+    keys = np.bitwise_xor(np.add(prefix, INCREMENT, dtype=_U), last, dtype=_U, casting="unsafe", order="C")
+    mix(keys)
+    return keys
 
 
 class ArrayPieces(NamedTuple):

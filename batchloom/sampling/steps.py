@@ -32,7 +32,8 @@ class SharedSteps:
         """This rank's positions in steps `first` to `last`, and the edges of the steps among them."""
         bounds = np.minimum(self.stop, self.start + np.arange(first, last + 1) * self.size)
         taken = ceil_div(bounds - self.rank, self.world_size)  # by this rank, before each bound
-        positions = self.rank + np.arange(taken[0], taken[-1]) * self.world_size
+        start, stop = self.rank + taken[[0, -1]] * self.world_size
+        positions = np.arange(start, stop, self.world_size)
         if taken[-1] == taken[-2]:  # the last step has too few samples for all ranks
             last_step_size = bounds[-1] - bounds[-2]
             positions = np.append(positions, bounds[-2] + self.rank % last_step_size)

@@ -46,24 +46,29 @@ class _SizedTransform(Transform):
         """The height and width of each sample. It refuses samples that are empty or are no images."""
         if spec.ndim < 2:
             raise self.unfit(key, spec, "images are CHW or HW. Put Reshape or DecodeImage before it")
-        empty = np.flatnonzero(~spec.distinct_shapes.all(axis=1))
-        if len(empty):
-            raise self.unfit(key, spec, "it is empty", empty[0])
+        if not spec.distinct_shapes.all():
+            raise self.unfit(key, spec, "it is empty", int(spec.distinct_shapes.all(axis=1).argmin()))
         return spec.image_sizes
 
     def room(self, key: Key, spec: TensorSpec, padding: int = 0) -> Ints:
-        """By how many rows and columns each padded image exceeds the crop. It refuses images that are smaller."""
-        room = self.image_sizes(key, spec) + 2 * padding - self.sides
-        too_small = np.flatnonzero((room < 0).any(axis=1))
-        if len(too_small):
+        """By how many rows and columns each padded image exceeds the crop, in one row if all are alike.
+
+        It refuses images that are smaller.
+        """
+        room = self.image_sizes(key, spec)[: len(spec.distinct_shapes)] + 2 * padding - self.sides
+        if room.min() < 0:
             height, width = self.sides
             image = "padded image" if padding else "image"
             problem = (
                 f"the crop of {height} x {width} is larger than the {image}. "
                 "Lower `size`, or Resize first; if images are HWC, put Permute(field, [2, 0, 1]) first"
             )
-            raise self.unfit(key, spec, problem, too_small[0])
+            raise self.unfit(key, spec, problem, int((room < 0).any(axis=1).argmax()))
         return room
+
+    def centred(self, spec: TensorSpec, room: Ints) -> Ints:
+        """The corner of a box in the middle of each image."""
+        return np.full((len(spec), 2), room // 2)
 
 
 @dataclass(eq=False)
@@ -87,7 +92,7 @@ class CenterCrop(_SizedTransform):
     aligned = True
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
-        corners = self.room(key, spec) // 2
+        corners = self.centred(spec, self.room(key, spec))
         return [Crop(spec, spec.with_image_sizes(self.sides), corners)]
 
 
@@ -121,8 +126,8 @@ class RandomCrop(_SizedTransform):
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
         room = self.room(key, spec, self.padding)
-        corners_in_padded = draws.integers(room + 1, size=(2,)) if draws.training else room // 2
-        return [Crop(spec, spec.with_image_sizes(self.sides), corners_in_padded - self.padding)]
+        corners_in_padded = draws.integers(room + 1, size=(2,)) if draws.training else self.centred(spec, room)
+        return [Crop(spec, spec.with_image_sizes(self.sides), corners_in_padded - self.padding, self.padding)]
 
 
 @dataclass(eq=False)

@@ -81,7 +81,7 @@ class TensorSpec:
 
     def permuted(self, dims: tuple[int, ...]) -> "TensorSpec":
         if self.uniform:
-            return TensorSpec.of(len(self), self.shapes[0, dims], self.dtype)
+            return TensorSpec.of(len(self), self.shapes[0, dims].tolist(), self.dtype)
         return TensorSpec(self.shapes[:, dims], self.dtype)
 
 
@@ -107,13 +107,7 @@ class Crop(Op):
     """Cuts a box from the last two axes. What lies outside the image is zero."""
 
     corners: Ints  # top and left, for each sample
-
-    @cached_property
-    def margin(self) -> int:
-        """The farthest that any box reaches beyond an edge of its image."""
-        before_start = -self.corners
-        beyond_end = self.corners + self.after.image_sizes - self.before.image_sizes
-        return int(max(0, before_start.max(), beyond_end.max()))
+    margin: int = 0  # the farthest that a box may reach beyond an edge of its image
 
 
 @dataclass(frozen=True, eq=False)

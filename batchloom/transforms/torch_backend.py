@@ -65,8 +65,10 @@ def run(
 
     results, targets = _empty(ops[-1].after, stacked, buffers)
     work = _decoding(first, ops[1:], targets) if isinstance(first, Decode) else _transforming(values, ops, targets)
-    most_values = max(int(np.max(op.after.value_counts)) for op in ops)
-    _share_out(work, len(targets), min(threads, len(targets) * most_values // _VALUES_PER_THREAD))
+    if threads > 1:
+        most_values = max(int(np.max(op.after.value_counts)) for op in ops)
+        threads = min(threads, len(targets) * most_values // _VALUES_PER_THREAD)
+    _share_out(work, len(targets), threads)
     return results
 
 
@@ -122,10 +124,10 @@ def _transforming(values: Values | StoredRows, ops: Sequence[Op], targets: Ints)
     if isinstance(values, StoredRows):
         return partial(fold(spec, ops, unpacking=values.unpacking).run, values.addresses, targets)
 
-    strides: list[Numbers]
+    strides: Sequence[Numbers]
     if isinstance(values, torch.Tensor):
-        sample_stride, *strides = (stride * size for stride in values.stride())
-        sources = evenly_spaced(values.data_ptr(), sample_stride, len(values))
+        strides = [stride * size for stride in values.stride()[1:]]
+        sources = evenly_spaced(values.data_ptr(), values.stride(0) * size, len(values))
     else:
         strides = list(size * ints([sample.stride() for sample in values]).T)
         sources = ints([sample.data_ptr() for sample in values])

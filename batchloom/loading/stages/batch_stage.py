@@ -37,7 +37,7 @@ class BatchStage:
     """Takes collated batches through the transforms and to their device, in two halves.
 
     `transform_job` and `prepare` run wherever a batch is made, often on a reader thread. They transform it, and pin it
-    if it is bound for a GPU. `deliver` runs on the thread that iterates, and brings the batches to their device in order.
+    if it is bound for a GPU. `deliver` runs on the thread that iterates, and brings batches to their device in order.
 
     Attributes:
         transfer: How batches get into pinned memory or onto a GPU. None where no CUDA device is involved.
@@ -84,6 +84,11 @@ class BatchStage:
         if self.transfer is None or self.backend == "dali":
             return None
         return self.transfer.buffers
+
+    @property
+    def transforms_jobs_on_host(self) -> bool:
+        """Whether the kernel may do all the transforms, a job at a time, with no GPU's memory involved."""
+        return bool(self._chain.steps) and not self.runs_users_code and self.transfer is None and self.backend == "torch"
 
     @property
     def keys_read_in_place(self) -> list[Key]:
