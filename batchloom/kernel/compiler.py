@@ -24,16 +24,17 @@ from numba.misc.appdirs import user_cache_dir
 log = logging.getLogger("lightning.pytorch.batchloom.kernel")
 
 _PACKAGE = Path(__file__).parent
+_CONFIG: Any = numba.config  # whose names are made at run time
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def dispatcher(function: Callable[..., Any], sources: bytes | None, **options: bool) -> Any:
     """`numba.njit`, cached if the digest of its `sources` is given."""
-    made = registry.CPUDispatcher(
+    made: Any = registry.CPUDispatcher(
         function, targetoptions={"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
     )
     if sources is not None:
-        made._cache = _Cache(function, sources)
+        made._cache = _CodeCache(function, sources)
     # Or it would be compiled again for each constant that it is called with.
     template_for = made.get_call_template
     made.get_call_template = lambda arguments, named: template_for(tuple(map(numba.types.unliteral, arguments)), named)
@@ -44,8 +45,8 @@ def callback(function: Callable[..., Any], sources: bytes) -> Any:
     """`numba.cfunc` for a function of integers."""
     arguments = (numba.intp,) * function.__code__.co_argcount
     result = numba.intp if function.__annotations__.get("return") in (int, "int") else numba.void
-    made = ccallback.CFunc(function, (arguments, result), locals={}, options={"error_model": "numpy"})
-    made._cache = _Cache(function, sources)
+    made: Any = ccallback.CFunc(function, (arguments, result), locals={}, options={"error_model": "numpy"})
+    made._cache = _CodeCache(function, sources)
     made.compile()
     return made
 
@@ -59,12 +60,12 @@ def type_of(function: Any) -> Any:
 
 def cache_folders() -> list[Path]:
     """Code is loaded from any of these, and saved in the first that is writable."""
-    if numba.config.CACHE_DIR:
-        return [Path(numba.config.CACHE_DIR, "batchloom")]
+    if _CONFIG.CACHE_DIR:
+        return [Path(_CONFIG.CACHE_DIR, "batchloom")]
     return [_PACKAGE / "__pycache__", Path(user_cache_dir("numba", appauthor=False), "batchloom")]
 
 
-class _Cache(caching.NullCache):
+class _CodeCache(caching.NullCache):
     def __init__(self, function: Callable[..., Any], sources: bytes) -> None:
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
         self._sources = sources
@@ -93,7 +94,7 @@ class _Cache(caching.NullCache):
         """Machines and environments that share a folder each have their own files."""
         cpu = registry.cpu_target.target_context.codegen().magic_tuple()
         versions = sys.version, numba.__version__, llvmlite.__version__
-        settings = numba.config.BOUNDSCHECK, int(numba.config.OPT)
+        settings = _CONFIG.BOUNDSCHECK, int(_CONFIG.OPT)
         key = repr((str(signature), cpu, versions, settings, str(_PACKAGE)))
         return f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.nbc"
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from batchloom.kernel import boxes
@@ -60,8 +61,8 @@ def _step_of_lines(itemsize: int, axes: Sequence[Axis]) -> int:
     """How many values apart the last axis is read, forwards or backwards, if vectors can do that. Otherwise 0."""
     if not axes or itemsize >= _VECTOR_BYTES or not all_equal(axes[-1].target_stride, itemsize):
         return 0
-    strides = abs(axes[-1].source_stride)
-    stride = strides if isinstance(strides, int) else int(strides[0])
+    strides = np.abs(axes[-1].source_stride)
+    stride = int(strides.flat[0])
     step, rest = divmod(stride, itemsize)
     return step if step <= _LONGEST_STEP and not rest and all_equal(strides, stride) else 0
 

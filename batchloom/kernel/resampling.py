@@ -151,7 +151,7 @@ def _taps(
 
 
 @inlined
-def _taps_of(taps: _Taps, square: int) -> tuple[int, int, int]:
+def _taps_of(taps: _Taps, square: int) -> tuple[np.intp, np.intp, int]:
     offsets, weights, counts = taps
     first_offset = np.intp(offsets.ctypes.data) + square * offsets.strides[0]
     return first_offset, np.intp(weights.ctypes.data) + square * weights.strides[0], counts[square]

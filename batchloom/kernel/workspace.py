@@ -146,7 +146,7 @@ def _address_of(function: object) -> int:
 
 
 def _view(start: int, size: int) -> Bytes:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(start), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(start)), np.uint8)
 
 
 @helper

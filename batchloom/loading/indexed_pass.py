@@ -88,6 +88,7 @@ class IndexedPass:
         self._jobs_ahead = self._threads + _SPARE_JOBS
         # Until `finish_batch` has run, samples may have the padding of other batches, which users' code must not see.
         shows_unfinished = sample_stage.needed and dataset.finishes_batches
+        runs_on_demand = not config.threads and self._batch_stage.runs_users_code and not sample_stage.needed
         is_measured = sample_stage.needed or self._batch_stage.has_transforms
         self._sizes = JobSizes(
             sampler,
@@ -96,7 +97,7 @@ class IndexedPass:
             threads=sample_stage.parallelism if sample_stage.needed else self._threads,
             jobs_ahead=self._jobs_ahead + sample_stage.jobs_ahead,
             prefetch=config.options.prefetch,
-            joins_batches=dataset.read_together and not shows_unfinished,
+            joins_batches=dataset.read_together and not shows_unfinished and not runs_on_demand,
             transformed=self._transforms_jobs and self._batch_stage.transforms_jobs_on_host,
             cost=source.batch_cost if is_measured else None,
         )

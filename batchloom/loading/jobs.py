@@ -19,7 +19,8 @@ _ORDER_RUN = 16384  # positions ordered at a time: a run of 256 costs ten times 
 # After a gather the CPU's caches are cold, so the Python around a job holds the GIL for about 0.3 ms.
 _JOB_BYTES = 16 * MIB
 _TRANSFORMED_JOB_BYTES = 64 * MIB  # planning takes a millisecond or more, and results are mostly wider than rows
-_JOB_SAMPLES = 2**17  # of tiny samples, whose numbers and draws would outweigh their values
+_JOB_SAMPLES = 2**17  # of tiny samples, so that the first batch does not wait for more
+_NUMBERS_BYTES = 24  # for each sample of a job: its position, its number and its row
 _JOB_SECONDS = 0.1  # so that threads finish an epoch together
 
 # A short epoch is cut finer, so that no thread idles, but not into jobs that cost more to hand over than to make.
@@ -125,7 +126,7 @@ class JobSizes:
         self.room = max(sampler.limit // _LEAST_PREFETCH_SHARE, sampler.limit - cache_bytes)
         self._jobs_ahead = jobs_ahead
         self._prefetch = prefetch
-        self._share_of_epoch = sampler.length // sampler.step_size // (_JOBS_FOR_EACH_THREAD * max(1, threads))
+        self._share_of_epoch = ceil_div(sampler.length, sampler.step_size * _JOBS_FOR_EACH_THREAD * max(1, threads))
 
         jobs_in_memory = jobs_ahead + 1  # one is with the caller
         self._most_bytes = min(_TRANSFORMED_JOB_BYTES if transformed else _JOB_BYTES, self.room // jobs_in_memory)
@@ -159,7 +160,7 @@ class JobSizes:
 
     def _batch_bytes(self) -> int:
         made_bytes = None if self.cost is None else self.cost.nbytes
-        return max(self.read_bytes, made_bytes or 0)
+        return max(self.read_bytes, made_bytes or 0) + self.batch_samples * _NUMBERS_BYTES
 
     def _wanted_batches(self) -> int:
         batch_bytes = self._batch_bytes()

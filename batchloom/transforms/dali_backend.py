@@ -54,9 +54,8 @@ class DALIBackend:
             return self._run_by_frames(field_ops, first)
         except UnsupportedByDALI:
             # An image may be damaged. DALI does not say which, but Pillow raises an error that does.
-            for sample, files in enumerate(first.files):
-                for file in files:
-                    decode_frame(first, sample, file)
+            for sample, file, _ in first.frames:
+                decode_frame(first, sample, file)
             raise
 
     def release(self) -> None:
@@ -155,12 +154,11 @@ def _files_for_dali(op: Decode) -> list[np.ndarray]:
     uncompressed PNG files.
     """
     rows = []
-    for sample, files in enumerate(op.files):
-        for file, is_portable in zip(files, op.portable[sample], strict=True):
-            if file and is_portable:
-                rows.append(np.frombuffer(bytearray(file), np.uint8))
-            else:
-                rows.append(_uncompressed_png(decode_frame(op, sample, file)))
+    for sample, file, is_portable in op.frames:
+        if file and is_portable:
+            rows.append(np.frombuffer(bytearray(file), np.uint8))
+        else:
+            rows.append(_uncompressed_png(decode_frame(op, sample, file)))
     return rows
 
 

@@ -5,37 +5,34 @@ other files, and any that simplejpeg finds fault with, so it alone decides what 
 """
 
 import contextlib
+import functools
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 import torch
 from PIL import Image, UnidentifiedImageError
 
+from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
 from batchloom.transforms.encoded import FILE_ENDS, JPEG_START, EncodedSpec
-from batchloom.transforms.ops import Decode, ImageBytes, Op, TensorSpec
+from batchloom.transforms.ops import Decode, Frame, ImageBytes, Op, TensorSpec
 
 _CHANNELS_BY_MODE = {"RGB": 3, "L": 1, "P": 1}
 _PORTABLE_JPEG_SPACES = {"RGB": ("YCbCr", "RGB", "Gray"), "L": ("Gray",), "P": ()}  # for each mode
+_JPEG_SCAN = b"\xff\xda"  # the marker of a header's last segment
+_JPEG_SCAN_HEADER_BYTES = 14  # of that segment, with three colours
+_LONGEST_SHARED_HEADER = 2048  # a longer one has metadata, which differs from file to file
 _PNG_BIT_DEPTH_OFFSET = 24  # of the byte in a PNG's header that gives the bits of each value
 
-ImageSize = tuple[int, int]  # height and width
+_Header = tuple[int, int, bool]  # an image's height and width, and whether all decoders give the same pixels for it
 
 
 class UndecodableImage(UnfitSample):
     """A sample's bytes are no image, or a damaged one. Unlike other unfit samples, this is a fault of the data."""
-
-
-class _ImageHeader(NamedTuple):
-    """What is known of an image file without decoding it."""
-
-    size: ImageSize
-    portable: bool  # whether all decoders give the same pixels for it
 
 
 @dataclass(eq=False)
@@ -72,28 +69,29 @@ class DecodeImage(Transform):
         if not isinstance(spec, EncodedSpec):
             raise self.unfit(key, spec, "it needs each file's bytes as they are stored, in a row of uint8")
 
-        sizes = []
-        portable = []
-        for sample, files in enumerate(spec.files):
-            headers = [None if file is None else self._read_header(file, sample) for file in files]
-            sizes.append(_common_size(headers, sample))
-            portable.append([header is not None and header.portable for header in headers])
+        frame_counts = spec.shapes[:, :-1].prod(axis=1)
+        samples = np.arange(len(spec)).repeat(frame_counts)  # of each file
+        headers = ints(list(map(self._read_header, spec.files, samples.tolist())))
+        sizes = _common_sizes(headers[:, :2], samples, edges_of(frame_counts))
 
         # A sample that is all padding has no size of its own, and takes that of the first real one.
-        first_size = next((size for size in sizes if size is not None), None)
-        if first_size is None:
+        is_real = sizes.all(axis=1)
+        if not is_real.any():
             raise self.unfit(key, spec, "all its steps are padding, so their size is unknown. Set `pad` to 'edge'")
-        sizes_or_first = [first_size if size is None else size for size in sizes]
+        sizes[~is_real] = sizes[is_real.argmax()]
 
         leading_axes = spec.shapes[:, :-1]
         channels = np.full(len(spec), _CHANNELS_BY_MODE[self.mode])
-        shapes = np.column_stack([leading_axes, channels, sizes_or_first])
-        return [Decode(spec, TensorSpec(shapes, torch.uint8), mode=self.mode, files=spec.files, portable=portable)]
+        after = TensorSpec(np.column_stack([leading_axes, channels, sizes]), torch.uint8)
+        frames = list(zip(samples.tolist(), spec.files, headers[:, 2].astype(bool).tolist(), strict=True))
+        return [Decode(spec, after, self.mode, frames)]
 
-    def _read_header(self, file: bytes, sample: int) -> _ImageHeader:
-        size = _size_of_usual_jpeg(file, self.mode)
-        if size is not None:
-            return _ImageHeader(size, portable=True)
+    def _read_header(self, file: ImageBytes, sample: int) -> _Header:
+        if file is None:
+            return 0, 0, False
+        header = _header_of_usual_jpeg(file, self.mode)
+        if header is not None:
+            return header
         with _open_image(file, sample) as image:
             # Pillow refuses a file that was cut short, but other decoders fill in what is missing.
             is_png = image.format == "PNG"
@@ -101,26 +99,41 @@ class DecodeImage(Transform):
             has_8_bits = not is_png or file[_PNG_BIT_DEPTH_OFFSET] == 8
             converts_simply = self.mode != "P" and image.mode in ("L", self.mode)
             portable = is_complete and has_8_bits and converts_simply
-            return _ImageHeader((image.height, image.width), portable)
+            return image.height, image.width, portable
 
 
-def _size_of_usual_jpeg(file: bytes, mode: str) -> ImageSize | None:
+def _header_of_usual_jpeg(file: bytes, mode: str) -> _Header | None:
     if not (file.startswith(JPEG_START) and file.endswith(FILE_ENDS["JPEG"])):
         return None
+    # The frames of a camera have the same header. Parsing it gives up the GIL, for which threads then queue.
+    scan = file.find(_JPEG_SCAN, 0, _LONGEST_SHARED_HEADER)
+    shared = _shared_jpeg_header(file[: scan + _JPEG_SCAN_HEADER_BYTES]) if scan > 0 else None
+    height, width, space = shared or _jpeg_header(file) or (0, 0, "")
+    is_too_large = Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS
+    return None if is_too_large or space not in _PORTABLE_JPEG_SPACES[mode] else (height, width, True)
+
+
+def _jpeg_header(start: bytes) -> tuple[int, int, str] | None:
+    """The height, width and colour space, if these bytes hold a whole header."""
     try:
-        height, width, space, _ = simplejpeg.decode_jpeg_header(file)
+        height, width, space, _ = simplejpeg.decode_jpeg_header(start)
     except (ValueError, KeyError):  # the second for a subsampling that it has no name for
         return None
-    is_too_large = Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS
-    return None if is_too_large or space not in _PORTABLE_JPEG_SPACES[mode] else (height, width)
+    return (height, width, space) if height > 0 and width > 0 else None
 
 
-def _common_size(headers: Sequence[_ImageHeader | None], sample: int) -> ImageSize | None:
-    """The size that all frames of a sample must share, or None if all of them are padding."""
-    sizes = {header.size for header in headers if header is not None}
-    if len(sizes) > 1:
-        raise UndecodableImage(f"its frames differ in size, from {min(sizes)} to {max(sizes)}", sample)
-    return sizes.pop() if sizes else None
+_shared_jpeg_header = functools.lru_cache(maxsize=64)(_jpeg_header)
+
+
+def _common_sizes(sizes: Ints, samples: Ints, edges: Ints) -> Ints:
+    """From the size of each frame, the one that all frames of a sample must share. It is 0 if all are padding."""
+    common = np.maximum.reduceat(sizes, edges[:-1])
+    differs = (sizes != common[samples]).any(axis=1) & sizes.all(axis=1)
+    if differs.any():
+        sample = int(samples[differs.argmax()])
+        found = {(height, width) for height, width in sizes[samples == sample].tolist() if height}
+        raise UndecodableImage(f"its frames differ in size, from {min(found)} to {max(found)}", sample)
+    return common
 
 
 @contextlib.contextmanager
@@ -135,23 +148,16 @@ def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
         raise UndecodableImage(str(error).rstrip("."), sample) from error
 
 
-def decode_sample(op: Decode, sample: int, out: np.ndarray) -> None:
-    """Fill `out`, a run of bytes, with a sample's images as HWC."""
-    files = op.files[sample]
-    frames = (out,) if len(files) == 1 else out.reshape(len(files), -1)
-    for file, is_portable, frame in zip(files, op.portable[sample], frames, strict=True):
-        if not (is_portable and file and _decode_jpeg(file, op.mode, frame)):
-            frame[...] = decode_frame(op, sample, file).reshape(-1)
-
-
-def _decode_jpeg(file: bytes, mode: str, out: np.ndarray) -> bool:
-    """Whether it is a JPEG file, and a sound one."""
-    if not file.startswith(JPEG_START):
-        return False
-    try:
-        return simplejpeg.decode_jpeg(file, "RGB" if mode == "RGB" else "GRAY", buffer=out).size == out.size
-    except ValueError:
-        return False
+def decode_into(out: np.ndarray, op: Decode, frame: Frame) -> None:
+    """Fill `out`, a run of bytes, with an image as HWC."""
+    sample, file, is_portable = frame
+    if is_portable and file and file.startswith(JPEG_START):
+        try:
+            if simplejpeg.decode_jpeg(file, "RGB" if op.mode == "RGB" else "GRAY", buffer=out).size == out.size:
+                return
+        except ValueError:
+            pass
+    out[...] = decode_frame(op, sample, file).reshape(-1)
 
 
 def decode_frame(op: Decode, sample: int, file: ImageBytes) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Finding the image files in one field of a batch. A sample has one file, or several along its leading axes."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,7 @@ _FILE_STARTS = (JPEG_START, b"\x89PNG")
 class EncodedSpec(TensorSpec):
     """The spec of rows of bytes, with the files in them. Planning needs those, as an image's size is in its header."""
 
-    files: Sequence[Sequence[ImageBytes]] = ()  # of each sample, in C order
+    files: Sequence[ImageBytes] = ()  # of all samples, in C order
 
 
 def as_byte_rows(sample: Any) -> Any:
@@ -28,6 +27,8 @@ def as_byte_rows(sample: Any) -> Any:
 
     The sample may be bytes, a `str` if it was stored as a string, a tensor, or nested lists of those.
     """
+    if isinstance(sample, np.ndarray):
+        return sample
     if isinstance(sample, torch.Tensor):
         # torch gives up the GIL for each view that it makes or frees, and threads would queue for it.
         return sample.numpy() if sample.dtype == torch.uint8 else sample
@@ -65,10 +66,10 @@ def with_image_files(samples: Sequence[np.ndarray], real_steps: Any) -> TensorSp
     if not spec.shapes[:, :-1].all():
         return spec
 
-    files: list[list[ImageBytes]] = []
-    for sample in samples:
-        rows = (sample,) if sample.ndim == 1 else sample.reshape(math.prod(sample.shape[:-1]), sample.shape[-1])
-        files.append([_without_zero_padding(row.tobytes()) for row in rows])
+    rows = samples
+    if spec.ndim > 1:
+        rows = [sample[index] for sample in samples for index in np.ndindex(sample.shape[:-1])]
+    files: list[ImageBytes] = [_without_zero_padding(row.tobytes()) for row in rows]
     if isinstance(real_steps, torch.Tensor) and real_steps.dtype == torch.bool:
         _blank_padded_steps(files, spec, real_steps.numpy())
 
@@ -78,8 +79,8 @@ def with_image_files(samples: Sequence[np.ndarray], real_steps: Any) -> TensorSp
     return EncodedSpec(spec.shapes, spec.dtype, files)
 
 
-def _any_looks_encoded(files: list[list[ImageBytes]]) -> bool:
-    return any(file is None or file.startswith(_FILE_STARTS) for sample_files in files for file in sample_files)
+def _any_looks_encoded(files: list[ImageBytes]) -> bool:
+    return any(file is None or file.startswith(_FILE_STARTS) for file in files)
 
 
 def _without_zero_padding(row: bytes) -> bytes:
@@ -90,16 +91,16 @@ def _without_zero_padding(row: bytes) -> bytes:
     return stripped if stripped.endswith(tuple(FILE_ENDS.values())) else row
 
 
-def _blank_padded_steps(files: list[list[ImageBytes]], spec: TensorSpec, real_steps: np.ndarray) -> None:
+def _blank_padded_steps(files: list[ImageBytes], spec: TensorSpec, real_steps: np.ndarray) -> None:
     """Put None for the steps that were padded with a number. Those that repeat the edge hold a file, and keep it."""
     masks_samples = real_steps.ndim == 1
     masks_steps = real_steps.ndim == 2 and spec.ndim > 1 and (spec.shapes[:, 0] == real_steps.shape[1]).all()
     if not (masks_samples or masks_steps) or len(real_steps) != len(spec):
         return
 
-    for sample_files, is_real in zip(files, real_steps.reshape(len(spec), -1), strict=True):
-        files_per_step = len(sample_files) // len(is_real)
-        for index in np.flatnonzero(~is_real.repeat(files_per_step)).tolist():
-            file = sample_files[index]
-            if file is not None and not file.startswith(_FILE_STARTS):
-                sample_files[index] = None
+    is_real = real_steps.reshape(len(spec), -1)
+    files_per_step = spec.shapes[:, :-1].prod(axis=1) // is_real.shape[1]
+    for index in np.flatnonzero(~is_real.ravel().repeat(files_per_step.repeat(is_real.shape[1]))).tolist():
+        file = files[index]
+        if file is not None and not file.startswith(_FILE_STARTS):
+            files[index] = None

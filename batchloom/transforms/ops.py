@@ -13,6 +13,7 @@ from batchloom.kernel.program import Numbers
 from batchloom.ranges import Ints
 
 ImageBytes = bytes | None  # a JPEG or PNG file, or None for a step that is only padding
+Frame = tuple[int, ImageBytes, bool]  # its sample, its file, and whether all decoders give the same pixels for that
 
 
 def dtype_name(dtype: object) -> str:
@@ -98,8 +99,7 @@ class Decode(Op):
     """Decodes image files to CHW, and keeps any leading axes. Padding becomes a black image."""
 
     mode: str
-    files: Sequence[Sequence[ImageBytes]]  # of each sample, in C order
-    portable: list[list[bool]]  # for each file, whether all decoders agree on how it becomes `mode`
+    frames: Sequence[Frame]  # of all samples, in C order
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,7 +108,7 @@ def _start_decoding(batch: dict[Any, Any], key: Key, values: Any, step: Transfor
         samples = list(map(as_byte_rows, samples))
         if _is_padded(batch, key, context):
             samples = _unpadded_samples(samples, batch, key)
-        if samples and all(are_byte_rows(sample) and sample.ndim == samples[0].ndim for sample in samples):
+        if all(map(are_byte_rows, samples)) and len({sample.ndim for sample in samples}) == 1:
             # The lengths of the files say nothing of the sizes of their images.
             return FieldOps(key, [], with_image_files(samples, batch.get(f"{key}_mask")), context.ragged)
     return FieldOps(key, values, _spec_of(values, key, step), context.ragged)  # which the step will refuse

@@ -15,7 +15,7 @@ from batchloom.ranges import Ints, edges_of, ints
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.sizes import KIB, MIB
 from batchloom.transforms import tensor_ops
-from batchloom.transforms.decoding import decode_sample
+from batchloom.transforms.decoding import decode_into
 from batchloom.transforms.folding import contiguous_strides, fold
 from batchloom.transforms.ops import Decode, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
@@ -139,19 +139,24 @@ def _decoding(decode: Decode, ops: Sequence[Op], targets: Ints) -> Work:
     *leading, channels, height, width = decode.after.lengths
     *leading_strides, row, column, channel = contiguous_strides([*leading, height, width, channels], 1)
     program = fold(decode.after, ops, [*leading_strides, channel, row, column])
-    edges = edges_of(decode.after.shapes.prod(axis=1))
-    offsets = edges.tolist()
+    frame_counts = decode.before.shapes[:, :-1].prod(axis=1)
+    first_frames = edges_of(frame_counts).tolist()
+    frame_offsets = edges_of(decode.after.shapes[:, -3:].prod(axis=1).repeat(frame_counts))
+    starts = frame_offsets[first_frames]
+    offsets = frame_offsets.tolist()
+    pieces = (starts // _DECODED_AT_A_TIME).tolist()
     sources = np.empty_like(targets)
 
     def work(samples: range) -> None:
-        for _, group in itertools.groupby(samples, lambda sample: offsets[sample] // _DECODED_AT_A_TIME):
+        for _, group in itertools.groupby(samples, pieces.__getitem__):
             piece = list(group)
             first, stop = piece[0], piece[-1] + 1
-            pixels = scratch_for("images", offsets[stop] - offsets[first])
-            for sample in piece:
-                out = pixels[offsets[sample] - offsets[first] : offsets[sample + 1] - offsets[first]]
-                decode_sample(decode, sample, out)
-            sources[first:stop] = edges[first:stop] + (address(pixels) - offsets[first])
+            frames = range(first_frames[first], first_frames[stop])
+            origin = offsets[frames.start]
+            pixels = scratch_for("images", offsets[frames.stop] - origin)
+            for frame in frames:
+                decode_into(pixels[offsets[frame] - origin : offsets[frame + 1] - origin], decode, decode.frames[frame])
+            sources[first:stop] = starts[first:stop] + (address(pixels) - origin)
             program.run(sources, targets, range(first, stop))
 
     return work

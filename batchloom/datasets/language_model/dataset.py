@@ -226,7 +226,8 @@ class LanguageModelDataset(LaidOutDataset):
     def _lay_out(self, starts: Runs, chunkings: tuple[Chunking, ...], span: int, source_counts: Ints) -> None:
         """`source_counts` are the numbers of samples of each source."""
         bytes_per_token = sum(dtype.itemsize for dtype in self._dtypes().values())
-        sample_bytes = bytes_per_token * self._sample_length
+        stored_bytes = sum(field.row_bytes for field in self._columns.values())  # which a job holds beside its batches
+        sample_bytes = (bytes_per_token + stored_bytes) * self._sample_length
         layout = Layout(starts, chunkings, span, sample_bytes, continuous=self._options.continuous)
         self.layout = self._corpus.mixture.applied_to(layout, source_counts)
 

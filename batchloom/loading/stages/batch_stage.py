@@ -88,7 +88,9 @@ class BatchStage:
     @property
     def transforms_jobs_on_host(self) -> bool:
         """Whether the kernel may do all the transforms, a job at a time, with no GPU's memory involved."""
-        return bool(self._chain.steps) and not self.runs_users_code and self.transfer is None and self.backend == "torch"
+        return (
+            bool(self._chain.steps) and not self.runs_users_code and self.transfer is None and self.backend == "torch"
+        )
 
     @property
     def keys_read_in_place(self) -> list[Key]:

@@ -9,6 +9,7 @@ import torch
 from batchloom.errors import DataError
 from batchloom.loading.statistics.real_values import with_inner_padding_marked
 from batchloom.transforms import Normalize
+from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import batch_as_dict
 from batchloom.transforms.planning import BatchContext, FieldOps, locating_errors, start_field_ops
@@ -61,6 +62,7 @@ def batch_moments(normalize: Normalize, batch: Any, context: BatchContext) -> Ba
         field = start_field_ops(fields, key, normalize, context)
         with locating_errors(key, context):
             axis = _measured_axis(normalize, field)
+        assert not isinstance(field.values, StoredRows)  # only a job has those
         moments[key] = [Moments(_by_channel(part, axis)) for part in _parts_of(field.values)]
     return moments
 
