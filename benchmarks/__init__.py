@@ -1,5 +1,5 @@
 """Benchmarks. Run each from the checkout, as `python -m benchmarks.NAME`.
 
-Four modules are shared by the others: `measuring` times and prints, `workloads` makes the files, `readers` has the
-hand-written readers that batchloom is compared with, and `resnet` has a model to train.
+Some modules only serve the others: `measuring` times and prints, `workloads` makes the files, `readers` and `rivals`
+have what batchloom is compared with, `presets` builds loaders from configs, and `resnet` has a model to train.
 """

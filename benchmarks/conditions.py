@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,22 +105,13 @@ def _train(epoch: Epoch) -> TrainingSpeed:
 
 
 def gil_share() -> None:
-    py_spy = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
-    if py_spy is None:
-        print("\nThe GIL's share needs py-spy: pip install '.[benchmark]'")
-        return
-
     print_header(["Workload", "Share of the time holding the GIL"])
     for name in GIL_WORKLOADS:
         workload = WORKLOADS[name]
         one_pass(workload.first_epoch)  # or the reader would spend its time on imports
 
         reader = multiprocessing.get_context("fork").Process(target=_read_for_ever, args=(workload,), daemon=True)
-        reader.start()
-        share = _profile_gil(py_spy, reader.pid)
-        reader.terminate()
-        reader.join()
-        print_row(name, f"{share:.0%}")
+        print_row(name, f"{gil_share_of(reader):.0%}")
 
 
 def _read_for_ever(workload: Workload) -> None:
@@ -128,15 +120,21 @@ def _read_for_ever(workload: Workload) -> None:
         one_pass(lambda: workload.first_epoch(num_threads=0))
 
 
-def _profile_gil(py_spy: str, pid: int) -> float:
-    """The share of py-spy's samples in which the process held the GIL."""
+def gil_share_of(reader: BaseProcess) -> float:
+    """Run a process for a while, and give the share of py-spy's samples in which it held the GIL."""
+    py_spy = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
+    if py_spy is None:
+        raise SystemExit("The GIL's share needs py-spy: pip install '.[benchmark]'")
+    reader.start()
     with tempfile.NamedTemporaryFile("r") as output:
         command = [py_spy, "record", "--gil", "--nonblocking", "--format", "raw"]
         command += ["--duration", str(PROFILE_SECONDS), "--rate", str(PROFILE_SAMPLES_PER_SECOND)]
-        command += ["--pid", str(pid), "-o", output.name]
+        command += ["--pid", str(reader.pid), "-o", output.name]
         subprocess.run(command, capture_output=True, check=True)
         # Each line is a stack, and then the number of samples that found it.
         samples_with_gil = sum(int(line.split()[-1]) for line in output)
+    reader.terminate()
+    reader.join()
     return samples_with_gil / (PROFILE_SECONDS * PROFILE_SAMPLES_PER_SECOND)
 
 

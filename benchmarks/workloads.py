@@ -41,7 +41,7 @@ def _read_idx(name: str, header_bytes: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=header_bytes)
 
 
-def _collages(count: int, channels: int, side: int) -> np.ndarray:
+def collages(count: int, channels: int, side: int) -> np.ndarray:
     """Larger images, each channel a square of randomly chosen small ones."""
     small_images, _ = fashion_mnist()
     rng = np.random.default_rng(0)
@@ -110,9 +110,9 @@ class Workload:
     def _write_hdf5(self, path: Path) -> None:
         x, labels = fashion_mnist()
         if self.kind == "image":
-            x = _collages(IMAGE_ROWS, channels=3, side=224)
+            x = collages(IMAGE_ROWS, channels=3, side=224)
         elif self.kind == "field":
-            x = _collages(FIELD_ROWS, channels=4, side=56) / np.float32(255)
+            x = collages(FIELD_ROWS, channels=4, side=56) / np.float32(255)
 
         with h5py.File(path, "w") as file:
             file.create_dataset("x", data=x, **self.storage)

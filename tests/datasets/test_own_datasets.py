@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from batchloom import DataError, DataModule, Dataset, Loader, open_field
 from batchloom.testing import check_dataset
+from batchloom.transforms import Scale
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is poor", "ignore:Each epoch decodes")
 
@@ -203,3 +204,30 @@ def test_a_method_that_is_only_named_finish_batch_is_left_alone(files):
     assert list(next(iter(Loader(dataset)))) == ["x"]
     with pytest.warns(UserWarning, match="never called.*finishes_batches"):
         check_dataset(dataset)
+
+
+class Doubled(Chosen):
+    def assemble(self, values, samples, rng):
+        return {"x": values["x"] * 2}
+
+
+class Labelled(Chosen):
+    def assemble(self, values, samples, rng):
+        return {"x": values["x"], "odd": samples % 2}
+
+    def passes_through(self, name):
+        return name == "x"
+
+
+class DoubledAgain(Labelled):
+    """Its parent's promise is not about this `assemble`."""
+
+    def assemble(self, values, samples, rng):
+        return {"x": values["x"] * 2}
+
+
+@pytest.mark.parametrize(("kind", "factor"), [(Chosen, 1), (Doubled, 2), (Labelled, 1), (DoubledAgain, 2)])
+def test_transforms_see_what_assemble_made(files, kind, factor):
+    rows = np.arange(ROWS)[::-7]
+    loader = Loader(kind(files, rows), transform=Scale("x", 0.5), shuffle=False)
+    np.testing.assert_array_equal(joined(loader, "x"), numbered_x(rows, WIDTH) * factor / 2)

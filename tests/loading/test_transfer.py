@@ -176,15 +176,14 @@ def test_a_lent_block_is_known_again_and_a_foreign_one_is_copied(cuda):
         assert_same_on_any_device(copied, other)
 
 
-def test_a_transformed_batch_is_copied_as_uint8_one_step_ahead(path, cuda):
-    options = {"transform": CHAIN, "batch_size": 16, "backend": "torch"}
-    loader = Loader(HDF5Dataset(path), device="cuda", **options)
-    batches = iter(loader)
-    first = next(batches)
-    sends = [["side", "copy torch.uint8", "copy torch.int64", f"event {n}", "back"] for n in (1, 2)]
-    assert cuda.calls == [*sends[0], *sends[1], "wait 1", "claim True", "claim True"]
-    assert loader.state_dict()["position"] == 16
-    assert_same_on_any_device([first, *batches], list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
+def test_a_job_is_copied_as_uint8_and_transformed_on_the_side_stream(path, cuda):
+    options = {"transform": CHAIN, "batch_size": 2, "backend": "torch", "num_threads": 1}
+    batches = list(Loader(HDF5Dataset(path), device="cuda", **options))
+    assert_same_on_any_device(batches, list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
+    assert cuda.calls[:5] == ["side", "copy torch.uint8", "event 1", "back", "synchronize 1"]
+    assert cuda.calls.count("copy torch.uint8") < len(batches) / 2
+    assert "copy torch.float32" not in cuda.calls
+    assert cuda.copying_threads == {"batchloom-reader"}
     assert not reader_threads()
 
 

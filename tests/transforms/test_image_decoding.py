@@ -185,3 +185,47 @@ def test_an_image_that_does_not_decode_is_named(load, tmp_path, damage):
     dataset = HDF5Dataset([tmp_path / "good.h5", tmp_path / "spoilt.h5"])
     with pytest.raises(DataError, match=r"spoilt\.h5, row 3: the image in 'x' does not decode"):
         load(dataset, [DecodeImage("x"), Resize("x", (8, 8))])
+
+
+def jpeg(image, **options):
+    file = io.BytesIO()
+    Image.fromarray(image.transpose(1, 2, 0)).save(file, "JPEG", **options)
+    return file.getvalue()
+
+
+def with_thumbnail(data):
+    """Its header then holds another file's, as a camera's does."""
+    thumbnail = b"Exif\0\0II*\0\x08\0\0\0\0\0\0\0\0\0" + jpeg(noise(3, 8, 8))
+    return data[:2] + b"\xff\xe1" + (len(thumbnail) + 2).to_bytes(2, "big") + thumbnail + data[2:]
+
+
+def test_jpeg_files_of_every_kind_give_pillows_pixels(tmp_path):
+    kinds = [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"progressive": True}, {"keep_rgb": True}]
+    files = [jpeg(noise(3, *size), **kind) for kind in kinds for size in ((1, 1), (17, 33), (33, 17), (17, 33))]
+    files += map(with_thumbnail, files.copy())
+    loader = Loader(write_images(tmp_path / "i.h5", files, ragged="list"), transform=DecodeImage("x"), shuffle=False)
+    for got, data in zip([image for batch in loader for image in batch["x"]], files, strict=True):
+        np.testing.assert_array_equal(got, pillow_decode(data))
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_damaged_jpeg_fails_or_decodes_as_it_does_in_pillow(tmp_path):
+    rng = np.random.default_rng(0)
+    sound = jpeg(smooth(24, 40))
+    outcomes = set()
+    for _ in range(120):
+        data = bytearray(sound)
+        data[rng.integers(len(data))] ^= 1 << rng.integers(8)
+        if rng.random() < 0.2:
+            del data[rng.integers(1, len(data)) : rng.choice([-2, None])]
+        loader = Loader(write_images(tmp_path / "i.h5", [bytes(data)]), transform=DecodeImage("x"))
+        try:
+            expected = pillow_decode(bytes(data))
+        except (OSError, SyntaxError):
+            outcomes.add("refused")
+            with pytest.raises(DataError, match=r"i\.h5, row 0.*does not decode"):
+                list(loader)
+        else:
+            outcomes.add("decoded")
+            np.testing.assert_array_equal(next(iter(loader))["x"][0], expected)
+    assert outcomes == {"refused", "decoded"}

@@ -1,0 +1,183 @@
+"""Whole jobs, from the file through its transforms to the model's tensor, beside the fastest other ways to do each.
+
+    python -m benchmarks.jobs [--gil] [JOB ...]
+
+All readers are running loaders on all cores. Most rivals start with their data in memory. It needs the `benchmark`
+extra, and DALI joins in where it is installed. `--gil` samples the GIL's share instead, with `num_threads=0`.
+"""
+
+import argparse
+import io
+import multiprocessing
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import hdf5plugin
+import numpy as np
+from PIL import Image
+
+from batchloom import HDF5Dataset, Loader
+from batchloom.transforms import DecodeImage, Normalize, Permute, RandomCrop, RandomFlip, RandomResizedCrop
+from benchmarks import rivals
+from benchmarks.conditions import gil_share_of
+from benchmarks.measuring import FOLDER, Epoch, core_count, medians_in_turn, one_pass, print_header, print_row
+from benchmarks.rivals import MEAN, STD
+from benchmarks.workloads import collages, fashion_mnist
+
+ROUNDS = 3
+ROUND_SECONDS = 1.5
+
+
+class Job(NamedTuple):
+    """Rows of a field `x`, and the options with which batchloom does what the rivals do."""
+
+    rows: Callable[[], Any]
+    batch_size: int
+    options: dict[str, Any]
+    rivals: Callable[[Path, int], dict[str, Epoch]]
+    storage: dict[str, Any] | None = None
+
+
+def photographs(count: int, height: int, width: int) -> list[np.ndarray]:
+    """JPEG files with the detail of collages, in gentle colours."""
+    rng = np.random.default_rng(0)
+    files = []
+    for collage in collages(count, channels=1, side=-(-width // 28) * 28):
+        detail = Image.fromarray(collage[0, :height, :width]).convert("RGB")
+        colours = Image.fromarray(rng.integers(256, size=(5, 7, 3), dtype=np.uint8)).resize((width, height))
+        file = io.BytesIO()
+        Image.blend(detail, colours, 0.4).save(file, "JPEG", quality=90)
+        files.append(np.frombuffer(file.getvalue(), np.uint8))
+    return files
+
+
+def table() -> np.ndarray:
+    return fashion_mnist()[0].reshape(-1, rivals.FEATURES).astype(np.float32)
+
+
+def detector_frames() -> np.ndarray:
+    return collages(4096, channels=1, side=224) * np.uint16(11)
+
+
+def with_gain(sample: dict[str, Any]) -> dict[str, Any]:
+    return sample | {"x": sample["x"] * np.float32(np.random.uniform(0.8, 1.2))}
+
+
+def turned(sample: dict[str, Any]) -> dict[str, Any]:
+    image = Image.fromarray(np.moveaxis(np.asarray(sample["x"]), 0, -1))
+    return sample | {"x": np.array(image.rotate(np.random.uniform(-20, 20), Image.BILINEAR))}
+
+
+def per_sample(rows: Callable[[], Any], batch_size: int, function: Callable[..., Any]) -> Job:
+    options = {"sample_transform": function, "num_workers": core_count()}
+    return Job(rows, batch_size, options, partial(rivals.per_sample, function))
+
+
+def compressed(codec: Any) -> Job:
+    return Job(detector_frames, 32, {"memory_limit": "128MiB"}, rivals.blocks, {"chunks": (4, 1, 224, 224), **codec})
+
+
+FINISH = [RandomFlip("x"), Normalize("x", MEAN, STD)]
+STANDARDIZE = {"transform": Normalize("x", rivals.FEATURE_MEANS.tolist(), rivals.FEATURE_STDS.tolist())}
+JOBS = {
+    "crops-32": Job(
+        lambda: collages(50_000, channels=3, side=56)[..., :32, :32],
+        256,
+        {"transform": [RandomCrop("x", 32, padding=rivals.PADDING), *FINISH]},
+        rivals.padded_crops,
+    ),
+    "resize-224": Job(
+        lambda: np.moveaxis(collages(1024, channels=3, side=280), 1, -1),
+        64,
+        {"transform": [Permute("x", [2, 0, 1]), RandomResizedCrop("x", rivals.SIDE), *FINISH]},
+        rivals.resized_crops,
+    ),
+    "jpeg-224": Job(
+        partial(photographs, 1024, 375, 500),
+        64,
+        {"transform": [DecodeImage("x"), RandomResizedCrop("x", rivals.SIDE), *FINISH]},
+        rivals.resized_crops,
+    ),
+    "jpeg-frames": Job(partial(photographs, 8192, 120, 160), 128, {"transform": DecodeImage("x")}, rivals.decoding),
+    "table-32": Job(table, 32, STANDARDIZE, rivals.standardizing),
+    "table-1024": Job(table, 1024, STANDARDIZE, rivals.standardizing),
+    "python-light": per_sample(lambda: fashion_mnist()[0], 256, with_gain),
+    "python-heavy": per_sample(partial(collages, 4096, channels=3, side=112), 64, turned),
+    "blosc2": compressed(hdf5plugin.Blosc2(cname="zstd", clevel=3)),
+    "bitshuffle": compressed(hdf5plugin.Bitshuffle()),
+}
+
+
+def file_of(name: str) -> Path:
+    """It is written on first use."""
+    path = FOLDER / f"job-{name}.h5"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        rows = JOBS[name].rows()
+        with h5py.File(path.with_suffix(".partial"), "w") as file:
+            if isinstance(rows, list):
+                file.create_dataset("x", (len(rows),), h5py.vlen_dtype(np.uint8))[:] = rows
+            else:
+                file.create_dataset("x", data=rows, **JOBS[name].storage or {})
+            file["y"] = np.arange(len(rows))
+        path.with_suffix(".partial").rename(path)
+    return path
+
+
+def loader_of(name: str, **options: Any) -> Loader:
+    return Loader(HDF5Dataset(file_of(name)), batch_size=JOBS[name].batch_size, **JOBS[name].options | options)
+
+
+def rate(epoch: Epoch) -> float:
+    samples = seconds = 0.0
+    while seconds < ROUND_SECONDS:
+        timed = one_pass(epoch, most_seconds=2 * ROUND_SECONDS)
+        samples += timed.samples
+        seconds += timed.seconds
+    return samples / seconds
+
+
+def race(name: str) -> None:
+    job = JOBS[name]
+    with loader_of(name) as loader:
+        epochs = {"batchloom": lambda: loader} | job.rivals(file_of(name), job.batch_size)
+        measurements = {reader: partial(rate, epoch) for reader, epoch in epochs.items()}
+        medians_in_turn(measurements, rounds=1)  # a warm-up
+        rates = medians_in_turn(measurements, ROUNDS)
+    ours = rates.pop("batchloom")
+    best = max(rates, key=rates.__getitem__)
+    print_row(name, f"{ours:,.0f}", best, f"{ours / rates[best]:.2f}")
+
+
+def read_for_ever(loader: Iterable[Any]) -> None:
+    while True:
+        one_pass(lambda: loader)
+
+
+def print_gil_share(name: str) -> None:
+    with loader_of(name, num_threads=0) as loader:
+        rate(lambda: loader)
+        reader = multiprocessing.get_context("fork").Process(target=read_for_ever, args=(loader,), daemon=True)
+        print_row(name, f"{gil_share_of(reader):.0%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"by default all: {', '.join(JOBS)}")
+    parser.add_argument("--gil", action="store_true")
+    args = parser.parse_args()
+    if args.gil:
+        print_header(["Job", "Share of the time holding the GIL"])
+        for name in args.jobs or [name for name, job in JOBS.items() if "transform" in job.options]:
+            print_gil_share(name)
+        return
+    print_header(["Job", "Samples/s", "The best other way", "Times that"])
+    for name in args.jobs or JOBS:
+        race(name)
+
+
+if __name__ == "__main__":
+    main()
