@@ -159,7 +159,9 @@ KINDS = {
     "era5": Kind(scientific("era5", science_files.write_era5), (4, 64), standardize("x", "y")),
     "fastmri": Kind(preset("fastmri", write_fastmri), (2, 16), lambda: [t.CenterCrop("kspace", 320)]),
     "global-steps": Kind(
-        plain({"x": {"path": "z", "steps": [-1, 0]}, "y": {"path": "z", "steps": 1}}, z=partial(noise, 9, 20, 721, 1440)),
+        plain(
+            {"x": {"path": "z", "steps": [-1, 0]}, "y": {"path": "z", "steps": 1}}, z=partial(noise, 9, 20, 721, 1440)
+        ),
         (1, 2),
         standardize("x", "y"),
     ),
@@ -206,7 +208,12 @@ class Stopwatch(LightningModule):
 
 
 def steps_per_second(loader: Iterable[Any]) -> float:
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     model = Stopwatch()
     Trainer(accelerator="cpu", max_epochs=-1, **quiet).fit(model, loader)
     return (len(model.times) - 1) / (model.times[-1] - model.times[0])

@@ -271,11 +271,12 @@ class Dataset(ABC):
     def _checked(self, indices: Sequence[int]) -> Ints:
         """The sample numbers for Python indices, which may be negative. Raises IndexError for one out of range."""
         length = len(self)
-        samples = ints([operator.index(index) for index in indices])
-        outside = (samples < -length) | (samples >= length)
-        if outside.any():
-            raise IndexError(f"Index {samples[outside][0]} is out of range for {length} samples.")
-        return np.where(samples < 0, samples + length, samples)
+        samples = []
+        for index in map(operator.index, indices):
+            if not -length <= index < length:
+                raise IndexError(f"Index {index} is out of range for {length} samples.")
+            samples.append(index % length)
+        return ints(samples)
 
 
 class LaidOutDataset(Dataset):
@@ -289,7 +290,7 @@ class LaidOutDataset(Dataset):
 def checked_request(dataset: Dataset, samples: Ints, rng: Draws) -> Mapping[str, Request]:
     """Call `request`, and check its result."""
     read_only = samples.view()
-    read_only.flags.writeable = False
+    read_only.setflags(write=False)
     requests = dataset.request(read_only, rng)
 
     is_valid = isinstance(requests, Mapping) and all(isinstance(value, Request) for value in requests.values())

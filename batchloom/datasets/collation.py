@@ -52,7 +52,7 @@ def checked_samples(assembled: object, count: int, method_name: str) -> Samples:
                 f"{method_name} gave {key!r} the shape {values.shape} for {count} samples. "
                 "Put the samples on the first axis."
             )
-        fits_a_tensor = values.flags.c_contiguous and values.flags.writeable and values.dtype.isnative
+        fits_a_tensor = values.flags.carray and values.dtype.isnative
         if not fits_a_tensor:
             values = values.astype(native(values.dtype), order="C")
         samples[key] = values

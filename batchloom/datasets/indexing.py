@@ -43,7 +43,7 @@ class IndexingCache:
                 self.store.recheck()
                 self._samples_since_check = 0
             self._samples_since_check += len(samples)
-            return self._cache.read(requests, samples)
+            return self._cache.single_rows(requests) or self._cache.read(requests, samples)
 
     def close(self) -> None:
         if not self.is_inherited:

@@ -226,9 +226,10 @@ def _gather(
                 _copy_rows(target + copied * row_bytes, start, count, stride, row_bytes)
                 copied += count
                 if copied == real:
-                    while copied < length:
-                        copy(target + copied * row_bytes, target + (real - 1) * row_bytes, row_bytes)
-                        copied += 1
+                    while copied < length:  # the repeats of the last row double each time
+                        count = smaller(copied - real + 1, length - copied)
+                        copy(target + copied * row_bytes, target + (real - 1) * row_bytes, count * row_bytes)
+                        copied += count
                     break
                 start, count, stride = _find(table, read(starts, run, np.int64) + copied, block_ids, run)
             fill(done + run, copied == length, 1)

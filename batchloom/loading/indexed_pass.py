@@ -79,6 +79,7 @@ class IndexedPass:
         self._transforms_jobs = not (sample_stage.needed or dataset.finishes_batches)
         keys = self._batch_stage.keys_read_in_place if self._transforms_jobs else []
         self._read_in_place = [key for key in keys if isinstance(key, str) and passed_through(dataset, key)]
+        folded = self._transforms_jobs and self._batch_stage.transforms_jobs_on_host and self._read_in_place == keys
         self._replacer = None
         if source.max_damaged:
             self._replacer = SampleReplacer(dataset, cache, self._order, sampler.length, source.max_damaged)
@@ -98,7 +99,7 @@ class IndexedPass:
             jobs_ahead=self._jobs_ahead + sample_stage.jobs_ahead,
             prefetch=config.options.prefetch,
             joins_batches=dataset.read_together and not shows_unfinished and not runs_on_demand,
-            transformed=self._transforms_jobs and self._batch_stage.transforms_jobs_on_host,
+            folded=folded,
             cost=source.batch_cost if is_measured else None,
         )
 

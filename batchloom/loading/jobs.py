@@ -18,7 +18,7 @@ _ORDER_RUN = 16384  # positions ordered at a time: a run of 256 costs ten times 
 
 # After a gather the CPU's caches are cold, so the Python around a job holds the GIL for about 0.3 ms.
 _JOB_BYTES = 16 * MIB
-_TRANSFORMED_JOB_BYTES = 64 * MIB  # planning takes a millisecond or more, and results are mostly wider than rows
+_FOLDED_JOB_BYTES = 64 * MIB  # planning transforms takes a millisecond or more, and nothing is read twice
 _JOB_SAMPLES = 2**17  # of tiny samples, so that the first batch does not wait for more
 _NUMBERS_BYTES = 24  # for each sample of a job: its position, its number and its row
 _JOB_SECONDS = 0.1  # so that threads finish an epoch together
@@ -103,7 +103,7 @@ class JobSizes:
         jobs_ahead: How many jobs keep all of them busy.
         prefetch: The option: the most batches to make ahead.
         joins_batches: Whether a job may be several batches.
-        transformed: Whether a job's samples are transformed at once, on the host.
+        folded: Whether the kernel takes samples from the cache through all their transforms.
         cost: None where batches are only read.
     """
 
@@ -117,7 +117,7 @@ class JobSizes:
         jobs_ahead: int,
         prefetch: int | None,
         joins_batches: bool,
-        transformed: bool,
+        folded: bool,
         cost: BatchCost | None,
     ) -> None:
         self.cost = cost
@@ -129,7 +129,7 @@ class JobSizes:
         self._share_of_epoch = ceil_div(sampler.length, sampler.step_size * _JOBS_FOR_EACH_THREAD * max(1, threads))
 
         jobs_in_memory = jobs_ahead + 1  # one is with the caller
-        self._most_bytes = min(_TRANSFORMED_JOB_BYTES if transformed else _JOB_BYTES, self.room // jobs_in_memory)
+        self._most_bytes = min(_FOLDED_JOB_BYTES if folded else _JOB_BYTES, self.room // jobs_in_memory)
         self._most_batches = max(1, _JOB_SAMPLES // self.batch_samples) if joins_batches else 1
         if prefetch is not None:
             self._most_batches = max(1, min(self._most_batches, prefetch // jobs_in_memory))

@@ -265,6 +265,21 @@ class Cache:
         """All of a job in one thread, with no other under way."""
         return self.gather(self.prepare(requests, samples))
 
+    def single_rows(self, requests: Mapping[str, Request]) -> Values | None:
+        """As `read` at a tenth of the cost, if each request is for one row of numbers that is in memory."""
+        values = {}
+        for key, request in requests.items():
+            field = request.field
+            holder = self._holders.get(field)
+            if holder is None or not request.is_one_row or not field.is_held_as_given:
+                return None
+            row = request.starts.item()
+            found = holder.find_row(field, row, self.store) if 0 <= row < field.edges.item(-1) else None
+            if found is None:
+                return None
+            values[key] = found.astype(field.read_dtype)
+        return values
+
     def read_directly(self, requests: Mapping[str, Request]) -> Values:
         """Past the slabs, so safe at any time."""
         return self._complete(self._new_outputs(requests, block_ids=None))

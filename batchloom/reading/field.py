@@ -35,7 +35,7 @@ def check_trajectories(array: Array, count: int) -> None:
         raise array.error(f"it claims {count} trajectories, and at most {MAX_TRAJECTORIES} are supported")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     """Rows of a field, or runs of `length` rows. Past its `valid` rows, a run repeats the last of them.
 
@@ -63,6 +63,10 @@ class Request:
     def has_one_run_each(self) -> bool:
         """Whether each index of its first axis, which is usually a sample, is one run."""
         return self.starts.shape[:1] == (self.starts.size,)
+
+    @property
+    def is_one_row(self) -> bool:
+        return self.starts.shape == (1,) and self.length is None and self.corners is None
 
     @property
     def stops(self) -> Ints:
@@ -154,6 +158,11 @@ class Field:
     def needs_unpacking(self) -> bool:
         """Whether its rows are held in another form than requests get."""
         return self.conversion.changes_values or self.held_dtype != self.dtype
+
+    @property
+    def is_held_as_given(self) -> bool:
+        """Whether a cached row is the numbers that a request gets, apart from their byte order."""
+        return self.held_dtype.kind in "biufc" and not self.conversion.changes_values
 
     @property
     def categories(self) -> list[Name | None] | None:

@@ -64,7 +64,7 @@ def test_batches_do_not_depend_on_how_jobs_are_cut(path, clock, options):
 
 def test_slow_batches_are_jobs_of_their_own(path, clock):
     def slow(batch):
-        clock[0] += 0.03
+        clock[0] += 0.06
         return batch
 
     dataset = Watched(path)

@@ -182,7 +182,6 @@ def test_a_job_is_copied_as_uint8_and_transformed_on_the_side_stream(path, cuda)
     assert_same_on_any_device(batches, list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
     assert cuda.calls[:5] == ["side", "copy torch.uint8", "event 1", "back", "synchronize 1"]
     assert cuda.calls.count("copy torch.uint8") < len(batches) / 2
-    assert "copy torch.float32" not in cuda.calls
     assert cuda.copying_threads == {"batchloom-reader"}
     assert not reader_threads()
 

@@ -145,10 +145,13 @@ def random_step(rng, samples):
     """A transform that suits these samples, and its reference."""
     shapes = np.array([sample.shape for sample in samples])
     first = samples[0]
-    makers = [random_crop, random_crop, center_crop, flip, flip, permute, permute, reshape, scale]
+    makers = [flip, flip, permute, permute, reshape, scale]
+    can_be_stacked = (shapes[:, :-2] == shapes[0, :-2]).all()  # once their images have one size
+    if can_be_stacked:
+        makers += [random_crop, random_crop, center_crop]
     if not first.is_complex():
         makers += [cast, normalize, subtract_mean] if (shapes == shapes[0]).all() else [cast]
-    if not first.is_complex() and first.dtype != torch.bool:
+    if can_be_stacked and not first.is_complex() and first.dtype != torch.bool:
         makers += [resize, resize, resized_crop, resized_crop]
     return makers[rng.integers(len(makers))](rng, shapes.min(axis=0).tolist())
 
@@ -172,7 +175,9 @@ def random_source(rng, folder):
         options = {"ragged": "list"}
     for number, array in enumerate(arrays):
         with h5py.File(folder / f"{number}.h5", "w") as file:
-            file.create_dataset("x", data=array, **{"chunks": (4, *shape), "compression": 1} if layout == "chunks" else {})
+            file.create_dataset(
+                "x", data=array, **{"chunks": (4, *shape), "compression": 1} if layout == "chunks" else {}
+            )
     samples = [row for array in arrays for row in array]
     if layout == "window":
         options = {"window": 2}

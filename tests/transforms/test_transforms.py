@@ -334,7 +334,7 @@ def test_large_buffers_are_reused_only_when_no_view_is_left(tmp_path, threads):
     kept = {}
     addresses = []
     for row, batch in enumerate(
-        Loader(dataset, transform=Scale("x", 2), batch_size=1, shuffle=False, num_threads=threads)
+        Loader(dataset, transform=Scale("x", 2), batch_size=1, shuffle=False, num_threads=threads, prefetch=4)
     ):
         addresses.append(batch["x"].data_ptr())
         if row % 4 == 0:

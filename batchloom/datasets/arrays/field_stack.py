@@ -11,6 +11,9 @@ from batchloom.formats.array import Array
 from batchloom.reading.conversion import sorted_names
 from batchloom.reading.field import Field
 from batchloom.reading.volumes import VolumeField
+from batchloom.sizes import KIB
+
+_STACKED_AT_A_TIME = 384 * KIB  # which stay in the CPU's cache
 
 OpenedFields = dict[Hashable, Field]  # the stored fields of a dataset, so that keys which read the same rows share one
 
@@ -68,7 +71,7 @@ class FieldStack:
 
         stacked_step_axes = selected[0].ndim - leading_axes + 1
         axis = leading_axes + self._stack_axis % stacked_step_axes
-        return np.stack(selected, axis, dtype=self.dtype)
+        return _stacked(selected, axis, self.dtype)
 
     def _selected_shape(self) -> tuple[int, ...]:
         """The shape of one step of one path, after `select`."""
@@ -122,6 +125,19 @@ class FieldStack:
                 f"stack_axis={self._stack_axis} is out of range for its steps of {axis_count} axes. "
                 f"Give one from {lowest} to {axis_count}"
             )
+
+
+def _stacked(arrays: list[np.ndarray], axis: int, dtype: np.dtype) -> np.ndarray:
+    """`np.stack`. On the last axis, each array touches all of the result, so that is made in pieces."""
+    first = arrays[0]
+    if not first.size or not 0 < axis == first.ndim:
+        return np.stack(arrays, axis, dtype=dtype)
+    out = np.empty((*first.shape, len(arrays)), dtype)
+    step = max(1, _STACKED_AT_A_TIME // out[0].nbytes)
+    for start in range(0, len(out), step):
+        for number, array in enumerate(arrays):
+            out[start : start + step, ..., number] = array[start : start + step]
+    return out
 
 
 def map_objects(function: Callable[..., Any], *object_arrays: np.ndarray) -> np.ndarray:

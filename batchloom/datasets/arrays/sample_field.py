@@ -43,6 +43,8 @@ class SampleField:
 
         has_mask = self.steps is not None and self.spec.pad is not None
         self.mask_key = f"{self.key}_mask" if has_mask else None  # the key that says which steps are real
+        # The usual key, whose short way is felt by `dataset[i]`.
+        self._is_one_row = self.stack.is_plain and self.steps is None and self._static_edges is None and not self.is_cut
 
     @property
     def is_cut(self) -> bool:
@@ -75,12 +77,16 @@ class SampleField:
 
     def request(self, positions: SamplePositions) -> dict[str, Request]:
         """The same rows of each of its stored fields."""
+        if self._is_one_row:
+            return {self.key: Request(self.stack.main, positions.steps if self.per_step else positions.rows)}
         starts, length, valid = self._wanted_rows(positions)
         corners = self._patch_corners(positions, starts) if self._patch_axes else None
         return {name: Request(field, starts, length, valid, corners) for name, field in self.stack.by_request.items()}
 
     def assemble(self, values: Mapping[str, np.ndarray], positions: SamplePositions) -> Samples:
         """Its values for these samples, and its mask if it has one. `values` has what was read for `request`."""
+        if self._is_one_row:
+            return {self.key: values[self.key]}
         rows_by_field = [values[name] for name in self.stack.by_request]
         steps = self.steps
         if steps is None:

@@ -1,6 +1,5 @@
 """The numbering of steps through all files, their episodes, and the positions of samples among them."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -52,17 +51,14 @@ class Timeline:
         return starts, starts + self.episodes.counts[episode]
 
 
-@dataclass(frozen=True, eq=False)
 class SamplePositions:
     """Where some samples lie. All keys of a batch share it, so that each lookup is made once."""
 
-    timeline: Timeline
-    steps: Ints
-    origins: Ints | None = None  # of their patches
-
-    @cached_property
-    def rows(self) -> Ints:
-        return self.timeline.row_of(self.steps)
+    def __init__(self, timeline: Timeline, steps: Ints, origins: Ints | None = None) -> None:
+        self.timeline = timeline
+        self.steps = steps
+        self.origins = origins  # of their patches
+        self.rows = timeline.row_of(steps)
 
     @cached_property
     def episode_bounds(self) -> tuple[Ints, Ints]:

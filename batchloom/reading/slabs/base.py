@@ -94,6 +94,14 @@ class Slab(ABC):
         """The arrays that `spans` point into."""
         return [self._values[field]]
 
+    def find_row(self, field: Field, row: int, store: Store) -> np.ndarray | None:
+        """A view of one row of the field, on an axis of length one, if it is loaded. No other thread may be at work."""
+        span = self.spans[self._firsts.searchsorted(row, "right") - 1].tolist()
+        first, position = span[SpanColumn.FIRST], span[SpanColumn.POSITION]
+        if self.by_block or position == SpanColumn.ABSENT or not first <= row < span[SpanColumn.STOP]:
+            return None
+        return self._values[field][position + row - first, None]
+
     def spans_of(self, request: Request) -> Ints:
         """The spans that hold the rows of a request, with repeats."""
         spans = self._span_of(request.starts.reshape(-1))

@@ -1,13 +1,16 @@
 """Plain rows that are gathered straight from a memory map, so that the page cache does the caching."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.formats.storage import strides_of
+from batchloom.io.files import Unreadable
+from batchloom.io.handle import Handle
 from batchloom.io.store import Store
-from batchloom.kernel.tables import SpanColumn
+from batchloom.kernel.tables import Bytes, SpanColumn
 from batchloom.reading import engine
 from batchloom.reading.field import Field
 from batchloom.reading.slabs.base import span_table
@@ -21,6 +24,9 @@ class _RowView(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
+    def of(self, mapped: Bytes, field: Field) -> np.ndarray:
+        return np.ndarray(self.shape, field.held_dtype, mapped, self.offset, self.strides)
+
 
 class MappedRows:
     """Stands in for a slab whose spans, one for each of the field's arrays, are always loaded."""
@@ -33,6 +39,8 @@ class MappedRows:
         self.spans[:, SpanColumn.POSITION] = 0
 
         inner_strides = strides_of(field.held_shape, field.held_dtype.itemsize)
+        self._edges = field.edges.tolist()
+        self._open_parts: dict[int, tuple[Handle, np.ndarray]] = {}  # for `find_row`
         self._views = []
         for part, rows in enumerate(np.diff(field.edges).tolist()):
             layout = row_layout(field, part)
@@ -43,10 +51,22 @@ class MappedRows:
 
     def sources(self, field: Field, store: Store) -> list[np.ndarray]:
         """The arrays that `spans` point into. They are for one gather, as each call checks that the files are whole."""
-        return [
-            np.ndarray(view.shape, field.held_dtype, engine.mapped(view.array, store), view.offset, view.strides)
-            for view in self._views
-        ]
+        return [view.of(engine.mapped(view.array, store), field) for view in self._views]
+
+    def find_row(self, field: Field, row: int, store: Store) -> np.ndarray | None:
+        """A view of one row of the field, on an axis of length one. None leaves a failure to the usual way."""
+        part = bisect_right(self._edges, row) - 1
+        try:
+            if part not in self._open_parts:
+                view = self._views[part]
+                handle = store.handle(view.array.file)
+                self._open_parts[part] = handle, view.of(handle.mapped(), field)
+            handle, rows = self._open_parts[part]
+            handle.check()  # touching the map of a file that has shrunk is fatal
+        except (Unreadable, OSError):
+            self._open_parts.pop(part, None)
+            return None
+        return rows[row - self._edges[part], None]
 
 
 def row_layout(field: Field, part: int) -> tuple[int, int] | None:
