@@ -120,12 +120,13 @@ def _read_for_ever(workload: Workload) -> None:
         one_pass(lambda: workload.first_epoch(num_threads=0))
 
 
-def gil_share_of(reader: BaseProcess) -> float:
+def gil_share_of(reader: BaseProcess, warm_up_seconds: float = 0) -> float:
     """Run a process for a while, and give the share of py-spy's samples in which it held the GIL."""
     py_spy = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
     if py_spy is None:
         raise SystemExit("The GIL's share needs py-spy: pip install '.[benchmark]'")
     reader.start()
+    time.sleep(warm_up_seconds)
     with tempfile.NamedTemporaryFile("r") as output:
         command = [py_spy, "record", "--gil", "--nonblocking", "--format", "raw"]
         command += ["--duration", str(PROFILE_SECONDS), "--rate", str(PROFILE_SAMPLES_PER_SECOND)]

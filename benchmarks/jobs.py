@@ -159,9 +159,9 @@ def read_for_ever(loader: Iterable[Any]) -> None:
 
 def print_gil_share(name: str) -> None:
     with loader_of(name, num_threads=0) as loader:
-        rate(lambda: loader)
+        next(iter(loader))  # compiles
         reader = multiprocessing.get_context("fork").Process(target=read_for_ever, args=(loader,), daemon=True)
-        print_row(name, f"{gil_share_of(reader):.0%}")
+        print_row(name, f"{gil_share_of(reader, warm_up_seconds=3):.0%}")
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ _ORDER_RUN = 16384  # positions ordered at a time: a run of 256 costs ten times 
 
 # After a gather the CPU's caches are cold, so the Python around a job holds the GIL for about 0.3 ms.
 _JOB_BYTES = 16 * MIB
-_FOLDED_JOB_BYTES = 64 * MIB  # planning transforms takes a millisecond or more, and nothing is read twice
+_FOLDED_JOB_BYTES = 96 * MIB  # planning transforms takes a millisecond or more, and nothing is read twice
 _JOB_SAMPLES = 2**17  # of tiny samples, so that the first batch does not wait for more
 _NUMBERS_BYTES = 24  # for each sample of a job: its position, its number and its row
 _JOB_SECONDS = 0.1  # so that threads finish an epoch together

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.kernel.order import FIRST_MULTIPLIER, INCREMENT, SECOND_MULTIPLIER, mix
-from batchloom.ranges import Ints
+from batchloom.ranges import Ints, ints
 from batchloom.sampling.frozen import MASK, Keys
 
 _U = np.uint64
@@ -33,7 +33,7 @@ def _number_of(name: str) -> int:
 
 def keys_of(prefix: int | Keys, last: np.ndarray) -> Keys:
     """`key_of(*parts, value)` for each value in `last`, where `prefix` is `key_of(*parts)`."""
-    keys = np.bitwise_xor(np.add(prefix, INCREMENT, dtype=_U), last, dtype=_U, casting="unsafe", order="C")
+    keys = np.bitwise_xor(np.array(prefix, _U, ndmin=1) + _U(INCREMENT), ints(last).view(_U), order="C")
     mix(keys)
     return keys
 

@@ -69,7 +69,7 @@ def with_image_files(samples: Sequence[np.ndarray], real_steps: Any) -> TensorSp
     rows = samples
     if spec.ndim > 1:
         rows = [sample[index] for sample in samples for index in np.ndindex(sample.shape[:-1])]
-    files: list[ImageBytes] = [_without_zero_padding(row.tobytes()) for row in rows]
+    files: list[ImageBytes] = [_without_zero_padding(_as_bytes(row)) for row in rows]
     if isinstance(real_steps, torch.Tensor) and real_steps.dtype == torch.bool:
         _blank_padded_steps(files, spec, real_steps.numpy())
 
@@ -77,6 +77,12 @@ def with_image_files(samples: Sequence[np.ndarray], real_steps: Any) -> TensorSp
     if spec.ndim > 1 and not _any_looks_encoded(files):
         return spec
     return EncodedSpec(spec.shapes, spec.dtype, files)
+
+
+def _as_bytes(row: np.ndarray) -> bytes:
+    """A variable-length row is a view of bytes already, which then need no copy."""
+    owner = row.base
+    return owner if type(owner) is bytes and len(owner) == len(row) and row.strides == (1,) else row.tobytes()
 
 
 def _any_looks_encoded(files: list[ImageBytes]) -> bool:

@@ -8,8 +8,8 @@ import torch
 
 from batchloom.errors import DataError
 from batchloom.loading.statistics.real_values import with_inner_padding_marked
-from batchloom.transforms import Normalize
 from batchloom.reading.stored_rows import StoredRows
+from batchloom.transforms import Normalize
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import batch_as_dict
 from batchloom.transforms.planning import BatchContext, FieldOps, locating_errors, start_field_ops
