@@ -50,6 +50,21 @@ def fill(builder: Any, target: Any, byte: Any, size: Any) -> None:
     builder.call(memset, [builder.inttoptr(target, _BYTES), builder.trunc(byte, _BYTE), size, _NOT_VOLATILE])
 
 
+@instructions
+def stream_line(builder: Any, target: Any, source: Any) -> None:
+    """Copy 64 bytes to a cache line, past the CPU's caches. Other threads are sure to see them only after a `fence`."""
+    line = ir.VectorType(_WORD, 8).as_pointer()
+    store = builder.store(
+        builder.load(builder.inttoptr(source, line), align=1), builder.inttoptr(target, line), align=64
+    )
+    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
+@instructions
+def fence(builder: Any) -> None:
+    builder.fence("seq_cst")
+
+
 @inlined
 def clear(target: int, size: int) -> None:
     """Set `size` bytes to zero."""

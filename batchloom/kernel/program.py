@@ -8,13 +8,13 @@ dtypes and called by address, so any list of them runs without compiling anythin
 
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom.kernel.jit import jit
-from batchloom.kernel.memory import address, call, prefetch, read
+from batchloom.kernel.jit import address_of, jit
+from batchloom.kernel.memory import address, call, copy, fence, prefetch, read, smaller, stream_line
 from batchloom.ranges import Ints, ceil_div, ints
 from batchloom.sizes import KIB, MIB
 
@@ -26,6 +26,8 @@ _PIECE_BYTES = _PIECE_VALUES * np.dtype(np.complex128).itemsize
 _CACHE_LINE = 64
 _PREFETCHED_BYTES = 4 * KIB  # of the samples to come. Further into a sample, the CPU's own prefetcher takes over
 _MOST_SAMPLES_AHEAD = 8
+_LEAST_STREAMED_BYTES = 8 * MIB  # of results, which will have left the CPU's caches before anyone reads them
+_LEAST_STREAMED_SAMPLE_BYTES = 2 * KIB
 _MOST_KEPT_SCRATCH = 32 * MIB  # a thread keeps this much between runs, since new pages are slow to touch
 
 # The columns of the table that `_run` gets, which has a row for each stage.
@@ -65,6 +67,16 @@ class Program:
         for stage in stages:
             self.stages.append(stage)
             self._counts.append(np.ascontiguousarray(counts, np.int64))
+
+    def stream_results(self, samples: int) -> None:
+        """End the program. Large results are written past the CPU's caches, which spares reading each line first."""
+        last = self.stages[-1]
+        sample_bytes = int(self._counts[-1][0]) * last.target_size
+        is_large = sample_bytes >= _LEAST_STREAMED_SAMPLE_BYTES and samples * sample_bytes >= _LEAST_STREAMED_BYTES
+        if is_large and last.elementwise:
+            self.add(
+                [Stage(_stream(), last.target_size, last.target_size, ints([[last.target_size]]))], self._counts[-1]
+            )
 
     def run(self, sources: Ints, targets: Ints, samples: range | None = None) -> None:
         """Take all samples, or some, from one contiguous list of addresses to the other. Safe from any thread."""
@@ -142,6 +154,20 @@ def scratch_for(purpose: str, size: int) -> np.ndarray:
     return scratch
 
 
+@cache
+def _stream() -> int:
+    def stream(source: int, target: int, start: int, count: int, arguments: int) -> None:
+        size = count * read(arguments, 0, WORD)
+        head = smaller(size, -target & (_CACHE_LINE - 1))
+        tail = size - ((size - head) & (_CACHE_LINE - 1))
+        copy(target, source, head)
+        for at in range(head, tail, _CACHE_LINE):
+            stream_line(target + at, source + at)
+        copy(target + tail, source + tail, size - tail)
+
+    return address_of(stream)
+
+
 @jit
 def _run(
     table: Ints,
@@ -187,3 +213,4 @@ def _run(
             source = target
             first = stop
             turn = 1 - turn
+    fence()

@@ -41,6 +41,7 @@ def applied(stages: Sequence[Stage], rows: np.ndarray, dtype: DTypeLike) -> np.n
     out = np.empty(rows.shape, dtype)
     program = Program()
     program.add(stages, rows.shape[1])
+    program.stream_results(len(rows))
     program.run(addresses_of(rows), addresses_of(out))
     return out
 

@@ -122,6 +122,7 @@ class _Folder:
         self._flush()
         if not self._program.stages:
             self._add([self._move()])
+        self._program.stream_results(len(self._spec))
         return self._program
 
     # Changing the view
