@@ -1,7 +1,7 @@
 """The base class of the built-in transforms, and what a new one must provide.
 
 A built-in transform never touches values. It looks at the shapes and the dtype of a field, makes its random draws, and
-returns operations. A back end runs those, so one transform serves NumPy, torch and DALI::
+returns operations. A back end runs those, so one transform serves the kernel, torch and DALI::
 
     Chain -> planning.plan -> Transform.plan -> [Op, ...] -> torch_backend or dali_backend
 
@@ -32,8 +32,8 @@ For example::
 
 Two cases need more:
 
-- If the existing operations cannot express it, add one to `ops.py`. Implement it in `tensor_ops.apply` and in
-  `DALIGraph._apply`. A case in `torch_backend._apply` is optional, and makes it faster on the host.
+- If the existing operations cannot express it, add one to `ops.py`. Implement it for the host in `folding.py`, with a
+  stage of the kernel, for a GPU in `tensor_ops.apply`, and in `DALIGraph._apply`.
 - If it changes the units of values, as `Shift` does, the code that follows units must learn of it: the statistics of
   `Normalize` and the regressor's metrics. `git grep SubtractMean` finds those places.
 """
