@@ -6,6 +6,7 @@ library, and where no caller is recognised, the answer is the ordinary one.
 """
 
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -14,6 +15,11 @@ _LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 def module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
+
+
+def is_called_from(module: str) -> bool:
+    """Whether a function of this module is under way on this thread."""
+    return any(module_of(frame) == module for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def lightning_argument(method: str, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -29,6 +30,23 @@ def plain(value: Any) -> Any:
     if type(value) is dict or type(value).__name__ in _DICT_CLASS_NAMES:
         return {key: plain(item) for key, item in value.items()}
     return value
+
+
+def escape_interpolations(value: Any) -> Any:
+    """Escape each `${` in a string, so that OmegaConf takes it as text. Other values pass through."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # backslashes in front of it are doubled
+
+
+def with_split_name(text: str, split: str) -> str:
+    """A path with the split's name for each `{split}`. `{{split}}` stands for those very characters."""
+    return "{split}".join(piece.replace("{split}", split) for piece in text.split("{{split}}"))
+
+
+def split_as_text(name: str) -> str:
+    """A path for the name of something that exists, which `with_split_name` turns back into that name."""
+    return name.replace("{split}", "{{split}}")
 
 
 def launch_folder() -> str:

@@ -5,15 +5,17 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from batchloom.errors import DataError
 from batchloom.io.saved_configs import redact_hydra_files
-from batchloom.io.secrets import redact, redact_lines
+from batchloom.io.secrets import redact_lines
 
 _FULL_ERROR_VARIABLE = "HYDRA_FULL_ERROR"
 _PLUGIN_VARIABLE = "BATCHLOOM_HYDRA_PLUGIN"
+_RUN_TAG_VARIABLE = "BATCHLOOM_RUN_TAG"  # ends the name of a default run folder, so that no two commands share one
 
 
 def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], None]) -> int:
@@ -23,6 +25,9 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
     """
     import hydra
 
+    from batchloom.cli.secret_overrides import hide_secrets
+
+    arguments, secrets = hide_secrets(overrides)
     user_argv = list(sys.argv)
     user_full_error = os.environ.get(_FULL_ERROR_VARIABLE)
     launch_folder = os.getcwd()
@@ -33,16 +38,17 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
         if launch_folder not in sys.path:
             sys.path.append(launch_folder)
         # Under ddp, Lightning starts the other ranks with this process's arguments and environment.
-        with _using_argv(user_argv), _using_variable(_FULL_ERROR_VARIABLE, user_full_error):
+        with _using_argv(user_argv), _using_variables({_FULL_ERROR_VARIABLE: user_full_error}):
             task(config)
 
     # Our configs come through the plugin, so that those under `--config-dir` win over them.
     app = hydra.main(config_path=None, config_name=config_name, version_base="1.3")(run_task)
     try:
         with (
-            _using_argv([user_argv[0], *overrides]),  # Hydra reads its arguments from there
-            _using_variable(_FULL_ERROR_VARIABLE, "1"),  # so that Hydra raises an error rather than printing it
-            _using_variable(_PLUGIN_VARIABLE, "all"),  # even where the plugin is turned off for other apps
+            _using_argv([user_argv[0], *arguments]),  # Hydra reads its arguments from there
+            _using_variables(secrets | {_RUN_TAG_VARIABLE: f"-{uuid.uuid4().hex[:6]}"}),
+            _using_variables({_FULL_ERROR_VARIABLE: "1"}),  # so that Hydra raises an error rather than printing it
+            _using_variables({_PLUGIN_VARIABLE: "all"}),  # even where the plugin is turned off for other apps
             _restoring_hydra_config(),
         ):
             app()
@@ -75,21 +81,22 @@ def _using_argv(argv: list[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _using_variable(name: str, value: str | None) -> Iterator[None]:
-    """Set an environment variable for the length of the block. None unsets it."""
-    previous = os.environ.get(name)
-    _set_variable(name, value)
+def _using_variables(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables for the length of the block. None unsets one."""
+    previous = {name: os.environ.get(name) for name in values}
+    _set_variables(values)
     try:
         yield
     finally:
-        _set_variable(name, previous)
+        _set_variables(previous)
 
 
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 @contextlib.contextmanager
@@ -113,9 +120,6 @@ def _message_for_user(error: BaseException) -> str | None:
         return _message_for_user(error.__cause__) or str(error)
 
     if isinstance(error, OverrideParseException):
-        without_secrets = redact(error.override)
-        if without_secrets != error.override:  # Hydra's own message would quote the secret
-            return f"Hydra cannot parse this. Give its value two levels of quotes: {without_secrets}"
         return (
             f"Hydra cannot parse {error.override!r}: {str(error).splitlines()[0]}. Write NAME=VALUE. A value with "
             "braces, brackets, commas or = as text needs two levels of quotes: \"datamodule.train='d/{split}.h5'\"."

@@ -22,6 +22,11 @@ callbacks:
     warn_above: 0.25
 
 hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}${oc.env:BATCHLOOM_RUN_TAG,""}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}${oc.env:BATCHLOOM_RUN_TAG,""}
+  output_subdir: null  # batchloom writes .hydra itself, without secrets and without replacing an earlier run's
   job:
     name: train
   job_logging:

@@ -1,7 +1,6 @@
 """DataModules over arrays in HDF5, NPZ and NPY files."""
 
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from batchloom.config_values import plain
@@ -10,7 +9,9 @@ from batchloom.datamodules.splits import SPLITS, UNNAMED
 from batchloom.datamodules.targets import build_without_absent_fields
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
 from batchloom.datasets.arrays.field_specs import parse_specs, uses_steps
+from batchloom.datasets.arrays.role import SplitRole
 from batchloom.datasets.patches import PatchOptions, checked_patch
+from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, check_choice, listed
 
 # The middle of the docstrings of the classes below. LightningCLI takes its help from them.
@@ -29,10 +30,11 @@ _ARGUMENTS_DOC = """
         stride: Steps from the start of one window to the next.
         window_axis: The stored axis of the steps.
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
-        decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
+        decode: False leaves netCDF's packing, fill values and time units unapplied.
+        align: False reads files as stored, without comparing their coordinates, dimensions, times, genes and names.
         patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
         patch_stride: The distance from one patch to the next along each axis. By default, `patch`.
-        eval_patch_stride: Replaces `patch_stride` in evaluation.
+        eval_patch_stride: Replaces `patch_stride` in evaluation. By default that, but at most `patch`.
         patch_jitter: In training, move each patch by up to half a stride each way.
 """
 
@@ -51,15 +53,14 @@ class ArrayDataModule(DataModule):
     window_axis: int = 0
     window_pad: Literal["edge"] | None = None
     decode: bool | None = None
+    align: bool = True
     patch: list[int] | None = None
     patch_stride: list[int] | int | None = None
     eval_patch_stride: list[int] | int | None = None
     patch_jitter: bool = False
 
     _dataset_class: ClassVar[type[ArrayDataset]]
-    _shares_categories = False  # whether a split with files of its own has taken its category codes from `train`
-    _warned_of_decode = False
-    _saved_training_fields = None  # `_training_fields` from a checkpoint, which stands in for the training files
+    _follows_training = False  # whether a split with files of its own has taken codes or coordinates from `train`
 
     @property
     def categories(self) -> dict[str, list[Any]]:
@@ -76,50 +77,50 @@ class ArrayDataModule(DataModule):
         checked_patch(plain(self.patch), plain(self.patch_stride), self.patch_jitter)
         self._evaluation_patch()
         check_choice("decode", self.decode, (None, True, False))
+        check_choice("align", self.align, (True, False))
 
     def _dependencies_of(self, split: str) -> tuple[str, ...]:
         dependencies = super()._dependencies_of(split)
-        if self.ragged or self._shares_categories:  # then `_build` uses `_training_fields`
+        if self.ragged or self._follows_training:  # then `_build` uses `_training_fields`
             return (*dependencies, "train")
         return dependencies
 
     def _shape_options(self) -> dict[str, Any]:
         return self._arguments("row_axis", "ragged", "window", "stride", "window_axis", "window_pad")
 
-    def _evaluation_patch(self) -> PatchOptions | None:
+    def _evaluation_patch(self, predicts: bool = False) -> PatchOptions | None:
         stride = self.patch_stride if self.eval_patch_stride is None else self.eval_patch_stride
-        return checked_patch(plain(self.patch), plain(stride), False, "eval_patch_stride")
+        patch = checked_patch(plain(self.patch), plain(stride), False, "eval_patch_stride")
+        if patch is None or self.eval_patch_stride is not None or (self._old_defaults and not predicts):
+            return patch
+        return replace(patch, stride=tuple(map(min, patch.stride, patch.shape)))  # so that no element is left out
 
     def _patch_options(self, split: str) -> dict[str, Any]:
-        evaluation_patch = self._evaluation_patch()
+        evaluation_patch = self._evaluation_patch(predicts=split == "predict")
         if evaluation_patch is None:
             return {}
         if split == "train":
             return self._arguments("patch", "patch_stride", "patch_jitter")
         return {"patch": evaluation_patch.shape, "patch_stride": evaluation_patch.stride}
 
-    def _build(self, source: Any, split: str) -> ArrayDataset:
-        dataset = self._open_dataset(source, split)
-        dataset._evaluation_patch = self._evaluation_patch()  # for the fractions that are held out of it
-        if _has_unapplied_decoding(dataset):
-            self._warned_of_decode = True  # the dataset has just warned
+    def _files_named(self, source: Any, split: str) -> list[str]:
+        leaves = parse_source(source, split).leaves()
+        return [file for leaf in leaves for files in (leaf.files, *leaf.join.values()) for file in files]
 
-        if dataset.categories and split != "train":
-            self._use_training_categories(dataset, split)
+    def _build(self, source: Any, split: str) -> ArrayDataset:
+        dataset = self._open_dataset(source, split, labels={})
+        if split != "train" and (dataset._labels or dataset.categories):
+            dataset = self._like_training(dataset, source, split)
+        dataset._evaluation_patch = self._evaluation_patch()  # for the fractions that are held out of it
         if self.balance is not None and split == "train":
             dataset._balance(self.balance)
         return dataset
 
-    def _open_dataset(self, source: Any, split: str) -> ArrayDataset:
+    def _open_dataset(self, source: Any, split: str, labels: dict[str, Any]) -> ArrayDataset:
         # A small split may hold one shape by chance, and its batches must still have the keys of training.
         ragged_fields = []
         if self.ragged and split != "train":
             ragged_fields = self._training_fields().get("ragged", [])
-
-        # False reads the same values as None, without repeating the warning for each split.
-        decode = self.decode
-        if decode is None and self._warned_of_decode:
-            decode = False
 
         def build(fields: Any) -> ArrayDataset:
             return self._dataset_class(
@@ -127,7 +128,9 @@ class ArrayDataModule(DataModule):
                 fields,
                 split=split,
                 ragged_fields=ragged_fields,
-                decode=decode,
+                decode=self.decode,
+                align=self.align and not (self._old_defaults and split != "predict"),
+                role=SplitRole(self._unit_field, labels, predicts=split == "predict"),
                 **self._shape_options(),
                 **self._patch_options(split),
             )
@@ -141,31 +144,32 @@ class ArrayDataModule(DataModule):
             self._once_logger.info(rank, f"`predict` has no {listed(absent_keys)}, so its batches come without.")
         return dataset
 
-    def _use_training_categories(self, dataset: ArrayDataset, split: str) -> None:
-        """Give each category of an evaluation dataset the code that it has in training."""
-        self._shares_categories = True
+    def _like_training(self, dataset: ArrayDataset, source: Any, split: str) -> ArrayDataset:
+        """An evaluation dataset whose coordinates, genes and codes are in the order that they have in training."""
+        self._follows_training = True
         training_fields = self._training_fields()
+        labels = training_fields.get("labels", {})
+        if any(labels.get(name, own) != own for name, own in dataset._labels.items()):
+            dataset = self._open_dataset(source, split, labels)
+
         if training_fields:
             dataset._continue_categories(training_fields["categories"])
-        elif self._has("train"):
-            warnings.warn(
-                f"`train` cannot be opened, so the codes of {listed(dataset.categories)} in `{split}` follow its "
-                "own files, and may differ from those in training. Compare its dataset's `categories`.",
-                stacklevel=2,
+        elif dataset.categories and self._has("train"):
+            raise DataError(
+                f"`train` cannot be opened, so the codes that {listed(dataset.categories)} had in training are not "
+                f"known for `{split}`. Restore its files, give a checkpoint, or set train=None for codes of its own."
             )
+        return dataset
 
     def _training_fields(self) -> dict[str, Any]:
-        """What other splits take from `train`: its ragged keys and its categories. Empty if they are not known.
-
-        `train.py` saves this in its checkpoints, so it holds only plain values.
-        """
-        if self._saved_training_fields:
-            return self._saved_training_fields
+        saved = self._saved_training_fields()
+        if saved:
+            return saved
 
         train = self._training_dataset()
         if train is None:
             return {}
-        return {"ragged": train._ragged_keys(), "categories": plain(train.categories)}
+        return {"ragged": train._ragged_keys(), "categories": plain(train.categories), "labels": train._labels}
 
     def _training_dataset(self) -> ArrayDataset | None:
         """The whole of `train`, before fractions are held out. None if it is not set or cannot be opened."""
@@ -176,11 +180,6 @@ class ArrayDataModule(DataModule):
 
         whole = getattr(train, "dataset", train)  # a Subset's
         return whole if isinstance(whole, ArrayDataset) else None
-
-
-def _has_unapplied_decoding(dataset: ArrayDataset) -> bool:
-    """Whether any array has netCDF attributes, such as a scale factor, that were not applied to its values."""
-    return any(array.meaning.unapplied for field in dataset._fields() for array in field.arrays)
 
 
 class HDF5DataModule(ArrayDataModule):

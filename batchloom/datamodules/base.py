@@ -3,10 +3,11 @@
 How it opens its datasets is in `splits.py`.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,8 +21,11 @@ from batchloom.datamodules.open_splits import OpenSplits
 from batchloom.datamodules.package_guard import LightningPackageGuard
 from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, rank_options, trainer_context_of
 from batchloom.datamodules.resume import FitState
-from batchloom.datamodules.saved_statistics import STATE_KEY, SavedStatistics
+from batchloom.datamodules.saved_statistics import STATE_KEY as STATISTICS_KEY
+from batchloom.datamodules.saved_statistics import SavedStatistics
 from batchloom.datamodules.splits import SPLITS, UNNAMED, SplitsMixin
+from batchloom.datamodules.trained_split import STATE_KEY as SPLIT_KEY
+from batchloom.datamodules.trained_split import TrainedSplit, find_module_state
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_status import is_fitting, is_running
 from batchloom.errors import DataError
@@ -31,6 +35,8 @@ from batchloom.loading.loader import Loader
 from batchloom.loading.once_logger import OnceLogger, log
 from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import TrainerContext
+from batchloom.loading.snapshot import snapshot
+from batchloom.near_misses import check_spelling
 from batchloom.transforms.chain import Chain
 
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -99,6 +105,8 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         self._fit: FitState | None = None  # of the latest fit
         self._pending_cursor_state: Mapping[str, Any] | None = None  # loaded outside a Trainer, and not yet applied
         self._torn_down = False
+        self._trained: TrainedSplit | None = None  # of the latest fit, or of a checkpoint that was loaded since
+        self._trained_on: Any = None  # a snapshot of `train` at that time
         self._save_arguments()
 
     # Arguments
@@ -110,9 +118,28 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         self._set_hparams(saveable_arguments(self))
         self._hparams_name = "kwargs"
 
+    def _set_hparams(self, hp: Any) -> None:
+        """Lightning's `save_hyperparameters` comes here too. Neither is an assignment by the user."""
+        super()._set_hparams(hp)
+        self._seen_hparams = {name: snapshot(value) for name, value in self.hparams.items()}
+
+    def _adopt_hparams(self) -> None:
+        """Give effect to what has been assigned in `hparams`, which is how options are changed in Lightning."""
+        for name, value in list(self.hparams.items()):
+            seen = snapshot(value)
+            if name in self._seen_hparams and self._seen_hparams[name] == seen:
+                continue
+            if name not in self._seen_hparams:
+                check_spelling(self, name)
+            self._seen_hparams[name] = seen
+            if name in self.__dataclass_fields__:
+                setattr(self, name, value)
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_constructed = "_open_splits" in vars(self)
         if is_constructed and name in self.__dataclass_fields__:
+            if name in self.hparams:
+                self._seen_hparams[name] = snapshot(self.hparams[name])  # this is the later assignment
             # An equal path counts as new too, since its file may have been replaced.
             if name in SPLITS and value is not getattr(self, name):
                 self._invalidate(name)
@@ -170,10 +197,12 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         return self.trainer if is_running(self.trainer) else None
 
     def _trainer_context(self) -> TrainerContext:
-        return trainer_context_of(self._running_trainer())
+        context = trainer_context_of(self._running_trainer())
+        return replace(context, in_module=True, old_defaults=self._old_defaults)
 
     def _join_trainer(self) -> FitState | None:
         """Add batchloom's callback to a running Trainer. Returns the state of the fit, if it is fitting."""
+        self._adopt_hparams()
         trainer = self._running_trainer()
         if trainer is None:
             return None
@@ -207,16 +236,26 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
             redact_cli_config(self.trainer)
         if is_fitting(self.trainer):
             self._statistics.clear()
+            self._trained = None
 
         stage_splits = _splits_of_stage(stage)
         trains = "train" in stage_splits
         splits = list(dict.fromkeys(self._split_to_read(split) for split in stage_splits))
 
-        # Lightning loads a checkpoint after `setup`. With its statistics, an evaluation may need no training data.
+        # Lightning loads a checkpoint after `setup`. With what that knows, an evaluation may need no training data, and
+        # files may have to be read under other defaults. So a refusal waits for `_check_after_loading`.
         loads_checkpoint = lightning_argument("Trainer._run", "ckpt_path") is not None
-        with self._statistics.awaiting_checkpoint(loads_checkpoint and not trains):
+        refusals = (DataError, ValueError) if loads_checkpoint else ()
+        with contextlib.suppress(*refusals), self._statistics.awaiting_checkpoint(loads_checkpoint and not trains):
             check_ranks_agree(self._running_trainer(), lambda: self._open_and_report(splits, trains))
-        self._log_splits(splits)
+            self._log_splits(splits)
+
+    def _check_after_loading(self, stage: Any) -> None:
+        """Repeat the checks of `setup`, now that a Trainer has loaded a checkpoint."""
+        splits = list(dict.fromkeys(self._split_to_read(split) for split in _splits_of_stage(stage)))
+        check_ranks_agree(self._running_trainer(), lambda: self._open_and_report(splits, trains=False))
+        if is_fitting(self.trainer):
+            self._check_same_files()
 
     def _open_and_report(self, splits: list[str], trains: bool) -> list[SplitReport]:
         """Open the splits as their files now are, and return what all ranks must agree on."""
@@ -265,14 +304,15 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         Raises:
             ValueError: `train` is not set.
         """
+        fit = self._join_trainer()
         if not self._has("train"):
             raise ValueError(f"{type(self).__name__} has no `train` data. Set `train`.")
 
-        fit = self._join_trainer()
         loader = self._make_loader("train")
         if fit is not None:
             fit.track_module_loader(loader)
             self._measure_eval_transform()
+            self._remember_training(self._describe_training())
         return loader
 
     def val_dataloader(self) -> Any:
@@ -288,6 +328,7 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         return self._evaluation_loaders("predict")
 
     def _evaluation_loaders(self, split: str) -> Any:
+        self._adopt_hparams()
         if self._overfits(split):
             return self._make_loader(split)
 
@@ -306,6 +347,7 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         split_to_read = self._split_to_read(split)
         if split_to_read in self._fractions():
             self._open_splits.check_held_out(split, dataset)
+            self._check_as_trained(split)
 
         loader = ModuleLoader(
             dataset,
@@ -347,8 +389,44 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
     # State
 
     def state_dict(self) -> dict[str, Any]:
-        """The position in the training data, and the statistics that `Normalize` has measured, as plain values."""
-        return self._cursor_state() | self._statistics.state_dict()
+        """The position in the training data, which data that is, and what `Normalize` has measured, as plain values."""
+        state = self._cursor_state() | self._statistics.state_dict()
+        trained = self._trained
+        if trained is None or is_fitting(self.trainer):
+            trained = self._describe_training()
+        return state | trained.state_dict() if state or trained != TrainedSplit() else state
+
+    def _describe_training(self) -> TrainedSplit:
+        """The training split as it is open now."""
+        if not self._open_splits.is_current("train", self._snapshot_inputs("train")):
+            return self._trained or TrainedSplit(old_defaults=self._old_defaults)
+        train = self._open_splits["train"][UNNAMED].original
+        described = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
+        return replace(described, fields=self._training_fields(), old_defaults=self._old_defaults)
+
+    def _remember_training(self, trained: TrainedSplit | None) -> None:
+        self._trained = trained
+        self._trained_on = self._snapshot_inputs("train")
+
+    def _saved_training_fields(self) -> dict[str, Any]:
+        """`_training_fields` as in training, which stand in for its files unless `train` has been changed since."""
+        if self._trained is None or is_fitting(self.trainer) or self._trained_on != self._snapshot_inputs("train"):
+            return {}
+        return self._trained.fields
+
+    def _check_as_trained(self, split: str) -> None:
+        """Refuse to evaluate a fraction that was not held out of the latest fit, or of a checkpoint's."""
+        if self._trained is None or is_fitting(self.trainer) or not self.strict_resume or self._statistics.is_awaited:
+            return
+        train = self._data_of("train").original
+        now = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
+        difference = self._trained.difference(split, now, train)
+        if difference is not None:
+            raise ValueError(
+                f"{split}={getattr(self, split)} may have rows that were trained on: {difference}. Give the data and "
+                f"options of the checkpoint's run, or give `{split}` files of its own. If the model has never seen "
+                "this data, set strict_resume=False."
+            )
 
     def _cursor_state(self) -> dict[str, Any]:
         fit = self._fit_to_save()
@@ -381,14 +459,49 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         if is_running(self.trainer):
             return  # see `TrainerHooks.on_load_checkpoint`
 
-        cursor_state = {key: value for key, value in state_dict.items() if key != STATE_KEY}
+        cursor_state = {key: value for key, value in state_dict.items() if key not in (STATISTICS_KEY, SPLIT_KEY)}
         self._pending_cursor_state = cursor_state if cursor_state else None
-        self._load_statistics(state_dict)
+        self._load_training(state_dict)
 
-    def _load_statistics(self, state: Mapping[str, Any]) -> None:
+    def _load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take up all of a checkpoint but its position. It may come early, to have the files opened as in training."""
+        state = find_module_state(checkpoint)
+        self._load_training(state)
+        if self._trained is not None and not self._trained.fields:  # where `batchloom train` used to keep them
+            self._trained.fields = checkpoint.get("batchloom_run", {}).get("training_fields") or {}
+
+    def _use_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
+        """Call it before `setup`, if that must succeed before a fit loads the checkpoint."""
+        trained = TrainedSplit.in_state(find_module_state(checkpoint))
+        self._old_defaults = trained is not None and trained.old_defaults
+
+    def _load_training(self, state: Mapping[str, Any]) -> None:
+        trained = TrainedSplit.in_state(state)
+        self._remember_training(trained)
         # A fit with `strict_resume=False` may be on other data, so it measures for itself.
         if self.strict_resume or not is_fitting(self.trainer):
             self._statistics.load(state, self._snapshot_inputs("train"))
+        if trained is None:
+            return
+
+        if trained.old_defaults != self._old_defaults:
+            self._old_defaults = trained.old_defaults
+            self._invalidate_all()
+        for split in SPLITS:
+            if not self._is_part_of_train(split) and "train" in self._dependencies_of(split):
+                self._invalidate(split)
+
+    def _check_same_files(self) -> None:
+        """Refuse to resume where a file has taken another's place, since other rows would then be held out."""
+        if (
+            self._trained is not None
+            and self.strict_resume
+            and self._trained.has_moved_files(self._describe_training())
+        ):
+            raise ValueError(
+                "Cannot resume: the files are listed in another order, so other rows would be held out. List them as "
+                "they were. To go on regardless, set strict_resume=False."
+            )
 
     def _apply_pending_cursor_state(self, progress: Progress, source: BatchSource) -> None:
         """Called by the training loader, since the state can be checked only against open data."""

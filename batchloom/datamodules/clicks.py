@@ -8,7 +8,8 @@ from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS
 from batchloom.datasets.clicks.dataset import ClickHistoryDataset
 from batchloom.datasets.clicks.options import check_click_options
-from batchloom.datasets.clicks.shards import parse_shard_range
+from batchloom.datasets.clicks.shards import find_shards, parse_shard_range
+from batchloom.datasets.sources import parse_source
 from batchloom.errors import listed
 
 
@@ -64,6 +65,10 @@ class ClickHistoryDataModule(DataModule):
 
     def _shard_range_of(self, split: str) -> Any:
         return self.shard_range.get(split) if isinstance(self.shard_range, Mapping) else self.shard_range
+
+    def _files_named(self, source: Any, split: str) -> list[str]:
+        shards = find_shards(source, split, parse_shard_range(self._shard_range_of(split)))
+        return [file for leaf in parse_source(shards, split).leaves() for file in leaf.files]
 
     def _build(self, source: Any, split: str) -> ClickHistoryDataset:
         return ClickHistoryDataset(

@@ -10,6 +10,7 @@ from batchloom.datamodules.splits import SPLITS
 from batchloom.datasets.containers import STORAGE_OPTIONS
 from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
+from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.held_out import HeldOut
 from batchloom.datasets.language_model.options import TokenOptions
 from batchloom.datasets.language_model.token_ids import TokenIdSpace
@@ -56,7 +57,8 @@ class LanguageModelDataModule(DataModule):
             from a scan of the tokens when the attribute is first read.
         offset: Tokens skipped at the start of each file, or "random" for another number each training epoch.
         one_based: Subtract 1 from each id. "auto" does so if no split holds a 0.
-        mask: True adds `mask` from the array `<field>_mask`. A string names another array.
+        mask: Which tokens are learnt. By default, those in the mask that `batchloom tokenize` stored, if there is one.
+            True takes the array `<field>_mask`, a string names another array, and False learns all.
         preinputs: Add the `seq_len` tokens before `inputs`.
         continuous: Row j of each batch goes on where row j of the last one ended.
         batch_format: "shifted" for `inputs` and `targets`, or "hf" for `input_ids` and `labels`.
@@ -84,7 +86,7 @@ class LanguageModelDataModule(DataModule):
     vocab_size: int | None = _LazyVocabSize()  # type: ignore[assignment]
     offset: int | Literal["random"] = 0
     one_based: bool | Literal["auto"] = False
-    mask: bool | str = False
+    mask: bool | str | None = None
     preinputs: bool = False
     continuous: bool = False
     batch_format: Literal["shifted", "hf"] = "shifted"
@@ -193,6 +195,9 @@ class LanguageModelDataModule(DataModule):
         """What is subtracted from each stored id."""
         one_based = self._shared_ids().one_based() if self.one_based == "auto" else self.one_based
         return 1 if one_based else 0
+
+    def _files_named(self, source: Any, split: str) -> list[str]:
+        return [file for leaf in find_token_files(source, split).leaves() for file in leaf.files]
 
     def _build(self, source: Any, split: str) -> LanguageModelDataset:
         options = self._token_options()

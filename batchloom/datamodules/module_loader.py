@@ -80,6 +80,8 @@ class ModuleLoader(Loader):
         if self.module is None:
             return super()._source()
 
+        self.module._adopt_hparams()
+        self._trainer_context = replace(self._trainer_context, old_defaults=self.module._old_defaults)
         self._apply_module_changes()
         self._drop_device_after_run()
         source = super()._source()

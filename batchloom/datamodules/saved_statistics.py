@@ -19,17 +19,6 @@ STATE_KEY = "batchloom_normalize"
 _StatisticsByLabel = dict[str, list[list[float]]]
 
 
-def find_statistics_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The DataModule state in a checkpoint that has statistics, or an empty dict.
-
-    Lightning files the state under the name of the DataModule's class, and another class may be reading it.
-    """
-    for value in checkpoint.values():
-        if isinstance(value, Mapping) and STATE_KEY in value:
-            return value
-    return {}
-
-
 class SavedStatistics:
     """The statistics that a DataModule's loaders last used, and those that it has loaded from a checkpoint.
 
@@ -41,7 +30,7 @@ class SavedStatistics:
         self._used: dict[str, _StatisticsByLabel] = {}
         self._loaded: dict[str, _StatisticsByLabel] = {}
         self._training_inputs_at_load: Any = None
-        self._awaits_checkpoint = False
+        self.is_awaited = False  # whether a checkpoint is about to be loaded
 
     def state_dict(self) -> dict[str, Any]:
         """The entries to add to the DataModule's state. There are none if nothing has been measured."""
@@ -63,15 +52,15 @@ class SavedStatistics:
     @contextlib.contextmanager
     def awaiting_checkpoint(self, awaits: bool) -> Iterator[None]:
         """If `awaits`, loaders made in this block measure nothing, since a checkpoint is about to be loaded."""
-        self._awaits_checkpoint = awaits
+        self.is_awaited = awaits
         try:
             yield
         finally:
-            self._awaits_checkpoint = False
+            self.is_awaited = False
 
     def record(self, training: bool, steps: list[Any], statistics: dict[int, Statistics]) -> None:
         """Note, for the next checkpoint, the statistics that a loader uses. They are by index in `steps`."""
-        if self._awaits_checkpoint:
+        if self.is_awaited:
             return
 
         by_label = {}
@@ -100,7 +89,7 @@ class SavedStatistics:
         They are also set as that step's `statistics`. None means that the caller must measure them.
         """
         unmeasured = _unmeasured_indices(steps)
-        if self._awaits_checkpoint:
+        if self.is_awaited:
             return {index: {} for index in unmeasured}  # placeholders: no batch is read before the load
         if not unmeasured or not self._loaded:
             return None

@@ -5,23 +5,29 @@ opened again when anything that it was built from has changed.
 """
 
 import contextlib
+import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
 from batchloom.config_values import relative_to
 from batchloom.datamodules.open_splits import OpenSplits
+from batchloom.datamodules.overlap import check_disjoint
 from batchloom.datamodules.trainer_status import is_fitting
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.containers import using_storage
 from batchloom.datasets.fractions import check_split_by, divide
+from batchloom.datasets.provenance import files_of
 from batchloom.datasets.sources import is_source_mapping
 from batchloom.datasets.subset import Subset
-from batchloom.errors import check_integer, listed
+from batchloom.errors import DataError, check_integer, listed
+from batchloom.io.urls import is_url
 from batchloom.loading.adapters import adapted
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
+from batchloom.old_defaults import using_old_defaults
 from batchloom.sampling.hashing import digest
 
 SPLITS = ("train", "val", "test", "predict")
@@ -45,6 +51,7 @@ class SplitsMixin(Options):
     trainer: Any
     _launch_folder: str
     _open_splits: OpenSplits
+    _old_defaults = False  # whether it has loaded a checkpoint from before some defaults changed
 
     def _build(self, source: Any, split: str) -> Any:
         """Make the dataset for one source of a split. By default, the source is a dataset already."""
@@ -57,6 +64,14 @@ class SplitsMixin(Options):
         self._fractions()
         with self._opening_files():  # entering it checks the options of storage
             pass
+
+    def _files_named(self, source: Any, split: str) -> list[str] | None:
+        """The paths that a source names, which are cheaper to find than its dataset. None if they are not known."""
+        return None
+
+    def _training_fields(self) -> dict[str, Any]:
+        """What other splits take from `train`, as plain values. Empty if there is nothing, or it is not known."""
+        return {}
 
     def _holds_dataset(self, name: str) -> bool:
         """Whether this argument is itself a dataset, so that a list there holds samples and not paths."""
@@ -185,13 +200,61 @@ class SplitsMixin(Options):
                 self._build_train_and_fractions()
             else:
                 self._build_from_own_sources(split)
+            try:
+                self._check_disjoint("train" if self._is_part_of_train(split) else split)
+            except DataError:
+                self._invalidate("train" if self._is_part_of_train(split) else split)  # so that it fails again
+                raise
         return self._open_splits[split]
+
+    @property
+    def _unit_field(self) -> str | None:
+        return self.split_by["field"] if isinstance(self.split_by, Mapping) and not self._old_defaults else None
+
+    def _check_disjoint(self, split: str) -> None:
+        """Refuse a split that has just been opened from its own source, if it shares rows with another such split."""
+        if split == "predict" or self._old_defaults:
+            return
+        datasets = [data.original for data in self._open_splits[split].values()]
+        for other_split in ("train", "val", "test"):
+            if other_split == split or not self._has_own_source(other_split):
+                continue
+            for other in self._datasets_to_compare(other_split, datasets):
+                for dataset in datasets:
+                    with self._opening_files():
+                        check_disjoint(split, dataset, other_split, other, self._unit_field)
+
+    def _datasets_to_compare(self, split: str, datasets: list[Any]) -> Iterator[Any]:
+        """The datasets of a split that may share rows with these. One that is not open is opened only if it must be."""
+        if self._open_splits.is_current(split, self._snapshot_inputs(split)):
+            yield from (data.original for data in self._open_splits[split].values())
+            return
+
+        files = [file.path for dataset in datasets for file in files_of(dataset)]
+        for source in self._named_sources(split).values():
+            try:
+                with self._opening_files(), warnings.catch_warnings(action="ignore"):
+                    other = self._build(source, split) if self._may_share_rows(source, split, files) else None
+            except (DataError, ValueError):  # its files may not exist yet, and its own stage reports any fault
+                continue
+            if other is not None:
+                yield other
+
+    def _may_share_rows(self, source: Any, split: str, files: list[str]) -> bool:
+        if self._holds_dataset(split) or self._unit_field is not None:
+            return True
+        if "://" in str(source) and not any(map(is_url, files)):  # listing it may need credentials
+            return False
+        named = self._files_named(source, split)
+        if named is None:
+            return not is_fitting(self.trainer) or split == "train"
+        return not set(map(os.path.realpath, named)).isdisjoint(map(os.path.realpath, files))
 
     @contextlib.contextmanager
     def _opening_files(self) -> Iterator[None]:
         """Any dataset that is made in this block gets the module's folder and storage options."""
         storage = using_storage(self.storage_options, self.cache_dir, self.cache_limit, self.cache_decoded)
-        with relative_to(self._launch_folder), storage:
+        with relative_to(self._launch_folder), storage, using_old_defaults(self._old_defaults):
             yield
 
     def _build_from_own_sources(self, split: str) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from batchloom.datamodules.resume import FitState
-from batchloom.datamodules.saved_statistics import find_statistics_state
 
 
 class TrainerHooks(Callback):
@@ -40,7 +39,8 @@ class TrainerHooks(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Restore the DataModule. Only this hook sees a checkpoint before Lightning restores its loops from it."""
         if self.module is not None:
-            self.module._load_statistics(find_statistics_state(checkpoint))
+            self.module._load_checkpoint(checkpoint)
+            self.module._check_after_loading(trainer.state.fn)
         if trainer.state.fn == "fit" and self.fit is not None:
             self.fit.restore(checkpoint)
             self._progress_bar_lacks_total = True

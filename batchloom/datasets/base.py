@@ -17,10 +17,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from batchloom.callers import is_called_from
 from batchloom.datasets.collation import Samples, checked_samples, one_sample
 from batchloom.datasets.indexing import IndexingCache, indexing_limit
 from batchloom.datasets.layout_inference import inferred_layout
 from batchloom.datasets.patches import Patches
+from batchloom.errors import listed
 from batchloom.ranges import Ints, ints
 from batchloom.reading.access import AccessPattern
 from batchloom.reading.cache import Cache
@@ -29,6 +31,7 @@ from batchloom.sampling.draws import Draws
 from batchloom.sampling.frozen import probed_samples
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
+from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits
 
 
@@ -38,6 +41,13 @@ class Location(NamedTuple):
     file: str
     group: str | None  # the path that `*` matched
     row: int
+
+
+class StoredSteps(NamedTuple):
+    """The rows that a dataset's samples are made from."""
+
+    fields: list[Field]  # that have a row for each step
+    steps: Runs
 
 
 class Values(dict[str, np.ndarray]):
@@ -215,6 +225,7 @@ class Dataset(ABC):
         if _overrides_only_getitem(type(self)) and sys._getframe(1).f_code.co_name != "__getitem__":
             return [self[index] for index in indices]
 
+        self._check_not_under_torchs_loader()
         samples = self._checked(indices)
         if not len(samples):
             return []
@@ -263,6 +274,30 @@ class Dataset(ABC):
         """The stored fields that the samples read, each once. By default, those that a few samples request."""
         requests = self._probe(probed_samples(len(self)))
         return list(dict.fromkeys(request.field for request in requests))
+
+    def _stored_steps(self) -> StoredSteps | None:
+        """What no other split may read. None if that is not known, as for a user's own class."""
+        return None
+
+    def _training_options(self) -> list[str]:
+        """The options in force that only a Loader or a `StreamingDataset` can follow."""
+        layout = vars(self).get("layout")
+        if layout is None:
+            return []
+        in_force = {"share" if layout.by_share else "weight": layout.sources, "continuous": layout.continuous}
+        in_force |= {
+            "balance": layout.classes is not None,
+            "patch_jitter": self.patches and self.patches.options.jitter,
+        }
+        return [name for name, value in in_force.items() if value]
+
+    def _check_not_under_torchs_loader(self) -> None:
+        options = self._training_options()
+        if options and is_called_from("torch.utils.data._utils.fetch"):
+            raise ValueError(
+                f"torch's DataLoader takes samples by their index, and so would ignore {listed(options)} of this "
+                f"{type(self).__name__}. Give it StreamingDataset(dataset), or use batchloom's Loader."
+            )
 
     def _access_by_index(self) -> AccessPattern:
         """What a cache is told when the samples are asked for in no known order."""

@@ -1,11 +1,11 @@
 """A source's `where`: conditions on rows. They are parsed, never evaluated as code."""
 
+import contextlib
 import math
 import operator
 import re
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,18 +21,20 @@ _ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
 _EQUALITY_AS_MEMBERSHIP = {"==": "in", "!=": "not in"}
 _BOOLEANS = {"true": 1, "false": 0}
 
-_QUOTED = r"""(?:"[^"]*"|'[^']*')"""
-_UNQUOTED = r"""[^\s"',\[\]()<>=!&|][^"',\[\]()<>=!&|]*?"""  # it may hold spaces, but no quotes, commas or operators
-_VALUE = f"(?:{_QUOTED}|{_UNQUOTED})"
+# Every repetition is possessive, so that the time to refuse a text grows only with its length.
+_QUOTED = r"""(?:"[^"]*+"|'[^']*+')"""
+_WORD = r"""[^\s"',\[\]()<>=!&|]++"""
+_VALUE = rf"(?:{_QUOTED}|{_WORD}(?:\s++{_WORD})*+)"  # unquoted, it may hold spaces, but no quotes, commas or operators
 _CONDITION = re.compile(
-    rf"""\s*(?P<name>[^\s<>=!()][^<>=!]*?)
-    (?: \s*(?P<comparison><=|>=|==|!=|<|>)\s*(?P<value>{_VALUE})
-      | \s+(?P<membership>not\s+in|in)\s*\[(?P<values>\s*{_VALUE}\s*(?:,\s*{_VALUE}\s*)*,?\s*)\]
-      | \s+is\s+finite
-    )\s*""",
+    rf"""\s*+(?P<name>(?!\(|\))[^\s<>=!]++(?:\s++[^\s<>=!]++)*?)
+    (?: \s*+(?P<comparison><=|>=|==|!=|<|>)\s*+(?P<value>{_VALUE})
+      | \s++(?P<membership>not\s++in|in)\s*+\[(?P<values>\s*+{_VALUE}\s*+(?:,\s*+{_VALUE}\s*+)*+,?\s*+)\]
+      | \s++is\s++finite
+    )\s*+""",
     re.VERBOSE,
 )
-_LISTED_VALUE = re.compile(rf"\s*({_VALUE})\s*(?:,|$)")
+_LISTED_VALUE = re.compile(_VALUE)
+_LEAST_NANOSECONDS = 10**13  # a smaller number would be within hours of 1970, so it is meant in the stored units
 _CONNECTIVE = re.compile(r"\s(and|or)\s")
 
 
@@ -84,16 +86,17 @@ class Condition:
         in_range = (column >= 0) & (column < len(names))
         return holds_by_code[np.where(in_range, column, -1)]
 
-    def warn_of_unknown_names(self, names: Sequence[Any], file: str) -> None:
-        """Warn of operands that are none of the categories, since they are probably misspelt."""
+    def check_names(self, names: Sequence[Any]) -> None:
+        """Refuse operands that are none of the categories. With `!=`, a misspelt one would leave nothing out."""
         if not all(isinstance(name, str | None) for name in names):
             return
         unknown = [operand for operand in self.operands if operand not in names]
         if unknown:
-            warnings.warn(
-                f"{file}: where={self.text!r} names {listed(unknown)}, but the categories are {listed(names)}.",
-                stacklevel=2,
-            )
+            raise UnfitCondition(f"it has no category {listed(unknown)}. Its categories: {listed(names)}")
+
+    def for_times(self) -> "Condition":
+        """The same condition on nanoseconds since 1970."""
+        return replace(self, operands=tuple(map(_as_nanoseconds, self.operands)))
 
 
 def parse_where(where: Any) -> list[Condition]:
@@ -139,6 +142,15 @@ def _only_column(values: np.ndarray) -> np.ndarray:
     if width != 1:
         raise UnfitCondition(f"each row has {width} values. Name a field with one, as `select` can make")
     return values[:, 0]
+
+
+def _as_nanoseconds(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if re.match(r"\d{4}-\d", text):
+            return str(np.datetime64(text, "ns").astype(np.int64))
+        if not 0 < abs(float(text)) < _LEAST_NANOSECONDS:
+            return text
+    raise UnfitCondition("it holds times. Give a date like 2020-01-31, or set decode=False to compare stored numbers")
 
 
 def _parse_number(text: str) -> float:

@@ -8,6 +8,7 @@ from batchloom.datasets.base import Dataset
 from batchloom.datasets.patches import hold_out_slabs
 from batchloom.datasets.provenance import without_held_out_copies
 from batchloom.errors import check_choice
+from batchloom.old_defaults import old_defaults
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import hold_out
 
@@ -33,7 +34,12 @@ def divide(whole: Dataset, fractions: Mapping[str, float], seed: int, split_by: 
 
     units = None if split_by == "row" else whole.units(split_by)
     parts = hold_out(whole.layout, fractions, seed, units)
-    parts = without_held_out_copies(whole, parts)
+    reach_first = 0
+    if isinstance(whole, ArrayDataset):
+        reach_first = whole._reach.first
+        if units is not None and not old_defaults():
+            parts = whole._within_their_units(parts, split_by)
+    parts = without_held_out_copies(whole, parts, reach_first)
     return {split: SplitSamples(whole, samples) for split, samples in parts.items()}
 
 

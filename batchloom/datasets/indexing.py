@@ -26,6 +26,7 @@ class IndexingCache:
 
     def __init__(self, access: AccessPattern) -> None:
         self._cache = Cache(access)
+        self._cache.verify()
         self.store = self._cache.store
         self.read_directly = self._cache.read_directly  # needs no lock
         self._lock = threading.Lock()

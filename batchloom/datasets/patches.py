@@ -13,6 +13,8 @@ from batchloom.sampling import frozen
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.runs import Runs
 
+MOST_COLOURS = 4  # a last axis that is no longer, after longer ones, is plainly the channels of an image
+
 
 @dataclass(frozen=True)
 class PatchOptions:

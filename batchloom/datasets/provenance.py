@@ -1,23 +1,38 @@
-"""Which files a dataset reads, and which of its samples are the same stored rows."""
+"""Which files a dataset reads, and where its rows are stored, so that no stored row gets into two splits."""
 
 import itertools
 from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom.datasets.base import Dataset, LaidOutDataset
+from batchloom.datasets.base import Dataset, LaidOutDataset, StoredSteps
 from batchloom.datasets.subset import Subset
 from batchloom.datasets.torch_dataset import TorchDataset
+from batchloom.formats.array import Array
 from batchloom.io.files import File
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints
 from batchloom.reading.field import Field
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 
+_COMPARED_AT_A_TIME = 2**20  # rows, of sources that take every nth
+
+
+class _Stretch(NamedTuple):
+    """A dataset's `length` rows from `first` are those from `stored_first` of a stored array, or of a view of it."""
+
+    first: int
+    length: int
+    stored_first: int
+    array: Array
+    axes: tuple[int, ...]  # that number the rows
+
 
 class _RepeatedRows(NamedTuple):
-    """A stored array that a dataset has twice: its `length` rows from `first` are also those from `copy_first`."""
+    """Stored rows that come twice: the `length` rows from `first` are also those from `copy_first`."""
 
     first: int
     copy_first: int
@@ -30,47 +45,89 @@ def files_of(dataset: Any) -> list[File]:
     return list(dict.fromkeys(files))
 
 
-def stored_as(file: File) -> tuple[object, ...]:
-    """A key that is the same for all links to a file, where its file system has inode numbers."""
-    identifier = file.inode if file.inode else file.path
-    return identifier, file.size, file.mtime_ns
+def whole_of(dataset: Any) -> Any:
+    """The dataset that this one adapts or is a fraction of, or else this one."""
+    while isinstance(dataset, Subset | TorchDataset):
+        dataset = dataset.dataset
+    return dataset
 
 
-def without_held_out_copies(dataset: Dataset, parts: dict[str, Runs]) -> dict[str, Runs]:
-    """The samples of each split, less the training samples that have a held-out row by way of a file listed twice."""
+def _fields_of(dataset: Any) -> list[Field]:
+    whole = whole_of(dataset)
+    return whole._fields() if isinstance(whole, Dataset) else []
+
+
+def _stretches_of(fields: list[Field]) -> dict[Hashable, list[_Stretch]]:
+    """The rows of these fields, by the identity of the stored array that has them."""
+    stretches = defaultdict(list)
+    for field in fields:
+        for array, (first, stop) in zip(field.arrays, itertools.pairwise(field.edges.tolist()), strict=False):
+            stretches[array.identity].append(_Stretch(first, stop - first, 0, array, field.axes))
+            for rows in array.base.borrowed_rows if field.axes == (0,) else ():
+                stretches[rows.source].append(_Stretch(first + rows.first, rows.length, rows.source_first, array, (0,)))
+    return stretches
+
+
+def _shared_rows(one: _Stretch, other: _Stretch) -> _RepeatedRows | None:
+    start = max(one.stored_first, other.stored_first)
+    stop = min(one.stored_first + one.length, other.stored_first + other.length)
+    if start >= stop:
+        return None
+    return _RepeatedRows(one.first + start - one.stored_first, other.first + start - other.stored_first, stop - start)
+
+
+def _largest(fields: list[Field]) -> list[Field]:
+    """The fields that are the samples. Others may be shared by different samples, as one mask or time axis is."""
+
+    def size(field: Field) -> int:
+        packing = field.arrays[0].meaning.packing
+        return 0 if packing is not None and packing.time is not None else field.nbytes
+
+    most = max(map(size, fields), default=0)
+    return [field for field in fields if size(field) == most]
+
+
+# Fractions of one dataset
+
+
+def without_held_out_copies(dataset: Dataset, parts: dict[str, Runs], reach_first: int = 0) -> dict[str, Runs]:
+    """The samples of each split, less those that have a row of another by way of an array that is listed twice.
+
+    `test` keeps all of its own, and `train` gives way to both others. `reach_first` is the lowest offset that a sample
+    takes from its own step.
+    """
     repeats = _repeats_in(dataset)
     if not repeats:
         return parts
 
     layout = dataset.layout
-    held_starts, held_stops = _held_out_rows(layout, parts)
-    starts, stops = _copies_of(held_starts, held_stops, repeats)
-    starts -= layout.span - 1  # a window that starts so much earlier still reaches the copy
+    first = 0 if old_defaults() else reach_first
+    kept = dict(parts)
+    splits = [*sorted(parts.keys() - {"train"}), "train"]
+    for number, split in enumerate(splits):
+        if number == 0 or (old_defaults() and split != "train"):
+            continue
+        held_starts, held_stops = _rows_read(layout, [kept[earlier] for earlier in splits[:number]])
+        starts, stops = _copies_of(held_starts + first, held_stops + first, repeats)
+        starts -= first + layout.span - 1  # a window that starts so much earlier still reaches the copy
 
-    order = np.argsort(starts)
-    first_samples = layout.samples.below(starts[order])
-    stop_samples = np.maximum.accumulate(layout.samples.below(stops[order]))
-    train = parts["train"].without(first_samples, stop_samples)
-
-    if not len(train):
-        raise ValueError(
-            "Every training row is held out through another source of the same file. "
-            "Lower the fractions, or list the file once with a `weight`."
-        )
-    if len(train) == len(parts["train"]):
-        return parts
-    return parts | {"train": train}
-
-
-def _fields_of(dataset: Any) -> list[Field]:
-    while isinstance(dataset, Subset | TorchDataset):
-        dataset = dataset.dataset
-    return dataset._fields() if isinstance(dataset, Dataset) else []
+        order = np.argsort(starts)
+        first_samples = layout.samples.below(starts[order])
+        stop_samples = np.maximum.accumulate(layout.samples.below(stops[order] - first))
+        samples = parts[split].without(first_samples, stop_samples)
+        if not len(samples):
+            raise ValueError(
+                f"Every row of `{split}` is held out through another source of the same file. "
+                "Change the fractions, or list the file once with a `weight`."
+            )
+        if len(samples) < len(parts[split]):
+            kept[split] = samples
+    return kept
 
 
-def _held_out_rows(layout: Layout, parts: dict[str, Runs]) -> tuple[Ints, Ints]:
-    """The starts and the stops of the ranges of rows that held-out samples read."""
-    held = [layout.samples.select(chosen) for split, chosen in parts.items() if split != "train"]
+def _rows_read(layout: Layout, parts: list[Runs]) -> tuple[Ints, Ints]:
+    """The starts and the stops of the ranges of rows that some samples read, if each starts at its own step."""
+    held = [layout.samples.select(chosen) for chosen in parts]
     if layout.span == 1:
         held = [runs.without_steps() for runs in held]
     starts = np.concatenate([runs.firsts for runs in held])
@@ -90,33 +147,111 @@ def _copies_of(starts: Ints, stops: Ints, repeats: list[_RepeatedRows]) -> tuple
 
 
 def _repeats_in(dataset: Dataset) -> list[_RepeatedRows]:
-    """Every pair of ranges of rows that are the same stored array, in both directions."""
+    """Every pair of ranges of rows that are the same stored rows, in both directions."""
     if not (isinstance(dataset, LaidOutDataset) and dataset.layout.fields):
         return []
     row_count = dataset.layout.fields[0].edges[-1]
     fields = [field for field in _fields_of(dataset) if field.edges[-1] == row_count]
-    if not fields:
+    if all(len(field.arrays) == 1 for field in fields):
         return []
 
-    # A small file that is joined to several others, such as one mask for all, does not make them the same samples.
-    largest = max(fields, key=lambda field: field.nbytes)
-    main_files = {array.file for array in largest.arrays}
+    # A smaller array counts where it is listed twice, but not where it is joined to other files or has several names.
+    largest = _largest(fields)
+    main_files = {array.file for array in largest[0].arrays}
+    groups = [] if old_defaults() else list(_stretches_of(largest).values())
+    for field in fields:
+        for stretches in _stretches_of([field]).values():
+            by_name = defaultdict(list)
+            for stretch in stretches if len(stretches) > 1 else ():
+                if stretch.array.file in main_files:
+                    by_name[stretch.array.name].append(stretch)
+            groups += by_name.values()
 
     repeats = set()
-    for field in fields:
-        repeats.update(_repeats_in_field(field, main_files))
-    return sorted(repeats)
+    for stretches in groups:
+        for one, other in itertools.permutations(stretches, 2):
+            if one.first != other.first and not _take_other_values(one, other):
+                repeats.add(_shared_rows(one, other))
+    return sorted(filter(None, repeats))
 
 
-def _repeats_in_field(field: Field, files: set[File]) -> list[_RepeatedRows]:
-    firsts_by_array = defaultdict(list)
-    bounds = itertools.pairwise(field.edges.tolist())
-    for array, (first, stop) in zip(field.arrays, bounds, strict=False):
-        if array.file in files:
-            firsts_by_array[stored_as(array.file), array.name, stop - first].append(first)
+# Datasets with sources of their own
 
-    repeats = []
-    for (_, _, length), firsts in firsts_by_array.items():
-        for first, copy_first in itertools.permutations(firsts, 2):
-            repeats.append(_RepeatedRows(first, copy_first, length))
-    return repeats
+
+def shared_array(one: Any, other: Any) -> Array | None:
+    """An array of `other` that has rows of `one`. None if there is none, or either does not say what it reads."""
+    own, others = _stored_steps(one), _stored_steps(other)
+    if own is None or others is None:
+        return None
+
+    for own_fields, other_fields in ((_largest(own.fields), others.fields), (own.fields, _largest(others.fields))):
+        own_stretches = _stretches_of(own_fields)
+        for identity, stretches in _stretches_of(other_fields).items():
+            for own_stretch, stretch in itertools.product(own_stretches.get(identity, ()), stretches):
+                if _overlap(own_stretch, own.steps, stretch, others.steps):
+                    return stretch.array
+    return None
+
+
+def read_the_same(one: Any, other: Any) -> bool:
+    """Whether two datasets read the same rows of the same arrays, in files of the same paths."""
+
+    def description(stored: StoredSteps | None) -> Any:
+        if stored is None:
+            return None
+        arrays = [(array.file.path, array.name) for array in _largest(stored.fields)[0].arrays]
+        return arrays, [runs.tolist() for runs in (stored.steps.firsts, stored.steps.counts, stored.steps.steps)]
+
+    return description(_stored_steps(one)) == description(_stored_steps(other))
+
+
+def _stored_steps(dataset: Any) -> StoredSteps | None:
+    whole = whole_of(dataset)
+    return whole._stored_steps() if isinstance(whole, Dataset) else None
+
+
+def _overlap(one: _Stretch, own_steps: Runs, other: _Stretch, other_steps: Runs) -> bool:
+    if _take_other_values(one, other):
+        return False
+    if one.axes[:1] != other.axes[:1]:
+        return True  # their rows cross
+    if len(one.axes) != len(other.axes):  # one counts trajectories, and the other their steps
+        (one, own_steps), (other, other_steps) = _by_trajectory(one, own_steps), _by_trajectory(other, other_steps)
+    shared = _shared_rows(one, other)
+    if shared is None:
+        return False
+    shift = shared.copy_first - shared.first
+    for starts, stops in _ranges_within(own_steps, shared.first, shared.first + shared.length):
+        if (other_steps.below(stops + shift) > other_steps.below(starts + shift)).any():
+            return True
+    return False
+
+
+def _by_trajectory(stretch: _Stretch, steps: Runs) -> tuple[_Stretch, Runs]:
+    """The same stretch in rows of its first axis alone, and those of them that have any of the steps."""
+    if len(stretch.axes) < 2:
+        return stretch, steps
+    count, length = (stretch.array.shape[axis] for axis in stretch.axes)
+    has_steps = np.diff(steps.below(stretch.first + np.arange(count + 1) * length))
+    return stretch._replace(first=0, length=count), Runs.of(np.flatnonzero(has_steps))
+
+
+def _are_borrowed(one: _Stretch, other: _Stretch) -> bool:
+    return one.array.identity != other.array.identity
+
+
+def _take_other_values(one: _Stretch, other: _Stretch) -> bool:
+    """Whether `select` gives each another part of the array's rows."""
+    if _are_borrowed(one, other) or len(one.array.shape) != len(other.array.shape):
+        return False
+    boxes = (array.base_box(array.whole) for array in (one.array, other.array))
+    return any(max(own.start, side.start) >= min(own.stop, side.stop) for own, side in zip(*boxes, strict=False))
+
+
+def _ranges_within(steps: Runs, start: int, stop: int) -> Iterator[tuple[Ints, Ints]]:
+    """The starts and the stops of the unbroken runs of steps in a range, some at a time."""
+    first, end = steps.below([start, stop]).tolist()
+    at_a_time = _COMPARED_AT_A_TIME if (steps.steps > 1).any() else max(1, end - first)
+    for index in range(first, end, at_a_time):
+        runs = steps.select(Runs([index], [min(at_a_time, end - index)])).without_steps()
+        yield runs.firsts, runs.stops

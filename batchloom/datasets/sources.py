@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from batchloom.config_values import launch_folder, plain
+from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.conditions import parse_where
 from batchloom.errors import check_choice, listed
 from batchloom.formats.paths import find_files, is_array_file
@@ -108,7 +108,7 @@ class _SourceParser:
 
     def _find_files(self, path: str) -> list[str]:
         if not isinstance(path, Url):
-            path = path.replace("{split}", self._split)
+            path = with_split_name(path, self._split)
         return find_files(path, self._is_data, self._folder)
 
     def _parse_list(self, items: list[Any], parent: Source) -> list[Source]:

@@ -46,6 +46,9 @@ class Subset(LaidOutDataset):
     def locate(self, index: int) -> Location:
         return self.dataset.locate(index)
 
+    def _training_options(self) -> list[str]:
+        return self.dataset._training_options()
+
     def close(self) -> None:
         super().close()
         self.dataset.close()

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,15 @@ MAX_AXES = 30  # NumPy 1 allows 32, and batches of windows add two
 def values_in(values: np.ndarray, box: Box) -> np.ndarray:
     """`values[box]`, but an array even where there are no axes."""
     return values[box] if box else values
+
+
+class BorrowedRows(NamedTuple):
+    """An array's `length` rows from `first` are those from `source_first` of the array with the identity `source`."""
+
+    first: int
+    length: int
+    source: Hashable
+    source_first: int
 
 
 class Array:
@@ -57,12 +67,16 @@ class Array:
         encoded: Whether reading takes more than copying bytes. The cache then tries to decode each chunk only once.
         storage: Where the bytes lie. None if only a library knows how to read them.
         meaning: What the file says that the stored numbers stand for.
+        address: Where its description lies in the file, in a format whose links give an array several names.
+        borrowed_rows: The rows that are those of other arrays, as in a virtual array.
     """
 
     method: str
     encoded = True
     storage: ChunkStorage | None = None
     meaning = Meaning()
+    address: Hashable = None
+    borrowed_rows: tuple[BorrowedRows, ...] = ()
 
     def __init__(
         self, file: File, name: str, shape: tuple[int, ...], stored: np.dtype, chunks: tuple[int, ...]
@@ -106,9 +120,19 @@ class Array:
     @property
     def key(self) -> Hashable:
         """Equal for descriptions of the same values, so that fields which share an array share its cache."""
-        if self.storage is not None and self.storage.index is None:  # not by name: an NPY file answers to any
-            return self.file.path, self.storage.offset, self.shape
-        return self.file.path, self.name
+        return self.file.path, self.place
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for a stored array and its views, whatever names and links lead to it."""
+        return self.file.identity, self.place
+
+    @property
+    def place(self) -> Hashable:
+        """What tells a stored array from the others in the file that holds it."""
+        if self.storage is not None and self.storage.index is None:  # not its name: an NPY file answers to any
+            return self.storage.offset, self.shape
+        return self.name if self.address is None else self.address
 
     def run_of(self, box: Box) -> int | None:
         """The offset of a box in the file, if the box is one run of plain bytes in C order. Otherwise None."""
@@ -146,7 +170,7 @@ class Array:
         return 0
 
     def verify(self, store: Store) -> None:
-        """Raise `DataError` if a checksum that ordinary reads skip does not match. `batchloom check` calls it."""
+        """Raise `DataError` if a checksum that ordinary reads skip does not match."""
 
     # For views to override
 

@@ -22,6 +22,7 @@ class Packing:
     missing: tuple[int | float, ...] = ()
     unsigned: bool = False  # whether the stored signed integers are to be read as unsigned
     time: TimeAxis | None = None
+    stated: bool = True  # False if it only stands for netCDF's default fill value
 
 
 @dataclass(frozen=True)
@@ -31,5 +32,4 @@ class Meaning:
     packing: Packing | None = None  # to be undone after reading
     names: tuple[tuple[int, Name], ...] | None = None  # of categories: each code with its name, in order of code
     fill_values: tuple[int | float, ...] = ()  # stored values that mark gaps, and reach the batch as they are
-    unapplied: tuple[str, ...] = ()  # the attributes that `decode=True` would apply
     time_unit: str = ""  # the type that a datetime64 or timedelta64 was stored as

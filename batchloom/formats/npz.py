@@ -40,8 +40,11 @@ class StoredMember(ContiguousArray):
         super().__init__(file, name, header.shape, header.dtype, offset=start + header.size, fortran=header.fortran)
         self._start = start
         self._crc = info.CRC
+        self._is_verified = False
 
     def verify(self, store: Store) -> None:
+        if self._is_verified:
+            return
         crc = 0
         stop = self.offset + self.nbytes
         with self.naming_errors():
@@ -50,6 +53,7 @@ class StoredMember(ContiguousArray):
                 crc = deflate.crc32(piece.data, crc)
         if crc != self._crc:
             raise self.error("its CRC does not match: it is damaged. Restore the file from a good copy")
+        self._is_verified = True
 
 
 class CompressedMember(Array):

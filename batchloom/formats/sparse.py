@@ -3,6 +3,7 @@
 A line is a row of a CSR matrix, or a column of a CSC one. An entry is a stored value, with its index in its line.
 """
 
+import copy
 import math
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
@@ -15,6 +16,7 @@ from batchloom.formats.composed import ComposedArray, Read
 from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.sampling import frozen
+from batchloom.sampling.hashing import digest
 from batchloom.sizes import MIB
 
 _DENSE_BYTES_AT_A_TIME = 4 * MIB  # the rows of a view are dense for a moment, on their way into the cache
@@ -51,6 +53,7 @@ class SparseMatrix(ComposedArray):
         self.encoded = data.encoded or indices.encoded
         self.method = f"sparse {self.layout}; {data.method}"
         self._index_dtype = _smallest_index_dtype(self.width)
+        self._places: np.ndarray | None = None  # the index that each stored one stands for
 
         line_count = shape[axis]
         entry_count = int(indptr[-1] - indptr[0])
@@ -67,7 +70,17 @@ class SparseMatrix(ComposedArray):
 
     @property
     def key(self) -> Hashable:
-        return self.data.key, "sparse"
+        return self.data.key, "sparse", digest(self._places)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.data.identity
+
+    def reordered(self, order: Ints) -> "SparseMatrix":
+        """The matrix whose lines have at index i what those of this one have at `order[i]`."""
+        matrix = copy.copy(self)
+        matrix._places = order.argsort().astype(self._index_dtype)
+        return matrix
 
     def verify(self, store: Store) -> None:
         self.indices.verify(store)
@@ -86,9 +99,9 @@ class SparseMatrix(ComposedArray):
         self._check_indices(indices, indptr, lines.start)
 
         entries = SparseLines(indptr, indices.astype(self._index_dtype, copy=False), values)
-        if _indices_ascend(entries):
-            return entries
-        return _sum_duplicates(entries, self.width)
+        if not _indices_ascend(entries):
+            entries = _sum_duplicates(entries, self.width)
+        return entries if self._places is None else entries._replace(indices=self._places[entries.indices])
 
     def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
         indptr, indices, values = self.read_lines(box[self.axis], read)

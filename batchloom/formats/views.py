@@ -33,6 +33,10 @@ class _ArrayView(Array):
     def base(self) -> Array:
         return self.outer.base
 
+    @property
+    def identity(self) -> Hashable:
+        return self.outer.identity
+
     def verify(self, store: Store) -> None:
         self.outer.verify(store)
 
@@ -100,6 +104,20 @@ class _NumericView(_ElementView):
 
     def _view_of(self, outer_values: np.ndarray) -> np.ndarray:
         return dtypes.as_numeric(outer_values)
+
+
+class UnsignedView(_ElementView):
+    """An array of signed integers, with its bytes taken for unsigned ones."""
+
+    def __init__(self, outer: Array) -> None:
+        super().__init__(outer, outer.name, np.dtype(outer.stored.str.replace("i", "u")), offset=0)
+
+    @property
+    def key(self) -> Hashable:
+        return self.outer.key, "unsigned"
+
+    def _view_of(self, outer_values: np.ndarray) -> np.ndarray:
+        return outer_values.astype(self.dtype)
 
 
 def as_numbers(array: Array) -> Array:

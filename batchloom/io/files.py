@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
@@ -38,6 +38,7 @@ class File:
     inode: int
     # Whether its bytes cross a network, from a URL or a network mount. Reads then wait, and may fail.
     distant: bool = field(default=False, compare=False)
+    device: int = field(default=0, compare=False, repr=False)  # it differs from node to node
 
     remote: ClassVar[bool] = False  # whether it has a URL, and so no descriptor
 
@@ -56,7 +57,13 @@ class File:
             mtime_ns=stat.st_mtime_ns,
             inode=stat.st_ino,
             distant=is_network_device(stat.st_dev),
+            device=stat.st_dev,
         )
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for all links to a file, where its file system has inode numbers."""
+        return (self.device, self.inode) if self.inode else self.path, self.size, self.mtime_ns
 
     def open(self) -> io.FileIO:
         self.check()

@@ -2,23 +2,31 @@
 
 import contextlib
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from batchloom.io.secrets import redact
+from batchloom.io.secrets import redact, secret_keys
 from batchloom.io.writing import atomically
 
 _HYDRA_FILE_NAMES = ("config.yaml", "overrides.yaml", "hydra.yaml")
 
 
 def redact_hydra_files() -> None:
-    """Rewrite the files that Hydra saved for this run, if any.
+    """Rewrite the files that Hydra itself has saved for this run, if any.
 
-    Hydra has no way to leave values out of them, and writes them before it calls the app.
+    It has no way to leave values out of them, and writes them before it calls the app. That matters in an app of the
+    user's own, and for the `multirun.yaml` of a sweep whose config files hold secrets.
     """
+    keys: set[str] = set()
     for path in _hydra_files():
+        import yaml  # Hydra has imported it already
+
         with contextlib.suppress(FileNotFoundError):
-            _rewrite_without_secrets(path)
+            config = yaml.safe_load(path.read_text("utf-8"))
+            keys |= secret_keys(config)
+            if redact(config, keys=keys) != config:
+                write_without_secrets(path, config, keys)
 
 
 def redact_cli_config(trainer: Any) -> None:
@@ -54,22 +62,20 @@ def _hydra_files() -> list[Path]:
     return paths
 
 
-def _rewrite_without_secrets(path: Path) -> None:
+def write_without_secrets(path: Path, config: Any, keys: Collection[str]) -> None:
+    """Write a config of plain values as YAML. `keys` are those that are secret besides `storage_options`."""
     import yaml  # Hydra has imported it already
 
-    config = yaml.safe_load(path.read_text("utf-8"))
-    safe_config = redact(config)
-    if safe_config != config:
-        text = yaml.safe_dump(safe_config, sort_keys=False, allow_unicode=True)
-        with atomically(path) as temporary:
-            temporary.write_text(text, "utf-8")
+    text = yaml.dump(redact(config, keys=keys), sort_keys=False, allow_unicode=True)
+    with atomically(path) as temporary:
+        temporary.write_text(text, "utf-8")
 
 
 def _cli_config_without_secrets(config: Any) -> Any:
     """A copy of a jsonargparse `Namespace`, whose keys are dotted paths."""
     safe_config = config.clone()
     for key, value in config.items():
-        safe_value = redact(value, secret="storage_options" in key.split("."))
+        safe_value = redact(value, path=key)
         if isinstance(value, str | list | dict) and safe_value != value:
             safe_config[key] = safe_value
     return safe_config

@@ -11,6 +11,11 @@ from batchloom.io.settings import StorageSettings, current_settings
 _HIDDEN = "<hidden>"
 _SCHEME = re.compile(r"(?:[a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/?#]*@")
+_USER = re.compile(r"(?<=://)[^/?#:\[]*:(?!:)")  # or a host, before its port
+_LIKELY_HOST = re.compile(r"[\w-]+(\.[\w-]+)+(:\d+)?|localhost(:\d+)?|[\w-]+:\d+|\[.*")
+_HOST_AND_PORT = re.compile(r"([\w-]+(\.[\w-]+)+|localhost):\d+[/?#]|[\w-]+:\d+/(?!.*@[^/@]*[.:][^/@]*/)")
+_HOST_AFTER_LOGIN = re.compile(r"@([\w.-]+(?::\d+)?|\[[\w:]+\](?::\d+)?)(?=[/?]|$)")
+_UNSAFE_IN_LOGIN = re.compile(r"""[/?#@\s'"\[\]\\]|\$(?=\{)""")
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]+://[^\s'\"]+")
 _SCHEMES_WITHOUT_LOGIN = ("abfs", "abfss", "az", "wasb", "wasbs", "oci")  # these write `container@account`
 _MIN_SECRET_LENGTH = 4  # hiding shorter values would blank out parts of ordinary words
@@ -52,10 +57,33 @@ def split_query(address: str) -> tuple[str, str]:
 
 def without_secrets(address: str) -> str:
     """The address without its login and its query."""
-    bare, _ = split_query(address)
+    bare, _ = split_query(with_escaped_login(address))
     if scheme_of(bare) in _SCHEMES_WITHOUT_LOGIN:
         return bare
     return _LOGIN.sub("", bare)
+
+
+def secrets_of(address: str) -> tuple[str, str]:
+    """The login without its `@`, and the query with its `?`. Either may be empty."""
+    bare, query = split_query(address)
+    login = None if scheme_of(bare) in _SCHEMES_WITHOUT_LOGIN else _LOGIN.search(bare)
+    return "" if login is None else login[0].removesuffix("@"), query
+
+
+def with_escaped_login(address: str) -> str:
+    """The address with `%` escapes in a password that was typed with `/`, `?`, `#` or the like."""
+    user = _USER.search(address)
+    if user is None or scheme_of(address) in _SCHEMES_WITHOUT_LOGIN:
+        return address
+    start = user.end()
+    hosts = list(_HOST_AFTER_LOGIN.finditer(address, start))
+    if not hosts or _HOST_AND_PORT.match(address, user.start()):  # then any `@` is in the path
+        return address
+
+    # The path may have an `@` too. So the login ends at the first that a likely host follows.
+    end = next((host for host in hosts if _LIKELY_HOST.fullmatch(host[1])), hosts[-1]).start()
+    password = _UNSAFE_IN_LOGIN.sub(lambda match: quote(match[0], safe=""), address[start:end])
+    return address[:start] + password + address[end:]
 
 
 def has_secrets(value: object) -> bool:
@@ -88,7 +116,7 @@ class Url(str):
 
     def __new__(cls, address: str, settings: StorageSettings | None = None) -> Self:
         url = super().__new__(cls, without_secrets(address))
-        url.address = address
+        url.address = with_escaped_login(address)
         url.settings = settings or current_settings()
         url.info = None
         return url
@@ -180,7 +208,8 @@ class Url(str):
         query = split_query(self.address)[1].removeprefix("?")
         yield query
         for login in _LOGIN.findall(self.address):
-            yield from login.removesuffix("@").split(":")
+            for part in login.removesuffix("@").split(":"):
+                yield from (part, unquote(part))
         for _, value in parse_qsl(query):
             yield value
         yield from _strings_in(self.settings.storage_options)

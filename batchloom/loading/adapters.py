@@ -43,7 +43,17 @@ def adapted(dataset: Any) -> Any:
         raise ValueError(
             f"{dataset!r:.100} is not a dataset. For files, use HDF5Dataset, NPZDataset or their DataModules."
         )
+    if isinstance(dataset, list | tuple) and dataset and _is_or_names_dataset(dataset[0]):
+        raise ValueError(
+            "A list of datasets would be taken for a list of samples. Give one dataset a list of sources, which may "
+            "have a `share` each, or join the datasets with torch's ConcatDataset."
+        )
     return dataset if _is_stream(dataset) else TorchDataset(dataset)
+
+
+def _is_or_names_dataset(item: object) -> bool:
+    candidate = item.get("path") if isinstance(item, dict) else item
+    return isinstance(candidate, Dataset | torch.utils.data.Dataset)
 
 
 def _respecting_overrides(dataset: Dataset) -> Dataset:

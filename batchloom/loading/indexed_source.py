@@ -20,7 +20,7 @@ from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.sample_stage import SampleStage
-from batchloom.loading.statistics.channels import set_channels
+from batchloom.loading.statistics.channels import measures_other_axes, set_channels
 from batchloom.reading.decoded import DecodedFile
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.sampler import Sampler
@@ -100,6 +100,8 @@ class IndexedSource(BatchSource):
         identity: dict[str, Any] = {"samples": len(self.dataset), "fingerprint": self.dataset.identity}
         if self._reads_decoded_copies:
             identity["cache_decoded"] = True
+        if measures_other_axes(self.dataset, Chain(self.config.options.transform).steps):
+            identity["channels"] = "of one step"
         return identity
 
     @cached_property

@@ -240,7 +240,8 @@ class Loader(Options, FabricReady):
         if self._latest_source is not None and inputs == self._source_inputs:
             return self._latest_source
 
-        options = replace(options, transform=copy_steps(steps, statistics), eval_transform=None)
+        steps = copy_steps(steps, statistics, self._trainer_context.old_defaults)
+        options = replace(options, transform=steps, eval_transform=None if options.eval_transform is None else steps)
         config = RunConfig.resolve(options, self._trainer_context, self.training, int(rank), int(world_size))
         source = _build_source(self._split_state.data, config, log_once)
         if self._latest_source is not None:

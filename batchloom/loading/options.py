@@ -8,6 +8,7 @@ from typing import Any
 from batchloom.config_values import plain
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.devices.destination import check_device
+from batchloom.near_misses import check_spelling
 from batchloom.opaque import hide_fields
 from batchloom.sizes import parse_bytes
 from batchloom.transforms.chain import Chain
@@ -88,6 +89,10 @@ class Options:
         for name in OPTION_NAMES:
             setattr(self, name, plain_option(getattr(self, name)))
         self._check_options()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_spelling(self, name)
+        super().__setattr__(name, value)
 
     def _check_options(self) -> None:
         check_integer("batch_size", self.batch_size, optional=self.global_batch_size is not None)

@@ -18,6 +18,8 @@ class TrainerContext:
     device: torch.device | None = None  # the Trainer's device
     hooks_want_host: bool = False  # whether the user has transfer hooks, to which Lightning promises host batches
     predicts: bool = False  # whether the data is for predictions, and so may lack the targets
+    in_module: bool = False  # whether the data is a split of a DataModule
+    old_defaults: bool = False  # whether that has loaded a checkpoint from before some defaults changed
     ranks_on_node: int | None = None  # the processes that share this machine's cores
     overfits: bool = False  # whether the Trainer has `overfit_batches`
     steps_change_dtype: bool = False  # whether torch's default dtype is changed while the model takes a step
@@ -39,6 +41,7 @@ class RunConfig:
     step_size: int  # the samples in a step, over all ranks
     most_steps: int | None  # in a pass, if `overfit` or `max_batches` limits them
     drop_last: bool
+    may_draw: bool  # whether batch functions may use the global generators. In evaluation, that must be asked for
     repeats: bool  # whether every pass has the order and the draws of the first
 
     @classmethod
@@ -62,6 +65,10 @@ class RunConfig:
             step_size=_step_size(options, training, world_size),
             most_steps=min(step_limits, default=None) if training else None,
             drop_last=options.drop_last and training,
+            may_draw=training
+            or options.eval_transform is not None
+            or not trainer_context.in_module
+            or trainer_context.old_defaults,
             repeats=not training or bool(options.overfit) or trainer_context.overfits,
         )
 

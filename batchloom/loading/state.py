@@ -139,11 +139,14 @@ def _check_data(saved: Mapping[str, Any], source: BatchSource) -> None:
     if saved.get("cache_decoded") != current.get("cache_decoded"):
         raise ValueError(f"the state was saved with cache_decoded={'cache_decoded' in saved}, which shapes the order")
 
+    if "channels" in current and "channels" not in saved:
+        raise ValueError("the state was saved when `Normalize` measured other channels. Set its `axis` as it then was")
+
     if _in_todays_terms(saved["fingerprint"], source) == current["fingerprint"]:
         return
     if saved["samples"] != current["samples"]:
         raise ValueError(f"the data has changed from {saved['samples']} samples to {current['samples']}")
-    raise ValueError("the data has changed in its fields, shapes, files' row counts or held-out rows")
+    raise ValueError("the data has changed in its fields, shapes, files' row counts, held-out rows, `decode` or `mask`")
 
 
 def _check_order(saved: Mapping[str, Any], cursor: Cursor, source: BatchSource) -> None:

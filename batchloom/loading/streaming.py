@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from batchloom.callers import lightning_caller
 from batchloom.datasets.base import Dataset, read_samples
 from batchloom.datasets.collation import one_sample
 from batchloom.errors import check_integer
@@ -23,13 +24,16 @@ from batchloom.sizes import MIB, parse_bytes
 _BYTES_PER_READ = 1 * MIB
 _SAMPLES_PER_READ = 1024
 
+_NOT_SET = -1
+_MOST_WORKERS = 1024
+
 
 class StreamingDataset(IterableDataset):
     """Yields a dataset's samples in the Loader's order, split over ranks and over the workers of torch's DataLoader.
 
-    Use it where torch's own DataLoader must read compressed data, of which random rows would cost a chunk each. Call
-    `set_epoch` before each epoch, or all have the same order. It has no saved state. A Loader or DataModule that is
-    given one reads the dataset that it wraps instead.
+    Use it where torch's own DataLoader must read compressed data, of which random rows would cost a chunk each. Each
+    epoch has another order: it follows a Trainer's count or `set_epoch`, and else a finished pass moves on by one. It
+    has no saved state. A Loader or DataModule that is given one reads the dataset that it wraps instead.
 
     Args:
         dataset: A batchloom dataset, or any map-style torch dataset.
@@ -78,7 +82,10 @@ class StreamingDataset(IterableDataset):
         self.memory_limit = memory_limit
         self.rank = rank
         self.world_size = world_size
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # shared with the workers
+        # Both are shared with the workers.
+        self._epoch = torch.full((), _NOT_SET).share_memory_()
+        self._finished_passes = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()  # of each worker
+        self._trainer_epoch: int | None = None  # in a worker, that of its next pass
         self._cache_slot = CacheSlot()
 
         sampler = self._sampler()
@@ -88,7 +95,7 @@ class StreamingDataset(IterableDataset):
                 warnings.warn(warning, stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch, and so the order, of the passes to come. This reaches persistent workers too."""
+        """Choose the epoch, and so the order, of all passes to come. This reaches persistent workers too."""
         check_integer("epoch", epoch, least=0)
         self._epoch.fill_(epoch)
 
@@ -99,10 +106,27 @@ class StreamingDataset(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         """This worker's share of this rank's samples."""
+        return self._samples_of_epoch(self._next_epoch())
+
+    def _next_epoch(self) -> int:
+        if int(self._epoch) != _NOT_SET:
+            return int(self._epoch)
+        if not self.shuffle:
+            return 0
+
+        # A Trainer may end an epoch before the pass, as with `drop_last`. A worker that stays counts on by itself.
+        is_worker = get_worker_info() is not None
+        epoch = self._trainer_epoch if is_worker and self._trainer_epoch is not None else _epoch_of_trainer()
+        if epoch is not None:
+            self._trainer_epoch = epoch + 1 if is_worker else None
+            return epoch
+        _, worker_count = _worker_and_count()
+        return int(self._finished_passes[:worker_count].min())
+
+    def _samples_of_epoch(self, epoch: int) -> Iterator[Any]:
         dataset = self._unsharded
         torch_dataset = users_dataset(dataset)
         sampler = self._sampler()
-        epoch = int(self._epoch)
         order = sampler.order(sampler.shuffle, self.seed, epoch)
         cache = self._cache_slot.cache_for(dataset, sampler, sampler.shuffle)
 
@@ -116,6 +140,9 @@ class StreamingDataset(IterableDataset):
                         yield one_sample(samples, offset)
                     else:
                         yield torch_dataset[int(samples["row"][offset])]
+
+        worker, worker_count = _worker_and_count()
+        self._finished_passes[worker::worker_count] = epoch + 1  # also for a later pass with more workers
 
     def _sampler(self) -> Sampler:
         rank, world_size = resolve_ranks(self.rank, self.world_size)
@@ -134,18 +161,29 @@ class StreamingDataset(IterableDataset):
         attributes: dict[str, Any] = self.__dict__.copy()
         if is_distributed():  # a spawned worker is not part of the process group
             attributes["rank"], attributes["world_size"] = resolve_ranks(self.rank, self.world_size)
+        attributes["_trainer_epoch"] = _epoch_of_trainer()  # nor can it see the Trainer
         return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
         self._epoch.share_memory_()
+        self._finished_passes.share_memory_()
+
+
+def _epoch_of_trainer() -> int | None:
+    """The epoch of the Trainer that asks for training batches, on this thread or the one that forked this worker."""
+    loop = lightning_caller("_Loop")
+    return loop.trainer.current_epoch if loop is not None and loop.trainer.state.fn == "fit" else None
+
+
+def _worker_and_count() -> tuple[int, int]:
+    worker_info = get_worker_info()
+    return (0, 1) if worker_info is None else (worker_info.id, worker_info.num_workers)
 
 
 def _positions_of_worker(sampler: Sampler) -> Iterator[Ints]:
     """The positions in the epoch that this DataLoader worker takes, one read at a time."""
-    worker_info = get_worker_info()
-    worker = 0 if worker_info is None else worker_info.id
-    worker_count = 1 if worker_info is None else worker_info.num_workers
+    worker, worker_count = _worker_and_count()
     steps, _ = sampler.steps()
 
     if sampler.training:  # the workers take turns, which keeps each on its own lanes of a block shuffle

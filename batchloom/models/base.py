@@ -1,8 +1,12 @@
 """The base class of the models of `train.py`."""
 
+from typing import Any
+
 import torch
 from lightning.pytorch import LightningModule
+from lightning_utilities import apply_to_collection
 
+from batchloom.config_values import escape_interpolations
 from batchloom.errors import check_integer
 
 
@@ -12,6 +16,11 @@ class Model(LightningModule):
     Each subclass has a classmethod `for_data(datamodule, ...)`, which reads the model's sizes from the data. The
     configs in `conf/model` name that method as their `_target_`.
     """
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get. They save it through OmegaConf, for which a label like `${x}$` must be marked as text."""
+        return apply_to_collection(super().hparams_initial, str, escape_interpolations)
 
     def log_mean(self, name: str, value: torch.Tensor | float, count: torch.Tensor | float) -> None:
         """Log an epoch's exact mean over all ranks, given this batch's mean `value` over `count` items."""

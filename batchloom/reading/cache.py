@@ -82,6 +82,20 @@ class Cache:
         self._slabs: dict[CacheGroup, Slab] = {}
         self._filling: list[Slab] = []  # the slabs that jobs may still have to load spans into
         self._assign_holders(look_at_page_cache=False)
+        self._is_verified = False
+
+    def verify(self) -> None:
+        """Check the checksums that ordinary reads skip, of as many fields as fit the limit, the smallest first."""
+        if self._is_verified:
+            return
+        room = self.access.limit
+        with Store() as store:
+            for field in sorted((group.main for group in self.groups), key=lambda field: field.nbytes):
+                room -= field.nbytes
+                for array in field.arrays if room >= 0 else ():
+                    if not array.file.remote:  # it would be fetched twice
+                        array.verify(store)
+        self._is_verified = True
 
     def _assign_holders(self, look_at_page_cache: bool) -> None:
         for group in self.groups:
@@ -136,6 +150,7 @@ class Cache:
         self.in_use = True
         try:
             self.store.recheck()
+            self.verify()
             if any(group.may_map and group.policy != "mapped" for group in self.groups):
                 self._assign_holders(look_at_page_cache=True)
             for slab in self._filling:

@@ -1,7 +1,6 @@
 """From a field's stored numbers to what they stand for. It is done batch by batch, so caches hold what is stored."""
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from batchloom.formats.meaning import Name, Packing, TimeAxis
 from batchloom.io.files import Unreadable
 from batchloom.kernel.program import Stage
 from batchloom.kernel.values import applied, unpack
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, grouped, ints
 from batchloom.sizes import KIB
 
@@ -99,12 +99,12 @@ class Conversion:
 
     def __init__(self, arrays: Sequence[Array], stored: np.dtype, known: Sequence[Name | None] | None = None) -> None:
         _check_alike(arrays)
-        if stored.names:
-            _warn_of_unlike_columns(arrays)
+        if stored.names and not old_defaults():
+            _check_columns_alike(arrays)
         self._arrays = arrays
         self.categories: list[Name | None] | None = None
         if not _all_have_names(arrays):
-            steps: list[_Unpacking | _Recoding | None] = [_unpacking_of(array) for array in arrays]
+            steps: list[_Unpacking | _Recoding | None] = [*_unpackings_of(arrays)]
         else:
             steps = [*self._recodings(stored, known)]
         # Arrays that are converted alike share one step, so that their rows can be converted together.
@@ -193,9 +193,16 @@ class Conversion:
             step(values.reshape(-1), out.reshape(-1))
 
 
-def _unpacking_of(array: Array) -> _Unpacking | None:
-    packing = array.meaning.packing
-    return None if packing is None else _Unpacking(array.dtype, packing)
+def _unpackings_of(arrays: Sequence[Array]) -> list[_Unpacking | None]:
+    """Where some arrays decode to floats, the fill values of any plain integers among them become NaN too."""
+    any_is_packed = any(array.meaning.packing is not None for array in arrays)
+    unpackings = []
+    for array in arrays:
+        packing = array.meaning.packing
+        if packing is None and any_is_packed and array.meaning.fill_values:
+            packing = Packing(missing=array.meaning.fill_values)
+        unpackings.append(None if packing is None else _Unpacking(array.dtype, packing))
+    return unpackings
 
 
 def _by_code(names: Sequence[tuple[int, Name]]) -> list[Name | None] | None:
@@ -214,12 +221,11 @@ def sorted_names(names: Iterable[Name | None]) -> list[Name]:
 
 def _all_have_names(arrays: Sequence[Array]) -> bool:
     named = [array for array in arrays if array.meaning.names is not None]
-    if named and len(named) < len(arrays):
+    if named and len(named) < len(arrays) and not old_defaults():
         plain = next(array for array in arrays if array.meaning.names is None)
-        warnings.warn(
-            f"{plain.file.path}: field {plain.name!r} has no names for its values, but in {named[0].file.path} it is "
-            "an enum or categorical. All come as stored, so one number may mean two things. Store them alike.",
-            stacklevel=2,
+        raise plain.error(
+            f"it has no names for its values, but in {named[0].file.path} it is an enum or categorical, so one number "
+            "may mean two things. Store them alike, or set align=False to read the numbers as stored"
         )
     return len(named) == len(arrays)
 
@@ -234,7 +240,7 @@ def _check_alike(arrays: Sequence[Array]) -> None:
             )
 
 
-def _warn_of_unlike_columns(tables: Sequence[Array]) -> None:
+def _check_columns_alike(tables: Sequence[Array]) -> None:
     """Only a column that is a field of its own is recoded."""
 
     def enums(table: Array) -> list[dict[str, int] | None]:
@@ -243,10 +249,9 @@ def _warn_of_unlike_columns(tables: Sequence[Array]) -> None:
     first = enums(tables[0])
     unlike = next((table for table in tables if enums(table) != first), None)
     if unlike is not None:
-        warnings.warn(
-            f"{unlike.file.path}: field {unlike.name!r} has an enum column whose codes mean other names than in "
-            f"{tables[0].file.path}. Name that column in `fields`, as 'table.column', to give each name one code.",
-            stacklevel=2,
+        raise unlike.error(
+            f"it has an enum column whose codes mean other names than in {tables[0].file.path}. "
+            "Name that column in `fields`, as 'table.column', to give each name one code"
         )
 
 

@@ -42,10 +42,8 @@ class DecodedEntry:
         self.array = array
         self.cache = cache
         self.size = array.nbytes + _CRC.size
-        # Behind an external link a name does not tell arrays apart, and a virtual array has further sources.
-        files = {getattr(array, "entry", array.file), *getattr(array, "sources", ())}
-        others = sorted(map(repr, files - {array.file}))
-        self.path = cache.path_of(array.file, digest(array.name, _first_offset(array), others), "rows")
+        sources = sorted(map(repr, getattr(array, "sources", ())))  # of a virtual array
+        self.path = cache.path_of(array.file, digest(array.place, sources), "rows")
 
     def _crc_of(self, stream: io.BufferedIOBase) -> bytes:
         crc = deflate.crc32(os.path.basename(self.path).encode())
@@ -83,13 +81,6 @@ class DecodedEntry:
                 stream.write(self._crc_of(stream))
 
 
-def _first_offset(array: Array) -> int:
-    storage = array.storage
-    if storage is None:
-        return 0
-    return storage.offset if storage.index is None else int(storage.index.offsets.max())
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecodedFile(File):
     """A decoded copy. Its `path` is the source's, which users know, and it changes when the source does."""
@@ -125,11 +116,16 @@ class DecodedArray(ContiguousArray):
         source = array.file
         file = DecodedFile(source.path, array.nbytes, source.mtime_ns, source.inode, entry_path=entry.path, entry=entry)
         super().__init__(file, array.name, array.shape, array.stored, 0, is_fortran(array))
-        self._key = entry.path
+        self.borrowed_rows = array.borrowed_rows
+        self._entry = entry
 
     @property
     def key(self) -> Hashable:
-        return self._key
+        return self._entry.path
+
+    @property
+    def identity(self) -> Hashable:
+        return self._entry.array.identity
 
 
 def decoded_copy(array: Array) -> Array:

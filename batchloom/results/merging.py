@@ -1,6 +1,7 @@
 """Merging the spools of all ranks into the datasets of the finished file."""
 
-from collections.abc import Collection
+import io
+from collections.abc import Callable, Collection, Mapping
 
 import h5py
 
@@ -8,13 +9,15 @@ from batchloom.datasets.base import Dataset
 from batchloom.ranges import Ints
 from batchloom.results.rows import RowWriter
 from batchloom.results.spool import OutputSpec, Spool, SpoolManifest
-from batchloom.results.volumes import PatchGrids, VolumeWriter
+from batchloom.results.volumes import PatchGrids, VolumeWriter, has_patch_shape
 
 
-def merge_spools(group: h5py.Group, spools: list[Spool], dataset: Dataset | None) -> None:
-    """Write the predictions for one loader into `group`, and delete its spools.
+def merge_spools(group: h5py.Group, spools: list[Spool], dataset: Dataset | None, check: Callable[[], None]) -> None:
+    """Write the predictions for one loader into `group`.
 
-    `dataset` is the loader's dataset if that is one of batchloom's, and otherwise None.
+    Args:
+        dataset: The loader's dataset if that is one of batchloom's, and otherwise None.
+        check: It is called after each batch, and raises if the file could not be written.
     """
     manifest = SpoolManifest()
     for spool in spools:
@@ -33,10 +36,10 @@ def merge_spools(group: h5py.Group, spools: list[Spool], dataset: Dataset | None
 
     writers: dict[str, RowWriter | VolumeWriter] = {}
     for key, spec in manifest.specs.items():
-        if grids is not None and grids.has_patch_shape(spec):
+        if grids is not None and has_patch_shape(spec, grids.patch_shape):
             writers[key] = VolumeWriter(group, key, spec, grids)
         else:
-            writers[key] = RowWriter(group, key, spec, sample_count)
+            writers[key] = RowWriter(group, key, spec, sample_count, shapes_given=f"{key}_shapes" in manifest.specs)
 
     # A row for each patch is of little use unless the file also says where each patch lies.
     location_writer = None
@@ -49,7 +52,18 @@ def merge_spools(group: h5py.Group, spools: list[Spool], dataset: Dataset | None
                 writer.write(samples, outputs[key])
             if location_writer is not None:
                 location_writer.write(samples)
-        spool.path.unlink(missing_ok=True)  # at once, since the output may need its room on the disk
+            check()
+
+
+def check_writable(loader_name: str, specs: Mapping[str, OutputSpec]) -> None:
+    """Try the names and types of a loader's predictions on a file in memory, so that no fault waits for the end."""
+    with h5py.File(io.BytesIO(), "w") as file:
+        for key, spec in specs.items():
+            try:
+                RowWriter(file.require_group(loader_name or "/"), key, spec, sample_count=0)
+            except (TypeError, ValueError, OSError) as error:
+                cause = f"PredictionWriter cannot write {key!r}, of type {spec.dtype}: {error}"
+                raise ValueError(f"{cause}. Give it another name or type.") from None
 
 
 class _PatchLocationWriter:

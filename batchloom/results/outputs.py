@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchloom.errors import listed
+
 DEFAULT_KEY = "prediction"  # for an output that is not a dict
 
 Outputs = dict[str, np.ndarray]  # of one batch, each with the samples on its first axis
@@ -19,7 +21,10 @@ def to_arrays(outputs: Any, sample_count: int | None) -> Outputs:
     """
     if not isinstance(outputs, Mapping):
         outputs = {DEFAULT_KEY: outputs}
-    arrays = {key: _to_array(key, value) for key, value in _flatten(outputs)}
+    flattened = list(_flatten(outputs))
+    arrays = {key: _to_array(key, value) for key, value in flattened}
+    if len(arrays) < len(flattened):
+        raise ValueError(f"predict_step gave two keys of one name: {listed(key for key, _ in flattened)}. Rename one.")
     if not arrays:
         raise ValueError("predict_step returned an empty dict, so there is nothing to write.")
 
@@ -50,10 +55,23 @@ def _to_array(key: str, value: Any) -> np.ndarray:
 
     if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
         value = np.array(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufcU":
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        return _encoded(key, value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return value
 
     raise ValueError(
         f"PredictionWriter cannot write {key!r}, a {type(value).__name__}. "
         "Have predict_step return a tensor, or a dict of tensors, arrays and lists of strings."
     )
+
+
+def _encoded(key: str, texts: np.ndarray) -> np.ndarray:
+    """As UTF-8. Bytes that a file held in another encoding were served as surrogates, and become those bytes again."""
+    try:
+        encoded = [text.encode("utf-8", "surrogateescape") for text in texts.ravel().tolist()]
+    except UnicodeEncodeError as error:
+        raise ValueError(f"PredictionWriter cannot write {key!r}: {error}. Return valid text.") from None
+    if any(b"\0" in text for text in encoded):
+        raise ValueError(f"PredictionWriter cannot write {key!r}: HDF5's strings hold no NUL. Return it as uint8.")
+    return np.array(encoded, bytes).reshape(texts.shape)

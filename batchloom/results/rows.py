@@ -11,15 +11,18 @@ class RowWriter:
     """Writes one key of the predictions to a dataset that has a row for each sample.
 
     If samples differ in shape, they are padded with zeros, and the dataset `<key>_shapes` has each one's own shape.
+    With `shapes_given`, the predictions have that key themselves.
     """
 
-    def __init__(self, group: h5py.Group, key: str, spec: OutputSpec, sample_count: int) -> None:
+    def __init__(
+        self, group: h5py.Group, key: str, spec: OutputSpec, sample_count: int, shapes_given: bool = False
+    ) -> None:
         self._is_text = spec.is_text
         dtype = h5py.string_dtype() if spec.is_text else np.dtype(spec.dtype)
         self._values = group.create_dataset(key, (sample_count, *spec.shape), dtype)
 
         self._shapes = None
-        if spec.shape_varies:
+        if spec.shape_varies and not shapes_given:
             self._shapes = group.create_dataset(f"{key}_shapes", (sample_count, len(spec.shape)), np.int64)
 
     def write(self, samples: Ints, values: np.ndarray) -> None:

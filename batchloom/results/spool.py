@@ -11,7 +11,7 @@ from batchloom.errors import listed
 from batchloom.ranges import Ints
 from batchloom.results.outputs import Outputs
 
-_TEXT_DTYPE = "str"  # stands for NumPy's strings of any length
+_TEXT_DTYPE = "str"  # stands for UTF-8 bytes of any length
 
 
 @dataclass
@@ -24,7 +24,7 @@ class OutputSpec:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "OutputSpec":
-        dtype = _TEXT_DTYPE if values.dtype.kind == "U" else values.dtype.name
+        dtype = _TEXT_DTYPE if values.dtype.kind == "S" else values.dtype.name
         return cls(dtype, list(values.shape[1:]))
 
     @property

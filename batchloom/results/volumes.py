@@ -16,9 +16,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchloom.loading.statistics.channels import axis_after, gaps_of
 from batchloom.ranges import Ints
 from batchloom.results.spool import OutputSpec
 from batchloom.sizes import MIB
+from batchloom.transforms import Permute
 
 _PATCHES_PER_LOOKUP = 2**16  # bounds the memory that listing the patches of a dataset takes
 _MAX_CHUNK_BYTES = MIB  # of an HDF5 chunk in the output, so that the writer's chunk cache holds several
@@ -107,12 +109,34 @@ class PatchGrids:
         axes = zip(self._origins[volume], self.patch_shape, self.shape_of(volume), strict=True)
         return [_BlendAxis(origins, patch_length, volume_length) for origins, patch_length, volume_length in axes]
 
-    def has_patch_shape(self, spec: OutputSpec) -> bool:
-        """Whether these predictions have a number for each element of a patch, so that they can be blended."""
-        if spec.is_text or spec.shape_varies:
-            return False
-        last_axes = spec.shape[-len(self.patch_shape) :]
-        return tuple(last_axes) == self.patch_shape
+
+def has_patch_shape(spec: OutputSpec, patch_shape: tuple[int, ...]) -> bool:
+    """Whether these predictions have a number for each element of a patch, so that they can be blended."""
+    return not (spec.is_text or spec.shape_varies) and tuple(spec.shape[-len(patch_shape) :]) == patch_shape
+
+
+def check_blendable(dataset: Any, transforms: list[Any]) -> None:
+    """Refuse patches that leave gaps in their volumes, or whose predictions may lie the wrong way round."""
+    options = dataset.patches.options
+    has_gaps = (np.greater(options.stride, options.shape) & (dataset.patches.grid_shapes > 1)).any()
+    if has_gaps:
+        raise ValueError(
+            f"Patches of {list(options.shape)} at a stride of {list(options.stride)} leave elements without a "
+            "prediction. Set `eval_patch_stride`, or the dataset's `patch_stride`, to at most `patch`."
+        )
+
+    permuted_keys = {key for step in transforms if isinstance(step, Permute) for key in step.fields}
+    for key in permuted_keys:
+        axes: list[Any] = list(gaps_of(dataset, key).cut_axes)
+        for step in transforms:
+            axes = [axis_after(step, key, axis) for axis in axes]
+        order = np.argsort(axes).tolist()
+        # Where the shape changes with the order, the predictions show which they have.
+        if order != sorted(order) and tuple(options.shape[axis] for axis in order) == options.shape:
+            raise ValueError(
+                f"Permute reorders the axes that patches cut in {key!r}, so it is not known which way round their "
+                "predictions are. Leave it out of `eval_transform`, and permute there and back in predict_step."
+            )
 
 
 @dataclass(frozen=True)

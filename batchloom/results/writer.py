@@ -4,10 +4,13 @@ Each rank appends its batches to a spool, in a hidden folder beside the output. 
 into one file in that folder, and renames it to the output.
 """
 
+import contextlib
+import io
 import math
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +25,12 @@ from batchloom.io.urls import is_url
 from batchloom.loading.loader import Loader
 from batchloom.ranges import Ints, ints
 from batchloom.results.collectives import gather_from_ranks, on_all_ranks
-from batchloom.results.merging import merge_spools
-from batchloom.results.outputs import to_arrays
-from batchloom.results.spool import Spool
+from batchloom.results.merging import check_writable, merge_spools
+from batchloom.results.outputs import Outputs, to_arrays
+from batchloom.results.spool import OutputSpec, Spool
+from batchloom.results.volumes import check_blendable, has_patch_shape
 from batchloom.sizes import MIB
+from batchloom.transforms.chain import Chain
 
 FORMAT = 1  # the version of the output's layout, stored in its attribute `batchloom_format`
 _CHUNK_CACHE_BYTES = 16 * MIB  # for the chunks that neighbouring patches share
@@ -77,6 +82,7 @@ class PredictionWriter(LightningPackageGuard, Callback):
 
         # These describe the prediction under way.
         self._work_folder: Path | None = None
+        self._keeps_parts = False
         self._loaders: list[Any] = []
         self._spools: list[Spool] = []  # this rank's, one for each loader
 
@@ -113,48 +119,62 @@ class PredictionWriter(LightningPackageGuard, Callback):
         loader = self._loaders[dataloader_idx]
         spool = self._spools[dataloader_idx]
         samples = _sample_numbers(loader, batch_idx)
-        if samples is not None:
-            spool.append(samples, to_arrays(outputs, len(samples)))
-            return
+        arrays = to_arrays(outputs, sample_count=None if samples is None else len(samples))
+        if samples is None:  # the loader does not number its samples, so they are numbered as they arrive
+            if trainer.world_size > 1:
+                raise ValueError(
+                    f"A {type(loader).__name__} does not say which samples each rank has, so "
+                    "their order is unknown. Use a batchloom Loader, or one device."
+                )
+            first_array = next(iter(arrays.values()))
+            samples = spool.manifest.sample_count + np.arange(len(first_array))
 
-        # The loader does not number its samples, so they are numbered as they arrive.
-        arrays = to_arrays(outputs, sample_count=None)
-        if trainer.world_size > 1:
-            raise ValueError(
-                f"A {type(loader).__name__} does not say which samples each rank has, so "
-                "their order is unknown. Use a batchloom Loader, or one device."
-            )
-        first_array = next(iter(arrays.values()))
-        samples = spool.manifest.sample_count + np.arange(len(first_array))
-        spool.append(samples, arrays)
+        if not spool.manifest.batch_count:
+            _check_first_batch(loader, arrays)
+        with self._naming_the_output():
+            spool.append(samples, arrays)
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         """Merge the predictions of all ranks into the file. All ranks wait until it is written."""
-        with on_all_ranks(trainer):
+        with on_all_ranks(trainer), self._naming_the_output():
             for spool in self._spools:
                 spool.finish()
 
         ranks = _ranks_with_distinct_samples(trainer)
+        self._keeps_parts = True  # they are all of the work now
+        with on_all_ranks(trainer), self._naming_the_output():
+            if trainer.is_global_zero:
+                self._write_file(ranks)
+        self._keeps_parts = False
+        self._clean_up()
+
+    @contextlib.contextmanager
+    def _naming_the_output(self) -> Iterator[None]:
         try:
-            with on_all_ranks(trainer):
-                if trainer.is_global_zero:
-                    self._write_file(ranks)
-        finally:
-            self._clean_up()
+            yield
+        except FileExistsError:
+            raise
+        except OSError as error:
+            kept = f" The predictions are kept in {self._work_folder}." if self._keeps_parts else ""
+            remedy = "Make room on that disk, or choose another"
+            raise OSError(f"{self.path} cannot be written: {error.strerror or error}. {remedy}.{kept}") from error
 
     def _write_file(self, ranks: list[int]) -> None:
         assert self._work_folder is not None
         temporary = self._work_folder / "unfinished"
-        with h5py.File(temporary, "w", rdcc_nbytes=_CHUNK_CACHE_BYTES) as file:
-            for dataloader_idx, loader in enumerate(self._loaders):
-                group = self._group_for_loader(file, dataloader_idx)
-                spools = [Spool.open_finished(self._spool_path(dataloader_idx, rank)) for rank in ranks]
-                merge_spools(group, spools, _batchloom_dataset(loader))
-            file.attrs["batchloom_format"] = FORMAT
-
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        self._move_into_place(temporary)
+        try:
+            with _FailingLater(temporary, "w+") as stream:
+                with h5py.File(stream, "w", rdcc_nbytes=_CHUNK_CACHE_BYTES) as file:
+                    for dataloader_idx, loader in enumerate(self._loaders):
+                        group = self._group_for_loader(file, dataloader_idx)
+                        spools = [Spool.open_finished(self._spool_path(dataloader_idx, rank)) for rank in ranks]
+                        merge_spools(group, spools, _batchloom_dataset(loader), stream.check)
+                    file.attrs["batchloom_format"] = FORMAT
+                stream.check()
+                os.fsync(stream.fileno())
+            self._move_into_place(temporary)
+        finally:
+            temporary.unlink(missing_ok=True)
 
     def _group_for_loader(self, file: h5py.File, dataloader_idx: int) -> h5py.Group:
         """A new group with the loader's name or number. A single loader without a name gets the file's root."""
@@ -175,18 +195,64 @@ class PredictionWriter(LightningPackageGuard, Callback):
         random_tag = uuid.uuid4().hex[:8]
         other_path = self.path.with_name(f"{self.path.stem}.{random_tag}{self.path.suffix}")
         temporary.rename(other_path)
+        self._keeps_parts = False
         raise FileExistsError(f"{self.path} has appeared meanwhile, so the predictions are in {other_path}.")
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """Remove the temporary folder."""
+        """Remove the temporary folder, unless it has all predictions and only joining them has failed."""
         self._clean_up()
 
     def _clean_up(self) -> None:
-        if self._work_folder is not None:
+        if self._work_folder is not None and not self._keeps_parts:
             shutil.rmtree(self._work_folder, ignore_errors=True)
         self._work_folder = None
+        self._keeps_parts = False
         self._loaders = []
         self._spools = []
+
+
+class _FailingLater(io.FileIO):
+    """A file that keeps its first failure to itself until `check`. HDF5 crashes when it closes one after a failure."""
+
+    _failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and self._failure is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+            return size or 0
+
+    def readinto(self, buffer: Any) -> int:
+        """HDF5 reads what it has not written yet, and expects zeros."""
+        view = memoryview(buffer).cast("B")
+        count = super().readinto(view) or 0
+        view[count:] = bytes(len(view) - count)
+        return len(view)
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+def _check_first_batch(loader: Any, arrays: Outputs) -> None:
+    specs = {key: OutputSpec.of(values) for key, values in arrays.items()}
+    check_writable(getattr(loader, "name", "") if isinstance(loader, Loader) else "", specs)
+
+    dataset = _batchloom_dataset(loader)
+    patches = None if dataset is None else dataset.patches
+    if patches is not None and any(has_patch_shape(spec, patches.shape) for spec in specs.values()):
+        check_blendable(dataset, Chain(loader._last_source().config.options.transform).steps)
 
 
 def _is_local_path(path: object) -> bool:

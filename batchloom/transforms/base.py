@@ -40,15 +40,23 @@ Two cases need more:
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from batchloom.config_values import plain
+from batchloom.datasets.patches import MOST_COLOURS
+from batchloom.near_misses import check_spelling
 from batchloom.opaque import hide_fields
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.ops import Op, TensorSpec, dtype_name
 
 Key = str | int  # a batch key, or a position in a batch that is a tuple
+
+
+def is_channels_last(shape: Sequence[int]) -> bool:
+    """Whether a sample plainly ends in height, width and channels."""
+    return len(shape) >= 3 and 0 < shape[-1] <= MOST_COLOURS < min(shape[-3:-1])
 
 
 class UnfitSample(Exception):
@@ -77,6 +85,12 @@ class Transform(ABC):
 
     aligned: ClassVar[bool] = False
     """Whether its fields must have the same height and width, as they must for a crop to cut them alike."""
+
+    _old_defaults = False  # a loader sets it on its own copy, for a checkpoint from before they changed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_spelling(self, name)
+        super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
         hide_fields(type(self))
@@ -130,6 +144,14 @@ class Transform(ABC):
         """The error for a sample that it cannot take. `problem` gives the cause and the remedy, with no last period."""
         description = f"a {dtype_name(spec.dtype)} sample of shape {spec.shape(sample)}"
         return UnfitSample(f"{self} cannot take {key!r}, {description}: {problem}.", sample)
+
+    def check_channels_first(self, key: Key, spec: TensorSpec) -> None:
+        """Refuse images that are plainly HWC, whose channels would be taken for their width."""
+        shapes = spec.distinct_shapes
+        if spec.ndim >= 3 and is_channels_last(shapes.max(axis=0).tolist()) and not self._old_defaults:
+            *leading, height, width, channels = range(spec.ndim)
+            dims = [*leading, channels, height, width]
+            raise self.unfit(key, spec, f"it is HWC, and images are CHW. Put Permute({key!r}, {dims}) before it")
 
     def __str__(self) -> str:
         return f"{type(self).__name__}({self.field!r})"

@@ -20,6 +20,7 @@ from batchloom.transforms.planning import (
     Values,
     check_stackable,
     locating_errors,
+    note_padding_of_new_keys,
     plan,
     store_result,
 )
@@ -102,12 +103,21 @@ class Chain:
     def has_users_code(self) -> bool:
         return not all(group.built_in for group in self._groups)
 
+    @property
+    def functions_without_rng(self) -> list[Any]:
+        """The users' functions that cannot tell training from evaluation."""
+        steps = zip(self.steps, self._takes_rng, strict=True)
+        return [step for step, takes_rng in steps if not (takes_rng or isinstance(step, Transform))]
+
     def __call__(self, batch: Any, context: BatchContext, backend: Backend) -> Any:
         for group in self._groups_left(context.job_transformed):
             if group.built_in:
                 batch = self._run_built_ins(group.positions, batch, context, backend)
             else:
+                earlier_keys = list(batch) if context.padded and isinstance(batch, dict) else None
                 batch = self._run_functions(group.positions, batch, context.draws.child("transform"))
+                if earlier_keys is not None and group is not self._groups[-1]:
+                    note_padding_of_new_keys(batch, earlier_keys, context)
         return batch
 
     def has_steps_left(self, job_transformed: bool) -> bool:

@@ -1,6 +1,7 @@
 """Transforms that move pixels. Crops and resizes work on the last two axes of a sample."""
 
 import math
+import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.ops import Crop, Flip, Op, Resample, TensorSpec, Transpose
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
+_NAME_OF_CLASSES = re.compile(r"(^|[\W_])(mask|label|seg|segmentation)s?($|[\W_])", re.IGNORECASE)
 _BOX_ATTEMPTS = 10  # random boxes that are tried until one fits the image, as in the Inception recipe
 
 
@@ -48,6 +50,7 @@ class _SizedTransform(Transform):
             raise self.unfit(key, spec, "images are CHW or HW. Put Reshape or DecodeImage before it")
         if not spec.distinct_shapes.all():
             raise self.unfit(key, spec, "it is empty", int(spec.distinct_shapes.all(axis=1).argmin()))
+        self.check_channels_first(key, spec)
         return spec.image_sizes
 
     def room(self, key: Key, spec: TensorSpec, padding: int = 0) -> Ints:
@@ -134,24 +137,29 @@ class RandomCrop(_SizedTransform):
 class _ResamplingTransform(_SizedTransform):
     """The base of the transforms that resize, which all take an `interpolation`."""
 
-    interpolation: str | dict[Key, str] = "bilinear"
+    interpolation: str | dict[Key, str] | None = None
+
+    _class_fields = ()  # a loader sets it on its own copy: the fields that were decoded as class numbers
 
     def check(self) -> None:
         super().check()
-        all_known = all(self.interpolation_of(key) in _INTERPOLATIONS for key in self.fields)
+        all_known = all(self._given_interpolation(key) in (None, *_INTERPOLATIONS) for key in self.fields)
         named_fields = set(self.interpolation) if isinstance(self.interpolation, dict) else set()
         if not all_known or not named_fields.issubset(self.fields):
             raise self.invalid("interpolation", f"one of {listed(_INTERPOLATIONS)}, or a mapping of its fields to them")
 
-    def interpolation_of(self, key: Key) -> str:
-        """The interpolation for one field."""
-        if isinstance(self.interpolation, dict):
-            return self.interpolation.get(key, "bilinear")
-        return self.interpolation
+    def _given_interpolation(self, key: Key) -> str | None:
+        return self.interpolation.get(key) if isinstance(self.interpolation, dict) else self.interpolation
+
+    def _default_interpolation(self, key: Key, spec: TensorSpec) -> str:
+        """A mean of two class numbers is no class."""
+        holds_integers = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
+        holds_classes = key in self._class_fields or (holds_integers and _NAME_OF_CLASSES.search(str(key)))
+        return "nearest" if holds_classes and not self._old_defaults else "bilinear"
 
     def resample(self, key: Key, spec: TensorSpec, sizes: Ints | list[int]) -> Resample:
         """The operation that resizes a field to `sizes`. It refuses to blend booleans and complex numbers."""
-        interpolation = self.interpolation_of(key)
+        interpolation = self._given_interpolation(key) or self._default_interpolation(key, spec)
         if interpolation != "nearest" and (spec.dtype.is_complex or spec.dtype == torch.bool):
             raise self.unfit(key, spec, f"such values do not blend. Set interpolation={{{key!r}: 'nearest'}}")
         return Resample(spec, spec.with_image_sizes(sizes), interpolation)
@@ -164,8 +172,9 @@ class Resize(_ResamplingTransform):
     Args:
         field: A batch key, or a list of them.
         size: `[height, width]`, or one number for the shorter side, which keeps the proportions.
-        interpolation: "bilinear", "bicubic" or "nearest". A mapping such as `{"mask": "nearest"}` sets it for some
-            fields, and leaves the others bilinear.
+        interpolation: "bilinear", "bicubic" or "nearest", or a mapping of some fields to them. By default "nearest" for
+            class numbers: a field that was decoded with `mode="P"`, or integers named like `mask`, `label` or `seg`.
+            Else "bilinear".
 
     Example:
         >>> import numpy as np
@@ -198,8 +207,9 @@ class RandomResizedCrop(_ResamplingTransform):
     Args:
         field: A batch key, or a list of them whose images have the same height and width. They get the same box.
         size: `[height, width]` of the result, or one number for a square.
-        interpolation: "bilinear", "bicubic" or "nearest". A mapping such as `{"mask": "nearest"}` sets it for some
-            fields, and leaves the others bilinear.
+        interpolation: "bilinear", "bicubic" or "nearest", or a mapping of some fields to them. By default "nearest" for
+            class numbers: a field that was decoded with `mode="P"`, or integers named like `mask`, `label` or `seg`.
+            Else "bilinear".
         scale: The least and greatest share of the image's area that the box covers.
         ratio: The least and greatest width over height of the box.
 
@@ -317,6 +327,8 @@ class RandomFlip(Transform):
             raise self.unfit(key, spec, "a single number has no axis to reverse")
         if not all(-spec.ndim <= axis < spec.ndim for axis in self.axes):
             raise self.unfit(key, spec, f"it has no axis={self.axis}. Leave out the batch axis")
+        if self.axis == -1:
+            self.check_channels_first(key, spec)
         if not draws.training:
             return []
 

@@ -40,6 +40,7 @@ class BatchContext:
     threads: int = 1  # how many may work on this batch
     pad_values: Mapping[Any, float] = field(default_factory=dict)  # by key, where padding is not 0
     buffers: Buffers | None = None  # where the memory of results comes from
+    padded_like: Mapping[Any, Any] = field(default_factory=dict)  # keys that a function made, it seems of a padded key
     job_transformed: bool = False  # whether the leading built-in transforms have run, on the batch's whole job
 
 
@@ -80,6 +81,12 @@ def start_field_ops(batch: dict[Any, Any], key: Key, step: Transform, context: B
     """A field without its padding, and with no operations yet. `step` is the first transform that names it."""
     if key not in batch:
         raise ValueError(f"{step} needs {key!r}, but batches have {listed(batch)}.")
+    if key in context.padded_like:
+        origin = context.padded_like[key]
+        raise ValueError(
+            f"{step} would take the padding of {key!r} for values: it has the shape of {origin!r}, which is padded. "
+            f"Have your function also return `{key}_shapes` and `{key}_lengths`, as copies of that field's."
+        )
     values = batch[key]
     is_uncollated = isinstance(values, np.ndarray) and not is_numeric(values)
     if isinstance(values, np.ndarray) and not is_uncollated:
@@ -233,6 +240,26 @@ def _padded(samples: Values, shapes: Ints, pad_value: float) -> torch.Tensor:
     for target, sample in zip(padded, samples, strict=True):
         target[_leading_box(sample.shape)] = sample
     return padded
+
+
+def note_padding_of_new_keys(batch: Any, earlier_keys: Collection[Any], context: BatchContext) -> None:
+    """After users' functions: a key that they added is padded if it is a padded field, or has its own `_shapes`."""
+    if not isinstance(batch, dict):
+        return
+    origins = [key for key in context.padded if _is_padded(batch, key, context)]
+    for key in [key for key in batch if key not in earlier_keys and isinstance(batch[key], torch.Tensor)]:
+        origin = next((origin for origin in origins if batch[origin].shape == batch[key].shape), None)
+        if f"{key}_shapes" in batch:
+            batch.setdefault(f"{key}_lengths", batch[f"{key}_shapes"][:, 0])
+        elif origin is not None and batch[origin] is batch[key]:
+            for suffix in ("_lengths", "_shapes"):
+                if origin + suffix in batch:
+                    batch.setdefault(f"{key}{suffix}", batch[origin + suffix])
+
+        if origins and f"{key}_lengths" in batch:
+            context.padded = {*context.padded, key}
+        elif origin is not None and batch[key].ndim > 2:
+            context.padded_like = {**context.padded_like, key: origin}
 
 
 def _is_padded(batch: dict[Any, Any], key: Key, context: BatchContext) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -13,20 +14,43 @@ from batchloom.errors import DataError, check_integer, listed
 from batchloom.formats.detection import open_container
 from batchloom.reading.engine import read
 from batchloom.sampling.draws import Draws
-from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.base import Key, Transform, is_channels_last
 from batchloom.transforms.ops import Convert, Op, TensorSpec, affine, dtype_name
 
 Statistics = dict[Key, tuple[list[float], list[float]]]  # each field's means and standard deviations
 
 _CAST_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_WIDER_THAN_FLOAT32 = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
 _DTYPE_ALIASES = {"long": "int64", "float": "float32", "double": "float64", "half": "float16"}
 
 
 class ChannelLayout(NamedTuple):
-    """Where a field's samples have their channels, as far as the dataset's options show it."""
+    """What the dataset's options show of where a field's samples have their channels."""
 
-    axis: int = 0
-    stacked: bool = False  # whether each channel is a stored array of its own
+    leading_axes: tuple[int, ...] = ()  # such as the steps. The other axes make up one step
+    cut_axes: tuple[int, ...] = ()  # along which patches run
+    stack_axis: int | None = None  # along which each channel is a stored array of its own
+    may_be_last: bool = False  # whether an image's channels are looked for at its end too
+
+    def axis(self, shape: Sequence[int], measured: bool) -> int:
+        """The axis of a stack, or else the first of a step that no patch runs along."""
+        if self.stack_axis is not None:
+            return min(self.stack_axis, max(0, len(shape) - 1))
+        step_axes = self._step_axes(shape)
+        if measured and self.may_be_last and len(step_axes) == 3 and is_channels_last([shape[at] for at in step_axes]):
+            return step_axes[-1]
+        uncut = [axis for axis in step_axes if axis not in self.cut_axes]
+        return next(iter(uncut + step_axes), max(0, len(shape) - 1))
+
+    def measured_axis(self, shape: Sequence[int], ragged: bool) -> int | None:
+        """None if a step is measured whole: it is a number, a waveform, a grey image or a grey patch."""
+        step_axes = self._step_axes(shape)
+        is_waveform = len(step_axes) == 1 and ragged
+        is_grey = len(step_axes) == 2 or set(step_axes).issubset(self.cut_axes)
+        return None if self.stack_axis is None and (is_waveform or is_grey) else self.axis(shape, measured=True)
+
+    def _step_axes(self, shape: Sequence[int]) -> list[int]:
+        return [axis for axis in range(len(shape)) if axis not in self.leading_axes]
 
 
 @dataclass(eq=False)
@@ -41,8 +65,9 @@ class Normalize(Transform):
         mean: A number, one for each channel, or the path of a file that has them. An HDF5 or NPZ file has them in the
             array `mean`, and an NPY file as its only array.
         std: The standard deviations, given in the same ways. An HDF5 or NPZ file has them in the array `std`.
-        axis: The axis of the channels. By default the first, or under `steps` the first of a step. A sample of two
-            axes is measured as one channel. A field that stacks arrays has them as its channels.
+        axis: The axis of the channels. By default the first that no `window`, `steps` or `patch` runs along, or the
+            last of an image that is plainly channels-last. A step of two axes is measured as one channel. A field
+            that stacks arrays has them as its channels.
         max_samples: The most samples that are measured. None measures all.
         min_std: The least deviation to divide by, so that the noise of a nearly constant channel is not blown up.
 
@@ -81,6 +106,7 @@ class Normalize(Transform):
         self._read_from_files: dict[str, list[float]] = {}  # under "mean" and "std"
         # A loader's copy shares this dict with the original until `_note_channels`.
         self._channels: dict[Key, ChannelLayout] = getattr(self, "_channels", {})
+        self._dtypes: dict[Key, torch.dtype] = getattr(self, "_dtypes", {})  # of the fields, and always shared
 
         if self.mean is None and self.std is None:
             return
@@ -109,6 +135,8 @@ class Normalize(Transform):
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
         axis = self.channel_axis(key, spec)
         mean, std = self._mean_and_std(key)
+        self._check_units(key, spec, mean, std)
+        self._dtypes[key] = spec.dtype
 
         channel_counts = spec.distinct_shapes[:, axis] if spec.ndim else np.ones(1, np.int64)
         for argument, numbers in (("mean", mean), ("std", std)):
@@ -135,7 +163,7 @@ class Normalize(Transform):
             field: The field whose numbers to use. It may be left out if the transform has only one.
 
         Returns:
-            `tensor * std + mean` on the tensor's device, as float32 or wider.
+            `tensor * std + mean` on the tensor's device, as float32, or as float64 where either needs that.
 
         Raises:
             ValueError: If the field is not one of this transform's, nothing is measured yet, or the tensor has another
@@ -148,7 +176,7 @@ class Normalize(Transform):
             raise ValueError(f"{self} has measured nothing yet. Set up its DataModule, or load a checkpoint, first.")
 
         sample_ndim = tensor.ndim - 1
-        axis = self._axis_of(key, sample_ndim)
+        axis = self._axis_of(key, tensor.shape[1:])
         mean, std = self._mean_and_std(key)
         channels = max(len(mean), len(std))
         if channels > 1 and (sample_ndim < 1 or tensor.shape[1 + axis] != channels):
@@ -157,7 +185,8 @@ class Normalize(Transform):
                 f"Give a batch whose samples have them on axis {axis}."
             )
 
-        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        needs_float64 = self._dtypes.get(key) in _WIDER_THAN_FLOAT32 and not tensor.is_mps
+        dtype = torch.promote_types(tensor.dtype, torch.float64 if needs_float64 else torch.float32)
         factor = torch.tensor(_along_axis(std, axis, sample_ndim), dtype=dtype)
         offset = torch.tensor(_along_axis(mean, axis, sample_ndim), dtype=dtype)
         return tensor.to(dtype) * factor.to(tensor.device) + offset.to(tensor.device)
@@ -168,25 +197,30 @@ class Normalize(Transform):
             raise self.unfit(key, spec, "it is for real numbers")
         if self.axis is not None and not -spec.ndim <= self.axis < spec.ndim:
             raise self.unfit(key, spec, f"it has no axis={self.axis}. Leave out the batch axis")
-        return self._axis_of(key, spec.ndim)
+        return self._axis_of(key, spec.shape())
 
-    def _axis_of(self, key: Key, ndim: int) -> int:
+    def _axis_of(self, key: Key, shape: Sequence[int]) -> int:
         if self.axis is not None:
-            return self.axis % max(1, ndim)
-        layout = self._channels.get(key, ChannelLayout())
-        last_axis = max(0, ndim - 1)
-        return min(layout.axis, last_axis)
+            return self.axis % max(1, len(shape))
+        return self._channels.get(key, ChannelLayout()).axis(shape, measured=self.mean is None)
 
-    def _has_one_channel(self, key: Key, ndim: int, ragged: bool) -> bool:
-        """Whether a sample, or a step of it, is measured whole: it is a number, a grey image or a waveform."""
-        layout = self._channels.get(key, ChannelLayout())
-        if self.axis is not None or layout.stacked:
-            return False
-        step_ndim = ndim - layout.axis
-        is_number = step_ndim == 0
-        is_waveform = step_ndim == 1 and ragged
-        is_grey_image = step_ndim == 2
-        return is_number or is_waveform or is_grey_image
+    def _measured_axis(self, key: Key, spec: TensorSpec, ragged: bool) -> int | None:
+        """The axis of a sample that has its channels, or None if all its values are measured together."""
+        axis = self.channel_axis(key, spec)
+        if self.axis is not None:
+            return axis
+        return self._channels.get(key, ChannelLayout()).measured_axis(spec.shape(), ragged)
+
+    def _check_units(self, key: Key, spec: TensorSpec, mean: np.ndarray, std: np.ndarray) -> None:
+        """Published means and deviations are mostly for pixels from 0 to 1."""
+        are_fractions = self.mean is not None and std.max() < 1 and 0 <= mean.min() <= mean.max() <= 1
+        if are_fractions and spec.dtype in (torch.uint8, torch.uint16) and not self._old_defaults:
+            top = torch.iinfo(spec.dtype).max
+            problem = (
+                f"`mean` and `std` are for values from 0 to 1, and these go up to {top}. Put Scale({key!r}, 1 / {top}) "
+                f"before it, or Cast({key!r}, 'float32') if the values are that small"
+            )
+            raise self.unfit(key, spec, problem)
 
     def _note_channels(self, layouts: dict[Key, ChannelLayout]) -> None:
         """Tell a loader's copy of the transform where the channels of that loader's fields are."""

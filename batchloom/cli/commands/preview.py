@@ -8,6 +8,7 @@ Give a source and options for its DataModule, or else the overrides of `batchloo
 """
 
 import argparse
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from batchloom.errors import check_integer, listed
 
 _DEFAULT_PANELS = 4
 _MAX_SAMPLES = 256
+_SOFTWARE = "batchloom preview"  # in the metadata of each picture
 _MAX_KEYS_LISTED = 8
 _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}  # Lightning's, by split
 
@@ -26,6 +28,7 @@ _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predic
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser, required=False)
     parser.add_argument("-o", "--output", default="preview.png", help="default: preview.png")
+    parser.add_argument("--force", action="store_true", help="replace a picture that is not an earlier preview")
     parser.add_argument(
         "--keys", metavar="A,B", help=f"the batch's keys to draw (default: the first {_DEFAULT_PANELS})"
     )
@@ -40,7 +43,11 @@ def run(args: argparse.Namespace) -> int:
     output = Path(args.output).expanduser()
     if output.suffix.lower() != ".png" or not output.parent.is_dir():
         raise ValueError(f"--output {args.output} is not valid. Name a .png file in a folder that exists.")
+    if os.path.lexists(output) and not (args.force or _is_preview(output)):
+        raise ValueError(f"{output} exists, and is not an earlier preview. Choose another --output, or add --force.")
     datamodule = _build_datamodule(args)
+
+    from PIL.PngImagePlugin import PngInfo
 
     from batchloom.cli.inspection.drawing import can_draw, draw_batch
 
@@ -55,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
     keys = args.keys.split(",") if args.keys else drawable[:_DEFAULT_PANELS]
     if unknown := [key for key in keys if key not in drawable]:
         raise ValueError(f"--keys names {listed(unknown)}, but the batch's images and curves are {listed(drawable)}.")
-    draw_batch(samples_by_key, keys).save(output, "PNG")
+    mark = PngInfo()
+    mark.add_text("Software", _SOFTWARE)
+    draw_batch(samples_by_key, keys).save(output, "PNG", pnginfo=mark)
 
     sample_count = len(samples_by_key[keys[0]])
     message = f"Saved {output}: {listed(keys)} of {counted(sample_count, 'sample')}."
@@ -63,6 +72,16 @@ def run(args: argparse.Namespace) -> int:
         message += f" --keys can also draw {listed(not_drawn, _MAX_KEYS_LISTED)}"
     print(printable(message))
     return 0
+
+
+def _is_preview(path: Path) -> bool:
+    from PIL import Image
+
+    try:
+        with Image.open(path) as picture:
+            return picture.info.get("Software") == _SOFTWARE
+    except OSError:
+        return False
 
 
 def _build_datamodule(args: argparse.Namespace) -> Any:

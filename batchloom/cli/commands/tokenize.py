@@ -114,7 +114,7 @@ def _train_overrides(written: "TokenFileSummary", output: Path) -> list[str]:
 
     if written.examples is not None:
         seq_len = max(_DEFAULT_SEQ_LEN, written.longest - 1)
-        options = ["datamodule.examples=pack", "datamodule.mask=true", f"datamodule.seq_len={seq_len}"]
+        options = ["datamodule.examples=pack", f"datamodule.seq_len={seq_len}"]
         return ["model=transformer", *options, *paths]
 
     seq_len = min(longest_seq_lens.values(), default=_DEFAULT_SEQ_LEN)

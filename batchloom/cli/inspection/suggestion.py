@@ -1,7 +1,6 @@
 """Suggesting a config for the files of a survey. A config is offered only once its dataset has opened."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from batchloom.cli.inspection.data_spec import DATA_KINDS, DataSpec, open_dataset
 from batchloom.cli.inspection.guessing.ranking import ranked_guesses
 from batchloom.cli.inspection.survey import Survey
+from batchloom.config_values import split_as_text
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.language_model.vocabulary import OFFSETS_SUFFIX
 from batchloom.errors import DataError, listed
@@ -59,7 +59,7 @@ def suggest_config(spec: DataSpec, survey: Survey) -> ConfigSuggestion:
         options = candidate.options | spec.options
         notes = list(candidate.notes)
         try:
-            dataset = _open_and_set_decode(survey.kind, source, options, notes)
+            dataset = open_dataset(survey.kind, source, options)
         except DataError as error:
             errors.append(error)
             continue
@@ -78,7 +78,10 @@ def suggest_config(spec: DataSpec, survey: Survey) -> ConfigSuggestion:
 
 def _absolute_paths(source: str | list[str]) -> list[str]:
     paths = [source] if isinstance(source, str) else source
-    return [path if is_url(path) else os.path.abspath(os.path.expanduser(path)) for path in paths]
+    folder = split_as_text(os.getcwd())
+    return [
+        path if is_url(path) else os.path.normpath(os.path.join(folder, os.path.expanduser(path))) for path in paths
+    ]
 
 
 def _candidates(spec: DataSpec, survey: Survey) -> Iterator[_CandidateOptions]:
@@ -91,7 +94,7 @@ def _candidates(spec: DataSpec, survey: Survey) -> Iterator[_CandidateOptions]:
     if survey.kind == "tokens" and holds_examples and "examples" not in spec.options:
         note = "It holds whole examples with a mask, as `batchloom tokenize` writes pairs and chats."
         for size in _PACK_SIZES:
-            yield _CandidateOptions({"examples": "pack", "mask": True, "seq_len": size - 1}, [note])
+            yield _CandidateOptions({"examples": "pack", "seq_len": size - 1}, [note])
     yield _CandidateOptions({}, [])
 
 
@@ -105,24 +108,6 @@ def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_CandidateOpti
                 "If these are DeepFilterNet's recordings, use SpeechDataModule with their dataset.cfg instead."
             )
         yield _CandidateOptions(guess.as_options(), notes)
-
-
-def _open_and_set_decode(kind: str, source: Any, options: dict[str, Any], notes: list[str]) -> Dataset:
-    """Open the dataset. If its arrays have attributes that call for `decode`, add it to `options`, with a note."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Set decode=True")
-        dataset = open_dataset(kind, source, options)
-    if kind != "arrays":
-        return dataset
-
-    arrays = [array for field in dataset._fields() for array in field.arrays]
-    attributes = dict.fromkeys(name for array in arrays for name in array.meaning.unapplied)
-    if not attributes:
-        return dataset
-
-    options["decode"] = True
-    notes.append(f"decode is set, since the values are stored with {', '.join(attributes)}.")
-    return open_dataset(kind, source, options)
 
 
 def _raise_memory_limit(dataset: Dataset, arguments: dict[str, Any], notes: list[str]) -> None:
@@ -139,7 +124,7 @@ def _other_splits(survey: Survey, source: Any, options: dict[str, Any]) -> list[
     if survey.kind == "tokens":
         has_array_per_split = "train" in survey.fields and not options.get("field")
         candidates = [split for split in ("val", "test") if has_array_per_split and split in survey.fields]
-    elif "{split}" in str(options.get("fields")):
+    elif "{split}" in str(options.get("fields")).replace("{{split}}", ""):
         candidates = ["val", "test"]
     else:
         return []

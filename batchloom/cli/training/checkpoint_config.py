@@ -14,8 +14,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from batchloom.cli.hydra_app import run_hydra_app
 from batchloom.cli.training.run_setup import is_overridden
-from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, SavedRun, escape_interpolations, load_saved_run
-from batchloom.config_values import plain
+from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, SavedRun, load_saved_run
+from batchloom.config_values import escape_interpolations, plain, split_as_text
 from batchloom.datamodules.splits import SPLITS
 from batchloom.io.urls import is_url
 
@@ -111,7 +111,7 @@ def _anchor_saved_paths(datamodule: DictConfig, folder: str) -> None:
     if not is_overridden("data_dir"):
         for name in _DATAMODULE_PATH_OPTIONS:
             if name in datamodule and not is_overridden(f"datamodule.{name}"):
-                _anchor_paths(datamodule, name, folder)
+                _anchor_paths(datamodule, name, split_as_text(folder) if name in SPLITS else folder)
 
     for name in ("transform", "eval_transform"):
         if not is_overridden(f"datamodule.{name}"):

@@ -1,18 +1,24 @@
 """One training run, from a composed Hydra config."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from hydra.utils import instantiate, to_absolute_path
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from omegaconf import DictConfig
 
+from batchloom.cli.training.run_folder import (
+    check_no_checkpoint,
+    keep_earlier_checkpoint,
+    keep_earlier_metrics,
+    save_configs,
+)
 from batchloom.cli.training.run_setup import (
     instantiate_callbacks,
     is_overridden,
     is_weights_mismatch,
-    keep_earlier_metrics,
     log_final_metrics,
     set_up_process,
 )
@@ -29,20 +35,27 @@ def fit_and_test(config: DictConfig) -> None:
     """Train the config's model, test it if there is a test split, and log the final metrics."""
     set_up_process(config)
     callbacks = instantiate_callbacks(config)
-    ckpt_path = _checkpoint_to_resume(config.ckpt_path, callbacks)
+    last_path = next((callback.path for callback in callbacks if isinstance(callback, LastCheckpoint)), None)
+    if config.ckpt_path is None:
+        check_no_checkpoint(last_path)
+    ckpt_path, checkpoint = _checkpoint_to_resume(config.ckpt_path, last_path)
+    save_configs(config, takes_over=True)
     _lift_default_epoch_limit(config.trainer)
     trainer = instantiate(config.trainer, callbacks=callbacks)
 
     if config.prepare is not None:
         instantiate(config.prepare, _convert_="all")
     datamodule = instantiate(config.datamodule)
-    _open_splits_early(datamodule)
+    _open_splits_early(datamodule, checkpoint)
+    del checkpoint  # it maps a file that this run may rewrite
 
     model = instantiate(config.model)
     if config.model.get("_partial_"):  # it reads its sizes from the data
         model = model(datamodule)
 
-    trainer.callbacks.insert(0, RunRecorder(config, datamodule))
+    trainer.callbacks.insert(0, RunRecorder(config))
+    if ckpt_path is not None and last_path is not None:
+        keep_earlier_checkpoint(last_path, ckpt_path)
     keep_earlier_metrics(trainer)
     _fit(trainer, model, datamodule, ckpt_path)
     _warn_if_epochs_ran_out(trainer)
@@ -58,18 +71,16 @@ def fit_and_test(config: DictConfig) -> None:
         log.info("Metrics and checkpoints are in %s", trainer.default_root_dir)
 
 
-def _checkpoint_to_resume(ckpt_path: Any, callbacks: list[Callback]) -> str | None:
-    """The path for `Trainer.fit` that the config's `ckpt_path` stands for. None starts afresh."""
+def _checkpoint_to_resume(ckpt_path: Any, last_path: str | None) -> tuple[str | None, dict[str, Any]]:
+    """The path for `Trainer.fit` that the config's `ckpt_path` stands for, and its content if it is a local file."""
     if ckpt_path is None or "://" in str(ckpt_path):
-        return ckpt_path
+        return ckpt_path, {}
 
-    last_paths = (callback.path for callback in callbacks if isinstance(callback, LastCheckpoint))
-    last_path = next(last_paths, None)
     if ckpt_path == "last" and last_path is not None:
-        if Path(last_path).exists():
-            return last_path
-        log.info("There is no %s yet, so training starts afresh.", last_path)
-        return None
+        if not Path(last_path).exists():
+            log.info("There is no %s yet, so training starts afresh.", last_path)
+            return None, {}
+        ckpt_path = os.path.abspath(last_path)
 
     path = to_absolute_path(str(Path(str(ckpt_path)).expanduser()))
     checkpoint = read_checkpoint(path, ckpt_path)
@@ -77,7 +88,7 @@ def _checkpoint_to_resume(ckpt_path: Any, callbacks: list[Callback]) -> str | No
         raise ValueError(
             f"ckpt_path={ckpt_path!r} is not a Lightning checkpoint with an optimizer's state. {WHERE_CHECKPOINTS_ARE}"
         )
-    return path
+    return path, checkpoint
 
 
 def _lift_default_epoch_limit(trainer_config: DictConfig) -> None:
@@ -89,7 +100,7 @@ def _lift_default_epoch_limit(trainer_config: DictConfig) -> None:
         trainer_config.max_epochs = -1
 
 
-def _open_splits_early(datamodule: LightningDataModule) -> None:
+def _open_splits_early(datamodule: LightningDataModule, checkpoint: dict[str, Any]) -> None:
     """The model reads its sizes from the data, and a fault in the test split should not wait for the fit to end."""
     if not isinstance(datamodule, DataModule):
         return  # the `prepare_data` and `setup` of a user's own class may count on the Trainer
@@ -98,6 +109,7 @@ def _open_splits_early(datamodule: LightningDataModule) -> None:
     log.setLevel(logging.WARNING)  # the Trainer's own `setup` describes the splits
     try:
         datamodule.prepare_data()
+        datamodule._use_defaults_of(checkpoint)
         datamodule.setup("fit")
         if _has_test_split(datamodule):
             datamodule.setup("test")

@@ -9,18 +9,17 @@ from hydra.utils import get_object, instantiate
 from lightning.pytorch import Callback, LightningModule, Trainer
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from batchloom.cli.training.run_folder import keep_earlier_metrics, save_configs
 from batchloom.cli.training.run_setup import (
     instantiate_callbacks,
     is_overridden,
     is_weights_mismatch,
-    keep_earlier_metrics,
     log_final_metrics,
     set_up_process,
 )
 from batchloom.cli.training.saved_run import SampleShapes, SavedRun, sample_shapes_of
 from batchloom.cli.training.sigterm import StopPredictingOnSigterm, exit_on_sigterm
 from batchloom.config_values import plain
-from batchloom.datamodules.arrays import ArrayDataModule
 from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS
 from batchloom.datasets.provenance import files_of
@@ -34,6 +33,7 @@ _EVALUATION_SPLITS = ("val", "test")
 def evaluate(config: DictConfig, saved: SavedRun) -> None:
     """Evaluate the checkpoint on the splits that the command line gives, or else on those of its own run."""
     set_up_process(config)
+    save_configs(config, takes_over=False)
     callbacks = instantiate_callbacks(config)
     datamodule, splits = _open_evaluation_data(config, saved)
     model = _build_model(config, saved, datamodule)
@@ -57,6 +57,7 @@ def evaluate(config: DictConfig, saved: SavedRun) -> None:
 def predict(config: DictConfig, saved: SavedRun) -> None:
     """Write the checkpoint's predictions for the `predict` split to `config.output`."""
     set_up_process(config)
+    save_configs(config, takes_over=False)
     callbacks = instantiate_callbacks(config)
     if config.output is None:
         raise ValueError("Name the file to write, as output=predictions.h5.")
@@ -118,8 +119,8 @@ def _build_datamodule(config: DictConfig, saved: SavedRun, splits: Sequence[str]
                 node[split] = None
 
     datamodule = instantiate(node)
-    if isinstance(datamodule, ArrayDataModule):
-        datamodule._saved_training_fields = saved.training_fields
+    if isinstance(datamodule, DataModule):
+        datamodule._load_checkpoint(saved.checkpoint)
     return datamodule
 
 

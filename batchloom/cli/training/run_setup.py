@@ -1,16 +1,13 @@
 """What the commands that run a Trainer share: setting up the process, and keeping and reporting metrics."""
 
-import itertools
 import logging
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer, seed_everything
-from lightning.pytorch.loggers import CSVLogger
 from omegaconf import DictConfig
 
 from batchloom.errors import check_integer
@@ -57,20 +54,3 @@ def log_final_metrics(trainer: Trainer, metrics: Mapping[str, Any]) -> None:
     if trainer.is_global_zero:
         summary = ", ".join(f"{name} {float(value):.4g}" for name, value in metrics.items())
         log.info("Finished: %s", summary)
-
-
-def keep_earlier_metrics(trainer: Trainer) -> None:
-    """Rename the `metrics.csv` of an earlier run in the same folder, since a CSVLogger would delete it.
-
-    That run is often the one that is being resumed.
-    """
-    if not trainer.is_global_zero:
-        return
-
-    for logger in trainer.loggers:
-        if not isinstance(logger, CSVLogger):
-            continue
-        path = Path(logger.log_dir, "metrics.csv")
-        if path.exists():
-            backups = (path.with_name(f"metrics.{number}.csv") for number in itertools.count(1))
-            path.rename(next(backup for backup in backups if not backup.exists()))

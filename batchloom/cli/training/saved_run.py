@@ -13,8 +13,8 @@ from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Callback, LightningModule, Trainer
 from omegaconf import DictConfig, OmegaConf
 
-from batchloom.config_values import launch_folder
-from batchloom.datamodules.arrays import ArrayDataModule
+from batchloom.config_values import escape_interpolations, launch_folder
+from batchloom.io.secrets import VARIABLE_PREFIX, is_secret, reveals_nothing, secret_keys
 from batchloom.io.urls import has_secrets, without_secrets
 
 WHERE_CHECKPOINTS_ARE = "A run saves checkpoints/last.ckpt in its folder."
@@ -23,7 +23,7 @@ _CHECKPOINT_KEY = "batchloom_run"
 _FORMAT_VERSION = 1
 
 _CONFIG_KEYS_NOT_SAVED = ("ckpt_path", "logger", "trainer")  # they belong to one run
-_TRAINER_KEYS_SAVED = ("precision", "deterministic")  # the others describe training, or the machine that it ran on
+_TRAINER_KEYS_SAVED = ("precision", "deterministic", "inference_mode")  # the others describe training, or its machine
 _RUN_SPECIFIC_INTERPOLATION = re.compile(r"\$\{\s*(hydra:|now:|trainer\.|logger\.)")
 
 SampleShapes = dict[str | int, list[int] | None]  # by the key in a batch; None for what is no tensor
@@ -38,7 +38,7 @@ class SavedRun:
     choices: dict[str, str | None]  # the options chosen in the config groups `datamodule` and `model`
     launch_folder: str  # where the config's relative paths start
     sample_shapes: SampleShapes
-    training_fields: Any  # of an ArrayDataModule, or None
+    checkpoint: dict[str, Any]
     model_class: str
     hyperparameters: dict[str, Any] | None  # the model's, if it has saved any
 
@@ -46,7 +46,7 @@ class SavedRun:
 class RunRecorder(Callback):
     """Adds the config, the model's class and the shapes of the samples to every checkpoint."""
 
-    def __init__(self, config: DictConfig, datamodule: Any) -> None:
+    def __init__(self, config: DictConfig) -> None:
         choices = HydraConfig.get().runtime.choices
         self._record: dict[str, Any] = {
             "format": _FORMAT_VERSION,
@@ -54,7 +54,6 @@ class RunRecorder(Callback):
             "choices": {group: choices.get(group) for group in ("datamodule", "model")},
             "folder": launch_folder(),
             "shapes": {},
-            "training_fields": datamodule._training_fields() if isinstance(datamodule, ArrayDataModule) else None,
         }
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -90,7 +89,7 @@ def load_saved_run(ckpt_path: str) -> SavedRun:
         choices=record["choices"],
         launch_folder=record["folder"],
         sample_shapes=record["shapes"],
-        training_fields=record["training_fields"],
+        checkpoint=checkpoint,
         model_class=record["model_class"],
         hyperparameters=checkpoint.get("hyper_parameters"),
     )
@@ -122,13 +121,6 @@ def sample_shapes_of(batch: Any) -> SampleShapes:
     return shapes
 
 
-def escape_interpolations(value: Any) -> Any:
-    """Escape each `${` in a string, so that OmegaConf takes it as text. Other values pass through."""
-    if not isinstance(value, str):
-        return value
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # backslashes in front of it are doubled
-
-
 def _portable_config(config: DictConfig) -> dict[str, Any]:
     """The parts of the config that a later run can use, as plain values.
 
@@ -139,9 +131,20 @@ def _portable_config(config: DictConfig) -> dict[str, Any]:
         # Callbacks should write to the folder of the later run.
         plain_config["callbacks"] = _plain_node(config.callbacks, resolve_run_specific=False)
 
+    _blank_secrets(plain_config, secret_keys(OmegaConf.to_container(config)))
     portable = {key: value for key, value in plain_config.items() if key not in _CONFIG_KEYS_NOT_SAVED}
     portable["trainer"] = {key: config.trainer[key] for key in _TRAINER_KEYS_SAVED if key in config.trainer}
     return portable
+
+
+def _blank_secrets(node: Any, keys: set[str], path: str = "") -> None:
+    """Set to None what `storage_options` refer to, and what stood for a secret of the command line."""
+    for key, value in list(node.items() if isinstance(node, dict) else enumerate(node)):
+        own_path = f"{path}.{key}".lstrip(".")
+        if isinstance(value, dict | list):
+            _blank_secrets(value, keys, own_path)
+        elif VARIABLE_PREFIX in str(value) or (is_secret(own_path, keys) and not reveals_nothing(value)):
+            node[key] = None
 
 
 def _plain_node(node: Any, resolve_run_specific: bool) -> Any:

@@ -16,6 +16,7 @@ stride: 1
 window_axis: 0
 window_pad: null
 decode: null
+align: true
 patch: null
 patch_stride: null
 eval_patch_stride: null

@@ -14,7 +14,7 @@ dtype: null
 vocab_size: null
 offset: 0
 one_based: false
-mask: false
+mask: null
 preinputs: false
 continuous: false
 batch_format: shifted

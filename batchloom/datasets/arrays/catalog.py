@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -88,6 +88,8 @@ class Catalog:
     axes: Axes
     split: str
     decode: bool | None
+    align: bool = True
+    labels: dict[str, Any] = field(default_factory=dict)  # by catalog name, as plain values: see `FileAligner`
     specs: dict[str, FieldSpec] = field(default_factory=dict)
     fields: dict[str, list[FoundField]] = field(default_factory=dict)
     counts: dict[str, list[int]] = field(default_factory=dict)  # the number of rows that each `FoundField` covers
@@ -126,7 +128,7 @@ class Catalog:
 
     def emptied(self) -> "Catalog":
         """A copy without the fields, which is cheap to keep and still serves `catalog_of_fields`."""
-        return Catalog(self.source, self.axes, self.split, self.decode)
+        return Catalog(self.source, self.axes, self.split, self.decode, self.align, self.labels)
 
     @cached_property
     def _leaf_numbers(self) -> dict[int, int]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -18,20 +18,21 @@ from batchloom.datasets.arrays.field_stack import OpenedFields
 from batchloom.datasets.arrays.gaps import Gaps, gaps_of
 from batchloom.datasets.arrays.layouts import patch_layout, row_layout
 from batchloom.datasets.arrays.patching import cut_fields
+from batchloom.datasets.arrays.role import SplitRole, pad_later_targets
 from batchloom.datasets.arrays.row_choice import chosen_rows
 from batchloom.datasets.arrays.row_locator import RowLocator
 from batchloom.datasets.arrays.row_values import RowValues
 from batchloom.datasets.arrays.sample_field import SampleField
 from batchloom.datasets.arrays.scanning import catalog_of, catalog_of_fields
-from batchloom.datasets.arrays.steps import WindowOptions
+from batchloom.datasets.arrays.steps import Reach, WindowOptions, overall_reach
 from batchloom.datasets.arrays.timeline import SamplePositions
-from batchloom.datasets.base import LaidOutDataset, Location, fixed_draws
+from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps, fixed_draws
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
 from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.sources import parse_source
-from batchloom.errors import check_choice, check_integer, listed
+from batchloom.errors import MissingField, check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, distinct, range_of
@@ -39,6 +40,7 @@ from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
+from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits
 
 
@@ -68,6 +70,14 @@ def check_array_options(
         )
 
 
+class _UnitRuns(NamedTuple):
+    """The runs of rows in which a field has one value."""
+
+    row_edges: Ints
+    owners: Ints  # for each run, the index of its value in `values`
+    values: list[Any]
+
+
 class ArrayDataset(LaidOutDataset):
     """The samples of named arrays in any supported format. `HDF5Dataset` documents the arguments."""
 
@@ -85,6 +95,7 @@ class ArrayDataset(LaidOutDataset):
         window_pad: Literal["edge"] | None = None,
         epoch_samples: int | None = None,
         decode: bool | None = None,
+        align: bool = True,
         patch: Sequence[int] | None = None,
         patch_stride: Sequence[int] | int | None = None,
         patch_jitter: bool = False,
@@ -93,8 +104,10 @@ class ArrayDataset(LaidOutDataset):
         cache_dir: Any = None,
         cache_limit: int | str | None = None,
         cache_decoded: bool = False,
+        role: SplitRole | None = None,
     ) -> None:
         # Check the options.
+        role = role or SplitRole()
         if ragged_fields and not ragged:
             raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
         has_steps = uses_steps(plain(source), plain(fields))
@@ -119,10 +132,13 @@ class ArrayDataset(LaidOutDataset):
         with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
             parsed_source = parse_source(source, split, fields)
             mixture = mixture_of(parsed_source)
-            catalog = catalog_of(parsed_source, axes, split, decode)
+            catalog = catalog_of(parsed_source, axes, split, decode, align, role.labels)
         self._empty_catalog = catalog.emptied()
         self._chosen_rows = chosen_rows(catalog)
         self._prepare_catalog(catalog)
+        self._unit_runs: dict[str, _UnitRuns] = {}  # by the name of their field
+        if role.predicts and has_steps:
+            pad_later_targets(catalog, self._window.length)
 
         # Work out what each key takes of its arrays, and which samples there are.
         axes = catalog.distinct_axes()
@@ -131,7 +147,11 @@ class ArrayDataset(LaidOutDataset):
         drafts = [FieldDraft(catalog, key, axes, self._window) for key in catalog.array_keys()]
         self._attribute_fields = self._read_attributes(catalog, ragged_fields)
         per_step = [draft for draft in drafts if draft.per_step]
-        self._timeline, self._sample_steps = find_samples(catalog, axes, drafts, self._chosen_rows, self._window)
+        unit_runs = self._runs_of_unit_field(role.unit_field) if self._window.takes_steps else None
+        unit_edges = None if unit_runs is None else unit_runs.row_edges
+        self._timeline, self._sample_steps = find_samples(
+            catalog, axes, drafts, self._chosen_rows, self._window, unit_edges, needs_all=role.predicts
+        )
         self._locator = RowLocator(catalog, [draft.key for draft in per_step], axes, self._timeline)
 
         patches = None
@@ -237,6 +257,20 @@ class ArrayDataset(LaidOutDataset):
         stored = [stored for field in self._sample_fields.values() for stored in field.stack.by_request.values()]
         return list(dict.fromkeys(stored))
 
+    def _stored_steps(self) -> StoredSteps:
+        per_step = [field for field in self._sample_fields.values() if field.per_step]
+        stored = dict.fromkeys(stored for field in per_step for stored in field.stack.by_request.values())
+        return StoredSteps(list(stored), self._timeline.episodes if self._window.takes_steps else self._chosen_rows)
+
+    @property
+    def _reach(self) -> Reach:
+        return overall_reach(field.reach for field in self._sample_fields.values())
+
+    @property
+    def _labels(self) -> dict[str, Any]:
+        """The coordinates and genes of its fields, as plain values."""
+        return self._empty_catalog.labels
+
     def _gaps(self, key: str) -> Gaps:
         """What in the samples of this key is padding or fill values."""
         if key not in self._sample_fields:
@@ -251,23 +285,68 @@ class ArrayDataset(LaidOutDataset):
 
     def units(self, split_by: Any) -> SplitUnits:
         """The sets of samples that `split_by` keeps together: "group", "file", or a mapping that names a `field`."""
-        if isinstance(split_by, Mapping):
-            row_edges, owners = self._runs_of_equal_value(split_by["field"])
-        else:
-            row_edges, owners = self._locator.owners(split_by)
-
+        row_edges, owners = self._rows_of_units(split_by)
         sample_edges = self._samples_before(row_edges)
         has_samples = np.diff(sample_edges) > 0
         _, unit_numbers = np.unique(owners[has_samples], return_inverse=True)
         return SplitUnits(distinct(sample_edges), unit_numbers)
 
-    def _runs_of_equal_value(self, name: str) -> tuple[Ints, Ints]:
-        """The edges of the runs of rows in which a field has one value, and a number for each run's value."""
-        catalog = catalog_of_fields(self._empty_catalog, self._empty_catalog.source, [name])
-        classes = RowValues(catalog, name).classes(self._chosen_rows)
-        run_starts = np.flatnonzero(np.diff(classes, prepend=-1))
-        row_edges = np.append(self._chosen_rows.at(run_starts), self._chosen_rows.stops[-1])
-        return row_edges, classes[run_starts]
+    def _rows_of_units(self, split_by: Any) -> tuple[Ints, Ints]:
+        """The edges of runs of rows, and the number of the unit that each run belongs to."""
+        if isinstance(split_by, Mapping):
+            return self._runs_of_equal_value(split_by["field"])[:2]
+        return self._locator.owners(split_by)
+
+    def _runs_of_equal_value(self, name: str) -> _UnitRuns:
+        if name not in self._unit_runs:
+            catalog = catalog_of_fields(self._empty_catalog, self._empty_catalog.source, [name])
+            values, classes = RowValues(catalog, name).classes(self._chosen_rows)
+            run_starts = np.flatnonzero(np.diff(classes, prepend=-1))
+            row_edges = np.append(self._chosen_rows.at(run_starts), self._chosen_rows.stops[-1])
+            self._unit_runs[name] = _UnitRuns(row_edges, classes[run_starts], values)
+        return self._unit_runs[name]
+
+    def _runs_of_unit_field(self, name: str | None) -> _UnitRuns | None:
+        """None where the files lack the field, as new data may."""
+        try:
+            return None if name is None else self._runs_of_equal_value(name)
+        except MissingField:
+            return None
+
+    def _within_their_units(self, parts: dict[str, Runs], split_by: Any) -> dict[str, Runs]:
+        """The samples of each split, less those whose steps reach into a unit that is not that split's."""
+        if self._reach.span == 1:
+            return parts
+        row_edges, owners = self._rows_of_units(split_by)
+        sample_edges = self._samples_before(row_edges)
+        step_edges = self._timeline.first_step(row_edges)
+
+        is_own = {}
+        for split in parts.keys() - {"train"}:
+            has_samples = np.diff(parts[split].below(sample_edges)) > 0
+            is_own[split] = np.isin(owners, owners[has_samples])
+        is_own["train"] = ~np.logical_or.reduce(list(is_own.values()))
+
+        kept = {}
+        for split, samples in parts.items():
+            foreign = ~is_own[split]
+            inside = samples.without(*self._samples_reading(step_edges[:-1][foreign], step_edges[1:][foreign]))
+            if not len(inside):
+                raise ValueError(
+                    f"Every sample of `{split}` reaches into another split. Change `split_by`, or shorten them."
+                )
+            kept[split] = inside if len(inside) < len(samples) else samples
+        return kept
+
+    def _samples_reading(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """The ranges of the samples that may take a step from these ranges of steps, which are in order."""
+        episodes = self._timeline.episodes
+        firsts = episodes.below(starts)
+        pieces = episodes.select(Runs(firsts, episodes.below(stops) - firsts))
+        episode_starts, episode_stops = self._timeline.episode_bounds(pieces.firsts)
+        earliest = np.maximum(episode_starts, pieces.firsts - self._reach.last)
+        past_latest = np.minimum(episode_stops, pieces.stops - self._reach.first)
+        return self._sample_steps.below(earliest), self._sample_steps.below(past_latest)
 
     def _for_evaluation(self) -> Self:
         """A copy that cuts the same volumes on the grid of evaluation."""
@@ -352,12 +431,12 @@ class ArrayDataset(LaidOutDataset):
         for key, field in self._main_fields.items():
             parts += [self._keys.index(key), field.row_shape, field.edges]
         parts += self._sample_steps.for_digest()
-        if catalog.decode:
+        if catalog.decode or (catalog.decode is None and self._decodes_stated_packing()):
             parts.append("decoded")
         field_options = [spec.options for spec in catalog.specs.values()]
         if any(field_options):
             parts += [field_options, self._sample_steps.stride]
-        if self._timeline.concatenates:
+        if self._timeline.concatenates or self._timeline.has_further_ends:
             parts += self._timeline.episodes.for_digest()
         self.identity = digest(*parts, self._window.length)
 
@@ -372,6 +451,10 @@ class ArrayDataset(LaidOutDataset):
                 digest(*parts, raw_window): self.identity,
                 released_layout.fingerprint: self.layout.fingerprint,
             }
+
+    def _decodes_stated_packing(self) -> bool:
+        packings = (array.meaning.packing for field in self._fields() for array in field.arrays)
+        return any(packing is not None and packing.stated for packing in packings)
 
     def _cut_into(self, patches: Patches) -> None:
         """Make these patches of the volumes the samples."""
@@ -398,7 +481,8 @@ class HDF5Dataset(ArrayDataset):
         window_axis: The axis of the steps. If it is not `row_axis`, each row is a trajectory of steps.
         window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
         epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
-        decode: Whether to apply netCDF's packing, fill values and time units. Left out, it warns where there are any.
+        decode: False leaves netCDF's packing, fill values and time units unapplied.
+        align: False reads files as stored, without comparing their coordinates, dimensions, times, genes and names.
         patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
         patch_stride: The distance from one patch to the next along each axis. By default, `patch`.
         patch_jitter: In training, move each patch by up to half a stride each way.
@@ -407,6 +491,7 @@ class HDF5Dataset(ArrayDataset):
         cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
         cache_limit: The most that folder holds: bytes, or a string like "200GiB". By default, half the free space.
         cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
+        role: A DataModule sets it, to say what the split is for.
 
     Raises:
         DataError: If a file is damaged, lacks a field, or has fields that do not line up.

@@ -18,11 +18,18 @@ from batchloom.sampling.runs import Runs
 
 
 def find_samples(
-    catalog: Catalog, axes: Axes, drafts: Sequence[FieldDraft], chosen_rows: Runs, window: WindowOptions
+    catalog: Catalog,
+    axes: Axes,
+    drafts: Sequence[FieldDraft],
+    chosen_rows: Runs,
+    window: WindowOptions,
+    unit_edges: Ints | None,
+    needs_all: bool,
 ) -> tuple[Timeline, Runs]:
     """The dataset's timeline, and the step of each sample on it.
 
     There is a sample at every `stride`-th step from which all fields without padding stay inside the episode.
+    Episodes also end at the rows `unit_edges`. With `needs_all`, one that is too short for a sample is an error.
     """
     if not window.takes_steps:
         return Timeline(), chosen_rows
@@ -32,11 +39,13 @@ def find_samples(
         array = drafts[0].first_array
         raise array.error(f"its shape {array.shape} has no axis {axes.step} for steps. Check `window_axis`")
     timeline = _timeline_of(catalog, axes, per_step, chosen_rows)
+    if unit_edges is not None:
+        timeline.end_episodes_at(unit_edges)
 
     unpadded = [draft for draft in per_step if draft.steps is None or draft.steps.pad is None]
     reach = overall_reach(draft.steps.reach for draft in unpadded if draft.steps is not None)
     episodes = timeline.episodes
-    _check_lengths(episodes.counts, reach.span, catalog.source, window, [draft.key for draft in unpadded])
+    _check_lengths(episodes.counts, reach.span, catalog.source, window, [draft.key for draft in unpadded], needs_all)
 
     sample_counts = (episodes.counts - reach.span) // window.stride + 1
     return timeline, Runs(episodes.firsts - reach.first, sample_counts, window.stride)
@@ -97,7 +106,9 @@ def _concatenated_rows(source: Source, catalog: Catalog) -> Runs:
     return Runs.joined([_concatenated_rows(child, catalog) for child in candidates])
 
 
-def _check_lengths(lengths: Ints, span: int, source: Source, window: WindowOptions, keys: list[str]) -> None:
+def _check_lengths(
+    lengths: Ints, span: int, source: Source, window: WindowOptions, keys: list[str], needs_all: bool
+) -> None:
     """Warn of episodes that are shorter than `span`, or raise if all are. `keys` are the fields without padding."""
     short_count = int(np.count_nonzero(lengths < span))
     if window.has_steps:
@@ -116,9 +127,8 @@ def _check_lengths(lengths: Ints, span: int, source: Source, window: WindowOptio
             f"{source}: {too_long} every episode; the longest has {lengths.max(initial=0)} steps. "
             f"{shorten}, check `window_axis`, or set {padding}."
         )
+    too_short = f"{source}: {short_count} of {len(lengths)} episodes are shorter than {needed}"
+    if short_count and needs_all:
+        raise DataError(f"{too_short}, and would get no prediction. Set {padding}, or leave them out of `predict`.")
     if short_count:
-        warnings.warn(
-            f"{source}: {short_count} of {len(lengths)} episodes are shorter than {needed} and are left out. "
-            f"{padding} keeps them.",
-            stacklevel=4,
-        )
+        warnings.warn(f"{too_short} and are left out. {padding} keeps them.", stacklevel=4)

@@ -53,6 +53,7 @@ class FieldDraft:
             self._find_steps(catalog_array, axes, own_axes, window)
 
         self.patch_lengths: dict[int, int] = {}  # for each axis of a step that patches cut, the patch's length
+        self.channels_last = False  # whether an axis follows those
 
     def _step_axes(self, array: Array) -> list[int]:
         """The axes of an array that belong to the value of one step."""
@@ -131,9 +132,12 @@ class FieldDraft:
 
     # `patch`.
 
-    def volume_shapes(self, axis_count: int, volumes: SamplePositions) -> Ints | None:
-        """For each volume, the lengths of the last axes of a step. None if it has too few axes, or holds no numbers."""
-        axes = self._last_axes(axis_count)
+    def volume_shapes(self, axis_count: int, volumes: SamplePositions, channel_axes: int = 0) -> Ints | None:
+        """For each volume, the lengths of the last axes of a step, not counting `channel_axes` at its very end.
+
+        None if it has too few axes, or holds no numbers.
+        """
+        axes = self._last_axes(axis_count, channel_axes)
         if axes is None or self.first_array.dtype.kind not in "biufc":
             return None
         step_axes = self._step_axes(self.first_array)
@@ -153,22 +157,24 @@ class FieldDraft:
         """The array that holds one of these volumes, for an error to name."""
         return self.views[0][0][self._array_numbers(volumes)[index]]
 
-    def cut_into(self, patch_shape: Sequence[int]) -> None:
-        """Have patches of this shape cut the last axes of each step."""
-        axes = self._last_axes(len(patch_shape))
+    def cut_into(self, patch_shape: Sequence[int], channel_axes: int = 0) -> None:
+        """Have patches of this shape cut the axes that `volume_shapes` measures."""
+        axes = self._last_axes(len(patch_shape), channel_axes)
         assert axes is not None
         if self.selection is not None and not self.selection.leaves_as_read(axes):
             raise self.first_array.error(
                 "patches cannot cut axes that `select` reverses or takes a list of. Use numbers and slices there"
             )
+        self.channels_last = bool(channel_axes)
         self.patch_lengths = dict(zip(axes, patch_shape, strict=True))
 
-    def _last_axes(self, count: int) -> list[int] | None:
+    def _last_axes(self, count: int, channel_axes: int) -> list[int] | None:
         """The last `count` of those axes of a step that `select` leaves. None if it leaves fewer."""
         if self.selection is None:
             axes = list(range(len(self._step_axes(self.first_array))))
         else:
             axes = self.selection.remaining_axes
+        axes = axes[: len(axes) - channel_axes]
         return axes[-count:] if len(axes) >= count else None
 
     def _array_numbers(self, positions: SamplePositions) -> Ints:

@@ -16,6 +16,7 @@ from batchloom.formats.container import Container
 from batchloom.formats.dtypes import as_numeric, check_deliverable, native
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.io.files import Unreadable
+from batchloom.old_defaults import old_defaults
 from batchloom.sampling.frozen import naturally_sorted
 
 
@@ -60,6 +61,9 @@ class FieldFinder:
         fields = {name: _parse_path(container, path) for name, path in paths.items()}
         patterns = {name: field.pattern for name, field in fields.items() if field.pattern is not None}
         found: dict[str, list[FoundField]] = {name: [] for name in fields}
+
+        if container.format == "NPY" and not old_defaults():
+            _check_one_name(container, paths.values())
 
         matches = []
         if patterns:
@@ -119,6 +123,17 @@ class FieldFinder:
             return FoundField(file, group, path, open_array(container, path, self._decode), captures)
         value = _read_attribute(container, path, field.attribute)
         return FoundField(file, group, f"{path}@{field.attribute}", value, captures)
+
+
+def _check_one_name(container: Container, paths: Collection[str]) -> None:
+    """The array of an NPY file answers to any name, but two names ask for two arrays."""
+    names = list(dict.fromkeys(path.partition(".")[0] for path in paths))
+    if len(names) > 1:
+        raise DataError(
+            f"{container.file.path}: an NPY file holds one array, but `fields` names {listed(names)}. "
+            "Give each field its own file, with `join`.",
+            file=container.file.path,
+        )
 
 
 def _parse_path(container: Container, path: str) -> _FieldPath:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from batchloom.config_values import with_split_name
 from batchloom.datasets.arrays.selection import Index, is_integer, parse_select, parse_slice
 from batchloom.errors import check_choice, check_integer, listed
 
@@ -130,7 +131,7 @@ def _parse_paths(value: Any, split: str) -> tuple[str, ...]:
     paths = value if isinstance(value, list) else [value]
     if not (paths and all(isinstance(path, str) and path for path in paths)):
         raise ValueError(f"path={value!r} is not valid. Give the path of an array, or a list of them to stack.")
-    return tuple(path.replace("{split}", split) for path in paths)
+    return tuple(with_split_name(path, split) for path in paths)
 
 
 def _parse_stack_axis(stack_axis: Any, is_stack: bool) -> int | None:

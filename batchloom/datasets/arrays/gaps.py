@@ -11,31 +11,24 @@ class Gaps(NamedTuple):
     step_axis: int | None = None  # the axis of the steps in a sample
     mask: str | None = None  # the batch key that is true for the real steps, if any can be padding
     fill_values: tuple[int | float, ...] = ()  # stored values that mean "missing", and reach the batch as they are
-    window_first: bool = False  # whether `window` puts the steps on the first axis, where the channels were
-    steps_first: bool = False  # whether the field's own `steps` does
+    has_own_steps: bool = False  # whether the steps are the field's `steps`, and not the dataset's `window`
     stack_axis: int | None = None  # the axis of a sample along which several paths are stacked
+    cut_axes: tuple[int, ...] = ()  # the axes of a sample that patches cut
+    shape: tuple[int, ...] | None = None  # of a sample, if that is known
 
 
 def gaps_of(field: SampleField) -> Gaps:
-    fill_values = _fill_values_of(field)
-    stack_axis = _stack_axis_of(field)
+    gaps = Gaps(
+        fill_values=_fill_values_of(field), stack_axis=field.stack_axis, cut_axes=field.cut_axes, shape=field.shape
+    )
     steps = field.steps
     if steps is None:
-        return Gaps(fill_values=fill_values, stack_axis=stack_axis)
+        return gaps
 
     mask = field.mask_key
     if mask is None and steps.pad:
         mask = "window_mask"
-
-    has_own_steps = field.spec.steps is not None
-    return Gaps(
-        step_axis=steps.axis,
-        mask=mask,
-        fill_values=fill_values,
-        window_first=steps.axis == 0 and not has_own_steps and stack_axis is None,
-        steps_first=steps.axis == 0 and has_own_steps,
-        stack_axis=stack_axis,
-    )
+    return gaps._replace(step_axis=steps.axis, mask=mask, has_own_steps=field.spec.steps is not None)
 
 
 def _fill_values_of(field: SampleField) -> tuple[int | float, ...]:
@@ -44,12 +37,3 @@ def _fill_values_of(field: SampleField) -> tuple[int | float, ...]:
         for array in stored.arrays:
             fill_values.update(array.meaning.fill_values)
     return tuple(fill_values)
-
-
-def _stack_axis_of(field: SampleField) -> int | None:
-    """The option counts the axes of one step, and may be negative. A stacked sample has its steps before those."""
-    if field.spec.stack_axis is None:
-        return None
-    axis = field.spec.stack_axis % len(field.stack.step_shape)
-    has_step_axis = field.steps is not None and field.steps.axis is not None
-    return axis + 1 if has_step_axis else axis

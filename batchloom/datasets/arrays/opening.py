@@ -19,6 +19,7 @@ def open_field(
     *,
     row_axis: int | None = 0,
     decode: bool | None = None,
+    align: bool = True,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: Any = None,
     cache_limit: int | str | None = None,
@@ -32,7 +33,8 @@ def open_field(
         source: A path, folder, glob, list file or list of them.
         path: The array, as in `fields`: `table.column` and `*` work too.
         row_axis: The axis of the rows. None makes each file or match of `*` one row.
-        decode: Whether to apply netCDF's packing, fill values and time units.
+        decode: False leaves netCDF's packing, fill values and time units unapplied.
+        align: False reads files as stored, without comparing their coordinates, dimensions and genes.
         storage_options: For fsspec, where the source has URLs.
         cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
         cache_limit: The most that folder holds: bytes, or a string like "200GiB". By default, half the free space.
@@ -61,7 +63,7 @@ def open_field(
     axes = Axes(row_axis)
     with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
         parsed_source = parse_source(source, "train", fields=[path], keys=("path", "groups"))
-        catalog = catalog_of(parsed_source, axes, "train", decode)
+        catalog = catalog_of(parsed_source, axes, "train", decode, align)
     chosen_rows(catalog)  # raises if there are none
 
     arrays = catalog.arrays(path)

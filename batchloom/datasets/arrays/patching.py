@@ -6,14 +6,18 @@ import numpy as np
 
 from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.timeline import SamplePositions
-from batchloom.datasets.patches import PatchOptions
+from batchloom.datasets.patches import MOST_COLOURS, PatchOptions
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints
 
 MAX_VOLUMES = 2**26  # each takes a few numbers in memory
 
 
 def cut_fields(drafts: Sequence[FieldDraft], volumes: SamplePositions, options: PatchOptions) -> Ints:
-    """Have patches cut the largest field, and all that end in the same axes. Returns the shape of each volume."""
+    """Have patches cut the largest field, and all that have the same axes. Returns the shape of each volume.
+
+    Those axes are a field's last, or come just before its channels.
+    """
     if len(volumes.steps) > MAX_VOLUMES:
         raise drafts[0].first_array.error(f"it has {len(volumes.steps)} volumes, and `patch` supports {MAX_VOLUMES}")
 
@@ -30,17 +34,29 @@ def cut_fields(drafts: Sequence[FieldDraft], volumes: SamplePositions, options: 
         )
 
     # A field that matches in no volume, such as a label, comes whole with each patch.
-    for draft, shapes in shapes_by_draft.items():
+    for draft in shapes_by_draft:
+        shapes = draft.volume_shapes(len(options.shape), volumes)
+        assert shapes is not None
         matches = (shapes == volume_shapes).all(axis=1)
+        before_channels = None if old_defaults() else draft.volume_shapes(len(options.shape), volumes, channel_axes=1)
         if matches.all():
             draft.cut_into(options.shape)
-        elif matches.any():
+        elif before_channels is not None and np.array_equal(before_channels, volume_shapes):
+            draft.cut_into(options.shape, channel_axes=1)
+        elif matches.any() or _is_another_volume(draft, shapes_by_draft[draft], options):
             volume = np.flatnonzero(~matches)[0]
             raise draft.array_at(volumes, volume).error(
                 f"it ends in the axes {tuple(shapes[volume].tolist())}, but {largest.key!r} has "
-                f"{tuple(volume_shapes[volume].tolist())} there, so no patch fits both. Store them alike"
+                f"{tuple(volume_shapes[volume].tolist())} there, so no patch fits both. Store them alike, or leave "
+                "one out of `fields`"
             )
     return volume_shapes
+
+
+def _is_another_volume(draft: FieldDraft, shapes: Ints, options: PatchOptions) -> bool:
+    """Whether a field is large enough to be cut, and so would hardly be meant to come whole."""
+    is_large = (shapes >= options.shape).all() and (shapes > MOST_COLOURS).all()
+    return bool(is_large) and len(options.shape) > 1 and not draft.spec.static and not old_defaults()
 
 
 def _shapes_of_candidates(
@@ -51,8 +67,12 @@ def _shapes_of_candidates(
     shapes_by_draft = {}
     for draft in drafts:
         shapes = draft.volume_shapes(axis_count, volumes)
-        if shapes is not None:
-            shapes_by_draft[draft] = shapes
+        if shapes is None:
+            continue
+        ends_in_colours = (shapes[:, -1] <= MOST_COLOURS).all() and (shapes[:, -1] < options.shape[-1]).all()
+        before_channels = draft.volume_shapes(axis_count, volumes, channel_axes=1)
+        is_channels_last = ends_in_colours and not old_defaults()
+        shapes_by_draft[draft] = before_channels if is_channels_last and before_channels is not None else shapes
 
     if not shapes_by_draft:
         array = max((draft.first_array for draft in drafts), key=lambda array: len(array.shape))

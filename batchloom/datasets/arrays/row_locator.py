@@ -4,9 +4,11 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from batchloom.datasets.arrays.catalog import Axes, Catalog
+from batchloom.datasets.arrays.catalog import Axes, Catalog, FoundField
 from batchloom.datasets.arrays.timeline import Timeline
 from batchloom.datasets.base import Location
+from batchloom.formats.array import Array
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, ints, range_of
 
 
@@ -22,6 +24,7 @@ class RowLocator:
     def __init__(self, catalog: Catalog, keys: Sequence[str], axes: Axes, timeline: Timeline) -> None:
         key = max(keys, key=lambda key: len(catalog.fields[key]))
         self._files = [found.file for found in catalog.fields[key]]
+        self._file_identities = list(map(_file_identity, catalog.fields[key]))
         self._groups = [found.group for found in catalog.fields[key]]
         self._array_edges = catalog.edges(key)
         self._axes = axes
@@ -47,15 +50,21 @@ class RowLocator:
     def owners(self, split_by: str) -> tuple[Ints, Ints]:
         """The edges of runs of rows, and the number of the "file" or "group" that each run belongs to."""
         if split_by != "group":
-            return self._array_edges, _numbered(self._files)
+            return self._array_edges, _numbered(self._file_identities)
         if any(self._groups):
-            return self._array_edges, _numbered(list(zip(self._files, self._groups, strict=True)))
+            return self._array_edges, _numbered(list(zip(self._file_identities, self._groups, strict=True)))
 
         # Without a `*`, each trajectory is a group.
         if self._timeline.row_edges is None:
             raise ValueError("split_by='group' needs a `*` in `fields`, or windows along trajectories.")
         edges = np.arange(len(self._timeline.row_edges))
         return edges, edges[:-1]
+
+
+def _file_identity(found: FoundField) -> Hashable:
+    """The same for all links to the file in which a field was found."""
+    is_held_there = isinstance(found.value, Array) and found.value.file.path == found.file
+    return found.value.file.identity if is_held_there and not old_defaults() else found.file  # type: ignore[union-attr]
 
 
 def _numbered(names: Sequence[Hashable]) -> Ints:

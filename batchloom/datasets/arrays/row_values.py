@@ -16,6 +16,7 @@ from batchloom.datasets.conditions import Condition, UnfitCondition
 from batchloom.errors import DataError
 from batchloom.formats.array import field_error
 from batchloom.io.store import Store
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, cut, ints
 from batchloom.sampling.runs import Runs
 from batchloom.sizes import MIB
@@ -32,6 +33,7 @@ class RowValues:
         self._row_count = catalog.rows
         self._first_part = catalog.fields[key][0]
         self._categories: Sequence[Any] | None = None
+        self._holds_times = False
         self._field: SampleField | AttributeField
         if self._first_part.is_attribute:
             self._field = AttributeField(catalog, key, may_be_ragged=True)
@@ -39,6 +41,8 @@ class RowValues:
             draft = FieldDraft(catalog, key, catalog.axes)
             self._field = SampleField(draft, may_be_ragged=True, always_ragged=False, opened={})
             self._categories = self._field.stack.main.categories
+            packing = draft.first_array.meaning.packing
+            self._holds_times = packing is not None and packing.time is not None
 
     def error(self, cause: object) -> DataError:
         """An error that names the field and its first file."""
@@ -46,15 +50,17 @@ class RowValues:
 
     def mask(self, condition: Condition) -> np.ndarray:
         """Whether the condition holds, for each row."""
-        if self._categories is not None:
-            condition.warn_of_unknown_names(self._categories, self._first_part.file)
         try:
+            if self._categories is not None and not old_defaults():
+                condition.check_names(self._categories)
+            if self._holds_times and not old_defaults():
+                condition = condition.for_times()
             return np.concatenate([self._mask_of_piece(condition, values) for values in self._pieces()])
         except UnfitCondition as problem:
             raise self.error(f"where={condition.text!r} does not suit it: {problem}") from None
 
-    def classes(self, chosen_rows: Runs) -> Ints:
-        """For each chosen row, the index of its value among the sorted distinct values of those rows."""
+    def classes(self, chosen_rows: Runs) -> tuple[list[Any], Ints]:
+        """The distinct values of the chosen rows, and for each row the index of its own. Codes become their names."""
         chosen_values = []
         first_row = 0
         for values in self._pieces():
@@ -65,8 +71,11 @@ class RowValues:
             chosen_values.append(values.reshape(-1)[rows - first_row])
             first_row += len(values)
 
-        _, classes = np.unique(np.concatenate(chosen_values), return_inverse=True)
-        return classes
+        distinct, classes = np.unique(np.concatenate(chosen_values), return_inverse=True)
+        if self._categories is None:
+            return distinct.tolist(), classes
+        names = dict(enumerate(self._categories))
+        return [names.get(code) for code in distinct.tolist()], classes
 
     def _mask_of_piece(self, condition: Condition, values: np.ndarray) -> np.ndarray:
         if is_ragged(values):

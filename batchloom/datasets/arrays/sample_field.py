@@ -35,6 +35,7 @@ class SampleField:
         self.steps = draft.steps
         self._static_edges = draft.static_edges
         self._patch_axes = list(draft.patch_lengths)
+        self._channels_last = draft.channels_last
 
         self.stack = FieldStack(draft, may_be_ragged, always_ragged, opened)
         self.dtype = self.stack.dtype
@@ -50,6 +51,24 @@ class SampleField:
     def is_cut(self) -> bool:
         """Whether patches cut it."""
         return bool(self._patch_axes)
+
+    @property
+    def cut_axes(self) -> tuple[int, ...]:
+        """The axes of a sample that patches cut."""
+        axes = list(range(len(self.shape)))
+        for added_axis in (self.stack_axis, None if self.steps is None else self.steps.axis):
+            if added_axis is not None:
+                axes.remove(added_axis)
+        stop = len(axes) - self._channels_last
+        return tuple(axes[stop - len(self._patch_axes) : stop])
+
+    @property
+    def stack_axis(self) -> int | None:
+        """The axis of a sample along which several paths are stacked. A stacked sample has its steps before that."""
+        if self.spec.stack_axis is None:
+            return None
+        has_step_axis = self.steps is not None and self.steps.axis is not None
+        return self.spec.stack_axis % len(self.stack.step_shape) + has_step_axis
 
     @property
     def passes_through(self) -> bool:

@@ -5,32 +5,43 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from batchloom.config_values import with_split_name
 from batchloom.datasets.arrays.alignment import FoundFields, add_to_catalog
 from batchloom.datasets.arrays.catalog import Axes, Catalog
 from batchloom.datasets.arrays.field_finder import FieldFinder, default_paths
 from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs, paths_of
+from batchloom.datasets.arrays.joining import FileAligner, paired_by_name
 from batchloom.datasets.containers import open_for_reading
-from batchloom.datasets.conventions.opening import warn_of_undecoded
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
+from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.ranges import ints
 
 Specs = dict[str, FieldSpec]  # by batch key
 
 
-def catalog_of(source: Source, axes: Axes, split: str, decode: bool | None = None) -> Catalog:
-    """The catalog of the source's `fields`."""
+def catalog_of(
+    source: Source,
+    axes: Axes,
+    split: str,
+    decode: bool | None = None,
+    align: bool = True,
+    labels: Mapping[str, Any] | None = None,
+) -> Catalog:
+    """The catalog of the source's `fields`. `labels` are those of another catalog, to which the files are aligned."""
     check_choice("decode", decode, (None, True, False))
-    catalog = Catalog(source, axes, split, decode)
+    check_choice("align", align, (True, False))
+    if align:
+        for leaf in source.leaves():
+            leaf.join = paired_by_name(leaf.join) if leaf.join else leaf.join
+    catalog = Catalog(source, axes, split, decode, align, dict(labels or {}))
     _CatalogScan(catalog, only=()).run()
-
     _warn_of_repeated_files(source)
-    warn_of_undecoded(found.value for parts in catalog.fields.values() for found in parts)
     return catalog
 
 
@@ -45,7 +56,7 @@ def catalog_of_fields(catalog: Catalog, source: Source, names: Sequence[str]) ->
         specs = {name: catalog.specs[name].without_steps() for name in names}
         return replace(catalog, axes=axes, specs=specs)
 
-    scanned = Catalog(source, axes, catalog.split, catalog.decode)
+    scanned = Catalog(source, axes, catalog.split, catalog.decode, catalog.align, dict(catalog.labels))
     _CatalogScan(scanned, only=names).run()
     return scanned
 
@@ -64,6 +75,8 @@ class _CatalogScan:
         self._catalog = catalog
         self._only = only
         self._leaves = list(catalog.source.leaves())
+        self._aligner = FileAligner(catalog)
+        self._episodes = dict(_episodes_of_leaves(catalog.source))
 
         # Leaves that inherit `groups` from one mapping hold the same object. They share a finder, since a name in
         # `groups` need be in only one of their files. Likewise their `fields` is parsed once.
@@ -90,6 +103,9 @@ class _CatalogScan:
                 self._scan_file(leaf, file)
             leaf_stops[id(leaf)] = self._catalog.rows
         self._catalog.leaf_edges = ints([0, *leaf_stops.values()])
+        self._aligner.check_times()
+        if not self._catalog.align:
+            _forget_unshared_names(self._catalog)
 
         # A scan for a few fields may cover only a part of the source, and the full scan has checked `groups` already.
         if not self._only:
@@ -104,6 +120,7 @@ class _CatalogScan:
                 specs = {key: FieldSpec((path,)) for key, path in default_paths(container).items()}
             specs = self._narrowed(specs)
             found = finder.find(container, paths_of(specs), _static_names(specs))
+            self._align(container, leaf, specs, found)
             add_to_catalog(self._catalog, specs, found)
 
     def _scan_joined(self, leaf: Source) -> None:
@@ -122,9 +139,21 @@ class _CatalogScan:
                 with open_for_reading(file) as container:
                     if is_joined and user_specs is None:
                         paths = {key: _default_joined_path(container, key)}
-                    for name, parts in finder.find(container, paths).items():
+                    found_in_file = finder.find(container, paths)
+                    self._align(container, leaf, {key: spec}, found_in_file)
+                    for name, parts in found_in_file.items():
                         found.setdefault(name, []).extend(parts)
         add_to_catalog(self._catalog, specs, found)
+        self._aligner.check_joined_rows()
+
+    def _align(self, container: Container, leaf: Source, specs: Specs, found: FoundFields) -> None:
+        if not self._catalog.align:
+            return
+        episode = self._episodes.get(id(leaf))
+        for key, spec in specs.items():
+            axes = self._catalog.axes.for_field(spec)
+            for name in spec.catalog_names(key):
+                self._aligner.align(container, name, found[name], axes, episode, joined=bool(leaf.join))
 
     def _narrowed(self, specs: Specs) -> Specs:
         """The fields to look for. A scan for a few also takes the main array, since that says what the rows are."""
@@ -140,11 +169,29 @@ class _CatalogScan:
 
     def _spec_of_path(self, name: str, specs: Specs) -> FieldSpec:
         """A field that is named by its path has its rows where the last key that reads that path has them."""
-        path = name.replace("{split}", self._catalog.split)
+        path = with_split_name(name, self._catalog.split)
         for spec in reversed(specs.values()):
             if path in spec.paths:
                 return FieldSpec((path,), static=spec.static, row_axis=spec.row_axis)
         return FieldSpec((path,))
+
+
+def _episodes_of_leaves(source: Source) -> Iterator[tuple[int, int]]:
+    """The `id` of each leaf whose files are concatenated, with that of the source that concatenates them."""
+    if source.concatenate:
+        yield from ((id(leaf), id(source)) for leaf in source.leaves())
+    else:
+        for child in source.children:
+            yield from _episodes_of_leaves(child)
+
+
+def _forget_unshared_names(catalog: Catalog) -> None:
+    """Where only some files name a field's codes, all come as stored."""
+    for parts in catalog.fields.values():
+        arrays = [part.value for part in parts if isinstance(part.value, Array)]
+        if any(array.meaning.names is None for array in arrays):
+            for array in arrays:
+                array.meaning = replace(array.meaning, names=None)
 
 
 def _items_of(leaf: Source) -> list[_ScanItem]:

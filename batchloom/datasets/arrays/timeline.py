@@ -18,6 +18,7 @@ class Timeline:
         self.row_edges = None if steps_per_row is None else edges_of(steps_per_row)
         self.episodes = Runs([], [])  # set by `cut_episodes`; samples that are single rows need none
         self.concatenates = False  # whether a source's `concatenate` had a say in the episodes
+        self.has_further_ends = False  # whether `end_episodes_at` had
 
     def first_step(self, rows: Ints) -> Ints:
         return rows if self.row_edges is None else self.row_edges[rows]
@@ -43,6 +44,12 @@ class Timeline:
         starts = self.first_step(rows.firsts)
         stops = self.first_step(rows.stops)
         self.episodes = Runs(starts, stops - starts)
+
+    def end_episodes_at(self, rows: Ints) -> None:
+        """Also start an episode at each of these rows."""
+        episodes = self.episodes.split_at(self.first_step(rows))
+        self.has_further_ends = len(episodes.firsts) > len(self.episodes.firsts)
+        self.episodes = episodes
 
     def episode_bounds(self, steps: Ints) -> tuple[Ints, Ints]:
         """The start and the stop of each step's episode."""

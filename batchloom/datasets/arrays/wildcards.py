@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from batchloom.config_values import with_split_name
 from batchloom.datasets.arrays.catalog import Captures
 from batchloom.datasets.collation import as_text
 from batchloom.errors import DataError, MissingField, listed
@@ -41,7 +42,7 @@ class GroupFilter:
         self._listing_path = None
         self._allowed: set[str] | None = None
         if isinstance(groups, str):
-            self._listing_path = groups.replace("{split}", split)
+            self._listing_path = with_split_name(groups, split)
             self._allowed = set()
         elif isinstance(groups, Iterable):
             self._allowed = set(map(as_text, groups))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from batchloom.config_values import launch_folder, plain
+from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, listed
@@ -69,7 +69,7 @@ def _with_shard_lists(source: Any, split: str, shard_range: range | None) -> Any
 
 def _shards_at(path: str, split: str) -> list[str]:
     files = parse_source(path, split).files
-    location = located(path.replace("{split}", split), launch_folder())
+    location = located(with_split_name(path, split), launch_folder())
     return _shards_in_folder(location, files) if is_folder(location) else files
 
 

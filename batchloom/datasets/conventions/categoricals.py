@@ -9,6 +9,8 @@ from batchloom.datasets.conventions.metadata import Attributes, values_of
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.meaning import Meaning, Name
+from batchloom.formats.views import TableColumn
+from batchloom.old_defaults import old_defaults
 
 CodeNames = tuple[tuple[int, Name], ...]  # each code with its name, in order of code
 
@@ -25,7 +27,7 @@ def find_categorical(container: Container, group: str, attributes: Attributes) -
 
 
 def names_of(container: Container, array: Array, path: str, attributes: Attributes) -> CodeNames | None:
-    """What the integers in an array stand for, if it is an enum or a categorical of AnnData 0.7."""
+    """What the integers in an array stand for, if it is an enum or a categorical of AnnData 0.7 or earlier."""
     code_by_name = h5py.check_enum_dtype(array.stored)
     if code_by_name is not None:
         return tuple(sorted((int(code), as_text(name)) for name, code in code_by_name.items()))
@@ -33,6 +35,11 @@ def names_of(container: Container, array: Array, path: str, attributes: Attribut
     if "categories" in attributes:  # a reference to a list of the same name, in a group beside the column
         frame, column = posixpath.split(path)
         names_path = posixpath.join(frame, "__categories", column)
+        if container.kind(names_path) == "array":
+            return _read_names(container, names_path)
+
+    if isinstance(array, TableColumn) and array.outer.name.strip("/") in ("obs", "var") and not old_defaults():
+        names_path = f"uns/{array.column}_categories"
         if container.kind(names_path) == "array":
             return _read_names(container, names_path)
     return None

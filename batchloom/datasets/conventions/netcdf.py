@@ -5,7 +5,11 @@ import numpy as np
 from batchloom.datasets.conventions.metadata import Attributes
 from batchloom.datasets.conventions.netcdf_times import time_axis_of
 from batchloom.formats.array import Array
+from batchloom.formats.container import Container
+from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.meaning import Meaning, Packing
+from batchloom.formats.views import UnsignedView
+from batchloom.old_defaults import old_defaults
 
 # A variable that shares a dimension's name without being its coordinate is stored under this prefix.
 SHADOWED_PREFIX = "_nc4_non_coord_"
@@ -13,6 +17,14 @@ SHADOWED_PREFIX = "_nc4_non_coord_"
 _PLACEHOLDER_NAME = "This is a netCDF dimension but not a netCDF variable"
 _PACKING_ATTRIBUTES = ("scale_factor", "add_offset")
 _MISSING_ATTRIBUTES = ("_FillValue", "missing_value")
+_NETCDF_ATTRIBUTES = ("_Netcdf4Coordinates", "_Netcdf4Dimid", "DIMENSION_LIST")  # a variable has one or another
+_DEFAULT_FILLS = {
+    **{f"i{size}": 1 - 2 ** (8 * size - 1) for size in (1, 2, 4)},
+    **{f"u{size}": 2 ** (8 * size) - 1 for size in (1, 2, 4)},
+    "i8": 2 - 2**63,
+    "u8": 2**64 - 2,
+    **dict.fromkeys(("f4", "f8"), 9.969209968386869e36),
+}
 
 
 def is_placeholder(attributes: Attributes) -> bool:
@@ -20,42 +32,52 @@ def is_placeholder(attributes: Attributes) -> bool:
     return attributes.text("NAME").startswith(_PLACEHOLDER_NAME)
 
 
-def cf_meaning(array: Array, attributes: Attributes, decode: bool | None) -> Meaning:
-    """What the CF attributes say of an array of integers or floats.
+def with_cf_meaning(container: Container, array: Array, attributes: Attributes, decode: bool | None) -> Array:
+    """An array of integers or floats, with what the CF attributes say of it as its `meaning`.
 
-    With `decode` the result undoes the packing. Otherwise it has the fill values, and if `decode` is None also the
-    attributes that were passed over, for a warning.
+    With `decode`, which None stands for, that undoes the packing. Otherwise it only names the fill values.
     """
-    applicable = [name for name in _PACKING_ATTRIBUTES if name in attributes]
+    stated = [_missing_values(array, attributes.get(name)) for name in _MISSING_ATTRIBUTES if name in attributes]
+    missing = tuple(dict.fromkeys(value for values in stated for value in values))
+    array.meaning = Meaning(fill_values=missing)
+    if decode is False or (decode is None and old_defaults()):
+        return array
 
-    missing_values: list[int | float] = []
-    for name in _MISSING_ATTRIBUTES:
-        values = _missing_values(array, attributes.get(name)) if name in attributes else []
-        if values:
-            applicable.append(name)
-            missing_values += values
-    missing = tuple(dict.fromkeys(missing_values))
-
+    is_packed = any(name in attributes for name in _PACKING_ATTRIBUTES)
     unsigned = array.dtype.kind == "i" and attributes.text("_Unsigned").lower() == "true"
-    if unsigned:
-        applicable.append("_Unsigned")
-
-    if decode is None:
-        return Meaning(fill_values=missing, unapplied=tuple(applicable))
-    if not decode:
-        return Meaning(fill_values=missing)
-
     time = time_axis_of(array, attributes)
-    if not applicable and time is None:
-        return Meaning()
-    packing = Packing(
-        scale=_one_number(array, attributes, "scale_factor", default=1.0),
-        offset=_one_number(array, attributes, "add_offset", default=0.0),
-        missing=missing,
-        unsigned=unsigned,
-        time=time,
-    )
-    return Meaning(packing)
+    default_fill: tuple[int | float, ...] = ()
+    if not old_defaults():
+        if array.dtype.kind != "f" and not is_packed and time is None:  # as floats, large ids would be rounded
+            return _unsigned_integers(array) if unsigned else array
+        default_fill = _default_fill(container, array, attributes)
+
+    is_stated = is_packed or unsigned or time is not None or bool(missing)
+    if is_stated or default_fill:
+        scale = one_number(array, attributes, "scale_factor", default=1.0)
+        offset = one_number(array, attributes, "add_offset", default=0.0)
+        array.meaning = Meaning(Packing(scale, offset, (*missing, *default_fill), unsigned, time, is_stated))
+    return array
+
+
+def _unsigned_integers(array: Array) -> Array:
+    view = UnsignedView(array)
+    fill_values = np.array(array.meaning.fill_values, array.dtype).astype(view.dtype)
+    view.meaning = Meaning(fill_values=tuple(fill_values.tolist()))
+    return view
+
+
+def _default_fill(container: Container, array: Array, attributes: Attributes) -> tuple[int | float, ...]:
+    """What netCDF writes in the gaps of a variable that has no `_FillValue`."""
+    fill = _DEFAULT_FILLS.get(array.dtype.str[1:])
+    if fill is None or "_FillValue" in attributes or not isinstance(container, HDF5Container):
+        return ()
+    if not any(name in attributes for name in _NETCDF_ATTRIBUTES):
+        return ()
+    # Bytes have few values to spare, so theirs counts only if the file was filled with it.
+    if array.dtype.itemsize == 1 and container.fill_value(array.name) != fill:
+        return ()
+    return (np.array(fill, array.dtype).item(),)
 
 
 def _numbers(value: object) -> list[int | float]:
@@ -69,7 +91,7 @@ def _numbers(value: object) -> list[int | float]:
         return []
 
 
-def _one_number(array: Array, attributes: Attributes, name: str, default: float) -> float:
+def one_number(array: Array, attributes: Attributes, name: str, default: float) -> float:
     if name not in attributes:
         return default
     value = attributes.get(name)

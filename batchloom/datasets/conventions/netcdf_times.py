@@ -36,6 +36,10 @@ _UNIX_EPOCH = datetime.date(1970, 1, 1)
 _REMEDY = "Leave it out of `fields`, or set decode=False"
 
 
+def is_time(attributes: Attributes) -> bool:
+    return _TIME_UNITS.fullmatch(attributes.text("units")) is not None
+
+
 def time_axis_of(array: Array, attributes: Attributes) -> TimeAxis | None:
     """The unit and the epoch of an array of times. None if its `units` are not those of a time."""
     units = _TIME_UNITS.fullmatch(attributes.text("units"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.datasets.language_model.corpus import Corpus, read_in_pieces
+from batchloom.datasets.language_model.masks import shard_has_labels
 from batchloom.datasets.language_model.shards import TokenShard
 from batchloom.datasets.lengths import row_lengths
 from batchloom.datasets.metadata_progress import LateBar
@@ -13,6 +14,7 @@ from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.tokens import IndexedTokens
 from batchloom.io.store import Store
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
 from batchloom.reading import engine
 
@@ -54,11 +56,32 @@ class ExampleIndex:
         self._log_examples(is_empty, "empty, and are left out")
 
         is_left_out = is_empty | is_overlong if overlong == "drop" else is_empty
+        if not old_defaults():
+            is_unlearnt = ~is_left_out & ~self._has_label(capacity)
+            self._log_examples(is_unlearnt, f"without a token to learn in their first {capacity}, and are left out")
+            is_left_out = is_left_out | is_unlearnt
         usable = np.flatnonzero(~is_left_out)
         if not len(usable):
             remedy = "Raise `seq_len`" if is_overlong.any() else "Leave this split out, or write it again"
-            raise DataError(f"{self.corpus.description}: it has no example of 1 to {capacity} tokens. {remedy}.")
+            raise DataError(
+                f"{self.corpus.description}: it has no example of up to {capacity} tokens with one to learn. {remedy}."
+            )
         return usable
+
+    def _has_label(self, capacity: int) -> np.ndarray:
+        """For each example, whether any of its first tokens is learnt. The very first is never predicted."""
+        lengths = np.minimum(self.lengths, capacity)
+        has_label = lengths > 1
+        if self.corpus.mask is None:
+            return has_label
+
+        for number, shard in enumerate(self.corpus.shards):
+            examples = np.arange(*self.shard_edges[number : number + 2])
+            if shard.offsets is not None:  # `batchloom tokenize` writes no whole example without a label
+                examples = examples[self.lengths[examples] > capacity]
+            starts = self.starts[examples] - self.corpus.edges[number]
+            has_label[examples] = shard_has_labels(shard, starts, lengths[examples])
+        return has_label
 
     def _log_examples(self, is_affected: np.ndarray, condition: str) -> None:
         if is_affected.any():

@@ -14,6 +14,7 @@ from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.mixture import mixture_of
 from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
+from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.tokens import IndexedTokens, TextArray
 from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints, range_of
@@ -36,7 +37,7 @@ class Corpus:
     Attributes:
         description: What messages call it.
         tokens: The tokens of all shards as one field.
-        mask: Their masks, if those were asked for.
+        mask: Their masks, if there are any.
         variable: Whether each position is a variable-length row, rather than one token.
         edges: The positions of the shards.
         widths: The width of each shard's packed rows, or else its length. It is at least 1.
@@ -47,7 +48,9 @@ class Corpus:
         example_indexes: The results of `find_examples`, which may read all tokens, by the id that ends an example.
     """
 
-    def __init__(self, source: Any, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str) -> None:
+    def __init__(
+        self, source: Any, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None
+    ) -> None:
         parsed_source = find_token_files(source, split)
         self.description = str(parsed_source)
         self.mixture = mixture_of(parsed_source)
@@ -72,8 +75,19 @@ class Corpus:
         self.source_edges = self.edges[self.source_shards]
 
         self.tokens = Field([shard.tokens for shard in self.shards])
-        self.mask = Field([shard.mask for shard in self.shards if shard.mask]) if mask else None
+        self.mask = self._open_masks()
         self.example_indexes: dict[int | None, ExampleIndex] = {}
+
+    def _open_masks(self) -> Field | None:
+        """In a file without a mask, beside files that have one, all tokens are learnt."""
+        stored = next((shard.mask for shard in self.shards if shard.mask is not None), None)
+        if stored is None:
+            return None
+        for shard in self.shards:
+            if shard.mask is None:
+                ones = np.broadcast_to(np.ones((), stored.dtype), shard.tokens.shape)
+                shard.mask = InMemoryArray(shard.tokens.file, f"{shard.tokens.name} mask", ones)
+        return Field([shard.mask for shard in self.shards if shard.mask is not None])
 
     def shard_of(self, positions: Ints) -> Ints:
         """The index of the shard that each position lies in."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from batchloom.datasets.base import LaidOutDataset, Location
+from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.containers import using_storage
 from batchloom.datasets.language_model.batches import (
@@ -27,6 +27,7 @@ from batchloom.datasets.language_model.token_ids import IdValidator, TokenIdSpac
 from batchloom.datasets.language_model.windows import TokenWindows
 from batchloom.datasets.provenance import without_held_out_copies
 from batchloom.formats.dtypes import element_of
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.draws import Draws
@@ -54,7 +55,8 @@ class LanguageModelDataset(LaidOutDataset):
         vocab_size: By default from the files' metadata or vocabulary, else from a scan when it is asked for.
         offset: Tokens passed over at the start of each file, or "random" for another number each epoch.
         one_based: Take 1 from each id. "auto" does so if no split holds a 0.
-        mask: True adds `mask` from the array `<field>_mask`. A string names another array.
+        mask: Which tokens are learnt. By default, those in the mask that `batchloom tokenize` stored, if there is one.
+            True takes the array `<field>_mask`, a string names another array, and False learns all.
         preinputs: Add the `seq_len` tokens before `inputs`.
         continuous: Row j of each batch goes on where row j of the last one ended.
         batch_format: "shifted" for `inputs` and `targets`, or "hf" for `input_ids` and `labels`.
@@ -96,7 +98,7 @@ class LanguageModelDataset(LaidOutDataset):
         vocab_size: int | None = None,
         offset: int | Literal["random"] = 0,
         one_based: bool | Literal["auto"] = False,
-        mask: bool | str = False,
+        mask: bool | str | None = None,
         preinputs: bool = False,
         continuous: bool = False,
         batch_format: Literal["shifted", "hf"] = "shifted",
@@ -158,7 +160,10 @@ class LanguageModelDataset(LaidOutDataset):
         else:
             self._lay_out_examples()
 
-        self.finishes_batches = options.examples == "pad" or bool(options.cu_seqlens)
+        self._separates_packs = options.examples == "pack" and options.batch_format == "hf" and not old_defaults()
+        self.finishes_batches = options.examples == "pad" or bool(options.cu_seqlens) or self._separates_packs
+        if options.mask is None and corpus.mask is not None:
+            self.identity = digest(self.identity, "masked")
 
     def _resolve_ids(self) -> None:
         """Settle `one_based`, `vocab_size` and `eos_token_id`, each of which may be left to the files."""
@@ -192,6 +197,8 @@ class LanguageModelDataset(LaidOutDataset):
 
         windows = TokenWindows(corpus, int(options.seq_len), offset=options.offset, preinputs=options.preinputs)
         self._windows = windows
+        if corpus.mask is not None and options.batch_format == "hf" and not old_defaults():
+            windows.leave_out_unlearnt(may_leave_out=not options.continuous)
         chunkings = tuple(field.chunking(windows.span) for field in self._columns.values())
         source_counts = np.diff(windows.starts.below(corpus.source_edges))
         self._lay_out(windows.starts, chunkings, windows.span, source_counts)
@@ -230,6 +237,12 @@ class LanguageModelDataset(LaidOutDataset):
         sample_bytes = (bytes_per_token + stored_bytes) * self._sample_length
         layout = Layout(starts, chunkings, span, sample_bytes, continuous=self._options.continuous)
         self.layout = self._corpus.mixture.applied_to(layout, source_counts)
+
+    def _stored_steps(self) -> StoredSteps:
+        return StoredSteps([self._corpus.tokens], Runs([0], [len(self._corpus.tokens)]))
+
+    def _training_options(self) -> list[str]:
+        return super()._training_options() + (["offset"] if self._options.offset == "random" else [])
 
     def _splits(self) -> dict[str, Runs]:
         """The samples of each fraction that is held out, and of "train"."""
@@ -273,8 +286,11 @@ class LanguageModelDataset(LaidOutDataset):
         return {key: widened(array) if key in _TOKEN_KEYS else array for key, array in batch.items()}
 
     def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Drop the padding that only other batches needed, and add what `cu_seqlens` asks for."""
-        return finish_batch(batch, trim=self._options.examples == "pad", cu_seqlens=self._options.cu_seqlens)
+        """Drop the padding that only other batches needed, and add what keeps sequences apart."""
+        cu_seqlens = self._options.cu_seqlens or self._separates_packs
+        batch = finish_batch(batch, trim=self._options.examples == "pad", cu_seqlens=cu_seqlens)
+        # A transformers model that keeps a cache does not look at `position_ids` for where examples start.
+        return batch | {"use_cache": False} if self._separates_packs else batch
 
     def _assemble_windows(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         """The windows, with their ids still in the stored dtype."""

@@ -14,8 +14,8 @@ import numpy as np
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.boundaries import ExampleIndex
 from batchloom.datasets.language_model.held_out import HeldOut, SplitRanges, split_by_file
-from batchloom.datasets.provenance import stored_as
 from batchloom.errors import DataError
+from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, ceil_div, distinct, edges_of, ints, range_of, spread
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.frozen import held_count
@@ -25,6 +25,7 @@ from batchloom.sampling.runs import Runs
 
 # A request is for runs of one length. A pack asks for short ones, or its longest example would set the cost of all.
 _PIECE_TOKENS = 32
+_PRECEDENCE = {"train": 0, "val": 1, "test": 2}
 
 
 class SampleContents(NamedTuple):
@@ -173,21 +174,23 @@ class ExampleSamples:
         return ranges_by_split
 
     def _copies_of_held_out(self) -> np.ndarray:
-        """For each example, whether it is in "train" but is held out through another source of the same file."""
-        train = self._ranges_by_split["train"]
-        is_held = np.ones(len(self.index.lengths), bool)
-        is_held[spread(train.starts, train.stops - train.starts)] = False
+        """For each example, whether another source of the same file holds it out: for `test`, or else for `val`."""
+        precedence = np.zeros(len(self.index.lengths), np.int8)
+        for split, (starts, stops) in self._ranges_by_split.items():
+            precedence[spread(starts, stops - starts)] = _PRECEDENCE[split]
+        if old_defaults():
+            precedence = precedence.clip(max=1)
 
         copies_by_array = defaultdict(list)
         for shard, (start, stop) in zip(self.corpus.shards, pairwise(self.index.shard_edges), strict=True):
-            copies_by_array[stored_as(shard.tokens.file), shard.tokens.name].append(slice(start, stop))
+            copies_by_array[shard.tokens.identity].append(slice(start, stop))
 
-        is_held_anywhere = np.empty_like(is_held)
+        is_copy = np.empty(len(precedence), bool)
         for copies in copies_by_array.values():
-            is_held_in_a_copy = np.logical_or.reduce([is_held[copy] for copy in copies])
+            highest = np.maximum.reduce([precedence[copy] for copy in copies])
             for copy in copies:
-                is_held_anywhere[copy] = is_held_in_a_copy
-        return is_held_anywhere & ~is_held
+                is_copy[copy] = precedence[copy] < highest
+        return is_copy
 
     def contents(self, samples: Ints) -> SampleContents:
         if self.packs is None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from batchloom.config_values import launch_folder, plain
+from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.sources import Source, parse_source
 from batchloom.formats.list_files import decode_text
 from batchloom.formats.paths import DATA_SUFFIXES, is_array_file
@@ -37,7 +37,7 @@ def find_token_files(source: Any, split: str) -> Source:
         if isinstance(value, dict) and "path" in value:
             return value | {"path": with_prefixes_completed(value["path"])}
         if isinstance(value, str):
-            path = located(value.replace("{split}", split), folder)
+            path = located(with_split_name(value, split), folder)
             named_paths.add(path)
             if _is_megatron_prefix(path):
                 return appended(path if isinstance(path, Url) else value, ".bin")

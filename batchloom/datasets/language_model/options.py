@@ -7,6 +7,7 @@ import numpy as np
 
 from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.errors import check_choice, check_integer
+from batchloom.old_defaults import old_defaults
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class TokenOptions:
     vocab_size: int | None
     offset: int | str
     one_based: bool | str
-    mask: bool | str
+    mask: bool | str | None
     preinputs: bool
     continuous: bool
     batch_format: str
@@ -74,7 +75,8 @@ class TokenOptions:
 
     def open(self, source: Any, split: str) -> Corpus:
         """Open the files of a source as these options say."""
-        return Corpus(source, split, field=self.field, dtype=self._raw_dtype(), mask=self.mask)
+        mask = False if self.mask is None and old_defaults() else self.mask
+        return Corpus(source, split, field=self.field, dtype=self._raw_dtype(), mask=mask)
 
 
 def _check_count_or_word(name: str, value: object, word: str, optional: bool) -> None:

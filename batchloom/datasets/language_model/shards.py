@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchloom.config_values import with_split_name
 from batchloom.datasets.containers import open_for_reading
 from batchloom.datasets.language_model.vocabulary import (
     EOS_KEY,
@@ -21,6 +22,7 @@ from batchloom.formats.container import Container
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.tokens import TextArray, is_container, open_tokens
 from batchloom.formats.views import FlattenedArray
+from batchloom.old_defaults import old_defaults
 
 _SPLITS = ("train", "val", "test")
 _INTEGER_KINDS = "iu"  # of NumPy's dtypes
@@ -59,7 +61,7 @@ class TokenShard:
 
 
 def open_shard(
-    path: str, *, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str
+    path: str, *, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None
 ) -> tuple[TokenShard, Vocabulary | None]:
     """Describe a file of any supported kind. The options are those of `LanguageModelDataset`."""
     if is_container(path):
@@ -78,14 +80,15 @@ def open_shard(
     return TokenShard(tokens, width=tokens.shape[0]), vocabulary
 
 
-def _shard_in_container(container: Container, split: str, field: str | None, mask: bool | str) -> TokenShard:
+def _shard_in_container(container: Container, split: str, field: str | None, mask: bool | str | None) -> TokenShard:
     has_one_array = container.format == "NPY"
     if has_one_array and mask:
         raise _no_mask_error(container.file.path)
-    mask_name = mask.replace("{split}", split) if isinstance(mask, str) else None
+    mask_name = with_split_name(mask, split) if isinstance(mask, str) else None
 
     if field is None and container.kind(split) != "array":
         name = _only_integer_array(container, split, mask_name)
+        _check_not_of_another_split(container, name, split)
     else:
         name = _array_name(field, split)
     tokens = _existing_array(container, name, remedy="Set `field`")
@@ -96,6 +99,8 @@ def _shard_in_container(container: Container, split: str, field: str | None, mas
     is_column = row_width <= 1  # as MATLAB writes vectors. It counts as one run
     shard = TokenShard(flat_tokens, width=flat_tokens.shape[0] if is_column else row_width)
 
+    if mask is None:
+        mask = FORMAT_KEY in container.attributes("") and container.kind(name + MASK_SUFFIX) == "array"
     if mask:
         if mask_name is None:
             mask_name = name + MASK_SUFFIX
@@ -108,7 +113,7 @@ def _shard_in_container(container: Container, split: str, field: str | None, mas
 
 
 def _array_name(field: str | None, split: str) -> str:
-    return split if field is None else field.replace("{split}", split)
+    return split if field is None else with_split_name(field, split)
 
 
 def _only_integer_array(container: Container, split: str, mask_name: str | None) -> str:
@@ -131,6 +136,14 @@ def _only_integer_array(container: Container, split: str, mask_name: str | None)
             f"Set `field` to the one with the tokens. Its arrays: {listed(names)}."
         )
     return integer_names[0]
+
+
+def _check_not_of_another_split(container: Container, name: str, split: str) -> None:
+    if name == "train" and split in _SPLITS and not old_defaults():
+        raise DataError(
+            f"{container.file.path}: it has no array {split!r}, only the tokens of {name!r}. Give `{split}` a fraction "
+            f"or another file, or set field={name!r} if these are meant."
+        )
 
 
 def _existing_array(container: Container, name: str, remedy: str) -> Array:

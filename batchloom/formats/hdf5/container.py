@@ -1,11 +1,12 @@
 """The `Container` of an HDF5 file, on top of h5py's low-level API."""
 
 from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5s, h5t
+from h5py import h5d, h5g, h5l, h5o, h5r, h5s, h5t
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
@@ -22,6 +23,7 @@ from batchloom.formats.hdf5.library import (
     open_hdf5,
     user_block_of,
 )
+from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.hdf5.virtual import describe_virtual_array
 from batchloom.io.files import File, Unreadable
 from batchloom.io.retries import retry
@@ -41,7 +43,6 @@ class HDF5Container(Container):
         self._h5 = open_hdf5(file.path)
         self._user_block = UserBlock(self._h5.userblock_size)
         self._name_bytes = 0  # the size of the names in the largest group listed so far, unless all were small
-        self._paths_by_address: dict[int, str] | None = None  # of all objects, once a reference needs it
         # Callers ask for an object's kind and then for the object, so the last one is remembered.
         self._last_path: str | None = None
         self._last_object: Any = None
@@ -93,17 +94,19 @@ class HDF5Container(Container):
         try:
             if addresses.size:
                 dataset.read(h5s.ALL, h5s.ALL, addresses, h5t.STD_REF_OBJ)
-            if self._paths_by_address is None:
-                self._paths_by_address = self._find_all_paths()
+            return list(map(self._paths_by_address.get, addresses.ravel().tolist()))
         except H5PY_FAULTS as error:
             raise self._damaged(path, error) from error
-        return list(map(self._paths_by_address.get, addresses.ravel().tolist()))
 
     def dimensions(self, path: str) -> list[str | None]:
         """For each axis of an array, the path of its dimension scale, or None if it has none."""
+        dataset = self.h5_object(path)
+        attributes = self.attributes(path)
         try:
-            dataset = h5py.Dataset(self.h5_object(path))
-            return [scales[0].name.lstrip("/") if len(scales) else None for scales in dataset.dims]
+            if "DIMENSION_LIST" not in attributes or file_path_of(dataset) != self.file.path:
+                return [None] * dataset.rank
+            scales = [h5r.dereference(ids[0], dataset) if len(ids) else None for ids in attributes["DIMENSION_LIST"]]
+            return [None if scale is None else self._paths_by_address.get(_address_of(scale)) for scale in scales]
         except H5PY_FAULTS as error:
             raise self._damaged(path, error) from error
 
@@ -113,6 +116,10 @@ class HDF5Container(Container):
             return h5py.Dataset(self.h5_object(path))[...]
         except H5PY_FAULTS as error:
             raise self._damaged(path, error) from error
+
+    def fill_value(self, path: str) -> Any:
+        """What HDF5 gives for an element of an array that was never written."""
+        return h5py.Dataset(self.h5_object(path)).fillvalue
 
     def h5_object(self, path: str) -> Any:
         """h5py's low-level identifier of the object at `path`, or None if there is none."""
@@ -132,6 +139,9 @@ class HDF5Container(Container):
 
     def _array(self, path: str) -> Array:
         array = self._with_retries(lambda: self._describe(path))
+        array.address = _address_of(self.h5_object(path))
+        if isinstance(array, VariableArray):
+            array.references.address = array.address, "references"
         if isinstance(array, H5pyArray):
             array.root_file = self.file
             array.name_bytes = self._name_bytes
@@ -183,7 +193,8 @@ class HDF5Container(Container):
         except H5PY_FAULTS:
             return None
 
-    def _find_all_paths(self) -> dict[int, str]:
+    @cached_property
+    def _paths_by_address(self) -> dict[int, str]:
         """A path for each object, by its address, in one walk. HDF5 would search the whole file for each."""
         paths: dict[int, str] = {}
 
@@ -210,3 +221,7 @@ class HDF5Container(Container):
 
     def _damaged(self, path: str, error: Exception) -> DataError:
         return field_error(self.file.path, path, f"its metadata is damaged ({error}). Restore the file")
+
+
+def _address_of(h5_object: Any) -> int:
+    return int(h5g.get_objinfo(h5_object).objno[0])  # `h5o.get_info` would also walk the index of its chunks

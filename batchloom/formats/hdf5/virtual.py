@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from h5py import h5d, h5p, h5s
 
+from batchloom.formats.array import Array, BorrowedRows
 from batchloom.formats.hdf5.external import find_source_file
 from batchloom.formats.hdf5.filters import check_installed, filters_of
 from batchloom.formats.hdf5.h5py_array import H5pyArray
@@ -31,12 +32,13 @@ class _VirtualSources:
 
     files: set[File] = field(default_factory=set)
     filter_ids: set[int] = field(default_factory=set)
+    rows: list[BorrowedRows] = field(default_factory=list)
     chunks: tuple[int, ...] | None = None  # those of the first source that has as many axes as the virtual array
 
 
 def describe_virtual_array(file: File, name: str, dataset: h5d.DatasetID, open_source: _OpenSource) -> H5pyArray:
     sources = _check_sources(file, dataset, open_source, depth=0)
-    return H5pyArray(
+    array = H5pyArray(
         file,
         name,
         dataset,
@@ -45,6 +47,8 @@ def describe_virtual_array(file: File, name: str, dataset: h5d.DatasetID, open_s
         filters=tuple(sources.filter_ids),
         sources=tuple(sources.files),
     )
+    array.borrowed_rows = tuple(sources.rows)
+    return array
 
 
 def _check_sources(file: File, dataset: h5d.DatasetID, open_source: _OpenSource, depth: int) -> _VirtualSources:
@@ -72,7 +76,8 @@ def _check_sources(file: File, dataset: h5d.DatasetID, open_source: _OpenSource,
                     sources.files |= nested.files
                     sources.filter_ids |= nested.filter_ids
                 else:
-                    _add_stored_source(sources, container, array_path, axes=len(dataset.shape))
+                    stored = _add_stored_source(sources, container, array_path, axes=len(dataset.shape))
+                    sources.rows += filter(None, (_rows_of(creation, mapping, stored) for mapping in mappings))
         except Unreadable as error:
             raise Unreadable(f"its data is kept in {array_path!r} of {path}, but {error}") from error
 
@@ -99,7 +104,26 @@ def _unescaped(name: str) -> str:
     return name.replace("%%", "%")
 
 
-def _add_stored_source(sources: _VirtualSources, container: "HDF5Container", path: str, axes: int) -> None:
+def _rows_of(creation: h5p.PropDCID, mapping: int, source: Array) -> BorrowedRows | None:
+    """The rows that a mapping takes, if it lays a run of them along the first axis."""
+    runs = []
+    for space, shape in (
+        (creation.get_virtual_vspace(mapping), ()),
+        (creation.get_virtual_srcspace(mapping), source.shape),
+    ):
+        if space.get_select_type() == h5s.SEL_ALL:
+            runs.append(range(*(shape or space.shape)[:1] or (0,)))
+        elif space.get_select_type() == h5s.SEL_HYPERSLABS and space.is_regular_hyperslab():
+            start, stride, count, block = (numbers[0] for numbers in space.get_regular_hyperslab())
+            if h5s.UNLIMITED in (count, block) or (count > 1 and stride != block):
+                return None
+            runs.append(range(start, start + count * block))
+    if len(runs) < 2 or len(runs[0]) != len(runs[1]):
+        return None
+    return BorrowedRows(runs[0].start, len(runs[0]), source.identity, runs[1].start)
+
+
+def _add_stored_source(sources: _VirtualSources, container: "HDF5Container", path: str, axes: int) -> Array:
     array = container._array(path)  # not `array`, whose error would name the source and not the virtual array
     sources.files.add(array.file)
     if isinstance(array, H5pyArray):
@@ -112,6 +136,7 @@ def _add_stored_source(sources: _VirtualSources, container: "HDF5Container", pat
 
     if sources.chunks is None and len(dataset.shape) == axes:
         sources.chunks = array.chunks[:axes]
+    return array
 
 
 def _check_mapping_fits(creation: h5p.PropDCID, mapping: int, source_shape: tuple[int, ...]) -> None:

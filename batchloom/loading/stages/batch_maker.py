@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from batchloom.datasets.collation import Samples, each_sample
 from batchloom.loading.batch_format import bytes_of
-from batchloom.loading.stages.albumentations import bind_to_global_rngs
 from batchloom.loading.stages.collate import collate_ragged, default_collate
-from batchloom.loading.stages.seeding import seed_global_rngs
+from batchloom.loading.stages.own_generators import bind_to_global_rngs, own_generator_states
+from batchloom.loading.stages.seeding import global_rng_snapshot, seed_global_rngs
 
 SeedRngs = Callable[[int], None]
+
+_SAMPLES_WATCHED = 8  # for draws, at the start of an evaluation. Each takes about 0.2 ms
 
 
 @dataclass
@@ -25,6 +27,7 @@ class SampleTask:
     ragged: list[str]  # the keys whose samples differ in shape
     epoch: int
     position: int  # of its first sample
+    refuses_draws: bool = False  # whether to make sure that the transform is not random
 
     def __len__(self) -> int:
         """The number of batches, as the prefetcher counts them."""
@@ -89,11 +92,13 @@ class BatchMaker:
             seed_rngs(task.sample_seeds[-1])  # `collate_fn` goes on from the last sample's seed
             return items
 
-        samples = []
+        samples: list[Any] = []
         for item, sample_seed in zip(items, task.sample_seeds, strict=True):
             seed_rngs(sample_seed)
             sample = self.dataset[item] if fetches_singly else item
-            if self.transform is not None:
+            if self.transform is not None and task.refuses_draws and len(samples) < _SAMPLES_WATCHED:
+                sample = _without_draws(self.transform, sample)
+            elif self.transform is not None:
                 sample = self.transform(sample)
             samples.append(sample)
         return samples
@@ -117,3 +122,14 @@ class BatchMaker:
             ragged=self.ragged,
             pad_values=self.pad_values,
         )
+
+
+def _without_draws(transform: Callable[[Any], Any], sample: Any) -> Any:
+    states = global_rng_snapshot(), own_generator_states(transform)
+    sample = transform(sample)
+    if (global_rng_snapshot(), own_generator_states(transform)) != states:
+        raise ValueError(
+            "`sample_transform` draws random numbers, and so would augment the data of an evaluation. Set "
+            "`eval_sample_transform` to a function without them, or to the same one if that is meant."
+        )
+    return sample

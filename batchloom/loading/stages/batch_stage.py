@@ -12,6 +12,7 @@ import torch
 
 from batchloom.buffers import Buffers
 from batchloom.datasets.collation import Samples
+from batchloom.errors import listed
 from batchloom.loading.batch_format import Batches, as_arrays
 from batchloom.loading.devices.nested import DeferredOps, move_batches
 from batchloom.loading.devices.transfer import transfer_for
@@ -19,9 +20,11 @@ from batchloom.loading.integration.precision import DefaultDtypeCheck
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.backend_runner import BackendRunner
+from batchloom.loading.stages.own_generators import bind_to_global_rngs, names_random_functions, own_generator_states
+from batchloom.loading.stages.seeding import DrawDetector, preserved_global_rngs, seed_global_rngs
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms.base import Key
-from batchloom.transforms.chain import Chain
+from batchloom.transforms.chain import Chain, name_of
 from batchloom.transforms.planning import BatchContext
 
 
@@ -59,6 +62,11 @@ class BatchStage:
         # A user's function must not run beside a step that changes the default dtype. Reading ahead goes on.
         self._transforms_in_caller = config.trainer_context.steps_change_dtype and self.runs_users_code
         self._dtype_check = DefaultDtypeCheck()
+
+        # Nor may one that draws from the global generators, which the model shares. The first batch of a pass shows it.
+        self._draws = False
+        self._awaits_first_batch = False
+        self._may_draw = config.may_draw
 
     @property
     def needed(self) -> bool:
@@ -116,11 +124,32 @@ class BatchStage:
 
     def prepare(self, batch: Any, context: BatchContext) -> Any:
         """Transform and pin a batch. The result is only for `deliver`. Safe from any thread."""
-        if self._transforms_in_caller:
+        if self._awaits_first_batch and not self._transforms_in_caller:  # the caller waits, so nothing else draws
+            return self._transform_and_detect_draws(batch, context)
+        if self._transforms_in_caller or self._draws:
             return _PostponedBatch(batch, context)
         self._dtype_check.warn_if_changed()
         batch = self._transform(batch, context)
         self._dtype_check.warn_if_changed()
+        return batch
+
+    def _transform_and_detect_draws(self, batch: Any, context: BatchContext) -> Any:
+        functions = self._chain.functions_without_rng
+        bind_to_global_rngs(*functions)
+        own_states = list(map(own_generator_states, functions))
+        detector = DrawDetector()
+        with preserved_global_rngs():
+            detector.seed(_seed_of(context))
+            batch = self._transform(batch, context)
+            drew = detector.saw_draws()
+
+        if not self._may_draw and functions and (drew or own_states != list(map(own_generator_states, functions))):
+            raise ValueError(
+                f"`transform` draws random numbers in {listed(map(name_of, functions))}, and so would augment the data "
+                "of an evaluation. Set `eval_transform` to a list without that, or to the same one if that is meant."
+            )
+        self._draws = self._draws or drew or any(map(names_random_functions, functions))
+        self._awaits_first_batch = False
         return batch
 
     def _transform(self, batch: Any, context: BatchContext) -> Any:
@@ -140,10 +169,11 @@ class BatchStage:
 
     def deliver(self, batches: Batches, made_by_users_code: bool) -> Batches:
         """The prepared batches of a pass, on their device. Closing the result closes `batches`."""
-        if self._transforms_in_caller:
+        if self.runs_users_code:
+            self._awaits_first_batch = True
             batches = self._transform_postponed(batches)
-        elif self.runs_users_code:
-            self._dtype_check.start()
+            if not self._transforms_in_caller:
+                self._dtype_check.start()
 
         if self.has_transforms:
             batches = self._release_backend_after(batches)
@@ -155,14 +185,28 @@ class BatchStage:
 
     def _transform_postponed(self, batches: Batches) -> Batches:
         with contextlib.closing(batches):
-            for postponed, sample_count in batches:
-                yield self._transform(postponed.batch, postponed.context), sample_count
+            for batch, sample_count in batches:
+                yield self._transform_now(batch) if isinstance(batch, _PostponedBatch) else batch, sample_count
+
+    def _transform_now(self, postponed: _PostponedBatch) -> Any:
+        if self._awaits_first_batch:
+            return self._transform_and_detect_draws(postponed.batch, postponed.context)
+        if not self._draws:
+            return self._transform(postponed.batch, postponed.context)
+        with preserved_global_rngs():
+            seed_global_rngs(_seed_of(postponed.context))
+            return self._transform(postponed.batch, postponed.context)
 
     def _release_backend_after(self, batches: Batches) -> Batches:
         try:
             yield from batches
         finally:
             self.backend_runner.release()
+
+
+def _seed_of(context: BatchContext) -> int:
+    """A batch's seed for the global generators follows from its first sample."""
+    return int(context.draws.child("batch functions").bits()[0])
 
 
 def _as_array(values: np.ndarray | StoredRows, context: BatchContext) -> np.ndarray:

@@ -60,6 +60,8 @@ class SampleStage:
         self._maker = BatchMaker(
             dataset, fetches_batches(dataset), transform, self.collate_fn, ragged, pad_values or {}
         )
+        is_unasked = not config.training and options.eval_sample_transform is None
+        self._refuses_draws = is_unasked and transform is not None and not config.trainer_context.old_defaults
         self._prefetch = options.prefetch
         self._timeout = options.timeout
         self._workers = (options.num_workers or 0) if self.needed else 0
@@ -91,9 +93,11 @@ class SampleStage:
 
         def tasks_by_job() -> Iterator[list[SampleTask]]:
             try:
-                for job in jobs:
+                for number, job in enumerate(jobs):
                     origins.extend((job, part) for part in job.job.batch_slices())
-                    yield self._tasks(job)
+                    tasks = self._tasks(job)
+                    tasks[0].refuses_draws = self._refuses_draws and number == 0
+                    yield tasks
             except Exception as error:  # raised below, after the batches before it
                 read_errors.append(error)
 

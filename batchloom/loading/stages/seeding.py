@@ -92,16 +92,16 @@ class DrawDetector:
     def seed(self, seed: int) -> None:
         self._drew_earlier = self.saw_draws()
         seed_global_rngs(seed)
-        self._after_seeding = _global_rng_snapshot()
+        self._after_seeding = global_rng_snapshot()
 
     def saw_draws(self) -> bool:
         """Whether there has been a draw since the first call of `seed`."""
         if self._after_seeding is None:
             return False
-        return self._drew_earlier or _global_rng_snapshot() != self._after_seeding
+        return self._drew_earlier or global_rng_snapshot() != self._after_seeding
 
 
-def _global_rng_snapshot() -> tuple[Any, ...]:
+def global_rng_snapshot() -> tuple[Any, ...]:
     """The states of the global RNGs, in a form that `==` can compare."""
     numpy_state: Any = np.random.get_state()
     _, numpy_keys, *numpy_counters = numpy_state

@@ -1,14 +1,12 @@
 """Working out which axis of a field has the channels by the time that it reaches a `Normalize`."""
 
-import warnings
 from typing import Any
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.arrays.gaps import Gaps
-from batchloom.datasets.base import Dataset
 from batchloom.loading.adapters import without_subsets
 from batchloom.transforms import DecodeImage, Normalize, Permute, Reshape
-from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.base import Key
 from batchloom.transforms.values import ChannelLayout
 
 
@@ -34,45 +32,45 @@ def set_channels(dataset: Any, transforms: list[Any]) -> None:
     """Tell each `Normalize` where its fields have their channels. This changes it, so give a loader's own copies."""
     for index, transform in enumerate(transforms):
         if isinstance(transform, Normalize):
-            channels = {key: _channels_of(dataset, key, transforms[:index]) for key in transform.fields}
-            transform._note_channels(channels)
+            earlier = transforms[:index]
+            layouts = {key: _channels_of(dataset, key, earlier, transform._old_defaults) for key in transform.fields}
+            transform._note_channels(layouts)
 
 
-def _channels_of(dataset: Any, key: Key, earlier_transforms: list[Any]) -> ChannelLayout:
-    """The channels are the arrays of a stack, if the field is one, or else the first axis that is not of time steps."""
+def measures_other_axes(dataset: Any, transforms: list[Any]) -> bool:
+    """Whether a `Normalize` measures other channels than it did under the old defaults."""
+    for index, transform in enumerate(transforms):
+        if not isinstance(transform, Normalize) or transform.mean is not None or transform.axis is not None:
+            continue
+        for key in transform.fields:
+            shape = gaps_of(dataset, key).shape or ()
+            for earlier in transforms[:index]:
+                if isinstance(earlier, Permute) and key in earlier.fields and len(earlier.dims) == len(shape):
+                    shape = tuple(shape[dim] for dim in earlier.dims)
+            layouts = (_channels_of(dataset, key, transforms[:index], old) for old in (True, transform._old_defaults))
+            if len({layout.measured_axis(shape, ragged=False) for layout in layouts}) > 1:
+                return True
+    return False
+
+
+def _channels_of(dataset: Any, key: Key, earlier_transforms: list[Any], old_defaults: bool) -> ChannelLayout:
+    """Follow the axes of steps, patches and a stack through the transforms."""
     gaps = gaps_of(dataset, key)
     stack_axis = gaps.stack_axis
-    step_axis = 0 if gaps.steps_first else None
+    step_axis = gaps.step_axis if gaps.has_own_steps or not old_defaults else None
+    cut_axes: list[Any] = [] if old_defaults else list(gaps.cut_axes)
     for transform in earlier_transforms:
         if isinstance(transform, Reshape) and key in transform.fields:
-            return ChannelLayout()
+            keeps_steps = step_axis == 0 and gaps.shape and transform.lengths[:-1][:1] == [gaps.shape[0]]
+            if old_defaults or not keeps_steps:
+                return ChannelLayout(may_be_last=not old_defaults)
+            stack_axis = None
+            cut_axes = []
         if isinstance(transform, DecodeImage) and key in transform.fields and stack_axis is not None:
-            camera_axis = 1 if gaps.steps_first else 0
-            return ChannelLayout(axis=camera_axis + 1)  # the colours
+            return ChannelLayout(leading_axes=(0, 1) if step_axis == 0 else (0,))  # the steps and the cameras
         stack_axis = axis_after(transform, key, stack_axis)
         step_axis = axis_after(transform, key, step_axis)
+        cut_axes = [axis_after(transform, key, axis) for axis in cut_axes]
 
-    if stack_axis is not None:
-        return ChannelLayout(axis=stack_axis, stacked=True)
-    return ChannelLayout(axis=1 if step_axis == 0 else 0)
-
-
-def warn_of_steps_as_channels(dataset: Dataset, normalize: Normalize, earlier_transforms: list[Any]) -> None:
-    """Warn if `normalize` would take the first axis of a `window`, which has its time steps, for the channels."""
-    if normalize.axis is not None:
-        return
-    rearranged_keys: set[Key] = set()
-    for transform in earlier_transforms:
-        if not isinstance(transform, Transform):  # a user's function may have done anything to the axes
-            return
-        if isinstance(transform, Permute | Reshape):
-            rearranged_keys.update(transform.fields)
-
-    for key in normalize.fields:
-        if key not in rearranged_keys and gaps_of(dataset, key).window_first:
-            warnings.warn(
-                f"{normalize} has no `axis`, and with `window` the first axis of {key!r} is its steps, not its "
-                "channels. Set axis=1 to measure the channels of each step, or axis=-1 if they come last.",
-                stacklevel=2,
-            )
-            return
+    leading_axes = () if step_axis is None or (old_defaults and step_axis) else (step_axis,)
+    return ChannelLayout(leading_axes, tuple(cut_axes), stack_axis, may_be_last=not old_defaults)

@@ -21,7 +21,7 @@ from batchloom.loading.open_data import Measurement, OpenData
 from batchloom.loading.options import Options
 from batchloom.loading.run_config import RunConfig, TrainerContext
 from batchloom.loading.snapshot import ByIdentity, attribute_snapshots, snapshot
-from batchloom.loading.statistics.channels import set_channels, warn_of_steps_as_channels
+from batchloom.loading.statistics.channels import set_channels
 from batchloom.loading.statistics.moments import batch_moments, combine_moments
 from batchloom.loading.statistics.normalize_steps import copy_steps, is_unmeasured, training_counterpart
 from batchloom.loading.statistics.real_values import with_gaps_marked
@@ -145,14 +145,13 @@ class StatisticsEstimator:
 
     def _measure(self, dataset: Any, steps: list[Any]) -> Statistics:
         """Read the dataset through all steps but the last, and measure what would reach that one."""
-        steps = copy_steps(steps, self.statistics_for(steps[:-1]))
+        steps = copy_steps(steps, self.statistics_for(steps[:-1]), self.trainer_context.old_defaults)
         *earlier_steps, normalize = steps
         if not isinstance(dataset, Dataset):
             raise ValueError(
                 f"{normalize} cannot measure an iterable dataset without using it up. Give `mean` and `std`."
             )
         set_channels(dataset, steps)
-        warn_of_steps_as_channels(dataset, normalize, earlier_steps)
 
         config = self._measuring_config(with_gaps_marked(dataset, normalize, earlier_steps))
         data = OpenData(_spread_subset(dataset, normalize.max_samples))
@@ -168,6 +167,7 @@ class StatisticsEstimator:
     def _measuring_config(self, steps: list[Any]) -> RunConfig:
         """An evaluation on the host by a single rank, which is the same whatever the run's seed and ranks."""
         reading_options = {name: getattr(self.options, name) for name in _READING_OPTIONS}
+        reading_options["eval_sample_transform"] = self.options.sample_transform  # which may then draw
         options = Options(batch_size=_MEASURING_BATCH_SIZE, seed=0, backend="torch", transform=steps, **reading_options)
         trainer_context = TrainerContext(ranks_on_node=self.trainer_context.ranks_on_node)
         return RunConfig.resolve(options, trainer_context, training=False, rank=0, world_size=1)

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from batchloom.transforms import Normalize, Scale, SubtractMean
+from batchloom.transforms import DecodeImage, Normalize, RandomResizedCrop, Resize, Scale, SubtractMean
 from batchloom.transforms.base import Transform
 from batchloom.transforms.values import Statistics
 
@@ -32,12 +32,13 @@ def _rescalings(steps: list[Any], fields: set[Any]) -> list[str]:
     return [repr(step) for step in rescaling_steps if fields.intersection(step.fields)]
 
 
-def copy_steps(steps: list[Any], statistics: dict[int, Statistics]) -> list[Any]:
+def copy_steps(steps: list[Any], statistics: dict[int, Statistics], old_defaults: bool) -> list[Any]:
     """The steps for a source to keep, with `statistics` given to the steps at their indices.
 
     Built-in transforms are copied and checked again, so that a change to the originals waits for the next pass.
     """
     copies = []
+    class_fields: list[Any] = []
     for index, step in enumerate(steps):
         is_built_in = isinstance(step, Transform) and type(step).__module__.startswith("batchloom.")
         if is_built_in or index in statistics:
@@ -45,5 +46,11 @@ def copy_steps(steps: list[Any], statistics: dict[int, Statistics]) -> list[Any]
             step.__post_init__()
         if index in statistics:
             step.statistics = statistics[index]
+        if isinstance(step, Transform):
+            step._old_defaults = old_defaults
+        if isinstance(step, DecodeImage) and step.mode == "P":
+            class_fields += step.fields
+        if isinstance(step, Resize | RandomResizedCrop):
+            step._class_fields = tuple(class_fields)
         copies.append(step)
     return copies

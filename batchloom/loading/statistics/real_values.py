@@ -4,7 +4,6 @@ They are marked as NaN, which is never measured. That is done as early as it can
 through crops, flips and permutes.
 """
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +31,7 @@ def with_gaps_marked(dataset: Dataset, normalize: Normalize, earlier_transforms:
         step_axis = gaps.step_axis
         for transform in transforms[:index]:
             step_axis = axis_after(transform, key, step_axis)
-        transforms.insert(index, _MarkGaps(key, gaps._replace(step_axis=step_axis)))
+        transforms.insert(index, _MarkGaps(key, gaps._replace(step_axis=step_axis), normalize._old_defaults))
     return transforms
 
 
@@ -64,6 +63,7 @@ class _MarkGaps:
 
     key: Key
     gaps: Gaps
+    old_defaults: bool
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, dict) or self.key not in batch:
@@ -97,11 +97,10 @@ class _MarkGaps:
         masks_fit = step_axis < values.ndim and masks.shape == (len(values), values.shape[step_axis])
         if masks_fit:
             values.movedim(step_axis, 1)[~masks] = torch.nan
-        else:
-            warnings.warn(
-                f"Normalize counts the padding of {self.key!r}: after the transforms before it, {self.gaps.mask!r} "
-                "no longer fits its steps. Put Normalize before them, or give `mean` and `std`.",
-                stacklevel=2,
+        elif not (masks.all() or self.old_defaults):
+            raise ValueError(
+                f"Normalize would count the padding of {self.key!r}: after the transforms before it, "
+                f"{self.gaps.mask!r} no longer fits its steps. Put Normalize before them, or give `mean` and `std`."
             )
         return values
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from batchloom.cli.inspection.array_names import is_id, is_label, is_weak_label, path_parts
+from batchloom.config_values import split_as_text
 from batchloom.formats.array import Array
 from batchloom.formats.dtypes import is_text
 
@@ -23,6 +24,12 @@ class GuessedField(NamedTuple):
     size: int  # of all its values, in any one unit; the largest field is taken to be the input
     row_axis: int | None = 0
     array: Array | None = None  # the first of its arrays, if it has any
+
+    @property
+    def config_path(self) -> str:
+        """The path, in which `{split}` stays text if the file has it in a name."""
+        is_in_name = self.array is None or "{split}" in self.array.name
+        return split_as_text(self.path) if is_in_name else self.path
 
     @property
     def is_categorical(self) -> bool:
@@ -65,15 +72,15 @@ class FieldsGuess:
 
     def as_options(self) -> dict[str, Any]:
         """The guess as options for a DataModule."""
-        paths = [field.path for field in self.fields]
-        keys = _batch_keys(paths)
+        paths = [field.config_path for field in self.fields]
+        keys = _batch_keys([field.path for field in self.fields])
         field_specs: dict[str, Any] = dict(zip(keys, paths, strict=True))
 
         row_axes = {field.row_axis for field in self.fields}
         if len(row_axes) > 1:
             for key, field in zip(keys, self.fields, strict=True):
                 if field.row_axis:
-                    field_specs[key] = {"path": field.path, "row_axis": field.row_axis}
+                    field_specs[key] = {"path": field.config_path, "row_axis": field.row_axis}
             return {"fields": field_specs} | self.options
 
         options: dict[str, Any] = {"fields": paths if keys == paths else field_specs}

@@ -1,0 +1,134 @@
+"""Moving the secrets of a command line into environment variables, before Hydra can print or save them."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from batchloom.io.secrets import VARIABLE_PREFIX, is_secret, redact, secret_keys
+from batchloom.io.urls import has_secrets, is_url, secrets_of, with_escaped_login
+
+_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+_CONFIG_PATTERNS = ("*.yaml", "*/*.yaml", "*/*/*.yaml")
+_OVERRIDE = re.compile(r"(?P<signs>[+~]*)(?P<key>[\w.@/$][\w.@/$-]*)=(?P<value>.*)", re.DOTALL)
+_REFERENCE = re.compile(r"\$\{[\w.]+(:[^{}]*)?\}")
+_SPECIAL_IN_KEY = re.compile(r"[\\()\[\]{}:=, \t]")
+
+
+class _Override(NamedTuple):
+    signs: str
+    key: str
+    values: list[Any]  # several for a sweep
+
+
+def hide_secrets(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Hydra's arguments with an interpolation in place of each secret, and the variables that those name."""
+    sweeps = "-m" in arguments or "--multirun" in arguments
+    overrides = [_parse(argument, sweeps) for argument in arguments]
+    given = {override.key: override.values[0] for override in overrides if override is not None}
+    keys = secret_keys(given)
+    for config in _users_configs(arguments):
+        keys |= secret_keys(config | given)
+
+    hider = _Hider(keys)
+    hidden = []
+    for argument, override in zip(arguments, overrides, strict=True):
+        variable_count = len(hider.variables)
+        if override is not None:
+            values = [hider.as_text(value, override.key) for value in override.values]
+            if len(hider.variables) > variable_count:
+                argument = f"{override.signs}{override.key}={','.join(values)}"
+        hidden.append(argument)
+    return hidden, hider.variables
+
+
+def _parse(argument: str, sweeps: bool) -> _Override | None:
+    """A value that Hydra cannot parse, or that has a comma outside a sweep, is taken as text: it may be a password."""
+    match = _OVERRIDE.fullmatch(argument)
+    if match is None:
+        return None
+    signs, key, text = match.groups()
+    with contextlib.suppress(HydraException):
+        [parsed] = OverridesParser.create().parse_overrides([argument])
+        if not parsed.is_sweep_override():
+            return _Override(signs, key, [parsed.value()])
+        if sweeps:
+            choices: list[Any] = list(parsed.sweep_iterator()) if parsed.is_choice_sweep() else []
+            return _Override(signs, key, choices) if choices else None
+
+    if key.endswith("storage_options") or (not is_url(text) and redact(text) != text):
+        raise ValueError(f"Hydra cannot parse this. Give its value two levels of quotes: {redact(argument)}")
+    return _Override(signs, key, [text])
+
+
+def _users_configs(arguments: list[str]) -> Iterator[dict[str, Any]]:
+    """The files in the folders that Hydra's flags name. They may take a secret from a key that is overridden."""
+    words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:1] == "-" else [argument])]
+    folders = [Path(folder) for flag, folder in pairwise(words) if flag in _FOLDER_FLAGS]
+    for path in chain.from_iterable(folder.glob(pattern) for folder in folders for pattern in _CONFIG_PATTERNS):
+        with contextlib.suppress(OSError, yaml.YAMLError):  # Hydra reports it, if it needs the file
+            config = yaml.safe_load(path.read_bytes())
+            if isinstance(config, dict):
+                yield config
+
+
+class _Hider:
+    """Writes values in the syntax of an override, and collects their secrets."""
+
+    def __init__(self, keys: set[str]) -> None:
+        self._keys = keys
+        self.variables: dict[str, str] = {}
+
+    def as_text(self, value: Any, path: str) -> str:
+        if isinstance(value, QuotedString):
+            value = value.text
+        if isinstance(value, dict):
+            names = {key: _SPECIAL_IN_KEY.sub(r"\\\g<0>", str(key)) for key in value}
+            return "{" + ",".join(f"{names[key]}:{self.as_text(value[key], f'{path}.{key}')}" for key in value) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(self.as_text(item, path) for item in value) + "]"
+        if value is None:
+            return "null"
+
+        if isinstance(value, str) and has_secrets(value):
+            return _quoted(self._hidden_url(value))
+        if isinstance(value, bool) or not is_secret(path, self._keys):
+            return _quoted(value) if isinstance(value, str) else str(value)
+        if not isinstance(value, str):
+            return _quoted(f"${{oc.decode:{self._reference(str(value))}}}")
+        if _REFERENCE.fullmatch(value) or (is_url(value) and _REFERENCE.search(value)):
+            return _quoted(value)
+        if "${" in value or value == "???":  # `instantiate` would resolve it a second time
+            return f"{{_target_:os.getenv,key:{self._variable(value)}}}"
+        return _quoted(self._reference(value))
+
+    def _hidden_url(self, url: str) -> str:
+        if not _REFERENCE.search(url):
+            url = with_escaped_login(url)
+        login, query = secrets_of(url)
+        if login and not _REFERENCE.search(login):
+            url = url.replace(f"{login}@", f"{self._reference(login)}@", 1)
+        if query and not _REFERENCE.search(query):
+            hidden = self._reference(query[1:].replace("${", quote("${")))
+            url = url.removesuffix(query) + f"?{hidden}"
+        return url
+
+    def _reference(self, secret: str) -> str:
+        return f"${{oc.env:{self._variable(secret)}}}"
+
+    def _variable(self, secret: str) -> str:
+        name = f"{VARIABLE_PREFIX}{len(self.variables)}"
+        self.variables[name] = secret
+        return name
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
