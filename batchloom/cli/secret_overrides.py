@@ -39,14 +39,20 @@ def hide_secrets(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
         keys |= secret_keys(config | given)
 
     hider = _Hider(keys)
-    hidden = []
-    for argument, override in zip(arguments, overrides, strict=True):
+    hidden = list(arguments)
+    hidden_keys = {}  # by place among the arguments
+    for place, override in enumerate(overrides):
+        if override is None:
+            continue
         variable_count = len(hider.variables)
-        if override is not None:
-            values = [hider.as_text(value, override.key) for value in override.values]
-            if len(hider.variables) > variable_count:
-                argument = f"{override.signs}{override.key}={','.join(values)}"
-        hidden.append(argument)
+        values = [hider.as_text(value, override.key) for value in override.values]
+        if len(hider.variables) > variable_count:
+            hidden[place] = f"{override.signs}{override.key}={','.join(values)}"
+            hidden_keys[place] = _quoted(override.key)
+
+    if hidden_keys:  # or they might be resolved into the name of a sweep's folder
+        excluded = ",".join(hidden_keys.values())
+        hidden.insert(min(hidden_keys), f"hydra.job.config.override_dirname.exclude_keys=[{excluded}]")
     return hidden, hider.variables
 
 

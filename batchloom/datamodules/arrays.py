@@ -82,7 +82,7 @@ class ArrayDataModule(DataModule):
     def _dependencies_of(self, split: str) -> tuple[str, ...]:
         dependencies = super()._dependencies_of(split)
         if self.ragged or self._follows_training:  # then `_build` uses `_training_fields`
-            return (*dependencies, "train")
+            return tuple(dict.fromkeys((*dependencies, "train")))
         return dependencies
 
     def _shape_options(self) -> dict[str, Any]:

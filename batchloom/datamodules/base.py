@@ -1,6 +1,6 @@
 """The DataModule that all others extend: its loaders, its state, and its hooks for Lightning.
 
-How it opens its datasets is in `splits.py`.
+How it opens its datasets is in `splits.py`, and what it takes from a checkpoint's run in `trained_split.py`.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, rank_opt
 from batchloom.datamodules.resume import FitState
 from batchloom.datamodules.saved_statistics import STATE_KEY as STATISTICS_KEY
 from batchloom.datamodules.saved_statistics import SavedStatistics
-from batchloom.datamodules.splits import SPLITS, UNNAMED, SplitsMixin
+from batchloom.datamodules.splits import SPLITS, UNNAMED
 from batchloom.datamodules.trained_split import STATE_KEY as SPLIT_KEY
-from batchloom.datamodules.trained_split import TrainedSplit, find_module_state
+from batchloom.datamodules.trained_split import TrainedSplit, TrainedSplitMixin
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_status import is_fitting, is_running
 from batchloom.errors import DataError
@@ -43,7 +43,7 @@ _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("tes
 
 
 @dataclass(eq=False, repr=False)
-class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
+class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
     """Serves datasets to Lightning, with seeded order, sharding and exact resume.
 
     It also takes the options that all DataModules share with `Loader`, such as `batch_size` and `transform`. Every
@@ -105,8 +105,6 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         self._fit: FitState | None = None  # of the latest fit
         self._pending_cursor_state: Mapping[str, Any] | None = None  # loaded outside a Trainer, and not yet applied
         self._torn_down = False
-        self._trained: TrainedSplit | None = None  # of the latest fit, or of a checkpoint that was loaded since
-        self._trained_on: Any = None  # a snapshot of `train` at that time
         self._save_arguments()
 
     # Arguments
@@ -392,41 +390,10 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         """The position in the training data, which data that is, and what `Normalize` has measured, as plain values."""
         state = self._cursor_state() | self._statistics.state_dict()
         trained = self._trained
-        if trained is None or is_fitting(self.trainer):
+        has_moved_on = self._fit_to_save() is None and self._trained_on != self._snapshot_inputs("train")
+        if trained is None or has_moved_on or is_fitting(self.trainer):
             trained = self._describe_training()
         return state | trained.state_dict() if state or trained != TrainedSplit() else state
-
-    def _describe_training(self) -> TrainedSplit:
-        """The training split as it is open now."""
-        if not self._open_splits.is_current("train", self._snapshot_inputs("train")):
-            return self._trained or TrainedSplit(old_defaults=self._old_defaults)
-        train = self._open_splits["train"][UNNAMED].original
-        described = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
-        return replace(described, fields=self._training_fields(), old_defaults=self._old_defaults)
-
-    def _remember_training(self, trained: TrainedSplit | None) -> None:
-        self._trained = trained
-        self._trained_on = self._snapshot_inputs("train")
-
-    def _saved_training_fields(self) -> dict[str, Any]:
-        """`_training_fields` as in training, which stand in for its files unless `train` has been changed since."""
-        if self._trained is None or is_fitting(self.trainer) or self._trained_on != self._snapshot_inputs("train"):
-            return {}
-        return self._trained.fields
-
-    def _check_as_trained(self, split: str) -> None:
-        """Refuse to evaluate a fraction that was not held out of the latest fit, or of a checkpoint's."""
-        if self._trained is None or is_fitting(self.trainer) or not self.strict_resume or self._statistics.is_awaited:
-            return
-        train = self._data_of("train").original
-        now = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
-        difference = self._trained.difference(split, now, train)
-        if difference is not None:
-            raise ValueError(
-                f"{split}={getattr(self, split)} may have rows that were trained on: {difference}. Give the data and "
-                f"options of the checkpoint's run, or give `{split}` files of its own. If the model has never seen "
-                "this data, set strict_resume=False."
-            )
 
     def _cursor_state(self) -> dict[str, Any]:
         fit = self._fit_to_save()
@@ -462,46 +429,6 @@ class DataModule(SplitsMixin, LightningPackageGuard, LightningDataModule):
         cursor_state = {key: value for key, value in state_dict.items() if key not in (STATISTICS_KEY, SPLIT_KEY)}
         self._pending_cursor_state = cursor_state if cursor_state else None
         self._load_training(state_dict)
-
-    def _load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        """Take up all of a checkpoint but its position. It may come early, to have the files opened as in training."""
-        state = find_module_state(checkpoint)
-        self._load_training(state)
-        if self._trained is not None and not self._trained.fields:  # where `batchloom train` used to keep them
-            self._trained.fields = checkpoint.get("batchloom_run", {}).get("training_fields") or {}
-
-    def _use_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
-        """Call it before `setup`, if that must succeed before a fit loads the checkpoint."""
-        trained = TrainedSplit.in_state(find_module_state(checkpoint))
-        self._old_defaults = trained is not None and trained.old_defaults
-
-    def _load_training(self, state: Mapping[str, Any]) -> None:
-        trained = TrainedSplit.in_state(state)
-        self._remember_training(trained)
-        # A fit with `strict_resume=False` may be on other data, so it measures for itself.
-        if self.strict_resume or not is_fitting(self.trainer):
-            self._statistics.load(state, self._snapshot_inputs("train"))
-        if trained is None:
-            return
-
-        if trained.old_defaults != self._old_defaults:
-            self._old_defaults = trained.old_defaults
-            self._invalidate_all()
-        for split in SPLITS:
-            if not self._is_part_of_train(split) and "train" in self._dependencies_of(split):
-                self._invalidate(split)
-
-    def _check_same_files(self) -> None:
-        """Refuse to resume where a file has taken another's place, since other rows would then be held out."""
-        if (
-            self._trained is not None
-            and self.strict_resume
-            and self._trained.has_moved_files(self._describe_training())
-        ):
-            raise ValueError(
-                "Cannot resume: the files are listed in another order, so other rows would be held out. List them as "
-                "they were. To go on regardless, set strict_resume=False."
-            )
 
     def _apply_pending_cursor_state(self, progress: Progress, source: BatchSource) -> None:
         """Called by the training loader, since the state can be checked only against open data."""

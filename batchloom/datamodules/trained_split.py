@@ -3,12 +3,15 @@
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from batchloom.datamodules.saved_statistics import STATE_KEY as STATISTICS_KEY
+from batchloom.datamodules.saved_statistics import SavedStatistics
+from batchloom.datamodules.splits import SPLITS, UNNAMED, SplitsMixin
+from batchloom.datamodules.trainer_status import is_fitting, is_running
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
 from batchloom.datasets.provenance import files_of
 from batchloom.datasets.subset import Subset
@@ -106,7 +109,89 @@ class TrainedSplit:
         return None
 
 
-def find_module_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+class TrainedSplitMixin(SplitsMixin):
+    """The part of `DataModule` that holds its splits to those of the latest fit, or of a checkpoint loaded since."""
+
+    _statistics: SavedStatistics
+    _trained: TrainedSplit | None = None
+    _trained_on: Any = None  # a snapshot of what `train` was built from at that time
+
+    def _describe_training(self) -> TrainedSplit:
+        """The training split as it is open now."""
+        if not self._open_splits.is_current("train", self._snapshot_inputs("train")):
+            return self._trained or TrainedSplit(old_defaults=self._old_defaults)
+        train = self._open_splits["train"][UNNAMED].original
+        described = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
+        return replace(described, fields=self._training_fields(), old_defaults=self._old_defaults)
+
+    def _remember_training(self, trained: TrainedSplit | None) -> None:
+        self._trained = trained
+        self._trained_on = self._snapshot_inputs("train")
+
+    def _saved_training_fields(self) -> dict[str, Any]:
+        """`_training_fields` as in training, which stand in for its files unless `train` has been changed since."""
+        if self._trained is None or is_fitting(self.trainer) or self._trained_on != self._snapshot_inputs("train"):
+            return {}
+        return self._trained.fields
+
+    def _check_as_trained(self, split: str) -> None:
+        """Refuse to evaluate a fraction that was not held out of the latest fit, or of a checkpoint's."""
+        if self._trained is None or is_fitting(self.trainer) or not self.strict_resume or self._statistics.is_awaited:
+            return
+        if not is_running(self.trainer) and self._trained_on != self._snapshot_inputs("train"):
+            return  # the user has moved on to other data, and no model is known to be involved
+        train = self._data_of("train").original
+        now = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
+        difference = self._trained.difference(split, now, train)
+        if difference is not None:
+            raise ValueError(
+                f"{split}={getattr(self, split)} may have rows that were trained on: {difference}. Give the data and "
+                f"options of the checkpoint's run, or give `{split}` files of its own. If the model has never seen "
+                "this data, set strict_resume=False."
+            )
+
+    def _load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take up all of a checkpoint but its position. It may come early, to have the files opened as in training."""
+        state = _find_module_state(checkpoint)
+        self._load_training(state)
+        if self._trained is not None and not self._trained.fields:  # where `batchloom train` used to keep them
+            self._trained.fields = checkpoint.get("batchloom_run", {}).get("training_fields") or {}
+
+    def _use_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
+        """Call it before `setup`, if that must succeed before a fit loads the checkpoint."""
+        trained = TrainedSplit.in_state(_find_module_state(checkpoint))
+        self._old_defaults = trained is not None and trained.old_defaults
+
+    def _load_training(self, state: Mapping[str, Any]) -> None:
+        trained = TrainedSplit.in_state(state)
+        self._remember_training(trained)
+        # A fit with `strict_resume=False` may be on other data, so it measures for itself.
+        if self.strict_resume or not is_fitting(self.trainer):
+            self._statistics.load(state, self._snapshot_inputs("train"))
+        if trained is None:
+            return
+
+        if trained.old_defaults != self._old_defaults:
+            self._old_defaults = trained.old_defaults
+            self._invalidate_all()
+        for split in SPLITS:
+            if not self._is_part_of_train(split) and "train" in self._dependencies_of(split):
+                self._invalidate(split)
+
+    def _check_same_files(self) -> None:
+        """Refuse to resume where a file has taken another's place, since other rows would then be held out."""
+        if (
+            self._trained is not None
+            and self.strict_resume
+            and self._trained.has_moved_files(self._describe_training())
+        ):
+            raise ValueError(
+                "Cannot resume: the files are listed in another order, so other rows would be held out. List them as "
+                "they were. To go on regardless, set strict_resume=False."
+            )
+
+
+def _find_module_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     """The DataModule's state, or an empty dict. Lightning files it under a class's name, which may have changed."""
     for value in checkpoint.values():
         if isinstance(value, Mapping) and (is_state(value) or STATISTICS_KEY in value or STATE_KEY in value):

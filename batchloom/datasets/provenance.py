@@ -199,10 +199,15 @@ def read_the_same(one: Any, other: Any) -> bool:
     def description(stored: StoredSteps | None) -> Any:
         if stored is None:
             return None
-        arrays = [(array.file.path, array.name) for array in _largest(stored.fields)[0].arrays]
+        arrays = list(map(_as_named, _largest(stored.fields)[0].arrays))
         return arrays, [runs.tolist() for runs in (stored.steps.firsts, stored.steps.counts, stored.steps.steps)]
 
     return description(_stored_steps(one)) == description(_stored_steps(other))
+
+
+def _as_named(array: Array) -> Hashable:
+    """Unlike its identity, this differs between two links to an array."""
+    return array.file.path, array.identity, None if array.base.address is None else array.name
 
 
 def _stored_steps(dataset: Any) -> StoredSteps | None:

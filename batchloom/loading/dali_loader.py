@@ -1,6 +1,5 @@
 """Batches from users' own DALI pipelines, which read and shuffle by themselves."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -125,9 +124,16 @@ class _PipelineStream:
         self._batches_read = 0
 
     def take(self, count: int) -> Outputs:
-        """The next `count` samples."""
+        """The next `count` samples. They are fewer where the rest of a batch has other shapes than the next."""
         while sum(map(_sample_count, self._pending)) < count:
-            self._add_pending(self._read_batch())
+            outputs = self._read_batch()
+            if not _sample_count(outputs):
+                continue
+            if self._pending and _sample_shapes(outputs) != _sample_shapes(self._pending[0]):
+                rest = self.take(sum(map(_sample_count, self._pending)))
+                self._pending = [outputs]
+                return rest
+            self._pending.append(outputs)
 
         samples = self._pending[0]
         if len(self._pending) > 1:
@@ -137,17 +143,6 @@ class _PipelineStream:
         if _sample_count(samples) > count:
             self._pending.append({name: values[count:] for name, values in samples.items()})
         return {name: values[:count] for name, values in samples.items()}
-
-    def _add_pending(self, outputs: Outputs) -> None:
-        if self._pending and _sample_shapes(outputs) != _sample_shapes(self._pending[0]):
-            warnings.warn(
-                "The rest of a DALI batch is left out, since it cannot join the next, which has other shapes. "
-                "Make `size` a multiple of the batch size, or set carry_over=True.",
-                stacklevel=3,
-            )
-            self._pending = []
-        if _sample_count(outputs) > 0:
-            self._pending.append(outputs)
 
     def _read_batch(self) -> Outputs:
         """Run the pipeline once, and copy its outputs without any padding."""

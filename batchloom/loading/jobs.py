@@ -30,6 +30,7 @@ _LEAST_JOB_SECONDS = 0.005
 
 _MOST_GROWTH = 8  # a job is at most so many times what has been measured, which may not have been typical
 _LEAST_PREFETCH_SHARE = 16  # one part in so many of the limit, however much of it the cache takes
+_UNCOUNTED_BYTES = 16 * MIB  # left free for the order's tables and the threads' workspaces
 
 
 @dataclass(eq=False)
@@ -123,7 +124,8 @@ class JobSizes:
         self.cost = cost
         self.batch_samples = min(sampler.length, ceil_div(sampler.step_size, sampler.world_size))
         self.read_bytes = max(1, self.batch_samples * sample_bytes)  # of a batch
-        self.room = max(sampler.limit // _LEAST_PREFETCH_SHARE, sampler.limit - cache_bytes)
+        least_room = sampler.limit // _LEAST_PREFETCH_SHARE
+        self.room = max(least_room, sampler.limit - cache_bytes - min(least_room, _UNCOUNTED_BYTES))
         self._jobs_ahead = jobs_ahead
         self._prefetch = prefetch
         self._share_of_epoch = ceil_div(sampler.length, sampler.step_size * _JOBS_FOR_EACH_THREAD * max(1, threads))

@@ -13,10 +13,11 @@ import numpy as np
 
 from batchloom.buffers import Buffers
 from batchloom.errors import DataError
+from batchloom.io.parallel import parallel_map_if_slow
 from batchloom.io.store import Store
 from batchloom.kernel.gather import gather, locate
 from batchloom.ranges import Ints, range_of
-from batchloom.reading.access import AccessPattern, CacheGroup
+from batchloom.reading.access import SPAN_BYTES, AccessPattern, CacheGroup
 from batchloom.reading.cache_policy import choose_policies
 from batchloom.reading.direct import final_values, heap_row_bytes, read_runs
 from batchloom.reading.field import Field, Request
@@ -76,7 +77,8 @@ class Cache:
         if any(field.in_heap for group in self.groups for field in group.fields):
             heap_bytes = max(access.limit // _LEAST_HEAP_SHARE, (access.limit - slab_bytes) // 2)
         self._heap = Heap(self.store, heap_bytes)
-        self.nbytes = slab_bytes + heap_bytes  # the most that it will hold
+        table_bytes = SPAN_BYTES * sum(len(group.firsts) for group in self.groups)
+        self.nbytes = slab_bytes + table_bytes + heap_bytes  # the most that it will hold
 
         self._holders: dict[Field, Slab | MappedRows] = {}  # a field that has none is read from its files
         self._slabs: dict[CacheGroup, Slab] = {}
@@ -85,16 +87,20 @@ class Cache:
         self._is_verified = False
 
     def verify(self) -> None:
-        """Check the checksums that ordinary reads skip, of as many fields as fit the limit, the smallest first."""
+        """Check the checksums that ordinary reads skip, of as many fields as fit the limit, the smallest first.
+
+        Behind a URL, that would fetch the data twice.
+        """
         if self._is_verified:
             return
         room = self.access.limit
+        arrays = []
+        for field in sorted((group.main for group in self.groups), key=lambda field: field.nbytes):
+            room -= field.nbytes
+            if room >= 0:
+                arrays += [array for array in field.arrays if not array.file.remote]
         with Store() as store:
-            for field in sorted((group.main for group in self.groups), key=lambda field: field.nbytes):
-                room -= field.nbytes
-                for array in field.arrays if room >= 0 else ():
-                    if not array.file.remote:  # it would be fetched twice
-                        array.verify(store)
+            parallel_map_if_slow(lambda array: array.verify(store), arrays)
         self._is_verified = True
 
     def _assign_holders(self, look_at_page_cache: bool) -> None:

@@ -23,6 +23,7 @@ from batchloom.datamodules.package_guard import LightningPackageGuard
 from batchloom.datasets.base import Dataset
 from batchloom.io.urls import is_url
 from batchloom.loading.loader import Loader
+from batchloom.loading.once_logger import log
 from batchloom.ranges import Ints, ints
 from batchloom.results.collectives import gather_from_ranks, on_all_ranks
 from batchloom.results.merging import check_writable, merge_spools
@@ -203,7 +204,9 @@ class PredictionWriter(LightningPackageGuard, Callback):
         self._clean_up()
 
     def _clean_up(self) -> None:
-        if self._work_folder is not None and not self._keeps_parts:
+        if self._work_folder is not None and self._keeps_parts:
+            log.error("The parts of the predictions are kept in %s", self._work_folder)
+        elif self._work_folder is not None:
             shutil.rmtree(self._work_folder, ignore_errors=True)
         self._work_folder = None
         self._keeps_parts = False
@@ -307,7 +310,9 @@ def _check_gives_every_sample(loader: Any, batch_limit: float) -> None:
     if dataset is None or not loader.training:
         return
     repeats_samples = bool(dataset.layout.sources) or dataset.layout.classes is not None
-    if repeats_samples or dataset.patches is not None:
+    config = loader._last_source().config
+    drops_samples = batch_count * config.step_size < len(dataset)
+    if repeats_samples or drops_samples or dataset.patches is not None:
         raise ValueError("A training Loader does not give each sample once and in its place. Set training=False.")
 
 

@@ -44,6 +44,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from batchloom.config_values import plain
 from batchloom.datasets.patches import MOST_COLOURS
 from batchloom.near_misses import check_spelling
@@ -56,7 +58,7 @@ Key = str | int  # a batch key, or a position in a batch that is a tuple
 
 def is_channels_last(shape: Sequence[int]) -> bool:
     """Whether a sample plainly ends in height, width and channels."""
-    return len(shape) >= 3 and 0 < shape[-1] <= MOST_COLOURS < min(shape[-3:-1])
+    return len(shape) >= 3 and shape[-1] in (1, 3, 4) and min(shape[-3:-1]) > MOST_COLOURS
 
 
 class UnfitSample(Exception):
@@ -148,7 +150,7 @@ class Transform(ABC):
     def check_channels_first(self, key: Key, spec: TensorSpec) -> None:
         """Refuse images that are plainly HWC, whose channels would be taken for their width."""
         shapes = spec.distinct_shapes
-        if spec.ndim >= 3 and is_channels_last(shapes.max(axis=0).tolist()) and not self._old_defaults:
+        if spec.ndim >= 3 and all(map(is_channels_last, map(np.ndarray.tolist, shapes))) and not self._old_defaults:
             *leading, height, width, channels = range(spec.ndim)
             dims = [*leading, channels, height, width]
             raise self.unfit(key, spec, f"it is HWC, and images are CHW. Put Permute({key!r}, {dims}) before it")

@@ -50,7 +50,6 @@ class _SizedTransform(Transform):
             raise self.unfit(key, spec, "images are CHW or HW. Put Reshape or DecodeImage before it")
         if not spec.distinct_shapes.all():
             raise self.unfit(key, spec, "it is empty", int(spec.distinct_shapes.all(axis=1).argmin()))
-        self.check_channels_first(key, spec)
         return spec.image_sizes
 
     def room(self, key: Key, spec: TensorSpec, padding: int = 0) -> Ints:
@@ -67,6 +66,8 @@ class _SizedTransform(Transform):
                 "Lower `size`, or Resize first; if images are HWC, put Permute(field, [2, 0, 1]) first"
             )
             raise self.unfit(key, spec, problem, int((room < 0).any(axis=1).argmax()))
+        if padding:
+            self.check_channels_first(key, spec)  # their channels would fit the crop once they are padded
         return room
 
     def centred(self, spec: TensorSpec, room: Ints) -> Ints:
@@ -191,6 +192,7 @@ class Resize(_ResamplingTransform):
         return isinstance(self.size, list)
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+        self.check_channels_first(key, spec)
         sizes = self.image_sizes(key, spec)
         if self.settles_size:
             return [self.resample(key, spec, self.sides)]
@@ -239,6 +241,7 @@ class RandomResizedCrop(_ResamplingTransform):
             raise self.invalid("ratio", "[least, greatest], above 0")
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
+        self.check_channels_first(key, spec)
         sizes = self.image_sizes(key, spec)
         if draws.training:
             box_sizes, corners = self._draw_boxes(sizes, draws)

@@ -24,7 +24,7 @@ def test_preview_shows_colours_and_transforms(run, channels_last):
     assert run("preview", "a.h5").status == 0
     assert columns_of(RED).max() < columns_of(BLUE).min()
     # The last axis is the width, or else the channels: either way the colours change sides.
-    run("preview", "a.h5", "transform={_target_:batchloom.transforms.RandomFlip,field:x,p:1}", "as_tuple=[x]")
+    run("preview", "a.h5", "transform={_target_:batchloom.transforms.RandomFlip,field:x,p:1,axis:2}", "as_tuple=[x]")
     assert columns_of(RED).min() > columns_of(BLUE).max()
 
 

@@ -150,8 +150,8 @@ def test_batch_size_may_change_between_epochs(path):
 
 def test_several_validation_loaders(path, tmp_path):
     other = numbered_h5(tmp_path / "b.h5", 3, 100)
-    model = fit(flipping_data(path, val={"near": [other, other], "far": {"path": path, "rows": "0:2"}}), max_epochs=1)
-    assert [entry[1:] for entry in model.validated] == [(0, [100, 101, 102] * 2), (1, [0, 1])]
+    model = fit(flipping_data(path, val={"near": [other, other], "far": {"path": other, "rows": "0:2"}}), max_epochs=1)
+    assert [entry[1:] for entry in model.validated] == [(0, [100, 101, 102] * 2), (1, [100, 101])]
 
 
 def test_load_from_checkpoint_rebuilds_the_module_or_asks_for_what_it_lacks(path, tmp_path):

@@ -30,7 +30,10 @@ def test_fashion_mnist_is_converted_once(tmp_path):
         with h5py.File(f"data/fashion_mnist/{split}.h5") as file:
             np.testing.assert_equal((file["x"][:], file["y"][:]), written[prefix])
             assert file["x"].compression == "gzip"
-    assert train("experiment=fashion_mnist", "prepare.source=gone", "trainer.fast_dev_run=true") == 0
+    assert (
+        train("experiment=fashion_mnist", "prepare.source=gone", "trainer.fast_dev_run=true", "hydra.run.dir=again")
+        == 0
+    )
 
 
 @pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte"])

@@ -361,7 +361,9 @@ class Noting(LightningModule):
 
 def test_each_split_keeps_its_workers_through_a_fit_that_rebuilds_its_loaders(path):
     model = Noting()
-    data = HDF5DataModule(path, val=0.2, batch_size=60, sample_transform=with_pid, num_workers=1)
+    data = HDF5DataModule(
+        path, val=0.2, batch_size=60, sample_transform=with_pid, eval_sample_transform=with_pid, num_workers=1
+    )
     quiet_trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model, data)
     [training], [validation] = model.pids.values()
     assert training != validation

@@ -1,6 +1,8 @@
 """PredictionWriter, and the indices that Lightning's own writers get."""
 
 import os
+import re
+from pathlib import Path
 
 import h5py
 import lightning.pytorch as pl
@@ -11,7 +13,8 @@ from support import write_h5
 from support.processes import run_python
 from support.trainers import quiet_trainer
 
-from batchloom import HDF5DataModule, HDF5Dataset, LanguageModelDataModule, Loader, PredictionWriter
+from batchloom import DataError, HDF5DataModule, HDF5Dataset, LanguageModelDataModule, Loader, PredictionWriter
+from batchloom.transforms import Permute
 
 X = np.random.default_rng(0).random((23, 3), "f4")
 
@@ -116,7 +119,7 @@ def test_a_failure_leaves_nothing(path, function, options, words):
 
 
 def test_a_loader_that_drops_samples_leaves_nothing(path):
-    with pytest.raises(ValueError, match="20 of 23"):
+    with pytest.raises(ValueError, match="each sample once"):
         written(Predicts(), Loader(HDF5Dataset(path), batch_size=4, drop_last=True))
     assert os.listdir() == ["in.h5"]
 
@@ -209,3 +212,80 @@ def test_overlaps_are_weighted_means_and_classes_are_not_averaged(path):
     np.testing.assert_equal(np.take_along_axis(weights, chosen[None], 0)[0], weights.max(0))
     np.testing.assert_equal(found["patch_origin"], origins)
     np.testing.assert_equal([found["score"], found["patch_volume"]], [np.array(origins)[:, 0], np.zeros(9)])
+
+
+@pytest.mark.parametrize(
+    "outputs", [{"a": X[:2], "a/b": X[:2]}, {"": X[:2]}, {"id": ["a\0b", "c"]}, {"id": ["\ud800"] * 2}]
+)
+def test_what_cannot_be_written_shows_at_the_first_batch(path, outputs):
+    batches = []
+    with pytest.raises(ValueError, match="cannot write"):
+        written(Predicts(lambda batch: batches.append(batch) or outputs), HDF5DataModule(predict=path, batch_size=2))
+    assert len(batches) == 1
+
+
+@pytest.mark.usefixtures("path")
+def test_text_in_another_encoding_and_shapes_of_ones_own():
+    files = [write_h5(f"{count}.h5", x=np.ones((count, 2)), id=b"caf\xe9") for count in (3, 5, 2)]
+    data = HDF5DataModule(predict=files, row_axis=None, ragged="pad", batch_size=2)
+    found = written(Predicts(lambda batch: {key: batch[key] for key in ("x", "x_shapes", "id")}), data)
+    assert found["x_shapes"][:, 0].tolist() == [3, 5, 2]
+    assert found["id"].tolist() == [b"caf\xe9"] * 3
+
+
+FULL_DISK = """
+import resource, signal, batchloom, lightning.pytorch as pl
+class Model(pl.LightningModule):
+    def predict_step(self, batch):
+        return batch["x"]
+    def on_predict_epoch_end(self):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+data = batchloom.HDF5DataModule(predict="large.h5", patch=PATCH, batch_size=400)
+try:
+    pl.Trainer(callbacks=[batchloom.PredictionWriter("out.h5")], logger=False).predict(Model(), data)
+except OSError as error:
+    open("error.txt", "w").write(str(error))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("patch", [None, [32, 32]])
+def test_a_full_disk_keeps_the_parts(patch):
+    x = np.random.default_rng(0).random((400, 32, 32), "f4")
+    write_h5("large.h5", x=x)
+    run_python("-c", FULL_DISK.replace("PATCH", str(patch)))
+    [part] = Path().glob(".out.h5.*.part/*.spool")
+    assert re.search(rf"out\.h5 cannot be written.*{part.parent.name}", Path("error.txt").read_text())
+    with part.open("rb") as file:
+        assert np.load(file).tolist() == list(range(400))
+        np.testing.assert_array_equal(np.load(file), x)
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize(("past", "later"), [([-1, 0], 3), ([-2, -1], 0), ("0:2", "1:3")])
+def test_the_latest_steps_get_a_forecast(past, later):
+    fields = {"x": {"path": "t", "steps": past}, "y": {"path": "t", "steps": later}}
+    found = written(Predicts(dict), HDF5DataModule(predict=write_h5("t.h5", t=np.arange(9.0)), fields=fields))
+    assert found["x"].tolist() == [[t, t + 1] for t in range(8)]
+    assert np.array_equal(np.isnan(found["y"]), ~found["y_mask"])
+    assert not found["y_mask"][-1].all()
+
+
+def test_no_episode_goes_without_a_prediction(path):
+    with pytest.raises(DataError, match="would get no prediction"):
+        HDF5DataModule(predict=[path, write_h5("short.h5", x=X[:2], y=[0, 1])], window=3).predict_dataloader()
+
+
+@pytest.mark.usefixtures("path")
+def test_patches_cover_their_volume_the_right_way_round():
+    image = np.random.default_rng(0).random((12, 12, 3), "f4")
+    options = {"predict": write_h5("image.h5", x=image), "row_axis": None, "patch": [4, 4], "patch_stride": 8}
+    model = Predicts(lambda batch: batch["x"])
+    with pytest.raises(ValueError, match="Permute reorders the axes"):
+        written(model, HDF5DataModule(**options, transform=Permute("x", [2, 1, 0])))
+    with pytest.raises(ValueError, match="leave elements without a prediction"):
+        written(model, HDF5DataModule(**options, eval_patch_stride=8, transform=Permute("x", [2, 0, 1])))
+    found = written(model, HDF5DataModule(**options, transform=Permute("x", [2, 0, 1])))
+    np.testing.assert_allclose(found["prediction/0"], image.transpose(2, 0, 1), rtol=1e-6)

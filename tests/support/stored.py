@@ -50,7 +50,7 @@ def assert_batch_same(batch, key, expected):
 
 def assert_reads_as(source, field, expected, **options):
     """Row by row, and through a shuffled Loader."""
-    with HDF5Dataset(source, {"x": field}) as dataset:
+    with HDF5Dataset(source, {"x": field}, decode=False) as dataset:
         assert len(dataset) == len(expected)
         for row in np.unique(np.linspace(0, len(expected) - 1, 200).astype(int)):
             assert_same(dataset[row]["x"], expected[row, ...])

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from PIL import Image
-from support import warnings_about, write_h5
+from support import write_h5
 
 from batchloom import HDF5Dataset, Loader
 from batchloom.transforms import DecodeImage, Normalize, Permute, RandomFlip, Scale
@@ -54,8 +54,7 @@ def test_windows_of_rows_of_varying_length(tmp_path):
     rows = [step.ravel()[: 1 + number % 9] for number, step in enumerate(STEPS)]
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.array(rows, object), dtype=h5py.vlen_dtype("u1"))
-    with pytest.warns(UserWarning, match="has no `axis`"):
-        statistics = measured(HDF5Dataset(tmp_path / "a.h5", **PADDED), Normalize("x"))
+    statistics = measured(HDF5Dataset(tmp_path / "a.h5", **PADDED), Normalize("x"))
     assert_are_those_of(statistics, np.concatenate(rows), None)
 
 
@@ -67,9 +66,9 @@ def test_padded_steps_of_encoded_frames(tmp_path):
     assert_are_those_of(measured(dataset, DecodeImage("x", "L"), Normalize("x", axis=1)), STEPS[:, 0], None)
 
 
-def test_padding_that_cannot_be_found_is_a_warning(tmp_path):
+def test_padding_that_cannot_be_found_is_refused(tmp_path):
     dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=STEPS), **PADDED)
-    with pytest.warns(UserWarning, match="Normalize counts the padding of 'x'"):
+    with pytest.raises(ValueError, match="Normalize would count the padding of 'x'"):
         measured(dataset, lambda batch: batch | {"x": batch["x"][:, ::2]}, Normalize("x", axis=1))
 
 
@@ -84,11 +83,25 @@ def test_fill_values(tmp_path, dtype, fill, decode):
     assert_are_those_of(statistics, np.where(gaps, np.nan, 2.0 * STEPS), (0, 2, 3))
 
 
-def test_a_window_keeps_the_first_axis_with_one_warning(tmp_path):
-    dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=STEPS), window=3, stride=3)
-    normalize = Normalize("x")
-    with pytest.warns(UserWarning, match="has no `axis`") as caught:
-        loader = Loader(dataset, transform=normalize)
-        assert len([*loader, *loader]) == 2
-    assert len(warnings_about("has no `axis`", caught)) == 1
-    assert_are_those_of(normalize.statistics["x"], STEPS.reshape(20, 3, -1), (0, 2))
+@pytest.mark.parametrize(
+    ("stored_order", "options", "steps"),
+    [
+        ((0, 1, 2, 3), {"window": 3, "stride": 3}, []),
+        ((1, 2, 3, 0), {"window": 3, "stride": 3, "row_axis": 3, "window_axis": 3}, []),
+        ((0, 1, 2, 3), {"window": 3, "stride": 3}, [Permute("x", [1, 0, 2, 3])]),
+        ((0, 2, 3, 1), {}, []),
+        ((0, 2, 3, 1), {"window": 3, "stride": 3}, []),
+        ((0, 2, 3, 1), {"patch": [4, 4]}, []),
+        ((0, 2, 3, 1), {"patch": [4, 4]}, [Permute("x", [2, 0, 1])]),
+    ],
+)
+def test_the_channels_are_found(tmp_path, stored_order, options, steps):
+    images = np.random.default_rng(0).normal([[[0]], [[50]], [[900]]], 3, (12, 3, 8, 8)).astype("f4")
+    dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=images.transpose(stored_order)), **options)
+    assert_are_those_of(measured(dataset, *steps, Normalize("x")), images.astype("f8"), (0, 2, 3))
+
+
+def test_a_patch_of_a_grey_volume_is_one_channel(tmp_path):
+    volume = np.arange(512.0).reshape(8, 8, 8)
+    dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=volume), row_axis=None, patch=[4, 4, 4])
+    assert_are_those_of(measured(dataset, Normalize("x")), volume, None)

@@ -15,6 +15,7 @@ from torch.nn import functional
 from batchloom import HDF5Dataset, Loader
 from batchloom import transforms as t
 from batchloom.sampling.draws import Draws
+from batchloom.transforms.base import Transform
 from batchloom.transforms.ops import TensorSpec
 
 ROWS = 11
@@ -184,6 +185,12 @@ def random_source(rng, folder):
         samples = [np.stack(samples[row : row + 2]) for row in range(ROWS - 1)]
     dataset = HDF5Dataset([folder / f"{number}.h5" for number in range(len(arrays))], **options)
     return dataset, [torch.from_numpy(sample.astype(dtype.newbyteorder("="))) for sample in samples]
+
+
+@pytest.fixture(autouse=True)
+def any_shape_is_an_image(monkeypatch):
+    """The kernel is also to be tried on shapes that would be refused as channels-last."""
+    monkeypatch.setattr(Transform, "check_channels_first", lambda *_: None)
 
 
 def transformed(dataset, steps, **options):

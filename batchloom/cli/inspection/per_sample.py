@@ -185,10 +185,9 @@ class _OpenArrayCache:
                 _drop_oldest(self._files)
 
         file = self._files[path]
-        name = getattr(array, "address", array.name)
-        if name not in file:
+        if getattr(array, "root_file", array.file) != array.file or array.name not in file:
             raise array.error("it is behind an external link, which the race does not follow. Name this file itself")
-        return file[name]
+        return file[array.name]
 
 
 def _drop_oldest(entries: dict[Any, Any]) -> None:

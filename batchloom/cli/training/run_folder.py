@@ -3,6 +3,7 @@
 import itertools
 import os
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Trainer
@@ -65,8 +66,9 @@ def save_configs(config: DictConfig, takes_over: bool) -> None:
         folder = _unused_name(folder)
 
     job_config = OmegaConf.to_container(config)
-    hydra_config = {"hydra": OmegaConf.to_container(hydra)}
-    files = {"config.yaml": job_config, "hydra.yaml": hydra_config, "overrides.yaml": list(hydra.overrides.task)}
+    hydra_config: Any = OmegaConf.to_container(hydra)
+    overrides = hydra_config["overrides"]["task"]
+    files = {"config.yaml": job_config, "hydra.yaml": {"hydra": hydra_config}, "overrides.yaml": overrides}
     for name, content in files.items():
         write_without_secrets(folder / name, content, secret_keys(job_config))
 

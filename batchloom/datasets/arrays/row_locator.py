@@ -1,6 +1,8 @@
 """Where the rows of a dataset lie: in which file, group and trajectory."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -24,7 +26,9 @@ class RowLocator:
     def __init__(self, catalog: Catalog, keys: Sequence[str], axes: Axes, timeline: Timeline) -> None:
         key = max(keys, key=lambda key: len(catalog.fields[key]))
         self._files = [found.file for found in catalog.fields[key]]
-        self._file_identities = list(map(_file_identity, catalog.fields[key]))
+        peers = [other for other in keys if catalog.counts[other] == catalog.counts[key]]
+        largest = max(peers, key=partial(_size_of, catalog))
+        self._units = _units_of(catalog.fields[key], catalog.arrays(largest))
         self._groups = [found.group for found in catalog.fields[key]]
         self._array_edges = catalog.edges(key)
         self._axes = axes
@@ -50,9 +54,9 @@ class RowLocator:
     def owners(self, split_by: str) -> tuple[Ints, Ints]:
         """The edges of runs of rows, and the number of the "file" or "group" that each run belongs to."""
         if split_by != "group":
-            return self._array_edges, _numbered(self._file_identities)
+            return self._array_edges, _numbered([file for file, _ in self._units])
         if any(self._groups):
-            return self._array_edges, _numbered(list(zip(self._file_identities, self._groups, strict=True)))
+            return self._array_edges, _numbered(self._units)
 
         # Without a `*`, each trajectory is a group.
         if self._timeline.row_edges is None:
@@ -61,10 +65,21 @@ class RowLocator:
         return edges, edges[:-1]
 
 
-def _file_identity(found: FoundField) -> Hashable:
-    """The same for all links to the file in which a field was found."""
-    is_held_there = isinstance(found.value, Array) and found.value.file.path == found.file
-    return found.value.file.identity if is_held_there and not old_defaults() else found.file  # type: ignore[union-attr]
+def _units_of(parts: list[FoundField], largest: list[Array]) -> list[tuple[Hashable, str | None]]:
+    """The file and the group of each part. Parts that link to one array of the `largest` field have the first's."""
+    if old_defaults():
+        return [(part.file, part.group) for part in parts]
+    first_units: dict[Hashable, tuple[Hashable, str | None]] = {}
+    units = []
+    for part, main in zip(parts, largest, strict=True):
+        array = cast(Array, part.value)
+        unit = (array.file.identity if array.file.path == part.file else part.file, part.group)
+        units.append(first_units.setdefault(main.identity, unit) if main.nbytes else unit)
+    return units
+
+
+def _size_of(catalog: Catalog, key: str) -> int:
+    return sum(array.nbytes for array in catalog.arrays(key))
 
 
 def _numbered(names: Sequence[Hashable]) -> Ints:

@@ -35,8 +35,11 @@ class ExampleIndex:
         shard_index = int(range_of(self.shard_edges[:-1], example))
         return self.corpus.shards[shard_index], example - int(self.shard_edges[shard_index])
 
-    def usable(self, seq_len: int, overlong: str) -> Ints:
-        """The numbers of the examples to serve. Any that are left out, or are going to be cut, are logged."""
+    def usable(self, seq_len: int, overlong: str, needs_labels: bool) -> Ints:
+        """The numbers of the examples to serve. Any that are left out, or are going to be cut, are logged.
+
+        One that has nothing to learn is left out if it is cut, or with `needs_labels`.
+        """
         capacity = seq_len + 1
         is_empty = self.lengths == 0
         is_overlong = self.lengths > capacity
@@ -57,7 +60,7 @@ class ExampleIndex:
 
         is_left_out = is_empty | is_overlong if overlong == "drop" else is_empty
         if not old_defaults():
-            is_unlearnt = ~is_left_out & ~self._has_label(capacity)
+            is_unlearnt = self._lack_labels(~is_left_out & (is_overlong | needs_labels), capacity)
             self._log_examples(is_unlearnt, f"without a token to learn in their first {capacity}, and are left out")
             is_left_out = is_left_out | is_unlearnt
         usable = np.flatnonzero(~is_left_out)
@@ -68,20 +71,18 @@ class ExampleIndex:
             )
         return usable
 
-    def _has_label(self, capacity: int) -> np.ndarray:
-        """For each example, whether any of its first tokens is learnt. The very first is never predicted."""
+    def _lack_labels(self, is_asked: np.ndarray, capacity: int) -> np.ndarray:
+        """For the examples that are asked about, whether no token that fits is learnt. The very first never is."""
         lengths = np.minimum(self.lengths, capacity)
         has_label = lengths > 1
-        if self.corpus.mask is None:
-            return has_label
-
-        for number, shard in enumerate(self.corpus.shards):
-            examples = np.arange(*self.shard_edges[number : number + 2])
+        for number, shard in enumerate(self.corpus.shards if self.corpus.mask is not None else ()):
+            first, stop = self.shard_edges[number : number + 2]
+            examples = first + np.flatnonzero(is_asked[first:stop])
             if shard.offsets is not None:  # `batchloom tokenize` writes no whole example without a label
                 examples = examples[self.lengths[examples] > capacity]
             starts = self.starts[examples] - self.corpus.edges[number]
             has_label[examples] = shard_has_labels(shard, starts, lengths[examples])
-        return has_label
+        return is_asked & ~has_label
 
     def _log_examples(self, is_affected: np.ndarray, condition: str) -> None:
         if is_affected.any():

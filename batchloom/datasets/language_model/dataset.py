@@ -219,7 +219,12 @@ class LanguageModelDataset(LaidOutDataset):
         index = find_examples(self._corpus, stored_eos)
 
         examples = ExampleSamples(
-            index, seq_len=int(options.seq_len), overlong=options.overlong, packed=packed, held_out=self._held_out
+            index,
+            seq_len=int(options.seq_len),
+            overlong=options.overlong,
+            packed=packed,
+            needs_labels=options.batch_format == "hf",
+            held_out=self._held_out,
         )
         self._examples = examples
         chunkings = tuple(examples.chunking(field) for field in self._columns.values())

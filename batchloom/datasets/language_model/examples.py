@@ -66,12 +66,14 @@ class ExampleSamples:
         span: The positions that a typical sample reads.
     """
 
-    def __init__(self, index: ExampleIndex, *, seq_len: int, overlong: str, packed: bool, held_out: HeldOut) -> None:
+    def __init__(
+        self, index: ExampleIndex, *, seq_len: int, overlong: str, packed: bool, needs_labels: bool, held_out: HeldOut
+    ) -> None:
         self.index = index
         self.corpus = index.corpus
         self.capacity = seq_len + 1
 
-        self._served = index.usable(seq_len, overlong)
+        self._served = index.usable(seq_len, overlong, needs_labels)
         self._ranges_by_split: Mapping[str, SplitRanges] = {}
         if held_out.fractions:
             self._ranges_by_split = self._divide(held_out)

@@ -29,3 +29,16 @@ def shard_has_labels(shard: TokenShard, starts: Ints, lengths: Ints) -> np.ndarr
                 learnt = ints(np.flatnonzero(piece)) + piece_start
                 has_label[runs] |= learnt.searchsorted(stops[runs]) > learnt.searchsorted(starts[runs] + 1)
     return has_label
+
+
+def longest_unlearnt_run(shard: TokenShard) -> int:
+    """The most tokens in a row whose mask is 0."""
+    assert shard.mask is not None
+    longest = 0
+    last_learnt = -1
+    with Store() as store:
+        for start, piece in read_in_pieces(shard.mask, store):
+            learnt = np.append(last_learnt, start + np.flatnonzero(piece))
+            longest = max(longest, int(np.diff(learnt, append=start + len(piece)).max()) - 1)
+            last_learnt = learnt[-1]
+    return longest

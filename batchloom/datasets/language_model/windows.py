@@ -18,10 +18,10 @@ import numpy as np
 
 from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.datasets.language_model.held_out import HeldOut, SplitRanges, split_by_file
-from batchloom.datasets.language_model.masks import shard_has_labels
+from batchloom.datasets.language_model.masks import longest_unlearnt_run, shard_has_labels
 from batchloom.errors import DataError
 from batchloom.kernel.order import permute
-from batchloom.ranges import Ints, distinct, ints, spread
+from batchloom.ranges import Ints, ints, spread
 from batchloom.sampling.hashing import key_of
 from batchloom.sampling.runs import Runs
 
@@ -138,24 +138,24 @@ class TokenWindows:
     def leave_out_unlearnt(self, may_leave_out: bool) -> None:
         """Leave out the windows whose mask is 0 throughout. Where windows move or follow on, refuse them instead."""
         corpus = self.corpus
-        starts = self.starts.values()
-        # A window that moves is sure to cover one of these halves.
-        length = self.length if self._max_offset_count == 1 else self.seq_len // 2 + 1
-        probes = starts if self._max_offset_count == 1 else distinct(starts[:, None] + (length - 1) * np.arange(3))
-        has_label = np.ones(len(probes), bool)
-        for number, shard in enumerate(corpus.shards):
-            first, stop = corpus.edges[number : number + 2]
-            own = slice(*probes.searchsorted([first, stop - length + 1]))
-            own_starts = probes[own] - first
-            has_label[own] = shard_has_labels(shard, own_starts, np.full(len(own_starts), length))
-        if has_label.all():
+        remedy = "Raise `seq_len`, or set `examples` to 'pad' or 'pack', or mask=False"
+        if self._max_offset_count > 1 or not may_leave_out:
+            for shard in corpus.shards:
+                if longest_unlearnt_run(shard) >= self.seq_len:
+                    raise shard.tokens.error(f"its mask leaves nothing to learn in some windows. {remedy}")
             return
 
-        unlearnt = f"{corpus.description}: its mask leaves nothing to learn in {(~has_label).sum():,} windows"
-        if not has_label.any() or not may_leave_out or self._max_offset_count > 1:
-            raise DataError(f"{unlearnt}. Raise `seq_len`, or set `examples` to 'pad' or 'pack', or mask=False.")
-        log.warning("%s of %d, which are left out.", unlearnt, len(has_label))
-        self.starts = self.starts.select(Runs.of(np.flatnonzero(has_label)))
+        starts = self.starts.values()
+        has_label = np.empty(len(starts), bool)
+        for number, shard in enumerate(corpus.shards):
+            own = slice(*starts.searchsorted(corpus.edges[number : number + 2]))
+            own_starts = starts[own] - corpus.edges[number]
+            has_label[own] = shard_has_labels(shard, own_starts, np.full(len(own_starts), self.length))
+        if not has_label.any():
+            raise DataError(f"{corpus.description}: its mask leaves nothing to learn in any window. {remedy}.")
+        if not has_label.all():
+            log.warning("%d of %d windows have no token to learn, and are left out.", (~has_label).sum(), len(starts))
+            self.starts = self.starts.select(Runs.of(np.flatnonzero(has_label)))
 
     def valid_lengths(self, starts: Ints) -> Ints | None:
         """How much of the span from each of these starts lies within its file. None if all of every span does."""

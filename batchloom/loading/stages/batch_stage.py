@@ -125,11 +125,12 @@ class BatchStage:
     def prepare(self, batch: Any, context: BatchContext) -> Any:
         """Transform and pin a batch. The result is only for `deliver`. Safe from any thread."""
         if self._awaits_first_batch and not self._transforms_in_caller:  # the caller waits, so nothing else draws
-            return self._transform_and_detect_draws(batch, context)
-        if self._transforms_in_caller or self._draws:
+            batch = self._transform_and_detect_draws(batch, context)
+        elif self._transforms_in_caller or self._draws:
             return _PostponedBatch(batch, context)
-        self._dtype_check.warn_if_changed()
-        batch = self._transform(batch, context)
+        else:
+            self._dtype_check.warn_if_changed()
+            batch = self._transform(batch, context)
         self._dtype_check.warn_if_changed()
         return batch
 

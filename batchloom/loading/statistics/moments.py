@@ -12,7 +12,7 @@ from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms import Normalize
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import batch_as_dict
-from batchloom.transforms.planning import BatchContext, locating_errors, start_field_ops
+from batchloom.transforms.planning import BatchContext, inner_lengths, locating_errors, start_field_ops
 from batchloom.transforms.values import Statistics
 
 _VALUES_AT_A_TIME = 2**22  # bounds the float64 copies that are made of a batch of large samples
@@ -61,7 +61,8 @@ def batch_moments(normalize: Normalize, batch: Any, context: BatchContext) -> Ba
         fields = with_inner_padding_marked(batch_as_dict(batch, normalize), key)
         field = start_field_ops(fields, key, normalize, context)
         with locating_errors(key, context):
-            axis = normalize._measured_axis(key, field.spec, ragged=field.ragged is not None)
+            is_ragged = field.ragged is not None or inner_lengths(fields, key) is not None
+            axis = normalize._measured_axis(key, field.spec, is_ragged)
         assert not isinstance(field.values, StoredRows)  # only a job has those
         moments[key] = [Moments(_by_channel(part, axis)) for part in _parts_of(field.values)]
     return moments

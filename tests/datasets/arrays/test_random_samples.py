@@ -1,6 +1,7 @@
 """Random mixes of steps, selections, stacks, patches, filters, splits and ranks, against NumPy."""
 
 import itertools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -117,7 +118,7 @@ def random_case(rng, folder):
     return Case(arrays, edges, source, fields, stride, patch, patch_stride)
 
 
-def episodes_of(case):
+def episodes_of(case, donors):
     """The rows of each episode. One ends at a row that is left out, and with a file unless files are concatenated."""
     episodes = []
     previous = None
@@ -125,7 +126,7 @@ def episodes_of(case):
         if case.source["where"] and row in LEFT_OUT:
             continue
         starts_a_file = row in case.edges and not case.source["concatenate"]
-        if starts_a_file or previous != row - 1:
+        if starts_a_file or previous != row - 1 or donors[row] != donors[previous]:
             episodes.append([])
         episodes[-1].append(row)
         previous = row
@@ -141,7 +142,7 @@ def patch_origins_of(case):
     return list(itertools.product(*map(grid, shape[-2:], case.patch, case.patch_strides)))
 
 
-def expected_samples(case):
+def expected_samples(case, donors):
     """The episode, step and patch origin of each sample, in the order of their indices."""
     unpadded = [0]  # the offsets that must lie within the episode
     for field in case.fields.values():
@@ -151,7 +152,7 @@ def expected_samples(case):
     origins = patch_origins_of(case)
     return [
         (episode, t, origin)
-        for episode in episodes_of(case)
+        for episode in episodes_of(case, donors)
         for t in range(-min(unpadded), len(episode) - max(unpadded), case.stride)
         for origin in origins
     ]
@@ -220,14 +221,15 @@ def test_samples_equal_numpy(tmp_path, monkeypatch, request, seed):
             stride=case.stride,
             patch=case.patch,
             patch_stride=case.patch_stride,
+            eval_patch_stride=case.patch_stride,
             patch_jitter=jitters,
             split_by=split_by,
             **options,
         )
         dataset = data.train_dataloader().dataset
     except (DataError, ValueError) as error:
-        assert val
-        assert "nothing to train on" in str(error)
+        assert re.search("nothing to train on|reaches into another split|more than every episode", str(error))
+        assert val or isinstance(split_by, dict)
         return
 
     world_size = int(rng.integers(1, 4))
@@ -235,7 +237,8 @@ def test_samples_equal_numpy(tmp_path, monkeypatch, request, seed):
     for rank in range(world_size):
         batches += Loader(dataset, rank=rank, world_size=world_size, **options)
 
-    samples = expected_samples(case)
+    donors = np.arange(case.edges[-1]) // 11 % 4 if isinstance(split_by, dict) else np.zeros(case.edges[-1])
+    samples = expected_samples(case, donors)
     trained_rows = check_batches(case, batches, samples, jitters)
     if val:
         assert not trained_rows & check_batches(case, data.val_dataloader(), samples)

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import shutil
 
 import h5py
 import numpy as np
@@ -266,7 +267,7 @@ def test_ragged_pads_or_lists_only_the_fields_that_differ():
 @pytest.mark.parametrize("val", [None, 0.4])
 def test_a_split_of_one_shape_is_batched_like_training(ragged, val):
     write_uneven()
-    data = HDF5DataModule(train="*.h5", val=val, test="1.h5", ragged=ragged)
+    data = HDF5DataModule(train="*.h5", val=val, test=shutil.copy("1.h5", "new.hdf5"), ragged=ragged)
     test = next(iter(data.test_dataloader()))
     train = next(iter(data.train_dataloader()))
     assert {key: type(value) for key, value in test.items()} == {key: type(value) for key, value in train.items()}

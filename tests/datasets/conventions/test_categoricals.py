@@ -9,7 +9,7 @@ from support.anndata_files import sparse_counts, write_h5ad
 from support.conventions import everything
 
 import batchloom
-from batchloom import HDF5DataModule, HDF5Dataset
+from batchloom import DataError, HDF5DataModule, HDF5Dataset
 
 pytestmark = pytest.mark.filterwarnings("error:.*(decode|netCDF dimension)")
 
@@ -89,7 +89,7 @@ def test_enum_columns(tmp_path):
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
             file["t"] = np.array([(0,), (1,)], [("y", h5py.enum_dtype(members, "i1"))])
     assert everything(HDF5Dataset(tmp_path, ["t.y"]))["t.y"].tolist() == [0, 1, 1, 2]
-    with pytest.warns(UserWarning, match="enum column"):
+    with pytest.raises(DataError, match="enum column"):
         HDF5Dataset(tmp_path, ["t"])
 
 
@@ -97,5 +97,17 @@ def test_codes_do_not_mix_with_plain_numbers(tmp_path):
     write_enum(tmp_path / "1.nc", {"rain": 0}, [0])
     with h5py.File(tmp_path / "2.h5", "w") as file:
         file["y"] = np.zeros(2, "u1")
-    with pytest.warns(UserWarning, match=r"2\.h5.*no names"):
-        assert HDF5Dataset(tmp_path, ["y"]).categories == {}
+    with pytest.raises(DataError, match=r"2\.h5.*no names"):
+        HDF5Dataset(tmp_path, ["y"])
+    assert HDF5Dataset(tmp_path, ["y"], align=False).categories == {}
+
+
+def test_categories_of_anndata_before_0_7(tmp_path):
+    for number, names in enumerate([[b"B", b"T"], [b"T", b"mono"]]):
+        with h5py.File(tmp_path / f"{number}.h5ad", "w") as file:
+            file["obs"] = np.array([(0,), (1,)], [("kind", "i1")])
+            file["uns/kind_categories"] = np.array(names)
+    dataset = HDF5Dataset(tmp_path, {"y": "obs.kind"})
+    assert [dataset.categories["y"][sample["y"]] for sample in dataset] == ["B", "T", "T", "mono"]
+    with pytest.raises(DataError, match="no category 'Mono'"):
+        HDF5Dataset({"path": tmp_path, "where": "y != Mono"}, {"y": "obs.kind"})

@@ -6,7 +6,6 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
-from support import warnings_about
 from support.conventions import answer, everything
 
 import batchloom
@@ -93,26 +92,54 @@ def test_ragged_rows_are_unpacked(tmp_path):
         np.testing.assert_array_equal(got, netcdf_values(path).astype("f4"))
 
 
-def test_left_out_it_warns_once_and_false_is_silent(years):
-    with pytest.warns(UserWarning, match=r"1\.nc.*'v'.*scale_factor.*_FillValue.*decode=True") as caught:
-        unset = HDF5Dataset(years[:2])
-    assert len(warnings_about("decode", caught)) == 1
+def test_it_decodes_unless_told_not_to(years):
+    data = HDF5DataModule(train=years[0], val=years[1])
+    np.testing.assert_array_equal(next(iter(data.val_dataloader()))["v"], netcdf_values(years[1]).astype("f4"))
     stored = HDF5Dataset(years[:2], decode=False)
     with h5py.File(years[0]) as file:
-        np.testing.assert_array_equal(everything(unset)["v"][:9], file["v"][...], strict=True)
-    np.testing.assert_array_equal(everything(stored)["v"], everything(unset)["v"])
-    assert stored.identity == unset.identity != HDF5Dataset(years[:2], decode=True).identity
+        np.testing.assert_array_equal(everything(stored)["v"][:9], file["v"][...], strict=True)
+    assert stored.identity != HDF5Dataset(years[:2]).identity == HDF5Dataset(years[:2], decode=True).identity
     with pytest.raises(ValueError, match="decode='yes'"):
         HDF5Dataset(years, decode="yes")
 
 
-def test_datamodule_warns_once_for_all_splits(years):
-    with pytest.warns(UserWarning, match="decode") as caught:
-        HDF5DataModule(train=years[0], val=years[1], test=years[2]).setup()
-    assert len(warnings_about("decode", caught)) == 1
-    data = HDF5DataModule(train=years[0], val=years[1], decode=True)
-    data.setup("fit")
-    np.testing.assert_array_equal(next(iter(data.val_dataloader()))["v"], netcdf_values(years[1]).astype("f4"))
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u1", "i2", "u2", "i4"])
+def test_default_fill_values_are_gaps(tmp_path, dtype):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", 3)
+        variable = file.createVariable("v", dtype, ("time",))
+        if dtype[0] != "f":
+            variable.scale_factor = 0.5
+        variable[:] = np.ma.array([4.0, 0, 6], mask=[False, True, False])
+    np.testing.assert_array_equal(everything(HDF5Dataset(tmp_path / "a.nc"))["v"], [4, np.nan, 6])
+
+
+def test_integers_with_only_a_fill_value_stay_exact(tmp_path):
+    with h5py.File(tmp_path / "a.nc", "w") as file:
+        file["id"], file["unsigned"] = np.int64([2**53 + 1, -1]), np.int32([-3, 5])
+        file["id"].attrs["_FillValue"] = -1
+        file["unsigned"].attrs["_Unsigned"] = "true"
+    got = everything(HDF5Dataset(tmp_path / "a.nc"))
+    assert got["id"].tolist() == [2**53 + 1, -1]
+    assert got["unsigned"].tolist() == [2**32 - 3, 5]
+
+
+def test_plain_integers_beside_packed_ones_have_gaps_too(tmp_path):
+    for name, attributes in {"1.nc": {}, "2.nc": {"scale_factor": 0.5}}.items():
+        with h5py.File(tmp_path / name, "w") as file:
+            file["v"] = np.int16([4, -9])
+            file["v"].attrs.update(attributes, _FillValue=-9)
+    np.testing.assert_array_equal(everything(HDF5Dataset(tmp_path))["v"], [4, np.nan, 2, np.nan])
+
+
+def test_where_compares_times_with_dates(tmp_path):
+    with h5py.File(tmp_path / "a.nc", "w") as file:
+        file["time"] = np.arange(5)
+        file["time"].attrs["units"] = "days since 2020-01-01"
+    assert len(HDF5Dataset({"path": tmp_path, "where": "time >= 2020-01-04"})) == 2
+    assert len(HDF5Dataset({"path": tmp_path, "where": "time >= 3"}, decode=False)) == 2
+    with pytest.raises(DataError, match="Give a date"):
+        HDF5Dataset({"path": tmp_path, "where": "time >= 3"})
 
 
 def test_nan_as_the_fill_value_needs_no_warning(tmp_path):
@@ -168,5 +195,5 @@ def test_dimensions_are_not_variables(tmp_path):
         got = everything(HDF5Dataset(path, fields))
         assert list(got) == ["depth", "index"]
         assert got["depth"].tolist() == [[5, 5]] * 3
-    with pytest.warns(UserWarning, match="'sample' is a netCDF dimension"):
-        assert len(HDF5Dataset(path, ["sample"])) == 3
+    with pytest.raises(DataError, match="'sample': it is a netCDF dimension"):
+        HDF5Dataset(path, ["sample"])

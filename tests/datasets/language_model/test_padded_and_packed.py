@@ -137,10 +137,11 @@ def test_only_the_masked_tokens_are_labels(tmp_path, write, mode):
 
 
 def test_a_packed_batch_in_full(tmp_path):
-    dataset = dataset_of(stream(tmp_path, [(5, 6, 1), (7, 1), (8, 9, 9, 9, 9, 1)]), "pack", 5, cu_seqlens=True)
+    dataset = dataset_of(stream(tmp_path, [(5, 6, 1), (7, 1), (8, 9, 9, 9, 9, 1)]), "pack", 5)
     (batch,) = Loader(dataset, shuffle=False)
     assert batch["cu_seq_lens_q"].dtype == torch.int32
-    assert {key: value if type(value) is int else value.tolist() for key, value in batch.items()} == {
+    assert {key: value if isinstance(value, int) else value.tolist() for key, value in batch.items()} == {
+        "use_cache": False,
         "input_ids": [[5, 6, 1, 7, 1, 0], [8, 9, 9, 9, 9, 1]],
         "labels": [[-100, 6, 1, -100, 1, -100], [-100, 9, 9, 9, 9, 1]],
         "position_ids": [[0, 1, 2, 0, 1, 0], [0, 1, 2, 3, 4, 5]],
@@ -238,6 +239,7 @@ def test_compressed_examples_beyond_the_memory_limit_are_decoded_about_once(tmp_
     monkeypatch.setattr(frozen, "pool_tokens", lambda capacity: 2**15)
     tokens = np.random.default_rng(0).integers(2, 1000, 2**22, "u2")
     tokens[np.random.default_rng(1).random(len(tokens)) < 0.01] = EOS
+    tokens[1:][(tokens[1:] == EOS) & (tokens[:-1] == EOS)] = 2  # an example of one token would be left out
     path = write_h5(tmp_path / "a.h5", {"compression": "lzf", "chunks": (2**11,)}, train=tokens)
     dataset = LanguageModelDataset(path, 1999, eos_token_id=EOS, examples=mode, batch_format="hf")
     loader = Loader(dataset, batch_size=16, memory_limit="6MiB")
@@ -304,12 +306,12 @@ def test_what_tokenize_marks(tmp_path, capsys):
     assert windows[0]["position_ids"].tolist() == [0, 1, 2, 3, 0, 1]
     assert main(["check", str(tmp_path / "a.h5")]) == 0
     assert main(["inspect", str(tmp_path / "a.h5")]) == 0
-    assert 'examples: "pack"\nmask: true\nseq_len: 511' in capsys.readouterr().out
+    assert 'examples: "pack"\nseq_len: 511' in capsys.readouterr().out
 
 
 def test_empty_rows_and_lone_tokens(tmp_path):
     arguments = variable(tmp_path, [(), (5,), (), (6, 7)])
-    assert examples_in(Loader(dataset_of(arguments, "pack"))) == [(5,), (6, 7)]
+    assert examples_in(Loader(dataset_of(arguments, "pack"))) == [(6, 7)]
     batches = Loader(dataset_of(arguments, "pad", batch_format="shifted"), batch_size=1, shuffle=False)
     assert [batch["mask"].tolist() for batch in batches] == [[[False]], [[True]]]
 

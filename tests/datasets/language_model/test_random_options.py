@@ -8,7 +8,7 @@ import pytest
 from support import write_h5
 from support.cases import seeds
 
-from batchloom import LanguageModelDataset, Loader
+from batchloom import DataError, LanguageModelDataset, Loader
 
 
 def store(rng, path, tokens, mask):
@@ -106,7 +106,12 @@ def test_every_option_against_slicing(tmp_path, seed, monkeypatch):
         paths.append(store(rng, tmp_path / str(file), tokens, mask))
         rows = np.atleast_2d(tokens)
         runs += zip(rows, np.atleast_2d(mask) if masked else [None] * len(rows), strict=True)
-    dataset = LanguageModelDataset(paths, dtype="uint16", offset=offset, mask=masked, **options)
+    try:
+        dataset = LanguageModelDataset(paths, dtype="uint16", offset=offset, mask=masked, **options)
+    except DataError as error:
+        assert (hf, masked, offset) == (True, True, "random")
+        assert "nothing to learn" in str(error)
+        return
 
     def expected(move):
         samples = []
@@ -116,7 +121,7 @@ def test_every_option_against_slicing(tmp_path, seed, monkeypatch):
                 room = min(seq_len, len(run) - length + 1)
                 starts = [start + move % room for start in starts if start + room - 1 + length <= len(run)]
             samples += [sliced(run, weights, start, **options) for start in starts]
-        return list(enumerate(samples))
+        return list(enumerate(sample for sample in samples if not hf or set(sample["labels"][1:]) != {-100}))
 
     small = max(4 * sum(column.least_bytes for column in dataset._fields()), 3000)
     settings = {

@@ -15,7 +15,7 @@ from support.commands import last_metrics, train
 from support.speech import PLAIN, SMALL, assert_same, corpus, hiss, together, tone
 from support.trainers import quiet_trainer
 
-from batchloom import Loader, SpeechDataModule, SpeechDataset, SpeechFeatures
+from batchloom import DataError, Loader, SpeechDataModule, SpeechDataset, SpeechFeatures
 from batchloom.models.denoiser import Denoiser, si_sdr
 
 FIVE = [tone(400 * number) for number in range(1, 6)]
@@ -51,14 +51,22 @@ def test_sampling_factors(tmp_path, factor, samples):
 def test_each_split_has_its_own_files_and_factors(tmp_path):
     config = corpus(tmp_path, [tone(400)])
     other = audio.write_audio(tmp_path / "other.hdf5", "speech", [tone(800)])
-    factors = {"train": (3, 2), "valid": (0, 4), "test": (1, 0)}
-    config.write_text(
-        json.dumps({s: [["speech.hdf5", a], [other, b], ["noise.hdf5"]] for s, (a, b) in factors.items()})
-    )
+    factors = {"train": (3, 0), "valid": (0, 4), "test": (1, 0)}
+
+    def write_config():
+        entries = {s: [["speech.hdf5", a], [other, b], ["noise.hdf5"]] for s, (a, b) in factors.items()}
+        config.write_text(json.dumps(entries))
+
+    write_config()
     data = SpeechDataModule(config, **PLAIN)
     loaders = (data.train_dataloader(), data.val_dataloader(), data.test_dataloader(), data.predict_dataloader())
     pitches = [sorted(audio.pitches(together(loader)["speech"])) for loader in loaders]
-    assert pitches == [[400, 400, 400, 800, 800], [800] * 4, [400], [400]]
+    assert pitches == [[400] * 3, [800] * 4, [400], [400]]
+
+    factors["train"] = (3, 2)
+    write_config()
+    with pytest.raises(DataError, match=r"other\.hdf5: its speech is in both"):
+        SpeechDataModule(config, **PLAIN).setup("fit")
 
 
 def test_mixtures_depend_on_seed_and_epoch_alone(config):

@@ -366,13 +366,6 @@ def test_string_padding_is_stripped(path, padding, raw):
     assert HDF5Dataset(path)[1] == {"x": "ab"}
 
 
-def test_netcdf_conventions_are_not_applied(path):
-    with h5py.File(path, "w") as file:
-        file["x"] = VALUES
-        file["x"].attrs.update(scale_factor=0.5, _FillValue=3)
-    assert_reads_as(path, "x", VALUES)
-
-
 def test_unknown_filter_says_what_to_install(path):
     with h5py.File(path, "w") as file:
         array = file.create_dataset("x", (4,), "u1", chunks=(4,), compression=399, allow_unknown_filter=True)
