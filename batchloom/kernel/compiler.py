@@ -119,7 +119,7 @@ def _saved(path: Path, content: bytes) -> bool:
 def _is_writable(folder: Path) -> bool:
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK)
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 @functools.cache

@@ -64,7 +64,7 @@ def test_stale_handles_are_opened_again(tmp_path, monkeypatch, request, layout, 
     loader = Loader(HDF5Dataset(path), memory_limit="400KiB")
     handles.clear()
     assert_same_batches(loader, expected)
-    assert loader.stats()["retries"] >= 2
+    assert loader.stats()["retries"] >= 1  # two threads may each open one, of which only one is kept
 
 
 def test_opening_checking_and_library_reads_are_retried(tmp_path, monkeypatch):

@@ -21,7 +21,8 @@ COMPRESSORS = ["blosclz", "lz4", "lz4hc", "zlib", "zstd"]
 
 def assert_kernel_reads(path, expected):
     dataset = HDF5Dataset(path, ["x"])
-    assert dataset._fields()[0].arrays[0].method.startswith("threads")
+    # By chance an edge chunk may compress to its own size, and then looks unfiltered.
+    assert dataset._fields()[0].arrays[0].method.startswith(("threads", "h5py: its edge chunks"))
     loader = Loader(dataset, batch_size=len(expected), shuffle=False)
     [batch] = loader
     assert_same(batch["x"], expected)

@@ -27,7 +27,7 @@ def open_array(container: Container, path: str, decode: bool | None = None) -> A
         variable = posixpath.join(group, netcdf.SHADOWED_PREFIX + name)
         if container.kind(variable) == "array":
             return open_array(container, variable, decode)
-        if not old_defaults():
+        if decode is not False and not old_defaults():
             cause = "it is a netCDF dimension, not a variable, so its values are only filler. Leave it out of `fields`"
             raise field_error(container.file.path, path, cause)
 
