@@ -68,6 +68,7 @@ class Array:
         storage: Where the bytes lie. None if only a library knows how to read them.
         meaning: What the file says that the stored numbers stand for.
         address: Where its description lies in the file, in a format whose links give an array several names.
+        has_scales: Whether it has HDF5's dimension scales, as netCDF's variables do, or is one.
         borrowed_rows: The rows that are those of other arrays, as in a virtual array.
     """
 
@@ -76,6 +77,7 @@ class Array:
     storage: ChunkStorage | None = None
     meaning = Meaning()
     address: Hashable = None
+    has_scales = False
     borrowed_rows: tuple[BorrowedRows, ...] = ()
 
     def __init__(

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -43,8 +43,11 @@ class FileAligner:
         self._labels = catalog.labels
         self._from_training = set(catalog.labels)
         self._expected: dict[tuple[str, int], np.ndarray] = {}  # the same values as arrays, by field and axis
+        self._agreeing: dict[tuple[str, int], np.ndarray] = {}  # stored labels that have been found to be those
+        self._container: Container | None = None
+        self._coordinates: dict[str, AxisLabels] = {}  # of that container
         self._times: dict[tuple[int, str], list[_Times]] = defaultdict(list)  # by episode and field
-        self._joined_rows: dict[str, list[tuple[Array, AxisLabels, np.ndarray]]] = defaultdict(list)
+        self._joined_rows: dict[str, list[tuple[Array, str, str, np.ndarray]]] = defaultdict(list)
 
     def align(
         self, container: Container, name: str, parts: list[FoundField], axes: Axes, episode: int | None, joined: bool
@@ -55,11 +58,14 @@ class FileAligner:
             episode: The same number for all files that are concatenated, or None.
             joined: Whether the other fields of its samples are in other files.
         """
+        if container is not self._container:
+            self._container = container
+            self._coordinates = {}
         for number, part in enumerate(parts):
             array = part.value
             if not isinstance(array, Array) or not array.nbytes:
                 continue
-            labels = labels_of(container, array)
+            labels = labels_of(container, array, self._coordinates)
             if len(labels) != len(array.shape) or not labels:
                 return  # the other groups of a file are much the same
 
@@ -72,10 +78,12 @@ class FileAligner:
     def _aligned(
         self, name: str, array: Array, labels: list[AxisLabels | None], free_axes: tuple[Any, ...], joined: bool
     ) -> Array:
-        values = []
+        values: list[np.ndarray | None] = [None] * len(labels)
         for axis, label in enumerate(labels):
-            is_compared = label and not label.time_units and axis not in free_axes and array.shape[axis] <= _MOST_LABELS
-            values.append(label.values() if label and is_compared else None)
+            if label is None or axis in free_axes or array.shape[axis] > _MOST_LABELS:
+                continue
+            if not np.array_equal(label.stored, self._agreeing.get((name, axis), ())) and not label.time_units:
+                values[axis] = label.values()
         dimensions = [label.name if label else None for label in labels]
 
         if name not in self._labels:
@@ -90,7 +98,11 @@ class FileAligner:
                 continue  # other lengths are an error, unless they are asked for
             if (name, axis) not in self._expected:
                 self._expected[name, axis] = np.array(listed_values)
-            array = self._along_axis(name, array, axis, str(dimensions[axis]), found)
+            label = cast(AxisLabels, labels[axis])
+            if _are_same(found, self._expected[name, axis]):
+                self._agreeing[name, axis] = label.stored
+            else:
+                array = self._along_axis(name, array, axis, label.name, found)
         self._from_training.discard(name)
         return array
 
@@ -104,9 +116,6 @@ class FileAligner:
 
     def _along_axis(self, name: str, array: Array, axis: int, dimension: str, found: np.ndarray) -> Array:
         expected = self._expected[name, axis]
-        if _are_same(found, expected):
-            return array
-
         order = np.empty(len(found), np.int64)
         order[expected.argsort(kind="stable")] = found.argsort(kind="stable")
         if _are_same(found[order], expected) and len(np.unique(found)) == len(found):
@@ -130,7 +139,7 @@ class FileAligner:
         if values is None or not len(values):
             return
         if joined:
-            self._joined_rows[name].append((array, label, values))
+            self._joined_rows[name].append((array, label.name, label.time_units, values))
         if is_concatenated and episode is not None:
             longest_step = np.diff(values.astype(float)).max(initial=0)
             self._times[episode, name].append(_Times(array, label.time_units, values[0], values[-1], longest_step))
@@ -138,12 +147,12 @@ class FileAligner:
     def check_joined_rows(self) -> None:
         """Call it after the last file of a `join`. Raises unless its fields have the same times or cells."""
         for first, second in pairwise(self._joined_rows.values()):
-            array, label, _ = second[0]
-            kinds = {(label.time_units or label.name) for _, label, _ in (*first, *second)}
-            expected, found = (np.concatenate([values for _, _, values in parts]) for parts in (first, second))
+            array, dimension, _, _ = second[0]
+            kinds = {time_units or name for _, name, time_units, _ in (*first, *second)}
+            expected, found = (np.concatenate([values for *_, values in parts]) for parts in (first, second))
             if len(kinds) == 1 and len(found) == len(expected) and not _are_same(found, expected, rounding=1e-15):
                 raise array.error(
-                    f"it is joined to {first[0][0].file.path}, but along {label.name!r} their rows are not the same. "
+                    f"it is joined to {first[0][0].file.path}, but along {dimension!r} their rows are not the same. "
                     f"Give files that agree, {_AS_STORED}"
                 )
         self._joined_rows.clear()

@@ -1,10 +1,9 @@
 """What a file says that the places along an array's axes are: netCDF's coordinates, and AnnData's genes and cells."""
 
+import contextlib
 import posixpath
 import re
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -16,66 +15,90 @@ from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.hdf5.container import HDF5Container
+from batchloom.formats.meaning import TimeAxis
 from batchloom.formats.sparse import SparseMatrix
-
-NANOSECONDS = "nanoseconds since 1970"
 
 _ANNDATA_MATRIX = re.compile(r"(?P<root>(.*/)?)(X|layers/[^/]+)")
 
 
-class AxisLabels(NamedTuple):
-    """One axis of an array. Its values can be read only while the container is open."""
+class AxisLabels:
+    """One axis of an array. All but its name is read when asked for, so the container must still be open."""
 
-    name: str
-    values: Callable[[], np.ndarray | None]  # numbers or `str`, one for each place
-    time_units: str = ""  # empty unless the values are times
+    def __init__(self, container: HDF5Container, name: str, path: str, labelled: Array) -> None:
+        self.name = name
+        self._container = container
+        self._path = path
+        self._labelled = labelled
+
+    @cached_property
+    def stored(self) -> np.ndarray:
+        """The labels as the file has them, which is the least that a comparison can read."""
+        return values_of(self._container.array(self._path), self._container)
+
+    @cached_property
+    def time_units(self) -> str:
+        """Empty unless the values are times."""
+        return ""
+
+    def values(self) -> np.ndarray | None:
+        """A number or a `str` for each place, if the file has any."""
+        return _as_texts(self.stored)
 
 
-def labels_of(container: Container, array: Array) -> list[AxisLabels | None]:
-    """The labels of each axis, or an empty list if the file gives none."""
+class _Coordinate(AxisLabels):
+    @cached_property
+    def stored(self) -> np.ndarray:
+        return self._container.small_values(self._path)
+
+    @cached_property
+    def _attributes(self) -> Attributes:
+        return Attributes(self._container, self._path)
+
+    @cached_property
+    def _time(self) -> TimeAxis | None:
+        with contextlib.suppress(DataError):  # in another calendar, times compare only with those of the same units
+            return time_axis_of(self._labelled, self._attributes)
+        return None
+
+    @cached_property
+    def time_units(self) -> str:
+        if self._time is not None:
+            return "nanoseconds since 1970"
+        return " ".join(map(self._attributes.text, ("units", "calendar"))) if is_time(self._attributes) else ""
+
+    def values(self) -> np.ndarray | None:
+        if netcdf.is_placeholder(self._attributes) or self.stored.ndim != 1 or self.stored.dtype.kind not in "iufSO":
+            return None
+        if self.stored.dtype.kind in "SO":
+            return _as_texts(self.stored)
+
+        scale = netcdf.one_number(self._labelled, self._attributes, "scale_factor", default=1.0)
+        offset = netcdf.one_number(self._labelled, self._attributes, "add_offset", default=0.0)
+        if self._time is not None:
+            scale, offset = scale * self._time.unit, offset * self._time.unit + self._time.epoch
+        return self.stored if (scale, offset) == (1, 0) else self.stored * np.float64(scale) + offset
+
+
+def labels_of(container: Container, array: Array, known: dict[str, AxisLabels]) -> list[AxisLabels | None]:
+    """The labels of each axis, or an empty list if the file gives none.
+
+    `known` has the coordinates that the container's other arrays have, by path. New ones are added.
+    """
     if not isinstance(container, HDF5Container):
         return []
     path = array.name.strip("/")
-    attributes = Attributes(container, path)
-    if "DIMENSION_LIST" in attributes:
-        scales = container.dimensions(path)
-        return [None if scale is None else _coordinate(container, array, scale) for scale in scales]
-    if len(array.shape) == 1 and attributes.text("CLASS") == "DIMENSION_SCALE":
-        return [_coordinate(container, array, path)]
-    if len(array.shape) == 2:
-        return _cells_and_genes(container, array, path)
-    return []
+    if not array.has_scales:
+        return _cells_and_genes(container, array, path) if len(array.shape) == 2 else []
+
+    scales = container.dimensions(path)
+    if len(scales) == 1 and scales[0] is None:  # it is a coordinate itself
+        scales = [path]
+    for scale in filter(None, scales):
+        known.setdefault(scale, _Coordinate(container, posixpath.basename(scale), scale, array))
+    return [None if scale is None else known[scale] for scale in scales]
 
 
-def _coordinate(container: HDF5Container, variable: Array, path: str) -> AxisLabels:
-    name = posixpath.basename(path)
-    attributes = Attributes(container, path)
-    if netcdf.is_placeholder(attributes):
-        return AxisLabels(name, lambda: None)
-
-    scale = netcdf.one_number(variable, attributes, "scale_factor", default=1.0)
-    offset = netcdf.one_number(variable, attributes, "add_offset", default=0.0)
-    time_units = ""
-    if is_time(attributes):
-        try:
-            time = time_axis_of(variable, attributes)
-            assert time is not None
-            scale, offset, time_units = scale * time.unit, offset * time.unit + time.epoch, NANOSECONDS
-        except DataError:  # in another calendar, times compare only with those of the same units
-            time_units = f"{attributes.text('units')} {attributes.text('calendar')}"
-
-    def values() -> np.ndarray | None:
-        stored = container.small_values(path)
-        if stored.ndim != 1 or stored.dtype.kind not in "iufSO":
-            return None
-        if stored.dtype.kind in "SO":
-            return _as_texts(stored)
-        return stored if (scale, offset) == (1, 0) else stored * np.float64(scale) + offset
-
-    return AxisLabels(name, values, time_units)
-
-
-def _cells_and_genes(container: Container, array: Array, path: str) -> list[AxisLabels | None]:
+def _cells_and_genes(container: HDF5Container, array: Array, path: str) -> list[AxisLabels | None]:
     matrix = _ANNDATA_MATRIX.fullmatch(path)
     if matrix is not None:
         root = matrix["root"]
@@ -89,8 +112,8 @@ def _cells_and_genes(container: Container, array: Array, path: str) -> list[Axis
 
     if genes is None:
         return []
-    cell_labels = None if cells is None else AxisLabels("cells", partial(_read_texts, container, cells))
-    return [cell_labels, AxisLabels("genes", partial(_read_texts, container, genes))]
+    cell_labels = None if cells is None else AxisLabels(container, "cells", cells, array)
+    return [cell_labels, AxisLabels(container, "genes", genes, array)]
 
 
 def _frame_index(container: Container, frame: str) -> str | None:
@@ -104,10 +127,6 @@ def _frame_index(container: Container, frame: str) -> str | None:
 
 def _first_existing(container: Container, *paths: str) -> str | None:
     return next((path for path in paths if container.kind(path) == "array"), None)
-
-
-def _read_texts(container: Container, path: str) -> np.ndarray:
-    return _as_texts(values_of(container.array(path), container))
 
 
 def _as_texts(stored: np.ndarray) -> np.ndarray:

@@ -43,7 +43,9 @@ def open_array(container: Container, path: str, decode: bool | None = None) -> A
         array.meaning = replace(array.meaning, names=names)
     elif array.dtype.kind in "iuf":
         array = netcdf.with_cf_meaning(container, array, attributes, decode)
-    return as_numbers(array)
+    array = as_numbers(array)
+    array.has_scales = "DIMENSION_LIST" in attributes or attributes.text("CLASS") == "DIMENSION_SCALE"
+    return array
 
 
 def _find_composite(container: Container, path: str, attributes: Attributes) -> Array | None:

@@ -173,6 +173,9 @@ class SpeechDataset(LaidOutDataset):
                 f"{config_path}: p_reverb has no effect, as the split {self.split!r} has no `rir` file.", stacklevel=3
             )
 
+    def _training_options(self) -> list[str]:
+        return ["new mixtures each epoch"] if self.split == "train" else []
+
     def _lay_out(self) -> None:
         """Number the samples file by file. Those of one file cycle through its recordings."""
         sources: list[tuple[int, float]] = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5r, h5s, h5t
+from h5py import h5a, h5d, h5g, h5l, h5o, h5r, h5s, h5t
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
@@ -29,6 +29,7 @@ from batchloom.io.files import File, Unreadable
 from batchloom.io.retries import retry
 from batchloom.sizes import MIB
 
+_LISTS_OF_REFERENCES = h5t.py_create(h5py.vlen_dtype(h5py.ref_dtype))
 _NAME_OVERHEAD_BYTES = 8  # what HDF5 may add to each name in a group: a terminator, and padding
 _SMALL_GROUP_BYTES = 1 * MIB  # the names of such a group fit HDF5's metadata cache as it is
 
@@ -101,19 +102,32 @@ class HDF5Container(Container):
     def dimensions(self, path: str) -> list[str | None]:
         """For each axis of an array, the path of its dimension scale, or None if it has none."""
         dataset = self.h5_object(path)
-        attributes = self.attributes(path)
         try:
-            if "DIMENSION_LIST" not in attributes or file_path_of(dataset) != self.file.path:
+            if not h5a.exists(dataset, b"DIMENSION_LIST") or file_path_of(dataset) != self.file.path:
                 return [None] * dataset.rank
-            scales = [h5r.dereference(ids[0], dataset) if len(ids) else None for ids in attributes["DIMENSION_LIST"]]
-            return [None if scale is None else self._paths_by_address.get(_address_of(scale)) for scale in scales]
+            scales = np.empty(dataset.rank, h5py.vlen_dtype(h5py.ref_dtype))
+            attribute = h5a.open(dataset, b"DIMENSION_LIST")
+            if attribute.shape != scales.shape:
+                return [None] * dataset.rank
+            attribute.read(scales, _LISTS_OF_REFERENCES)
+            return [self._path_of(references[0]) if len(references) else None for references in scales]
         except H5PY_FAULTS as error:
             raise self._damaged(path, error) from error
 
+    def _path_of(self, reference: h5py.Reference) -> str | None:
+        target = h5r.dereference(reference, self._h5.id)
+        return None if target is None else self._paths_by_address.get(_address_of(target))
+
     def small_values(self, path: str) -> np.ndarray:
         """All values of a small array, read by h5py from the file that is open anyway."""
+        dataset = self.h5_object(path)
         try:
-            return h5py.Dataset(self.h5_object(path))[...]
+            dtype = dataset.dtype
+            if dtype.kind not in "iuf" or not dataset.shape:
+                return h5py.Dataset(dataset)[...]
+            values = np.zeros(dataset.shape, dtype)  # several times faster than the above
+            dataset.read(h5s.ALL, h5s.ALL, values)
+            return values
         except H5PY_FAULTS as error:
             raise self._damaged(path, error) from error
 
