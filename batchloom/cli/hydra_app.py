@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from batchloom.errors import DataError
-from batchloom.io.saved_configs import redact_hydra_files
-from batchloom.io.secrets import redact_lines
+from batchloom.storage.saved_configs import redact_hydra_files
+from batchloom.storage.secrets import redact_lines
 
 _FULL_ERROR_VARIABLE = "HYDRA_FULL_ERROR"
 _PLUGIN_VARIABLE = "BATCHLOOM_HYDRA_PLUGIN"

@@ -13,8 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from batchloom.io.secrets import VARIABLE_PREFIX, is_secret, redact, secret_keys
-from batchloom.io.urls import has_secrets, is_url, secrets_of, with_escaped_login
+from batchloom.storage.secrets import VARIABLE_PREFIX, is_secret, redact, secret_keys
+from batchloom.storage.urls import has_secrets, is_url, secrets_of, with_escaped_login
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _CONFIG_PATTERNS = ("*.yaml", "*/*.yaml", "*/*/*.yaml")

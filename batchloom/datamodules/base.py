@@ -29,7 +29,6 @@ from batchloom.datamodules.trained_split import TrainedSplit, TrainedSplitMixin
 from batchloom.datamodules.trainer_hooks import TrainerHooks
 from batchloom.datamodules.trainer_status import is_fitting, is_running
 from batchloom.errors import DataError
-from batchloom.io.saved_configs import redact_cli_config, redact_hydra_files
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.loader import Loader
 from batchloom.loading.once_logger import OnceLogger, log
@@ -37,6 +36,7 @@ from batchloom.loading.progress import Progress
 from batchloom.loading.run_config import TrainerContext
 from batchloom.loading.snapshot import snapshot
 from batchloom.near_misses import check_spelling
+from batchloom.storage.saved_configs import redact_cli_config, redact_hydra_files
 from batchloom.transforms.chain import Chain
 
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}

@@ -13,8 +13,8 @@ import numpy as np
 
 from batchloom import transforms
 from batchloom.config_values import plain
-from batchloom.io.urls import has_secrets
 from batchloom.loading.options import plain_option
+from batchloom.storage.urls import has_secrets
 
 # The marker keys. Checkpoints hold them, so they never change.
 _TRANSFORM = "batchloom_transform"

@@ -6,8 +6,8 @@ from typing import Any
 
 from batchloom.datasets.provenance import files_of
 from batchloom.errors import DataError
-from batchloom.io.files import changed_among
 from batchloom.loading.open_data import OpenData
+from batchloom.storage.files import changed_among
 
 
 @dataclass

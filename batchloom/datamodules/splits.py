@@ -22,13 +22,13 @@ from batchloom.datasets.provenance import files_of
 from batchloom.datasets.sources import is_source_mapping
 from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError, check_integer, listed
-from batchloom.io.urls import is_url
 from batchloom.loading.adapters import adapted
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
 from batchloom.old_defaults import using_old_defaults
 from batchloom.sampling.hashing import digest
+from batchloom.storage.urls import is_url
 
 SPLITS = ("train", "val", "test", "predict")
 UNNAMED = ""  # the name of a split's dataset, unless the split was given a mapping of names

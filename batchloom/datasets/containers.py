@@ -7,8 +7,8 @@ from typing import Any
 from batchloom.config_values import launch_folder, plain
 from batchloom.formats.container import Container
 from batchloom.formats.detection import open_container
-from batchloom.io.settings import StorageSettings, checked_settings, with_settings
 from batchloom.reading.decoded import decoded_copy
+from batchloom.storage.settings import StorageSettings, checked_settings, with_settings
 
 STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit", "cache_decoded")
 

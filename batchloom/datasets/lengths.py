@@ -9,10 +9,10 @@ import numpy as np
 from batchloom.formats.array import Array
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.hdf5.variable import VariableArray
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, ints
 from batchloom.reading.direct import read_range
 from batchloom.reading.field import Field
+from batchloom.storage.store import Store
 
 _ROWS_AT_A_TIME = 4096  # bounds the memory, where the rows themselves must be read
 

@@ -11,12 +11,12 @@ from batchloom.datasets.base import Dataset, LaidOutDataset, StoredSteps
 from batchloom.datasets.subset import Subset
 from batchloom.datasets.torch_dataset import TorchDataset
 from batchloom.formats.array import Array
-from batchloom.io.files import File
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints
 from batchloom.reading.field import Field
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
+from batchloom.storage.files import File
 
 _COMPARED_AT_A_TIME = 2**20  # rows, of sources that take every nth
 

@@ -11,8 +11,8 @@ from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.conditions import parse_where
 from batchloom.errors import check_choice, listed
 from batchloom.formats.paths import find_files, is_array_file
-from batchloom.io.parallel import parallel_map_if_slow
-from batchloom.io.urls import Url
+from batchloom.storage.parallel import parallel_map_if_slow
+from batchloom.storage.urls import Url
 
 SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups", "where", "concatenate")
 

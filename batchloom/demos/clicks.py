@@ -8,7 +8,7 @@ import numpy as np
 from batchloom.config_values import launch_folder
 from batchloom.datasets.clicks.shards import FIELDS
 from batchloom.errors import check_integer
-from batchloom.io.writing import atomically
+from batchloom.storage.writing import atomically
 
 _ITEM_COUNT = 2000
 _CATEGORY_COUNT = 40

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchloom.config_values import launch_folder
 from batchloom.errors import DataError
-from batchloom.io.writing import atomically
+from batchloom.storage.writing import atomically
 
 _IDX_PREFIX_OF_SPLIT = {"train": "train", "test": "t10k"}
 _IDX_UINT8 = 8  # IDX's code for the type of the values

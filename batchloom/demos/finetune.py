@@ -7,11 +7,11 @@ from pathlib import Path
 import h5py
 
 from batchloom.config_values import launch_folder
-from batchloom.datasets.language_model.tokenizing import ExampleKeys, text_files, write_examples
 from batchloom.errors import DataError
-from batchloom.io.writing import atomically
 from batchloom.models.causal_lm import model_source
 from batchloom.sampling.hashing import digest
+from batchloom.storage.writing import atomically
+from batchloom.tokenizing import ExampleKeys, text_files, write_examples
 
 log = logging.getLogger("lightning.pytorch.batchloom")
 

@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from batchloom.datasets.language_model.tokenizing import write_tokens
-from batchloom.io.writing import atomically
+from batchloom.storage.writing import atomically
+from batchloom.tokenizing import write_tokens
 
 _HELD_OUT_FRACTION = 0.05  # of the text, for each of `val` and `test`
 

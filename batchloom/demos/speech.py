@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from batchloom.io.writing import atomically
+from batchloom.storage.writing import atomically
 
 _FORMAT_VERSION = 1
 _PEAK = 16000  # of every recording: about half of int16's range

@@ -9,11 +9,11 @@ from typing import TypeVar
 from batchloom.errors import DataError
 from batchloom.formats.detection import format_of, open_container
 from batchloom.formats.hdf5.dry_run import prefetch_mounted, prefetch_remote
-from batchloom.io.files import File, RemoteFile, Unreadable
-from batchloom.io.metadata_cache import MetadataCache, shared_metadata_cache
-from batchloom.io.parallel import SlowStorageDetector, parallel_map
-from batchloom.io.retries import OutOfAttempts
-from batchloom.io.urls import Url
+from batchloom.storage.files import File, RemoteFile, Unreadable
+from batchloom.storage.metadata_cache import MetadataCache, shared_metadata_cache
+from batchloom.storage.parallel import SlowStorageDetector, parallel_map
+from batchloom.storage.retries import OutOfAttempts
+from batchloom.storage.urls import Url
 
 Result = TypeVar("Result")
 

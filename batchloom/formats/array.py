@@ -11,9 +11,9 @@ from batchloom.errors import DamagedRows, DataError
 from batchloom.formats.dtypes import native
 from batchloom.formats.meaning import Meaning
 from batchloom.formats.storage import ChunkStorage
-from batchloom.io.files import File, Unreadable
-from batchloom.io.store import Store
 from batchloom.sizes import GIB, format_bytes
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.store import Store
 
 Box = tuple[slice, ...]  # one slice for each axis, with its start and stop given and in range, and no step
 

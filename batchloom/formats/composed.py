@@ -7,7 +7,7 @@ import numpy as np
 
 from batchloom.formats.array import Array, Box, values_in
 from batchloom.formats.dtypes import assign_by_name
-from batchloom.io.files import File
+from batchloom.storage.files import File
 
 Read = Callable[[Array, Box], np.ndarray]  # gives the values in a box of any array
 

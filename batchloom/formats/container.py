@@ -17,8 +17,8 @@ from typing import Any, Self
 from batchloom.errors import MissingField, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.views import TableColumn
-from batchloom.io.files import File, Unreadable
-from batchloom.io.store import Store
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.store import Store
 
 
 class Container(ABC):

@@ -4,7 +4,7 @@ import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.formats.storage import in_one_piece
-from batchloom.io.files import File, Unreadable
+from batchloom.storage.files import File, Unreadable
 
 
 class ContiguousArray(Array):

@@ -10,10 +10,10 @@ from batchloom.formats.container import Container
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.hdf5.remote import RemoteHDF5Container
 from batchloom.formats.npz import NPZContainer
-from batchloom.io.files import File, Unreadable
-from batchloom.io.locations import suffix_of
-from batchloom.io.store import Store, peek
-from batchloom.io.urls import Url
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.locations import suffix_of
+from batchloom.storage.store import Store, peek
+from batchloom.storage.urls import Url
 
 GIT_LFS_MAGIC = b"version https://git-lfs"
 

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from batchloom.errors import listed
-from batchloom.io.files import Unreadable
+from batchloom.storage.files import Unreadable
 
 _MAX_TORCH_ITEMSIZE = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}  # by NumPy's kind
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from batchloom.formats.storage import ChunkIndex
-from batchloom.io.disk_cache import DiskCache, cache_of, digest
-from batchloom.io.files import File
-from batchloom.io.settings import current_settings
+from batchloom.storage.disk_cache import DiskCache, cache_of, digest
+from batchloom.storage.files import File
+from batchloom.storage.settings import current_settings
 
 
 def cached_index(file: File, key: Hashable, build: Callable[[], ChunkIndex]) -> ChunkIndex:

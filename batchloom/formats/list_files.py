@@ -12,10 +12,10 @@ from itertools import islice
 from batchloom.errors import DataError
 from batchloom.formats.detection import format_names, format_of, lookalike
 from batchloom.formats.globbing import glob_local
-from batchloom.io.locations import size_of
-from batchloom.io.store import peek
-from batchloom.io.urls import Url, is_url, is_web
 from batchloom.sizes import MIB
+from batchloom.storage.locations import size_of
+from batchloom.storage.store import peek
+from batchloom.storage.urls import Url, is_url, is_web
 
 # A file beyond these limits is taken for something other than a list.
 _MAX_LIST_BYTES = 256 * MIB

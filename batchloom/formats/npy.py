@@ -14,7 +14,7 @@ from numpy.lib import format as npy_format
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container, column_of
 from batchloom.formats.contiguous import ContiguousArray
-from batchloom.io.files import Unreadable
+from batchloom.storage.files import Unreadable
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 2**18  # room for a table of several thousand columns

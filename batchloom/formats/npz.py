@@ -17,10 +17,10 @@ from batchloom.formats.container import Container
 from batchloom.formats.contiguous import ContiguousArray
 from batchloom.formats.npy import NPYHeader, read_header
 from batchloom.formats.storage import in_one_piece
-from batchloom.io.files import File, Unreadable
-from batchloom.io.store import Store
 from batchloom.kernel.tables import DecodeStep
 from batchloom.sizes import MIB
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.store import Store
 
 # What `zipfile` and its codecs raise for a damaged archive.
 ZIP_FAULTS = (

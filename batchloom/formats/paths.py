@@ -11,12 +11,12 @@ from batchloom.errors import DataError
 from batchloom.formats.detection import holds_arrays
 from batchloom.formats.globbing import glob_local
 from batchloom.formats.list_files import ListLine, read_list_file
-from batchloom.io.failures import ObjectNotFound
-from batchloom.io.listing import glob_remote, has_wildcard, list_folder
-from batchloom.io.locations import is_folder, located, suffix_of
-from batchloom.io.parallel import parallel_map, parallel_map_if_slow
-from batchloom.io.urls import Url
 from batchloom.sampling.frozen import naturally_sorted
+from batchloom.storage.failures import ObjectNotFound
+from batchloom.storage.listing import glob_remote, has_wildcard, list_folder
+from batchloom.storage.locations import is_folder, located, suffix_of
+from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
+from batchloom.storage.urls import Url
 
 # A file with one of these suffixes counts as data without a look at its first bytes.
 DATA_SUFFIXES = frozenset({".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat", ".npz", ".npy"})

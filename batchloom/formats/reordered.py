@@ -7,9 +7,9 @@ import numpy as np
 from batchloom.formats.array import Array, Box
 from batchloom.formats.composed import ComposedArray, Read
 from batchloom.formats.sparse import SparseMatrix
-from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.sampling.hashing import digest
+from batchloom.storage.store import Store
 
 
 def reordered(array: Array, axis: int, order: Ints) -> Array:

@@ -13,11 +13,11 @@ import numpy as np
 
 from batchloom.formats.array import Array, Box
 from batchloom.formats.composed import ComposedArray, Read
-from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.sampling import frozen
 from batchloom.sampling.hashing import digest
 from batchloom.sizes import MIB
+from batchloom.storage.store import Store
 
 _DENSE_BYTES_AT_A_TIME = 4 * MIB  # the rows of a view are dense for a moment, on their way into the cache
 

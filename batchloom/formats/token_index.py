@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.formats.array import field_error
-from batchloom.io.files import File, Unreadable
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.store import Store
 
 # The "mmap" index. Parts in brackets are Megatron's, and fairseq leaves them out:
 #   header     magic, version, type code, count of sequences, [count of documents]

@@ -11,9 +11,9 @@ from batchloom.formats.contiguous import ContiguousArray
 from batchloom.formats.detection import GIT_LFS_MAGIC, format_of, lookalike
 from batchloom.formats.paths import DATA_SUFFIXES
 from batchloom.formats.token_index import TYPE_CODES, TokenIndex, read_index
-from batchloom.io.files import File, Unreadable
-from batchloom.io.locations import is_file, suffix_of, with_suffix
-from batchloom.io.store import Store
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.locations import is_file, suffix_of, with_suffix
+from batchloom.storage.store import Store
 
 RAW_SUFFIXES = frozenset({".bin", ".dat", ".raw"})
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md"})

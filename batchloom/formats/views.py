@@ -12,9 +12,9 @@ import numpy as np
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
 from batchloom.formats.storage import in_one_piece, strides_of
-from batchloom.io.store import Store
 from batchloom.ranges import ceil_div
 from batchloom.sampling.frozen import flattened_chunk
+from batchloom.storage.store import Store
 
 
 class _ArrayView(Array):

@@ -13,7 +13,6 @@ import numpy as np
 from batchloom.datasets.base import Dataset, Values, checked_assemble, checked_request, passed_through
 from batchloom.datasets.collation import Samples, collate_samples, ragged_keys
 from batchloom.errors import StorageUnavailable
-from batchloom.io.parallel import IN_FLIGHT
 from batchloom.loading.batch_format import (
     Batches,
     CountedBatch,
@@ -34,6 +33,7 @@ from batchloom.ranges import Ints, ceil_div
 from batchloom.reading.cache import JobRequests
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sizes import MIB
+from batchloom.storage.parallel import IN_FLIGHT
 from batchloom.transforms.planning import BatchContext
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from batchloom.datamodules.base import DataModule
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.subset import Subset
 from batchloom.errors import DataError, listed
-from batchloom.io.store import Store
 from batchloom.loading.loader import Loader
 from batchloom.sizes import MIB
+from batchloom.storage.store import Store
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import Chain
 

@@ -13,8 +13,6 @@ import numpy as np
 
 from batchloom.buffers import Buffers
 from batchloom.errors import DataError
-from batchloom.io.parallel import parallel_map_if_slow
-from batchloom.io.store import Store
 from batchloom.kernel.gather import gather, locate
 from batchloom.ranges import Ints, range_of
 from batchloom.reading.access import SPAN_BYTES, AccessPattern, CacheGroup
@@ -31,6 +29,8 @@ from batchloom.reading.slabs.tiles import TileSlab
 from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB
+from batchloom.storage.parallel import parallel_map_if_slow
+from batchloom.storage.store import Store
 
 _SCRATCH_SHARE = 8  # one decode may take one part in so many of the limit, beside its output
 _LEAST_SCRATCH = 32 * MIB  # so that ordinary chunks go through the kernel under any limit

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchloom.io.handle import maps_allowed
 from batchloom.ranges import Ints, cut, range_of, spread
 from batchloom.reading.access import (
     SPAN_BYTES,
@@ -31,6 +30,7 @@ from batchloom.reading.field import Field, FieldPart, distinct_fields
 from batchloom.reading.slabs.mapped import row_layout
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB, format_bytes
+from batchloom.storage.handle import maps_allowed
 
 _DENSE_SHARE = 0.9  # where samples touch fewer of the chunks among them, the others must not be decoded along
 _MOST_MAPPED = 16  # arrays: each costs every job a check of its file

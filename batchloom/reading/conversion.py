@@ -10,12 +10,12 @@ import numpy as np
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array
 from batchloom.formats.meaning import Name, Packing, TimeAxis
-from batchloom.io.files import Unreadable
 from batchloom.kernel.program import Stage
 from batchloom.kernel.values import applied, unpack
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, grouped, ints
 from batchloom.sizes import KIB
+from batchloom.storage.files import Unreadable
 
 MISSING_CODE = -1
 MISSING_TIME = np.iinfo(np.int64).min  # NumPy's NaT

@@ -15,12 +15,12 @@ import deflate
 
 from batchloom.formats.array import Array
 from batchloom.formats.contiguous import ContiguousArray
-from batchloom.io.disk_cache import DiskCache, cache_of, digest
-from batchloom.io.files import File, Unreadable
-from batchloom.io.retries import Count, count_nothing
-from batchloom.io.settings import StorageSettings, current_settings
 from batchloom.reading.decoding_to_disk import PIECE_BYTES, is_fortran, write_decoded
 from batchloom.sizes import format_bytes
+from batchloom.storage.disk_cache import DiskCache, cache_of, digest
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.retries import Count, count_nothing
+from batchloom.storage.settings import StorageSettings, current_settings
 
 _CRC = struct.Struct("<I")
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from batchloom.formats.array import Array, Box
 from batchloom.formats.npz import ZIP_FAULTS, CompressedMember
-from batchloom.io.parallel import parallel_map
-from batchloom.io.store import Store
 from batchloom.kernel.tables import DecodeStep, codec_of
 from batchloom.reading import engine
 from batchloom.sizes import MIB
+from batchloom.storage.parallel import parallel_map
+from batchloom.storage.store import Store
 
 PIECE_BYTES = 8 * MIB  # in memory at a time, on each thread
 _STREAMED_BYTES = 32 * MIB  # a smaller chunk is decoded in memory, which is faster

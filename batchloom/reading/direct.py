@@ -10,7 +10,6 @@ from batchloom.buffers import Buffers
 from batchloom.formats import dtypes
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import densified
-from batchloom.io.store import Store
 from batchloom.kernel.program import addresses_of
 from batchloom.ranges import Ints, distinct, grouped, ints, range_of
 from batchloom.reading.engine import as_bytes
@@ -19,6 +18,7 @@ from batchloom.reading.heap import Heap
 from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import boxes_of, read_boxes
+from batchloom.storage.store import Store
 
 # To estimate the size of variable-length rows, only references are read, so many cost little.
 _RUNS_MEASURED = 64

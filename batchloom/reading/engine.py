@@ -9,14 +9,14 @@ from batchloom.formats.array import Array, Box
 from batchloom.formats.composed import ComposedArray
 from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.hdf5.variable import VariableArray
-from batchloom.io.handle import Handle, maps_allowed
-from batchloom.io.store import Store
 from batchloom.kernel.load import load as load_entries
 from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, LoadError, LoadTotals, PlanColumn
 from batchloom.ranges import distinct, ints, run_starts
 from batchloom.reading.heap import Heap
 from batchloom.reading.plan import Boxes, Planner, ReadPlan
 from batchloom.reading.remote import load_remote, load_side_by_side
+from batchloom.storage.handle import Handle, maps_allowed
+from batchloom.storage.store import Store
 
 _FILES_AT_A_TIME = 4  # each thread keeps so many open, whatever the store's own bound
 

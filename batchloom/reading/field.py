@@ -16,8 +16,6 @@ from batchloom.formats.meaning import Name
 from batchloom.formats.references import targets_as_rows
 from batchloom.formats.sparse import SparseRows, has_sparse_rows
 from batchloom.formats.views import FlattenedArray
-from batchloom.io.files import Unreadable
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, ceil_div, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.conversion import Conversion
@@ -25,6 +23,8 @@ from batchloom.reading.plan import Planner
 from batchloom.sampling import frozen
 from batchloom.sampling.layout import Chunking
 from batchloom.sizes import format_bytes
+from batchloom.storage.files import Unreadable
+from batchloom.storage.store import Store
 
 MAX_ROWS = 2**48  # a damaged header may claim any number, and sums of rows must not overflow
 MAX_TRAJECTORIES = 2**26  # each takes a few numbers in memory

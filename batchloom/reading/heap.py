@@ -9,14 +9,14 @@ from itertools import pairwise
 import numpy as np
 
 from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNATURE, VariableArray, objects_in
-from batchloom.io.files import Unreadable
-from batchloom.io.store import Store
 from batchloom.kernel.load import load
 from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, edges_of, ints, range_of, spread
 from batchloom.reading.remote import load_remote
 from batchloom.sizes import MIB
+from batchloom.storage.files import Unreadable
+from batchloom.storage.store import Store
 
 _READ_AT_A_TIME = 2 * MIB  # bounds the memory that a job needs beside its values
 _ENTRY_BYTES = 256  # what Python spends on each entry of a cache

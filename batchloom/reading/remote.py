@@ -5,15 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchloom.io.fetching import coalesce_ranges
-from batchloom.io.files import File
-from batchloom.io.parallel import IN_FLIGHT
-from batchloom.io.store import Store
 from batchloom.kernel.load import load as load_entries
 from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, PlanColumn
 from batchloom.ranges import Ints, distinct, edges_of, range_of
 from batchloom.reading.plan import ReadPlan
 from batchloom.sizes import MIB
+from batchloom.storage.fetching import coalesce_ranges
+from batchloom.storage.files import File
+from batchloom.storage.parallel import IN_FLIGHT
+from batchloom.storage.store import Store
 
 _FETCHED_AT_A_TIME = 16 * MIB  # by one thread, before it decodes them
 

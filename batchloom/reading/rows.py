@@ -9,13 +9,13 @@ import numpy as np
 
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
-from batchloom.io.handle import maps_allowed
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, c_strides, edges_of, ints, range_of, spread
 from batchloom.reading import engine
 from batchloom.reading.field import Field, FieldPart
 from batchloom.reading.plan import Boxes, joined
 from batchloom.sizes import MIB
+from batchloom.storage.handle import maps_allowed
+from batchloom.storage.store import Store
 
 _PIECE_BYTES = 4 * MIB  # of whole records at a time, which may be far wider than the columns that are wanted
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.io.handle import maps_allowed
-from batchloom.io.store import Store
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, c_strides, ceil_div, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.field import Field, Request
 from batchloom.reading.plan import Boxes, pieces_of
+from batchloom.storage.handle import maps_allowed
+from batchloom.storage.store import Store
 
 
 class VolumeField(Field):

@@ -21,7 +21,6 @@ from lightning.pytorch import Callback
 from batchloom.config_values import launch_folder
 from batchloom.datamodules.package_guard import LightningPackageGuard
 from batchloom.datasets.base import Dataset
-from batchloom.io.urls import is_url
 from batchloom.loading.loader import Loader
 from batchloom.loading.once_logger import log
 from batchloom.ranges import Ints, ints
@@ -31,6 +30,7 @@ from batchloom.results.outputs import Outputs, to_arrays
 from batchloom.results.spool import OutputSpec, Spool
 from batchloom.results.volumes import check_blendable, has_patch_shape
 from batchloom.sizes import MIB
+from batchloom.storage.urls import is_url
 from batchloom.transforms.chain import Chain
 
 FORMAT = 1  # the version of the output's layout, stored in its attribute `batchloom_format`

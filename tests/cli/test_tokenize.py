@@ -13,7 +13,7 @@ from support.memory import allocating_less_than
 
 from batchloom import DataError, LanguageModelDataset
 from batchloom.cli.main import main
-from batchloom.datasets.language_model.tokenizing import text as text_module
+from batchloom.tokenizing import text as text_module
 
 TEXT = "First Citizen:\nBefore we proceed  any further, café 𝄞, hear me speak.\n\n  All:\nSpeak, speak.\n" * 9
 HUB_NAME = "distilbert/distilgpt2"

@@ -13,8 +13,8 @@ from support import flip_bits, joined
 from support.stored import assert_reads_as
 
 from batchloom import DataError, Loader, NPZDataset
-from batchloom.io.store import Store
 from batchloom.reading.direct import read_range
+from batchloom.storage.store import Store
 
 VALUES = np.random.default_rng(0).integers(99, size=(300, 40), dtype="i4")
 

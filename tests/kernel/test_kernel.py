@@ -16,12 +16,12 @@ from support.libraries import without_c_functions
 from support.stored import assert_reads_as
 
 from batchloom import DataError, HDF5Dataset, Loader
-from batchloom.io.files import File
-from batchloom.io.handle import Handle
 from batchloom.kernel import libraries
 from batchloom.kernel.gather import locate
 from batchloom.kernel.load import load
 from batchloom.kernel.tables import LoadError
+from batchloom.storage.files import File
+from batchloom.storage.handle import Handle
 
 VALUES = np.arange(40 * 30, dtype="i4").reshape(40, 30) % 7
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from batchloom import Loader
-from batchloom.io.store import Store
 from batchloom.reading.direct import read_request
+from batchloom.storage.store import Store
 
 
 def everything(dataset, **options):

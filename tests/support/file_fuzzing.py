@@ -20,7 +20,7 @@ import hdf5plugin
 import numpy as np
 
 from batchloom import DataError, HDF5Dataset
-from batchloom.io.store import Store
+from batchloom.storage.store import Store
 
 VALUES = np.random.default_rng(0).integers(7, size=(48, 50)).astype("<i4")
 NUMBERS = [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\xff\xff\xff\x7f", b"\0\0\0\x40", b"\x40\0\0\0", b"\xff" * 8]

@@ -18,13 +18,13 @@ import numpy as np
 
 from batchloom.formats.hdf5.filters import filters_of, plan_parameter
 from batchloom.formats.storage import strides_of
-from batchloom.io.files import File
-from batchloom.io.handle import Handle
 from batchloom.kernel import workspace
 from batchloom.kernel.gather import gather, locate
 from batchloom.kernel.load import load
 from batchloom.kernel.order import shuffled_places
 from batchloom.kernel.tables import DecodeStep, LoadError, PlanColumn, SpanColumn, codec_of, steps_of
+from batchloom.storage.files import File
+from batchloom.storage.handle import Handle
 from support.file_fuzzing import damaged, pick
 from support.guards import Guards
 from support.libraries import without_c_functions

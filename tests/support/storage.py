@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchloom.io import retries
+from batchloom.storage import retries
 from support.range_server import RangeServer
 
 SECRET = "s3cr3t-t0ken"

@@ -18,8 +18,8 @@ from batchloom.cli.inspection.data_spec import DataSpec, add_source_arguments, c
 from batchloom.cli.inspection.survey import survey_source
 from batchloom.cli.text import counted, format_table, printable
 from batchloom.errors import check_integer, listed
-from batchloom.io.urls import is_url
 from batchloom.sizes import parse_bytes
+from batchloom.storage.urls import is_url
 
 if TYPE_CHECKING:
     from batchloom.cli.inspection.per_sample import PerSampleDataset

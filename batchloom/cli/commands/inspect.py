@@ -21,8 +21,8 @@ from batchloom.cli.inspection.suggestion import suggest_config
 from batchloom.cli.inspection.survey import survey_source
 from batchloom.cli.text import counted, format_table, printable
 from batchloom.errors import DataError
-from batchloom.io.urls import is_url
 from batchloom.sizes import format_bytes
+from batchloom.storage.urls import is_url
 
 _DEFAULT_MAX_LINES = 50  # of fields, and of problems
 _MAX_DTYPE_WIDTH = 40  # the dtype of a table lists all of its columns

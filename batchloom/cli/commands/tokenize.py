@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from batchloom.cli.text import printable
 
 if TYPE_CHECKING:
-    from batchloom.datasets.language_model.tokenizing import TokenFileSummary
+    from batchloom.tokenizing import TokenFileSummary
 
 _DEFAULT_SEQ_LEN = 128  # of the config `language_model`
 _MISLEADING_SUFFIXES = (".npy", ".npz", ".bin")
@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from batchloom.datasets.language_model.tokenizing import ExampleKeys, text_files, write_examples, write_tokens
-    from batchloom.io.writing import atomically
+    from batchloom.storage.writing import atomically
+    from batchloom.tokenizing import ExampleKeys, text_files, write_examples, write_tokens
 
     example_keys = None
     if args.prompt_key is not None or args.response_key is not None or args.messages_key is not None:

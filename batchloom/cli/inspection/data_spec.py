@@ -17,7 +17,7 @@ import batchloom
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.containers import using_storage
 from batchloom.errors import listed
-from batchloom.io.secrets import redact
+from batchloom.storage.secrets import redact
 
 CONFIG_FOLDER = Path(batchloom.__file__).parent / "conf"
 

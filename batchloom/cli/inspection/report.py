@@ -21,7 +21,6 @@ from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.npz import CompressedMember
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.views import TableColumn, as_numbers
-from batchloom.io.locations import size_of
 from batchloom.kernel.libraries import missing_for, through_python
 from batchloom.reading.field import Field
 from batchloom.sampling.frozen import LARGE_SAMPLE
@@ -29,6 +28,7 @@ from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import format_bytes, parse_bytes
+from batchloom.storage.locations import size_of
 
 _JSON_VERSION = 1
 _ZIP_METHOD_NAMES = {zipfile.ZIP_DEFLATED: "deflate", zipfile.ZIP_BZIP2: "bzip2"}

@@ -15,10 +15,10 @@ from batchloom.cli.text import counted
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, Box
 from batchloom.formats.dtypes import element_of
-from batchloom.io.store import Store
 from batchloom.ranges import ceil_div
 from batchloom.reading import engine
 from batchloom.sizes import MIB
+from batchloom.storage.store import Store
 
 # An array is read in pieces, each a box of whole chunks.
 _PIECE_BYTES = 8 * MIB

@@ -12,9 +12,9 @@ from batchloom.config_values import split_as_text
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.language_model.vocabulary import OFFSETS_SUFFIX
 from batchloom.errors import DataError, listed
-from batchloom.io.secrets import redact
-from batchloom.io.urls import is_url
 from batchloom.sizes import GIB, format_bytes
+from batchloom.storage.secrets import redact
+from batchloom.storage.urls import is_url
 
 DEFAULT_MEMORY_LIMIT = GIB  # that of the Loader
 

@@ -27,8 +27,8 @@ from batchloom.formats.dtypes import check_deliverable, numeric
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.formats.paths import is_array_file
 from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, is_container, open_tokens, suffix_of
-from batchloom.io.files import Unreadable
 from batchloom.sampling.frozen import naturally_sorted
+from batchloom.storage.files import Unreadable
 
 _TOKEN_ARRAY_NAMES = {"train", "tokens", "input_ids"}
 

@@ -17,7 +17,7 @@ from batchloom.cli.training.run_setup import is_overridden
 from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, SavedRun, load_saved_run
 from batchloom.config_values import escape_interpolations, plain, split_as_text
 from batchloom.datamodules.splits import SPLITS
-from batchloom.io.urls import is_url
+from batchloom.storage.urls import is_url
 
 _CONFIG_NAME = "batchloom_from_checkpoint"
 _DATAMODULE_PATH_OPTIONS = (*SPLITS, "config", "data_dir")

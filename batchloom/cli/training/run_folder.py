@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
-from batchloom.io.saved_configs import write_without_secrets
-from batchloom.io.secrets import secret_keys
+from batchloom.storage.saved_configs import write_without_secrets
+from batchloom.storage.secrets import secret_keys
 
 
 def check_no_checkpoint(last_path: str | None) -> None:

@@ -14,8 +14,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from omegaconf import DictConfig, OmegaConf
 
 from batchloom.config_values import escape_interpolations, launch_folder
-from batchloom.io.secrets import VARIABLE_PREFIX, is_secret, reveals_nothing, secret_keys
-from batchloom.io.urls import has_secrets, without_secrets
+from batchloom.storage.secrets import VARIABLE_PREFIX, is_secret, reveals_nothing, secret_keys
+from batchloom.storage.urls import has_secrets, without_secrets
 
 WHERE_CHECKPOINTS_ARE = "A run saves checkpoints/last.ckpt in its folder."
 

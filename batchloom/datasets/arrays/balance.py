@@ -5,10 +5,10 @@ import numpy as np
 from batchloom.datasets.arrays.sample_field import SampleField
 from batchloom.datasets.arrays.timeline import SamplePositions
 from batchloom.datasets.collation import as_text
-from batchloom.io.store import Store
 from batchloom.ranges import Ints
 from batchloom.reading.conversion import MISSING_CODE
 from batchloom.sizes import MIB
+from batchloom.storage.store import Store
 
 MAX_BALANCED = 2**30  # each sample's class is kept in memory
 _PIECE_BYTES = 16 * MIB  # labels are read a piece at a time, since one-hot rows are far larger than their classes

@@ -34,7 +34,6 @@ from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import MissingField, check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, distinct, range_of
 from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
@@ -42,6 +41,7 @@ from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits
+from batchloom.storage.store import Store
 
 
 def check_array_options(

@@ -15,9 +15,9 @@ from batchloom.formats.array import field_error
 from batchloom.formats.container import Container
 from batchloom.formats.dtypes import as_numeric, check_deliverable, native
 from batchloom.formats.hdf5.library import H5PY_FAULTS
-from batchloom.io.files import Unreadable
 from batchloom.old_defaults import old_defaults
 from batchloom.sampling.frozen import naturally_sorted
+from batchloom.storage.files import Unreadable
 
 
 class _FieldPath(NamedTuple):

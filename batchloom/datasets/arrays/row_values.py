@@ -15,11 +15,11 @@ from batchloom.datasets.collation import as_text, is_ragged
 from batchloom.datasets.conditions import Condition, UnfitCondition
 from batchloom.errors import DataError
 from batchloom.formats.array import field_error
-from batchloom.io.store import Store
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, cut, ints
 from batchloom.sampling.runs import Runs
 from batchloom.sizes import MIB
+from batchloom.storage.store import Store
 
 # The field is read a piece at a time, within both limits, so that it need not fit in memory.
 _PIECE_BYTES = 16 * MIB

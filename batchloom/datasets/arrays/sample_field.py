@@ -12,10 +12,10 @@ from batchloom.datasets.arrays.timeline import SamplePositions
 from batchloom.datasets.collation import Samples
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, range_of
 from batchloom.reading.direct import read_range
 from batchloom.reading.field import Request
+from batchloom.storage.store import Store
 
 
 class SampleField:

@@ -12,9 +12,9 @@ from batchloom.datasets.collation import as_text
 from batchloom.errors import DataError, MissingField, listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
-from batchloom.io.store import Store
 from batchloom.reading.engine import read
 from batchloom.sampling.frozen import naturally_sorted
+from batchloom.storage.store import Store
 
 # An array that lists groups is read whole. A larger one than this is taken for data that was named by mistake.
 _MAX_LISTED_GROUPS = 2**26

@@ -13,7 +13,7 @@ from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
 from batchloom.formats.detection import open_container
 from batchloom.formats.views import SlicedArray
-from batchloom.io.locations import is_folder, located
+from batchloom.storage.locations import is_folder, located
 
 FIELDS = ("item", "cate", "shop", "node", "product", "brand")  # the ids of a candidate, and of each event
 HISTORIES = tuple(f"{kind}_{field}" for kind in ("history", "neg_history") for field in FIELDS)

@@ -2,7 +2,7 @@
 
 `finding` names the files of a source, `shards` opens each, and `corpus` lays them end to end. `windows` or `examples`
 then says which tokens each sample holds, and `batches` turns those into what a model takes. `dataset` joins these
-steps. The package `tokenizing` writes token files from text.
+steps.
 """
 
 from batchloom.datasets.language_model.dataset import LanguageModelDataset

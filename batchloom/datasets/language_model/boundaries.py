@@ -13,10 +13,10 @@ from batchloom.datasets.metadata_progress import LateBar
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.tokens import IndexedTokens
-from batchloom.io.store import Store
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
 from batchloom.reading import engine
+from batchloom.storage.store import Store
 
 log = logging.getLogger("lightning.pytorch.batchloom")
 

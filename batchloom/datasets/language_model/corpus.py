@@ -16,10 +16,10 @@ from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
 from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.tokens import IndexedTokens, TextArray
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.reading.direct import read_range
 from batchloom.reading.field import Field
+from batchloom.storage.store import Store
 
 if TYPE_CHECKING:
     from batchloom.datasets.language_model.boundaries import ExampleIndex

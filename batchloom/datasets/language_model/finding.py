@@ -10,9 +10,9 @@ from batchloom.datasets.sources import Source, parse_source
 from batchloom.formats.list_files import decode_text
 from batchloom.formats.paths import DATA_SUFFIXES, is_array_file
 from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, suffix_of
-from batchloom.io.locations import appended, is_file, located, with_suffix
-from batchloom.io.store import peek
-from batchloom.io.urls import Url, is_url
+from batchloom.storage.locations import appended, is_file, located, with_suffix
+from batchloom.storage.store import peek
+from batchloom.storage.urls import Url, is_url
 
 _TOKEN_SUFFIXES = DATA_SUFFIXES | RAW_SUFFIXES | {".idx"}
 

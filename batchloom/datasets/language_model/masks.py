@@ -4,8 +4,8 @@ import numpy as np
 
 from batchloom.datasets.language_model.corpus import read_in_pieces
 from batchloom.datasets.language_model.shards import TokenShard
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, ints
+from batchloom.storage.store import Store
 
 
 def shard_has_labels(shard: TokenShard, starts: Ints, lengths: Ints) -> np.ndarray:

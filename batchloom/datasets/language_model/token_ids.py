@@ -13,8 +13,8 @@ from batchloom.datasets.language_model.corpus import Corpus, read_in_pieces
 from batchloom.datasets.language_model.vocabulary import widest_vocabulary
 from batchloom.datasets.metadata_progress import LateBar
 from batchloom.errors import DataError
-from batchloom.io.store import Store
 from batchloom.ranges import ints
+from batchloom.storage.store import Store
 
 _MAX_VOCAB_SIZE = 2**63 - 1  # batches hold ids as int64
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.list_files import decode_text
-from batchloom.io.locations import is_file, size_of, with_suffix
-from batchloom.io.store import peek
 from batchloom.sizes import MIB
+from batchloom.storage.locations import is_file, size_of, with_suffix
+from batchloom.storage.store import peek
 
 # The attributes and the arrays of the files that `batchloom tokenize` writes.
 FORMAT_KEY = "batchloom_format"

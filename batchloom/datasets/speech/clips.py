@@ -12,10 +12,10 @@ from batchloom.datasets.speech.libraries import require
 from batchloom.datasets.speech.ogg import samples_in_last_page
 from batchloom.datasets.speech.signals import Signal
 from batchloom.formats.array import Array
-from batchloom.io.files import Unreadable
-from batchloom.io.store import Store
 from batchloom.reading import engine
 from batchloom.sizes import KIB
+from batchloom.storage.files import Unreadable
+from batchloom.storage.store import Store
 
 CODECS = ("pcm", "flac", "vorbis")
 

@@ -24,13 +24,13 @@ from batchloom.datasets.speech.options import (
 )
 from batchloom.datasets.speech.recordings import AudioFile, Recording, RecordingPool
 from batchloom.errors import DataError, check_choice
-from batchloom.io.store import Store
 from batchloom.ranges import Ints, edges_of, range_of
 from batchloom.reading.field import Request
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
+from batchloom.storage.store import Store
 
 _SIGNAL_KEYS = ("speech", "noise", "noisy")
 

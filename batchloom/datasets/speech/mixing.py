@@ -18,7 +18,7 @@ from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.recordings import AudioSegment, Recording, RecordingPool
 from batchloom.datasets.speech.signals import Signal
 from batchloom.errors import DataError
-from batchloom.io.store import Store
+from batchloom.storage.store import Store
 
 SEEDS_PER_SAMPLE = 5  # one for each stage, so that turning a stage off leaves the others' draws as they were
 

@@ -4,10 +4,10 @@ import re
 import struct
 
 from batchloom.formats.array import Array
-from batchloom.io.files import Unreadable
-from batchloom.io.store import Store
 from batchloom.reading import engine
 from batchloom.sizes import KIB
+from batchloom.storage.files import Unreadable
+from batchloom.storage.store import Store
 
 _PAGE_START = re.compile(b"OggS\0")
 _PAGE_HEADER = struct.Struct("<6xq12xB")  # the granule position, and the number of segments

@@ -18,8 +18,8 @@ from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.detection import open_container
-from batchloom.io.files import File
-from batchloom.io.store import Store
+from batchloom.storage.files import File
+from batchloom.storage.store import Store
 
 ROLES = ("speech", "noise", "rir")  # a file's root group, which says what it holds; "rir" is room impulse responses
 _CACHED_ARRAYS = 1024  # descriptions of recordings in the LRU cache of each open file

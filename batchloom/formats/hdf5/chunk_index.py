@@ -11,10 +11,10 @@ from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES, list_from_tree
 from batchloom.formats.hdf5.library import NeedsH5py
 from batchloom.formats.index_cache import cached_index
 from batchloom.formats.storage import ChunkIndex, grid_shape
-from batchloom.io.files import File, Unreadable
-from batchloom.io.settings import current_settings
-from batchloom.io.store import Store
 from batchloom.ranges import Ints
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.settings import current_settings
+from batchloom.storage.store import Store
 
 _CHUNKS_AT_A_TIME = 2**14  # the records of chunks take several times the memory of the index
 _MANY_CHUNKS = 512  # h5py lists fewer than this as fast as we find the tree

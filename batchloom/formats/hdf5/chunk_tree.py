@@ -13,10 +13,10 @@ import h5py
 import numpy as np
 
 from batchloom.formats.hdf5.library import has_64_bit_addresses, user_block_of
-from batchloom.io.files import File, Unreadable
-from batchloom.io.metadata_cache import ByteRange
-from batchloom.io.store import Store
 from batchloom.ranges import Ints
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.metadata_cache import ByteRange
+from batchloom.storage.store import Store
 
 # Takes, for some chunks: their first elements, their masks of skipped filters, their addresses and their stored sizes.
 AddChunks = Callable[[Ints, np.ndarray, Ints, np.ndarray], None]

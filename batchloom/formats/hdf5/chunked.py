@@ -8,9 +8,9 @@ from batchloom.formats.array import Array
 from batchloom.formats.hdf5.filters import Filter, plan_parameter
 from batchloom.formats.hdf5.library import NeedsH5py
 from batchloom.formats.storage import ChunkIndex, ChunkStorage, strides_of
-from batchloom.io.files import File, Unreadable
 from batchloom.kernel.tables import DecodeStep
 from batchloom.sampling.frozen import plain_chunks
+from batchloom.storage.files import File, Unreadable
 
 
 class ChunkedArray(Array):

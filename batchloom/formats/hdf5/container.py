@@ -25,9 +25,9 @@ from batchloom.formats.hdf5.library import (
 )
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.hdf5.virtual import describe_virtual_array
-from batchloom.io.files import File, Unreadable
-from batchloom.io.retries import retry
 from batchloom.sizes import MIB
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.retries import retry
 
 _LISTS_OF_REFERENCES = h5t.py_create(h5py.vlen_dtype(h5py.ref_dtype))
 _NAME_OVERHEAD_BYTES = 8  # what HDF5 may add to each name in a group: a terminator, and padding

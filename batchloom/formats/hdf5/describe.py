@@ -15,8 +15,8 @@ from batchloom.formats.hdf5.filters import check_decodable_by_kernel, check_inst
 from batchloom.formats.hdf5.h5py_array import H5pyArray
 from batchloom.formats.hdf5.library import NeedsH5py
 from batchloom.formats.hdf5.variable import REFERENCE, VariableArray, has_plain_values
-from batchloom.io.files import File
-from batchloom.io.store import Store
+from batchloom.storage.files import File
+from batchloom.storage.store import Store
 
 
 def describe_array(

@@ -15,13 +15,13 @@ import h5py
 from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES, ArrayHeader, array_header, prefetch_tree
 from batchloom.formats.hdf5.library import encode_path
 from batchloom.formats.storage import grid_shape
-from batchloom.io.files import File
-from batchloom.io.metadata_cache import ByteRange, MetadataCache
-from batchloom.io.retries import count_nothing
-from batchloom.io.settings import current_settings
-from batchloom.io.store import Store, peek
-from batchloom.io.streams import RandomAccessStream
 from batchloom.sizes import KIB
+from batchloom.storage.files import File
+from batchloom.storage.metadata_cache import ByteRange, MetadataCache
+from batchloom.storage.retries import count_nothing
+from batchloom.storage.settings import current_settings
+from batchloom.storage.store import Store, peek
+from batchloom.storage.streams import RandomAccessStream
 
 _Lookup = Callable[[int, int], bytes | None]  # the bytes at an offset and of a size, or None if they are not fetched
 

@@ -5,7 +5,7 @@ import os
 from h5py import h5d
 
 from batchloom.formats.hdf5.h5py_array import H5pyArray
-from batchloom.io.files import File, Unreadable
+from batchloom.storage.files import File, Unreadable
 
 
 def describe_external_array(file: File, name: str, dataset: h5d.DatasetID) -> H5pyArray:

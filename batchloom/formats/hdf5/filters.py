@@ -7,8 +7,8 @@ from typing import NamedTuple
 import h5py
 
 from batchloom.formats.hdf5.library import NeedsH5py
-from batchloom.io.files import Unreadable
 from batchloom.kernel.tables import COMPRESSORS, MAX_STEPS, DecodeStep
+from batchloom.storage.files import Unreadable
 
 # Both tables are by the id that HDF5 has registered for a filter.
 FILTER_NAMES = {

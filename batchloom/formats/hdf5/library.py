@@ -7,11 +7,11 @@ from typing import NamedTuple
 import h5py
 
 from batchloom.formats.hdf5.streamed import NamedStream, url_in_stream_name
-from batchloom.io.files import RemoteFile, Unreadable
-from batchloom.io.metadata_cache import cache_for_stream
-from batchloom.io.retries import Count, count_nothing, retry
-from batchloom.io.urls import Url
 from batchloom.sizes import MIB
+from batchloom.storage.files import RemoteFile, Unreadable
+from batchloom.storage.metadata_cache import cache_for_stream
+from batchloom.storage.retries import Count, count_nothing, retry
+from batchloom.storage.urls import Url
 
 # What h5py raises for a file that is damaged or that it cannot handle.
 H5PY_FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)

@@ -9,7 +9,7 @@ from batchloom.formats.array import Array, field_error
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.hdf5.library import file_path_of
 from batchloom.formats.hdf5.streamed import gc_guard
-from batchloom.io.files import File, Unreadable
+from batchloom.storage.files import File, Unreadable
 
 _REMEDY = "which is not followed from a URL. Name the files that hold the data, or copy all to a disk"
 _EXTERNAL_LINK = f"it is an external link, {_REMEDY}"

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-from batchloom.io.clients.pool import wait_for_event_loop
-from batchloom.io.metadata_cache import MetadataCache
-from batchloom.io.retries import Count
-from batchloom.io.streams import RemoteStream
+from batchloom.storage.clients.pool import wait_for_event_loop
+from batchloom.storage.metadata_cache import MetadataCache
+from batchloom.storage.retries import Count
+from batchloom.storage.streams import RemoteStream
 
 _NAME_PREFIX = "remote:"
 

@@ -13,8 +13,8 @@ import numpy as np
 from batchloom.formats.array import Array
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.hdf5.library import has_64_bit_addresses
-from batchloom.io.files import Unreadable
 from batchloom.ranges import Ints
+from batchloom.storage.files import Unreadable
 
 # How many elements a value has, the address of its collection, and the number of its object there.
 REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("object", "<u4")])

@@ -14,8 +14,8 @@ from batchloom.formats.array import Array, BorrowedRows
 from batchloom.formats.hdf5.external import find_source_file
 from batchloom.formats.hdf5.filters import check_installed, filters_of
 from batchloom.formats.hdf5.h5py_array import H5pyArray
-from batchloom.io.files import File, Unreadable
-from batchloom.io.handle import open_file_limit
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.handle import open_file_limit
 
 if TYPE_CHECKING:
     from batchloom.formats.hdf5.container import HDF5Container

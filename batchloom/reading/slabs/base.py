@@ -8,12 +8,12 @@ import numpy as np
 
 from batchloom.errors import DataError, StorageUnavailable
 from batchloom.formats.array import Array
-from batchloom.io.store import Store
 from batchloom.kernel.tables import SpanColumn
 from batchloom.ranges import Ints, distinct, range_of, spread
 from batchloom.reading.field import Field, Request, distinct_fields
 from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.sizes import MIB
+from batchloom.storage.store import Store
 
 _MOST_LOAD_BYTES = 32 * MIB  # so that a pass which is broken off does not wait long for its threads
 _LEAST_LOAD_BYTES = 1 * MIB  # enough work to outweigh planning it and handing it to a thread

@@ -7,13 +7,13 @@ import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.formats.storage import strides_of
-from batchloom.io.files import Unreadable
-from batchloom.io.handle import Handle
-from batchloom.io.store import Store
 from batchloom.kernel.tables import Bytes, SpanColumn
 from batchloom.reading import engine
 from batchloom.reading.field import Field
 from batchloom.reading.slabs.base import span_table
+from batchloom.storage.files import Unreadable
+from batchloom.storage.handle import Handle
+from batchloom.storage.store import Store
 
 
 class _RowView(NamedTuple):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.io.store import Store
 from batchloom.kernel.load import load
 from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, SpanColumn, plan_width
 from batchloom.ranges import Ints, range_of
@@ -14,6 +13,7 @@ from batchloom.reading.field import Field, Request
 from batchloom.reading.plan import Boxes
 from batchloom.reading.slabs.lru import LRUSlab
 from batchloom.reading.volumes import VolumeField, boxes_of, read_boxes
+from batchloom.storage.store import Store
 
 
 class TileSlab(LRUSlab):

@@ -16,7 +16,7 @@ from support.speech import PLAIN, SMALL, SR, corpus, encoded, epoch, hiss, tone,
 from batchloom import DataError, Loader, SpeechDataModule, SpeechDataset
 from batchloom.datasets.speech.clips import opened_clip
 from batchloom.formats.detection import open_container
-from batchloom.io.store import Store
+from batchloom.storage.store import Store
 
 
 def assert_parts_match_whole(path, role, codec, parts=12):

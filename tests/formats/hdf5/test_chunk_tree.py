@@ -12,8 +12,8 @@ from support.stored import assert_reads_as
 from batchloom import DataError, HDF5Dataset
 from batchloom.formats.hdf5 import chunk_index
 from batchloom.formats.hdf5.chunk_tree import list_from_tree
-from batchloom.io.files import File
-from batchloom.io.store import Store
+from batchloom.storage.files import File
+from batchloom.storage.store import Store
 
 VALUES = np.arange(5000 * 6, dtype="i2").reshape(5000, 6)
 ROWS = {"chunks": (1, 6), "compression": "gzip"}

@@ -1,0 +1,143 @@
+"""`File`, which names one version of a local or remote file, and the checks that it has not changed."""
+
+import io
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeVar
+
+from batchloom.errors import DataError
+from batchloom.storage import requests
+from batchloom.storage.failures import ObjectChanged, ObjectNotFound
+from batchloom.storage.mounts import is_network_device
+from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
+from batchloom.storage.retries import Count, count_nothing, is_transient, retry
+from batchloom.storage.urls import ObjectInfo, Url
+
+Result = TypeVar("Result")
+
+
+class Unreadable(Exception):
+    """Some bytes cannot be read. A caller that knows the file and the field turns this into a `DataError`.
+
+    The message continues "<file>: field 'x': ", so it starts in lower case, gives the cause and then the remedy, and
+    has no full stop at its end: "it is truncated. Copy or write it again".
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A file as it was when its metadata was read. Offsets into any other version of it mean nothing.
+
+    It holds no descriptor, so it pickles and survives a fork. A `Store` reads its bytes.
+    """
+
+    path: str
+    size: int
+    mtime_ns: int
+    inode: int
+    # Whether its bytes cross a network, from a URL or a network mount. Reads then wait, and may fail.
+    distant: bool = field(default=False, compare=False)
+    device: int = field(default=0, compare=False, repr=False)  # it differs from node to node
+
+    remote: ClassVar[bool] = False  # whether it has a URL, and so no descriptor
+
+    @staticmethod
+    def at(path: str) -> "File":
+        """The current version of the file at a path or `Url`. Raises `DataError` if there is none."""
+        if isinstance(path, Url):
+            return RemoteFile.of(path)
+        try:
+            stat = stat_of(path)
+        except OSError as error:
+            raise cannot_open(path, error) from None
+        return File(
+            path=os.path.abspath(path),
+            size=stat.st_size,
+            mtime_ns=stat.st_mtime_ns,
+            inode=stat.st_ino,
+            distant=is_network_device(stat.st_dev),
+            device=stat.st_dev,
+        )
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for all links to a file, where its file system has inode numbers."""
+        return (self.device, self.inode) if self.inode else self.path, self.size, self.mtime_ns
+
+    def open(self) -> io.FileIO:
+        self.check()
+        return io.FileIO(self.path)
+
+    def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
+        """Raise `Unreadable` if the file at the path, or the one open as `descriptor`, is another version."""
+        try:
+            # A stale descriptor stays stale, so that case is not retried: its owner has to open the file again.
+            stat = stat_of(self.path, count) if descriptor is None else os.stat(descriptor)
+        except FileNotFoundError:
+            change = "deleted"
+        else:
+            if (stat.st_size, stat.st_mtime_ns, stat.st_ino) == (self.size, self.mtime_ns, self.inode):
+                return
+            change = "truncated" if stat.st_size < self.size else "changed or replaced"
+        raise Unreadable(f"the file was {change} after it was opened. Leave files alone during a run")
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteFile(File):
+    """One version of an object behind a URL."""
+
+    path: Url
+    version: str = ""
+
+    remote: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, url: Url) -> "RemoteFile":
+        info = requests.cached_info(url)
+        if info.is_folder:
+            raise DataError(f"{url}: it is a folder. Name a file.", file=str(url))
+        return cls(url, info.size, mtime_ns=0, inode=0, distant=True, version=info.version)
+
+    @property
+    def info(self) -> ObjectInfo:
+        return ObjectInfo(self.size, self.version)
+
+    def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
+        requests.check_unchanged(self.path, self.info, count)
+
+
+def cannot_open(path: str, error: OSError) -> DataError:
+    return DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.", file=path)
+
+
+def stat_of(path: str, count: Count = count_nothing) -> os.stat_result:
+    """`os.stat` with retries."""
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if not is_transient(error):
+            raise
+    count(retries=1)
+    return retry(lambda: os.stat(path), path, count)
+
+
+def check_each(check: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
+    """Call `check` on each file, on threads where the files make it wait, and return the results in order."""
+    if any(file.distant for file in files):
+        return list(parallel_map(check, files))
+    return parallel_map_if_slow(check, files)
+
+
+def changed_among(files: Sequence[File]) -> list[File]:
+    """Those of the files that have changed or vanished since they were opened."""
+    changed = check_each(_has_changed, files)
+    return [file for file, has_changed in zip(files, changed, strict=True) if has_changed]
+
+
+def _has_changed(file: File) -> bool:
+    try:
+        file.check()
+    except (Unreadable, OSError, ObjectNotFound, ObjectChanged):
+        return True
+    return False
