@@ -66,13 +66,13 @@ def check_integer(name: str, value: object, least: int | None = 1, optional: boo
     """Raise unless the option `name` is a whole number, of `least` or more if that is given."""
     if value is None and optional:
         return
-    if _is_whole_number(value) and (least is None or int(value) >= least):
+    if is_integer(value) and (least is None or int(value) >= least):
         return
     bound = "" if least is None else f", {least} or more"
     raise ValueError(f"{name}={value!r} is not valid. Give a whole number{bound}.")
 
 
-def _is_whole_number(value: object) -> TypeGuard[Integral]:
+def is_integer(value: object) -> TypeGuard[Integral]:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 

@@ -8,8 +8,8 @@ from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS, UNNAMED
 from batchloom.datamodules.targets import build_without_absent_fields
 from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, check_array_options
+from batchloom.datasets.arrays.episodes import SplitRole
 from batchloom.datasets.arrays.field_specs import parse_specs, uses_steps
-from batchloom.datasets.arrays.role import SplitRole
 from batchloom.datasets.patches import PatchOptions, checked_patch
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, check_choice, listed

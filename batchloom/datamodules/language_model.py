@@ -7,15 +7,14 @@ import numpy as np
 
 from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS
-from batchloom.datasets.containers import STORAGE_OPTIONS
-from batchloom.datasets.language_model.corpus import Corpus
+from batchloom.datasets.language_model.corpus import Corpus, HeldOut
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
 from batchloom.datasets.language_model.finding import find_token_files
-from batchloom.datasets.language_model.held_out import HeldOut
 from batchloom.datasets.language_model.options import TokenOptions
 from batchloom.datasets.language_model.token_ids import TokenIdSpace
-from batchloom.datasets.subset import Subset
+from batchloom.datasets.wrappers import Subset
 from batchloom.sampling.hashing import digest
+from batchloom.storage.settings import STORAGE_OPTIONS
 
 
 class _LazyVocabSize:

@@ -16,11 +16,10 @@ from batchloom.datamodules.open_splits import OpenSplits
 from batchloom.datamodules.overlap import check_disjoint
 from batchloom.datamodules.trainer_status import is_fitting
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.containers import using_storage
 from batchloom.datasets.fractions import check_split_by, divide
 from batchloom.datasets.provenance import files_of
 from batchloom.datasets.sources import is_source_mapping
-from batchloom.datasets.subset import Subset
+from batchloom.datasets.wrappers import Subset
 from batchloom.errors import DataError, check_integer, listed
 from batchloom.loading.adapters import adapted
 from batchloom.loading.open_data import OpenData
@@ -28,6 +27,7 @@ from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.snapshot import dataset_snapshot, snapshot
 from batchloom.old_defaults import using_old_defaults
 from batchloom.sampling.hashing import digest
+from batchloom.storage.settings import using_storage
 from batchloom.storage.urls import is_url
 
 SPLITS = ("train", "val", "test", "predict")

@@ -14,7 +14,7 @@ from batchloom.datamodules.splits import SPLITS, UNNAMED, SplitsMixin
 from batchloom.datamodules.trainer_status import is_fitting, is_running
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
 from batchloom.datasets.provenance import files_of
-from batchloom.datasets.subset import Subset
+from batchloom.datasets.wrappers import Subset
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.state import is_state
 from batchloom.sampling.hashing import digest

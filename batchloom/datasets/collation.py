@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.formats.dtypes import native
+from batchloom.formats.dtypes import as_text, native
 from batchloom.reading.stored_rows import StoredRows
 
 # The first axis numbers the samples. Variable-length values are objects, and tables are records.
@@ -26,13 +26,6 @@ def is_ragged(values: np.ndarray) -> bool:
 def ragged_keys(samples: Samples) -> list[str]:
     """The keys under which each sample is one array, of a shape of its own."""
     return [key for key, values in samples.items() if values.ndim == 1 and is_ragged(values)]
-
-
-def as_text(value: object) -> str:
-    """Any value as `str`. Bytes that are not UTF-8 survive: `encode("utf-8", "surrogateescape")` gives them back."""
-    if isinstance(value, bytes):
-        return value.decode("utf-8", "surrogateescape")
-    return str(value)
 
 
 def checked_samples(assembled: object, count: int, method_name: str) -> Samples:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.datasets.base import Dataset, LaidOutDataset, StoredSteps
-from batchloom.datasets.subset import Subset
-from batchloom.datasets.torch_dataset import TorchDataset
+from batchloom.datasets.wrappers import Subset, TorchDataset
 from batchloom.formats.array import Array
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints

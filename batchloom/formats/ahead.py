@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TypeVar
 
 from batchloom.errors import DataError
-from batchloom.formats.detection import format_of, open_container
+from batchloom.formats.detection import container_of, format_of
 from batchloom.formats.hdf5.dry_run import prefetch_mounted, prefetch_remote
 from batchloom.storage.files import File, RemoteFile, Unreadable
 from batchloom.storage.metadata_cache import MetadataCache, shared_metadata_cache
@@ -85,7 +85,7 @@ def _read_metadata(file: File, cache: MetadataCache | None, fields: Collection[s
 
 
 def _describe_arrays(file: File, fields: Collection[str]) -> None:
-    with open_container(file.path) as container:
+    with container_of(file.path) as container:
         paths = [path for path in fields if container.kind(path) == "array"]
         if not paths:
             paths = list(islice(container.walk(), _MAX_UNNAMED_ARRAYS))

@@ -3,17 +3,19 @@
 import contextlib
 import math
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from batchloom.errors import DamagedRows, DataError
+from batchloom.formats.chunks import ChunkStorage, in_one_piece
 from batchloom.formats.dtypes import native
-from batchloom.formats.meaning import Meaning
-from batchloom.formats.storage import ChunkStorage
 from batchloom.sizes import GIB, format_bytes
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
+
+Name = str | int | float  # the name of a category, for which pandas allows numbers too
 
 Box = tuple[slice, ...]  # one slice for each axis, with its start and stop given and in range, and no step
 
@@ -21,6 +23,35 @@ Box = tuple[slice, ...]  # one slice for each axis, with its start and stop give
 MAX_ARRAY_BYTES = 2**56
 MAX_BLOCK_BYTES = 256 * GIB
 MAX_AXES = 30  # NumPy 1 allows 32, and batches of windows add two
+
+
+class TimeAxis(NamedTuple):
+    """The units of a time in the CF conventions, such as `hours since 1900-01-01`."""
+
+    unit: int  # in nanoseconds
+    epoch: int  # in nanoseconds from 1970, which may not fit int64
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How the CF conventions pack values: each is `stored * scale + offset`, unless `stored` is among `missing`."""
+
+    scale: float = 1.0
+    offset: float = 0.0
+    missing: tuple[int | float, ...] = ()
+    unsigned: bool = False  # whether the stored signed integers are to be read as unsigned
+    time: TimeAxis | None = None
+    stated: bool = True  # False if it only stands for netCDF's default fill value
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What the numbers of one array stand for. It applies to each element alike, so views share their array's."""
+
+    packing: Packing | None = None  # to be undone after reading
+    names: tuple[tuple[int, Name], ...] | None = None  # of categories: each code with its name, in order of code
+    fill_values: tuple[int | float, ...] = ()  # stored values that mark gaps, and reach the batch as they are
+    time_unit: str = ""  # the type that a datetime64 or timedelta64 was stored as
 
 
 def values_in(values: np.ndarray, box: Box) -> np.ndarray:
@@ -215,3 +246,41 @@ def field_error(path: str, name: str, cause: object, rows: range | None = None) 
     where = f"{path}: field {name!r}" if name else path
     message = f"{where}: {str(cause).rstrip('.')}."
     return DataError(message, file=str(path), field=name or None, rows=rows)
+
+
+class ContiguousArray(Array):
+    """An uncompressed array whose elements lie one after another. It needs no subclass and no code to read it.
+
+    It raises `Unreadable` if the array would reach past the end of the file.
+
+    Args:
+        file: The file that holds the bytes.
+        name: The array's path in its container.
+        shape: The length of each axis, as Python integers.
+        stored: The type of an element, with the file's byte order, such as `np.dtype(">i4")`.
+        offset: Where the first element lies, in bytes from the start of the file. It need not be aligned.
+        fortran: Whether the first axis varies fastest, and not the last.
+    """
+
+    method = "mapped: stored uncompressed in one run"
+    encoded = False
+
+    def __init__(
+        self,
+        file: File,
+        name: str,
+        shape: tuple[int, ...],
+        stored: np.dtype,
+        offset: int,
+        fortran: bool = False,
+    ) -> None:
+        full_shape = shape + stored.shape
+        super().__init__(file, name, full_shape, stored.base, chunks=(1,) * len(full_shape))
+        self.offset = offset
+        self.fortran = fortran
+        self.storage = in_one_piece(self.shape, self.stored.itemsize, offset, fortran)
+        if offset + self.nbytes > file.size:
+            raise Unreadable(
+                f"the shape {self.shape} needs {offset + self.nbytes} bytes but the file has {file.size}: "
+                "it is truncated. Copy or write it again"
+            )

@@ -14,8 +14,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from batchloom.errors import MissingField, listed
-from batchloom.formats.array import Array, field_error
+from batchloom.formats.array import Array, Box, field_error
 from batchloom.formats.views import TableColumn
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
@@ -46,9 +48,11 @@ class Container(ABC):
         file: The file, with its `path` and `size`.
         store: Reads the file's bytes.
         stand_in: Gives the array to read in place of a stored one. `cache_decoded` sets it to give a decoded copy.
+        read: Gives the values in a box of an array. `reading.engine.open_container` sets it, for the conventions.
     """
 
     format: str
+    read: Callable[[Array, Box, Store], np.ndarray]
 
     def __init__(self, file: File) -> None:
         self.file = file

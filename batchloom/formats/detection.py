@@ -7,11 +7,11 @@ from batchloom.errors import DataError
 from batchloom.formats import npy
 from batchloom.formats.array import field_error
 from batchloom.formats.container import Container
-from batchloom.formats.hdf5.container import HDF5Container
-from batchloom.formats.hdf5.remote import RemoteHDF5Container
+from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
 from batchloom.formats.npz import NPZContainer
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.locations import suffix_of
+from batchloom.storage.paths import FileSearch, KnownFormats
 from batchloom.storage.store import Store, peek
 from batchloom.storage.urls import Url
 
@@ -28,6 +28,7 @@ class FileFormat(NamedTuple):
 
     magics: tuple[bytes, ...]  # a file starts with one of these
     open: Callable[[File], Container]  # usually the `Container` subclass itself
+    suffixes: tuple[str, ...] = ()  # optional. A file with one counts as data without a look at its first bytes
 
 
 def _open_hdf5(file: File) -> Container:
@@ -35,12 +36,13 @@ def _open_hdf5(file: File) -> Container:
 
 
 # By `Container.format`. A new format needs only its line here: its files are then found in folders and globs, whatever
-# their suffix. A suffix in `paths.DATA_SUFFIXES` is optional, and spares reading the start of each file that is found.
+# their suffix.
 FORMATS = {
-    "HDF5": FileFormat((_HDF5_MAGIC,), _open_hdf5),
-    "NPZ": FileFormat((b"PK\3\4", b"PK\5\6"), NPZContainer),  # the second is an empty archive
-    "NPY": FileFormat((npy.MAGIC,), npy.NPYContainer),
+    "HDF5": FileFormat((_HDF5_MAGIC,), _open_hdf5, (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")),
+    "NPZ": FileFormat((b"PK\3\4", b"PK\5\6"), NPZContainer, (".npz",)),  # the second magic is an empty archive
+    "NPY": FileFormat((npy.MAGIC,), npy.NPYContainer, (".npy",)),
 }
+DATA_SUFFIXES = frozenset(suffix for file_format in FORMATS.values() for suffix in file_format.suffixes)
 
 # Files that are often taken for one of those, by their magics.
 _LOOKALIKES = {
@@ -53,7 +55,7 @@ _LOOKALIKES = {
 }
 
 
-def open_container(path: str) -> Container:
+def container_of(path: str) -> Container:
     """Open a file with the reader of its format, or raise `DataError`. The caller closes the container."""
     file = File.at(path)
     if not file.remote:
@@ -79,18 +81,32 @@ def format_of(path: str) -> str | None:
         return _format_after_user_block(path)
 
 
-def format_names() -> str:
+def _format_names() -> str:
     """All formats as a message names them, such as "HDF5, NPZ or NPY"."""
     *others, last = FORMATS
     return f"{', '.join(others)} or {last}"
 
 
-def holds_arrays(path: str) -> bool:
-    """Like `format_of`, but False for ZIP archives such as checkpoints, spreadsheets and downloads."""
+def is_array_file(path: str) -> bool:
+    """Whether its suffix or its first bytes say so. ZIP archives such as checkpoints and spreadsheets do not count."""
+    if suffix_of(path) in DATA_SUFFIXES:
+        return True
     name = format_of(path)
     if name == "NPZ":
         return b".npy" in peek(path, 0, _ZIP_HEAD_BYTES)
     return name is not None
+
+
+def find_files(source: str, is_data: Callable[[str], bool] = is_array_file, folder: str = "") -> list[str]:
+    """The data files that a path, URL, folder, glob or list file names, in order. See `FileSearch`."""
+    formats = KnownFormats(_format_names(), DATA_SUFFIXES, _why_no_list)
+    return FileSearch(is_data, formats, folder).find(source)
+
+
+def _why_no_list(path: str) -> str | None:
+    if format_of(path) == "NPZ":
+        return "a ZIP archive with no NPY arrays. Unpack it"
+    return lookalike(path)
 
 
 def lookalike(path: str) -> str | None:
@@ -120,7 +136,7 @@ def _describe_unknown(path: str) -> str:
         return description
     if suffix_of(path) == ".mat":
         return "not HDF5: a MATLAB file older than v7.3, perhaps. Save it with `save(..., '-v7.3')`"
-    return f"not an {format_names()} file. Check the path"
+    return f"not an {_format_names()} file. Check the path"
 
 
 def _format_by_magic(path: str) -> str | None:

@@ -109,6 +109,13 @@ def is_text(dtype: np.dtype) -> bool:
     return dtype.kind in "SU" or h5py.check_vlen_dtype(dtype) in (str, bytes)
 
 
+def as_text(value: object) -> str:
+    """Any value as `str`. Bytes that are not UTF-8 survive: `encode("utf-8", "surrogateescape")` gives them back."""
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    return str(value)
+
+
 def element_of(dtype: np.dtype) -> np.dtype | None:
     """The type of the numbers in a variable-length row. None for any other type."""
     element = h5py.check_vlen_dtype(dtype)

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from batchloom.formats.array import Array
+from batchloom.formats.array import Array, ContiguousArray
 from batchloom.formats.container import Container, column_of
-from batchloom.formats.contiguous import ContiguousArray
 from batchloom.storage.files import Unreadable
 
 MAGIC = b"\x93NUMPY"

@@ -12,11 +12,10 @@ from dataclasses import replace
 import deflate
 import numpy as np
 
-from batchloom.formats.array import Array, Box
+from batchloom.formats.array import Array, Box, ContiguousArray
+from batchloom.formats.chunks import in_one_piece
 from batchloom.formats.container import Container
-from batchloom.formats.contiguous import ContiguousArray
 from batchloom.formats.npy import NPYHeader, read_header
-from batchloom.formats.storage import in_one_piece
 from batchloom.kernel.tables import DecodeStep
 from batchloom.sizes import MIB
 from batchloom.storage.files import File, Unreadable

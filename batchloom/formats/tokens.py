@@ -6,10 +6,8 @@ import warnings
 
 import numpy as np
 
-from batchloom.formats.array import field_error
-from batchloom.formats.contiguous import ContiguousArray
-from batchloom.formats.detection import GIT_LFS_MAGIC, format_of, lookalike
-from batchloom.formats.paths import DATA_SUFFIXES
+from batchloom.formats.array import ContiguousArray, field_error
+from batchloom.formats.detection import DATA_SUFFIXES, GIT_LFS_MAGIC, format_of, lookalike
 from batchloom.formats.token_index import TYPE_CODES, TokenIndex, read_index
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.locations import is_file, suffix_of, with_suffix

@@ -6,8 +6,7 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.subset import Subset
-from batchloom.datasets.torch_dataset import TorchDataset
+from batchloom.datasets.wrappers import Subset, TorchDataset
 
 
 class OverriddenDataset(TorchDataset):

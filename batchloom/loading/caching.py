@@ -8,8 +8,7 @@ from batchloom.datasets.base import Dataset
 from batchloom.errors import DataError
 from batchloom.reading.access import AccessPattern, Pattern
 from batchloom.reading.cache import Cache
-from batchloom.reading.cache_policy import choose_policies
-from batchloom.reading.estimate import excess_decoding
+from batchloom.reading.cache_policy import choose_policies, excess_decoding
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import format_bytes, parse_bytes

@@ -25,7 +25,7 @@ from batchloom.loading.stages.seeding import preserved_global_rngs, seed_global_
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
-from batchloom.sampling.steps import SharedSteps
+from batchloom.sampling.sampler import SharedSteps
 from batchloom.transforms.planning import BatchContext
 
 _CURSORS_KEPT = 1024  # Lightning lags behind the batches delivered, by an accumulation window at most

@@ -11,7 +11,7 @@ import torch
 
 from batchloom.datamodules.base import DataModule
 from batchloom.datasets.arrays import ArrayDataset
-from batchloom.datasets.subset import Subset
+from batchloom.datasets.wrappers import Subset
 from batchloom.errors import DataError, listed
 from batchloom.loading.loader import Loader
 from batchloom.sizes import MIB

@@ -20,12 +20,7 @@ from batchloom.reading.cache_policy import choose_policies
 from batchloom.reading.direct import final_values, heap_row_bytes, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
-from batchloom.reading.outputs import RequestOutput, block_of_each_run, group_by_rows
-from batchloom.reading.slabs.base import Slab, SlabLoad
-from batchloom.reading.slabs.lru import LRUSlab
-from batchloom.reading.slabs.mapped import MappedRows
-from batchloom.reading.slabs.resident import ResidentSlab
-from batchloom.reading.slabs.tiles import TileSlab
+from batchloom.reading.slabs import LRUSlab, MappedRows, ResidentSlab, Slab, SlabLoad, TileSlab
 from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB
@@ -39,6 +34,25 @@ _LEAST_HEAP_SHARE = 16  # variable-length values get one part in so many of the 
 _HEAP_COPIES = 2  # a value as it is read, and in its batch
 
 Values = dict[str, np.ndarray]
+
+
+class RequestOutput:
+    """One request on its way to being answered. Its runs are counted through all axes of its `starts`.
+
+    `block_ids` has the block of each of the job's samples, where some slab is arranged by block.
+    """
+
+    def __init__(self, request: Request, block_ids: Ints | None, buffers: Buffers) -> None:
+        field = request.field
+        self.request = request
+        self.starts = request.starts.reshape(-1)
+        self.valid = None if request.valid is None else request.valid.reshape(-1)
+        self.block_ids = _block_of_each_run(request, block_ids)
+        self.values = buffers.empty((len(self.starts), request.run_length, *field.held_shape), field.held_dtype)
+        self.done = np.zeros(len(self.starts), bool)
+        self.missing = len(self.starts) if self.values.size else 0
+
+
 Outputs = dict[str, RequestOutput]
 
 
@@ -199,7 +213,7 @@ class Cache:
             if slab.by_block and block_ids is not None:
                 spans[slab] = block_ids
             else:
-                spans[slab] = np.concatenate([slab.spans_of(group[0]) for group in group_by_rows(slab_requests)])
+                spans[slab] = np.concatenate([slab.spans_of(group[0]) for group in _group_by_rows(slab_requests)])
         return JobRequests(requests, block_ids, spans)
 
     def reserve(self, job: JobRequests, urgent: bool, job_bytes: int, threads: int) -> list[SlabLoad] | None:
@@ -242,7 +256,7 @@ class Cache:
         if holder is None or isinstance(holder, TileSlab) or not request.has_one_run_each:
             return None
         unpacking = unpacking_of(request) if stays or request.field.needs_unpacking else None
-        block_ids = block_of_each_run(request, block_ids) if holder.by_block else None
+        block_ids = _block_of_each_run(request, block_ids) if holder.by_block else None
         if unpacking is None or (holder.by_block and block_ids is None):
             return None
 
@@ -355,7 +369,7 @@ class Cache:
     def _complete(self, outputs: Outputs, in_place: Collection[str] = ()) -> dict[str, Any]:
         """Read what is still missing from the files, and give the values their final type and shape."""
         incomplete = {output.request: output for output in outputs.values() if output.missing}
-        for requests in group_by_rows(list(incomplete)):
+        for requests in _group_by_rows(list(incomplete)):
             done = np.logical_and.reduce([incomplete[request].done for request in requests])
             targets = [incomplete[request].values for request in requests]
             read_runs(requests, np.flatnonzero(~done), targets, self.store)
@@ -387,3 +401,33 @@ def _missing_spans(slab: Slab, output: RequestOutput) -> Ints:
     if slab.by_block and output.block_ids is not None:
         return output.block_ids[missing]
     return slab.spans_of(output.request.only(missing))
+
+
+def _block_of_each_run(request: Request, block_ids: Ints | None) -> Ints | None:
+    """It is known only if the request's first axis is that of the samples."""
+    if block_ids is None or request.starts.shape[:1] != block_ids.shape:
+        return None
+    if request.starts.ndim == 1:
+        return block_ids
+    return block_ids.repeat(request.starts[0].size)
+
+
+def _group_by_rows(requests: list[Request]) -> list[list[Request]]:
+    """The requests in groups that need the same chunks, as those for the columns of a table do."""
+    groups: list[list[Request]] = []
+    for request in requests:
+        for group in groups:
+            if _same_rows(group[0], request):
+                group.append(request)
+                break
+        else:
+            groups.append([request])
+    return groups
+
+
+def _same_rows(one: Request, other: Request) -> bool:
+    if one.length != other.length or one.valid is not other.valid or one.corners is not other.corners:
+        return False
+    if one.field.base_key != other.field.base_key:
+        return False
+    return one.starts is other.starts or np.array_equal(one.starts, other.starts)

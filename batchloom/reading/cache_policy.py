@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchloom.ranges import Ints, cut, range_of, spread
+from batchloom.ranges import Ints, ceil_div, cut, distinct, range_of, spread
 from batchloom.reading.access import (
     SPAN_BYTES,
     AccessPattern,
@@ -22,12 +22,14 @@ from batchloom.reading.access import (
     chunks_of_samples,
     find_groups,
     reach_of_blocks,
+    requests_of,
     rows_of_blocks,
     rows_of_samples,
     touched_share,
+    widened_to_chunks,
 )
 from batchloom.reading.field import Field, FieldPart, distinct_fields
-from batchloom.reading.slabs.mapped import row_layout
+from batchloom.reading.slabs import row_layout
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB, MIB, format_bytes
 from batchloom.storage.handle import maps_allowed
@@ -43,6 +45,9 @@ _IN_ORDER_SPANS = 32  # this much, or two spans for each of many threads
 _SPANS_IN_A_LANE = 16  # that fit the limit: two, for each of several fields
 _FEW_SPANS = 2**14  # whose table is small under any limit
 _TABLE_SHARE = 16  # a larger table may take one part in so many of the limit
+
+_BLOCKS_PROBED = 16  # spread over the data, to estimate the tiles that a sample costs
+_MOST_SAMPLES_PROBED = 4096  # of each
 
 
 def _eighth(limit: int) -> int:
@@ -296,3 +301,68 @@ def _cut_into_spans(group: CacheGroup, access: AccessPattern, span_bytes: int) -
     edges = _chunk_edges(group, span_bytes, access.limit)
     group.firsts = edges[:-1]
     group.stops = edges[1:]
+
+
+def excess_decoding(groups: list[CacheGroup], access: AccessPattern) -> float:
+    """About how many times an epoch decodes the bytes that its samples need, once it has loaded what it keeps."""
+    needed = 0.0
+    decoded = 0.0
+    for group in groups:
+        if isinstance(group.main, VolumeField):
+            needed += min(group.total_bytes, access.samples * group.sample_rows * group.row_bytes)
+            if group.encoded:
+                decoded += _tiles_decoded(group, group.main, access) * group.span_bytes
+            continue
+        rows = min(len(group.main), access.samples * group.sample_rows)
+        needed += rows * group.row_bytes
+        if group.policy != "resident" and access.samples_at is None:
+            rows_decoded = _rows_decoded(group, access) if group.encoded else rows
+            decoded += rows_decoded * group.row_bytes
+    return decoded / max(1, needed)
+
+
+def _rows_decoded(group: CacheGroup, access: AccessPattern) -> float:
+    field = group.main
+    bands = ceil_div(np.diff(field.segments), field.grain).sum()
+    mean_band_rows = len(field) / bands
+    uncached = access.samples * (group.sample_rows + mean_band_rows - 1)
+    if group.policy != "lru":
+        return uncached
+
+    reach = None if access.pattern == "scattered" else reach_of_blocks(group, access)
+    if reach is None:
+        hit_rate = group.slots / len(group.firsts)
+        return uncached * (1 - hit_rate)
+
+    chunks = widened_to_chunks(field, reach)
+    if access.pattern == "in order":  # neighbouring blocks then share the chunk between them
+        chunks = chunks.union()
+    each_block_once = float(chunks.total)
+    if not group.by_block:
+        each_block_once *= touched_share(group, access)
+    holds_all_lanes = group.slots >= min(access.lanes, len(group.firsts))
+    return each_block_once if holds_all_lanes else max(each_block_once, uncached)
+
+
+def _tiles_decoded(group: CacheGroup, field: VolumeField, access: AccessPattern) -> float:
+    """Samples that are read close together share their tiles: those of a block, or else each alone."""
+    if group.slots == len(field.tiles) or access.block_edges is None or access.pattern == "in order":
+        return 0
+    edges = access.block_edges
+    probed_blocks = distinct(np.arange(_BLOCKS_PROBED) * (len(edges) - 1) // _BLOCKS_PROBED)
+    tile_count = 0
+    sample_count = 0
+    for block in probed_blocks.tolist():
+        places = np.arange(edges[block], min(edges[block + 1], edges[block] + _MOST_SAMPLES_PROBED))
+        samples = places if access.samples_at is None else access.samples_at(places)
+        tiles = np.concatenate([field.tiles.of_request(request) for request in requests_of(group, access, samples)])
+        if access.pattern == "blocks":
+            tiles = distinct(tiles)
+        tile_count += len(tiles)
+        sample_count += len(samples)
+
+    in_an_epoch = access.samples * tile_count / sample_count
+    if access.pattern == "scattered":
+        hit_rate = group.slots / len(field.tiles)
+        return in_an_epoch * (1 - hit_rate)
+    return 0 if in_an_epoch <= group.slots else in_an_epoch

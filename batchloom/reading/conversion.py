@@ -8,8 +8,7 @@ import h5py
 import numpy as np
 
 from batchloom.formats import dtypes
-from batchloom.formats.array import Array
-from batchloom.formats.meaning import Name, Packing, TimeAxis
+from batchloom.formats.array import Array, Name, Packing, TimeAxis
 from batchloom.kernel.program import Stage
 from batchloom.kernel.values import applied, unpack
 from batchloom.old_defaults import old_defaults

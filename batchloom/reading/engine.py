@@ -7,6 +7,8 @@ import numpy as np
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, Box
 from batchloom.formats.composed import ComposedArray
+from batchloom.formats.container import Container
+from batchloom.formats.detection import container_of
 from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.kernel.load import load as load_entries
@@ -181,3 +183,10 @@ def _read_planned(array: Array, box: Box, store: Store, out: np.ndarray) -> None
     planner = Planner([array], [range(len(box))])
     for plan in planner.plans(boxes, 0, maps_allowed()):
         load(plan, [as_bytes(out)], store)
+
+
+def open_container(path: str) -> Container:
+    """Open a file of any format, or raise `DataError`. The caller closes the container."""
+    container = container_of(path)
+    container.read = read
+    return container

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchloom.formats import dtypes
-from batchloom.formats.array import MAX_BLOCK_BYTES, Array
+from batchloom.formats.array import MAX_BLOCK_BYTES, Array, Name
+from batchloom.formats.composed import targets_as_rows
 from batchloom.formats.hdf5.variable import VariableArray
-from batchloom.formats.meaning import Name
-from batchloom.formats.references import targets_as_rows
 from batchloom.formats.sparse import SparseRows, has_sparse_rows
 from batchloom.formats.views import FlattenedArray
 from batchloom.ranges import Ints, ceil_div, edges_of, ints, range_of

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.formats.storage import ChunkStorage
+from batchloom.formats.chunks import ChunkStorage
 from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, plan_width
 from batchloom.ranges import Ints, ceil_div, edges_of, grouped, ints
 from batchloom.sizes import KIB, MIB

@@ -318,7 +318,7 @@ def slab_axis(grid: Sequence[int]) -> int:
     return max(range(len(grid)), key=lambda axis: min(grid[axis], _SLAB_PLACES))
 
 
-# Shares, and packs of examples. The rules in `shares`, `buckets` and `packing` may not change either.
+# Shares, and packs of examples. The rules in `epoch_samples`, `orders` and `packing` may not change either.
 
 RUNS_IN_A_RING = 2**12  # enough that a part of sorted data is a fair sample; few enough that large data's are long
 _POOL_TOKENS = 2**21  # a few MiB, so that a block shuffle can mix many pools

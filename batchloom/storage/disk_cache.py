@@ -3,7 +3,7 @@
     <cache_dir>/batchloom-1/usage                          the bytes in use, and the lock for changing that
     <cache_dir>/batchloom-1/<source>/<version>-<part>.<kind>
 
-An entry's kind is `pages` (io/pages.py), `index` (formats/index_cache.py) or `rows` (reading/decoded.py).
+An entry's kind is `pages` (storage/pages.py), `index` (formats/hdf5/chunk_index.py) or `rows` (reading/decoded.py).
 
 Any number of processes use the folder at once, and any may be killed. So every entry carries checksums, and one that
 fails them counts as absent. Only names of the form above are ever removed.

@@ -1,5 +1,6 @@
 """`File`, which names one version of a local or remote file, and the checks that it has not changed."""
 
+import functools
 import io
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -9,12 +10,14 @@ from typing import ClassVar, TypeVar
 from batchloom.errors import DataError
 from batchloom.storage import requests
 from batchloom.storage.failures import ObjectChanged, ObjectNotFound
-from batchloom.storage.mounts import is_network_device
 from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
 from batchloom.storage.retries import Count, count_nothing, is_transient, retry
 from batchloom.storage.urls import ObjectInfo, Url
 
 Result = TypeVar("Result")
+
+_NETWORK_TYPES = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "panfs", "afs", "9p", "fuse.")
+_DEVICE_COLUMN = 2  # in a line of mountinfo, as `major:minor`
 
 
 class Unreadable(Exception):
@@ -141,3 +144,27 @@ def _has_changed(file: File) -> bool:
     except (Unreadable, OSError, ObjectNotFound, ObjectChanged):
         return True
     return False
+
+
+@functools.cache
+def is_network_device(device: int, table: str = "/proc/self/mountinfo") -> bool:
+    """Whether a file's `st_dev` belongs to a network file system. False where the system does not say."""
+    try:
+        with open(table, encoding="utf-8", errors="replace") as lines:
+            mounts = [line.split() for line in lines]
+    except OSError:
+        return False
+
+    device_number = f"{os.major(device)}:{os.minor(device)}"
+    for columns in mounts:
+        if columns[_DEVICE_COLUMN] == device_number:
+            file_system_type = columns[columns.index("-") + 1]  # a dash ends the optional columns
+            if _is_network_type(file_system_type):
+                return True
+    return False
+
+
+def _is_network_type(file_system_type: str) -> bool:
+    if "overlay" in file_system_type:  # such as fuse.fuse-overlayfs, which is local
+        return False
+    return file_system_type == "fuse" or file_system_type.startswith(_NETWORK_TYPES)

@@ -1,4 +1,4 @@
-"""How files are reached and cached. The settings apply to the files that are opened inside `with_settings`."""
+"""How files are reached and cached. The settings apply to the files that are opened inside `using_storage`."""
 
 import contextlib
 import os
@@ -7,8 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from batchloom.config_values import launch_folder, plain
 from batchloom.errors import check_choice
 from batchloom.sizes import parse_bytes
+
+STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit", "cache_decoded")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,3 +78,15 @@ def _limit_in_bytes(limit: object) -> int:
         return parse_bytes(limit)
     except ValueError:
         raise ValueError(f"cache_limit={limit!r} is not a size. Give bytes or a string like '200GiB'.") from None
+
+
+@contextlib.contextmanager
+def using_storage(
+    storage_options: Any = None, cache_dir: Any = None, cache_limit: Any = None, cache_decoded: Any = False
+) -> Iterator[StorageSettings]:
+    """Files that are found in this block keep these options for good."""
+    settings = checked_settings(
+        plain(storage_options), plain(cache_dir), plain(cache_limit), plain(cache_decoded), launch_folder()
+    )
+    with with_settings(settings):
+        yield settings

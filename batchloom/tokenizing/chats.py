@@ -13,7 +13,7 @@ from batchloom.tokenizing.encoders import (
     TokenizedExample,
     common_prefix_length,
 )
-from batchloom.tokenizing.records import Record
+from batchloom.tokenizing.inputs import Record
 
 TOOLS_KEY = "tools"
 # The tag with which a template itself marks what the assistant generates.

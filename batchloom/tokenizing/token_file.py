@@ -1,23 +1,51 @@
-"""What the writers of token files share.
+"""Writing a token file: documents as one run of tokens, or whole examples with a mask.
 
 A token file is HDF5, with the arrays `train`, `val` and `test` and the vocabulary in its attributes. The sizes and the
 dtype of those arrays are known only after all text was seen. So the ids first go to a spool, a nameless temporary file,
 and memory does not grow with the text.
 """
 
+import functools
+import glob
 import os
-from collections.abc import Sequence
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import h5py
 import numpy as np
 from tqdm import tqdm
 
-from batchloom.datasets.language_model.vocabulary import EOS_KEY, attributes_of
-from batchloom.tokenizing.encoders import Encoder
+from batchloom.datasets.language_model.vocabulary import EOS_KEY, MASK_SUFFIX, OFFSETS_SUFFIX, attributes_of
+from batchloom.errors import DataError
+from batchloom.formats.detection import find_files
+from batchloom.formats.tokens import JSON_SUFFIXES, TEXT_SUFFIXES
+from batchloom.storage.locations import suffix_of
+from batchloom.tokenizing.chats import TOOLS_KEY, ChatEncoder
+from batchloom.tokenizing.encoders import Encoder, TokenizedExample, make_encoder
+from batchloom.tokenizing.inputs import (
+    PARQUET_SUFFIXES,
+    ProgressCallback,
+    Record,
+    check_encoding,
+    is_parquet,
+    read_records,
+    read_text,
+)
 
 SPOOL_DTYPE = np.dtype("<u4")  # of the ids in a spool
 _VALUES_PER_COPY = 2**20  # bounds the memory of copying a spool
+
+_INPUT_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | PARQUET_SUFFIXES
+_CHARACTERS_PER_BATCH = 2**18  # short documents go to the tokenizer together, until they have this many
+
+_MASK_DTYPE = np.dtype("u1")
+_OFFSET_DTYPE = np.dtype("<i8")
+
+RecordEncoder = Callable[[Record], TokenizedExample | None]  # None for a record with nothing to learn
 
 
 class TokenFileSummary(NamedTuple):
@@ -66,3 +94,278 @@ def copy_from_spool(spool: IO[bytes], target: h5py.Dataset, dtype: np.dtype = SP
         count = min(_VALUES_PER_COPY, len(target) - start)
         values = np.frombuffer(spool.read(count * dtype.itemsize), dtype)
         target[start : start + count] = (values - subtract).astype(target.dtype, copy=False)
+
+
+def text_files(sources: Sequence[str]) -> list[str]:
+    """The files to tokenize. A source is a file of any name, a glob, or a folder of text, JSON Lines and Parquet."""
+    files = []
+    for source in map(os.path.expanduser, sources):
+        if os.path.isdir(source):
+            files += find_files(source, lambda path: _suffix_without_gz(path) in _INPUT_SUFFIXES)
+        elif os.path.exists(source) or not glob.has_magic(source):
+            files.append(source)  # it may be a pipe
+        else:
+            files += find_files(source, lambda path: True)
+
+    for file in files:
+        if not os.path.exists(file):
+            raise DataError(f"{file}: there is no such file or folder. Check the path.")
+    return files
+
+
+def write_tokens(
+    files: Sequence[str],
+    output: Path,
+    tokenizer: str = "chars",
+    *,
+    val: float = 0.1,
+    test: float = 0.1,
+    encoding: str = "utf-8",
+    key: str | None = None,
+    eos_token: str | None = None,
+    quiet: bool = False,
+) -> TokenFileSummary:
+    """Write a token file whose splits follow each other in the text. The arguments are the command's flags.
+
+    A text file is one document, and so is each record of JSON Lines or Parquet. Each ends in an id of its own, unless
+    the whole input is one text file and `eos_token` is not set.
+    """
+    check_fractions(val, test)
+    check_encoding(encoding)
+    record_keys = [_record_key(file, key) for file in files]
+    separate = len(files) > 1 or any(record_keys) or bool(eos_token)
+    encoder = make_encoder(tokenizer, separate=separate, eos_token=eos_token)
+
+    with tempfile.TemporaryFile(dir=output.parent) as spool:
+        with progress_bar(files, quiet) as bar:
+            for file, record_key in zip(files, record_keys, strict=True):
+                if record_key is None:
+                    pieces = _ids_of_text(read_text(file, encoding, bar.update), encoder)
+                else:
+                    pieces = _ids_of_documents(_read_documents(file, encoding, record_key, bar.update), encoder)
+                for ids in pieces:
+                    spool.write(ids.astype(SPOOL_DTYPE).data)
+
+        total = spool.tell() // SPOOL_DTYPE.itemsize
+        if not total:
+            others = " or the other files" if len(files) > 1 else ""
+            raise DataError(f"{files[0]}: there is no text in it{others}.")
+
+        token_counts = split_counts(total, val, test)
+        vocab_size = encoder.vocabulary().size
+        spool.seek(0)
+        with h5py.File(output, "w") as token_file:
+            write_vocabulary(token_file, encoder)
+            for split, count in token_counts.items():
+                copy_from_spool(spool, token_file.create_dataset(split, (count,), id_dtype(vocab_size)))
+    return TokenFileSummary(token_counts, vocab_size, encoder.eos)
+
+
+def _suffix_without_gz(path: str) -> str:
+    return suffix_of(path.lower().removesuffix(".gz"))
+
+
+def _record_key(file: str, key: str | None) -> str | None:
+    """The key of the text in each record of a file, or None if the file is plain text."""
+    if key:
+        return key
+    has_records = _suffix_without_gz(file) in JSON_SUFFIXES or is_parquet(file)
+    return "text" if has_records else None
+
+
+def _ids_of_text(pieces: Iterable[str], encoder: Encoder) -> Iterator[np.ndarray]:
+    """The ids of one long document and its end. An empty one gets no end either."""
+    count = 0
+    for ids in encoder.encode_stream(pieces):
+        count += len(ids)
+        yield ids
+    if count:
+        yield _document_end(encoder)
+
+
+def _ids_of_documents(documents: Iterable[str], encoder: Encoder) -> Iterator[np.ndarray]:
+    end = _document_end(encoder)
+    for batch in _in_batches(documents):
+        for ids in encoder.encode_batch(batch):
+            yield ids
+            yield end
+
+
+def _document_end(encoder: Encoder) -> np.ndarray:
+    return np.array([] if encoder.eos is None else [encoder.eos], SPOOL_DTYPE)
+
+
+def _read_documents(file: str, encoding: str, key: str, progress: ProgressCallback) -> Iterator[str]:
+    """The text of each record that has any, with `\\n` for every line end."""
+    for record in read_records(file, encoding, progress, [key]):
+        text = record.text(key, "--key")
+        if text:
+            yield text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
+    batch = []
+    characters = 0
+    for document in documents:
+        batch.append(document)
+        characters += len(document)
+        if characters >= _CHARACTERS_PER_BATCH:
+            yield batch
+            batch = []
+            characters = 0
+    yield batch
+
+
+@dataclass(frozen=True)
+class ExampleKeys:
+    """The keys under which a record holds its example: either `prompt` and `response`, or `messages`."""
+
+    prompt: str | None = None
+    response: str | None = None
+    messages: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.messages is not None and (self.prompt, self.response) != (None, None):
+            raise ValueError("--messages-key reads chats, and --prompt-key and --response-key read pairs. Keep one.")
+        if self.messages is None and None in (self.prompt, self.response):
+            raise ValueError("--prompt-key and --response-key go together. Set both, or --messages-key for chats.")
+
+    @property
+    def names(self) -> list[str]:
+        return [key for key in (self.prompt, self.response, self.messages) if key is not None]
+
+
+def write_examples(
+    files: Sequence[str],
+    output: Path,
+    tokenizer: str,
+    keys: ExampleKeys,
+    *,
+    val: float = 0.1,
+    test: float = 0.1,
+    encoding: str = "utf-8",
+    eos_token: str | None = None,
+    quiet: bool = False,
+) -> TokenFileSummary:
+    """Write a token file of examples. The splits are fractions of the examples, and follow each other."""
+    check_fractions(val, test)
+    check_encoding(encoding)
+    encoder, encode_record = _make_record_encoder(tokenizer, keys, eos_token)
+    optional_keys = () if keys.messages is None else (TOOLS_KEY,)
+    skipped = _SkippedRecords(key=keys.response if keys.messages is None else keys.messages)
+
+    with (
+        tempfile.TemporaryFile(dir=output.parent) as tokens,
+        tempfile.TemporaryFile(dir=output.parent) as masks,
+        tempfile.TemporaryFile(dir=output.parent) as offsets,
+    ):
+        spool = _ExampleSpool(tokens, masks, offsets)
+        with progress_bar(files, quiet) as bar:
+            for file in files:
+                for record in read_records(file, encoding, bar.update, keys.names, optional_keys):
+                    example = encode_record(record)
+                    if example is None:
+                        skipped.add(file, record)
+                    else:
+                        spool.add(example)
+        if not spool.example_count:
+            raise DataError(" ".join([f"{files[0]}: there is no example to write.", *skipped.notes()]))
+
+        example_counts = split_counts(spool.example_count, val, test)
+        vocab_size = encoder.vocabulary().size
+        with h5py.File(output, "w") as token_file:
+            write_vocabulary(token_file, encoder)
+            token_counts = spool.write_splits(token_file, example_counts, id_dtype(vocab_size))
+
+    return TokenFileSummary(
+        tokens=token_counts,
+        vocab_size=vocab_size,
+        eos_token_id=encoder.eos,
+        examples=example_counts,
+        longest=spool.longest,
+        notes=skipped.notes(),
+    )
+
+
+def _make_record_encoder(tokenizer: str, keys: ExampleKeys, eos_token: str | None) -> tuple[Encoder, RecordEncoder]:
+    """The encoder, which knows the vocabulary, and a function that makes an example of a record with it."""
+    if keys.messages is not None:
+        chat_encoder = ChatEncoder(tokenizer, eos_token)
+        return chat_encoder.encoder, functools.partial(chat_encoder.encode_record, key=keys.messages)
+    encoder = make_encoder(tokenizer, separate=True, eos_token=eos_token)
+    prompt_key, response_key = keys.names
+    return encoder, functools.partial(_encode_pair, encoder=encoder, prompt_key=prompt_key, response_key=response_key)
+
+
+def _encode_pair(record: Record, encoder: Encoder, prompt_key: str, response_key: str) -> TokenizedExample | None:
+    """The prompt, the response and the end of the document. All but the prompt is to be learnt."""
+    prompt = record.text(prompt_key, "--prompt-key")
+    response = record.text(response_key, "--response-key")
+    if not response:
+        return None
+    ids, prompt_length = encoder.encode_pair(prompt, response)
+    ids = np.concatenate([ids.astype(SPOOL_DTYPE), np.array([encoder.eos], SPOOL_DTYPE)])
+    return TokenizedExample(ids, mask=np.arange(len(ids)) >= prompt_length)
+
+
+class _ExampleSpool:
+    """Examples that wait in three temporary files until their number is known. The caller owns the files."""
+
+    def __init__(self, tokens: IO[bytes], masks: IO[bytes], offsets: IO[bytes]) -> None:
+        self._tokens = tokens
+        self._masks = masks
+        self._offsets = offsets
+        self._token_count = 0
+        self.example_count = 0
+        self.longest = 0
+        self._write_offset()
+
+    def add(self, example: TokenizedExample) -> None:
+        self._tokens.write(example.ids.astype(SPOOL_DTYPE).tobytes())
+        self._masks.write(example.mask.astype(_MASK_DTYPE).tobytes())
+        self._token_count += len(example.ids)
+        self._write_offset()
+        self.example_count += 1
+        self.longest = max(self.longest, len(example.ids))
+
+    def _write_offset(self) -> None:
+        self._offsets.write(np.array(self._token_count, _OFFSET_DTYPE).tobytes())
+
+    def write_splits(self, token_file: h5py.File, example_counts: dict[str, int], dtype: np.dtype) -> dict[str, int]:
+        """Write the offsets, tokens and mask of each split, and return how many tokens each has."""
+        for file in (self._tokens, self._masks, self._offsets):
+            file.seek(0)
+
+        token_counts: dict[str, int] = {}
+        for split, example_count in example_counts.items():
+            offsets = token_file.create_dataset(split + OFFSETS_SUFFIX, (example_count + 1,), _OFFSET_DTYPE)
+            earlier_tokens = sum(token_counts.values())
+            copy_from_spool(self._offsets, offsets, _OFFSET_DTYPE, subtract=earlier_tokens)
+            self._offsets.seek(-_OFFSET_DTYPE.itemsize, os.SEEK_CUR)  # where this split ends, the next starts
+
+            token_count = int(offsets[example_count])
+            tokens = token_file.create_dataset(split, (token_count,), dtype)
+            copy_from_spool(self._tokens, tokens)
+            mask = token_file.create_dataset(split + MASK_SUFFIX, (token_count,), _MASK_DTYPE)
+            copy_from_spool(self._masks, mask, _MASK_DTYPE)
+            token_counts[split] = token_count
+        return token_counts
+
+
+class _SkippedRecords:
+    """Counts, for each file, the records that have nothing to learn under `key`."""
+
+    def __init__(self, key: str | None) -> None:
+        self._key = key
+        self._counts: Counter[str] = Counter()
+        self._first_locations: dict[str, str] = {}
+
+    def add(self, file: str, record: Record) -> None:
+        self._counts[file] += 1
+        self._first_locations.setdefault(file, record.location)
+
+    def notes(self) -> list[str]:
+        return [
+            f"Skipped {count:,} with an empty response in {self._key!r}. The first is {self._first_locations[file]}."
+            for file, count in self._counts.items()
+        ]

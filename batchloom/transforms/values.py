@@ -11,8 +11,7 @@ import torch
 
 from batchloom.config_values import launch_folder
 from batchloom.errors import DataError, check_integer, listed
-from batchloom.formats.detection import open_container
-from batchloom.reading.engine import read
+from batchloom.reading.engine import open_container, read
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, is_channels_last
 from batchloom.transforms.ops import Convert, Op, TensorSpec, affine, dtype_name

@@ -13,7 +13,7 @@ from support.memory import allocating_less_than
 
 from batchloom import DataError, LanguageModelDataset
 from batchloom.cli.main import main
-from batchloom.tokenizing import text as text_module
+from batchloom.tokenizing import inputs
 
 TEXT = "First Citizen:\nBefore we proceed  any further, café 𝄞, hear me speak.\n\n  All:\nSpeak, speak.\n" * 9
 HUB_NAME = "distilbert/distilgpt2"
@@ -22,13 +22,13 @@ HUB_NAME = "distilbert/distilgpt2"
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, tmp_path):
     """So that characters, line ends and words are cut everywhere."""
-    monkeypatch.setattr(text_module, "_PIECE_BYTES", 7)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 7)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def real_pieces(monkeypatch):
-    monkeypatch.setattr(text_module, "_PIECE_BYTES", 2**16)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 2**16)
 
 
 @pytest.fixture

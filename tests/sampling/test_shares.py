@@ -7,7 +7,7 @@ import pytest
 from support import joined, numbered_h5
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
-from batchloom.sampling.shares import quotas, turn_of
+from batchloom.sampling.epoch_samples import turn_of, whole_quotas
 
 SIZES = (50, 9000, 7)
 EDGES = np.cumsum([0, *SIZES])
@@ -52,8 +52,8 @@ def test_turns_in_rings_of_any_size():
 
 
 def test_quotas_and_turns_stay_as_they_are():
-    assert quotas([0.1, 0.1, 0.1], 10) == [4, 3, 3]
-    assert quotas([0.15, 0.85, 0], 10) == [2, 8, 0]
+    assert whole_quotas([0.1, 0.1, 0.1], 10) == [4, 3, 3]
+    assert whole_quotas([0.15, 0.85, 0], 10) == [2, 8, 0]
     assert [turn_of(5, 2, epoch, key=1).values().tolist() for epoch in range(3)] == [[3, 4], [0, 2], [1, 4]]
 
 

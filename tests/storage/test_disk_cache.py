@@ -18,7 +18,7 @@ from support.storage import SECRET, assert_every_row_once, assert_same_batches, 
 
 from batchloom import DataError, HDF5Dataset, LanguageModelDataset, Loader, NPZDataset
 from batchloom.formats.hdf5 import chunk_index
-from batchloom.reading import decoded, decoding_to_disk
+from batchloom.reading import decoded
 from batchloom.storage import pages
 
 
@@ -192,8 +192,8 @@ WRITERS = {
 
 @pytest.mark.parametrize("layout", WRITERS)
 def test_decoded_rows_read_and_shuffle_as_plain_ones_do(tmp_path, cache, monkeypatch, layout):
-    monkeypatch.setattr(decoding_to_disk, "_STREAMED_BYTES", 100_000)
-    monkeypatch.setattr(decoding_to_disk, "PIECE_BYTES", 30_000)
+    monkeypatch.setattr(decoded, "_STREAMED_BYTES", 100_000)
+    monkeypatch.setattr(decoded, "_PIECE_BYTES", 30_000)
     path = tmp_path / "encoded.npz"
     WRITERS[layout](path)
     plain = HDF5Dataset(write_h5(tmp_path / "plain.h5", x=X))
@@ -275,7 +275,7 @@ def test_what_cannot_be_decoded_to_the_cache_is_an_error(tmp_path, cache, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match=r"No space left on device\). Make room"):
-        patch.setattr(decoding_to_disk, "_allocate", full)
+        patch.setattr(decoded, "_allocate", full)
         HDF5Dataset(path, cache_dir=cache, cache_decoded=True)
     with h5py.File(path, "r+") as file:
         file["x"].id.write_direct_chunk((40, 0), b"garbage")

@@ -12,7 +12,7 @@ from support.waiting import Rendezvous
 
 from batchloom import DataError, HDF5Dataset, Loader, NPZDataset
 from batchloom.storage import files, store
-from batchloom.storage.mounts import is_network_device
+from batchloom.storage.files import is_network_device
 
 pytestmark = [pytest.mark.usefixtures("short_pauses"), pytest.mark.filterwarnings("ignore:The shuffle is poor")]
 

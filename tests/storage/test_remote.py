@@ -18,8 +18,8 @@ from support.waiting import Rendezvous
 
 from batchloom import HDF5Dataset, LanguageModelDataset, Loader, NPZDataset
 from batchloom.cli.main import main
-from batchloom.formats.hdf5.remote import RemoteHDF5Container
-from batchloom.formats.paths import find_files
+from batchloom.formats.detection import find_files
+from batchloom.formats.hdf5.container import RemoteHDF5Container
 from batchloom.storage.fetching import coalesce_ranges
 
 X = np.random.default_rng(0).integers(0, 50, (600, 4, 24)).astype("i2")

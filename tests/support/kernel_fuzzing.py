@@ -16,8 +16,8 @@ import h5py
 import hdf5plugin
 import numpy as np
 
+from batchloom.formats.chunks import strides_of
 from batchloom.formats.hdf5.filters import filters_of, plan_parameter
-from batchloom.formats.storage import strides_of
 from batchloom.kernel import workspace
 from batchloom.kernel.gather import gather, locate
 from batchloom.kernel.load import load

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from batchloom.cli.inspection.array_names import split_in
 from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.survey import FileFault, Survey, axis_in
-from batchloom.datasets.conventions.sparse import PARTS
 from batchloom.errors import listed
 from batchloom.formats.array import Array, field_error
+from batchloom.formats.conventions.sparse import PARTS
 from batchloom.formats.dtypes import common, describe
 
 _MAX_ROW_COUNTS_SHOWN = 12

@@ -15,9 +15,9 @@ import yaml
 
 import batchloom
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.containers import using_storage
 from batchloom.errors import listed
 from batchloom.storage.secrets import redact
+from batchloom.storage.settings import using_storage
 
 CONFIG_FOLDER = Path(batchloom.__file__).parent / "conf"
 

@@ -14,11 +14,9 @@ import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
-from batchloom.formats.array import Array, Box
-from batchloom.formats.composed import InMemoryArray
-from batchloom.formats.contiguous import ContiguousArray
+from batchloom.formats.array import Array, Box, ContiguousArray
+from batchloom.formats.composed import InMemoryArray, ReferenceArray
 from batchloom.formats.detection import format_of
-from batchloom.formats.references import ReferenceArray
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.views import FlattenedArray, TableColumn
 from batchloom.reading.field import Field

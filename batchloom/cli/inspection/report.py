@@ -10,11 +10,11 @@ from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.suggestion import DEFAULT_MEMORY_LIMIT, suggest_config
 from batchloom.cli.inspection.survey import Survey, axis_in, why_no_tensor
 from batchloom.cli.text import counted
-from batchloom.datasets.conventions.matlab import holds_references
 from batchloom.errors import DataError, check_choice, check_integer
 from batchloom.formats.array import Array
+from batchloom.formats.conventions.matlab import holds_references
 from batchloom.formats.dtypes import describe
-from batchloom.formats.hdf5.chunked import ChunkedArray
+from batchloom.formats.hdf5.describe import ChunkedArray
 from batchloom.formats.hdf5.filters import FILTER_NAMES
 from batchloom.formats.hdf5.h5py_array import H5pyArray
 from batchloom.formats.hdf5.variable import VariableArray

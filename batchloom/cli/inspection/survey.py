@@ -13,22 +13,23 @@ from batchloom.datasets.arrays.field_finder import FieldFinder
 from batchloom.datasets.arrays.field_specs import parse_fields
 from batchloom.datasets.clicks.shards import ARRAYS as CLICK_ARRAYS
 from batchloom.datasets.clicks.shards import SHARD_ENDING
-from batchloom.datasets.conventions.matlab import holds_references
 from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.vocabulary import read_vocabulary
-from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source, parse_source
 from batchloom.errors import DataError
 from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
-from batchloom.formats.detection import open_container
+from batchloom.formats.conventions.matlab import holds_references
+from batchloom.formats.detection import is_array_file
 from batchloom.formats.dtypes import check_deliverable, numeric
 from batchloom.formats.hdf5.library import H5PY_FAULTS
-from batchloom.formats.paths import is_array_file
-from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, is_container, open_tokens, suffix_of
+from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, is_container, open_tokens
+from batchloom.progress_bars import with_progress
+from batchloom.reading.engine import open_container
 from batchloom.sampling.frozen import naturally_sorted
 from batchloom.storage.files import Unreadable
+from batchloom.storage.locations import suffix_of
 
 _TOKEN_ARRAY_NAMES = {"train", "tokens", "input_ids"}
 

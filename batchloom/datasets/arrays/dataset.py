@@ -9,29 +9,22 @@ import numpy as np
 
 from batchloom.config_values import plain
 from batchloom.datasets.arrays.attributes import AttributeField
-from batchloom.datasets.arrays.balance import MAX_BALANCED, as_labels, classes_of, read_labels
 from batchloom.datasets.arrays.catalog import Axes, Catalog
-from batchloom.datasets.arrays.episodes import find_samples
+from batchloom.datasets.arrays.episodes import SplitRole, find_samples, pad_later_targets
 from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.field_specs import uses_steps
-from batchloom.datasets.arrays.field_stack import OpenedFields
-from batchloom.datasets.arrays.gaps import Gaps, gaps_of
 from batchloom.datasets.arrays.layouts import patch_layout, row_layout
 from batchloom.datasets.arrays.patching import cut_fields
-from batchloom.datasets.arrays.role import SplitRole, pad_later_targets
 from batchloom.datasets.arrays.row_choice import chosen_rows
 from batchloom.datasets.arrays.row_locator import RowLocator
-from batchloom.datasets.arrays.row_values import RowValues
-from batchloom.datasets.arrays.sample_field import SampleField
+from batchloom.datasets.arrays.row_values import MAX_BALANCED, RowValues, as_labels, classes_of, read_labels
+from batchloom.datasets.arrays.sample_field import Gaps, OpenedFields, SampleField, gaps_of
 from batchloom.datasets.arrays.scanning import catalog_of, catalog_of_fields
-from batchloom.datasets.arrays.steps import Reach, WindowOptions, overall_reach
-from batchloom.datasets.arrays.timeline import SamplePositions
+from batchloom.datasets.arrays.steps import Reach, SamplePositions, WindowOptions, overall_reach
 from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps, fixed_draws
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.containers import using_storage
-from batchloom.datasets.mixture import mixture_of
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
-from batchloom.datasets.sources import parse_source
+from batchloom.datasets.sources import mixture_of, parse_source
 from batchloom.errors import MissingField, check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
 from batchloom.ranges import Ints, distinct, range_of
@@ -41,6 +34,7 @@ from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits
+from batchloom.storage.settings import using_storage
 from batchloom.storage.store import Store
 
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from batchloom.datasets.arrays.catalog import Axes, Catalog
 from batchloom.datasets.arrays.selection import Selection, resolve_selection
-from batchloom.datasets.arrays.steps import FieldSteps, WindowOptions
-from batchloom.datasets.arrays.timeline import SamplePositions
-from batchloom.datasets.conventions.metadata import first_with_values
+from batchloom.datasets.arrays.steps import FieldSteps, SamplePositions, WindowOptions
 from batchloom.formats.array import Array
-from batchloom.formats.references import targets_as_rows
+from batchloom.formats.composed import targets_as_rows
+from batchloom.formats.conventions.metadata import first_with_values
 from batchloom.formats.sparse import has_sparse_rows
 from batchloom.ranges import Ints, edges_of, ints, range_of
 

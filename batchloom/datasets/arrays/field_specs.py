@@ -6,8 +6,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from batchloom.config_values import with_split_name
-from batchloom.datasets.arrays.selection import Index, is_integer, parse_select, parse_slice
-from batchloom.errors import check_choice, check_integer, listed
+from batchloom.datasets.arrays.selection import Index, parse_select, parse_slice
+from batchloom.errors import check_choice, check_integer, is_integer, listed
 
 FIELD_KEYS = ("path", "stack_axis", "steps", "pad", "select", "static", "row_axis")
 _MAX_STEPS = 2**24  # every offset is held in memory, so a mistyped slice is refused

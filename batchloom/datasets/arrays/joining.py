@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from batchloom.datasets.arrays.catalog import Axes, Catalog, FoundField
-from batchloom.datasets.conventions.labels import AxisLabels, labels_of
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
-from batchloom.formats.reordered import reordered
+from batchloom.formats.conventions.labels import AxisLabels, labels_of
+from batchloom.formats.views import reordered
 
 _AS_STORED = "or set align=False to read them as stored"
 _MOST_LABELS = 2**20  # along an axis. Every checkpoint holds them

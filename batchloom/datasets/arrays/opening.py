@@ -6,11 +6,11 @@ from typing import Any
 from batchloom.datasets.arrays.catalog import Axes
 from batchloom.datasets.arrays.row_choice import chosen_rows
 from batchloom.datasets.arrays.scanning import catalog_of
-from batchloom.datasets.containers import using_storage
-from batchloom.datasets.conventions.metadata import first_with_values
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import check_integer
+from batchloom.formats.conventions.metadata import first_with_values
 from batchloom.reading.field import Field
+from batchloom.storage.settings import using_storage
 
 
 def open_field(

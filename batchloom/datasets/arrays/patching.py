@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchloom.datasets.arrays.field_draft import FieldDraft
-from batchloom.datasets.arrays.timeline import SamplePositions
+from batchloom.datasets.arrays.steps import SamplePositions
 from batchloom.datasets.patches import MOST_COLOURS, PatchOptions
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from batchloom.datasets.arrays.catalog import Axes, Catalog, FoundField
-from batchloom.datasets.arrays.timeline import Timeline
+from batchloom.datasets.arrays.steps import Timeline
 from batchloom.datasets.base import Location
 from batchloom.formats.array import Array
 from batchloom.old_defaults import old_defaults

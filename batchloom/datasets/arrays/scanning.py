@@ -8,19 +8,18 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from batchloom.config_values import with_split_name
-from batchloom.datasets.arrays.alignment import FoundFields, add_to_catalog
-from batchloom.datasets.arrays.catalog import Axes, Catalog
+from batchloom.datasets.arrays.catalog import Axes, Catalog, FoundFields, add_to_catalog
 from batchloom.datasets.arrays.field_finder import FieldFinder, default_paths
 from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs, paths_of
 from batchloom.datasets.arrays.joining import FileAligner, paired_by_name
-from batchloom.datasets.containers import open_for_reading
-from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
+from batchloom.progress_bars import with_progress
 from batchloom.ranges import ints
+from batchloom.reading.decoded import open_for_reading
 
 Specs = dict[str, FieldSpec]  # by batch key
 

@@ -4,11 +4,11 @@ import ast
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.errors import is_integer
 from batchloom.formats.array import Array
 from batchloom.formats.views import SlicedArray
 
@@ -18,10 +18,6 @@ Index = tuple[Any, ...]  # of integers, slices, lists of integers, None and `...
 # whole range of the list is read instead. The limit is higher where that range has chunks which the list may not touch.
 _MAX_PIECES = 16
 _MAX_PIECES_ACROSS_CHUNKS = 256
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def parse_slice(text: str) -> slice:

@@ -1,7 +1,7 @@
 """The dataset of click histories. A sample is a candidate item, with the events of its user before it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.arrays.catalog import Catalog
-from batchloom.datasets.clicks.features import product_modulo, search_mask
 from batchloom.datasets.clicks.options import SEARCHED_FIELDS, check_click_options, parse_crosses, parse_search_ranges
 from batchloom.datasets.clicks.shards import (
     ARRAYS,
@@ -21,10 +20,10 @@ from batchloom.datasets.clicks.shards import (
     trimmed,
 )
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.containers import using_storage
 from batchloom.formats.array import Array, field_error
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
+from batchloom.storage.settings import using_storage
 
 _CANDIDATE_POSITION = 1024  # SIM's constant: past the end of its longest histories
 _INT64_LIMIT = np.float64(2**63)
@@ -41,6 +40,8 @@ _LEGACY_KEYS = {
     "history_position": "time_id_his_batch_ph",
     "target": "target_ph",
 }
+
+_WORD_BITS = 64
 
 
 class ClickHistoryDataset(ArrayDataset):
@@ -198,3 +199,57 @@ def _check_same_width(histories: list[Array]) -> None:
                 f"its histories have {history.shape[1]} events, but those of {first.file.path} have "
                 f"{first.shape[1]}. Set `seq_len` between -{shortest} and {shortest}, and not 0"
             )
+
+
+def search_mask(batch: Samples, fields: Sequence[str], ranges: Sequence[slice]) -> np.ndarray:
+    """Which events are real and, inside these ranges of columns, share one of these fields with the candidate.
+
+    Without fields nothing is searched, and only padding is masked.
+    """
+    mask = batch["history_item"] > 0
+    if not fields:
+        return mask
+    for columns in ranges:
+        shares_a_field = np.zeros_like(mask[:, columns])
+        for field in fields:
+            shares_a_field |= batch[f"history_{field}"][:, columns] == batch[field][:, None]
+        mask[:, columns] &= shares_a_field
+    return mask
+
+
+def product_modulo(left: np.ndarray, right: np.ndarray, modulus: int) -> np.ndarray:
+    """`left * right % modulus` as int64, for whole numbers of any dtype. It is exact, as with Python's integers."""
+    left = _residues(left, modulus)
+    right = _residues(right, modulus)
+    if 2 * modulus.bit_length() <= _WORD_BITS:  # the product of two residues cannot overflow
+        return _remainder(left * right, np.uint64(modulus)).view(np.int64)
+    return _long_product_modulo(left, right, modulus).view(np.int64)
+
+
+def _long_product_modulo(left: np.ndarray, right: np.ndarray, modulus: int) -> np.ndarray:
+    """Long multiplication of residues, in digits so short that a residue times a digit fits 64 bits."""
+    digit_bits = _WORD_BITS - modulus.bit_length()
+    base = np.uint64(2**digit_bits)
+    divisor = np.uint64(modulus)
+
+    total = np.zeros(np.broadcast_shapes(left.shape, right.shape), np.uint64)
+    for shift in reversed(range(0, modulus.bit_length(), digit_bits)):
+        digits = (right >> np.uint64(shift)) % base
+        shifted_total = _remainder(total * base, divisor)
+        partial_product = _remainder(left * digits, divisor)
+        total = _remainder(shifted_total + partial_product, divisor)
+    return total
+
+
+def _residues(ids: np.ndarray, modulus: int) -> np.ndarray:
+    """`ids % modulus` as uint64. Negative ids get positive residues."""
+    if ids.dtype == np.uint64:
+        return _remainder(ids, np.uint64(modulus))
+    return _remainder(ids.astype(np.int64, copy=False), np.int64(modulus)).view(np.uint64)
+
+
+def _remainder(values: np.ndarray, divisor: np.integer) -> np.ndarray:
+    """`values % divisor`, by way of `//`, because NumPy vectorises only that for a constant divisor."""
+    multiples = values // divisor
+    multiples *= divisor
+    return np.subtract(values, multiples, out=multiples)

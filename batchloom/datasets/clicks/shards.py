@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchloom.config_values import launch_folder, plain, with_split_name
-from batchloom.datasets.metadata_progress import with_progress
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, listed
 from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
-from batchloom.formats.detection import open_container
 from batchloom.formats.views import SlicedArray
+from batchloom.progress_bars import with_progress
+from batchloom.reading.engine import open_container
 from batchloom.storage.locations import is_folder, located
 
 FIELDS = ("item", "cate", "shop", "node", "product", "brand")  # the ids of a candidate, and of each event

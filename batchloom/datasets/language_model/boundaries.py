@@ -1,4 +1,7 @@
-"""Finding where the examples of a corpus start and end."""
+"""Finding where the examples of a corpus start and end, and the samples in which a mask leaves nothing to learn.
+
+Alone in a batch, such a sample would make its loss NaN.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -6,14 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.datasets.language_model.corpus import Corpus, read_in_pieces
-from batchloom.datasets.language_model.masks import shard_has_labels
 from batchloom.datasets.language_model.shards import TokenShard
 from batchloom.datasets.lengths import row_lengths
-from batchloom.datasets.metadata_progress import LateBar
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.tokens import IndexedTokens
 from batchloom.old_defaults import old_defaults
+from batchloom.progress_bars import LateBar
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.storage.store import Store
@@ -161,3 +163,39 @@ def _scan_for_eos(shard: TokenShard, eos: int, store: Store) -> Ints:
     for start, piece in read_in_pieces(shard.tokens, store):
         edges.append(start + np.flatnonzero(piece == eos) + 1)
     return distinct(np.concatenate(edges))
+
+
+def shard_has_labels(shard: TokenShard, starts: Ints, lengths: Ints) -> np.ndarray:
+    """For each run of tokens, whether its mask is set anywhere after the first. Runs start and end in rising order.
+
+    Where each row is an example, `starts` are the numbers of rows.
+    """
+    assert shard.mask is not None
+    has_label = np.zeros(len(starts), bool)
+    if not len(starts):
+        return has_label
+
+    stops = starts + (1 if shard.variable else lengths)
+    with Store() as store:
+        for piece_start, piece in read_in_pieces(shard.mask, store):
+            runs = slice(stops.searchsorted(piece_start, "right"), starts.searchsorted(piece_start + len(piece)))
+            if shard.variable:
+                rows = zip(piece[starts[runs] - piece_start], lengths[runs].tolist(), strict=True)
+                has_label[runs] = [row[1:length].any() for row, length in rows]
+            elif runs.start < runs.stop:
+                learnt = ints(np.flatnonzero(piece)) + piece_start
+                has_label[runs] |= learnt.searchsorted(stops[runs]) > learnt.searchsorted(starts[runs] + 1)
+    return has_label
+
+
+def longest_unlearnt_run(shard: TokenShard) -> int:
+    """The most tokens in a row whose mask is 0."""
+    assert shard.mask is not None
+    longest = 0
+    last_learnt = -1
+    with Store() as store:
+        for start, piece in read_in_pieces(shard.mask, store):
+            learnt = np.append(last_learnt, start + np.flatnonzero(piece))
+            longest = max(longest, int(np.diff(learnt, append=start + len(piece)).max()) - 1)
+            last_learnt = learnt[-1]
+    return longest

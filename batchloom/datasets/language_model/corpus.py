@@ -2,23 +2,26 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from batchloom.datasets.language_model.finding import find_token_files
 from batchloom.datasets.language_model.shards import TokenShard, open_shard
 from batchloom.datasets.language_model.vocabulary import Vocabulary, widest_vocabulary
-from batchloom.datasets.metadata_progress import with_progress
-from batchloom.datasets.mixture import mixture_of
+from batchloom.datasets.sources import mixture_of
 from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
 from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.tokens import IndexedTokens, TextArray
+from batchloom.progress_bars import with_progress
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.reading.direct import read_range
 from batchloom.reading.field import Field
+from batchloom.sampling.layout import Layout
+from batchloom.sampling.runs import Runs
+from batchloom.sampling.splits import SplitUnits, hold_out
 from batchloom.storage.store import Store
 
 if TYPE_CHECKING:
@@ -143,3 +146,29 @@ def read_in_pieces(array: Array, store: Store) -> Iterator[tuple[int, np.ndarray
     for start in range(0, array.shape[0], piece_length):
         stop = min(array.shape[0], start + piece_length)
         yield start, read_range(field, start, stop, store)
+
+
+class HeldOut(NamedTuple):
+    """How to divide a training corpus."""
+
+    fractions: Mapping[str, float]  # by split. It is empty if nothing is held out
+    seed: int  # chooses the files, and which examples share a pack
+    by_file: bool  # whether whole files are held out, rather than the tail
+
+
+class SplitRanges(NamedTuple):
+    """The ranges of tokens, or of examples, that belong to one split."""
+
+    starts: Ints
+    stops: Ints
+
+
+def split_by_file(file_edges: Ints, held_out: HeldOut) -> dict[str, SplitRanges]:
+    """Whole files for each fraction and for "train", in the unit of `file_edges`. Empty files do not count."""
+    edges = np.unique(file_edges)
+    file_count = len(edges) - 1
+    # Divide a dataset that has one sample for each file.
+    layout = Layout(Runs([0], [file_count]))
+    units = SplitUnits(np.arange(file_count + 1), np.arange(file_count))
+    files_by_split = hold_out(layout, held_out.fractions, held_out.seed, units)
+    return {split: SplitRanges(edges[files.firsts], edges[files.stops]) for split, files in files_by_split.items()}

@@ -9,7 +9,6 @@ import numpy as np
 
 from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps
 from batchloom.datasets.collation import Samples
-from batchloom.datasets.containers import using_storage
 from batchloom.datasets.language_model.batches import (
     PADDING_ID,
     finish_batch,
@@ -19,9 +18,8 @@ from batchloom.datasets.language_model.batches import (
     window_samples,
 )
 from batchloom.datasets.language_model.boundaries import find_examples
-from batchloom.datasets.language_model.corpus import Corpus
+from batchloom.datasets.language_model.corpus import Corpus, HeldOut
 from batchloom.datasets.language_model.examples import ExampleSamples
-from batchloom.datasets.language_model.held_out import HeldOut
 from batchloom.datasets.language_model.options import TokenOptions
 from batchloom.datasets.language_model.token_ids import IdValidator, TokenIdSpace
 from batchloom.datasets.language_model.windows import TokenWindows
@@ -34,6 +32,7 @@ from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
+from batchloom.storage.settings import using_storage
 
 # The keys of a window that hold ids.
 _TOKEN_KEYS = frozenset({"inputs", "targets", "preinputs", "input_ids", "labels"})

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.boundaries import ExampleIndex
-from batchloom.datasets.language_model.held_out import HeldOut, SplitRanges, split_by_file
+from batchloom.datasets.language_model.corpus import HeldOut, SplitRanges, split_by_file
 from batchloom.errors import DataError
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, ceil_div, distinct, edges_of, ints, range_of, spread

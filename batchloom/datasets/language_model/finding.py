@@ -7,10 +7,10 @@ from typing import Any
 
 from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.sources import Source, parse_source
-from batchloom.formats.list_files import decode_text
-from batchloom.formats.paths import DATA_SUFFIXES, is_array_file
-from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, suffix_of
-from batchloom.storage.locations import appended, is_file, located, with_suffix
+from batchloom.formats.detection import DATA_SUFFIXES, is_array_file
+from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES
+from batchloom.storage.list_files import decode_text, lines_of
+from batchloom.storage.locations import appended, is_file, located, suffix_of, with_suffix
 from batchloom.storage.store import peek
 from batchloom.storage.urls import Url, is_url
 
@@ -20,9 +20,7 @@ _TOKEN_SUFFIXES = DATA_SUFFIXES | RAW_SUFFIXES | {".idx"}
 _HEAD_BYTES = 8192
 _HEAD_NAMES = 20
 
-_TRAILING_COMMENT = re.compile(r"\s+#")
 _FOLDER_GLOB = re.compile(r"\S*/\*+")
-_QUOTES = "\"'“”‘’"  # noqa: RUF001 - editors put in curly ones
 
 
 def find_token_files(source: Any, split: str) -> Source:
@@ -83,25 +81,13 @@ def _is_file_list(path: str, folder: str) -> bool:
     """Whether most of the first lines are paths. They need not exist: a list with wrong paths is still no corpus."""
     head = peek(path, 0, _HEAD_BYTES)
     try:
-        names = _listed_names(decode_text(head))[:_HEAD_NAMES]
+        lines = lines_of(path, decode_text(head))
     except UnicodeDecodeError:
         return False
+    names = [os.path.expanduser(line.unquoted) for line in lines if line.unquoted][:_HEAD_NAMES]
     roots = (os.path.dirname(path), folder)
     paths = [name for name in names if _looks_like_path(name, roots)]
     return len(paths) > len(names) / 2
-
-
-def _listed_names(text: str) -> list[str]:
-    """What each line would name if the text were a list of files, without comments and quotes."""
-    names = []
-    for line in text.splitlines():
-        line = line.strip("\x1a\ufeff \t")
-        if line.startswith("#"):
-            continue
-        name = _TRAILING_COMMENT.split(line)[0].strip(_QUOTES)
-        if name:
-            names.append(os.path.expanduser(name))
-    return names
 
 
 def _looks_like_path(name: str, roots: Sequence[str]) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.config_values import with_split_name
-from batchloom.datasets.containers import open_for_reading
 from batchloom.datasets.language_model.vocabulary import (
     EOS_KEY,
     FORMAT_KEY,
@@ -23,6 +22,7 @@ from batchloom.formats.dtypes import element_of
 from batchloom.formats.tokens import TextArray, is_container, open_tokens
 from batchloom.formats.views import FlattenedArray
 from batchloom.old_defaults import old_defaults
+from batchloom.reading.decoded import open_for_reading
 
 _SPLITS = ("train", "val", "test")
 _INTEGER_KINDS = "iu"  # of NumPy's dtypes

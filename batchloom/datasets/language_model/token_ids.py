@@ -11,8 +11,8 @@ import numpy as np
 
 from batchloom.datasets.language_model.corpus import Corpus, read_in_pieces
 from batchloom.datasets.language_model.vocabulary import widest_vocabulary
-from batchloom.datasets.metadata_progress import LateBar
 from batchloom.errors import DataError
+from batchloom.progress_bars import LateBar
 from batchloom.ranges import ints
 from batchloom.storage.store import Store
 

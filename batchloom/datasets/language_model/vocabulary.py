@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from batchloom.errors import DataError
-from batchloom.formats.list_files import decode_text
 from batchloom.sizes import MIB
+from batchloom.storage.list_files import decode_text
 from batchloom.storage.locations import is_file, size_of, with_suffix
 from batchloom.storage.store import peek
 
@@ -145,7 +145,7 @@ def _read_json_file(path: str) -> Vocabulary | None:
     if not is_file(path) or size_of(path) > _MAX_JSON_BYTES:
         return None
     try:
-        text = decode_text(peek(path, 0, size_of(path))).rstrip("\x1a")  # DOS's mark of the end of a file
+        text = decode_text(peek(path, 0, size_of(path)))
     except (OSError, UnicodeDecodeError) as error:
         raise _damaged(path, f"it cannot be read ({error})") from None
     return _parse_json(path, text) if _VOCABULARY_KEYS.search(text) else None

@@ -16,9 +16,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from batchloom.datasets.language_model.corpus import Corpus
-from batchloom.datasets.language_model.held_out import HeldOut, SplitRanges, split_by_file
-from batchloom.datasets.language_model.masks import longest_unlearnt_run, shard_has_labels
+from batchloom.datasets.language_model.boundaries import longest_unlearnt_run, shard_has_labels
+from batchloom.datasets.language_model.corpus import Corpus, HeldOut, SplitRanges, split_by_file
 from batchloom.errors import DataError
 from batchloom.kernel.order import permute
 from batchloom.ranges import Ints, ints, spread

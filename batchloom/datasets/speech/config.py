@@ -9,8 +9,8 @@ from typing import Any
 
 from batchloom.errors import DataError, listed
 from batchloom.formats.detection import format_of
-from batchloom.formats.list_files import decode_text
 from batchloom.sizes import MIB
+from batchloom.storage.list_files import decode_text
 
 SPLITS = ("train", "valid", "test")
 
@@ -70,7 +70,8 @@ def _read_json(path: str) -> Any:
         raise DataError(f"{path}: it is too large to be a dataset.cfg. Check the path.")
 
     try:
-        text = _read_text(path)
+        with open(path, "rb") as stream:
+            text = decode_text(stream.read()).lstrip("\ufeff").rstrip("\x1a\0")  # some editors mark both ends twice
         if not text.strip():
             raise DataError(f"{path}: it is empty. List the files of {listed(SPLITS)} in it, as JSON.")
         return json.loads(text, object_pairs_hook=functools.partial(_dict_without_repeats, path))
@@ -83,14 +84,6 @@ def _read_json(path: str) -> Any:
         ) from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path}: it is not JSON text ({error}). Save it as UTF-8.") from None
-
-
-def _read_text(path: str) -> str:
-    """The text with `\\n` for every line end, and without a byte-order mark or the marks that end a file in DOS."""
-    with open(path, "rb") as stream:
-        text = decode_text(stream.read())
-    text = text.lstrip("\ufeff").rstrip("\x1a\0")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _dict_without_repeats(path: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from batchloom.datasets.base import LaidOutDataset, Location, Values
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.speech.config import SPLITS, read_config
 from batchloom.datasets.speech.features import SpeechFeatures
-from batchloom.datasets.speech.libraries import require
 from batchloom.datasets.speech.mixing import SEEDS_PER_SAMPLE, Mixer, SpeechMixture
 from batchloom.datasets.speech.options import (
     DEFAULT_GAINS,
@@ -23,6 +22,7 @@ from batchloom.datasets.speech.options import (
     checked_mixing_options,
 )
 from batchloom.datasets.speech.recordings import AudioFile, Recording, RecordingPool
+from batchloom.datasets.speech.signals import require
 from batchloom.errors import DataError, check_choice
 from batchloom.ranges import Ints, edges_of, range_of
 from batchloom.reading.field import Request

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from batchloom.datasets.speech import signals
-from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.signals import Signal
+from batchloom.sampling.draws import RandomStream
 
 NAMES = ("interfering_speakers", "air_absorption", "clipping", "zeroing", "band_limit")  # in the order applied
 _IN_TRAINING_ONLY = ("air_absorption", "clipping", "zeroing")

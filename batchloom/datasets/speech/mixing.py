@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.datasets.speech import augmentations, reverberation, signals
+from batchloom.datasets.speech import augmentations, signals
 from batchloom.datasets.speech.distortions import distorted
 from batchloom.datasets.speech.options import MixingOptions
-from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.recordings import AudioSegment, Recording, RecordingPool
 from batchloom.datasets.speech.signals import Signal
 from batchloom.errors import DataError
+from batchloom.sampling.draws import RandomStream
 from batchloom.storage.store import Store
 
 SEEDS_PER_SAMPLE = 5  # one for each stage, so that turning a stage off leaves the others' draws as they were
@@ -149,12 +149,12 @@ class Mixer:
         if not (speech_is_in_room or noise_is_in_room):
             return dry, dry, noise
 
-        response = reverberation.varied_response(self._read_response(rng), self.options.sr, p_reverb, rng)
+        response = augmentations.varied_response(self._read_response(rng), self.options.sr, p_reverb, rng)
         if noise_is_in_room:
             noise = signals.convolved(noise, response)
         if not speech_is_in_room:
             return dry, dry, noise
-        target = reverberation.target_in_room(dry, response, self.options.sr)
+        target = augmentations.target_in_room(dry, response, self.options.sr)
         heard = signals.convolved(dry, response)
         return target, heard, noise
 

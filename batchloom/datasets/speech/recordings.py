@@ -12,12 +12,12 @@ import numpy as np
 
 from batchloom.datasets.speech.clips import CODECS, opened_clip
 from batchloom.datasets.speech.config import ConfigEntry, parse_hertz
-from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.signals import Signal, length_before_resampling, resampled
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
-from batchloom.formats.detection import open_container
+from batchloom.reading.engine import open_container
+from batchloom.sampling.draws import RandomStream
 from batchloom.storage.files import File
 from batchloom.storage.store import Store
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchloom.datasets.speech.libraries import require
 from batchloom.ranges import ceil_div
 
 Signal = NDArray[np.float32]  # full scale is 1
@@ -16,6 +17,12 @@ _ENERGY_EPSILON = 1e-20  # the same for `with_energy`, which also scales very qu
 _SILENT_POWER = 1e-10  # that of an amplitude of a third of the smallest step of int16
 _SILENCE_PROBE_SAMPLES = 4096  # the start of a signal nearly always shows that it is not silent
 _FFT_LANES = 4  # SciPy does four FFTs at once, which makes `convolved` a third quicker than its `fftconvolve`
+
+_PURPOSES = {
+    "soundfile": "FLAC and Vorbis audio",
+    "soxr": "Resampling audio",
+    "scipy": "Augmenting audio",
+}
 
 
 def energy(signal: Signal) -> float:
@@ -103,3 +110,15 @@ def convolved(signal: Signal, response: Signal) -> Signal:
         start = index * block_length
         result[start : start + fft_size] += block
     return result[: len(signal)]
+
+
+def require(module: str) -> Any:
+    """Import a module of one of these libraries, or raise an `ImportError` that says how to install it."""
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except (ImportError, OSError) as error:  # soundfile raises OSError without libsndfile
+        raise ImportError(
+            f"{_PURPOSES[package]} needs {package}, which cannot be imported ({error}). "
+            "Install the extra batchloom[audio], or `pip install soundfile soxr scipy`."
+        ) from error

@@ -12,9 +12,9 @@ from itertools import islice
 
 import h5py
 
+from batchloom.formats.chunks import grid_shape
 from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES, ArrayHeader, array_header, prefetch_tree
 from batchloom.formats.hdf5.library import encode_path
-from batchloom.formats.storage import grid_shape
 from batchloom.sizes import KIB
 from batchloom.storage.files import File
 from batchloom.storage.metadata_cache import ByteRange, MetadataCache

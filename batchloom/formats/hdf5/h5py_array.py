@@ -10,8 +10,14 @@ import numpy as np
 from batchloom.formats.array import Array, Box
 from batchloom.formats.dtypes import assign_by_name, content_bytes, element_of
 from batchloom.formats.hdf5.filters import load_filter
-from batchloom.formats.hdf5.library import H5PY_FAULTS, encode_path, file_path_of, make_room_for_names, open_hdf5
-from batchloom.formats.hdf5.streamed import gc_guard
+from batchloom.formats.hdf5.library import (
+    H5PY_FAULTS,
+    encode_path,
+    file_path_of,
+    gc_guard,
+    make_room_for_names,
+    open_hdf5,
+)
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.retries import Count, retry
 from batchloom.storage.store import Store

@@ -1,16 +1,22 @@
-"""Opening files with the HDF5 library, and small helpers around h5py."""
+"""Opening local and remote files with the HDF5 library, and small helpers around h5py."""
 
+import contextlib
 import errno
+import gc
 import os
+import threading
+from collections.abc import Iterator
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 import h5py
 
-from batchloom.formats.hdf5.streamed import NamedStream, url_in_stream_name
 from batchloom.sizes import MIB
 from batchloom.storage.files import RemoteFile, Unreadable
-from batchloom.storage.metadata_cache import cache_for_stream
+from batchloom.storage.metadata_cache import MetadataCache, cache_for_stream
+from batchloom.storage.requests import wait_for_event_loop
 from batchloom.storage.retries import Count, count_nothing, retry
+from batchloom.storage.streams import RemoteStream
 from batchloom.storage.urls import Url
 
 # What h5py raises for a file that is damaged or that it cannot handle.
@@ -19,6 +25,8 @@ H5PY_FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowE
 _NO_CHUNK_CACHE = 0  # HDF5's own cache of chunks would lie outside `memory_limit`
 _MAX_METADATA_CACHE_BYTES = 128 * MIB  # HDF5 allows no more
 _OTHER_METADATA_BYTES = 8 * MIB  # room in that cache beside a large group's names
+
+_NAME_PREFIX = "remote:"
 
 
 class NeedsH5py(Exception):
@@ -118,3 +126,71 @@ def user_block_of(dataset: h5py.h5d.DatasetID) -> int:
 def has_64_bit_addresses(dataset: h5py.h5d.DatasetID) -> bool:
     """Whether an array's file stores addresses and lengths in 8 bytes each, as is the default."""
     return h5py.h5i.get_file_id(dataset).get_create_plist().get_sizes() == (8, 8)
+
+
+class NamedStream(RemoteStream):
+    """A stream whose `repr` holds its URL. h5py gives that to HDF5 as the name of the file."""
+
+    def __init__(self, cache: MetadataCache, count: Count) -> None:
+        super().__init__(cache, count)
+        self._name = _NAME_PREFIX + quote(cache.file.path, safe="", errors="surrogateescape")
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+def url_in_stream_name(name: str) -> str | None:
+    """The URL of the file that HDF5 knows by this name, if that is a `NamedStream`."""
+    if not name.startswith(_NAME_PREFIX):
+        return None
+    return unquote(name.removeprefix(_NAME_PREFIX), errors="surrogateescape")
+
+
+class _GarbageCollectionGuard:
+    """Pauses Python's garbage collector while h5py reads a remote file, to avoid a deadlock.
+
+    h5py holds its lock while a stream waits for fsspec's thread. If Python collected garbage on that thread meanwhile,
+    and found an h5py object, the two threads would wait for each other.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # guards the next two
+        self._pause_count = 0
+        self._was_enabled = False
+        self._turn_lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No garbage is collected inside the block. Pauses may overlap, and the last to end resumes collection."""
+        with self._lock:
+            if self._pause_count == 0:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._pause_count += 1
+        try:
+            wait_for_event_loop()  # its thread may be collecting already
+            yield
+        finally:
+            with self._lock:
+                self._pause_count = max(0, self._pause_count - 1)  # a fork may have reset the count
+                if self._pause_count == 0 and self._was_enabled:
+                    gc.enable()
+
+    @contextlib.contextmanager
+    def paused_in_turn(self) -> Iterator[None]:
+        """Like `paused`, one thread at a time. Reads that overlapped all through a run would never let it resume."""
+        with self._turn_lock, self.paused():
+            yield
+
+    def reset_after_fork(self) -> None:
+        """The threads that held pauses and locks do not exist in a child."""
+        if self._pause_count and self._was_enabled:
+            gc.enable()
+        self._lock = threading.Lock()
+        self._turn_lock = threading.Lock()
+        self._pause_count = 0
+
+
+gc_guard = _GarbageCollectionGuard()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=gc_guard.reset_after_fork)

@@ -1,9 +1,11 @@
-"""Virtual HDF5 arrays, which map parts of other arrays, their sources, into one.
+"""HDF5 arrays whose data lies in other files: virtual arrays, and those with external storage.
 
-h5py reads them. Every source is checked first, since HDF5 reads one that it cannot open as fill values.
+A virtual array maps parts of other arrays, its sources, into one. h5py reads both kinds. Every source is checked
+first, since HDF5 reads one that it cannot open as fill values.
 """
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -11,7 +13,6 @@ from typing import TYPE_CHECKING
 from h5py import h5d, h5p, h5s
 
 from batchloom.formats.array import Array, BorrowedRows
-from batchloom.formats.hdf5.external import find_source_file
 from batchloom.formats.hdf5.filters import check_installed, filters_of
 from batchloom.formats.hdf5.h5py_array import H5pyArray
 from batchloom.storage.files import File, Unreadable
@@ -178,3 +179,47 @@ def _check_open_file_limit(file_count: int) -> None:
             f"HDF5 keeps its {file_count} source files open, and this process may open only {limit}. "
             f"Run `ulimit -n {needed}`, or name those files as the source"
         )
+
+
+def describe_external_array(file: File, name: str, dataset: h5d.DatasetID) -> H5pyArray:
+    """Check each raw file first, since HDF5 would pad a short one with zeros."""
+    creation = dataset.get_create_plist()
+    remaining_bytes = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
+    sources = []
+    folder = ""  # where the names of the raw files start
+    for number in range(creation.get_external_count()):
+        if remaining_bytes <= 0:
+            break
+        encoded_name, offset, size = creation.get_external(number)
+        source_name = os.fsdecode(encoded_name)
+        path = find_source_file(file, source_name, "HDF5_EXTFILE_PREFIX")
+        source = File.at(path)
+        if not path.endswith(source_name):
+            raise Unreadable(f"its data is kept in {source_name!r}, which is missing. Restore that file")
+        if source.size < offset + min(size, remaining_bytes):
+            raise Unreadable(f"its data is kept in {source.path}, which is truncated. Restore that file")
+
+        if not folder:
+            folder = path.removesuffix(source_name)
+        sources.append(source)
+        remaining_bytes -= size
+
+    return H5pyArray(
+        file, name, dataset, reason="external storage", sources=tuple(sources), external_folder=os.fsencode(folder)
+    )
+
+
+def find_source_file(file: File, name: str, prefix_variable: str) -> str:
+    """The path of a file that `file` refers to by `name`. An environment variable may list folders to try first."""
+    own_folder = os.path.dirname(file.path)
+    real_folder = os.path.dirname(os.path.realpath(file.path))
+    prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", own_folder).split(os.pathsep)
+    folders = [*filter(None, prefixes), own_folder, os.getcwd(), real_folder]
+
+    has_moved = os.path.isabs(name) and not os.path.exists(name)
+    name_in_folder = os.path.basename(name) if has_moved else name
+    for folder in folders:
+        path = os.path.join(folder, name_in_folder)
+        if os.path.isfile(path):
+            return path
+    raise Unreadable(f"its data is kept in {name!r}, which is missing. Put that file beside this one")

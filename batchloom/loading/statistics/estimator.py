@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.subset import Subset
+from batchloom.datasets.wrappers import Subset
 from batchloom.loading.adapters import users_dataset
 from batchloom.loading.batch_source import EpochPass
 from batchloom.loading.cursor import Cursor

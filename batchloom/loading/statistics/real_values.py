@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from batchloom.datasets.arrays.gaps import Gaps
+from batchloom.datasets.arrays.sample_field import Gaps
 from batchloom.datasets.base import Dataset
 from batchloom.loading.statistics.channels import axis_after, gaps_of
 from batchloom.transforms import Cast, DecodeImage, Normalize

@@ -19,7 +19,7 @@ _VERSION_KEYS = (
 class FsspecClient:
     """Makes requests to one store. HTTP and S3 have subclasses, which need fewer requests.
 
-    Each method makes one attempt and is safe from any thread. `io.requests` adds the retries.
+    Each method makes one attempt and is safe from any thread. `storage.requests` adds the retries.
     """
 
     def __init__(self, url: Url) -> None:

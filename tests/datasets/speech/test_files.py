@@ -15,7 +15,7 @@ from support.speech import PLAIN, SMALL, SR, corpus, encoded, epoch, hiss, tone,
 
 from batchloom import DataError, Loader, SpeechDataModule, SpeechDataset
 from batchloom.datasets.speech.clips import opened_clip
-from batchloom.formats.detection import open_container
+from batchloom.reading.engine import open_container
 from batchloom.storage.store import Store
 
 

@@ -10,10 +10,10 @@ from support.cases import sweep
 from support.speech import PLAIN, SMALL, SR, corpus, epoch, hiss, ratio_db, tone
 
 from batchloom import DataError, SpeechDataModule, SpeechDataset
-from batchloom.datasets.speech import augmentations, distortions, reverberation
+from batchloom.datasets.speech import augmentations, distortions
 from batchloom.datasets.speech.mixing import mixed
-from batchloom.datasets.speech.random_stream import RandomStream
 from batchloom.datasets.speech.recordings import AudioSegment
+from batchloom.sampling.draws import RandomStream
 
 WAVES = SMALL | {"spectra": False}
 
@@ -160,7 +160,7 @@ def test_the_target_in_a_room():
     early = response * 10 ** (-3 * np.maximum(0, np.arange(1600) - 110) / (SR * 0.5))
     expected = 0.3 * dry + 0.7 * np.convolve(dry, early / np.linalg.norm(early))[:3200]
     expected *= np.linalg.norm(dry) / np.linalg.norm(expected)
-    assert_allclose(reverberation.target_in_room(dry, response, SR), expected, atol=1e-6)
+    assert_allclose(augmentations.target_in_room(dry, response, SR), expected, atol=1e-6)
 
 
 def test_reverberation_comes_as_often_as_asked(tmp_path):

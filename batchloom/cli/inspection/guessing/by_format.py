@@ -10,15 +10,15 @@ from batchloom.cli.inspection.array_names import is_about_edges, is_id, is_inter
 from batchloom.cli.inspection.guessing.by_shapes import guess_from_row_counts, line_up_at_either_end
 from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess, GuessedField
 from batchloom.cli.inspection.survey import ArraysByField, why_no_tensor
-from batchloom.datasets.conventions import netcdf, sparse
-from batchloom.datasets.conventions.metadata import Attributes
-from batchloom.datasets.conventions.opening import open_array
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
+from batchloom.formats.composed import ReferenceArray
 from batchloom.formats.container import Container
+from batchloom.formats.conventions import netcdf, sparse
+from batchloom.formats.conventions.metadata import Attributes
+from batchloom.formats.conventions.opening import open_array
 from batchloom.formats.dtypes import is_text
 from batchloom.formats.hdf5.container import HDF5Container
-from batchloom.formats.references import ReferenceArray
 from batchloom.formats.sparse import SparseMatrix
 
 _MAX_NAMES_PROBED = 64  # top-level names, to tell whether MATLAB wrote a file

@@ -10,9 +10,9 @@ from batchloom.cli.inspection.array_names import is_label, split_in
 from batchloom.cli.inspection.guessing.by_shapes import guess_from_row_counts, rows_differ_in_shape, value_count
 from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess, GuessedField
 from batchloom.cli.inspection.survey import ArraysByField
-from batchloom.datasets.conventions.metadata import Attributes
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
+from batchloom.formats.conventions.metadata import Attributes
 
 _MIN_GROUPS = 3
 _IMAGE_CHANNELS = (1, 3, 4)

@@ -7,12 +7,12 @@ from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.guessing import by_format, by_groups, by_shapes
 from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess
 from batchloom.cli.inspection.survey import ArraysByField, Survey, why_no_tensor
-from batchloom.datasets.conventions.metadata import Attributes
-from batchloom.datasets.conventions.netcdf import is_placeholder
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
-from batchloom.formats.detection import open_container
+from batchloom.formats.conventions.metadata import Attributes
+from batchloom.formats.conventions.netcdf import is_placeholder
+from batchloom.reading.engine import open_container
 
 
 def ranked_guesses(spec: DataSpec, survey: Survey) -> list[FieldsGuess]:

@@ -5,17 +5,16 @@ import re
 import h5py
 import numpy as np
 
-from batchloom.datasets.collation import as_text
-from batchloom.datasets.conventions.metadata import Attributes, first_with_values, values_of
-from batchloom.datasets.metadata_progress import with_progress
 from batchloom.errors import DataError, listed
 from batchloom.formats import dtypes
 from batchloom.formats.array import MAX_AXES, Array, field_error
-from batchloom.formats.composed import InMemoryArray
+from batchloom.formats.composed import InMemoryArray, ReferenceArray
 from batchloom.formats.container import Container
+from batchloom.formats.conventions.metadata import Attributes, first_with_values, values_of
+from batchloom.formats.dtypes import as_text
 from batchloom.formats.hdf5.container import HDF5Container
-from batchloom.formats.references import ReferenceArray
 from batchloom.formats.views import as_numbers
+from batchloom.progress_bars import with_progress
 
 MAX_REFERENCES = 2**24  # each takes a description in memory
 _MAX_NESTING = 8  # of cells that each hold one cell; the limit also ends a loop of references

@@ -1,7 +1,8 @@
 """List files: text with a path on each line, as people write it by hand and on any system."""
 
-import codecs
 import glob
+import io
+import json
 import os
 import re
 import unicodedata
@@ -10,10 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from batchloom.errors import DataError
-from batchloom.formats.detection import format_names, format_of, lookalike
-from batchloom.formats.globbing import glob_local
 from batchloom.sizes import MIB
-from batchloom.storage.locations import size_of
+from batchloom.storage.locations import glob_local, size_of
 from batchloom.storage.store import peek
 from batchloom.storage.urls import Url, is_url, is_web
 
@@ -25,27 +24,22 @@ _MAX_HASHES_IN_NAME = 8  # how many `#` in a line are tried as the start of its 
 _MAX_QUOTED_LENGTH = 200  # how much of a line an error shows
 _INVISIBLE_MARKS = "\ufeff\u200b\u202a\u202c"  # they come along when paths are pasted
 _DOS_END_OF_FILE = "\x1a"
-_QUOTES = "\"'"
+_QUOTES = "\"'“”‘’"  # noqa: RUF001 - editors put in curly ones
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
 _COMMENT_START = re.compile(r"(?<=\s)#")
 _QUOTED_NAME = re.compile(r"""["“'‘](.+?)["”'’]\s*(#.*)?""")  # noqa: RUF001
-_BYTE_ORDER_MARKS = (  # UTF-32's come first, since one of them starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def decode_text(data: bytes) -> str:
-    """Text as editors save it: UTF-8, or UTF-16 or UTF-32 with a byte-order mark, or UTF-16 without."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if data[:2].count(0) == 1 and len(data) > 1:  # in UTF-16, one byte of an ASCII character is zero
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    return data.decode("utf-8-sig", "surrogateescape")  # file names may be in any encoding
+    """Text as editors save it, in UTF-8, UTF-16 or UTF-32, with `\\n` for every line end and no marks at its ends.
+
+    Bytes that are not UTF-8 become surrogates, since file names may be in any encoding.
+    """
+    encoding = json.detect_encoding(data)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors).read()
+    return text.rstrip(_DOS_END_OF_FILE)
 
 
 @dataclass(frozen=True)
@@ -87,7 +81,7 @@ class ListLine:
             return url
         return Url(name, replace(url.settings, storage_options={}))  # a list must not send our login elsewhere
 
-    def local_paths(self, folder: str) -> list[str]:
+    def local_paths(self, folder: str, format_names: str) -> list[str]:
         """The paths or globs that the line names. A relative one starts beside the list, or from `folder`."""
         for name in self._readings():
             path = self._resolve(name, folder)
@@ -96,7 +90,7 @@ class ListLine:
 
         paths = self._several_files(folder)
         if paths is None:
-            raise self._not_found()
+            raise self._not_found(format_names)
         return paths
 
     def _readings(self) -> list[str]:
@@ -135,49 +129,38 @@ class ListLine:
                 return existing[0]
         return None
 
-    def _not_found(self) -> DataError:
+    def _not_found(self, format_names: str) -> DataError:
         namesake = os.path.join(os.path.dirname(self.list_path), os.path.basename(self.uncommented))
         if os.path.isfile(namesake):
             hint = "A file of that name lies beside the list: run from where the list's paths start, or name the files"
         else:
-            hint = f"A file that is not {format_names()} is read as a list with one path on each line"
+            hint = f"A file that is not {format_names} is read as a list with one path on each line"
         shown = self.text[:_MAX_QUOTED_LENGTH]
         return DataError(f"{self.where}: {shown!r} is found neither beside the list nor in the working folder. {hint}.")
 
 
-def read_list_file(path: str) -> list[ListLine]:
-    """The lines that name something. Raises `DataError` if the file is no list."""
-    if format_of(path) == "NPZ":
-        raise DataError(f"{path}: it is a ZIP archive with no NPY arrays. Unpack it.")
-    description = lookalike(path)
-    if description is not None:
-        raise DataError(f"{path}: it is {description}.")
-
-    lines = []
-    for number, text in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
-        if len(text) > _MAX_LINE_LENGTH:
-            raise _not_a_list(path)
-        text = text.strip().strip(_INVISIBLE_MARKS).strip()
-        if text and not text.startswith("#"):
-            lines.append(ListLine(path, number, text))
-    return lines
-
-
-def _read_text(path: str) -> str:
+def read_list_file(path: str) -> list[ListLine] | None:
+    """The lines that name something, or None if the file is no list."""
     size = size_of(path)
     if size > _MAX_LIST_BYTES:
-        raise _not_a_list(path)
+        return None
     try:
-        text = decode_text(peek(path, 0, size)).rstrip(_DOS_END_OF_FILE)
+        text = decode_text(peek(path, 0, size))
     except UnicodeDecodeError:
-        raise _not_a_list(path) from None
-    if _CONTROL_CHARACTER.search(text):
-        raise _not_a_list(path)
-    return text
+        return None
+    if _CONTROL_CHARACTER.search(text) or max(map(len, text.split("\n"))) > _MAX_LINE_LENGTH:
+        return None
+    return lines_of(path, text)
 
 
-def _not_a_list(path: str) -> DataError:
-    return DataError(f"{path}: it is not an {format_names()} file, nor a text list of files. Check the path.")
+def lines_of(path: str, text: str) -> list[ListLine]:
+    """The lines that would name something if this text, from `decode_text`, were a list."""
+    lines = []
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip().strip(_INVISIBLE_MARKS).strip()
+        if line and not line.startswith("#"):
+            lines.append(ListLine(path, number, line))
+    return lines
 
 
 def _may_share_login(url: Url, list_url: Url) -> bool:

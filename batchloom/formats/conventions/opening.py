@@ -4,10 +4,10 @@ import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
 
-from batchloom.datasets.conventions import categoricals, matlab, netcdf, sparse
-from batchloom.datasets.conventions.metadata import Attributes
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
+from batchloom.formats.conventions import labels, matlab, netcdf, sparse
+from batchloom.formats.conventions.metadata import Attributes
 from batchloom.formats.views import as_numbers
 from batchloom.old_defaults import old_defaults
 
@@ -38,7 +38,7 @@ def open_array(container: Container, path: str, decode: bool | None = None) -> A
     if empty is not None:
         return empty
 
-    names = categoricals.names_of(container, array, path, attributes) if array.dtype.kind in "iu" else None
+    names = labels.names_of(container, array, path, attributes) if array.dtype.kind in "iu" else None
     if names is not None:
         array.meaning = replace(array.meaning, names=names)
     elif array.dtype.kind in "iuf":
@@ -53,7 +53,7 @@ def _find_composite(container: Container, path: str, attributes: Attributes) -> 
     if attributes.text("encoding-type") == "nullable-string-array":  # AnnData stores a missing string as empty
         return container.array(f"{path}/values")
 
-    categorical = categoricals.find_categorical(container, path, attributes)
+    categorical = labels.find_categorical(container, path, attributes)
     if categorical is not None:
         return categorical
     matrix = sparse.find_matrix(container, path)

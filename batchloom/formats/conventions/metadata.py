@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.collation import as_text
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
+from batchloom.formats.dtypes import as_text
 from batchloom.formats.hdf5.library import H5PY_FAULTS
-from batchloom.reading.engine import read
 from batchloom.sizes import GIB, format_bytes
 
 _MAX_INDEX_BYTES = 16 * GIB  # the row pointers of two billion rows
@@ -54,7 +53,7 @@ def values_of(array: Array, container: Container) -> np.ndarray:
     """Read the whole of an array that describes another, such as row pointers or the names of categories."""
     if array.nbytes > _MAX_INDEX_BYTES:
         raise array.error(f"it claims {format_bytes(array.nbytes)}, too much for an index: the file is damaged")
-    return read(array, array.whole, container.store)
+    return container.read(array, array.whole, container.store)
 
 
 def first_with_values(arrays: Sequence[Array]) -> Array:

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.datasets.collation import as_text
-from batchloom.datasets.conventions.metadata import Attributes, values_of
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.container import Container
+from batchloom.formats.conventions.metadata import Attributes, values_of
+from batchloom.formats.dtypes import as_text
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.ranges import ints
 

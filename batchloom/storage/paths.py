@@ -3,51 +3,49 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import chain, compress
+from typing import NamedTuple
 
 from batchloom.errors import DataError
-from batchloom.formats.detection import holds_arrays
-from batchloom.formats.globbing import glob_local
-from batchloom.formats.list_files import ListLine, read_list_file
 from batchloom.sampling.frozen import naturally_sorted
 from batchloom.storage.failures import ObjectNotFound
-from batchloom.storage.listing import glob_remote, has_wildcard, list_folder
-from batchloom.storage.locations import is_folder, located, suffix_of
+from batchloom.storage.list_files import ListLine, read_list_file
+from batchloom.storage.locations import (
+    glob_local,
+    glob_remote,
+    has_wildcard,
+    is_folder,
+    list_folder,
+    located,
+    suffix_of,
+)
 from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
 from batchloom.storage.urls import Url
-
-# A file with one of these suffixes counts as data without a look at its first bytes.
-DATA_SUFFIXES = frozenset({".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat", ".npz", ".npy"})
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
 
 
-def is_array_file(path: str) -> bool:
-    return suffix_of(path) in DATA_SUFFIXES or holds_arrays(path)
+class KnownFormats(NamedTuple):
+    """What a search is told of the formats of data files."""
 
-
-def find_files(source: str, is_data: Callable[[str], bool] = is_array_file, folder: str = "") -> list[str]:
-    """The files that `source` names, in order. The same rules serve a disk and a URL, so both give the same order.
-
-    Args:
-        source: A data file, a folder, a glob or a list file, as a path or a URL.
-        is_data: Picks the data among a folder's files, and tells a data file from a list of them.
-        folder: Where relative paths start. By default, the working folder.
-    """
-    return _FileSearch(is_data, folder).find(source)
+    names: str  # for messages, such as "HDF5, NPZ or NPY"
+    suffixes: Collection[str]
+    why_no_list: Callable[[str], str | None]  # for a file that is known to be neither: what it is, and the remedy
 
 
 @dataclass(frozen=True)
-class _FileSearch:
-    """The arguments of `find_files`, and how many globs and lists have led here."""
+class FileSearch:
+    """Finds the files that a source names. The same rules serve a disk and a URL, so both give the same order."""
 
-    is_data: Callable[[str], bool]
-    folder: str
-    depth: int = 0
+    is_data: Callable[[str], bool]  # picks the data among a folder's files, and tells a data file from a list of them
+    formats: KnownFormats
+    folder: str = ""  # where relative paths start. By default, the working folder
+    depth: int = 0  # how many globs and lists have led here
 
     def find(self, source: str) -> list[str]:
+        """The files of a data file, a folder, a glob or a list file, which is a path or a URL."""
         path = located(source, self.folder)
         if isinstance(path, Url):
             return self._find_remote(path)
@@ -59,11 +57,17 @@ class _FileSearch:
             return self._in_local_glob(path)
         raise DataError(f"{path}: there is no such file or folder. Check the path.")
 
-    def _nested(self) -> "_FileSearch":
+    def _nested(self) -> "FileSearch":
         return replace(self, depth=self.depth + 1)
 
     def _file_or_list(self, path: str) -> list[str]:
         return [path] if self.is_data(path) else self._in_list(path)
+
+    def _is_clutter(self, name: str) -> bool:
+        """Whether a file is hidden or a README."""
+        if name.startswith("."):
+            return True
+        return name.lower().startswith("readme") and suffix_of(name) not in self.formats.suffixes
 
     # On a disk
 
@@ -73,13 +77,13 @@ class _FileSearch:
         except OSError as error:
             raise DataError(f"{folder}: cannot be opened: {error.strerror}. Check the folder.") from None
 
-        files = self._local_data_among([os.path.join(folder, name) for name in names if not _is_clutter(name)])
+        files = self._local_data_among([os.path.join(folder, name) for name in names if not self._is_clutter(name)])
         if not files:
             raise _no_data_in_folder(folder)
         return files
 
     def _in_local_glob(self, pattern: str) -> list[str]:
-        matches = [match for match in glob_local(pattern) if not _is_clutter(os.path.basename(match))]
+        matches = [match for match in glob_local(pattern) if not self._is_clutter(os.path.basename(match))]
         if not matches:
             raise _no_match(pattern)
         files = self._local_data_among(matches)
@@ -115,7 +119,7 @@ class _FileSearch:
         return files
 
     def _in_remote_glob(self, pattern: Url) -> list[str]:
-        matches = [match for match in glob_remote(pattern) if not _is_clutter(match.name)]
+        matches = [match for match in glob_remote(pattern) if not self._is_clutter(match.name)]
         if not matches:
             raise _no_match(pattern)
         files = self._remote_data_among(matches)
@@ -137,14 +141,20 @@ class _FileSearch:
         return self._find_remote(url)
 
     def _remote_data_among(self, urls: list[Url]) -> list[str]:
-        files = _sorted_urls([url for url in urls if not url.is_known_folder and not _is_clutter(url.name)])
+        files = _sorted_urls([url for url in urls if not url.is_known_folder and not self._is_clutter(url.name)])
         are_data = list(parallel_map(self.is_data, files))
         return _data_and_namesakes(list(files), are_data)
 
     # In a list file
 
     def _in_list(self, path: str) -> list[str]:
+        description = self.formats.why_no_list(path)
+        if description is not None:
+            raise DataError(f"{path}: it is {description}.")
         lines = read_list_file(path)
+        if lines is None:
+            names = self.formats.names
+            raise DataError(f"{path}: it is not an {names} file, nor a text list of files. Check the path.")
         if self.depth > _MAX_LIST_DEPTH:
             raise DataError(f"{path}: lists of files name each other in a loop. Name data files in it.")
 
@@ -166,7 +176,7 @@ class _FileSearch:
                 raise DataError(f"{line.where}: {error}", file=error.file) from None
         if line.is_url:
             return replace(self, folder="").find(line.unquoted)
-        return _concatenated(map(self.find, line.local_paths(self.folder)))
+        return _concatenated(map(self.find, line.local_paths(self.folder, self.formats.names)))
 
 
 def _concatenated(lists: Iterable[list[str]]) -> list[str]:
@@ -193,13 +203,6 @@ def _name_pattern(path: str) -> str:
     name = re.sub(r"\d+", "0", os.path.basename(path).lower())
     _, suffix = os.path.splitext(name)
     return suffix or name
-
-
-def _is_clutter(name: str) -> bool:
-    """Whether a file is hidden or a README."""
-    if name.startswith("."):
-        return True
-    return name.lower().startswith("readme") and suffix_of(name) not in DATA_SUFFIXES
 
 
 def _no_data_in_folder(folder: str) -> DataError:
