@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from batchloom.loading.streaming import StreamingDataset as StreamingDataset
     from batchloom.results.writer import PredictionWriter as PredictionWriter
 
-# Names load on first use: every Hydra app in the environment may import this package, and torch is slow.
+# Names load on first use: Hydra imports this package to find its configs, and torch is slow.
 _HOMES = {
     "ClickHistoryDataModule": "datamodules.clicks",
     "ClickHistoryDataset": "datasets.clicks",

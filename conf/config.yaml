@@ -5,3 +5,6 @@ defaults:
   - logger: null
   - _self_
   - experiment: null
+
+hydra:
+  searchpath: [pkg://batchloom.conf]

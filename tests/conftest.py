@@ -20,6 +20,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # Or importing netCDF4 would point h5py to filters that are built for another copy of HDF5.
 os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
+# Or importing albumentations would ask the network for its latest version.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Which test is the first to compile depends on the cache.
 logging.getLogger("lightning.pytorch.batchloom.kernel").disabled = True
 # The scripts that tests start import this checkout's batchloom, and `support`.

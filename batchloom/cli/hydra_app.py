@@ -2,19 +2,24 @@
 
 import contextlib
 import os
-import re
 import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, InstantiationException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
+
+from batchloom.cli.search_path import with_search_path
+from batchloom.cli.secret_overrides import hide_secrets
 from batchloom.errors import DataError
 from batchloom.storage.saved_configs import redact_hydra_files
 from batchloom.storage.secrets import redact_lines
 
 _FULL_ERROR_VARIABLE = "HYDRA_FULL_ERROR"
-_PLUGIN_VARIABLE = "BATCHLOOM_HYDRA_PLUGIN"
 _RUN_TAG_VARIABLE = "BATCHLOOM_RUN_TAG"  # ends the name of a default run folder, so that no two commands share one
 
 
@@ -23,10 +28,6 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
 
     `overrides` may hold Hydra's flags too, such as `--multirun`. A user's mistake is raised as a `ValueError`.
     """
-    import hydra
-
-    from batchloom.cli.secret_overrides import hide_secrets
-
     arguments, secrets = hide_secrets(overrides)
     user_argv = list(sys.argv)
     user_full_error = os.environ.get(_FULL_ERROR_VARIABLE)
@@ -41,23 +42,16 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
         with _using_argv(user_argv), _using_variables({_FULL_ERROR_VARIABLE: user_full_error}):
             task(config)
 
-    # Our configs come through the plugin, so that those under `--config-dir` win over them.
     app = hydra.main(config_path=None, config_name=config_name, version_base="1.3")(run_task)
     try:
         with (
-            _using_argv([user_argv[0], *arguments]),  # Hydra reads its arguments from there
+            _using_argv([user_argv[0], *with_search_path(arguments)]),  # Hydra reads its arguments from there
             _using_variables(secrets | {_RUN_TAG_VARIABLE: f"-{uuid.uuid4().hex[:6]}"}),
             _using_variables({_FULL_ERROR_VARIABLE: "1"}),  # so that Hydra raises an error rather than printing it
-            _using_variables({_PLUGIN_VARIABLE: "all"}),  # even where the plugin is turned off for other apps
             _restoring_hydra_config(),
         ):
             app()
     except Exception as error:
-        # Users add a `logger` group of their own with `+`, which Hydra refuses where a config lists that group.
-        without_plus = [re.sub(r"^\+logger=", "logger=", override) for override in overrides]
-        if str(error).startswith("Multiple values for logger") and without_plus != overrides:
-            return run_hydra_app(config_name, without_plus, task)
-
         if user_full_error == "1":
             traceback.print_exc()
             return 1
@@ -102,8 +96,6 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
 @contextlib.contextmanager
 def _restoring_hydra_config() -> Iterator[None]:
     """After `--cfg`, Hydra would still seem to run, and relative paths would start from this folder for good."""
-    from hydra.core.hydra_config import HydraConfig
-
     previous = HydraConfig.instance().cfg
     try:
         yield
@@ -113,9 +105,6 @@ def _restoring_hydra_config() -> Iterator[None]:
 
 def _message_for_user(error: BaseException) -> str | None:
     """The message for a user's mistake, or None for what may be a bug and needs its traceback."""
-    from hydra.errors import HydraException, InstantiationException, OverrideParseException
-    from omegaconf.errors import OmegaConfBaseException
-
     if isinstance(error, InstantiationException) and error.__cause__ is not None:
         return _message_for_user(error.__cause__) or str(error)
 

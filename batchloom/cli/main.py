@@ -22,7 +22,7 @@ COMMANDS = {
     "evaluate": "evaluate a checkpoint, on its own data or on new data",
     "predict": "write a checkpoint's predictions to an HDF5 file",
 }
-_HYDRA_COMMANDS = {"train", "evaluate", "predict"}  # Hydra parses their arguments, `--help` among them
+_HYDRA_COMMANDS = {"train", "evaluate", "predict"}  # Hydra parses their arguments
 _USER_ERRORS = (DataError, ValueError, ImportError, OSError)
 
 _EXIT_USER_ERROR = 2  # as for argparse; 1 is for `check` to say that it found faults
@@ -69,20 +69,20 @@ class _OneLineErrorParser(argparse.ArgumentParser):
 def _run_command(arguments: list[str]) -> int:
     name = _parse_command_name(arguments[0] if arguments else "--help")
     command = import_module(f"batchloom.cli.commands.{name}")
+    arguments = arguments[1:]
 
-    # With a prefix that no argument can have, argparse takes Hydra's flags for positional arguments.
-    is_hydra_command = name in _HYDRA_COMMANDS
-    parser = _OneLineErrorParser(
-        prog=f"batchloom {name}",
-        description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        prefix_chars="\0" if is_hydra_command else "-",
-        add_help=not is_hydra_command,
-    )
-    command.add_arguments(parser)
+    if name not in _HYDRA_COMMANDS:
+        parser = _OneLineErrorParser(
+            prog=f"batchloom {name}", description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        command.add_arguments(parser)
+        return command.run(parser.parse_intermixed_args(arguments))
 
-    parse = parser.parse_args if is_hydra_command else parser.parse_intermixed_args
-    return command.run(parse(arguments[1:]))
+    # Hydra's own help needs a config to show, and omits the groups that come through `hydra.searchpath`.
+    if "-h" in arguments or "--help" in arguments:
+        print(command.help_text(arguments) if hasattr(command, "help_text") else command.__doc__, end="")
+        return 0
+    return command.run(arguments)
 
 
 def _parse_command_name(first_argument: str) -> str:

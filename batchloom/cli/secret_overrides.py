@@ -2,22 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
-from itertools import chain, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
 
+from batchloom.cli.search_path import quoted, users_configs
 from batchloom.storage.secrets import VARIABLE_PREFIX, is_secret, redact, secret_keys
 from batchloom.storage.urls import has_secrets, is_url, secrets_of, with_escaped_login
 
-_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
-_CONFIG_PATTERNS = ("*.yaml", "*/*.yaml", "*/*/*.yaml")
 _OVERRIDE = re.compile(r"(?P<signs>[+~]*)(?P<key>[\w.@/$][\w.@/$-]*)=(?P<value>.*)", re.DOTALL)
 _REFERENCE = re.compile(r"\$\{[\w.]+(:[^{}]*)?\}")
 _SPECIAL_IN_KEY = re.compile(r"[\\()\[\]{}:=, \t]")
@@ -35,7 +30,7 @@ def hide_secrets(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     overrides = [_parse(argument, sweeps) for argument in arguments]
     given = {override.key: override.values[0] for override in overrides if override is not None}
     keys = secret_keys(given)
-    for config in _users_configs(arguments):
+    for config in users_configs(arguments):
         keys |= secret_keys(config | given)
 
     hider = _Hider(keys)
@@ -48,7 +43,7 @@ def hide_secrets(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
         values = [hider.as_text(value, override.key) for value in override.values]
         if len(hider.variables) > variable_count:
             hidden[place] = f"{override.signs}{override.key}={','.join(values)}"
-            hidden_keys[place] = _quoted(override.key)
+            hidden_keys[place] = quoted(override.key)
 
     if hidden_keys:  # or they might be resolved into the name of a sweep's folder
         excluded = ",".join(hidden_keys.values())
@@ -75,17 +70,6 @@ def _parse(argument: str, sweeps: bool) -> _Override | None:
     return _Override(signs, key, [text])
 
 
-def _users_configs(arguments: list[str]) -> Iterator[dict[str, Any]]:
-    """The files in the folders that Hydra's flags name. They may take a secret from a key that is overridden."""
-    words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:1] == "-" else [argument])]
-    folders = [Path(folder) for flag, folder in pairwise(words) if flag in _FOLDER_FLAGS]
-    for path in chain.from_iterable(folder.glob(pattern) for folder in folders for pattern in _CONFIG_PATTERNS):
-        with contextlib.suppress(OSError, yaml.YAMLError):  # Hydra reports it, if it needs the file
-            config = yaml.safe_load(path.read_bytes())
-            if isinstance(config, dict):
-                yield config
-
-
 class _Hider:
     """Writes values in the syntax of an override, and collects their secrets."""
 
@@ -105,16 +89,16 @@ class _Hider:
             return "null"
 
         if isinstance(value, str) and has_secrets(value):
-            return _quoted(self._hidden_url(value))
+            return quoted(self._hidden_url(value))
         if isinstance(value, bool) or not is_secret(path, self._keys):
-            return _quoted(value) if isinstance(value, str) else str(value)
+            return quoted(value) if isinstance(value, str) else str(value)
         if not isinstance(value, str):
-            return _quoted(f"${{oc.decode:{self._reference(str(value))}}}")
+            return quoted(f"${{oc.decode:{self._reference(str(value))}}}")
         if _REFERENCE.fullmatch(value) or (is_url(value) and _REFERENCE.search(value)):
-            return _quoted(value)
+            return quoted(value)
         if "${" in value or value == "???":  # `instantiate` would resolve it a second time
             return f"{{_target_:os.getenv,key:{self._variable(value)}}}"
-        return _quoted(self._reference(value))
+        return quoted(self._reference(value))
 
     def _hidden_url(self, url: str) -> str:
         if not _REFERENCE.search(url):
@@ -134,7 +118,3 @@ class _Hider:
         name = f"{VARIABLE_PREFIX}{len(self.variables)}"
         self.variables[name] = secret
         return name
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()

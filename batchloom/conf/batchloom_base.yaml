@@ -1,4 +1,4 @@
-# What train.py and `batchloom train` share. Its name is long because every Hydra app can see it.
+# What train.py and `batchloom train` share. Its name is long so that it clashes with none of an app's own.
 defaults:
   - _self_
   - datamodule: digits

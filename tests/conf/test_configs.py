@@ -86,7 +86,9 @@ def test_train_py_and_the_command_have_the_same_config():
 
 @pytest.fixture
 def app(tmp_path):
-    (tmp_path / "config.yaml").write_text("defaults:\n  - datamodule: hdf5\n")
+    (tmp_path / "config.yaml").write_text(
+        "defaults:\n  - datamodule: hdf5\nhydra: {searchpath: [pkg://batchloom.conf]}\n"
+    )
     return tmp_path
 
 
@@ -102,10 +104,10 @@ def test_a_misspelt_option_is_an_error(app):
         composed("datamodule.batchsize=4", folder=app, name="config")
 
 
-def test_composing_imports_neither_batchloom_nor_torch(app):
+def test_composing_imports_neither_torch_nor_dali(app):
     script = f"""
 import sys, hydra
 with hydra.initialize_config_dir({str(app)!r}, version_base="1.3"):
-    print(hydra.compose("config").datamodule.batch_size, {{"batchloom", "torch", "nvidia"}} & set(sys.modules))
+    print(hydra.compose("config").datamodule.batch_size, {{"torch", "lightning", "nvidia"}} & set(sys.modules))
 """
     assert run_python("-c", script, cwd=app).stdout == "32 set()\n"

@@ -34,7 +34,7 @@ def test_the_index_links_to_every_page():
 
 def test_the_pages_that_the_source_points_to_exist():
     cited = set()
-    for folder in ("batchloom", "benchmarks", "conf", "examples", "hydra_plugins"):
+    for folder in ("batchloom", "benchmarks", "conf", "examples"):
         for path in (ROOT / folder).rglob("*"):
             if path.suffix in (".py", ".yaml", ".md", ".c", ".h"):
                 cited.update(re.findall(r"docs/[\w/-]+\.md", path.read_text()))

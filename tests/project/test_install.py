@@ -55,8 +55,7 @@ def test_the_wheel_has_the_data_files_and_nothing_stray(installed):
     assert configs
     assert [name for name in configs + others if not (site / name).is_file()] == []
     assert list(site.glob("batchloom-*.dist-info/licenses/LICENSE"))
-    assert {path.name for path in site.iterdir() if "." not in path.name} == {"batchloom", "hydra_plugins"}
-    assert not (site / "hydra_plugins" / "__init__.py").exists()
+    assert {path.name for path in site.iterdir() if "." not in path.name} == {"batchloom"}
 
 
 def test_the_wheel_is_pure_python(installed):

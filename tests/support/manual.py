@@ -124,7 +124,7 @@ def _save(block):
 
 def _read_first_batch(config_name):
     with initialize_config_dir(os.path.abspath("conf"), version_base="1.3"):
-        config = compose(overrides=[f"+datamodule={config_name}"])
+        config = compose(overrides=["hydra.searchpath=[pkg://batchloom.conf]", f"+datamodule={config_name}"])
     data = instantiate(config.datamodule)
     assert next(iter(data.train_dataloader()))
     data.teardown("fit")

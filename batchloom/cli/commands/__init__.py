@@ -1,4 +1,5 @@
-"""One module for each subcommand, with `add_arguments(parser)` and `run(args)`, which returns the exit status.
+"""One module for each subcommand. Its docstring is the help text, and its `run` returns the exit status.
 
-A module's docstring is the help text of its command.
+A command that Hydra parses has `run(arguments)`, and may have `help_text(arguments)`. The others have
+`add_arguments(parser)` and `run(args)`.
 """

@@ -6,20 +6,9 @@ Without new data, it evaluates the run's own `val` and `test`. The config comes 
 overrides of `train`; `--cfg job` shows it. A config names code to run, so use only checkpoints that you trust.
 """
 
-import argparse
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", help="Hydra's overrides and flags")
-
-
-def run(args: argparse.Namespace) -> int:
-    # Hydra cannot show its own help without a config, and the config comes from a checkpoint.
-    if "-h" in args.overrides or "--help" in args.overrides:
-        print(__doc__, end="")
-        return 0
-
+def run(arguments: list[str]) -> int:
     from batchloom.cli.training.checkpoint_config import run_from_checkpoint
     from batchloom.cli.training.inference import evaluate
 
-    return run_from_checkpoint("evaluate", args.overrides, evaluate)
+    return run_from_checkpoint("evaluate", arguments, evaluate)

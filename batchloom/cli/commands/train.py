@@ -1,20 +1,30 @@
-"""Train a model with Hydra overrides, such as `datamodule=hdf5 datamodule.train=my.h5`."""
+"""Train a model from Hydra configs, and test it if there is a test split.
 
-import argparse
+    batchloom train [GROUP=CHOICE ...] [KEY=VALUE ...] [--config-dir FOLDER] [--multirun]
+    batchloom train model=regressor datamodule=npz datamodule.train=table.npz datamodule.val=0.1
+
+`--cfg job` shows every key and its value, without training. `--hydra-help` lists Hydra's other flags.
+"""
+
+import textwrap
 from typing import Any
 
 from batchloom.cli.hydra_app import run_hydra_app
+from batchloom.cli.search_path import TRAIN_CONFIG, group_choices, offering_train_config, users_folders
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", help="Hydra's overrides and flags")
+def run(arguments: list[str]) -> int:
+    with offering_train_config(users_folders(arguments)):
+        return run_hydra_app(TRAIN_CONFIG, arguments, _train)
 
 
-def run(args: argparse.Namespace) -> int:
-    return run_hydra_app("batchloom_train", args.overrides, _train)
+def help_text(arguments: list[str]) -> str:
+    lines = [f"{group}: {', '.join(names)}" for group, names in group_choices(arguments).items()]
+    listing = [textwrap.fill(line, 116, initial_indent="  ", subsequent_indent="      ") for line in lines]
+    return "\n".join([__doc__, "groups:", *listing, ""])
 
 
 def _train(config: Any) -> None:
-    from batchloom.cli.training.fit import fit_and_test  # so that `--help` need not wait for Lightning
+    from batchloom.cli.training.fit import fit_and_test  # so that `--cfg` need not wait for Lightning
 
     fit_and_test(config)

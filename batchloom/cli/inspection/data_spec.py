@@ -8,18 +8,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 import batchloom
+from batchloom.conf import CONFIG_FOLDER
 from batchloom.datasets.base import Dataset
 from batchloom.errors import listed
 from batchloom.storage.secrets import redact
 from batchloom.storage.settings import using_storage
-
-CONFIG_FOLDER = Path(batchloom.__file__).parent / "conf"
 
 _HYDRA_OVERRIDE = re.compile(r"[+~]*[A-Za-z_][\w.@]*=|~\w")
 _CONFIG_KEYS_THAT_ARE_NO_OPTIONS = {"defaults", "_target_", "_convert_", "train"}

@@ -11,9 +11,11 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 import batchloom
-from batchloom.cli.inspection.data_spec import CONFIG_FOLDER, DataSpec
+from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.suggestion import suggest_config
 from batchloom.cli.inspection.survey import Survey
+from batchloom.cli.search_path import TRAIN_CONFIG, offering_train_config, search_path_override
+from batchloom.conf import CONFIG_FOLDER
 from batchloom.errors import DataError
 
 
@@ -49,17 +51,11 @@ def datamodule_from_config(config_dir: str | None, config_name: str | None, over
 
 
 def _compose(config_dir: str | None, config_name: str | None, overrides: Sequence[str]) -> DictConfig:
-    if config_name is not None:
-        folder = Path(config_dir or ".").resolve()
-    elif config_dir is not None:
-        # The user's folder is searched first, so that its configs win over ours.
-        folder = Path(config_dir).resolve()
-        overrides = [*overrides, f"hydra.searchpath=['file://{CONFIG_FOLDER}']"]
-    else:
-        folder = CONFIG_FOLDER
-
-    with initialize_config_dir(str(folder), version_base="1.3"):
-        return compose(config_name or "batchloom_train", list(overrides))
+    default_folder = CONFIG_FOLDER if config_name is None else "."
+    folder = Path(config_dir or default_folder).resolve()
+    search_path = search_path_override([folder], config_name, overrides)
+    with offering_train_config([folder]), initialize_config_dir(str(folder), version_base="1.3"):
+        return compose(config_name or TRAIN_CONFIG, [search_path, *overrides])
 
 
 def _has_target(value: Any) -> bool:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -13,6 +12,7 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from batchloom.cli.hydra_app import run_hydra_app
+from batchloom.cli.search_path import stored_config
 from batchloom.cli.training.run_setup import is_overridden
 from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, SavedRun, load_saved_run
 from batchloom.config_values import escape_interpolations, plain, split_as_text
@@ -44,12 +44,8 @@ def run_from_checkpoint(command: str, overrides: list[str], task: Callable[[Dict
             _anchor_saved_paths(config.datamodule, saved.launch_folder)
         task(config, saved)
 
-    store = ConfigStore.instance()
-    store.store(_CONFIG_NAME, _primary_config(command, saved.config, changes_datamodule))
-    try:
+    with stored_config(_CONFIG_NAME, _primary_config(command, saved.config, changes_datamodule)):
         return run_hydra_app(_CONFIG_NAME, overrides, run_task)
-    finally:
-        del store.repo[f"{_CONFIG_NAME}.yaml"]
 
 
 def _override_value(key: str, overrides: list[str]) -> str | None:

@@ -2,6 +2,9 @@ defaults:
   - datamodule: hdf5
   - _self_
 
+hydra:
+  searchpath: [pkg://batchloom.conf]
+
 seed: 0
 lr: 0.01
 

@@ -131,9 +131,9 @@ def test_loggers(logger, options, pattern):
 @pytest.mark.parametrize(
     "root", [[], [f"--config-path={ROOT / 'conf'}", "--config-name=config"]], ids=["ours", "copied"]
 )
-def test_a_logger_group_of_the_users_own_is_added_with_a_plus(capsys, root):
+def test_a_logger_group_of_the_users_own_is_found(capsys, root):
     Path("conf/logger").mkdir(parents=True)
     Path("conf/logger/mine.yaml").write_text("mine: 1\n")
-    assert main(["train", *root, "--config-dir=conf", "--cfg=job", "+logger=mine"]) == 0
+    assert main(["train", *root, "--config-dir=conf", "--cfg=job", "logger=mine"]) == 0
     assert "logger:\n  mine: 1" in capsys.readouterr().out
     assert not HydraConfig.initialized()
