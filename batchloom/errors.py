@@ -39,10 +39,6 @@ class DataError(Exception):
 class MissingField(DataError):
     """A file has nothing under the name of a field."""
 
-    @classmethod
-    def like(cls, error: DataError) -> "MissingField":
-        return cls(*error.args, file=error.file, field=error.field)
-
 
 class DamagedRows(DataError):
     """The bytes of some rows were read, and are wrong. They will be wrong on every rank and in every run."""

@@ -1,12 +1,36 @@
 """Arithmetic on many integer ranges at once."""
 
-from typing import TypeVar
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
 IntOrInts = TypeVar("IntOrInts", int, Ints)
+
+
+class Ranges(NamedTuple):
+    """The integers from `starts[i]` up to `stops[i]`, for every i."""
+
+    starts: Ints
+    stops: Ints
+
+    @property
+    def lengths(self) -> Ints:
+        return self.stops - self.starts
+
+    @property
+    def total(self) -> int:
+        return int(self.lengths.sum())
+
+    def union(self) -> "Ranges":
+        """The same integers in ranges that are in order and apart. There must be at least one."""
+        order = self.starts.argsort(kind="stable")
+        starts = self.starts[order]
+        stops = np.maximum.accumulate(self.stops[order])
+        apart = starts[1:] > stops[:-1]
+        return Ranges(starts[np.append(True, apart)], stops[np.append(apart, True)])
 
 
 def ints(values: ArrayLike) -> Ints:
@@ -73,6 +97,18 @@ def c_strides(shapes: Ints, itemsize: int = 1) -> Ints:
     return strides
 
 
+def unravelled(numbers: Ints, shapes: Ints) -> Ints:
+    """`np.unravel_index`, with a shape for each number.
+
+    >>> unravelled(ints([5, 5]), ints([[2, 3], [3, 2]])).tolist()
+    [[1, 2], [2, 1]]
+    """
+    cells = np.empty_like(shapes)
+    for axis in reversed(range(shapes.shape[1])):
+        numbers, cells[:, axis] = np.divmod(numbers, shapes[:, axis])
+    return cells
+
+
 def distinct(values: Ints) -> Ints:
     """`np.unique`, which is several times slower on short arrays since it began to hash."""
     ordered = np.sort(values, axis=None)
@@ -80,6 +116,17 @@ def distinct(values: Ints) -> Ints:
         return ordered
     is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
     return ordered[is_first]
+
+
+def stretches(sizes: Ints, most: int) -> list[tuple[int, int]]:
+    """The start and the stop of each stretch of consecutive sizes that add up to little more than `most`.
+
+    >>> stretches(ints([3, 3, 3, 9, 1]), most=6)
+    [(0, 2), (2, 3), (3, 4), (4, 5)]
+    """
+    edges = edges_of(sizes)
+    starts = distinct(range_of(edges, np.arange(0, edges[-1], most)))
+    return list(pairwise([*starts.tolist(), len(sizes)]))
 
 
 def run_starts(numbers: Ints) -> Ints:

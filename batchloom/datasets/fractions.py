@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.patches import hold_out_slabs
+from batchloom.datasets.patches import hold_out_sections
 from batchloom.datasets.provenance import without_held_out_copies
 from batchloom.errors import check_choice
 from batchloom.old_defaults import old_defaults
@@ -46,13 +46,13 @@ def divide(whole: Dataset, fractions: Mapping[str, float], seed: int, split_by: 
 def _divide_volumes(
     training: ArrayDataset, fractions: Mapping[str, float], seed: int, split_by: Any
 ) -> dict[str, SplitSamples]:
-    """Patches overlap, so whole volumes are held out, or slabs if there is only one volume."""
+    """Patches overlap, so whole volumes are held out, or sections if there is only one volume."""
     evaluation = training._for_evaluation()  # it may have a grid of its own
     assert training.patches is not None and evaluation.patches is not None
     datasets = {"train": training} | dict.fromkeys(fractions, evaluation)
 
     if len(training.patches.volume_shapes) == 1 and split_by == "row":
-        parts = hold_out_slabs(training.patches, evaluation.patches, fractions)
+        parts = hold_out_sections(training.patches, evaluation.patches, fractions)
     else:
         parts = {}
         for split, volumes in divide(training._uncut(), fractions, seed, split_by).items():

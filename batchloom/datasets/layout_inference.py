@@ -5,31 +5,14 @@ The dataset's order follows from its layout, so a change to the result would spo
 
 import math
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.ranges import Ints, ints
+from batchloom.ranges import Ints, Ranges, ints
 from batchloom.reading.field import Field, Request
 from batchloom.sampling import frozen
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
-
-
-class _RowExtents(NamedTuple):
-    """For each probed sample, the first row that it requests, and the row after its last."""
-
-    starts: Ints
-    stops: Ints
-
-    @property
-    def span(self) -> int:
-        """The most rows that one sample reaches over."""
-        return int((self.stops - self.starts).max())
-
-    @property
-    def is_ascending(self) -> bool:
-        return bool((np.diff(self.starts) >= 0).all())
 
 
 def inferred_layout(length: int, probe: Callable[[Ints], Iterable[Request]]) -> Layout:
@@ -41,42 +24,39 @@ def inferred_layout(length: int, probe: Callable[[Ints], Iterable[Request]]) -> 
 
     # Only a field that is read from front to back gains by blocks of neighbouring samples.
     all_extents = _extents_by_field(requests, len(samples))
-    extents = {field: extent for field, extent in all_extents.items() if extent.is_ascending}
+    extents = {field: extent for field, extent in all_extents.items() if (np.diff(extent.starts) >= 0).all()}
     fields = list({field.key: field for field in extents}.values())  # an array that was opened twice counts once
 
     # Evenly spaced samples are laid out as windows are, so that blocks can follow the chunks.
     field_lengths = {len(field) for field in fields}
     if len(field_lengths) == 1:
-        overall = _union(extents.values())
+        overall = _covering(extents.values())
         stride = _even_stride(overall.starts, samples, length)
         if stride is not None:
+            reach = int(overall.lengths.max())
             starts = Runs(overall.starts[:1], [length], stride)
-            chunkings = tuple(field.chunking(overall.span) for field in fields)
-            return Layout(starts, chunkings, span=overall.span, sample_bytes=sample_bytes)
+            chunkings = tuple(field.chunking(reach) for field in fields)
+            return Layout(starts, chunkings, reach=reach, sample_bytes=sample_bytes)
 
     chunkings = tuple(_chunking_in_samples(field, extents[field], length) for field in fields)
-    return Layout(Runs([0], [length]), chunkings, span=1, sample_bytes=sample_bytes)
+    return Layout(Runs([0], [length]), chunkings, reach=1, sample_bytes=sample_bytes)
 
 
-def _extents_by_field(requests: list[Request], sample_count: int) -> dict[Field, _RowExtents]:
+def _extents_by_field(requests: list[Request], sample_count: int) -> dict[Field, Ranges]:
     """The rows that each sample takes of each field. Requests that are not by sample are passed over."""
-    extents: dict[Field, _RowExtents] = {}
+    extents: dict[Field, Ranges] = {}
     for request in requests:
-        is_by_sample = request.starts.size > 0 and request.starts.shape[:1] == (sample_count,)
-        if not is_by_sample:
+        extent = request.rows_by_sample(sample_count)
+        if extent is None:
             continue
-        extent = _RowExtents(
-            starts=request.starts.reshape(sample_count, -1).min(axis=1),
-            stops=request.stops.reshape(sample_count, -1).max(axis=1),
-        )
         if request.field in extents:
-            extent = _union([extent, extents[request.field]])
+            extent = _covering([extent, extents[request.field]])
         extents[request.field] = extent
     return extents
 
 
-def _union(extents: Collection[_RowExtents]) -> _RowExtents:
-    return _RowExtents(
+def _covering(extents: Collection[Ranges]) -> Ranges:
+    return Ranges(
         starts=np.min([extent.starts for extent in extents], axis=0),
         stops=np.max([extent.stops for extent in extents], axis=0),
     )
@@ -90,16 +70,17 @@ def _even_stride(starts: Ints, samples: Ints, length: int) -> int | None:
     return stride if is_even else None
 
 
-def _chunking_in_samples(field: Field, extents: _RowExtents, length: int) -> Chunking:
+def _chunking_in_samples(field: Field, extents: Ranges, length: int) -> Chunking:
     """A field's storage counted in samples, for samples so unevenly spaced that blocks cannot follow its chunks."""
     covered_rows = max(1, int(extents.stops.max() - extents.starts[0]))
     rows_apart = covered_rows / length
+    reach = int(extents.lengths.max())
 
     # Where one block ends and the next begins, both decode the rest of a chunk and the rest of a sample.
     chunk_rows = int(field.grain.max())
-    shared_rows = (chunk_rows - 1) + (extents.span - 1)
+    shared_rows = (chunk_rows - 1) + (reach - 1)
     grain = max(1, math.ceil(frozen.SHARED_CHUNK_FACTOR * shared_rows / rows_apart))
 
     sample_bytes = math.ceil(rows_apart * field.row_bytes)
-    singly = field.chunking(extents.span).singly
+    singly = field.chunking(reach).singly
     return Chunking(ints([0, length]), ints([grain]), sample_bytes, field.nbytes, singly)

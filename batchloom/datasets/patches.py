@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.errors import check_choice, check_integer
-from batchloom.ranges import Ints, edges_of, ints, range_of
+from batchloom.ranges import Ints, ceil_div, edges_of, ints, range_of, unravelled
 from batchloom.sampling import frozen
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.runs import Runs
@@ -75,8 +75,7 @@ class Patches:
         self.volume_shapes = volume_shapes  # by volume and axis
         self._stride = ints(options.stride)
         self._last_origins = volume_shapes - self.shape
-        strides_to_last = (self._last_origins + self._stride - 1) // self._stride  # rounded up
-        self.grid_shapes = strides_to_last + 1
+        self.grid_shapes = ceil_div(self._last_origins, self._stride) + 1
         self.edges = edges_of(self.grid_shapes.prod(axis=1))  # the first patch of each volume, then the count of all
 
     def __len__(self) -> int:
@@ -85,10 +84,7 @@ class Patches:
     def locate(self, index: Ints) -> tuple[Ints, Ints]:
         """Each patch's volume, and its origin there before any jitter."""
         volumes = range_of(self.edges, index)
-        remaining = ints(index) - self.edges[volumes]
-        cells = np.empty((len(volumes), len(self.shape)), np.int64)
-        for axis in reversed(range(len(self.shape))):
-            remaining, cells[:, axis] = np.divmod(remaining, self.grid_shapes[volumes, axis])
+        cells = unravelled(ints(index) - self.edges[volumes], self.grid_shapes[volumes])
         origins = np.minimum(cells * self._stride, self._last_origins[volumes])
         return volumes, origins
 
@@ -111,7 +107,7 @@ class Patches:
         cells = np.arange(self.grid_shapes[0, axis])
         return np.minimum(cells * self._stride[axis], self._last_origins[0, axis])
 
-    def slab(self, axis: int, first: int, stop: int) -> Runs:
+    def section(self, axis: int, first: int, stop: int) -> Runs:
         """The patches of the first volume whose index along one axis of the grid is from `first` up to `stop`."""
         grid = self.grid_shapes[0].tolist()
         outer = math.prod(grid[:axis])
@@ -120,29 +116,29 @@ class Patches:
         return Runs(starts, np.full(outer, (stop - first) * inner))
 
 
-def hold_out_slabs(training: Patches, evaluation: Patches, fractions: Mapping[str, float]) -> dict[str, Runs]:
+def hold_out_sections(training: Patches, evaluation: Patches, fractions: Mapping[str, float]) -> dict[str, Runs]:
     """Cut the only volume into train | val | test along one axis, so that no two of them share an element."""
-    axis = frozen.slab_axis(training.grid_shapes[0].tolist())
+    axis = frozen.section_axis(training.grid_shapes[0].tolist())
     patch_length = training.shape[axis]
     origins = evaluation.origins_along(axis)
 
-    # Slabs are taken from the far end, so `test` goes before `val`. All that lies before `free_end` is still free.
+    # Sections are taken from the far end, so `test` goes before `val`. All that lies before `free_end` is still free.
     parts = {}
     free_end = int(training.volume_shapes[0, axis])
     for split in sorted(fractions):
         stop = int(np.count_nonzero(origins + patch_length <= free_end))
         first = max(0, stop - frozen.held_count(fractions[split], len(origins)))
-        parts[split] = evaluation.slab(axis, first, stop)
+        parts[split] = evaluation.section(axis, first, stop)
         free_end = int(origins[first])
 
     training_ends = training.origins_along(axis) + patch_length + training.options.max_jitter(axis)
-    parts["train"] = training.slab(axis, 0, int(np.count_nonzero(training_ends <= free_end)))
+    parts["train"] = training.section(axis, 0, int(np.count_nonzero(training_ends <= free_end)))
 
     if not all(map(len, parts.values())):
         asked = " and ".join(f"{split}={fraction}" for split, fraction in fractions.items())
         shape = tuple(training.volume_shapes[0].tolist())
         raise ValueError(
-            f"{asked} leaves nothing to train on: the only volume, of shape {shape}, is too small for slabs that "
+            f"{asked} leaves nothing to train on: the only volume, of shape {shape}, is too small for sections that "
             "share no element. Use a smaller `patch`, smaller fractions or more volumes."
         )
     return parts

@@ -108,7 +108,7 @@ def without_held_out_copies(dataset: Dataset, parts: dict[str, Runs], reach_firs
             continue
         held_starts, held_stops = _rows_read(layout, [kept[earlier] for earlier in splits[:number]])
         starts, stops = _copies_of(held_starts + first, held_stops + first, repeats)
-        starts -= first + layout.span - 1  # a window that starts so much earlier still reaches the copy
+        starts -= first + layout.reach - 1  # a window that starts so much earlier still reaches the copy
 
         order = np.argsort(starts)
         first_samples = layout.samples.below(starts[order])
@@ -127,10 +127,10 @@ def without_held_out_copies(dataset: Dataset, parts: dict[str, Runs], reach_firs
 def _rows_read(layout: Layout, parts: list[Runs]) -> tuple[Ints, Ints]:
     """The starts and the stops of the ranges of rows that some samples read, if each starts at its own step."""
     held = [layout.samples.select(chosen) for chosen in parts]
-    if layout.span == 1:
+    if layout.reach == 1:
         held = [runs.without_steps() for runs in held]
     starts = np.concatenate([runs.firsts for runs in held])
-    stops = np.concatenate([runs.stops + layout.span - 1 for runs in held])
+    stops = np.concatenate([runs.stops + layout.reach - 1 for runs in held])
     return starts, stops
 
 

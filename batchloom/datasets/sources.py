@@ -46,6 +46,14 @@ class Source:
         for child in self.children:
             yield from child.leaves()
 
+    def concatenating(self) -> Iterator["Source"]:
+        """The outermost nodes that have `concatenate`. The files of each are one episode."""
+        if self.concatenate:
+            yield self
+        else:
+            for child in self.children:
+                yield from child.concatenating()
+
     def __str__(self) -> str:
         """How messages name the source."""
         leaf = next(self.leaves())

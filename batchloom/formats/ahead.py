@@ -1,6 +1,5 @@
 """Hiding the latency of slow storage when many files are opened: threads prefetch the metadata of the next ones."""
 
-import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -9,36 +8,28 @@ from typing import TypeVar
 from batchloom.errors import DataError
 from batchloom.formats.detection import container_of, format_of
 from batchloom.formats.hdf5.dry_run import prefetch_mounted, prefetch_remote
+from batchloom.progress_bars import with_progress
 from batchloom.storage.files import File, RemoteFile, Unreadable
 from batchloom.storage.metadata_cache import MetadataCache, shared_metadata_cache
-from batchloom.storage.parallel import SlowStorageDetector, parallel_map
+from batchloom.storage.parallel import map_until_slow
 from batchloom.storage.retries import OutOfAttempts
-from batchloom.storage.urls import Url
 
 Result = TypeVar("Result")
 
 _MAX_UNNAMED_ARRAYS = 16  # how many members of an archive are prefetched when no fields are named
 
 
-def prefetch_metadata(paths: Sequence[str | None], fields: Collection[str] = ()) -> Iterator[None]:
+def prefetch_metadata(paths: Sequence[str | None], fields: Collection[str] = ()) -> Iterator[object]:
     """Yield once for each path, when its metadata is at hand. Zip this with the loop that opens the files.
 
-    Threads start only at a URL, or once the loop is seen to wait. So files on a fast disk cost nothing.
+    What it yields keeps a remote file's metadata in memory, so hold it while the file is open. Files on a fast disk
+    cost nothing.
     """
-    detector = SlowStorageDetector()
-    for index, path in enumerate(paths):
-        if isinstance(path, Url) or detector.is_slow():
-            caches = parallel_map(partial(_prefetch, fields=fields), paths[index:])
-            with contextlib.closing(caches):
-                for cache in caches:
-                    yield
-                    del cache  # this reference kept it alive while the caller opened the file
-            return
-        yield
+    return map_until_slow(lambda path: None, partial(_prefetch, fields=fields), paths)
 
 
 def map_files(function: Callable[[str], Result], paths: Sequence[str]) -> Iterator[Result]:
-    """Like `map`, for a function that opens each path and is safe on any thread. Slow storage gets threads."""
+    """Like `map` with a progress bar, for a function that opens each path. Slow storage gets threads."""
 
     def prefetch_and_call(path: str) -> Result:
         cache = _prefetch(path, fields=())
@@ -46,12 +37,8 @@ def map_files(function: Callable[[str], Result], paths: Sequence[str]) -> Iterat
         del cache  # this reference kept it alive while the function opened the file
         return result
 
-    detector = SlowStorageDetector()
-    for index, path in enumerate(paths):
-        if isinstance(path, Url) or detector.is_slow():
-            yield from parallel_map(prefetch_and_call, paths[index:])
-            return
-        yield function(path)
+    results = map_until_slow(function, prefetch_and_call, paths)
+    return (result for result, _ in zip(results, with_progress(paths), strict=True))
 
 
 def _prefetch(path: str | None, fields: Collection[str]) -> MetadataCache | None:

@@ -153,15 +153,15 @@ class Array:
     @property
     def key(self) -> Hashable:
         """Equal for descriptions of the same values, so that fields which share an array share its cache."""
-        return self.file.path, self.place
+        return self.file.path, self.location
 
     @property
     def identity(self) -> Hashable:
         """Equal for a stored array and its views, whatever names and links lead to it."""
-        return self.file.identity, self.place
+        return self.file.identity, self.location
 
     @property
-    def place(self) -> Hashable:
+    def location(self) -> Hashable:
         """What tells a stored array from the others in the file that holds it."""
         if self.storage is not None and self.storage.index is None:  # not its name: an NPY file answers to any
             return self.storage.offset, self.shape
@@ -237,15 +237,17 @@ class Array:
     def damage(self, cause: object, rows: range) -> DataError:
         """An error to raise for rows whose bytes are wrong. `max_damaged` lets a run go on past these."""
         where = f"the data from row {rows[0]} to row {rows[-1]}"
-        error = self.error(f"{where} is damaged ({cause}). Restore the file from a good copy", rows)
-        return DamagedRows(*error.args, file=error.file, field=error.field, rows=rows)
+        problem = f"{where} is damaged ({cause}). Restore the file from a good copy"
+        return field_error(self.file.path, self.name, problem, rows, DamagedRows)
 
 
-def field_error(path: str, name: str, cause: object, rows: range | None = None) -> DataError:
+def field_error(
+    path: str, name: str, cause: object, rows: range | None = None, kind: type[DataError] = DataError
+) -> DataError:
     """An error to raise, of the form "<path>: field '<name>': <cause>.". With an empty name it is about the file."""
     where = f"{path}: field {name!r}" if name else path
     message = f"{where}: {str(cause).rstrip('.')}."
-    return DataError(message, file=str(path), field=name or None, rows=rows)
+    return kind(message, file=str(path), field=name or None, rows=rows)
 
 
 class ContiguousArray(Array):

@@ -93,7 +93,7 @@ class Container(ABC):
 
             cause = self._why_no_array(path)
             if self.kind(path) is None and not self.dangles(path):
-                raise MissingField.like(field_error(self.file.path, path, cause))
+                raise field_error(self.file.path, path, cause, kind=MissingField)
             raise Unreadable(cause)
         except Unreadable as error:
             raise field_error(self.file.path, path, error) from error
@@ -160,4 +160,5 @@ def column_of(table: Array, column: str) -> Array:
     for name in names:
         if column.startswith(f"{name}."):
             return column_of(TableColumn(table, name), column.removeprefix(f"{name}."))
-    raise MissingField.like(table.error(f"it has no column {column!r}. Its columns: {listed(names)}"))
+    cause = f"it has no column {column!r}. Its columns: {listed(names)}"
+    raise field_error(table.file.path, table.name, cause, kind=MissingField)

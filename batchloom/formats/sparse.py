@@ -53,7 +53,7 @@ class SparseMatrix(ComposedArray):
         self.encoded = data.encoded or indices.encoded
         self.method = f"sparse {self.layout}; {data.method}"
         self._index_dtype = _smallest_index_dtype(self.width)
-        self._places: np.ndarray | None = None  # the index that each stored one stands for
+        self._new_indices: np.ndarray | None = None  # the index that each stored one stands for
 
         line_count = shape[axis]
         entry_count = int(indptr[-1] - indptr[0])
@@ -70,7 +70,7 @@ class SparseMatrix(ComposedArray):
 
     @property
     def key(self) -> Hashable:
-        return self.data.key, "sparse", digest(self._places)
+        return self.data.key, "sparse", digest(self._new_indices)
 
     @property
     def identity(self) -> Hashable:
@@ -79,7 +79,7 @@ class SparseMatrix(ComposedArray):
     def reordered(self, order: Ints) -> "SparseMatrix":
         """The matrix whose lines have at index i what those of this one have at `order[i]`."""
         matrix = copy.copy(self)
-        matrix._places = order.argsort().astype(self._index_dtype)
+        matrix._new_indices = order.argsort().astype(self._index_dtype)
         return matrix
 
     def verify(self, store: Store) -> None:
@@ -101,7 +101,7 @@ class SparseMatrix(ComposedArray):
         entries = SparseLines(indptr, indices.astype(self._index_dtype, copy=False), values)
         if not _indices_ascend(entries):
             entries = _sum_duplicates(entries, self.width)
-        return entries if self._places is None else entries._replace(indices=self._places[entries.indices])
+        return entries if self._new_indices is None else entries._replace(indices=self._new_indices[entries.indices])
 
     def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
         indptr, indices, values = self.read_lines(box[self.axis], read)

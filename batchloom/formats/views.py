@@ -192,7 +192,7 @@ class FlattenedArray(_ArrayView):
 
 
 def reordered(array: Array, axis: int, order: Ints) -> Array:
-    """What `array.take(order, axis)` would be. `order` names each place once."""
+    """What `array.take(order, axis)` would be. `order` names each index once."""
     if isinstance(array, SparseMatrix) and axis != array.axis:
         return array.reordered(order)
     return _ReorderedArray(array, axis, order)
@@ -219,7 +219,7 @@ class _ReorderedArray(ComposedArray):
         self._stored.verify(store)
 
     def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
-        places = self._order[box[self._axis]]
-        first = int(places.min())
-        stored_box = (*box[: self._axis], slice(first, int(places.max()) + 1), *box[self._axis + 1 :])
-        out[...] = read(self._stored, stored_box).take(places - first, self._axis)
+        indices = self._order[box[self._axis]]
+        first = int(indices.min())
+        stored_box = (*box[: self._axis], slice(first, int(indices.max()) + 1), *box[self._axis + 1 :])
+        out[...] = read(self._stored, stored_box).take(indices - first, self._axis)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from batchloom.ranges import Ints, distinct
+from batchloom.ranges import Ints, Ranges, distinct
 from batchloom.reading.field import Field, Request, distinct_fields
 from batchloom.reading.volumes import VolumeField
 
@@ -19,25 +19,6 @@ _MOST_SCANNED = 2**24  # samples, to find exactly the rows of a subset
 
 Pattern = Literal["in order", "blocks", "scattered"]
 CachePolicy = Literal["resident", "lru", "mapped", "direct"]
-
-
-class RowSet(NamedTuple):
-    """The rows from `firsts[i]` to `stops[i]`."""
-
-    firsts: Ints
-    stops: Ints
-
-    @property
-    def total(self) -> int:
-        return int((self.stops - self.firsts).sum())
-
-    def union(self) -> "RowSet":
-        """The same rows in ranges that are in order and apart."""
-        order = self.firsts.argsort(kind="stable")
-        firsts = self.firsts[order]
-        reach = np.maximum.accumulate(self.stops[order])
-        apart = firsts[1:] > reach[:-1]
-        return RowSet(firsts[np.append(True, apart)], reach[np.append(apart, True)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +44,7 @@ class CacheGroup:
     policy: CachePolicy = "direct"
     firsts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # of its spans
     stops: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    units: Ints | None = None  # for "resident": the spans of one unit load together
+    bundles: Ints | None = None  # for "resident": the spans of one bundle load together
     slots: int = 0  # for "lru"
     by_block: bool = False  # whether its spans are the blocks of the shuffle
     may_map: bool = False  # instead, while its files are in the page cache
@@ -90,7 +71,7 @@ class CacheGroup:
     def nbytes(self) -> int:
         """The most that it holds."""
         if self.policy == "resident":
-            return min(self.total_bytes, RowSet(self.firsts, self.stops).total * self.row_bytes)
+            return min(self.total_bytes, Ranges(self.firsts, self.stops).total * self.row_bytes)
         if self.policy == "lru":
             return self.slots * self.span_bytes
         return 0
@@ -111,30 +92,30 @@ def find_groups(access: AccessPattern) -> list[CacheGroup]:
     return groups
 
 
-def bytes_to_keep(group: CacheGroup, rows: RowSet) -> int:
-    return rows.total * group.row_bytes + len(rows.firsts) * SPAN_BYTES
+def bytes_to_keep(group: CacheGroup, rows: Ranges) -> int:
+    return rows.total * group.row_bytes + len(rows.starts) * SPAN_BYTES
 
 
 # Three ways to find the rows that an epoch needs. Each gives None if it cannot tell, or if they are beyond the room.
 
 
-def rows_of_blocks(group: CacheGroup, access: AccessPattern, room: int) -> RowSet | None:
+def rows_of_blocks(group: CacheGroup, access: AccessPattern, room: int) -> Ranges | None:
     """Quickly, from the ends of each block. It takes in all rows between them."""
     reach = reach_of_blocks(group, access)
     return None if reach is None else reach.union()
 
 
-def rows_of_samples(group: CacheGroup, access: AccessPattern, room: int) -> RowSet | None:
+def rows_of_samples(group: CacheGroup, access: AccessPattern, room: int) -> Ranges | None:
     """Exactly, from every sample."""
     return _scan(group, access, room, whole_chunks=False)
 
 
-def chunks_of_samples(group: CacheGroup, access: AccessPattern, room: int) -> RowSet | None:
+def chunks_of_samples(group: CacheGroup, access: AccessPattern, room: int) -> Ranges | None:
     """From every sample, with all the rows that decode together with its own."""
     return _scan(group, access, room, whole_chunks=True)
 
 
-def _scan(group: CacheGroup, access: AccessPattern, room: int, whole_chunks: bool) -> RowSet | None:
+def _scan(group: CacheGroup, access: AccessPattern, room: int, whole_chunks: bool) -> Ranges | None:
     if access.samples > _MOST_SCANNED:
         return None
     a_row_each = access.samples_at is None  # unlike patches, of which many share a row
@@ -151,28 +132,28 @@ def _scan(group: CacheGroup, access: AccessPattern, room: int, whole_chunks: boo
             return None
     if not found:
         return None
-    firsts = np.concatenate([rows.firsts for rows in found])
+    firsts = np.concatenate([rows.starts for rows in found])
     stops = np.concatenate([rows.stops for rows in found])
-    return RowSet(firsts, stops).union()
+    return Ranges(firsts, stops).union()
 
 
-def _rows_requested(group: CacheGroup, access: AccessPattern, samples: Ints, whole_chunks: bool) -> RowSet | None:
+def _rows_requested(group: CacheGroup, access: AccessPattern, samples: Ints, whole_chunks: bool) -> Ranges | None:
     requests = list(requests_of(group, access, samples))
     if not requests:
         return None
     firsts = np.concatenate([request.starts.reshape(-1) for request in requests])
     stops = np.concatenate([request.stops.reshape(-1) for request in requests])
-    rows = RowSet(firsts, stops)
+    rows = Ranges(firsts, stops)
     if whole_chunks and group.encoded:
         rows = widened_to_chunks(group.main, rows)
     return rows.union()
 
 
-def widened_to_chunks(stored: Field, rows: RowSet) -> RowSet:
+def widened_to_chunks(stored: Field, rows: Ranges) -> Ranges:
     """With all the rows that decode together with them."""
-    firsts, _ = stored.band_of(rows.firsts)
+    firsts, _ = stored.band_of(rows.starts)
     _, stops = stored.band_of(rows.stops - 1)
-    return RowSet(firsts, stops)
+    return Ranges(firsts, stops)
 
 
 def touched_share(group: CacheGroup, access: AccessPattern) -> float:
@@ -182,14 +163,14 @@ def touched_share(group: CacheGroup, access: AccessPattern) -> float:
     rows = _rows_requested(group, access, neighbours, whole_chunks=True)
     if rows is None:
         return 1.0
-    return rows.total / int(rows.stops[-1] - rows.firsts[0])
+    return rows.total / int(rows.stops[-1] - rows.starts[0])
 
 
 def requests_of(group: CacheGroup, access: AccessPattern, samples: Ints) -> Iterator[Request]:
     return (request for request in access.request(samples) if request.field in group.fields and request.starts.size)
 
 
-def reach_of_blocks(group: CacheGroup, access: AccessPattern) -> RowSet | None:
+def reach_of_blocks(group: CacheGroup, access: AccessPattern) -> Ranges | None:
     """The first and the end row that each block's samples ask for. None unless later samples ask for later rows."""
     if access.block_edges is None or access.samples_at is not None:
         return None
@@ -198,14 +179,14 @@ def reach_of_blocks(group: CacheGroup, access: AccessPattern) -> RowSet | None:
     stops = np.zeros(len(end_samples), np.int64)
     for start in range(0, len(end_samples), _PROBED_AT_A_TIME):
         probed = slice(start, start + _PROBED_AT_A_TIME)
-        count = len(end_samples[probed])
         for request in requests_of(group, access, end_samples[probed]):
-            if request.starts.shape[:1] != (count,):
+            rows = request.rows_by_sample(len(end_samples[probed]))
+            if rows is None:
                 return None
-            firsts[probed] = np.minimum(firsts[probed], request.starts.reshape(count, -1).min(axis=1))
-            stops[probed] = np.maximum(stops[probed], request.stops.reshape(count, -1).max(axis=1))
+            firsts[probed] = np.minimum(firsts[probed], rows.starts)
+            stops[probed] = np.maximum(stops[probed], rows.stops)
 
     firsts = firsts.reshape(-1, 2).min(axis=1)
     stops = np.minimum(stops.reshape(-1, 2).max(axis=1), len(group.main))
     in_order = (firsts < stops).all() and (np.diff(firsts) >= 0).all()
-    return RowSet(firsts, stops) if in_order else None
+    return Ranges(firsts, stops) if in_order else None

@@ -225,7 +225,7 @@ class Cache:
             return None
         loads = []
         for slab, spans in job.spans.items():
-            absent = slab.place(spans, number, self._jobs_finished)
+            absent = slab.assign(spans, number, self._jobs_finished)
             loads += slab.schedule(absent, job_bytes, threads, self.store)
         self._jobs_reserved += 1
         job.reserved = True
@@ -357,7 +357,7 @@ class Cache:
         while True:
             wanted = np.concatenate([_missing_spans(slab, output) for output in outputs])
             self._jobs_reserved += 1
-            spans = slab.place(wanted, job=self._jobs_reserved, finished=self._jobs_reserved)
+            spans = slab.assign(wanted, job=self._jobs_reserved, finished=self._jobs_reserved)
             spans = spans[~tried[spans]]  # a run may need more spans than there are slots, or one is damaged
             if not len(spans):
                 return
@@ -382,8 +382,8 @@ class Cache:
 def _new_slab(group: CacheGroup) -> Slab:
     if isinstance(group.main, VolumeField):
         return TileSlab(group.main, group.slots)
-    if group.units is not None:
-        return ResidentSlab(group.fields, group.firsts, group.stops, group.units)
+    if group.bundles is not None:
+        return ResidentSlab(group.fields, group.firsts, group.stops, group.bundles)
     return LRUSlab(group.fields, group.firsts, group.stops, group.slots, group.by_block)
 
 

@@ -12,12 +12,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchloom.ranges import Ints, ceil_div, cut, distinct, range_of, spread
+from batchloom.ranges import Ints, Ranges, ceil_div, cut, distinct, range_of, spread
 from batchloom.reading.access import (
     SPAN_BYTES,
     AccessPattern,
     CacheGroup,
-    RowSet,
     bytes_to_keep,
     chunks_of_samples,
     find_groups,
@@ -38,7 +37,7 @@ _DENSE_SHARE = 0.9  # where samples touch fewer of the chunks among them, the ot
 _MOST_MAPPED = 16  # arrays: each costs every job a check of its file
 _LARGE_READ_BYTES = 64 * KIB  # a seek costs little beside reading this much
 _LONG_RUN_BYTES = 4 * KIB  # a page: a shorter run is not worth a read of its own
-_DISTANT_UNIT_BYTES = 4 * MIB  # enough that a request's latency is small beside its transfer
+_DISTANT_BUNDLE_BYTES = 4 * MIB  # enough that a request's latency is small beside its transfer
 _SPANS_IN_MEMORY = 1024  # the aim: many enough to load evenly, and few enough to search quickly
 _IN_ORDER_BYTES = 64 * MIB  # nothing is read twice, so only decoding ahead needs room:
 _IN_ORDER_SPANS = 32  # this much, or two spans for each of many threads
@@ -119,7 +118,7 @@ def _keep_whole(group: CacheGroup, access: AccessPattern) -> None:
     touched = None
     if group.encoded and access.block_edges is not None and _skips_chunks(group, access):
         touched = chunks_of_samples(group, access, access.limit)
-    all_rows = RowSet(group.main.edges[:1], group.main.edges[-1:])
+    all_rows = Ranges(group.main.edges[:1], group.main.edges[-1:])
     _keep(group, all_rows if touched is None else touched, access)
 
 
@@ -193,20 +192,20 @@ def _keep_small_groups(groups: list[CacheGroup], access: AccessPattern) -> list[
     return large
 
 
-def _keep(group: CacheGroup, rows: RowSet, access: AccessPattern) -> None:
-    """Make these rows resident. Their ranges are in order and apart, and they load in units of whole chunks."""
+def _keep(group: CacheGroup, rows: Ranges, access: AccessPattern) -> None:
+    """Make these rows resident. Their ranges are in order and apart, and they load in bundles of whole chunks."""
     firsts, stops = rows
-    unit_bytes = max(_LARGE_READ_BYTES, min(group.total_bytes, access.limit) // _SPANS_IN_MEMORY)
+    bundle_bytes = max(_LARGE_READ_BYTES, min(group.total_bytes, access.limit) // _SPANS_IN_MEMORY)
     if group.distant and access.ranks == 1:  # it needs all rows before long, and each request has its price
-        unit_bytes = max(unit_bytes, _DISTANT_UNIT_BYTES)
-    edges = _chunk_edges(group, unit_bytes, access.limit)
-    first_units = range_of(edges, firsts)
-    counts = range_of(edges, stops - 1) - first_units + 1
+        bundle_bytes = max(bundle_bytes, _DISTANT_BUNDLE_BYTES)
+    edges = _chunk_edges(group, bundle_bytes, access.limit)
+    first_bundles = range_of(edges, firsts)
+    counts = range_of(edges, stops - 1) - first_bundles + 1
     group.policy = "resident"
     group.may_map = False
-    group.units = spread(first_units, counts)
-    group.firsts = np.maximum(firsts.repeat(counts), edges[group.units])
-    group.stops = np.minimum(stops.repeat(counts), edges[group.units + 1])
+    group.bundles = spread(first_bundles, counts)
+    group.firsts = np.maximum(firsts.repeat(counts), edges[group.bundles])
+    group.stops = np.minimum(stops.repeat(counts), edges[group.bundles + 1])
 
 
 def _chunk_edges(group: CacheGroup, span_bytes: int, limit: int) -> Ints:
@@ -287,12 +286,12 @@ def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
     return True
 
 
-def _fetches_whole_blocks(group: CacheGroup, access: AccessPattern, blocks: RowSet) -> bool:
+def _fetches_whole_blocks(group: CacheGroup, access: AccessPattern, blocks: Ranges) -> bool:
     """Whether one request for each block can replace one for each sample, without fetching more bytes."""
     if not group.distant or access.pattern != "blocks":
         return False
     ranks_have_own_lanes = access.lanes % access.ranks == 0
-    block_bytes = int((blocks.stops - blocks.firsts).max()) * group.row_bytes
+    block_bytes = int(blocks.lengths.max()) * group.row_bytes
     lanes_fit = access.lanes * block_bytes <= access.limit // 2  # or blocks would be evicted, and fetched again
     return ranks_have_own_lanes and lanes_fit
 

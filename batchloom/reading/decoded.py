@@ -59,7 +59,7 @@ class DecodedEntry:
         self.cache = cache
         self.size = array.nbytes + _CRC.size
         sources = sorted(map(repr, getattr(array, "sources", ())))  # of a virtual array
-        self.path = cache.path_of(array.file, digest(array.place, sources), "rows")
+        self.path = cache.path_of(array.file, digest(array.location, sources), "rows")
 
     def _crc_of(self, stream: io.BufferedIOBase) -> bytes:
         crc = deflate.crc32(os.path.basename(self.path).encode())

@@ -1,13 +1,15 @@
 """Answering requests from the files, with nothing kept: only the chunks that they touch are decoded."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from batchloom.buffers import Buffers
 from batchloom.formats import dtypes
+from batchloom.formats.array import Array
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import densified
 from batchloom.kernel.program import addresses_of
@@ -18,11 +20,14 @@ from batchloom.reading.heap import Heap
 from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import boxes_of, read_boxes
+from batchloom.sizes import MIB
 from batchloom.storage.store import Store
 
 # To estimate the size of variable-length rows, only references are read, so many cost little.
 _RUNS_MEASURED = 64
 _REFERENCES_IN_A_RUN = 256
+
+_PIECE_BYTES = 16 * MIB  # of a field that is scanned, with an int64 for each row, which most scans work out
 
 
 def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray], store: Store) -> None:
@@ -127,6 +132,32 @@ def read_range(field: Field, start: int, stop: int, store: Store) -> np.ndarray:
     if field.in_heap:
         return read_request(Request(field, np.arange(start, stop)), store)
     return read_request(Request(field, ints([start]), stop - start), store)[0]
+
+
+def piece_edges(field: Field, row_bytes: int) -> Ints:
+    """The rows cut into pieces that take little memory. They end where chunks do, so that none is decoded twice."""
+    piece_rows = max(1, _PIECE_BYTES // (row_bytes + np.dtype(np.int64).itemsize))
+    firsts, _ = field.band_of(np.arange(0, len(field), piece_rows))
+    return np.append(distinct(firsts), len(field))
+
+
+def scan(field: Field, store: Store) -> Iterator[tuple[int, np.ndarray]]:
+    """All values of a field, a piece at a time. Each piece comes with its first row."""
+    for start, stop in pairwise(piece_edges(field, field.row_bytes).tolist()):
+        yield start, read_range(field, start, stop, store)
+
+
+def row_lengths(array: Array, store: Store, axes: tuple[int, ...] = (0,)) -> Ints:
+    """For each row of an array of variable-length values, the length of its longest value."""
+    # HDF5 stores each value's length in its reference, so the values need not be read.
+    has_references = isinstance(array, VariableArray)
+    field = Field([array.references if isinstance(array, VariableArray) else array], axes)
+    pieces = [ints([])]
+    for _, rows in scan(field, store):
+        lengths = rows["length"] if has_references else np.vectorize(len, [np.int64])(rows)
+        lengths_by_row = ints(lengths).reshape(len(rows), -1)
+        pieces.append(lengths_by_row.max(axis=1, initial=0))
+    return np.concatenate(pieces)
 
 
 def heap_row_bytes(field: Field, store: Store) -> int:

@@ -15,7 +15,7 @@ from batchloom.formats.composed import targets_as_rows
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import SparseRows, has_sparse_rows
 from batchloom.formats.views import FlattenedArray
-from batchloom.ranges import Ints, ceil_div, edges_of, ints, range_of
+from batchloom.ranges import Ints, Ranges, ceil_div, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.conversion import Conversion
 from batchloom.reading.plan import Planner
@@ -70,6 +70,12 @@ class Request:
     @property
     def stops(self) -> Ints:
         return self.starts + (self.run_length if self.valid is None else self.valid)
+
+    def rows_by_sample(self, count: int) -> Ranges | None:
+        """The rows that each of so many samples reaches over. None unless its first axis is that of the samples."""
+        if not self.starts.size or self.starts.shape[:1] != (count,):
+            return None
+        return Ranges(self.starts.reshape(count, -1).min(axis=1), self.stops.reshape(count, -1).max(axis=1))
 
     def only(self, runs: np.ndarray) -> "Request":
         """For some of its runs, which are counted through all axes of `starts`."""
@@ -189,9 +195,9 @@ class Field:
         """Room for rows as they are held: as stored, where all arrays store them alike."""
         return np.empty((*shape, *self.held_shape), self.held_dtype)
 
-    def chunking(self, span: int = 1) -> Chunking:
-        """What an order knows of this field, if a sample is `span` rows."""
-        singly = frozen.reads_singly(int(self.grain.max()), self._counted_row_bytes, span)
+    def chunking(self, reach: int = 1) -> Chunking:
+        """What an order knows of this field, if a sample reaches over so many rows."""
+        singly = frozen.reads_singly(int(self.grain.max()), self._counted_row_bytes, reach)
         return Chunking(self.segments, self.grain, self._counted_row_bytes, self.nbytes, singly)
 
     def band_of(self, rows: Ints) -> tuple[Ints, Ints]:

@@ -12,7 +12,7 @@ from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNAT
 from batchloom.kernel.load import load
 from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
 from batchloom.lru import LRUCache
-from batchloom.ranges import Ints, edges_of, ints, range_of, spread
+from batchloom.ranges import Ints, edges_of, ints, spread, stretches
 from batchloom.reading.remote import load_remote
 from batchloom.sizes import MIB
 from batchloom.storage.files import Unreadable
@@ -101,7 +101,7 @@ class _HeapLookup:
         addresses = self.addresses[collections]
         blamed = self.by_collection[self.edges[collections]]
         sizes = self._collection_sizes(addresses, blamed)
-        for start, stop in _stretches(sizes):
+        for start, stop in stretches(sizes, _READ_AT_A_TIME):
             numbers = collections[start:stop].tolist()
             contents = self._read(addresses[start:stop], sizes[start:stop], blamed[start:stop])
             tables = list(map(self._cache_collection, numbers, contents, blamed[start:stop]))
@@ -157,7 +157,7 @@ class _HeapLookup:
         """Ranges of the file. `blamed` has the reference that an error in each would name."""
         _require((offsets >= 0) & (offsets <= self.file.size - sizes), blamed)
         pieces = []
-        for first, stop in _stretches(sizes):
+        for first, stop in stretches(sizes, _READ_AT_A_TIME):
             edges = edges_of(sizes[first:stop])
             plan = np.zeros((stop - first, PlanColumn.AXES), np.int64)
             plan[:, PlanColumn.OFFSET] = offsets[first:stop]
@@ -193,15 +193,6 @@ class _HeapLookup:
         finally:
             handle.check()
         store.count(**totals._asdict())
-
-
-def _stretches(sizes: Ints) -> list[tuple[int, int]]:
-    """Ranges of consecutive sizes that add up to little more than is read at a time."""
-    if not len(sizes):
-        return []
-    edges = edges_of(sizes)
-    starts = np.unique(range_of(edges, np.arange(0, edges[-1], _READ_AT_A_TIME)))
-    return list(pairwise([*starts.tolist(), len(sizes)]))
 
 
 def _require(sound: np.ndarray, references: Ints) -> None:

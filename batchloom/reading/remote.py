@@ -7,7 +7,7 @@ import numpy as np
 
 from batchloom.kernel.load import load as load_entries
 from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, PlanColumn
-from batchloom.ranges import Ints, distinct, edges_of, range_of
+from batchloom.ranges import Ints, distinct, stretches
 from batchloom.reading.plan import ReadPlan
 from batchloom.sizes import MIB
 from batchloom.storage.fetching import coalesce_ranges
@@ -22,10 +22,8 @@ def load_remote(entries: Ints, files: Sequence[File], targets: Sequence[Bytes], 
     """Fetch the bytes of entries that are in file order, and decode them from memory."""
     store.watch(*(files[number] for number in distinct(entries[:, PlanColumn.SOURCE]).tolist()))
     new_chunk = np.append(True, (entries[1:, STORED_RANGE] != entries[:-1, STORED_RANGE]).any(axis=1))
-    chunk_starts = np.flatnonzero(new_chunk)
-    edges = edges_of(entries[chunk_starts, PlanColumn.SIZE])
-    firsts = chunk_starts[distinct(range_of(edges, np.arange(0, edges[-1], _FETCHED_AT_A_TIME)))]
-    for first, stop in pairwise([*firsts.tolist(), len(entries)]):
+    fetched_sizes = np.where(new_chunk, entries[:, PlanColumn.SIZE], 0)  # so that no stretch starts within a chunk
+    for first, stop in stretches(fetched_sizes, _FETCHED_AT_A_TIME):
         in_memory = entries[first:stop].copy()
         coalesced = coalesce_ranges(
             in_memory[:, PlanColumn.SOURCE], in_memory[:, PlanColumn.OFFSET], in_memory[:, PlanColumn.SIZE]

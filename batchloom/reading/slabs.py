@@ -38,7 +38,7 @@ _MOST_LOADS_FOR_FILES = 32  # about as many as threads can wait for at once
 _NEVER_USED = -(2**62)  # a job number before all others, which arithmetic does not overflow
 
 
-def span_table(firsts: Ints, stops: Ints) -> Ints:
+def _span_table(firsts: Ints, stops: Ints) -> Ints:
     """The table that the kernel gathers by, with no span loaded yet."""
     spans = np.zeros((len(firsts), SpanColumn.COLUMNS), np.int64)
     spans[:, SpanColumn.FIRST] = firsts
@@ -59,7 +59,7 @@ class SlabLoad:
         if self._try_to_load(self.spans):
             return
         # The others may be sound. A span that stays absent is read directly, which raises at the batch it spoils.
-        for spans in self.slab.units_of(self.spans):
+        for spans in self.slab.bundles_of(self.spans):
             if not self._try_to_load(spans):
                 self.slab.scheduled[spans] = False
 
@@ -90,7 +90,7 @@ class Slab(ABC):
         self.fields = distinct_fields(fields)
         self.row_bytes = self._allocate(fields, rows)
         self.span_bytes = int((stops - firsts).max()) * self.row_bytes  # of the largest
-        self.spans = span_table(firsts, stops)
+        self.spans = _span_table(firsts, stops)
         self.scheduled = np.zeros(len(firsts), bool)  # loaded, or in a load that has been handed out
         self.positions = np.full(len(firsts), SpanColumn.ABSENT)  # where each span is, or is going to be
         self._firsts = firsts
@@ -137,7 +137,7 @@ class Slab(ABC):
         """
 
     @abstractmethod
-    def place(self, wanted: Ints, job: int, finished: int) -> Ints:
+    def assign(self, wanted: Ints, job: int, finished: int) -> Ints:
         """Give the spans a position, as far as there is room. Returns those that are now to be loaded, in order."""
 
     def check_complete(self) -> bool:
@@ -145,7 +145,7 @@ class Slab(ABC):
         return False
 
     def schedule(self, spans: Ints, job_bytes: int, threads: int, store: Store) -> list[SlabLoad]:
-        """The loads that fill these spans, which have been placed.
+        """The loads that fill these spans, which have been assigned their positions.
 
         That is usually one. A job that needs far more than its own size, as the first does, has it shared out.
         """
@@ -175,7 +175,7 @@ class Slab(ABC):
     def _divided(self, spans: Ints, count: int) -> list[Ints]:
         return [spans] if count == 1 else np.array_split(spans, min(count, len(spans)))
 
-    def units_of(self, spans: Ints) -> list[Ints]:
+    def bundles_of(self, spans: Ints) -> list[Ints]:
         """The spans in the smallest groups that can be loaded apart."""
         return self._divided(spans, len(spans))
 
@@ -192,27 +192,27 @@ class Slab(ABC):
 
 
 class ResidentSlab(Slab):
-    """Every span has a position of its own. Spans with the same number in `units` share chunks, so load together."""
+    """Every span has a position of its own. Spans with the same number in `bundles` share chunks, so load together."""
 
-    def __init__(self, fields: Sequence[Field], firsts: Ints, stops: Ints, units: Ints) -> None:
+    def __init__(self, fields: Sequence[Field], firsts: Ints, stops: Ints, bundles: Ints) -> None:
         edges = edges_of(stops - firsts)
         super().__init__(fields, firsts, stops, rows=int(edges[-1]))
         self.positions = edges[:-1]
-        self._unit_edges = np.append(run_starts(units), len(units))  # among the spans
+        self._bundle_edges = np.append(run_starts(bundles), len(bundles))  # among the spans
         self._complete = False
 
     def has_room(self, wanted: Ints, job: int, finished: int, urgent: bool) -> bool:
         return True
 
-    def place(self, wanted: Ints, job: int, finished: int) -> Ints:
+    def assign(self, wanted: Ints, job: int, finished: int) -> Ints:
         absent = distinct(wanted[~self.scheduled[wanted]])
-        units = distinct(range_of(self._unit_edges, absent))
-        return spread(self._unit_edges[units], np.diff(self._unit_edges)[units])
+        bundles = distinct(range_of(self._bundle_edges, absent))
+        return spread(self._bundle_edges[bundles], np.diff(self._bundle_edges)[bundles])
 
     def _divided(self, spans: Ints, count: int) -> list[Ints]:
-        unit_starts = run_starts(range_of(self._unit_edges, spans))
-        count = min(count, len(unit_starts))
-        cuts = unit_starts[np.arange(1, count) * len(unit_starts) // count]
+        bundle_starts = run_starts(range_of(self._bundle_edges, spans))
+        count = min(count, len(bundle_starts))
+        cuts = bundle_starts[np.arange(1, count) * len(bundle_starts) // count]
         return np.split(spans, cuts)
 
     def check_complete(self) -> bool:
@@ -225,7 +225,7 @@ class ResidentSlab(Slab):
         """Once all is loaded, neighbouring spans can be one, which makes finding a row quicker."""
         ranges = RowRanges(self.spans[:, SpanColumn.FIRST], self.spans[:, SpanColumn.STOP], self.positions)
         merged = ranges.merged()
-        spans = span_table(merged.starts, merged.stops)
+        spans = _span_table(merged.starts, merged.stops)
         spans[:, SpanColumn.POSITION] = merged.positions
         self.spans = spans  # in one assignment, as other threads are gathering
 
@@ -257,8 +257,8 @@ class LRUSlab(Slab):
 
     def has_room(self, wanted: Ints, job: int, finished: int, urgent: bool) -> bool:
         self._last_use[wanted] = job
-        unplaced = distinct(wanted[self.positions[wanted] < 0])
-        if not len(unplaced):
+        unassigned = distinct(wanted[self.positions[wanted] < 0])
+        if not len(unassigned):
             return True
         last_uses = self._last_use[self._span_in_slot]
         if urgent:
@@ -266,25 +266,25 @@ class LRUSlab(Slab):
         else:  # reading far ahead is not worth decoding anything twice
             long_unused = last_uses < min(finished, job - self._idle_jobs)
             free = long_unused & ~self._wanted_again[self._span_in_slot]
-        return int(np.count_nonzero(free)) >= len(unplaced)
+        return int(np.count_nonzero(free)) >= len(unassigned)
 
-    def place(self, wanted: Ints, job: int, finished: int) -> Ints:
+    def assign(self, wanted: Ints, job: int, finished: int) -> Ints:
         self._last_use[wanted] = job
         absent = distinct(wanted[~self.scheduled[wanted]])
-        unplaced = absent[self.positions[absent] < 0]
-        if not len(unplaced):
+        unassigned = absent[self.positions[absent] < 0]
+        if not len(unassigned):
             return absent
 
-        slots = self._free_slots(len(unplaced), job, finished)
-        if len(slots) < len(unplaced):
+        slots = self._free_slots(len(unassigned), job, finished)
+        if len(slots) < len(unassigned):
             # Those that the job needs last come last, as the next job is likely to go on with them.
             last_need = np.zeros(len(self.positions), np.int64)
             last_need[wanted] = np.arange(len(wanted))
-            unplaced = unplaced[last_need[unplaced].argsort()[: len(slots)]]
+            unassigned = unassigned[last_need[unassigned].argsort()[: len(slots)]]
 
         self._evict(slots)
-        self._span_in_slot[slots] = unplaced
-        self.positions[unplaced] = slots * self.slot_rows
+        self._span_in_slot[slots] = unassigned
+        self.positions[unassigned] = slots * self.slot_rows
         return absent[self.positions[absent] >= 0]
 
     def _evict(self, slots: Ints) -> None:
@@ -387,7 +387,7 @@ class MappedRows:
     by_block = False
 
     def __init__(self, field: Field) -> None:
-        self.spans = span_table(field.edges[:-1], field.edges[1:])
+        self.spans = _span_table(field.edges[:-1], field.edges[1:])
         self.spans[:, SpanColumn.SOURCE] = np.arange(len(field.parts))
         self.spans[:, SpanColumn.POSITION] = 0
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.kernel.tables import Bytes
-from batchloom.ranges import Ints, c_strides, ceil_div, edges_of, ints, range_of
+from batchloom.ranges import Ints, c_strides, ceil_div, edges_of, ints, range_of, unravelled
 from batchloom.reading import engine
 from batchloom.reading.field import Field, Request
 from batchloom.reading.plan import Boxes, pieces_of
@@ -161,8 +161,7 @@ class Tiles:
     def boxes(self, numbers: Ints, target_starts: Ints) -> Boxes:
         """These tiles as boxes to read."""
         parts = range_of(self.edges, numbers)
-        numbers_in_array = numbers - self.edges[parts]
-        cells = (numbers_in_array[:, None] // self._numbering[parts]) % self.counts[parts]
+        cells = unravelled(numbers - self.edges[parts], self.counts[parts])
         starts, stops = self.bounds(parts, cells)
         return Boxes(parts, starts, stops - starts, target_starts, self.strides[parts])
 

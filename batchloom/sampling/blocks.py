@@ -1,15 +1,15 @@
 """Cutting the data into blocks that suit its chunks and the memory, and choosing a shuffle."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from batchloom.ranges import Ints, ceil_div, cut, distinct, ints, range_of
+from batchloom.ranges import Ints, c_strides, ceil_div, cut, distinct, edges_of, ints, range_of, spread, unravelled
 from batchloom.sampling import frozen
 from batchloom.sampling.frozen import SHARED_CHUNK_FACTOR, kept_whole
-from batchloom.sampling.grids import GridLayout
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
 
@@ -60,22 +60,21 @@ class Shuffle:
 def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blocks:
     """Blocks of about `block_size` rows, or of a size that suits the limit. None spans two sources."""
     if isinstance(layout, GridLayout):
-        edges, samples_at, block_bytes, data_bytes = layout.grids.regroup(layout.samples, limit, block_size)
-        return Blocks(edges, block_bytes, data_bytes, data_bytes <= limit, samples_at)
+        return layout.grids.regroup(layout.samples, limit, block_size)
 
     samples = layout.samples
     fields = layout.fields or (_unknown_chunking(int(samples.stops[-1])),)
     total_bytes = sum(field.nbytes for field in fields)
     row_bytes = max(1, sum(field.row_bytes for field in fields))
-    span = _span_of_blocks(layout, limit)
+    reach = _reach_in_blocks(layout, limit)
 
     segments, grain, fewest_rows = _shared_grain(fields, limit)
     stored_rows = int(segments[-1])
     if block_size is None:
-        wanted_bytes = min(total_bytes, len(samples) * max(span, samples.stride) * row_bytes)
+        wanted_bytes = min(total_bytes, len(samples) * max(reach, samples.stride) * row_bytes)
         target_bytes = frozen.target_block_bytes(min(limit, wanted_bytes), [field.row_bytes for field in fields])
         target_rows = target_bytes // row_bytes
-        overlap = max(0, span - samples.stride)
+        overlap = max(0, reach - samples.stride)
         fewest_rows = max(fewest_rows, frozen.fewest_block_rows(stored_rows, limit, overlap))
         grain = grain * np.maximum(1, ceil_div(ints(fewest_rows), grain))
     else:
@@ -84,7 +83,7 @@ def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blo
     row_edges = cut(segments, grain, target_rows)
     sample_edges = distinct(np.concatenate([samples.below(row_edges), layout.source_edges]))
 
-    block_rows = _rows_in_blocks(samples, sample_edges, span, segments)
+    block_rows = _rows_in_blocks(samples, sample_edges, reach, segments)
     block_bytes = int(block_rows.max()) * row_bytes
     fits = total_bytes <= limit or len(block_rows) * block_bytes <= limit
     data_bytes = min(total_bytes, int(block_rows.sum()) * row_bytes)
@@ -97,12 +96,12 @@ def _unknown_chunking(rows: int) -> Chunking:
     return Chunking(edges=ints([0, rows]), grain=ints([1]), row_bytes=frozen.UNKNOWN_ROW_BYTES, nbytes=0, singly=True)
 
 
-def _rows_in_blocks(samples: Runs, sample_edges: Ints, span: int, segments: Ints) -> Ints:
+def _rows_in_blocks(samples: Runs, sample_edges: Ints, reach: int, segments: Ints) -> Ints:
     """The stored rows from each block's first sample to the end of its last, which stays within its segment."""
     first_rows = samples.at(sample_edges[:-1])
     last_rows = samples.at(sample_edges[1:] - 1)
     segment_stops = segments[range_of(segments, last_rows) + 1]
-    return np.minimum(last_rows + span, segment_stops) - first_rows
+    return np.minimum(last_rows + reach, segment_stops) - first_rows
 
 
 def _large_fields(fields: tuple[Chunking, ...], limit: int) -> list[Chunking]:
@@ -111,11 +110,11 @@ def _large_fields(fields: tuple[Chunking, ...], limit: int) -> list[Chunking]:
     return [field for field, is_whole in zip(fields, whole, strict=True) if not is_whole]
 
 
-def _span_of_blocks(layout: Layout, limit: int) -> int:
+def _reach_in_blocks(layout: Layout, limit: int) -> int:
     """The rows that a sample reaches over. Of fields with their own steps, the small ones have no say."""
     offsets = [field.offsets for field in _large_fields(layout.fields, limit) if isinstance(field, SteppedChunking)]
     if not offsets:
-        return layout.span
+        return layout.reach
     return int(np.ptp(np.concatenate(offsets))) + 1
 
 
@@ -160,7 +159,7 @@ def _reads_singly(layout: Layout, limit: int, lanes: int) -> bool:
     large = _large_fields(layout.fields, limit)
     sample_bytes = 0
     for field in large:
-        rows = len(field.offsets) if isinstance(field, SteppedChunking) else layout.span
+        rows = len(field.offsets) if isinstance(field, SteppedChunking) else layout.reach
         sample_bytes += rows * field.row_bytes
         # Samples that share steps would each read them anew, where blocks read them once.
         if isinstance(field, SteppedChunking) and field.shared and lanes >= frozen.FEW_LANES:
@@ -168,8 +167,75 @@ def _reads_singly(layout: Layout, limit: int, lanes: int) -> bool:
     return all(field.singly for field in large) and sample_bytes >= frozen.LARGE_SAMPLE
 
 
-def limit_for_good_shuffle(blocks: Blocks, shuffle: Shuffle) -> int | None:
-    """The `memory_limit` that a poor shuffle needs to become a good one."""
-    if shuffle.kind != "blocks" or shuffle.lanes >= frozen.GOOD_LANES or blocks.fits:
-        return None
-    return frozen.limit_for_good_lanes(blocks.block_bytes, blocks.data_bytes)
+@dataclass(frozen=True, eq=False)
+class SampleGrids:
+    """Samples that lie on grids, as patches do, where neighbours in space are far apart in their numbers.
+
+    Grid i has the samples from `edges[i]`, in the C order of `shapes[i]`. Its first axis counts volumes.
+    """
+
+    edges: Ints
+    shapes: Ints
+    axes: tuple[frozen.GridAxis, ...]
+    most_bytes: int  # of all volumes, decoded
+    element_bytes: int  # of all that the patches cut, at one place in a volume
+
+    def regroup(self, samples: Runs, limit: int, block_size: int | None) -> Blocks:
+        """Cut the grids into boxes of neighbouring samples, which are the blocks."""
+        pieces = samples.split_at(self.edges)
+        shapes = self._shapes_of(pieces)
+        # Many volumes have one shape, and the search for a block's sides is done once for each shape.
+        unique_shapes, shape_numbers = np.unique(shapes, axis=0, return_inverse=True)
+        shape_numbers = shape_numbers.reshape(-1)
+
+        shape_bytes = ints([self._bytes_of(shape) for shape in unique_shapes.tolist()])
+        data_bytes = min(self.most_bytes, int(shape_bytes[shape_numbers].sum()))
+        most_elements = frozen.grid_block_bytes(limit, data_bytes) // self.element_bytes
+        sides = [frozen.grid_block(shape, self.axes, most_elements, block_size) for shape in unique_shapes.tolist()]
+        block_bytes = max(map(self._bytes_of, sides))
+
+        edges, samples_at = _cut_into_boxes(pieces.edges[:-1], shapes, ints(sides)[shape_numbers])
+        return Blocks(edges, block_bytes, data_bytes, data_bytes <= limit, samples_at)
+
+    def _bytes_of(self, shape: list[int]) -> int:
+        return self.element_bytes * math.prod(map(frozen.decoded_length, self.axes, shape))
+
+    def _shapes_of(self, pieces: Runs) -> Ints:
+        """Each run of samples as a grid of its own: whole volumes, a section of one, or at worst a line."""
+        grid = range_of(self.edges, pieces.firsts)
+        offsets = pieces.firsts - self.edges[grid]
+        whole = self.shapes[grid]
+        shapes = np.ones_like(whole)
+        shapes[:, -1] = pieces.counts
+        for axis in reversed(range(whole.shape[1] - 1)):
+            inner = whole[:, axis + 1 :].prod(1)
+            is_section = (offsets % inner == 0) & (pieces.counts % inner == 0)
+            shapes[is_section, axis] = (pieces.counts // inner)[is_section]
+            shapes[is_section, axis + 1 :] = whole[is_section, axis + 1 :]
+        return shapes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GridLayout(Layout):
+    """The layout of samples that are points on `grids`, not rows."""
+
+    grids: SampleGrids
+
+
+def _cut_into_boxes(firsts: Ints, shapes: Ints, sides: Ints) -> tuple[Ints, Callable[[Ints], Ints]]:
+    """Cut grids into boxes with these sides. Gives the boxes' edges among the places, and the sample at each place."""
+    counts = ceil_div(shapes, sides)
+    totals = counts.prod(1)
+    grid = np.arange(len(shapes)).repeat(totals)
+    numbers_in_grid = spread(np.zeros_like(totals), totals)
+    corners = unravelled(numbers_in_grid, counts[grid]) * sides[grid]
+    extents = np.minimum(sides[grid], shapes[grid] - corners)
+    edges = edges_of(extents.prod(1))
+    strides = c_strides(shapes)
+
+    def samples_at(places: Ints) -> Ints:
+        block = range_of(edges, places)
+        cells = corners[block] + unravelled(places - edges[block], extents[block])
+        return firsts[grid[block]] + (cells * strides[grid[block]]).sum(1)
+
+    return edges, samples_at

@@ -30,13 +30,13 @@ class EpochSamples:
 
 def epoch_length(layout: Layout) -> int:
     if layout.by_share:
-        return sum(source_quotas(layout))
+        return sum(_source_quotas(layout))
     if layout.sources:
         return sum(frozen.weighted_count(count, weight) for count, weight in layout.sources)
     return len(layout)
 
 
-def source_quotas(layout: Layout) -> list[int]:
+def _source_quotas(layout: Layout) -> list[int]:
     """The samples that each epoch takes from each source with a share."""
     total = layout.epoch_samples or len(layout)
     counts = whole_quotas(layout.weights, total)
@@ -97,7 +97,7 @@ def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> EpochSample
     next_place = len(layout)
     firsts = []
     sizes = []
-    for source, quota in enumerate(source_quotas(layout)):
+    for source, quota in enumerate(_source_quotas(layout)):
         if not quota:
             continue
         block_edges = edges[first_blocks[source] : first_blocks[source + 1] + 1]

@@ -161,12 +161,12 @@ def segments_of(lengths: Sequence[int], sides: Sequence[int]) -> tuple[list[int]
     return [rows], sides[1]
 
 
-def reads_singly(grain: int, row_bytes: int, span: int) -> bool:
-    """Whether a sample of `span` rows can be read without decoding much of its neighbours."""
+def reads_singly(grain: int, row_bytes: int, reach: int) -> bool:
+    """Whether a sample that reaches over so many rows can be read without decoding much of its neighbours."""
     spare_bytes = (grain - 1) * row_bytes
     if spare_bytes == 0:
         return True
-    sample_bytes = span * row_bytes
+    sample_bytes = reach * row_bytes
     return sample_bytes >= LARGE_SAMPLE and _SPARE_SHARE * spare_bytes <= sample_bytes
 
 
@@ -252,7 +252,7 @@ def weighted_count(samples: int, weight: float) -> int:
 # Blocks of patches
 
 _GRID_BLOCK_GROWTH = 1.25  # of one side at a time: small steps end close to the allowed size
-_SLAB_PLACES = 10  # an axis with fewer places on the grid is too coarse for the usual fractions
+_SECTION_CELLS = 10  # an axis with fewer cells on the grid is too coarse for the usual fractions
 
 
 class GridAxis(NamedTuple):
@@ -284,10 +284,10 @@ def grid_block(
     grid: Sequence[int], axes: Sequence[GridAxis], most_elements: int, most_samples: int | None
 ) -> list[int]:
     """The samples along each axis of a block. It grows from one chunk, always where that wastes the most."""
-    units = [ceil_div(axis.chunk, axis.stride) for axis in axes]
+    increments = [ceil_div(axis.chunk, axis.stride) for axis in axes]
     if most_samples:  # the user's `block_size`, which has no regard for chunks
-        units = [1] * len(axes)
-    sides = list(map(min, units, grid))
+        increments = [1] * len(axes)
+    sides = list(map(min, increments, grid))
 
     def waste(axis: int) -> tuple[float, int, int]:
         """Ties go to the shorter side, and then to the later axis."""
@@ -302,9 +302,9 @@ def grid_block(
     growing = [axis for axis in range(len(axes)) if sides[axis] < grid[axis]]
     while growing:
         axis = max(growing, key=waste)
-        unit_count = math.ceil(sides[axis] * _GRID_BLOCK_GROWTH / units[axis])
+        increment_count = math.ceil(sides[axis] * _GRID_BLOCK_GROWTH / increments[axis])
         grown = sides.copy()
-        grown[axis] = min(grid[axis], unit_count * units[axis])
+        grown[axis] = min(grid[axis], increment_count * increments[axis])
         allowed = is_allowed(grown)
         if allowed:
             sides = grown
@@ -313,9 +313,9 @@ def grid_block(
     return sides
 
 
-def slab_axis(grid: Sequence[int]) -> int:
+def section_axis(grid: Sequence[int]) -> int:
     """Along which a single volume is cut into splits: the first that is fine enough, else the finest."""
-    return max(range(len(grid)), key=lambda axis: min(grid[axis], _SLAB_PLACES))
+    return max(range(len(grid)), key=lambda axis: min(grid[axis], _SECTION_CELLS))
 
 
 # Shares, and packs of examples. The rules in `epoch_samples`, `orders` and `packing` may not change either.
@@ -343,13 +343,13 @@ def held_count(fraction: float, total: int) -> int:
     return max(1, round(fraction * total))
 
 
-def held_runs(count: int, total: int, span: int, stride: int) -> int:
+def held_runs(count: int, total: int, reach: int, stride: int) -> int:
     """In how many runs `count` of `total` samples are held out."""
     wanted = max(_MIN_HELD_RUNS, count // _SAMPLES_IN_A_RUN)
     runs = min(_MAX_HELD_RUNS, wanted, count)
-    if span == 1:
+    if reach == 1:
         return runs
-    overlap = (span - 1) // stride  # each run costs the windows that overlap its ends
+    overlap = (reach - 1) // stride  # each run costs the windows that overlap its ends
     smaller_side = min(count, total - count)
     affordable = smaller_side // (_WINDOWS_IN_A_RUN * (overlap + 1))
     return max(1, min(runs, affordable))

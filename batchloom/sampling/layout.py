@@ -29,7 +29,7 @@ class Layout:
 
     samples: Runs  # the first stored row of each sample
     fields: tuple[Chunking, ...] = ()  # none where reading is not in blocks
-    span: int = 1  # stored rows in a sample
+    reach: int = 1  # the stored rows from a sample's first to its last
     sample_bytes: int = 0  # in a batch
     sources: tuple[tuple[int, float], ...] = ()  # samples and weight of each source, if any is weighted
     classes: Ints | None = None  # each sample's class, where classes are to be drawn equally often
@@ -54,7 +54,7 @@ class Layout:
     def fingerprint(self) -> str:
         """Equal for layouts in which a position in an epoch means the same sample."""
         runs = self.samples
-        parts = (*runs.for_digest(), runs.stride, self.span, self.sources, self.classes, self.continuous)
+        parts = (*runs.for_digest(), runs.stride, self.reach, self.sources, self.classes, self.continuous)
         if self.by_share:
             return digest(*parts, "shares", self.epoch_samples or len(self))
         return digest(*parts)

@@ -65,12 +65,12 @@ def _pool_edges(lengths: np.ndarray, capacity: int, cuts: Ints) -> Ints:
 
 
 def _pack_numbers(lengths: np.ndarray, capacity: int, shuffled: Ints) -> Ints:
-    """The pack of each example of a pool. Those of one length take its slots in the order `shuffled`."""
-    slot_lengths, pack_sizes = _slots(lengths, capacity)
-    slot_packs = np.arange(len(pack_sizes)).repeat(pack_sizes)
+    """The pack of each example of a pool. Those of one length fill its share of the packs in the order `shuffled`."""
+    member_lengths, pack_sizes = _patterns(lengths, capacity)
+    member_packs = np.arange(len(pack_sizes)).repeat(pack_sizes)
     packs = np.empty(len(lengths), np.int64)
     by_length = shuffled[_stable_order(lengths[shuffled])]
-    packs[by_length] = slot_packs[_stable_order(slot_lengths)]
+    packs[by_length] = member_packs[_stable_order(member_lengths)]
 
     # Number the packs by their first examples, but end with the one that has the last.
     firsts = _stable_order(packs)[edges_of(pack_sizes)[:-1]]
@@ -80,24 +80,24 @@ def _pack_numbers(lengths: np.ndarray, capacity: int, shuffled: Ints) -> Ints:
     return new_numbers[packs]
 
 
-def _slots(lengths: np.ndarray, capacity: int) -> tuple[Ints, Ints]:
+def _patterns(lengths: np.ndarray, capacity: int) -> tuple[Ints, Ints]:
     """The lengths in all packs end to end, and how many are in each."""
     values, counts = np.unique(lengths, return_counts=True)
     available = values.tolist()
     left = dict(zip(available, counts.tolist(), strict=True))
-    slots: list[int] = []
+    in_packs: list[int] = []
     sizes: list[int] = []
     while available:
         pattern = _fill(available, left, capacity)
         uses = Counter(pattern)
         repeats = min(left[length] // count for length, count in uses.items())
-        slots += pattern * repeats
+        in_packs += pattern * repeats
         sizes += [len(pattern)] * repeats
         for length, count in uses.items():
             left[length] -= count * repeats
             if not left[length]:
                 del available[bisect_right(available, length) - 1]
-    return ints(slots), ints(sizes)
+    return ints(in_packs), ints(sizes)
 
 
 def _fill(available: list[int], left: dict[int, int], room: int) -> list[int]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from batchloom.ranges import Ints, ceil_div
-from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks, limit_for_good_shuffle
+from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks
 from batchloom.sampling.epoch_samples import epoch_length
-from batchloom.sampling.frozen import in_lanes
+from batchloom.sampling.frozen import GOOD_LANES, in_lanes, limit_for_good_lanes
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.orders import Buckets, Order, stored_order, training_order
@@ -189,7 +189,11 @@ class Sampler:
         return self._blocks[limit, block_size]
 
     def limit_for_good_shuffle(self) -> int | None:
-        return limit_for_good_shuffle(self.blocks_for(self.shuffle), self.shuffle)
+        """The `memory_limit` that a poor shuffle needs to become a good one."""
+        blocks = self.blocks_for(self.shuffle)
+        if self.shuffle.kind != "blocks" or self.shuffle.lanes >= GOOD_LANES or blocks.fits:
+            return None
+        return limit_for_good_lanes(blocks.block_bytes, blocks.data_bytes)
 
     def poor_shuffle_warning(self) -> str | None:
         enough = self.limit_for_good_shuffle()

@@ -39,7 +39,7 @@ def hold_out(
         else:
             held[name] = _samples_of_units(units, range(units_taken, units_taken + count), seed)
             units_taken += count
-        rest = rest.without(*_reach(layout, held[name]))
+        rest = rest.without(*_overlapping(layout, held[name]))
     if not len(rest):
         raise _too_small(fractions, len(layout), by_units=False)
     return held | {"train": rest}
@@ -62,7 +62,7 @@ def _too_small(fractions: Mapping[str, float], count: int, by_units: bool) -> Va
 
 def _spread_runs(layout: Layout, total: int, count: int, key: int) -> Runs:
     """`count` of `total` indices: one run at a random spot in each of several equal stretches."""
-    runs = held_runs(count, total, layout.span, layout.samples.stride)
+    runs = held_runs(count, total, layout.reach, layout.samples.stride)
     held = _equal_parts(count, runs)
     left = _equal_parts(total - count, runs)
     stretch_starts = edges_of(held + left)[:-1]
@@ -75,10 +75,10 @@ def _equal_parts(total: int, parts: int) -> Ints:
     return np.diff(ints([part * total // parts for part in range(parts + 1)]))
 
 
-def _reach(layout: Layout, chosen: Runs) -> tuple[Ints, Ints]:
+def _overlapping(layout: Layout, chosen: Runs) -> tuple[Ints, Ints]:
     """The ranges of samples that share a stored row with those chosen. Other runs of windows share none."""
     samples = layout.samples
-    overlap = (layout.span - 1) // samples.stride
+    overlap = (layout.reach - 1) // samples.stride
     pieces = chosen.split_at(samples.edges)
     run = range_of(samples.edges, pieces.firsts)
     starts = np.maximum(samples.edges[run], pieces.firsts - overlap)

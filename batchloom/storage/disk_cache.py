@@ -19,26 +19,28 @@ import stat
 import struct
 import sys
 import time
-import uuid
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl
+
+import filelock
 
 from batchloom.storage.files import File, RemoteFile
 from batchloom.storage.settings import StorageSettings
 from batchloom.storage.urls import Url, split_query
-
-if sys.platform != "win32":
-    import fcntl
+from batchloom.storage.writing import atomically
 
 FORMAT_VERSION = 1
 
 _SOURCE_NAME = re.compile(r"[0-9a-f]{32}")
-_ENTRY_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]+\.(pages|index|rows)(\.[0-9a-f]{32}\.part)?")
+_ENTRY_NAME = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]+\.(pages|index|rows)(\.[0-9a-f]{32}\.part)?")
 _USAGE_RECORD = struct.Struct("<qq")  # the bytes in use, then their complement as a check
 _STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
+_USAGE_POLL_SECONDS = 0.0005  # its lock is held for one read and one write
+_WRITER_POLL_SECONDS = 0.05
 _EVICTED_SHARE = 0.1  # so much of the limit is freed at a time, since finding the oldest entries takes a scan of all
 _ABANDONED_SECONDS = 3600  # an unfinished entry that has not grown for so long has lost its writer
 
@@ -111,7 +113,7 @@ class DiskCache:
             source, version = _source_and_version_names(file)
             source_folder = os.path.join(self._root, source)
             for entry in _entries_in(source_folder):
-                if not os.path.basename(entry.path).startswith(version):
+                if version not in os.path.basename(entry.path):
                     self.remove(entry.path)
             self._path_prefixes[file] = os.path.join(source_folder, version)
         return f"{self._path_prefixes[file]}-{part}.{kind}"
@@ -128,14 +130,12 @@ class DiskCache:
     @contextlib.contextmanager
     def writing(self, path: str, size: int) -> Iterator[str]:
         """Yield a temporary path, which becomes the entry if the block succeeds. `reserve` its size first."""
-        temporary = f"{path}.{uuid.uuid4().hex}.part"
         try:
-            os.close(self.open(temporary))
-            yield temporary
-            os.replace(temporary, path)
+            with atomically(Path(path)) as temporary:
+                os.close(self.open(str(temporary)))
+                yield str(temporary)
         except BaseException:
             with contextlib.suppress(OSError):
-                os.unlink(temporary)
                 self.reserve(-size)
             raise
 
@@ -144,19 +144,14 @@ class DiskCache:
         """Keep other writers out while an entry that takes long is made. Other ranks wait, and then find it."""
         folder = os.path.dirname(path)
         self._make_folder(folder)
-        if sys.platform == "win32":
+        if sys.platform == "win32":  # it cannot open a folder
             yield
             return
-
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            with _locked(descriptor):
-                for entry in _entries_in(folder):
-                    if entry.path.startswith(f"{path}."):  # a temporary file whose writer was killed
-                        self.remove(entry.path)
-                yield
-        finally:
-            os.close(descriptor)
+        with _locked(os.open(folder, os.O_RDONLY), _WRITER_POLL_SECONDS):
+            for entry in _entries_in(folder):
+                if f"{os.path.basename(path)}." in entry.path:  # a temporary file whose writer was killed
+                    self.remove(entry.path)
+            yield
 
     def reserve(self, size: int) -> bool:
         """Count `size` more bytes as used, and evict entries to make room. False if they can never fit.
@@ -199,14 +194,8 @@ class DiskCache:
         os.makedirs(self._root, 0o700, exist_ok=True)  # the data may be private
         os.makedirs(folder, exist_ok=True)
 
-    @contextlib.contextmanager
-    def _locked_usage_file(self) -> Iterator[int]:
-        descriptor = self.open(os.path.join(self._root, "usage"))
-        try:
-            with _locked(descriptor):
-                yield descriptor
-        finally:
-            os.close(descriptor)
+    def _locked_usage_file(self) -> contextlib.AbstractContextManager[int]:
+        return _locked(self.open(os.path.join(self._root, "usage")), _USAGE_POLL_SECONDS)
 
     def _used_bytes(self, usage_file: int) -> int:
         """What the usage file says. If it is new or damaged, the entries are counted."""
@@ -285,16 +274,13 @@ def _size_on_disk(status: os.stat_result) -> int:
 
 
 @contextlib.contextmanager
-def _locked(descriptor: int) -> Iterator[None]:
-    """Lock a file against other threads and processes. The system unlocks it for a process that is killed."""
-    if sys.platform == "win32":
-        yield
-        return
-
-    with contextlib.suppress(OSError):  # without locks, work may be done twice and the count of bytes may drift
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+def _locked(descriptor: int, poll_seconds: float) -> Iterator[int]:
+    """Lock an open file against other threads and processes, and close it afterwards. A kill unlocks it too."""
     try:
-        yield
+        with contextlib.suppress(OSError):  # without locks, work may be done twice and the count of bytes may drift
+            filelock.lock_descriptor(descriptor, poll_interval=poll_seconds)
+        yield descriptor
     finally:
         with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough while a forked child has a copy
+            filelock.unlock_descriptor(descriptor)  # closing is not enough while a forked child has a copy
+        os.close(descriptor)

@@ -15,7 +15,7 @@ from batchloom.sizes import KIB
 from batchloom.storage import requests
 from batchloom.storage.disk_cache import cache_of
 from batchloom.storage.files import File, RemoteFile
-from batchloom.storage.pages import SEGMENT_BYTES, read_through
+from batchloom.storage.pages import ENTRY_BYTES, read_through
 from batchloom.storage.parallel import IN_FLIGHT
 from batchloom.storage.retries import Count
 
@@ -72,12 +72,12 @@ def coalesce_ranges(files: Ints, offsets: Ints, sizes: Ints) -> CoalescedRanges:
 
 
 def split_into_requests(file: RemoteFile, start: int, out: Bytes) -> Iterator[RangeRequest]:
-    """Cut a range where the disk cache's segments meet. That also spreads a long one over several connections."""
+    """Cut a range where the disk cache's entries meet. That also spreads a long one over several connections."""
     done = 0
     while done < len(out):
         offset = start + done
-        left_in_segment = SEGMENT_BYTES - offset % SEGMENT_BYTES
-        size = min(len(out) - done, left_in_segment)
+        left_in_entry = ENTRY_BYTES - offset % ENTRY_BYTES
+        size = min(len(out) - done, left_in_entry)
         yield RangeRequest(file, offset, out[done : done + size])
         done += size
 

@@ -6,11 +6,12 @@ fsspec's own `glob` is not used: it skips a folder that it fails to list.
 import fnmatch
 import glob
 import os
+from collections.abc import Sequence
 
+from batchloom.errors import DataError
 from batchloom.storage import requests
 from batchloom.storage.failures import AccessDenied, ObjectNotFound
 from batchloom.storage.parallel import parallel_map
-from batchloom.storage.requests import cached_info
 from batchloom.storage.urls import Url, is_url, is_web
 
 
@@ -29,7 +30,7 @@ def is_file(path: str) -> bool:
     if not isinstance(path, Url):
         return os.path.isfile(path)
     try:
-        return not cached_info(path).is_folder
+        return not requests.cached_info(path).is_folder
     except (ObjectNotFound, AccessDenied):  # a login that may not list is refused access to an absent object
         return False
 
@@ -39,11 +40,11 @@ def is_folder(path: str) -> bool:
         return os.path.isdir(path)
     if has_wildcard(path):
         return False
-    return path.endswith("/") or cached_info(path).is_folder
+    return path.endswith("/") or requests.cached_info(path).is_folder
 
 
 def size_of(path: str) -> int:
-    return cached_info(path).size if isinstance(path, Url) else os.path.getsize(path)
+    return requests.cached_info(path).size if isinstance(path, Url) else os.path.getsize(path)
 
 
 def suffix_of(path: str) -> str:
@@ -65,6 +66,16 @@ def appended(path: str, text: str) -> str:
     return path.appended(text) if isinstance(path, Url) else path + text
 
 
+def list_folder(folder: str) -> Sequence[str]:
+    """The paths or URLs of a folder's entries, in no order."""
+    if isinstance(folder, Url):
+        return _list_remote_folder(folder)
+    try:
+        return [os.path.join(folder, name) for name in os.listdir(folder)]
+    except OSError as error:
+        raise DataError(f"{folder}: cannot be opened: {error.strerror}. Check the folder.") from None
+
+
 def glob_local(pattern: str) -> list[str]:
     """The paths that an absolute pattern matches, in no order. `**` matches any depth of folders."""
     # The folders at the start that exist are meant literally, even with brackets in their names.
@@ -84,7 +95,7 @@ def has_wildcard(url: Url) -> bool:
     return glob.has_magic(_path_below_host(url))
 
 
-def list_folder(folder: Url) -> list[Url]:
+def _list_remote_folder(folder: Url) -> list[Url]:
     """The entries of a folder, each with as much `info` as the listing gives."""
     children = []
     for name, info in requests.children(folder).items():
@@ -118,7 +129,7 @@ class _FolderListings:
     """The listings that one glob needs. Each folder is listed once, and those of one depth in parallel."""
 
     def __init__(self, root: Url) -> None:
-        self._children = {root: list_folder(root)}
+        self._children = {root: _list_remote_folder(root)}
 
     def matching(self, folders: list[Url], pattern: str) -> list[Url]:
         """The entries of these folders whose names match one part of a glob."""
@@ -144,7 +155,7 @@ class _FolderListings:
 
     def _children_of(self, folders: list[Url]) -> list[Url]:
         unlisted = [folder for folder in folders if folder not in self._children]
-        self._children.update(zip(unlisted, parallel_map(list_folder, unlisted), strict=True))
+        self._children.update(zip(unlisted, parallel_map(_list_remote_folder, unlisted), strict=True))
         return [child for folder in folders for child in self._children[folder]]
 
 

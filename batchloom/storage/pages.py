@@ -1,6 +1,6 @@
 """The bytes of remote files in `cache_dir`.
 
-Each cache entry holds one segment of an object. Pages that were never fetched are holes in the entry:
+Each cache entry holds `ENTRY_BYTES` of an object. Pages that were never fetched are holes in the entry:
 
     | a checksum for each page | page 0 | page 1 | (hole) | page 3 | ...
 
@@ -28,11 +28,11 @@ if sys.platform != "win32":
     import fcntl
 
 PAGE_BYTES = 16 * KIB  # a read is widened to whole pages
-SEGMENT_BYTES = 8 * MIB  # the unit of eviction
+ENTRY_BYTES = 8 * MIB  # the unit of eviction
 
 _CHECKSUM = np.dtype("<u8")  # a page's CRC-32, plus `_WRITTEN_BIT`
 _WRITTEN_BIT = 1 << 32  # it tells a CRC of zero from a hole
-_CHECKSUM_TABLE_BYTES = SEGMENT_BYTES // PAGE_BYTES * _CHECKSUM.itemsize
+_CHECKSUM_TABLE_BYTES = ENTRY_BYTES // PAGE_BYTES * _CHECKSUM.itemsize
 
 _LOCK_TIMEOUT_SECONDS = 10  # the holder may be stopped, and then we fetch for ourselves
 _LOCK_POLL_SECONDS = 0.005
@@ -42,11 +42,11 @@ Download = Callable[[int, memoryview], None]  # fills a buffer with the object's
 
 
 def read_through(cache: DiskCache, file: File, start: int, out: memoryview, download: Download, count: Count) -> None:
-    """Fill `out` from the cache, after downloading the pages that it lacks. The range must lie in one segment."""
+    """Fill `out` from the cache, after downloading the pages that it lacks. The range must lie in one entry."""
     stop = start + len(out)
-    segment = start // SEGMENT_BYTES
+    entry_number = start // ENTRY_BYTES
     try:
-        path = cache.path_of(file, f"{segment:x}", "pages")
+        path = cache.path_of(file, f"{entry_number:x}", "pages")
         descriptor = cache.open(path)
     except OSError as error:
         cache.note_failure(error)
@@ -69,7 +69,7 @@ def read_through(cache: DiskCache, file: File, start: int, out: memoryview, down
 
 
 class _Pages:
-    """The pages that cover the object's bytes from `start` to `stop`. Pages are numbered within their segment.
+    """The pages that cover the object's bytes from `start` to `stop`. Pages are numbered within their entry.
 
     Attributes:
         start: The offset in the object where the first page begins.
@@ -84,7 +84,7 @@ class _Pages:
         page_stop = min(file_size, ceil_div(stop, PAGE_BYTES) * PAGE_BYTES)
         self.data = memoryview(bytearray(page_stop - self.start))
 
-        first = self.start % SEGMENT_BYTES // PAGE_BYTES
+        first = self.start % ENTRY_BYTES // PAGE_BYTES
         self._numbers = range(first, first + ceil_div(len(self.data), PAGE_BYTES))
 
     def load(self) -> list[range]:

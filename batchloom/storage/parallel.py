@@ -3,10 +3,12 @@
 import contextvars
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
+
+from batchloom.storage.urls import Url
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,34 +40,27 @@ def parallel_map(
 
 
 def parallel_map_if_slow(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Like `list(map(...))`. It starts in the calling thread, and moves to threads once calls are seen to wait."""
-    results = []
-    detector = SlowStorageDetector()
-    for item in items:
-        results.append(function(item))
-        if detector.is_slow():
-            remaining = items[len(results) :]
-            results.extend(parallel_map(function, remaining))
-            break
-    return results
+    """Like `list(map(...))`, on threads where storage makes the calls wait."""
+    return list(map_until_slow(function, function, items))
 
 
-class SlowStorageDetector:
-    """Notices when storage makes the calling thread wait. Where it does not, threads would only add cost."""
+def map_until_slow(
+    function: Callable[[Item], Result], on_threads: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Result]:
+    """Like `map`, in the calling thread. From the first URL, or once that thread is seen to wait, `on_threads` goes on.
 
-    def __init__(self) -> None:
-        self._slow_files = 0
-        self._idle_clock = _idle_clock()
-
-    def is_slow(self) -> bool:
-        """Whether each of the last few files made the thread wait. Call it once after each file."""
-        previous = self._idle_clock
-        self._idle_clock = _idle_clock()
-        if self._idle_clock - previous > _SLOW_WAIT_SECONDS:
-            self._slow_files += 1
-        else:
-            self._slow_files = 0
-        return self._slow_files >= _SLOW_FILES_IN_A_ROW
+    Where storage does not make it wait, threads would only add cost.
+    """
+    slow_items = 0
+    idle_clock = _idle_clock()
+    for index, item in enumerate(items):
+        previous = idle_clock
+        idle_clock = _idle_clock()
+        slow_items = slow_items + 1 if idle_clock - previous > _SLOW_WAIT_SECONDS else 0
+        if isinstance(item, Url) or slow_items >= _SLOW_FILES_IN_A_ROW:
+            yield from parallel_map(on_threads, items[index:])
+            return
+        yield function(item)
 
 
 def _idle_clock() -> float:

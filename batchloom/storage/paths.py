@@ -21,7 +21,7 @@ from batchloom.storage.locations import (
     located,
     suffix_of,
 )
-from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
+from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.urls import Url
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
@@ -47,105 +47,60 @@ class FileSearch:
     def find(self, source: str) -> list[str]:
         """The files of a data file, a folder, a glob or a list file, which is a path or a URL."""
         path = located(source, self.folder)
-        if isinstance(path, Url):
-            return self._find_remote(path)
-        if os.path.isdir(path):
-            return self._in_local_folder(path)
-        if os.path.isfile(path):
-            return self._file_or_list(path)
-        if glob.has_magic(source):
-            return self._in_local_glob(path)
+        if is_folder(path):
+            return self._in_folder(path)
+        names_one_file = not has_wildcard(path) if isinstance(path, Url) else os.path.isfile(path)
+        if names_one_file:
+            return [path] if self.is_data(path) else self._in_list(path)
+        if isinstance(path, Url) or glob.has_magic(source):
+            return self._in_glob(path)
         raise DataError(f"{path}: there is no such file or folder. Check the path.")
 
     def _nested(self) -> "FileSearch":
         return replace(self, depth=self.depth + 1)
 
-    def _file_or_list(self, path: str) -> list[str]:
-        return [path] if self.is_data(path) else self._in_list(path)
+    def _in_folder(self, folder: str) -> list[str]:
+        files = self._data_among(self._sorted_without_clutter(list_folder(folder)))
+        if not files:
+            raise DataError(f"{folder}: the folder holds no data files. For subfolders, use a glob with `**`.")
+        return files
+
+    def _in_glob(self, pattern: str) -> list[str]:
+        matches = self._sorted_without_clutter(
+            glob_remote(pattern) if isinstance(pattern, Url) else glob_local(pattern)
+        )
+        if not matches:
+            raise DataError(f"{pattern}: no file matches this pattern. Check the folder and the pattern.")
+        files = self._data_among(matches)
+        if files:
+            return files
+
+        # The matches are no data files, so they are folders of them, or else lists.
+        nested = self._nested()
+        folders = list(filter(_is_listed_folder, matches))
+        if folders:
+            return _concatenated(map(nested._in_folder, folders))
+        return _concatenated(map(nested._in_list if isinstance(pattern, Url) else nested.find, matches))
+
+    def _data_among(self, paths: list[str]) -> list[str]:
+        def is_data_if_file(path: str) -> bool | None:
+            return self.is_data(path) if _may_be_file(path) else None
+
+        verdicts = parallel_map_if_slow(is_data_if_file, paths)
+        files = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict is not None]
+        are_data = [verdict for verdict in verdicts if verdict is not None]
+        return _data_and_namesakes(files, are_data)
+
+    def _sorted_without_clutter(self, paths: Iterable[str]) -> list[str]:
+        """In natural order. URLs are ordered as the same names would be on a disk, where they are not quoted."""
+        by_name = {path.path if isinstance(path, Url) else path: path for path in paths}
+        return [by_name[name] for name in naturally_sorted(by_name) if not self._is_clutter(os.path.basename(name))]
 
     def _is_clutter(self, name: str) -> bool:
         """Whether a file is hidden or a README."""
         if name.startswith("."):
             return True
         return name.lower().startswith("readme") and suffix_of(name) not in self.formats.suffixes
-
-    # On a disk
-
-    def _in_local_folder(self, folder: str) -> list[str]:
-        try:
-            names = os.listdir(folder)
-        except OSError as error:
-            raise DataError(f"{folder}: cannot be opened: {error.strerror}. Check the folder.") from None
-
-        files = self._local_data_among([os.path.join(folder, name) for name in names if not self._is_clutter(name)])
-        if not files:
-            raise _no_data_in_folder(folder)
-        return files
-
-    def _in_local_glob(self, pattern: str) -> list[str]:
-        matches = [match for match in glob_local(pattern) if not self._is_clutter(os.path.basename(match))]
-        if not matches:
-            raise _no_match(pattern)
-        files = self._local_data_among(matches)
-        if files:
-            return files
-
-        # The matches are no data files, so they are folders of them, or else lists.
-        folders = [match for match in matches if os.path.isdir(match)]
-        sources = naturally_sorted(folders or matches)
-        return _concatenated(map(self._nested().find, sources))
-
-    def _local_data_among(self, paths: list[str]) -> list[str]:
-        def is_data_if_file(path: str) -> bool | None:
-            is_file_or_broken_link = os.path.isfile(path) or not os.path.exists(path)
-            return self.is_data(path) if is_file_or_broken_link else None
-
-        verdicts = parallel_map_if_slow(is_data_if_file, paths)
-        files = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict is not None]
-        are_data = [verdict for verdict in verdicts if verdict is not None]
-        return naturally_sorted(_data_and_namesakes(files, are_data))
-
-    # Behind a URL
-
-    def _find_remote(self, url: Url) -> list[str]:
-        if has_wildcard(url):
-            return self._in_remote_glob(url)
-        if not is_folder(url):
-            return self._file_or_list(url)
-
-        files = self._remote_data_among(list_folder(url))
-        if not files:
-            raise _no_data_in_folder(url)
-        return files
-
-    def _in_remote_glob(self, pattern: Url) -> list[str]:
-        matches = [match for match in glob_remote(pattern) if not self._is_clutter(match.name)]
-        if not matches:
-            raise _no_match(pattern)
-        files = self._remote_data_among(matches)
-        if files:
-            return files
-
-        # The matches are no data files, so they are folders of them, or else lists.
-        folders = [match for match in matches if match.is_known_folder]
-        sources = _sorted_urls(folders or matches)
-        return _concatenated(map(self._nested()._in_remote_match, sources))
-
-    def _in_remote_match(self, url: Url) -> list[str]:
-        """The files in a folder or list that a glob has matched. Brackets in its name are first taken literally."""
-        if not url.is_known_folder:
-            return self._in_list(url)
-        files = self._remote_data_among(list_folder(url))
-        if files:
-            return files
-        return self._find_remote(url)
-
-    def _remote_data_among(self, urls: list[Url]) -> list[str]:
-        files = _sorted_urls([url for url in urls if not url.is_known_folder and not self._is_clutter(url.name)])
-        are_data = list(parallel_map(self.is_data, files))
-        return _data_and_namesakes(list(files), are_data)
-
-    # In a list file
 
     def _in_list(self, path: str) -> list[str]:
         description = self.formats.why_no_list(path)
@@ -171,7 +126,7 @@ class FileSearch:
         if isinstance(line.list_path, Url):
             url = line.url_in_remote_list()
             try:
-                return self._find_remote(url)
+                return self.find(url)
             except ObjectNotFound as error:
                 raise DataError(f"{line.where}: {error}", file=error.file) from None
         if line.is_url:
@@ -183,10 +138,16 @@ def _concatenated(lists: Iterable[list[str]]) -> list[str]:
     return list(chain.from_iterable(lists))
 
 
-def _sorted_urls(urls: list[Url]) -> list[Url]:
-    """In the order that the same names would have on a disk, where they are not quoted."""
-    by_path = {url.path: url for url in urls}
-    return [by_path[path] for path in naturally_sorted(by_path)]
+def _is_listed_folder(path: str) -> bool:
+    """It makes no request, since a listing has said which of its entries are folders."""
+    return path.is_known_folder if isinstance(path, Url) else os.path.isdir(path)
+
+
+def _may_be_file(path: str) -> bool:
+    """A broken link counts, so that it is reported."""
+    if isinstance(path, Url):
+        return not path.is_known_folder
+    return os.path.isfile(path) or not os.path.exists(path)
 
 
 def _data_and_namesakes(files: list[str], are_data: list[bool]) -> list[str]:
@@ -203,11 +164,3 @@ def _name_pattern(path: str) -> str:
     name = re.sub(r"\d+", "0", os.path.basename(path).lower())
     _, suffix = os.path.splitext(name)
     return suffix or name
-
-
-def _no_data_in_folder(folder: str) -> DataError:
-    return DataError(f"{folder}: the folder holds no data files. For subfolders, use a glob with `**`.")
-
-
-def _no_match(pattern: str) -> DataError:
-    return DataError(f"{pattern}: no file matches this pattern. Check the folder and the pattern.")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from batchloom.lru import LRUCache
 from batchloom.storage.clients.base import FsspecClient
 from batchloom.storage.failures import OBJECT_CHANGED, ObjectChanged, PermanentFailure, translate_error
 from batchloom.storage.retries import Count, TransientFailure, count_nothing, retry
@@ -23,7 +24,7 @@ _FIRST_CONTACT_SECONDS = 5
 
 _origins_reached: set[str] = set()
 
-_MAX_CLIENTS = 16  # beyond this, the oldest client is dropped
+_MAX_CLIENTS = 16  # beyond this, the least recently used is dropped
 _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE", "AWS_ENDPOINT_URL")
 
 
@@ -78,7 +79,7 @@ def _request(url: Url, send: Callable[[FsspecClient], Result], count: Count) -> 
         attempts += 1
         count(requests=1)
         try:
-            result = send(clients.client_for(url))
+            result = send(_clients.client_for(url))
         except Exception as error:
             failure = translate_error(error, url, is_connection_worth_retrying())
         else:
@@ -90,7 +91,7 @@ def _request(url: Url, send: Callable[[FsspecClient], Result], count: Count) -> 
 
 
 class _ClientKey(NamedTuple):
-    """Everything that a client is built from. It cannot be hashed, since the options are a dict."""
+    """Everything that a client is built from."""
 
     scheme: str
     storage_options: Mapping[str, Any]
@@ -102,30 +103,26 @@ class _ClientKey(NamedTuple):
         aws_environment = [os.environ.get(name) for name in _AWS_VARIABLES] if url.startswith("s3") else []
         return cls(scheme_of(url), url.settings.storage_options, "?versionId=" in url.address, aws_environment)
 
+    def __hash__(self) -> int:
+        return hash(self.scheme)  # the options are a dict
+
 
 class _ClientPool:
     """One client for each protocol and set of options. Safe from any thread."""
 
     def __init__(self) -> None:
-        self._clients: list[tuple[_ClientKey, FsspecClient]] = []  # the newest first
+        self._clients: LRUCache[FsspecClient] = LRUCache(_MAX_CLIENTS)
         self._parents_clients: list[object] = []
         self._lock = threading.Lock()
 
     def client_for(self, url: Url) -> FsspecClient:
-        wanted = _ClientKey.of(url)
-        with self._lock:
-            for key, client in self._clients:
-                if key == wanted:
-                    return client
-            client = _new_client(url)
-            self._clients.insert(0, (wanted, client))
-            del self._clients[_MAX_CLIENTS:]
-            return client
+        with self._lock:  # or each thread would make a first client of its own
+            return self._clients.get_or_create(_ClientKey.of(url), lambda: _new_client(url))
 
     def reset_after_fork(self) -> None:
         """A child must not use its parent's connections. Nor may it free them, which would close them."""
         self._parents_clients.append(self._clients)
-        self._clients = []
+        self._clients = LRUCache(_MAX_CLIENTS)
         self._lock = threading.Lock()
 
         # Up to 2025.3.0, fsspec would go on with the parent's event loop, whose thread a child does not have.
@@ -158,6 +155,6 @@ async def _do_nothing() -> None:
     pass
 
 
-clients = _ClientPool()
+_clients = _ClientPool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=clients.reset_after_fork)
+    os.register_at_fork(after_in_child=_clients.reset_after_fork)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from batchloom.storage.urls import is_url, secrets_of, without_secrets
+from batchloom.storage.urls import has_secrets, is_url, secrets_of, texts_in, without_secrets
 
 MISSING = "???"  # Hydra's mark for a value that must be given
 VARIABLE_PREFIX = "BATCHLOOM_SECRET_"  # of the environment variables that hold a command line's secrets
@@ -18,7 +18,7 @@ def secret_keys(config: Any) -> set[str]:
     """The dotted keys that `storage_options`, or a URL's login or query, take their values from."""
     keys: set[str] = set()
     while True:
-        found = {key for path, text in _texts(config) for key in _references(path, text, keys)}
+        found = {key for path, text in texts_in(config) for key in _references(path, text, keys)}
         if found <= keys:
             return keys
         keys |= found
@@ -27,14 +27,6 @@ def secret_keys(config: Any) -> set[str]:
 def is_secret(path: str, keys: Collection[str]) -> bool:
     """Whether a dotted key lies under `storage_options`, or under one of `keys`."""
     return "storage_options" in path.split(".") or any(f"{path}.".startswith(f"{key}.") for key in keys)
-
-
-def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, Mapping | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _texts(item, f"{path}.{key}".lstrip("."))
 
 
 def _references(path: str, text: str, keys: Collection[str]) -> Iterator[str]:
@@ -60,7 +52,7 @@ def redact(value: Any, path: str = "", keys: Collection[str] = ()) -> Any:
         return value if reveals_nothing(value) else MISSING
     if not isinstance(value, str):
         return value
-    if is_url(value) and without_secrets(value) != value:
+    if has_secrets(value):
         return without_secrets(value) + MISSING
 
     names = "|".join(map(re.escape, ("storage_options", *keys)))

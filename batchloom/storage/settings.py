@@ -33,44 +33,38 @@ def current_settings() -> StorageSettings:
 
 
 @contextlib.contextmanager
-def with_settings(settings: StorageSettings) -> Iterator[None]:
-    """Make these the current settings inside the block."""
+def using_storage(
+    storage_options: Any = None, cache_dir: Any = None, cache_limit: Any = None, cache_decoded: Any = False
+) -> Iterator[StorageSettings]:
+    """Files that are found in this block keep these options for good. One that is left out keeps its current value."""
+    changes = _checked_changes(plain(storage_options), plain(cache_dir), plain(cache_limit), plain(cache_decoded))
+    settings = replace(current_settings(), **changes)
+    if settings.cache_dir is None and (settings.cache_decoded or settings.cache_limit):
+        raise ValueError("`cache_limit` and `cache_decoded` describe the cache on disk. Set `cache_dir` too.")
     token = _current.set(settings)
     try:
-        yield
+        yield settings
     finally:
         _current.reset(token)
 
 
-def checked_settings(
-    storage_options: Any, cache_dir: Any, cache_limit: Any, cache_decoded: Any, folder: str
-) -> StorageSettings:
-    """Check a user's options. One that is left out keeps its current value. A relative path starts from `folder`."""
-    if storage_options is not None and not isinstance(storage_options, Mapping):
-        # The message gives only the type, since the value may be a secret.
-        raise ValueError(f"`storage_options` is a {type(storage_options).__name__}. Give a mapping for fsspec.")
-    if cache_dir is not None and not _is_local_path(cache_dir):
-        raise ValueError("`cache_dir` is not valid. Give the path of a local folder.")
-    check_choice("cache_decoded", cache_decoded, (False, True))
-
+def _checked_changes(storage_options: Any, cache_dir: Any, cache_limit: Any, cache_decoded: Any) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if storage_options is not None:
+        if not isinstance(storage_options, Mapping):
+            # The message gives only the type, since the value may be a secret.
+            raise ValueError(f"`storage_options` is a {type(storage_options).__name__}. Give a mapping for fsspec.")
         changes["storage_options"] = storage_options
     if cache_dir is not None:
-        changes["cache_dir"] = os.path.join(folder, os.path.expanduser(cache_dir))
+        if not isinstance(cache_dir, str) or not cache_dir or "://" in cache_dir:
+            raise ValueError("`cache_dir` is not valid. Give the path of a local folder.")
+        changes["cache_dir"] = os.path.join(launch_folder(), os.path.expanduser(cache_dir))
     if cache_limit is not None:
         changes["cache_limit"] = _limit_in_bytes(cache_limit)
+    check_choice("cache_decoded", cache_decoded, (False, True))
     if cache_decoded:
         changes["cache_decoded"] = True
-    settings = replace(current_settings(), **changes)
-
-    if settings.cache_dir is None and (settings.cache_decoded or settings.cache_limit):
-        raise ValueError("`cache_limit` and `cache_decoded` describe the cache on disk. Set `cache_dir` too.")
-    return settings
-
-
-def _is_local_path(value: object) -> bool:
-    return isinstance(value, str) and value != "" and "://" not in value
+    return changes
 
 
 def _limit_in_bytes(limit: object) -> int:
@@ -78,15 +72,3 @@ def _limit_in_bytes(limit: object) -> int:
         return parse_bytes(limit)
     except ValueError:
         raise ValueError(f"cache_limit={limit!r} is not a size. Give bytes or a string like '200GiB'.") from None
-
-
-@contextlib.contextmanager
-def using_storage(
-    storage_options: Any = None, cache_dir: Any = None, cache_limit: Any = None, cache_decoded: Any = False
-) -> Iterator[StorageSettings]:
-    """Files that are found in this block keep these options for good."""
-    settings = checked_settings(
-        plain(storage_options), plain(cache_dir), plain(cache_limit), plain(cache_decoded), launch_folder()
-    )
-    with with_settings(settings):
-        yield settings

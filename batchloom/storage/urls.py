@@ -212,7 +212,8 @@ class Url(str):
                 yield from (part, unquote(part))
         for _, value in parse_qsl(query):
             yield value
-        yield from _strings_in(self.settings.storage_options)
+        for _, text in texts_in(self.settings.storage_options):
+            yield text
 
     def _parts(self) -> _UrlParts:
         bare, query = split_query(self.address)
@@ -227,12 +228,10 @@ class Url(str):
         return Url(parts.prefix + path + parts.suffix, self.settings)
 
 
-def _strings_in(value: object) -> Iterator[str]:
-    """Every string among the values of nested containers."""
+def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Every string among the values of nested containers, after its dotted key."""
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _strings_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _strings_in(item)
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from texts_in(item, f"{path}.{key}".lstrip("."))

@@ -28,7 +28,7 @@ _SAFE_CUTS = (
     re.compile(r".*\S\n(?=\w)", re.DOTALL),  # at the start of a line
 )
 
-TOKENIZER_FILE = "tokenizer.json"
+_TOKENIZER_FILE = "tokenizer.json"
 # The files and keys that may name the token that ends a document, in the order in which they are tried.
 _EOS_SETTINGS = (("tokenizer_config.json", "eos_token"), ("config.json", "eos_token_id"))
 
@@ -123,7 +123,7 @@ class HuggingFaceEncoder(Encoder):
         self.eos = self._find_eos(name, eos_token) if separate else None
 
     def _find_eos(self, name: str, eos_token: str | None) -> int:
-        token = eos_token if eos_token else configured_eos_token(name, self._tokenizer)
+        token = eos_token if eos_token else _configured_eos_token(name, self._tokenizer)
         eos = None if token is None else self._tokenizer.token_to_id(token)
         if eos is None:
             cause = f"has no token {token!r}" if token else "names no token that ends a document"
@@ -181,7 +181,7 @@ def common_prefix_length(left: Sequence[object], right: Sequence[object]) -> int
 def _load_tokenizer(name: str) -> Any:
     """A `tokenizers.Tokenizer` that neither truncates nor pads."""
     tokenizers = import_tokenizers()
-    path = find_tokenizer_file(name, TOKENIZER_FILE)
+    path = _find_tokenizer_file(name, _TOKENIZER_FILE)
     if path is None:
         raise DataError(f"--tokenizer {name!r} has no tokenizer.json. Save one with `save_pretrained`.")
     try:
@@ -214,10 +214,10 @@ def _last_safe_cut(text: str) -> int:
     return len(text) if len(text) > _MAX_UNCUT_CHARACTERS else 0
 
 
-def find_tokenizer_file(name: str, file: str) -> str | None:
+def _find_tokenizer_file(name: str, file: str) -> str | None:
     """The local path of one of the tokenizer's files, downloaded if need be. None if it has no such file."""
     path = os.path.expanduser(name)
-    if os.path.isfile(path) and file == TOKENIZER_FILE:
+    if os.path.isfile(path) and file == _TOKENIZER_FILE:
         return path
     if os.path.exists(path):
         folder = path if os.path.isdir(path) else os.path.dirname(path)
@@ -228,10 +228,10 @@ def find_tokenizer_file(name: str, file: str) -> str | None:
     return _download(name, file)
 
 
-def configured_eos_token(name: str, tokenizer: Any) -> str | None:
+def _configured_eos_token(name: str, tokenizer: Any) -> str | None:
     """The token that ends a document, if the config files of the tokenizer `name` give it as text or as an id."""
     for file, key in _EOS_SETTINGS:
-        path = find_tokenizer_file(name, file)
+        path = _find_tokenizer_file(name, file)
         if path is None:
             continue
         value = _read_setting(path, key)
@@ -262,7 +262,7 @@ def _download(name: str, file: str) -> str | None:
     try:
         return hf_hub_download(name, file)
     except Exception as error:  # its HTTP client's errors share no base with its own
-        if file != TOKENIZER_FILE and isinstance(error, EntryNotFoundError):
+        if file != _TOKENIZER_FILE and isinstance(error, EntryNotFoundError):
             return None
         first_line = str(error).strip().partition("\n")[0]
         raise DataError(

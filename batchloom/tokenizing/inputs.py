@@ -8,9 +8,11 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Collection, Generator, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from batchloom.errors import DataError, listed
+from batchloom.formats.detection import GIT_LFS_MAGIC
 from batchloom.formats.tokens import PARQUET_MAGIC
 from batchloom.sizes import KIB, MIB, format_bytes
 from batchloom.storage.locations import suffix_of
@@ -22,14 +24,12 @@ _MAX_LINE_CHARACTERS = 256 * MIB  # a line is one document of JSON Lines, and is
 _PIECE_BYTES = 64 * KIB  # read and decoded at a time
 _MAX_ZERO_SHARE = 1 / 8  # of the first piece. A stray zero is a character like any other, but many mean UTF-16
 _GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32 comes before UTF-16, since its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # the codecs that read a byte-order mark
+
+# Bytes that do not decode become this, which no text holds, so that an error can count the lines before them.
+_UNDECODED = "\udfff"
+_MARK_UNDECODED = "batchloom-mark"
+codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
 
 PARQUET_SUFFIXES = frozenset({".parquet", ".pq"})
 _PARQUET_BATCH_ROWS = 256  # turned into Python objects at a time
@@ -46,23 +46,29 @@ def check_encoding(encoding: str) -> None:
 def read_text(path: str, encoding: str, progress: ProgressCallback) -> Iterator[str]:
     """Pieces of the text, with `\\n` for every line end. A byte-order mark overrides `encoding`, and is dropped."""
     with contextlib.closing(_read_bytes(path, progress)) as blocks:
-        data = next(blocks, b"")
-        if data.startswith(b"version https://git-lfs"):
+        head = next(blocks, b"")
+        if head.startswith(GIT_LFS_MAGIC):
             raise DataError(f"{path}: it is a Git LFS pointer, not the text. Run `git lfs pull`.")
-        data, encoding = _without_byte_order_mark(data, encoding)
-        decoder = _TextDecoder(path, encoding)
+        if json.detect_encoding(head) in _MARKED_ENCODINGS:
+            encoding = json.detect_encoding(head)
+        characters = codecs.getincrementaldecoder(encoding)(_MARK_UNDECODED)
+        decoder = io.IncrementalNewlineDecoder(characters, translate=True)
 
-        text = decoder.decode(data)
-        if text.count("\0") > _MAX_ZERO_SHARE * len(text):
-            raise _not_text(path, line=1, cause="it is full of zero bytes, as UTF-16 text is")
-        yield text
+        line = 1
+        for data in chain([head], blocks, [b""]):
+            try:
+                text, undecoded, _ = decoder.decode(data, final=not data).partition(_UNDECODED)
+            except UnicodeError:  # as when the codec wants a byte-order mark
+                text, undecoded = "", _UNDECODED
+            line += text.count("\n")
+            if undecoded:
+                raise _not_text(path, line, f"it is not {encoding.upper().removesuffix('-SIG')}")
+            if data is head and text.count("\0") > _MAX_ZERO_SHARE * len(text):
+                raise _not_text(path, line=1, cause="it is full of zero bytes, as UTF-16 text is")
+            yield text
 
-        while data:
-            data = next(blocks, b"")
-            yield decoder.decode(data)
 
-
-def read_lines(path: str, encoding: str, progress: ProgressCallback) -> Iterator[tuple[int, str]]:
+def _read_lines(path: str, encoding: str, progress: ProgressCallback) -> Iterator[tuple[int, str]]:
     """Each line without its line end, and with its number, from 1."""
     number = 1
     unfinished: list[str] = []  # the parts of the current line that earlier pieces held
@@ -81,40 +87,6 @@ def read_lines(path: str, encoding: str, progress: ProgressCallback) -> Iterator
             limit = format_bytes(_MAX_LINE_CHARACTERS)
             raise DataError(f"{path}, line {number}: it is over {limit}. Put one document on a line.")
     yield number, "".join(unfinished)
-
-
-class _TextDecoder:
-    """Decodes the consecutive blocks of one file. It counts lines, so that an error can say where it is."""
-
-    def __init__(self, path: str, encoding: str) -> None:
-        self._path = path
-        self._encoding = encoding
-        self._characters = codecs.getincrementaldecoder(encoding)()
-        self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        self._line = 1
-
-    def decode(self, data: bytes) -> str:
-        """The text that this block completes. An empty block ends the file."""
-        is_last = not data
-        try:
-            text = self._newlines.decode(self._characters.decode(data, is_last), is_last)
-        except UnicodeError as error:
-            raise _not_text(self._path, self._line_of(error), f"it is not {self._encoding.upper()}") from None
-        self._line += text.count("\n")
-        return text
-
-    def _line_of(self, error: UnicodeError) -> int:
-        valid_bytes = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-        valid_text = self._newlines.decode(valid_bytes.decode(self._encoding, "ignore"), final=True)
-        return self._line + valid_text.count("\n")
-
-
-def _without_byte_order_mark(data: bytes, encoding: str) -> tuple[bytes, str]:
-    """The data after its mark and the encoding that the mark names. Without a mark, both are as they were."""
-    for mark, marked_encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.removeprefix(mark), marked_encoding
-    return data, encoding
 
 
 def _not_text(path: str, line: int, cause: str) -> DataError:
@@ -185,7 +157,7 @@ def read_records(
 
 
 def _json_records(path: str, encoding: str, progress: ProgressCallback, keys: Collection[str]) -> Iterator[Record]:
-    for number, line in read_lines(path, encoding, progress):
+    for number, line in _read_lines(path, encoding, progress):
         if not line.strip(" \t\x1a\ufeff"):
             continue
         location = f"{path}, line {number}"

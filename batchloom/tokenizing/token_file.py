@@ -36,7 +36,7 @@ from batchloom.tokenizing.inputs import (
     read_text,
 )
 
-SPOOL_DTYPE = np.dtype("<u4")  # of the ids in a spool
+_SPOOL_DTYPE = np.dtype("<u4")  # of the ids in a spool
 _VALUES_PER_COPY = 2**20  # bounds the memory of copying a spool
 
 _INPUT_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | PARQUET_SUFFIXES
@@ -57,43 +57,6 @@ class TokenFileSummary(NamedTuple):
     examples: dict[str, int] | None = None  # the count in each split, if the file marks them
     longest: int = 0  # the tokens in the longest example
     notes: Sequence[str] = ()  # sentences about what was left out
-
-
-def check_fractions(val: float, test: float) -> None:
-    if not (val >= 0 and test >= 0 and val + test < 1):
-        raise ValueError(f"--val {val} and --test {test} must be fractions that leave something to train on.")
-
-
-def split_counts(total: int, val: float, test: float) -> dict[str, int]:
-    """How many of `total` tokens or examples each split gets, in the order in which the splits follow each other."""
-    val_count = int(val * total)
-    test_count = int(test * total)
-    return {"train": total - val_count - test_count, "val": val_count, "test": test_count}
-
-
-def progress_bar(files: Sequence[str], quiet: bool) -> tqdm:
-    """A bar over the stored bytes of the input. It has no total for a pipe, whose size is 0."""
-    size = sum(os.path.getsize(file) for file in files)
-    return tqdm(total=size if size else None, desc="Tokenizing", unit="B", unit_scale=True, disable=quiet)
-
-
-def id_dtype(vocab_size: int) -> np.dtype:
-    """The smallest unsigned dtype that holds every id."""
-    return np.min_scalar_type(vocab_size - 1)
-
-
-def write_vocabulary(token_file: h5py.File, encoder: Encoder) -> None:
-    token_file.attrs.update(attributes_of(encoder.vocabulary()))
-    if encoder.eos is not None:
-        token_file.attrs[EOS_KEY] = encoder.eos
-
-
-def copy_from_spool(spool: IO[bytes], target: h5py.Dataset, dtype: np.dtype = SPOOL_DTYPE, subtract: int = 0) -> None:
-    """Fill `target` with the spool's next values, which are stored there as `dtype`."""
-    for start in range(0, len(target), _VALUES_PER_COPY):
-        count = min(_VALUES_PER_COPY, len(target) - start)
-        values = np.frombuffer(spool.read(count * dtype.itemsize), dtype)
-        target[start : start + count] = (values - subtract).astype(target.dtype, copy=False)
 
 
 def text_files(sources: Sequence[str]) -> list[str]:
@@ -130,34 +93,34 @@ def write_tokens(
     A text file is one document, and so is each record of JSON Lines or Parquet. Each ends in an id of its own, unless
     the whole input is one text file and `eos_token` is not set.
     """
-    check_fractions(val, test)
+    _check_fractions(val, test)
     check_encoding(encoding)
     record_keys = [_record_key(file, key) for file in files]
     separate = len(files) > 1 or any(record_keys) or bool(eos_token)
     encoder = make_encoder(tokenizer, separate=separate, eos_token=eos_token)
 
     with tempfile.TemporaryFile(dir=output.parent) as spool:
-        with progress_bar(files, quiet) as bar:
+        with _progress_bar(files, quiet) as bar:
             for file, record_key in zip(files, record_keys, strict=True):
                 if record_key is None:
                     pieces = _ids_of_text(read_text(file, encoding, bar.update), encoder)
                 else:
                     pieces = _ids_of_documents(_read_documents(file, encoding, record_key, bar.update), encoder)
                 for ids in pieces:
-                    spool.write(ids.astype(SPOOL_DTYPE).data)
+                    spool.write(ids.astype(_SPOOL_DTYPE).data)
 
-        total = spool.tell() // SPOOL_DTYPE.itemsize
+        total = spool.tell() // _SPOOL_DTYPE.itemsize
         if not total:
             others = " or the other files" if len(files) > 1 else ""
             raise DataError(f"{files[0]}: there is no text in it{others}.")
 
-        token_counts = split_counts(total, val, test)
+        token_counts = _split_counts(total, val, test)
         vocab_size = encoder.vocabulary().size
         spool.seek(0)
         with h5py.File(output, "w") as token_file:
-            write_vocabulary(token_file, encoder)
+            _write_vocabulary(token_file, encoder)
             for split, count in token_counts.items():
-                copy_from_spool(spool, token_file.create_dataset(split, (count,), id_dtype(vocab_size)))
+                _copy_from_spool(spool, token_file.create_dataset(split, (count,), _id_dtype(vocab_size)))
     return TokenFileSummary(token_counts, vocab_size, encoder.eos)
 
 
@@ -192,7 +155,7 @@ def _ids_of_documents(documents: Iterable[str], encoder: Encoder) -> Iterator[np
 
 
 def _document_end(encoder: Encoder) -> np.ndarray:
-    return np.array([] if encoder.eos is None else [encoder.eos], SPOOL_DTYPE)
+    return np.array([] if encoder.eos is None else [encoder.eos], _SPOOL_DTYPE)
 
 
 def _read_documents(file: str, encoding: str, key: str, progress: ProgressCallback) -> Iterator[str]:
@@ -248,7 +211,7 @@ def write_examples(
     quiet: bool = False,
 ) -> TokenFileSummary:
     """Write a token file of examples. The splits are fractions of the examples, and follow each other."""
-    check_fractions(val, test)
+    _check_fractions(val, test)
     check_encoding(encoding)
     encoder, encode_record = _make_record_encoder(tokenizer, keys, eos_token)
     optional_keys = () if keys.messages is None else (TOOLS_KEY,)
@@ -260,7 +223,7 @@ def write_examples(
         tempfile.TemporaryFile(dir=output.parent) as offsets,
     ):
         spool = _ExampleSpool(tokens, masks, offsets)
-        with progress_bar(files, quiet) as bar:
+        with _progress_bar(files, quiet) as bar:
             for file in files:
                 for record in read_records(file, encoding, bar.update, keys.names, optional_keys):
                     example = encode_record(record)
@@ -271,11 +234,11 @@ def write_examples(
         if not spool.example_count:
             raise DataError(" ".join([f"{files[0]}: there is no example to write.", *skipped.notes()]))
 
-        example_counts = split_counts(spool.example_count, val, test)
+        example_counts = _split_counts(spool.example_count, val, test)
         vocab_size = encoder.vocabulary().size
         with h5py.File(output, "w") as token_file:
-            write_vocabulary(token_file, encoder)
-            token_counts = spool.write_splits(token_file, example_counts, id_dtype(vocab_size))
+            _write_vocabulary(token_file, encoder)
+            token_counts = spool.write_splits(token_file, example_counts, _id_dtype(vocab_size))
 
     return TokenFileSummary(
         tokens=token_counts,
@@ -304,7 +267,7 @@ def _encode_pair(record: Record, encoder: Encoder, prompt_key: str, response_key
     if not response:
         return None
     ids, prompt_length = encoder.encode_pair(prompt, response)
-    ids = np.concatenate([ids.astype(SPOOL_DTYPE), np.array([encoder.eos], SPOOL_DTYPE)])
+    ids = np.concatenate([ids.astype(_SPOOL_DTYPE), np.array([encoder.eos], _SPOOL_DTYPE)])
     return TokenizedExample(ids, mask=np.arange(len(ids)) >= prompt_length)
 
 
@@ -321,7 +284,7 @@ class _ExampleSpool:
         self._write_offset()
 
     def add(self, example: TokenizedExample) -> None:
-        self._tokens.write(example.ids.astype(SPOOL_DTYPE).tobytes())
+        self._tokens.write(example.ids.astype(_SPOOL_DTYPE).tobytes())
         self._masks.write(example.mask.astype(_MASK_DTYPE).tobytes())
         self._token_count += len(example.ids)
         self._write_offset()
@@ -340,14 +303,14 @@ class _ExampleSpool:
         for split, example_count in example_counts.items():
             offsets = token_file.create_dataset(split + OFFSETS_SUFFIX, (example_count + 1,), _OFFSET_DTYPE)
             earlier_tokens = sum(token_counts.values())
-            copy_from_spool(self._offsets, offsets, _OFFSET_DTYPE, subtract=earlier_tokens)
+            _copy_from_spool(self._offsets, offsets, _OFFSET_DTYPE, subtract=earlier_tokens)
             self._offsets.seek(-_OFFSET_DTYPE.itemsize, os.SEEK_CUR)  # where this split ends, the next starts
 
             token_count = int(offsets[example_count])
             tokens = token_file.create_dataset(split, (token_count,), dtype)
-            copy_from_spool(self._tokens, tokens)
+            _copy_from_spool(self._tokens, tokens)
             mask = token_file.create_dataset(split + MASK_SUFFIX, (token_count,), _MASK_DTYPE)
-            copy_from_spool(self._masks, mask, _MASK_DTYPE)
+            _copy_from_spool(self._masks, mask, _MASK_DTYPE)
             token_counts[split] = token_count
         return token_counts
 
@@ -369,3 +332,40 @@ class _SkippedRecords:
             f"Skipped {count:,} with an empty response in {self._key!r}. The first is {self._first_locations[file]}."
             for file, count in self._counts.items()
         ]
+
+
+def _check_fractions(val: float, test: float) -> None:
+    if not (val >= 0 and test >= 0 and val + test < 1):
+        raise ValueError(f"--val {val} and --test {test} must be fractions that leave something to train on.")
+
+
+def _split_counts(total: int, val: float, test: float) -> dict[str, int]:
+    """How many of `total` tokens or examples each split gets, in the order in which the splits follow each other."""
+    val_count = int(val * total)
+    test_count = int(test * total)
+    return {"train": total - val_count - test_count, "val": val_count, "test": test_count}
+
+
+def _progress_bar(files: Sequence[str], quiet: bool) -> tqdm:
+    """A bar over the stored bytes of the input. It has no total for a pipe, whose size is 0."""
+    size = sum(os.path.getsize(file) for file in files)
+    return tqdm(total=size if size else None, desc="Tokenizing", unit="B", unit_scale=True, disable=quiet)
+
+
+def _id_dtype(vocab_size: int) -> np.dtype:
+    """The smallest unsigned dtype that holds every id."""
+    return np.min_scalar_type(vocab_size - 1)
+
+
+def _write_vocabulary(token_file: h5py.File, encoder: Encoder) -> None:
+    token_file.attrs.update(attributes_of(encoder.vocabulary()))
+    if encoder.eos is not None:
+        token_file.attrs[EOS_KEY] = encoder.eos
+
+
+def _copy_from_spool(spool: IO[bytes], target: h5py.Dataset, dtype: np.dtype = _SPOOL_DTYPE, subtract: int = 0) -> None:
+    """Fill `target` with the spool's next values, which are stored there as `dtype`."""
+    for start in range(0, len(target), _VALUES_PER_COPY):
+        count = min(_VALUES_PER_COPY, len(target) - start)
+        values = np.frombuffer(spool.read(count * dtype.itemsize), dtype)
+        target[start : start + count] = (values - subtract).astype(target.dtype, copy=False)

@@ -119,6 +119,8 @@ def test_documents_end_in_an_id_of_their_own():
 MISTAKES = {
     "latin_1": ("a.txt", b"one\r\ntwo\r\nthree\r\ncaf\xe9 au lait", [], "a.txt, line 4: it is not UTF-8.*--encoding"),
     "cut_character": ("a.txt", "a\né".encode()[:-1], [], "line 2: it is not UTF-8"),
+    "cut_utf_16": ("a.txt", "\ufeffone\r\ntwo\rthree".encode("utf-16-be")[:-1], [], "line 3: it is not UTF-16"),
+    "utf_16_needs_its_mark": ("a.txt", b"a\0", ["--encoding", "utf-16"], "line 1: it is not UTF-16"),
     "bare_utf_16": ("a.txt", "abc".encode("utf-16-le"), [], "line 1.*--encoding"),
     "empty": ("a.txt", b"", [], "no text"),
     "cut_gzip": ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], [], "a.txt.gz: it cannot be read"),

@@ -224,8 +224,8 @@ def test_decoding_is_a_stream(tmp_path, cache, name):
 def test_rows_are_decoded_once_and_again_only_if_the_entry_is_lost(tmp_path, cache, monkeypatch):
     x = noisy_h5(tmp_path / "a.h5")
     calls = []
-    write = decoded.write_decoded
-    monkeypatch.setattr(decoded, "write_decoded", lambda *arguments: calls.append(write(*arguments)))
+    write = decoded._write_decoded
+    monkeypatch.setattr(decoded, "_write_decoded", lambda *arguments: calls.append(write(*arguments)))
 
     def opened(rank=0):
         return HDF5Dataset(tmp_path / "a.h5", cache_dir=cache, cache_decoded=True)

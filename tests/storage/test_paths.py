@@ -41,7 +41,7 @@ LISTS = {
     "dos_end_of_file": listing("{}").encode() + b"\x1a",
     **{
         encoding: listing("{}", "\r\n").encode(encoding)
-        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "cp1252")
     },
     "utf-16-be_with_mark": ("\ufeff" + listing("{}")).encode("utf-16-be"),
     "concatenated_marks": listing("\ufeff{}").encode(),

@@ -24,6 +24,7 @@ from batchloom.datasets.arrays.steps import Reach, SamplePositions, WindowOption
 from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps, fixed_draws
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
+from batchloom.datasets.released import released_digests
 from batchloom.datasets.sources import mixture_of, parse_source
 from batchloom.errors import MissingField, check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
@@ -309,7 +310,7 @@ class ArrayDataset(LaidOutDataset):
 
     def _within_their_units(self, parts: dict[str, Runs], split_by: Any) -> dict[str, Runs]:
         """The samples of each split, less those whose steps reach into a unit that is not that split's."""
-        if self._reach.span == 1:
+        if self._reach.length == 1:
             return parts
         row_edges, owners = self._rows_of_units(split_by)
         sample_edges = self._samples_before(row_edges)
@@ -433,18 +434,7 @@ class ArrayDataset(LaidOutDataset):
         if self._timeline.concatenates or self._timeline.has_further_ends:
             parts += self._timeline.episodes.for_digest()
         self.identity = digest(*parts, self._window.length)
-
-        # Version 1 of the saved state digested `window` and `stride` as they were passed, and NumPy's integers give
-        # other digests than Python's. Such a checkpoint is accepted through this table of old digests to new ones.
-        are_python_integers = type(raw_window) is int and type(raw_stride) is int
-        if raw_window and not are_python_integers:
-            released_samples = copy.copy(self.layout.samples)
-            released_samples.stride = raw_stride
-            released_layout = replace(self.layout, samples=released_samples, span=raw_window)
-            self._released_digests = {
-                digest(*parts, raw_window): self.identity,
-                released_layout.fingerprint: self.layout.fingerprint,
-            }
+        self._released_digests = released_digests(self, parts, raw_window, raw_stride)
 
     def _decodes_stated_packing(self) -> bool:
         packings = (array.meaning.packing for field in self._fields() for array in field.arrays)

@@ -107,16 +107,17 @@ def find_samples(
     unpadded = [draft for draft in per_step if draft.steps is None or draft.steps.pad is None]
     reach = overall_reach(draft.steps.reach for draft in unpadded if draft.steps is not None)
     episodes = timeline.episodes
-    _check_lengths(episodes.counts, reach.span, catalog.source, window, [draft.key for draft in unpadded], needs_all)
+    _check_lengths(episodes.counts, reach.length, catalog.source, window, [draft.key for draft in unpadded], needs_all)
 
-    sample_counts = (episodes.counts - reach.span) // window.stride + 1
+    sample_counts = (episodes.counts - reach.length) // window.stride + 1
     return timeline, Runs(episodes.firsts - reach.first, sample_counts, window.stride)
 
 
 def _timeline_of(catalog: Catalog, axes: Axes, per_step: Sequence[FieldDraft], chosen_rows: Runs) -> Timeline:
     timeline = Timeline() if axes.step is None else Timeline(_steps_per_row(catalog, per_step))
 
-    concatenated = _concatenated_rows(catalog.source, catalog)
+    row_ranges = [catalog.rows_of(source) for source in catalog.source.concatenating()]
+    concatenated = Runs([rows.start for rows in row_ranges], [len(rows) for rows in row_ranges])
     if len(concatenated) and axes.step is not None and axes.row is not None:
         raise ValueError(
             "concatenate=True makes one episode of a source's files, but here each row is an episode of its own. "
@@ -156,25 +157,13 @@ def _trajectory_lengths(catalog: Catalog, draft: FieldDraft, name: str) -> Ints:
     return length_by_array.repeat(catalog.counts[name])
 
 
-def _concatenated_rows(source: Source, catalog: Catalog) -> Runs:
-    """A run of rows for each source whose files are one episode."""
-    if source.concatenate:
-        rows = catalog.rows_of(source)
-        return Runs([rows.start], [len(rows)])
-
-    candidates = [child for child in source.children if child.concatenate or child.children]
-    if not candidates:
-        return Runs([], [])
-    return Runs.joined([_concatenated_rows(child, catalog) for child in candidates])
-
-
 def _check_lengths(
-    lengths: Ints, span: int, source: Source, window: WindowOptions, keys: list[str], needs_all: bool
+    lengths: Ints, reach: int, source: Source, window: WindowOptions, keys: list[str], needs_all: bool
 ) -> None:
-    """Warn of episodes that are shorter than `span`, or raise if all are. `keys` are the fields without padding."""
-    short_count = int(np.count_nonzero(lengths < span))
+    """Warn of episodes that are shorter than `reach`, or raise if all are. `keys` are the fields without padding."""
+    short_count = int(np.count_nonzero(lengths < reach))
     if window.has_steps:
-        needed = f"the {span} steps that the `steps` of {listed(keys)} reach over"
+        needed = f"the {reach} steps that the `steps` of {listed(keys)} reach over"
         too_long = f"{needed} are more than"
         shorten = "Shorten them"
         padding = "`pad` in those fields"

@@ -11,18 +11,17 @@ import numpy as np
 from batchloom.config_values import with_split_name
 from batchloom.datasets.arrays.catalog import Captures, FoundField
 from batchloom.errors import DataError, MissingField, listed
-from batchloom.formats.array import Array, field_error
+from batchloom.formats.array import field_error
 from batchloom.formats.container import Container
+from batchloom.formats.conventions.metadata import values_of
 from batchloom.formats.conventions.opening import open_array, variables_among
 from batchloom.formats.conventions.sparse import is_scipy_file
 from batchloom.formats.dtypes import as_numeric, as_text, check_deliverable, native
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.old_defaults import old_defaults
 from batchloom.progress_bars import with_progress
-from batchloom.reading.engine import read
 from batchloom.sampling.frozen import naturally_sorted
 from batchloom.storage.files import Unreadable
-from batchloom.storage.store import Store
 
 # An array that lists groups is read whole. A larger one than this is taken for data that was named by mistake.
 _MAX_LISTED_GROUPS = 2**26
@@ -57,7 +56,7 @@ class FieldFinder:
     """Finds fields in file after file, in those matches of `*` that a source's `groups` allows."""
 
     def __init__(self, groups: Any, split: str, decode: bool | None = None) -> None:
-        self._groups = GroupFilter(groups, split)
+        self._groups = _GroupFilter(groups, split)
         self._decode = decode
 
     def find(
@@ -113,7 +112,7 @@ class FieldFinder:
         matches: set[Captures] = set()
         with self._groups.applied_to(container):
             for pattern, groups_only in searches:
-                matches.update(match_pattern(container, pattern, groups_only, self._groups))
+                matches.update(_match_pattern(container, pattern, groups_only, self._groups))
 
         # Each match is sorted as one text. No name holds a NUL, so it can be taken apart again.
         texts = naturally_sorted("\0".join(captures) for captures in matches)
@@ -124,8 +123,8 @@ class FieldFinder:
         group = None
         if field.pattern is not None:
             own_captures = captures[: field.pattern.count("*")]
-            path = fill_wildcards(path, own_captures)
-            group = fill_wildcards(field.pattern, own_captures)
+            path = _fill_wildcards(path, own_captures)
+            group = _fill_wildcards(field.pattern, own_captures)
 
         file = container.file.path
         if field.attribute is None:
@@ -154,7 +153,7 @@ def _parse_path(container: Container, path: str) -> _FieldPath:
 
     # The array of an NPY file answers to any name, so finding it there says nothing.
     has_wildcard = "*" in path and (container.format == "NPY" or container.kind(path) is None)
-    return _FieldPath(path, attribute, pattern_of(path) if has_wildcard else None)
+    return _FieldPath(path, attribute, _pattern_of(path) if has_wildcard else None)
 
 
 def _read_attribute(container: Container, owner: str, attribute: str) -> np.ndarray:
@@ -164,11 +163,11 @@ def _read_attribute(container: Container, owner: str, attribute: str) -> np.ndar
     try:
         if container.kind(owner) is None:
             cause = f"there is no {owner!r} to hold the attribute. The file has {listed(container.walk())}"
-            raise MissingField.like(field_error(file, name, cause))
+            raise field_error(file, name, cause, kind=MissingField)
         attributes = container.attributes(owner)
         if attribute not in attributes:
             cause = f"there is no such attribute. Those that exist: {listed(attributes)}"
-            raise MissingField.like(field_error(file, name, cause))
+            raise field_error(file, name, cause, kind=MissingField)
 
         value = np.asarray(attributes[attribute])
         if value.dtype.kind in "SUO" and all(isinstance(item, str | bytes) for item in value.flat):
@@ -191,7 +190,7 @@ class _PathMatch(NamedTuple):
         return f"{self.path}/{name}".lstrip("/")
 
 
-class GroupFilter:
+class _GroupFilter:
     """A source's `groups`: the matches of `*` to keep. It remembers which of them have turned up.
 
     `groups` is None for all matches, a list of names, or the path of an array in each file that lists them.
@@ -216,7 +215,7 @@ class GroupFilter:
         """Wrap the matching in one file. The groups that a file lists itself must all be in that file."""
         self._was_applied = True
         if self._listing_path:
-            self._allowed = _read_names(container.array(self._listing_path))
+            self._allowed = _read_names(container, self._listing_path)
             self._unseen = set(self._allowed)
         yield
         if self._listing_path:
@@ -244,19 +243,19 @@ class GroupFilter:
             raise DataError(f"{source}: `groups` names {missing}, which `*` does not match. Check the names.")
 
 
-def pattern_of(path: str) -> str:
+def _pattern_of(path: str) -> str:
     """A path up to the end of its last name with a `*`: `data/demo_*` of `data/demo_*/actions`."""
     end = path.find("/", path.rindex("*"))
     return path if end == -1 else path[:end]
 
 
-def fill_wildcards(pattern: str, captures: Captures) -> str:
+def _fill_wildcards(pattern: str, captures: Captures) -> str:
     """The pattern with each `*` replaced by its capture."""
     first, *literals = pattern.split("*")
     return first + "".join(capture + literal for capture, literal in zip(captures, literals, strict=True))
 
 
-def match_pattern(container: Container, pattern: str, groups_only: bool, groups: GroupFilter) -> list[Captures]:
+def _match_pattern(container: Container, pattern: str, groups_only: bool, groups: _GroupFilter) -> list[Captures]:
     """The captures of each path in the file that matches. With `groups_only`, arrays do not match."""
     names = pattern.strip("/").split("/")
     matches = [_PathMatch()]
@@ -274,7 +273,7 @@ def match_pattern(container: Container, pattern: str, groups_only: bool, groups:
 
 
 def _match_children(
-    container: Container, parent: _PathMatch, name_pattern: str, needs_group: bool, groups: GroupFilter
+    container: Container, parent: _PathMatch, name_pattern: str, needs_group: bool, groups: _GroupFilter
 ) -> list[_PathMatch]:
     """The children of `parent` that match one name with `*`. It is an error if a wanted parent has none."""
     literals = map(re.escape, name_pattern.split("*"))
@@ -299,12 +298,11 @@ def _match_children(
     if by_name:
         raise field_error(file, path, "`*` matches only arrays, and no group. End the path there")
     existing = children if children else container.walk()
-    raise MissingField.like(field_error(file, path, f"`*` matches nothing. There is {listed(existing)}"))
+    raise field_error(file, path, f"`*` matches nothing. There is {listed(existing)}", kind=MissingField)
 
 
-def _read_names(array: Array) -> set[str]:
+def _read_names(container: Container, path: str) -> set[str]:
+    array = container.array(path)
     if math.prod(array.shape) > _MAX_LISTED_GROUPS or array.nbytes > _MAX_LISTING_BYTES:
         raise array.error(f"its shape {array.shape} is too large for a list of groups. Check `groups`")
-    with Store() as store:
-        names = read(array, array.whole, store)
-    return set(map(as_text, names.ravel().tolist()))
+    return set(map(as_text, values_of(array, container).ravel().tolist()))

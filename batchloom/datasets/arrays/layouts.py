@@ -3,41 +3,43 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from batchloom.datasets.arrays.sample_field import SampleField
 from batchloom.datasets.arrays.steps import overall_reach
-from batchloom.datasets.lengths import RowSizes, is_padded
 from batchloom.datasets.patches import Patches, PatchOptions
+from batchloom.formats.dtypes import element_of
 from batchloom.ranges import Ints, distinct, ints
+from batchloom.reading.direct import row_lengths
 from batchloom.reading.field import Field
 from batchloom.reading.volumes import VolumeField
-from batchloom.sampling.blocks import SteppedChunking
+from batchloom.sampling.blocks import GridLayout, SampleGrids, SteppedChunking
 from batchloom.sampling.frozen import GridAxis
-from batchloom.sampling.grids import GridLayout, SampleGrids
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
+from batchloom.storage.store import Store
 
 
 def row_layout(fields: Sequence[SampleField], sample_steps: Runs, has_steps: bool, ragged: bool) -> Layout:
     """The layout of samples at these steps. `has_steps` says whether any field has `steps` of its own."""
     per_step = [field for field in fields if field.per_step]
     stored_fields = [stored for field in per_step for stored in field.stack.by_request.values()]
-    span = overall_reach(field.reach for field in per_step).span
+    reach = overall_reach(field.reach for field in per_step).length
 
     if has_steps:
         chunkings = _stepped_chunkings(per_step, sample_steps.stride)
     else:
-        chunkings = tuple(stored.chunking(span) for stored in stored_fields)
+        chunkings = tuple(stored.chunking(reach) for stored in stored_fields)
 
-    padded = [stored for stored in stored_fields if ragged or is_padded(stored)]
+    padded = [stored for stored in stored_fields if ragged or _is_padded(stored)]
     return Layout(
         sample_steps,
         chunkings,
-        span=span,
+        reach=reach,
         sample_bytes=sum(field.sample_bytes for field in fields),
-        length_of=RowSizes(padded) if padded else None,
+        length_of=_RowSizes(padded) if padded else None,
     )
 
 
@@ -81,8 +83,8 @@ def _sample_grids(volumes: Layout, cut_fields: Sequence[SampleField], patches: P
     runs = volumes.samples.without_steps().split_at(array_edges)
     first_volumes = runs.edges[:-1]
 
-    span = max(field.reach.span for field in field_by_stored.values())
-    axes = [_volume_axis(stored_fields, volumes.samples.stride, span)]
+    reach = max(field.reach.length for field in field_by_stored.values())
+    axes = [_volume_axis(stored_fields, volumes.samples.stride, reach)]
     axes += [_patch_axis(stored_fields, patches.options, axis) for axis in range(len(patches.shape))]
 
     patch_bytes = sum(stored.held_row_bytes for stored in stored_fields)
@@ -95,10 +97,10 @@ def _sample_grids(volumes: Layout, cut_fields: Sequence[SampleField], patches: P
     )
 
 
-def _volume_axis(fields: Sequence[VolumeField], stride: int, span: int) -> GridAxis:
+def _volume_axis(fields: Sequence[VolumeField], stride: int, reach: int) -> GridAxis:
     chunk_length = max(int(field.grain.max()) if field.encoded else 1 for field in fields)
-    takes_each_row_once = span == 1 and stride == 1
-    return GridAxis(stride, span, chunk_length, aligned=chunk_length == 1 or takes_each_row_once)
+    takes_each_row_once = reach == 1 and stride == 1
+    return GridAxis(stride, reach, chunk_length, aligned=chunk_length == 1 or takes_each_row_once)
 
 
 def _patch_axis(fields: Sequence[VolumeField], options: PatchOptions, axis: int) -> GridAxis:
@@ -106,5 +108,36 @@ def _patch_axis(fields: Sequence[VolumeField], options: PatchOptions, axis: int)
     stride = options.stride[axis]
     jitter_range = 2 * options.max_jitter(axis)
     follows_chunks = jitter_range == 0 and (chunk_length % stride == 0 or stride % chunk_length == 0)
-    span = options.shape[axis] + jitter_range
-    return GridAxis(stride, span, chunk_length, aligned=chunk_length == 1 or follows_chunks)
+    reach = options.shape[axis] + jitter_range
+    return GridAxis(stride, reach, chunk_length, aligned=chunk_length == 1 or follows_chunks)
+
+
+def _is_padded(field: Field) -> bool:
+    """Whether its rows can differ in size: from array to array, or because its values have variable length."""
+    return field.ragged or element_of(field.dtype) is not None
+
+
+class _RowSizes:
+    """Gives the number of values in rows, summed over those fields that batches pad. It measures on first use."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self._fields = fields
+
+    def __call__(self, rows: Ints) -> Ints:
+        return self._sizes[rows]
+
+    @cached_property
+    def _sizes(self) -> Ints:
+        sizes = np.zeros(len(self._fields[0]), np.int64)
+        for field in self._fields:
+            if _is_padded(field):
+                sizes += _row_sizes(field)
+        return sizes
+
+
+def _row_sizes(field: Field) -> Ints:
+    if field.ragged:
+        size_by_array = ints([math.prod(field.row_shape_of(array)) for array in field.arrays])
+        return size_by_array.repeat(np.diff(field.edges))
+    with Store() as store:
+        return np.concatenate([row_lengths(array, store, field.axes) for array in field.arrays])

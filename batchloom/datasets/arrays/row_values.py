@@ -17,15 +17,13 @@ from batchloom.errors import DataError
 from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import as_text
 from batchloom.old_defaults import old_defaults
-from batchloom.ranges import Ints, cut, ints
+from batchloom.ranges import Ints, range_of, run_starts
 from batchloom.reading.conversion import MISSING_CODE
+from batchloom.reading.direct import piece_edges
 from batchloom.sampling.runs import Runs
-from batchloom.sizes import MIB
 from batchloom.storage.store import Store
 
-# The field is read a piece at a time, within both limits, so that it need not fit in memory.
-_PIECE_BYTES = 16 * MIB
-_PIECE_ROWS = 2**20
+_PIECE_ROWS = 2**20  # of a field that has no rows of its own
 
 MAX_BALANCED = 2**30  # each sample's class is kept in memory
 
@@ -104,12 +102,10 @@ class RowValues:
                 yield values
 
     def _piece_edges(self) -> Ints:
-        """Pieces end where chunks do, so that none is decoded twice."""
         field = self._field
         if isinstance(field, AttributeField) or field.spec.static:
-            return cut(ints([0, self._row_count]), ints([1]), _PIECE_ROWS)
-        piece_rows = min(_PIECE_ROWS, _PIECE_BYTES // max(1, field.sample_bytes))
-        return cut(field.stack.main.segments, field.stack.main.grain, piece_rows)
+            return np.append(np.arange(0, self._row_count, _PIECE_ROWS), self._row_count)
+        return piece_edges(field.stack.main, field.sample_bytes)
 
     def _read(self, rows: Ints, store: Store) -> np.ndarray:
         if isinstance(self._field, AttributeField):
@@ -126,13 +122,9 @@ def read_labels(field: SampleField, positions: SamplePositions) -> np.ndarray:
     if field.is_cut:
         raise ValueError(f"balance={field.key!r} needs one class for each volume, but `patch` cuts that field.")
 
-    stored = field.stack.main
-    chunk_rows = int(stored.grain.max())
-    chunk_bytes = max(1, chunk_rows * stored.row_bytes)
-    piece_rows = chunk_rows * max(1, _PIECE_BYTES // chunk_bytes)
-
+    edges = piece_edges(field.stack.main, field.stack.main.row_bytes)  # one-hot rows are far larger than their classes
     rows = positions.steps if field.per_step else positions.rows
-    piece_starts = np.flatnonzero(np.diff(rows // piece_rows)) + 1
+    piece_starts = run_starts(range_of(edges, rows))[1:]
 
     labels = []
     with Store() as store:

@@ -43,7 +43,7 @@ class SampleField:
         self._patch_axes = list(draft.patch_lengths)
         self._channels_last = draft.channels_last
 
-        self.stack = FieldStack(draft, may_be_ragged, always_ragged, opened)
+        self.stack = _FieldStack(draft, may_be_ragged, always_ragged, opened)
         self.dtype = self.stack.dtype
         self.ragged = self.stack.main.ragged
         self._check_pad(draft.first_array)
@@ -156,7 +156,7 @@ class SampleField:
 
     def _fill_padding(self, by_step: np.ndarray, is_padding: np.ndarray) -> None:
         if by_step.dtype == object:
-            by_step[is_padding] = map_objects(self._padding_like, by_step[is_padding])
+            by_step[is_padding] = _map_objects(self._padding_like, by_step[is_padding])
         else:
             by_step[is_padding] = self.spec.pad
 
@@ -198,7 +198,7 @@ def _can_hold(dtype: np.dtype, number: float) -> bool:
     return dtype.kind == "b" and number in (0, 1)
 
 
-class FieldStack:
+class _FieldStack:
     """A stored `Field` for each path of one key and each piece of its `select`. A plain key has just one."""
 
     def __init__(self, draft: FieldDraft, may_be_ragged: bool, always_ragged: bool, opened: OpenedFields) -> None:
@@ -228,11 +228,11 @@ class FieldStack:
         return tuple(shape)
 
     def combine(self, rows_by_field: Sequence[np.ndarray], leading_axes: int) -> np.ndarray:
-        """Select from and stack what was read of each of `by_request`. So many axes come before those of a step."""
+        """Select from and stack what was read of each of `by_request`. `leading_axes` come before a step's own."""
         if self.is_plain:
             return rows_by_field[0]
         if self.main.ragged:
-            return map_objects(lambda *step: self._combine_numbers(step, leading_axes=0), *rows_by_field)
+            return _map_objects(lambda *step: self._combine_numbers(step, leading_axes=0), *rows_by_field)
         return self._combine_numbers(rows_by_field, leading_axes)
 
     def continue_categories(self, names: Sequence[Any]) -> None:
@@ -320,7 +320,7 @@ def _stacked(arrays: list[np.ndarray], axis: int, dtype: np.dtype) -> np.ndarray
     return out
 
 
-def map_objects(function: Callable[..., Any], *object_arrays: np.ndarray) -> np.ndarray:
+def _map_objects(function: Callable[..., Any], *object_arrays: np.ndarray) -> np.ndarray:
     """`map` over the elements of object arrays that have one shape. The result is another of that shape."""
     first = object_arrays[0]
     results = map(function, *(array.flat for array in object_arrays))

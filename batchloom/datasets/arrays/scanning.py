@@ -75,7 +75,7 @@ class _CatalogScan:
         self._only = only
         self._leaves = list(catalog.source.leaves())
         self._aligner = FileAligner(catalog)
-        self._episodes = dict(_episodes_of_leaves(catalog.source))
+        self._episodes = {id(leaf): id(node) for node in catalog.source.concatenating() for leaf in node.leaves()}
 
         # Leaves that inherit `groups` from one mapping hold the same object. They share a finder, since a name in
         # `groups` need be in only one of their files. Likewise their `fields` is parsed once.
@@ -173,15 +173,6 @@ class _CatalogScan:
             if path in spec.paths:
                 return FieldSpec((path,), static=spec.static, row_axis=spec.row_axis)
         return FieldSpec((path,))
-
-
-def _episodes_of_leaves(source: Source) -> Iterator[tuple[int, int]]:
-    """The `id` of each leaf whose files are concatenated, with that of the source that concatenates them."""
-    if source.concatenate:
-        yield from ((id(leaf), id(source)) for leaf in source.leaves())
-    else:
-        for child in source.children:
-            yield from _episodes_of_leaves(child)
 
 
 def _forget_unshared_names(catalog: Catalog) -> None:

@@ -128,7 +128,7 @@ class Selection:
         return views
 
     def apply(self, pieces: Sequence[np.ndarray], leading_axes: int) -> np.ndarray:
-        """The result, from the values of the pieces. So many axes come before those of a step."""
+        """The result, from the values of the pieces. `leading_axes` is the number of axes before a step's own."""
         values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, leading_axes)
         if self.flat_indices is None:
             leading = [slice(None)] * leading_axes

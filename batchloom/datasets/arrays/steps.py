@@ -103,7 +103,7 @@ class Reach(NamedTuple):
     last: int = 0
 
     @property
-    def span(self) -> int:
+    def length(self) -> int:
         return self.last - self.first + 1
 
 

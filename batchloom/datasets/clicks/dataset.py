@@ -152,13 +152,13 @@ class ClickHistoryDataset(ArrayDataset):
         batch["history_position"] = np.tile(np.arange(width, dtype=np.int32), (count, 1))
 
         mask_dtype = np.float64 if self._legacy_keys else np.float32
-        batch["mask"] = search_mask(batch, self._searched_fields, self._search_ranges).astype(mask_dtype)
+        batch["mask"] = _search_mask(batch, self._searched_fields, self._search_ranges).astype(mask_dtype)
         batch["target"] = stored["target"]
 
         for key, cross in self._crosses.items():
             history_ids = batch[f"history_{cross.history_field}"]
             candidate_ids = batch[cross.candidate_field][:, None]
-            batch[key] = product_modulo(history_ids, candidate_ids, cross.modulus)
+            batch[key] = _product_modulo(history_ids, candidate_ids, cross.modulus)
 
         if self._legacy_keys:
             return {_LEGACY_KEYS.get(key, key): values for key, values in batch.items()}
@@ -201,7 +201,7 @@ def _check_same_width(histories: list[Array]) -> None:
             )
 
 
-def search_mask(batch: Samples, fields: Sequence[str], ranges: Sequence[slice]) -> np.ndarray:
+def _search_mask(batch: Samples, fields: Sequence[str], ranges: Sequence[slice]) -> np.ndarray:
     """Which events are real and, inside these ranges of columns, share one of these fields with the candidate.
 
     Without fields nothing is searched, and only padding is masked.
@@ -217,7 +217,7 @@ def search_mask(batch: Samples, fields: Sequence[str], ranges: Sequence[slice]) 
     return mask
 
 
-def product_modulo(left: np.ndarray, right: np.ndarray, modulus: int) -> np.ndarray:
+def _product_modulo(left: np.ndarray, right: np.ndarray, modulus: int) -> np.ndarray:
     """`left * right % modulus` as int64, for whole numbers of any dtype. It is exact, as with Python's integers."""
     left = _residues(left, modulus)
     right = _residues(right, modulus)

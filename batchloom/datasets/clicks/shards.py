@@ -11,7 +11,6 @@ from batchloom.errors import DataError, listed
 from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
 from batchloom.formats.views import SlicedArray
-from batchloom.progress_bars import with_progress
 from batchloom.reading.engine import open_container
 from batchloom.storage.locations import is_folder, located
 
@@ -61,9 +60,7 @@ def _with_shard_lists(source: Any, split: str, shard_range: range | None) -> Any
     if shard_range is not None:
         files = _shards_in_range(files, shard_range, split)
 
-    checks = map_files(_check_layout, files)
-    for _ in zip(checks, with_progress(files), strict=True):
-        pass  # each step waits for one check, and moves the progress bar
+    list(map_files(_check_layout, files))
     return files
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchloom.datasets.language_model.corpus import Corpus, read_in_pieces
+from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.datasets.language_model.shards import TokenShard
-from batchloom.datasets.lengths import row_lengths
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.tokens import IndexedTokens
@@ -18,6 +17,8 @@ from batchloom.old_defaults import old_defaults
 from batchloom.progress_bars import LateBar
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
 from batchloom.reading import engine
+from batchloom.reading.direct import row_lengths, scan
+from batchloom.reading.field import Field
 from batchloom.storage.store import Store
 
 log = logging.getLogger("lightning.pytorch.batchloom")
@@ -160,7 +161,7 @@ def _scan_for_eos(shard: TokenShard, eos: int, store: Store) -> Ints:
     """An example ends after each `eos`, and at the end of a packed row or of the file."""
     row_edges = np.arange(0, shard.tokens.shape[0] + 1, max(1, shard.width))
     edges = [row_edges]
-    for start, piece in read_in_pieces(shard.tokens, store):
+    for start, piece in scan(Field([shard.tokens]), store):
         edges.append(start + np.flatnonzero(piece == eos) + 1)
     return distinct(np.concatenate(edges))
 
@@ -177,7 +178,7 @@ def shard_has_labels(shard: TokenShard, starts: Ints, lengths: Ints) -> np.ndarr
 
     stops = starts + (1 if shard.variable else lengths)
     with Store() as store:
-        for piece_start, piece in read_in_pieces(shard.mask, store):
+        for piece_start, piece in scan(Field([shard.mask]), store):
             runs = slice(stops.searchsorted(piece_start, "right"), starts.searchsorted(piece_start + len(piece)))
             if shard.variable:
                 rows = zip(piece[starts[runs] - piece_start], lengths[runs].tolist(), strict=True)
@@ -194,7 +195,7 @@ def longest_unlearnt_run(shard: TokenShard) -> int:
     longest = 0
     last_learnt = -1
     with Store() as store:
-        for start, piece in read_in_pieces(shard.mask, store):
+        for start, piece in scan(Field([shard.mask]), store):
             learnt = np.append(last_learnt, start + np.flatnonzero(piece))
             longest = max(longest, int(np.diff(learnt, append=start + len(piece)).max()) - 1)
             last_learnt = learnt[-1]

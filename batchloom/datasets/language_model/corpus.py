@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,24 +12,16 @@ from batchloom.datasets.language_model.shards import TokenShard, open_shard
 from batchloom.datasets.language_model.vocabulary import Vocabulary, widest_vocabulary
 from batchloom.datasets.sources import mixture_of
 from batchloom.formats.ahead import map_files
-from batchloom.formats.array import Array
 from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.tokens import IndexedTokens, TextArray
-from batchloom.progress_bars import with_progress
-from batchloom.ranges import Ints, edges_of, ints, range_of
-from batchloom.reading.direct import read_range
+from batchloom.ranges import Ints, Ranges, edges_of, ints, range_of
 from batchloom.reading.field import Field
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits, hold_out
-from batchloom.storage.store import Store
 
 if TYPE_CHECKING:
     from batchloom.datasets.language_model.boundaries import ExampleIndex
-
-# How much a scan of a whole array reads at a time, which bounds its memory.
-_SCAN_TOKENS = 2**22
-_SCAN_VARIABLE_ROWS = 2**12
 
 
 class Corpus:
@@ -63,7 +55,7 @@ class Corpus:
         self.shards: list[TokenShard] = []
         self.vocabulary: Vocabulary | None = None
         open_file = functools.partial(open_shard, split=split, field=field, dtype=dtype, mask=mask)
-        for (shard, vocabulary), _ in zip(map_files(open_file, files), with_progress(files), strict=True):
+        for shard, vocabulary in map_files(open_file, files):
             self.shards.append(shard)
             self.vocabulary = widest_vocabulary([self.vocabulary, vocabulary])
         self._check_all_or_none_text()
@@ -136,18 +128,6 @@ class Corpus:
             )
 
 
-def read_in_pieces(array: Array, store: Store) -> Iterator[tuple[int, np.ndarray]]:
-    """Read all of a shard's array, some whole chunks at a time. Each piece comes with its start."""
-    chunk_length = max(1, array.chunks[0])
-    target_length = _SCAN_VARIABLE_ROWS if array.dtype.hasobject else _SCAN_TOKENS
-    piece_length = chunk_length * max(1, target_length // chunk_length)
-
-    field = Field([array])
-    for start in range(0, array.shape[0], piece_length):
-        stop = min(array.shape[0], start + piece_length)
-        yield start, read_range(field, start, stop, store)
-
-
 class HeldOut(NamedTuple):
     """How to divide a training corpus."""
 
@@ -156,14 +136,7 @@ class HeldOut(NamedTuple):
     by_file: bool  # whether whole files are held out, rather than the tail
 
 
-class SplitRanges(NamedTuple):
-    """The ranges of tokens, or of examples, that belong to one split."""
-
-    starts: Ints
-    stops: Ints
-
-
-def split_by_file(file_edges: Ints, held_out: HeldOut) -> dict[str, SplitRanges]:
+def split_by_file(file_edges: Ints, held_out: HeldOut) -> dict[str, Ranges]:
     """Whole files for each fraction and for "train", in the unit of `file_edges`. Empty files do not count."""
     edges = np.unique(file_edges)
     file_count = len(edges) - 1
@@ -171,4 +144,4 @@ def split_by_file(file_edges: Ints, held_out: HeldOut) -> dict[str, SplitRanges]
     layout = Layout(Runs([0], [file_count]))
     units = SplitUnits(np.arange(file_count + 1), np.arange(file_count))
     files_by_split = hold_out(layout, held_out.fractions, held_out.seed, units)
-    return {split: SplitRanges(edges[files.firsts], edges[files.stops]) for split, files in files_by_split.items()}
+    return {split: Ranges(edges[files.firsts], edges[files.stops]) for split, files in files_by_split.items()}

@@ -198,9 +198,9 @@ class LanguageModelDataset(LaidOutDataset):
         self._windows = windows
         if corpus.mask is not None and options.batch_format == "hf" and not old_defaults():
             windows.leave_out_unlearnt(may_leave_out=not options.continuous)
-        chunkings = tuple(field.chunking(windows.span) for field in self._columns.values())
+        chunkings = tuple(field.chunking(windows.reach) for field in self._columns.values())
         source_counts = np.diff(windows.starts.below(corpus.source_edges))
-        self._lay_out(windows.starts, chunkings, windows.span, source_counts)
+        self._lay_out(windows.starts, chunkings, windows.reach, source_counts)
 
     def _check_continuous(self) -> None:
         if self._corpus.mixture.by_share:
@@ -227,19 +227,19 @@ class LanguageModelDataset(LaidOutDataset):
         )
         self._examples = examples
         chunkings = tuple(examples.chunking(field) for field in self._columns.values())
-        self._lay_out(examples.starts, chunkings, examples.span, examples.source_counts())
+        self._lay_out(examples.starts, chunkings, examples.reach, examples.source_counts())
         if not packed:  # padded examples differ in length, so batches can be bucketed
             self.layout = replace(self.layout, length_of=examples.length_at)
 
         packing_seed = self._held_out.seed if packed else None
         self.identity = digest(self.identity, options.examples, index.lengths, packing_seed)
 
-    def _lay_out(self, starts: Runs, chunkings: tuple[Chunking, ...], span: int, source_counts: Ints) -> None:
+    def _lay_out(self, starts: Runs, chunkings: tuple[Chunking, ...], reach: int, source_counts: Ints) -> None:
         """`source_counts` are the numbers of samples of each source."""
         bytes_per_token = sum(dtype.itemsize for dtype in self._dtypes().values())
         stored_bytes = sum(field.row_bytes for field in self._columns.values())  # which a job holds beside its batches
         sample_bytes = (bytes_per_token + stored_bytes) * self._sample_length
-        layout = Layout(starts, chunkings, span, sample_bytes, continuous=self._options.continuous)
+        layout = Layout(starts, chunkings, reach, sample_bytes, continuous=self._options.continuous)
         self.layout = self._corpus.mixture.applied_to(layout, source_counts)
 
     def _stored_steps(self) -> StoredSteps:
@@ -280,7 +280,7 @@ class LanguageModelDataset(LaidOutDataset):
             return self._examples.request(samples, self._columns)
         starts = self.layout.samples.at(samples)
         valid = self._windows.valid_lengths(starts)
-        return {key: Request(field, starts, self.layout.span, valid) for key, field in self._columns.items()}
+        return {key: Request(field, starts, self.layout.reach, valid) for key, field in self._columns.items()}
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         """Check the ids that were read, and arrange them in the `batch_format`, as int64."""

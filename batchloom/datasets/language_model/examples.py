@@ -13,10 +13,10 @@ import numpy as np
 
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.boundaries import ExampleIndex
-from batchloom.datasets.language_model.corpus import HeldOut, SplitRanges, split_by_file
+from batchloom.datasets.language_model.corpus import HeldOut, split_by_file
 from batchloom.errors import DataError
 from batchloom.old_defaults import old_defaults
-from batchloom.ranges import Ints, ceil_div, distinct, edges_of, ints, range_of, spread
+from batchloom.ranges import Ints, Ranges, ceil_div, distinct, edges_of, ints, range_of, spread
 from batchloom.reading.field import Field, Request
 from batchloom.sampling.frozen import held_count
 from batchloom.sampling.layout import Chunking
@@ -63,7 +63,7 @@ class ExampleSamples:
         packs: Which served examples each sample holds, or None without packing.
         width: The tokens in the longest sample, with its padding.
         starts: The position in the corpus that stands for each sample in an order.
-        span: The positions that a typical sample reads.
+        reach: The positions that a typical sample reads.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class ExampleSamples:
         self.capacity = seq_len + 1
 
         self._served = index.usable(seq_len, overlong, needs_labels)
-        self._ranges_by_split: Mapping[str, SplitRanges] = {}
+        self._ranges_by_split: Mapping[str, Ranges] = {}
         if held_out.fractions:
             self._ranges_by_split = self._divide(held_out)
             is_copy = self._copies_of_held_out()
@@ -89,7 +89,7 @@ class ExampleSamples:
         else:
             self.width = int(lengths.max())
             self.starts = Runs(index.starts[self._served], np.ones(len(lengths), np.int64))
-        self.span = 1 if self.corpus.variable else int(lengths.sum()) // len(self.starts)
+        self.reach = 1 if self.corpus.variable else int(lengths.sum()) // len(self.starts)
 
     def _cut_lengths(self, examples: Ints) -> Ints:
         return np.minimum(self.index.lengths[examples], self.capacity)
@@ -135,7 +135,7 @@ class ExampleSamples:
 
     def chunking(self, field: Field) -> Chunking:
         """The chunks that an order should keep together. A pool counts as one, as each pack may need any part of it."""
-        stored = field.chunking(self.span)
+        stored = field.chunking(self.reach)
         if self.packs is None:
             return stored
         pool_starts = self.starts.at(self.packs.pool_edges[:-1])
@@ -159,7 +159,7 @@ class ExampleSamples:
             samples_by_split[split] = samples
         return samples_by_split
 
-    def _divide(self, held_out: HeldOut) -> dict[str, SplitRanges]:
+    def _divide(self, held_out: HeldOut) -> dict[str, Ranges]:
         """Divide the index as train | val | test. All examples count, so `seq_len` and `overlong` move none."""
         if held_out.by_file:
             return split_by_file(self.index.shard_edges, held_out)
@@ -170,9 +170,9 @@ class ExampleSamples:
         for split in sorted(held_out.fractions):  # from the end: "test", then "val"
             counts = [held_count(held_out.fractions[split], total) for total in np.diff(edges).tolist()]
             starts = np.maximum(edges[:-1], stops - ints(counts))
-            ranges_by_split[split] = SplitRanges(starts, stops)
+            ranges_by_split[split] = Ranges(starts, stops)
             stops = starts
-        ranges_by_split["train"] = SplitRanges(edges[:-1], stops)
+        ranges_by_split["train"] = Ranges(edges[:-1], stops)
         return ranges_by_split
 
     def _copies_of_held_out(self) -> np.ndarray:

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.language_model.corpus import Corpus, read_in_pieces
+from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.datasets.language_model.vocabulary import widest_vocabulary
 from batchloom.errors import DataError
 from batchloom.progress_bars import LateBar
 from batchloom.ranges import ints
+from batchloom.reading.direct import scan
+from batchloom.reading.field import Field
 from batchloom.storage.store import Store
 
 _MAX_VOCAB_SIZE = 2**63 - 1  # batches hold ids as int64
@@ -29,7 +31,7 @@ class TokenIdSpace:
     def __init__(self, corpora: Sequence[Corpus]) -> None:
         self.vocabulary = widest_vocabulary(corpus.vocabulary for corpus in corpora)
         shards = [shard for corpus in corpora for shard in corpus.shards]
-        distinct_arrays = {(array.file, array.name): array for shard in shards for array in shard.all_splits}
+        distinct_arrays = {array.key: array for shard in shards for array in shard.all_splits}
         self._arrays = list(distinct_arrays.values())
         self._paths_by_eos = {shard.eos: shard.path for shard in shards if shard.eos is not None}
 
@@ -99,7 +101,7 @@ class TokenIdSpace:
         bar = LateBar(total=total, desc="Scanning the ids", unit="token", unit_scale=True)
         with bar, Store() as store:
             for array in self._arrays:
-                for _, piece in read_in_pieces(array, store):
+                for _, piece in scan(Field([array]), store):
                     ids = np.concatenate(list(piece)) if piece.dtype.hasobject else piece
                     if len(ids):
                         yield ids

@@ -17,10 +17,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from batchloom.datasets.language_model.boundaries import longest_unlearnt_run, shard_has_labels
-from batchloom.datasets.language_model.corpus import Corpus, HeldOut, SplitRanges, split_by_file
+from batchloom.datasets.language_model.corpus import Corpus, HeldOut, split_by_file
 from batchloom.errors import DataError
 from batchloom.kernel.order import permute
-from batchloom.ranges import Ints, ints, spread
+from batchloom.ranges import Ints, Ranges, ints, spread
 from batchloom.sampling.hashing import key_of
 from batchloom.sampling.runs import Runs
 
@@ -36,14 +36,14 @@ _CACHED_EPOCHS = 64  # every job of an epoch asks for the same offset
 class TokenWindows:
     """The windows of a corpus, `seq_len` tokens apart.
 
-    With offset="random", each epoch moves all windows of a file by one random offset. A sample then reads a span that
+    With offset="random", each epoch moves all windows of a file by one random offset. A sample then reads a run that
     covers every offset, so that the same blocks serve each epoch.
 
     Attributes:
         length: The tokens in a window.
         starts: The position of each window in the corpus, before any random offset.
         offset_counts: For each shard, how many offsets its windows can take. It is 1 where they do not move.
-        span: The tokens that are read for a window.
+        reach: The tokens that are read for a window.
     """
 
     def __init__(self, corpus: Corpus, seq_len: int, offset: int | str, preinputs: bool) -> None:
@@ -67,7 +67,7 @@ class TokenWindows:
         offset_counts_in_use = self.offset_counts[spare >= 0]
         self._max_offset_count = int(offset_counts_in_use.max())
         self._same_offset_counts = bool((offset_counts_in_use == self._max_offset_count).all())
-        self.span = self.length + self._max_offset_count - 1
+        self.reach = self.length + self._max_offset_count - 1
 
         row_counts = np.where(windows_per_row > 0, np.diff(corpus.edges) // corpus.widths, 0)
         unreached_per_row = spare - (windows_per_row - 1) * seq_len - (self.offset_counts - 1)
@@ -157,7 +157,7 @@ class TokenWindows:
             self.starts = self.starts.select(Runs.of(np.flatnonzero(has_label)))
 
     def valid_lengths(self, starts: Ints) -> Ints | None:
-        """How much of the span from each of these starts lies within its file. None if all of every span does."""
+        """How much of the reach from each of these starts lies within its file. None if all of it always does."""
         if self._same_offset_counts:
             return None
         return self.length + self.offset_counts[self.corpus.shard_of(starts)] - 1
@@ -171,11 +171,11 @@ class TokenWindows:
             return offset
         return offset % self.offset_counts[self.corpus.shard_of(starts)]
 
-    def cut(self, spans: np.ndarray, offsets: int | Ints) -> np.ndarray:
-        """The window within each row of `spans`."""
+    def cut(self, runs: np.ndarray, offsets: int | Ints) -> np.ndarray:
+        """The window within each row of `runs`."""
         if isinstance(offsets, int):
-            return spans[:, offsets : offsets + self.length]
-        return np.take_along_axis(spans, offsets[:, None] + np.arange(self.length), axis=1)
+            return runs[:, offsets : offsets + self.length]
+        return np.take_along_axis(runs, offsets[:, None] + np.arange(self.length), axis=1)
 
     def hold_out(self, held_out: HeldOut) -> dict[str, Runs]:
         """The samples of each fraction and of "train". Which tokens are held out does not depend on `seq_len`."""
@@ -188,23 +188,22 @@ class TokenWindows:
         for split, ranges in ranges_by_split.items():
             samples = self._windows_within(ranges)
             if not len(samples):
-                token_count = int((ranges.stops - ranges.starts).sum())
                 remedy = "Change the fractions" if split == "train" else f"Raise {split}={held_out.fractions[split]}"
                 raise DataError(
-                    f"{self.corpus.description}: the {token_count} tokens of `{split}` are too short to "
+                    f"{self.corpus.description}: the {ranges.total} tokens of `{split}` are too short to "
                     f"hold one of the file's windows with seq_len={self.seq_len}. {remedy}, or lower `seq_len`."
                 )
             samples_by_split[split] = samples
         return samples_by_split
 
-    def _windows_within(self, ranges: SplitRanges) -> Runs:
+    def _windows_within(self, ranges: Ranges) -> Runs:
         """The numbers of the windows that stay inside these ranges of tokens under every offset."""
-        # A window in an earlier row than the stop is inside, even if a whole span from its start would not be.
-        start_limits = np.maximum(ranges.stops - self.span + 1, self.corpus.row_starts(ranges.stops))
+        # A window in an earlier row than the stop is inside, even if the whole reach from its start would not be.
+        start_limits = np.maximum(ranges.stops - self.reach + 1, self.corpus.row_starts(ranges.stops))
         firsts = self.starts.below(ranges.starts)
         return Runs(firsts, self.starts.below(start_limits) - firsts)
 
-    def _split_tails(self, fractions: Mapping[str, float]) -> dict[str, SplitRanges]:
+    def _split_tails(self, fractions: Mapping[str, float]) -> dict[str, Ranges]:
         """Divide the tokens as train | val | test. A split starts at the start of a packed row."""
         corpus = self.corpus
         edges = self._edges_to_split()
@@ -216,9 +215,9 @@ class TokenWindows:
             token_counts = ints(np.round(np.diff(edges) * fractions[split]))
             starts = np.maximum(edges[:-1], stops - token_counts)
             starts = np.where(is_packed[corpus.shard_of(starts)], corpus.row_starts(starts), starts)
-            ranges_by_split[split] = SplitRanges(starts, stops)
+            ranges_by_split[split] = Ranges(starts, stops)
             stops = starts
-        ranges_by_split["train"] = SplitRanges(edges[:-1], stops)
+        ranges_by_split["train"] = Ranges(edges[:-1], stops)
         return ranges_by_split
 
     def _edges_to_split(self) -> Ints:

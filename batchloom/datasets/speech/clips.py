@@ -16,6 +16,7 @@ from batchloom.reading import engine
 from batchloom.sizes import KIB
 from batchloom.storage.files import Unreadable
 from batchloom.storage.store import Store
+from batchloom.storage.streams import RandomAccessStream
 
 CODECS = ("pcm", "flac", "vorbis")
 
@@ -114,7 +115,7 @@ class _EncodedClip:
 
     def _last_safe_ogg_seek(self, array: Array) -> int:
         """libsndfile 1.2.2 lands in the wrong place when it seeks into the last page, so stay a block before that."""
-        last_page_samples = samples_in_last_page(array, self._store)
+        last_page_samples = _samples_in_last_page(array, self._store)
         if not last_page_samples:
             return 0
         return max(0, self.length - abs(last_page_samples) - _MAX_VORBIS_BLOCK)
@@ -139,43 +140,34 @@ class _EncodedClip:
         return signal
 
 
-class _ArrayAsFile(io.RawIOBase):
-    """A stored uint8 array as a file, so that the decoder reads only the bytes that it needs."""
+class _ArrayAsFile(RandomAccessStream):
+    """A stored uint8 array as a file, so that the decoder reads only the bytes that it needs.
+
+    No exception can cross the decoder's C code. So a seek stops at the start, and `read_error` keeps a failure.
+    """
 
     def __init__(self, array: Array, store: Store) -> None:
+        super().__init__(array.shape[0])
         self._array = array
         self._store = store
-        self._size = array.shape[0]
-        self._position = 0
-        self.read_error: Exception | None = None  # kept to be raised later, as it cannot cross the decoder's C code
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
+        self.read_error: Exception | None = None
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_CUR:
-            offset += self._position
-        elif whence == io.SEEK_END:
-            offset += self._size
-        self._position = max(0, offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._size - self._position))
-        box = (slice(self._position, self._position + count),)
         try:
-            engine.read(self._array, box, self._store, np.frombuffer(buffer, np.uint8, count))
+            return super().seek(offset, whence)
+        except OSError:
+            return super().seek(0)
+
+    def bytes_at(self, offset: int, size: int) -> bytes:
+        stop = max(offset, min(offset + size, self._size))
+        try:
+            return engine.read(self._array, (slice(offset, stop),), self._store).tobytes()
         except Exception as error:
             self.read_error = error
-            return 0
-        self._position += count
-        return count
+            return b""
 
 
-def samples_in_last_page(array: Array, store: Store) -> int | None:
+def _samples_in_last_page(array: Array, store: Store) -> int | None:
     """None if that page is the only one found. A stream that ends inside a page raises `Unreadable`."""
     size = array.shape[0]
     for tail_bytes in _TAIL_BYTES:

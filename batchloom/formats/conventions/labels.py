@@ -13,7 +13,6 @@ from batchloom.formats.array import Array, Meaning, Name, TimeAxis
 from batchloom.formats.container import Container
 from batchloom.formats.conventions import netcdf
 from batchloom.formats.conventions.metadata import Attributes, values_of
-from batchloom.formats.conventions.netcdf import is_time, time_axis_of
 from batchloom.formats.dtypes import as_text
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.sparse import SparseMatrix
@@ -45,7 +44,7 @@ class AxisLabels:
         return ""
 
     def values(self) -> np.ndarray | None:
-        """A number or a `str` for each place, if the file has any."""
+        """A number or a `str` for each index, if the file has any."""
         return _as_texts(self.stored)
 
 
@@ -61,14 +60,14 @@ class _Coordinate(AxisLabels):
     @cached_property
     def _time(self) -> TimeAxis | None:
         with contextlib.suppress(DataError):  # in another calendar, times compare only with those of the same units
-            return time_axis_of(self._labelled, self._attributes)
+            return netcdf.time_axis_of(self._labelled, self._attributes)
         return None
 
     @cached_property
     def time_units(self) -> str:
         if self._time is not None:
             return "nanoseconds since 1970"
-        return " ".join(map(self._attributes.text, ("units", "calendar"))) if is_time(self._attributes) else ""
+        return " ".join(map(self._attributes.text, ("units", "calendar"))) if netcdf.is_time(self._attributes) else ""
 
     def values(self) -> np.ndarray | None:
         if netcdf.is_placeholder(self._attributes) or self.stored.ndim != 1 or self.stored.dtype.kind not in "iufSO":
@@ -134,7 +133,7 @@ def _first_existing(container: Container, *paths: str) -> str | None:
 
 
 def _as_texts(stored: np.ndarray) -> np.ndarray:
-    return np.array([as_text(text) if isinstance(text, str | bytes) else str(text) for text in stored.ravel().tolist()])
+    return np.array([as_text(text) for text in stored.ravel().tolist()])
 
 
 def find_categorical(container: Container, group: str, attributes: Attributes) -> Array | None:

@@ -1,9 +1,9 @@
 """netCDF-4's dimensions that have no variable, and the CF conventions for packed values, missing values and times."""
 
-import datetime
 import re
 from fractions import Fraction
 
+import cftime
 import numpy as np
 
 from batchloom.formats.array import Array, Meaning, Packing, TimeAxis
@@ -44,15 +44,15 @@ _NANOSECONDS_BY_UNIT = {
 }
 
 _TIME_UNITS = re.compile(r"\s*(?P<unit>[a-z]+)\s+since\s+(?P<date>\d.*?)\s*", re.IGNORECASE)
+# cftime's own parser silently drops an hour without minutes, and all below a microsecond.
 _DATE = re.compile(
     r"(?P<year>\d{1,4})(-(?P<month>\d\d?)(-(?P<day>\d\d?))?)?"
     r"([T\s]+(?P<hour>\d\d?)(:(?P<minute>\d\d?)(:(?P<second>\d\d?(\.\d*)?))?)?)?"
     r"\s*(Z|UTC|GMT)?\s*((?P<sign>[-+]?)(?P<zone_hours>\d\d?)(:?(?P<zone_minutes>\d\d))?)?"
 )
 
-_MIXED_CALENDARS = ("", "standard", "gregorian")  # Julian before the first Gregorian day
-_FIRST_GREGORIAN_DAY = datetime.date(1582, 10, 15)
-_UNIX_EPOCH = datetime.date(1970, 1, 1)
+_REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
+_JULIAN_DAY_OF_1970 = cftime.datetime(1970, 1, 1).toordinal()
 _REMEDY = "Leave it out of `fields`, or set decode=False"
 
 
@@ -153,8 +153,8 @@ def time_axis_of(array: Array, attributes: Attributes) -> TimeAxis | None:
     if units is None:
         return None
 
-    calendar = attributes.text("calendar").lower()
-    if calendar not in (*_MIXED_CALENDARS, "proleptic_gregorian"):
+    calendar = attributes.text("calendar").lower() or "standard"
+    if calendar not in _REAL_CALENDARS:
         raise array.error(f"its calendar {calendar!r} has no fixed relation to the time since 1970. {_REMEDY}")
 
     name = units["unit"].lower()
@@ -163,23 +163,23 @@ def time_axis_of(array: Array, attributes: Attributes) -> TimeAxis | None:
         raise array.error(f"it counts time in {name!r}, which have no fixed length. {_REMEDY}")
 
     try:
-        epoch = _nanoseconds_since_1970(units["date"], mixed_calendar=calendar in _MIXED_CALENDARS)
+        epoch = _nanoseconds_since_1970(units["date"], calendar)
     except ValueError as error:
         raise array.error(f"its units {units.string!r:.100} name no date ({error}). {_REMEDY}") from None
     return TimeAxis(_NANOSECONDS_BY_UNIT[singular], epoch)
 
 
-def _nanoseconds_since_1970(text: str, mixed_calendar: bool) -> int:
+def _nanoseconds_since_1970(text: str, calendar: str) -> int:
     match = _DATE.fullmatch(text)
     if match is None:
         raise ValueError("it is not year-month-day hour:minute:second")
     date_parts = match.groupdict(default="1")
     time_parts = match.groupdict(default="0")
 
-    date = datetime.date(int(date_parts["year"]), int(date_parts["month"]), int(date_parts["day"]))
-    days = (date - _UNIX_EPOCH).days
-    if mixed_calendar and date < _FIRST_GREGORIAN_DAY:
-        days += _julian_lag(date)
+    year, month, day = (int(date_parts[name]) for name in ("year", "month", "day"))
+    if year == 0:
+        raise ValueError("there is no year 0")
+    days = cftime.datetime(year, month, day, calendar=calendar).toordinal() - _JULIAN_DAY_OF_1970
 
     time_of_day = int(time_parts["hour"]) * _HOUR + int(time_parts["minute"]) * _MINUTE
     time_of_day += round(Fraction(time_parts["second"]) * _SECOND)
@@ -188,12 +188,3 @@ def _nanoseconds_since_1970(text: str, mixed_calendar: bool) -> int:
     if match["sign"] == "-":
         zone_offset = -zone_offset
     return days * _DAY + time_of_day - zone_offset
-
-
-def _julian_lag(date: datetime.date) -> int:
-    """How many days a Julian date comes after the Gregorian one of the same name."""
-    # The Julian calendar has a leap day in three more century years out of four, at the end of February.
-    year = date.year if date.month > 2 else date.year - 1
-    centuries = year // 100
-    extra_leap_days = centuries - centuries // 4
-    return extra_leap_days - 2  # the calendars agreed in the third century, after two such days

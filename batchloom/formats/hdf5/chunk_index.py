@@ -49,7 +49,7 @@ def index_chunks(
     if current_settings().cache_dir is None or math.prod(grid_shape(dataset.shape, chunks)) < _MANY_CHUNKS:
         return build()
     header_address = h5py.h5g.get_objinfo(dataset).objno
-    return cached_index(file, header_address, build)
+    return _cached_index(file, header_address, build)
 
 
 def _new_index(
@@ -204,7 +204,7 @@ def _check_inside_file(index: ChunkIndex, file: File) -> None:
             raise Unreadable(_PAST_THE_END)
 
 
-def cached_index(file: File, key: Hashable, build: Callable[[], ChunkIndex]) -> ChunkIndex:
+def _cached_index(file: File, key: Hashable, build: Callable[[], ChunkIndex]) -> ChunkIndex:
     """The index that an earlier run or another rank saved for this version of the file, or else a new one.
 
     `key` tells the arrays of one file apart.

@@ -52,7 +52,7 @@ def open_hdf5(path: str, count: Count = count_nothing) -> h5py.File:
     """Open a local or remote file for reading, or raise `Unreadable`."""
     try:
         if isinstance(path, Url):
-            stream = NamedStream(cache_for_stream(RemoteFile.of(path)), count)
+            stream = _NamedStream(cache_for_stream(RemoteFile.of(path)), count)
             return h5py.File(stream, "r", rdcc_nbytes=_NO_CHUNK_CACHE)
         file = retry(lambda: _open_with_matching_flags(path), path, count)
     except H5PY_FAULTS as error:
@@ -114,7 +114,7 @@ def decode_path(path: bytes) -> str:
 def file_path_of(h5_object: h5py.h5d.DatasetID | h5py.h5g.GroupID) -> str:
     """The path or URL of the file that holds an object. Behind an external link, it is not the file that was opened."""
     name = os.fsdecode(h5py.h5f.get_name(h5_object))
-    url = url_in_stream_name(name)
+    url = _url_in_stream_name(name)
     return os.path.abspath(name) if url is None else url
 
 
@@ -128,7 +128,7 @@ def has_64_bit_addresses(dataset: h5py.h5d.DatasetID) -> bool:
     return h5py.h5i.get_file_id(dataset).get_create_plist().get_sizes() == (8, 8)
 
 
-class NamedStream(RemoteStream):
+class _NamedStream(RemoteStream):
     """A stream whose `repr` holds its URL. h5py gives that to HDF5 as the name of the file."""
 
     def __init__(self, cache: MetadataCache, count: Count) -> None:
@@ -139,8 +139,8 @@ class NamedStream(RemoteStream):
         return self._name
 
 
-def url_in_stream_name(name: str) -> str | None:
-    """The URL of the file that HDF5 knows by this name, if that is a `NamedStream`."""
+def _url_in_stream_name(name: str) -> str | None:
+    """The URL of the file that HDF5 knows by this name, if that is a `_NamedStream`."""
     if not name.startswith(_NAME_PREFIX):
         return None
     return unquote(name.removeprefix(_NAME_PREFIX), errors="surrogateescape")

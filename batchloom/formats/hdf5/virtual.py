@@ -98,7 +98,7 @@ def _mappings_by_source(creation: h5p.PropDCID) -> dict[tuple[str, str], list[in
 def _source_path(file: File, file_name: str) -> str:
     if file_name == ".":
         return file.path
-    return find_source_file(file, _unescaped(file_name), "HDF5_VDS_PREFIX")
+    return _find_source_file(file, _unescaped(file_name), "HDF5_VDS_PREFIX")
 
 
 def _unescaped(name: str) -> str:
@@ -192,7 +192,7 @@ def describe_external_array(file: File, name: str, dataset: h5d.DatasetID) -> H5
             break
         encoded_name, offset, size = creation.get_external(number)
         source_name = os.fsdecode(encoded_name)
-        path = find_source_file(file, source_name, "HDF5_EXTFILE_PREFIX")
+        path = _find_source_file(file, source_name, "HDF5_EXTFILE_PREFIX")
         source = File.at(path)
         if not path.endswith(source_name):
             raise Unreadable(f"its data is kept in {source_name!r}, which is missing. Restore that file")
@@ -209,7 +209,7 @@ def describe_external_array(file: File, name: str, dataset: h5d.DatasetID) -> H5
     )
 
 
-def find_source_file(file: File, name: str, prefix_variable: str) -> str:
+def _find_source_file(file: File, name: str, prefix_variable: str) -> str:
     """The path of a file that `file` refers to by `name`. An environment variable may list folders to try first."""
     own_folder = os.path.dirname(file.path)
     real_folder = os.path.dirname(os.path.realpath(file.path))

@@ -89,9 +89,9 @@ def info_from_details(details: dict[str, Any]) -> ObjectInfo:
 
 def size_from_content_range(content_range: str | None, start: int) -> int:
     """The size of the whole object, from the `Content-Range` of a reply that should begin at `start`."""
-    span, _, size = (content_range or "").partition("/")
+    byte_range, _, size = (content_range or "").partition("/")
     if not size.isdigit():
         raise PermanentFailure(NO_RANGES)
-    if not span.startswith(f"bytes {start}-"):
+    if not byte_range.startswith(f"bytes {start}-"):
         raise TransientFailure("the reply holds other bytes than were asked for")
     return int(size)

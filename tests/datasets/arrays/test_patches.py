@@ -44,7 +44,7 @@ def test_volumes_stay_in_one_split_and_evaluation_has_its_own_grid(tmp_path):
     assert held_out not in labels
 
 
-def test_the_slabs_of_a_single_volume_share_no_element(tmp_path):
+def test_the_sections_of_a_single_volume_share_no_element(tmp_path):
     numbered_volume(tmp_path / "a.h5", (100, 12))
     options = {"patch": [6, 6], "patch_stride": 4, "patch_jitter": True}
     data = HDF5DataModule(train=tmp_path, val=0.2, test=0.2, row_axis=None, **options)

@@ -7,7 +7,7 @@ import torch
 from support import PUBLIC_DATA, joined, needs_public_data, open_files, values_of, write_h5
 
 from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
-from batchloom.datasets.language_model import corpus
+from batchloom.reading import direct
 
 
 def npy(path, values):
@@ -229,8 +229,8 @@ def test_auto_looks_for_a_zero_in_every_split_but_not_in_masks(tmp_path, val_fir
 
 def test_vocab_size_is_scanned_for_once_and_only_on_demand(tmp_path, monkeypatch):
     reads = []
-    read = corpus.read_range
-    monkeypatch.setattr(corpus, "read_range", lambda field, *args: reads.append(field) or read(field, *args))
+    read = direct.read_range
+    monkeypatch.setattr(direct, "read_range", lambda field, *args: reads.append(field) or read(field, *args))
     path = counting(tmp_path, 300)
     data = LanguageModelDataModule(path, 0.5, seq_len=8)
     data.setup("fit")

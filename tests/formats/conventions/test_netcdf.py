@@ -167,6 +167,22 @@ def test_times_are_nanoseconds_since_1970(tmp_path, units, calendar, dtype, firs
 
 
 @pytest.mark.parametrize(
+    ("units", "count", "time"),
+    [
+        pytest.param("hours since 2000-01-01 6", 1, "2000-01-01T07", id="hour_without_minutes"),
+        pytest.param("ns since 2000-01-01 00:00:00.000000001", 2, "2000-01-01T00:00:00.000000003", id="nanoseconds"),
+        pytest.param("days since 2000", 1, "2000-01-02", id="only_a_year"),
+        # That day is 1500-03-10 in NumPy's calendar, which has 73,049 days in the next two centuries.
+        pytest.param("days since 1500-02-29", 73_049, "1700-03-10", id="julian_leap_day"),
+    ],
+)
+def test_every_part_of_an_origin_counts(tmp_path, units, count, time):
+    with h5py.File(tmp_path / "a.nc", "w") as file:
+        file.create_dataset("v", data=[count]).attrs["units"] = units
+    assert HDF5Dataset(tmp_path / "a.nc")[0]["v"] == np.datetime64(time, "ns").astype("i8")
+
+
+@pytest.mark.parametrize(
     ("attributes", "cause"),
     [
         pytest.param(
@@ -174,6 +190,7 @@ def test_times_are_nanoseconds_since_1970(tmp_path, units, calendar, dtype, firs
         ),
         pytest.param({"units": "months since 2000-01-01"}, "no fixed length", id="months"),
         pytest.param({"units": "days since 2000-13-01"}, "name no date", id="no_date"),
+        pytest.param({"units": "days since 0000-01-01"}, "no year 0", id="year_zero"),
         pytest.param({"units": "days since 3000-01-01"}, "outside the years", id="too_far_ahead"),
         pytest.param({"scale_factor": [1.0, 2.0]}, "not one finite number", id="two_scale_factors"),
     ],
