@@ -11,7 +11,7 @@ To trace a batch, start at `Loader.__iter__` in loader.py. These words mean one 
     job       One or more batches that are made in one go (jobs.py). An `IndexedPass` (indexed_pass.py) plans jobs,
               and has the threads of a `Prefetcher` (prefetch.py) build them.
     stage     Work on what has been read (stages/). The sample stage runs per-sample code and collates. The batch
-              stage transforms whole batches and sends them to their device (devices/).
+              stage transforms whole batches and sends them to their device (devices.py).
 
 statistics/ measures what `Normalize` needs, and integration/ adapts a Loader to Lightning's Trainer and Fabric.
 """

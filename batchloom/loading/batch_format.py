@@ -1,7 +1,9 @@
 """The form of a batch: its tensors, the keys that options add to it, and `as_tuple`."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,15 +19,51 @@ Batches = Generator[CountedBatch, None, None]
 _OPTION_OF_EXTRA = {"index": "return_index", "replaced": "max_damaged"}
 
 
-def as_tensors(value: Any) -> Any:
-    """Wrap each NumPy array as a tensor, also within dicts and lists. Nothing is copied."""
-    if isinstance(value, np.ndarray):
-        return torch.from_numpy(value)
-    if isinstance(value, dict):
-        return {key: as_tensors(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_tensors(item) for item in value]
-    return value
+def map_values(function: Callable[[Any], Any], batch: Any, into_classes: bool = False) -> Any:
+    """A batch of the same form, with `function` applied to each value in its dicts, lists, tuples and named tuples.
+
+    With `into_classes`, it also copies and enters dataclasses and subclasses of dict. Whatever has its own `to`, like a
+    PackedSequence, is one value.
+    """
+    kind = type(batch)
+    if kind is dict:
+        return {key: map_values(function, value, into_classes) for key, value in batch.items()}
+    if kind is list or kind is tuple:
+        return kind(map_values(function, value, into_classes) for value in batch)
+    if not (into_classes or isinstance(batch, tuple)) or hasattr(batch, "to"):
+        return function(batch)
+
+    if hasattr(batch, "_make"):  # a named tuple
+        return batch._make(map_values(function, value, into_classes) for value in batch)
+    if isinstance(batch, dict):
+        batch = copy.copy(batch)
+        batch.update(map_values(function, dict(batch), into_classes))
+        return batch
+    if dataclasses.is_dataclass(kind):
+        batch = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            value = map_values(function, getattr(batch, field.name), into_classes)
+            object.__setattr__(batch, field.name, value)  # it may be frozen
+        return batch
+    return function(batch)
+
+
+def as_tensors(batch: Any) -> Any:
+    """Wrap each NumPy array in a batch as a tensor. Nothing is copied."""
+    return map_values(_as_tensor, dict(batch) if isinstance(batch, dict) else batch)
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+def is_strided(value: Any) -> bool:
+    """Whether it is an ordinary tensor: not sparse, nested or quantized."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
 
 
 def as_arrays(batch: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Batches from users' own DALI pipelines, which read and shuffle by themselves."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -146,7 +146,7 @@ class _PipelineStream:
 
     def _read_batch(self) -> Outputs:
         """Run the pipeline once, and copy its outputs without any padding."""
-        from batchloom.transforms.dali_tensors import copy_to_torch  # DALI is optional
+        from batchloom.transforms.dali_backend import copy_to_torch  # DALI is optional
 
         outputs = self._run_pipeline()
         if len(outputs) != len(self._output_names):
@@ -160,7 +160,7 @@ class _PipelineStream:
         for name, output in zip(self._output_names, outputs, strict=True):
             _check_one_shape(name, output)
             values = copy_to_torch(output, self._pipeline.device_id, stacked=True)
-            tensors[name] = torch.as_tensor(values)[:real_count]
+            tensors[name] = cast(torch.Tensor, values)[:real_count]
         return tensors
 
     def _run_pipeline(self) -> Any:

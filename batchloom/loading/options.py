@@ -7,7 +7,7 @@ from typing import Any
 
 from batchloom.config_values import plain
 from batchloom.errors import check_choice, check_integer
-from batchloom.loading.devices.destination import check_device
+from batchloom.loading.devices import check_device
 from batchloom.near_misses import check_spelling
 from batchloom.opaque import hide_fields
 from batchloom.sizes import parse_bytes

@@ -24,7 +24,6 @@ import numpy as np
 import torch
 
 from batchloom.loading.snapshot import ByIdentity
-from batchloom.loading.stages.seeding import global_rngs
 from batchloom.sizes import MIB
 
 CONTAINERS = (dict, list, tuple, set, frozenset)
@@ -126,13 +125,14 @@ def _members(namespace: dict[str, Any]) -> list[Any]:
     return [value for name, value in namespace.items() if not name.startswith("__")]
 
 
-def reachable_snapshot(roots: Sequence[Any]) -> Any:
+def reachable_snapshot(roots: Sequence[Any], ignored: Sequence[Any]) -> Any:
     """Something that equals an earlier snapshot only if nothing has changed that the roots' code can see.
 
-    Returns None if that is too much to compare, or cannot be read.
+    The state of the objects in `ignored` does not count. Returns None if there is too much to compare, or it cannot
+    be read.
     """
     try:
-        return _Walk(roots).snapshot()
+        return _Walk(roots).snapshot(ignored)
     except Exception:  # a tensor on a GPU, say, or a dict that another thread is changing
         return None
 
@@ -147,9 +147,8 @@ class _Walk:
         self._roots = roots
         self._hashed_bytes = 0
 
-    def snapshot(self) -> Any:
-        # The global generators are seeded for each sample, so their state does not count.
-        met = list(global_rngs())  # holding these keeps a temporary from passing on its `id`
+    def snapshot(self, ignored: Sequence[Any]) -> Any:
+        met = list(ignored)  # holding these keeps a temporary from passing on its `id`
         numbers = {id(value): number for number, value in enumerate(met)}
         unvisited = deque([list(self._roots)])
         facts: list[Any] = []

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from batchloom.loading.devices.destination import Destination, destination_of
+from batchloom.loading.devices import Destination, destination_of
 from batchloom.loading.machine import default_threads
 from batchloom.loading.options import Options, resolve_seed
 from batchloom.ranges import ceil_div

@@ -69,7 +69,7 @@ class StreamSource(BatchSource):
             for batch, sample_job, _ in collated:
                 job = sample_job.job
                 if self.config.options.return_index:
-                    batch = with_extras(batch, {"index": torch.tensor(job.rows)})
+                    batch = with_extras(batch, {"index": torch.tensor(job.rows, device="cpu")})
                 if epoch_pass.index_tracker is not None:
                     epoch_pass.index_tracker.add(job.rows)
                 if self.batch_stage.needed:

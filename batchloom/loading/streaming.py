@@ -82,9 +82,9 @@ class StreamingDataset(IterableDataset):
         self.memory_limit = memory_limit
         self.rank = rank
         self.world_size = world_size
-        # Both are shared with the workers.
-        self._epoch = torch.full((), _NOT_SET).share_memory_()
-        self._finished_passes = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()  # of each worker
+        # Both are shared with the workers. The second has a count for each.
+        self._epoch = torch.full((), _NOT_SET, device="cpu").share_memory_()
+        self._finished_passes = torch.zeros(_MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
         self._trainer_epoch: int | None = None  # in a worker, that of its next pass
         self._cache_slot = CacheSlot()
 

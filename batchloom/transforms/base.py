@@ -33,7 +33,7 @@ For example::
 Two cases need more:
 
 - If the existing operations cannot express it, add one to `ops.py`. Implement it for the host in `folding.py`, with a
-  stage of the kernel, for a GPU in `tensor_ops.apply`, and in `DALIGraph._apply`.
+  stage of the kernel, for a GPU in `gpu.apply`, and in `DALIGraph._apply`.
 - If it changes the units of values, as `Shift` does, the code that follows units must learn of it: the statistics of
   `Normalize` and the regressor's metrics. `git grep SubtractMean` finds those places.
 """
@@ -157,14 +157,3 @@ class Transform(ABC):
 
     def __str__(self) -> str:
         return f"{type(self).__name__}({self.field!r})"
-
-    def _repr_without_default(self, name: str) -> str:
-        """The dataclass's repr, without the argument `name` while that has its default.
-
-        Programs name runs and caches after a repr, so adding an argument to a released transform must not change it.
-        """
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
-        if values[name] == getattr(type(self), name):
-            del values[name]
-        arguments = ", ".join(f"{key}={value!r}" for key, value in values.items())
-        return f"{type(self).__qualname__}({arguments})"

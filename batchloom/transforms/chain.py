@@ -17,7 +17,6 @@ from batchloom.transforms.decoding import DecodeImage
 from batchloom.transforms.planning import (
     BatchContext,
     FieldOps,
-    Values,
     check_stackable,
     locating_errors,
     note_padding_of_new_keys,
@@ -26,7 +25,7 @@ from batchloom.transforms.planning import (
 )
 
 # Runs the operations of one field. The flag is true if they end the chain, so that no function of the user's follows.
-Backend = Callable[[FieldOps, bool], Values]
+RunOps = Callable[[FieldOps, bool, BatchContext], Any]
 
 
 class Rng:
@@ -109,10 +108,10 @@ class Chain:
         steps = zip(self.steps, self._takes_rng, strict=True)
         return [step for step, takes_rng in steps if not (takes_rng or isinstance(step, Transform))]
 
-    def __call__(self, batch: Any, context: BatchContext, backend: Backend) -> Any:
+    def __call__(self, batch: Any, context: BatchContext, run_ops: RunOps) -> Any:
         for group in self._groups_left(context.job_transformed):
             if group.built_in:
-                batch = self._run_built_ins(group.positions, batch, context, backend)
+                batch = self._run_built_ins(group.positions, batch, context, run_ops)
             else:
                 earlier_keys = list(batch) if context.padded and isinstance(batch, dict) else None
                 batch = self._run_functions(group.positions, batch, context.draws.child("transform"))
@@ -126,7 +125,7 @@ class Chain:
     def _groups_left(self, job_transformed: bool) -> list[_StepGroup]:
         return self._groups[1:] if job_transformed else self._groups
 
-    def run_on_job(self, samples: Mapping[str, Any], context: BatchContext, backend: Backend) -> dict[str, Any] | None:
+    def run_on_job(self, samples: Mapping[str, Any], context: BatchContext, run_ops: RunOps) -> dict[str, Any] | None:
         """Run the leading built-in transforms once for all of a job's samples, before those are collated.
 
         Returns:
@@ -136,7 +135,7 @@ class Chain:
         if not self._job_keys or not all(_suits_job(samples.get(key), step) for key, step in self._job_keys.items()):
             return None
         positions = self._groups[0].positions
-        fields = {key: torch.from_numpy(values) if _is_dense(values) else values for key, values in samples.items()}
+        fields = {key: torch.from_numpy(values) if _is_numbers(values) else values for key, values in samples.items()}
         planned = plan(self._steps_and_draws(positions, fields, context), fields, context)
         if not all(field_ops.ragged is None and field_ops.spec.uniform for field_ops in planned):
             self._job_keys = {}  # later jobs are most likely the same
@@ -145,7 +144,7 @@ class Chain:
         results = {}
         for field_ops in planned:
             with locating_errors(field_ops.key, context):
-                results[str(field_ops.key)] = backend(field_ops, len(self._groups) == 1)
+                results[str(field_ops.key)] = run_ops(field_ops, len(self._groups) == 1, context)
         return results
 
     @property
@@ -167,7 +166,7 @@ class Chain:
         draws = context.draws.child("transform")
         return [(self._without_absent_fields(self.steps[at], fields), draws.child(at)) for at in positions]
 
-    def _run_built_ins(self, positions: list[int], batch: Any, context: BatchContext, backend: Backend) -> Any:
+    def _run_built_ins(self, positions: list[int], batch: Any, context: BatchContext, run_ops: RunOps) -> Any:
         fields = batch_as_dict(batch, self.steps[positions[0]])
         planned = plan(self._steps_and_draws(positions, fields, context), fields, context)
         for field_ops in planned:
@@ -178,7 +177,7 @@ class Chain:
             # A list of samples may have to be stacked, even if no operation changes them.
             if field_ops.ops or isinstance(field_ops.values, list):
                 with locating_errors(field_ops.key, context):
-                    values = backend(field_ops, ends_chain)
+                    values = run_ops(field_ops, ends_chain, context)
                     store_result(fields, field_ops, values, context)
         return _rebuild_batch(fields, like=batch)
 
@@ -194,13 +193,13 @@ class Chain:
         return narrowed
 
 
-def _is_dense(values: Any) -> bool:
+def _is_numbers(values: Any) -> bool:
     return isinstance(values, np.ndarray) and is_numeric(values)
 
 
 def _suits_job(values: Any, step: Transform) -> bool:
     """Whether a step sees the same samples in these values as it would once they are collated."""
-    if isinstance(values, StoredRows) or _is_dense(values):
+    if isinstance(values, StoredRows) or _is_numbers(values):
         return True
     if values is None or values.dtype.names:
         return False

@@ -1,5 +1,6 @@
 """The DALI back end: a pipeline for each field, run once for each job. It draws nothing and has no state to save."""
 
+import ctypes
 import io
 import itertools
 import threading
@@ -9,17 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline
+from nvidia.dali import Pipeline, tensors
+from nvidia.dali.backend import ReleaseUnusedMemory  # type: ignore[attr-defined]
 from PIL import Image
 
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import UnsupportedByDALI
-from batchloom.transforms.dali_graph import SPATIAL_OPS, DALIGraph
-from batchloom.transforms.dali_tensors import DALI_DTYPES, copy_to_torch
+from batchloom.transforms.dali_graph import DALI_DTYPES, SPATIAL_OPS, DALIGraph
 from batchloom.transforms.decoding import decode_frame
+from batchloom.transforms.gpu import on_side_stream
 from batchloom.transforms.ops import Crop, Decode, Flip, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
+
+_TORCH_DTYPES = {dali_dtype: torch_dtype for torch_dtype, dali_dtype in DALI_DTYPES.items()}
 
 
 class _BuiltPipeline(NamedTuple):
@@ -30,13 +34,13 @@ class _BuiltPipeline(NamedTuple):
 
 
 class DALIBackend:
-    """Runs operations with DALI, on the GPU `device_id` or, if that is None, on the CPU.
+    """Runs operations with DALI, on the calling thread's CUDA device or else on the CPU.
 
     It is safe from any thread. One batch runs at a time, on all of DALI's threads, since a GPU decoder is large.
     """
 
-    def __init__(self, device_id: int | None, threads: int) -> None:
-        self._device_id = device_id
+    def __init__(self, on_gpu: bool, threads: int) -> None:
+        self._on_gpu = on_gpu
         self._threads = max(1, threads)
         self._pipelines: dict[Hashable, _BuiltPipeline] = {}
         self._lock = threading.Lock()
@@ -61,6 +65,8 @@ class DALIBackend:
     def release(self) -> None:
         """End DALI's threads and free its buffers. The next batch builds its pipelines anew."""
         self._pipelines = {}
+        if self._on_gpu:
+            ReleaseUnusedMemory()  # from DALI's own pools, where torch cannot use it
 
     def _run_by_frames(self, field_ops: FieldOps, decode: Decode) -> Values:
         """Run the operations on samples that hold several image files each.
@@ -105,25 +111,51 @@ class DALIBackend:
 
             if [list(shape) for shape in output.shape()] != field_ops.spec.shapes.tolist():
                 raise UnsupportedByDALI(f"DALI gave other shapes than expected for {_transform_names(field_ops)}")
-            return copy_to_torch(output, self._device_id, stacked=field_ops.stacked)
+            return copy_to_torch(output, built.pipeline.device_id, stacked=field_ops.stacked)
 
     def _build_pipeline(self, field_ops: FieldOps, max_batch_size: int) -> _BuiltPipeline:
         try:
             pipeline = Pipeline(
                 batch_size=max_batch_size,
                 num_threads=self._threads,
-                device_id=self._device_id,
+                device_id=torch.cuda.current_device() if self._on_gpu else None,
                 prefetch_queue_depth=1,
                 exec_dynamic=True,
             )
             with pipeline:
-                graph = DALIGraph(field_ops.ops, on_gpu=self._device_id is not None)
+                graph = DALIGraph(field_ops.ops, on_gpu=self._on_gpu)
             pipeline.set_outputs(graph.output)
             pipeline.build()
         except (RuntimeError, ValueError) as error:
             names = _transform_names(field_ops)
             raise UnsupportedByDALI(f"DALI could not build a pipeline for {names}: {error}") from error
         return _BuiltPipeline(pipeline, graph)
+
+
+def copy_to_torch(output: Any, device_id: int | None, stacked: bool) -> Values:
+    """Copy a finished output of a pipeline to one tensor if `stacked`, and else to one for each sample.
+
+    DALI may reuse its buffers, so they cannot be shared. The copy stays on the output's device. On a GPU it is ready
+    for the current stream.
+    """
+    shapes = [torch.Size(shape) for shape in output.shape()]
+    counts = [shape.numel() for shape in shapes]
+    dtype = _TORCH_DTYPES[output.dtype]
+    if isinstance(output, tensors.TensorListGPU):
+        device = torch.device("cuda", device_id or 0)
+        with on_side_stream(device) as stream:
+            flat = torch.empty(sum(counts), dtype=dtype, device=device)
+            target = ctypes.c_void_p(flat.data_ptr())
+            output.copy_to_external(target, ctypes.c_void_p(stream.cuda_stream), non_blocking=False)
+        flat.record_stream(torch.cuda.current_stream(device))
+    else:
+        flat = torch.empty(sum(counts), dtype=dtype, device="cpu")
+        if len(flat):
+            output.copy_to_external(ctypes.c_void_p(flat.data_ptr()))
+
+    if stacked:
+        return flat.view((len(shapes), *shapes[0]))
+    return [sample.view(shape) for sample, shape in zip(flat.split(counts), shapes, strict=True)]
 
 
 def _check_dtypes(field_ops: FieldOps) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from nvidia.dali import fn, math, types
 
-from batchloom.transforms.dali_tensors import DALI_DTYPES
 from batchloom.transforms.ops import Affine, Convert, Crop, Decode, Flip, Op, Resample, TensorSpec, Transpose, View
 
 Node = Any  # a DALI DataNode
@@ -19,6 +18,20 @@ Getter = Callable[[Any], np.ndarray]  # gives the data of an input, from one bat
 
 SPATIAL_OPS = (Crop, Flip, Resample)  # those that treat all channels and frames of a sample alike
 
+DALI_DTYPES = {
+    torch.bool: types.DALIDataType.BOOL,
+    torch.uint8: types.DALIDataType.UINT8,
+    torch.uint16: types.DALIDataType.UINT16,
+    torch.uint32: types.DALIDataType.UINT32,
+    torch.uint64: types.DALIDataType.UINT64,
+    torch.int8: types.DALIDataType.INT8,
+    torch.int16: types.DALIDataType.INT16,
+    torch.int32: types.DALIDataType.INT32,
+    torch.int64: types.DALIDataType.INT64,
+    torch.float16: types.DALIDataType.FLOAT16,
+    torch.float32: types.DALIDataType.FLOAT,
+    torch.float64: types.DALIDataType.FLOAT64,
+}
 _INTERPOLATION_TYPES = {
     "nearest": types.DALIInterpType.INTERP_NN,
     "bilinear": types.DALIInterpType.INTERP_LINEAR,

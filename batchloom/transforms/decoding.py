@@ -1,4 +1,4 @@
-"""Decoding JPEG and PNG bytes to pixels.
+"""Finding the JPEG and PNG files in a field, and decoding them. A sample has one, or several along its leading axes.
 
 simplejpeg takes the usual JPEG files, and holds no GIL meanwhile. Pillow gives the same pixels for those. It takes all
 other files, and any that simplejpeg finds fault with, so it alone decides what is damaged.
@@ -7,8 +7,9 @@ other files, and any that simplejpeg finds fault with, so it alone decides what 
 import contextlib
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -18,9 +19,11 @@ from PIL import Image, UnidentifiedImageError
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
-from batchloom.transforms.encoded import FILE_ENDS, JPEG_START, EncodedSpec
 from batchloom.transforms.ops import Decode, Frame, ImageBytes, Op, TensorSpec
 
+_FILE_ENDS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}  # by Pillow's names of the formats
+_JPEG_START = b"\xff\xd8\xff"
+_FILE_STARTS = (_JPEG_START, b"\x89PNG")
 _CHANNELS_BY_MODE = {"RGB": 3, "L": 1, "P": 1}
 _PORTABLE_JPEG_SPACES = {"RGB": ("YCbCr", "RGB", "Gray"), "L": ("Gray",), "P": ()}  # for each mode
 _JPEG_SCAN = b"\xff\xda"  # the marker of a header's last segment
@@ -33,6 +36,13 @@ _Header = tuple[int, int, bool]  # an image's height and width, and whether all 
 
 class UndecodableImage(UnfitSample):
     """A sample's bytes are no image, or a damaged one. Unlike other unfit samples, this is a fault of the data."""
+
+
+@dataclass(frozen=True)
+class EncodedSpec(TensorSpec):
+    """The spec of rows of bytes, with the files in them. Planning needs those, as an image's size is in its header."""
+
+    files: Sequence[ImageBytes] = ()  # of all samples, in C order
 
 
 @dataclass(eq=False)
@@ -95,15 +105,111 @@ class DecodeImage(Transform):
         with _open_image(file, sample) as image:
             # Pillow refuses a file that was cut short, but other decoders fill in what is missing.
             is_png = image.format == "PNG"
-            is_complete = file.endswith(FILE_ENDS["PNG" if is_png else "JPEG"])
+            is_complete = file.endswith(_FILE_ENDS["PNG" if is_png else "JPEG"])
             has_8_bits = not is_png or file[_PNG_BIT_DEPTH_OFFSET] == 8
             converts_simply = self.mode != "P" and image.mode in ("L", self.mode)
             portable = is_complete and has_8_bits and converts_simply
             return image.height, image.width, portable
 
 
+# Finding the files
+
+
+def as_byte_rows(sample: Any) -> Any:
+    """One sample's files as an array, each in a row that is padded with zeros. Other values are returned as they are.
+
+    The sample may be bytes, a `str` if it was stored as a string, a tensor, or nested lists of those.
+    """
+    if isinstance(sample, np.ndarray):
+        return sample
+    if isinstance(sample, torch.Tensor):
+        # torch gives up the GIL for each view that it makes or frees, and threads would queue for it.
+        return sample.numpy() if sample.dtype == torch.uint8 else sample
+    if isinstance(sample, str):
+        sample = sample.encode("utf-8", "surrogateescape")
+    if isinstance(sample, bytes):
+        return np.frombuffer(sample, np.uint8)
+    if not isinstance(sample, list | tuple) or not sample:
+        return sample
+
+    parts = [as_byte_rows(part) for part in sample]
+    if not all(map(are_byte_rows, parts)):
+        return sample
+    leading_shape = parts[0].shape[:-1]
+    if any(part.shape[:-1] != leading_shape for part in parts):
+        return sample
+
+    longest = max(part.shape[-1] for part in parts)
+    rows = np.zeros((len(parts), *leading_shape, longest), np.uint8)
+    for row, part in zip(rows, parts, strict=True):
+        row[..., : part.shape[-1]] = part
+    return rows
+
+
+def are_byte_rows(sample: Any) -> bool:
+    return isinstance(sample, np.ndarray) and sample.ndim > 0 and sample.dtype == np.uint8
+
+
+def with_image_files(samples: Sequence[np.ndarray], real_steps: Any) -> TensorSpec:
+    """An `EncodedSpec` if these rows of bytes can be image files, and else their plain spec.
+
+    `real_steps` is the batch's `<key>_mask`, if any. It may mask whole samples, or the steps on their first axis.
+    """
+    spec = TensorSpec(ints([sample.shape for sample in samples]), torch.uint8)
+    if not spec.shapes[:, :-1].all():
+        return spec
+
+    rows = samples
+    if spec.ndim > 1:
+        rows = [sample[index] for sample in samples for index in np.ndindex(sample.shape[:-1])]
+    files: list[ImageBytes] = [_without_zero_padding(_as_bytes(row)) for row in rows]
+    if isinstance(real_steps, torch.Tensor) and real_steps.dtype == torch.bool:
+        _blank_padded_steps(files, spec, real_steps.numpy())
+
+    # A sample with several rows of uint8 may just as well be pixels.
+    if spec.ndim > 1 and not _any_looks_encoded(files):
+        return spec
+    return EncodedSpec(spec.shapes, spec.dtype, files)
+
+
+def _as_bytes(row: np.ndarray) -> bytes:
+    """A variable-length row is a view of bytes already, which then need no copy."""
+    owner = row.base
+    return owner if type(owner) is bytes and len(owner) == len(row) and row.strides == (1,) else row.tobytes()
+
+
+def _any_looks_encoded(files: list[ImageBytes]) -> bool:
+    return any(file is None or file.startswith(_FILE_STARTS) for file in files)
+
+
+def _without_zero_padding(row: bytes) -> bytes:
+    """Trailing zeros count as padding only if the end of a file comes just before them."""
+    if not row.endswith(b"\0"):
+        return row
+    stripped = row.rstrip(b"\0")
+    return stripped if stripped.endswith(tuple(_FILE_ENDS.values())) else row
+
+
+def _blank_padded_steps(files: list[ImageBytes], spec: TensorSpec, real_steps: np.ndarray) -> None:
+    """Put None for the steps that were padded with a number. Those that repeat the edge hold a file, and keep it."""
+    masks_samples = real_steps.ndim == 1
+    masks_steps = real_steps.ndim == 2 and spec.ndim > 1 and (spec.shapes[:, 0] == real_steps.shape[1]).all()
+    if not (masks_samples or masks_steps) or len(real_steps) != len(spec):
+        return
+
+    is_real = real_steps.reshape(len(spec), -1)
+    files_per_step = spec.shapes[:, :-1].prod(axis=1) // is_real.shape[1]
+    for index in np.flatnonzero(~is_real.ravel().repeat(files_per_step.repeat(is_real.shape[1]))).tolist():
+        file = files[index]
+        if file is not None and not file.startswith(_FILE_STARTS):
+            files[index] = None
+
+
+# Reading headers and pixels
+
+
 def _header_of_usual_jpeg(file: bytes, mode: str) -> _Header | None:
-    if not (file.startswith(JPEG_START) and file.endswith(FILE_ENDS["JPEG"])):
+    if not (file.startswith(_JPEG_START) and file.endswith(_FILE_ENDS["JPEG"])):
         return None
     # The frames of a camera have the same header. Parsing it gives up the GIL, for which threads then queue.
     scan = file.find(_JPEG_SCAN, 0, _LONGEST_SHARED_HEADER)
@@ -140,7 +246,7 @@ def _common_sizes(sizes: Ints, samples: Ints, edges: Ints) -> Ints:
 def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
     """Open an image. Pillow's errors, also those inside the `with` block, become `UndecodableImage`."""
     try:
-        with Image.open(io.BytesIO(file), formats=tuple(FILE_ENDS)) as image:
+        with Image.open(io.BytesIO(file), formats=tuple(_FILE_ENDS)) as image:
             yield image
     except UnidentifiedImageError:
         raise UndecodableImage(f"its {len(file)} bytes are not a JPEG or PNG file", sample) from None
@@ -151,7 +257,7 @@ def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
 def decode_into(out: np.ndarray, op: Decode, frame: Frame) -> None:
     """Fill `out`, a run of bytes, with an image as HWC."""
     sample, file, is_portable = frame
-    if is_portable and file and file.startswith(JPEG_START):
+    if is_portable and file and file.startswith(_JPEG_START):
         try:
             if simplejpeg.decode_jpeg(file, "RGB" if op.mode == "RGB" else "GRAY", buffer=out).size == out.size:
                 return

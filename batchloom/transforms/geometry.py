@@ -317,9 +317,6 @@ class RandomFlip(Transform):
         if not self.axes or any(type(axis) is not int for axis in self.axes):
             raise self.invalid("axis", "an axis of a sample, without the batch axis, or a list of them")
 
-    def __repr__(self) -> str:
-        return self._repr_without_default("axis")
-
     @property
     def axes(self) -> list[int]:
         """The axes in `axis`, as a list even if there is one."""

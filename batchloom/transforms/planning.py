@@ -20,8 +20,7 @@ from batchloom.ranges import Ints
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
-from batchloom.transforms.decoding import DecodeImage, UndecodableImage
-from batchloom.transforms.encoded import are_byte_rows, as_byte_rows, with_image_files
+from batchloom.transforms.decoding import DecodeImage, UndecodableImage, are_byte_rows, as_byte_rows, with_image_files
 from batchloom.transforms.ops import Decode, Op, TensorSpec
 
 Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in shape
@@ -228,9 +227,9 @@ def _store_padded(batch: dict[Any, Any], field_ops: FieldOps, samples: Values, c
         batch[key] = samples
     else:
         batch[key] = _padded(samples, shapes, context.pad_values.get(key, 0))
-    batch[f"{key}_lengths"] = torch.tensor(shapes[:, 0])
+    batch[f"{key}_lengths"] = torch.tensor(shapes[:, 0], device="cpu")
     if field_ops.spec.ndim > 1:
-        batch[f"{key}_shapes"] = torch.tensor(shapes)
+        batch[f"{key}_shapes"] = torch.tensor(shapes, device="cpu")
     context.padded = {*context.padded, str(key)}
 
 

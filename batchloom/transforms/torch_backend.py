@@ -14,7 +14,7 @@ from batchloom.kernel.program import Numbers, addresses_of, evenly_spaced, scrat
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.sizes import KIB, MIB
-from batchloom.transforms import tensor_ops
+from batchloom.transforms import gpu
 from batchloom.transforms.decoding import decode_into
 from batchloom.transforms.folding import contiguous_strides, fold
 from batchloom.transforms.ops import Decode, Op, TensorSpec, dtype_name
@@ -94,10 +94,10 @@ def _regroup(values: Values, stacked: bool) -> Values:
 
 def _run_with_torch(values: Values, ops: Sequence[Op], stacked: bool) -> Values:
     if isinstance(values, torch.Tensor) and all(op.after.uniform for op in ops):
-        return _regroup(tensor_ops.apply_all(ops, values), stacked)
+        return _regroup(gpu.apply_all(ops, values), stacked)
     results = []
     for index, sample in enumerate(values):
-        batch_of_one = tensor_ops.apply_all(ops, sample[None], rows=slice(index, index + 1))
+        batch_of_one = gpu.apply_all(ops, sample[None], rows=slice(index, index + 1))
         results.append(batch_of_one[0])
     return _regroup(results, stacked)
 

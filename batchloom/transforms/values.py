@@ -128,9 +128,6 @@ class Normalize(Transform):
         if least < 0 or max(least, self.min_std) == 0:
             raise self.invalid("std", "numbers above 0, or set `min_std`")
 
-    def __repr__(self) -> str:
-        return self._repr_without_default("min_std")
-
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
         axis = self.channel_axis(key, spec)
         mean, std = self._mean_and_std(key)
@@ -186,9 +183,9 @@ class Normalize(Transform):
 
         needs_float64 = self._dtypes.get(key) in _WIDER_THAN_FLOAT32 and not tensor.is_mps
         dtype = torch.promote_types(tensor.dtype, torch.float64 if needs_float64 else torch.float32)
-        factor = torch.tensor(_along_axis(std, axis, sample_ndim), dtype=dtype)
-        offset = torch.tensor(_along_axis(mean, axis, sample_ndim), dtype=dtype)
-        return tensor.to(dtype) * factor.to(tensor.device) + offset.to(tensor.device)
+        factor = torch.tensor(_along_axis(std, axis, sample_ndim), dtype=dtype, device=tensor.device)
+        offset = torch.tensor(_along_axis(mean, axis, sample_ndim), dtype=dtype, device=tensor.device)
+        return tensor.to(dtype) * factor + offset
 
     def channel_axis(self, key: Key, spec: TensorSpec) -> int:
         """The axis of a sample that holds a field's channels. It refuses complex values and an axis out of range."""

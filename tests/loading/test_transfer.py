@@ -15,9 +15,9 @@ from support.trainers import BatchRecorder, quiet_trainer
 from support.transforms import needs_dali
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
-from batchloom.loading.devices import pinned, transfer
-from batchloom.loading.devices.destination import destination_of
-from batchloom.transforms import Cast, RandomCrop, RandomFlip
+from batchloom.loading import devices
+from batchloom.loading.devices import destination_of
+from batchloom.transforms import Cast, RandomCrop, RandomFlip, gpu
 
 CPU = torch.device("cpu")
 
@@ -71,7 +71,7 @@ def cuda(monkeypatch):
         seen.calls.append("back")
 
     def copy(tensor, *arguments, **options):
-        if arguments != (CUDA,):
+        if arguments not in [(CUDA,), (torch.device("cuda"),)]:
             return to(tensor, *arguments, **options)
         if not options:  # the check that nothing is left behind
             return tensor
@@ -84,6 +84,7 @@ def cuda(monkeypatch):
     current = SimpleNamespace(wait_event=lambda event: seen.calls.append(f"wait {event.number}"), wait_stream=id)
     stand_ins = {
         "device": lambda device: contextlib.nullcontext(),
+        "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "default_stream": id,
@@ -93,8 +94,8 @@ def cuda(monkeypatch):
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(transfer, "_side_stream", lambda device: SimpleNamespace(record_event=record_event))
-    monkeypatch.setattr(pinned, "_allocate", allocate)
+    monkeypatch.setattr(gpu, "_side_stream", lambda device: SimpleNamespace(record_event=record_event))
+    monkeypatch.setattr(devices, "_allocate", allocate)
     monkeypatch.setattr(torch.Tensor, "to", copy)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, on: seen.calls.append(f"claim {on is current}"))
     seen.is_pinned = is_pinned
@@ -110,7 +111,7 @@ def cuda(monkeypatch):
         pytest.param("auto", CUDA, True, CPU, CUDA, id="cuda_trainer_with_hooks"),
         pytest.param("cpu", CUDA, False, CPU, CUDA, id="host_batches_for_cuda"),
         pytest.param("cpu", CPU, False, CPU, None, id="cpu_throughout"),
-        pytest.param("cuda", None, False, CUDA, CUDA, id="cuda_without_a_trainer"),
+        pytest.param("cuda:0", None, False, CUDA, CUDA, id="cuda_without_a_trainer"),
     ],
 )
 def test_where_batches_go(cuda, asked, trainers, hooks, device, gpu):
@@ -147,7 +148,7 @@ def test_a_plain_job_is_gathered_into_pinned_memory_and_copied_at_once(path, cud
     batches = list(Loader(HDF5Dataset(path), device="cuda", **options))
     assert_same_on_any_device(batches, list(Loader(HDF5Dataset(path), **options)))
     copies = ["copy torch.uint8", "copy torch.int64", "copy torch.int64"]
-    assert cuda.calls == ["side", *copies, "event 1", "back", "synchronize 1", *["claim True"] * 18]
+    assert cuda.calls == ["side", *copies, "event 1", "synchronize 1", "back", *["claim True"] * 18]
     assert cuda.copying_threads == {"batchloom-reader"}
     assert len(staged) == 1, "only the index is made outside pinned memory"
     assert {type(batch) for batch in batches} == {dict}
@@ -163,7 +164,7 @@ def test_changing_a_batch_in_place_leaves_the_gradient_of_another(path, cuda):
 
 
 def test_a_lent_block_is_known_again_and_a_foreign_one_is_copied(cuda):
-    buffers = pinned.PinnedBuffers(CUDA)
+    buffers = devices.PinnedBuffers(CUDA)
     array = buffers.empty((4, 3), np.dtype("f4"))
     array[...] = np.arange(12).reshape(4, 3)
     again = buffers.pinned(torch.from_numpy(array))
@@ -180,7 +181,7 @@ def test_a_job_is_copied_as_uint8_and_transformed_on_the_side_stream(path, cuda)
     options = {"transform": CHAIN, "batch_size": 2, "backend": "torch", "num_threads": 1}
     batches = list(Loader(HDF5Dataset(path), device="cuda", **options))
     assert_same_on_any_device(batches, list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
-    assert cuda.calls[:5] == ["side", "copy torch.uint8", "event 1", "back", "synchronize 1"]
+    assert cuda.calls[:5] == ["side", "copy torch.uint8", "event 1", "synchronize 1", "back"]
     assert cuda.calls.count("copy torch.uint8") < len(batches) / 2
     assert cuda.copying_threads == {"batchloom-reader"}
     assert not reader_threads()
@@ -203,9 +204,8 @@ def test_batches_finished_on_the_host(path, cuda, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"transform": CHAIN}])
-def test_host_batches_are_tensors_that_torchs_allocator_knows(path, cuda, monkeypatch, options):
+def test_host_batches_are_tensors_that_torchs_allocator_knows(path, cuda, options):
     expected = list(Loader(HDF5Dataset(path), batch_size=8, **options))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     batches = list(Loader(HDF5Dataset(path), batch_size=8, device="cpu", **options))
     assert_same_on_any_device(batches, expected)
     assert all(cuda.is_pinned(tensor) for batch in batches for tensor in batch.values())

@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 
 from batchloom import HDF5Dataset, Loader
-from batchloom.loading.devices.nested import DeferredOps, finish_on
 from batchloom.loading.run_config import TrainerContext
-from batchloom.transforms import torch_backend
+from batchloom.transforms import gpu, torch_backend
 from support import write_h5
 
 needs_dali = pytest.mark.skipif(
@@ -34,9 +33,9 @@ class DeviceOpsLoader(Loader):
         def apply(work, last, context):
             later = torch_backend.device_ops(work) if last else []
             values = torch_backend.run(work.values, work.ops[: len(work.ops) - len(later)], work.stacked)
-            return finish_on(torch.device("cpu"), DeferredOps(values, later)) if later else values
+            return gpu.apply_all(later, values) if later else values
 
-        self._source().batch_stage.backend_runner.run = apply
+        self._source().batch_stage._backend.run = apply
         return super().__iter__()
 
 

@@ -110,7 +110,7 @@ class SpeechFeatures:
             The complex `spec`, the real `feat_erb` and, unless `nb_spec` is None, the complex `feat_spec`. Each has
             the shape `[channels, samples // hop_size, bins or bands]` and is on the device of `audio`.
         """
-        audio = torch.as_tensor(audio)
+        audio = torch.as_tensor(audio, device=audio.device if isinstance(audio, torch.Tensor) else "cpu")
         if audio.ndim < 1 or not audio.is_floating_point():
             raise ValueError(
                 f"Audio must be floating point, of shape [channels, samples], but it is {audio.dtype} of shape "

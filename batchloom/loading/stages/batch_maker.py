@@ -4,13 +4,22 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-from batchloom.datasets.collation import Samples, each_sample
-from batchloom.loading.batch_format import bytes_of
-from batchloom.loading.stages.collate import collate_ragged, default_collate
-from batchloom.loading.stages.own_generators import bind_to_global_rngs, own_generator_states
-from batchloom.loading.stages.seeding import global_rng_snapshot, seed_global_rngs
+import numpy as np
+import torch
+from torch.utils.data._utils import collate as torch_collate
+
+from batchloom.datasets.collation import Samples, each_sample, is_numeric, padded
+from batchloom.loading.batch_format import as_tensors, bytes_of, is_strided
+from batchloom.loading.stages.mailbox import MOST_COPIED_BYTES
+from batchloom.loading.stages.seeding import (
+    bind_to_global_rngs,
+    global_rng_snapshot,
+    own_generator_states,
+    seed_global_rngs,
+)
 
 SeedRngs = Callable[[int], None]
 
@@ -115,13 +124,18 @@ class BatchMaker:
             return self.collate_fn(samples)
         if not ragged_keys or not isinstance(samples[0], dict):
             return default_collate(samples)
-        return collate_ragged(
-            samples,
-            stored_sample=stored_sample,
-            ragged_keys=ragged_keys,
-            ragged=self.ragged,
-            pad_values=self.pad_values,
-        )
+
+        batch: dict[str, Any] = {}
+        for key in samples[0]:
+            values = [sample[key] for sample in samples]
+            # Values that kept the axes that they were read with are still ragged; decoded images, say, are not.
+            if key not in ragged_keys or getattr(values[0], "ndim", None) != np.ndim(stored_sample[key]):
+                batch[key] = default_collate(values)
+                continue
+            arrays = [np.array(value) for value in values]
+            columns = {key: arrays} if self.ragged == "list" else padded(key, arrays, self.pad_values.get(key, 0))
+            batch |= as_tensors(columns)
+        return batch
 
 
 def _without_draws(transform: Callable[[Any], Any], sample: Any) -> Any:
@@ -133,3 +147,48 @@ def _without_draws(transform: Callable[[Any], Any], sample: Any) -> Any:
             "`eval_sample_transform` to a function without them, or to the same one if that is meant."
         )
     return sample
+
+
+def default_collate(samples: Any) -> Any:
+    """torch's `default_collate`, with any functions that users have registered for it.
+
+    It is quicker, ignores torch's default device, and takes NumPy's wider unsigned numbers, which torch refuses.
+    """
+    functions: dict[Any, Any] = {np.unsignedinteger: _collate_unsigned}
+    for kind, function in torch_collate.default_collate_fn_map.items():
+        functions[kind] = _IN_PLACE_OF_TORCHS.get(function, function)
+    return torch_collate.collate(samples, collate_fn_map=functions)
+
+
+def _collate_arrays(arrays: Any, *, collate_fn_map: Any) -> Any:
+    """torch would make a tensor of each array."""
+    kinds = {(type(array), getattr(array, "dtype", None), getattr(array, "shape", None)) for array in arrays}
+    if len(kinds) == 1 and type(arrays[0]) is np.ndarray and is_numeric(arrays[0]):
+        return torch.from_numpy(np.array(arrays))
+    with torch.device("cpu"):
+        return torch_collate.collate_numpy_array_fn(arrays, collate_fn_map=collate_fn_map)
+
+
+def _collate_tensors(tensors: Any, *, collate_fn_map: Any) -> Any:
+    """In a worker, torch would stack them into new shared memory, which costs more than a small batch's copy."""
+    if is_strided(tensors[0]) and tensors[0].nbytes * len(tensors) <= MOST_COPIED_BYTES:
+        return torch.stack(tensors)
+    return torch_collate.collate_tensor_fn(tensors, collate_fn_map=collate_fn_map)
+
+
+def _collate_unsigned(numbers: Any, *, collate_fn_map: Any) -> torch.Tensor:
+    values = np.array(numbers)
+    return torch.from_numpy(values.view(values.dtype.name))  # C's `unsigned long long` is another type to torch
+
+
+def _collate_numbers(numbers: Any, *, collate_fn_map: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return torch.tensor(numbers, dtype=dtype, device="cpu")
+
+
+_IN_PLACE_OF_TORCHS: dict[Any, Any] = {
+    torch_collate.collate_numpy_array_fn: _collate_arrays,
+    torch_collate.collate_tensor_fn: _collate_tensors,
+    torch_collate.collate_numpy_scalar_fn: _collate_numbers,
+    torch_collate.collate_int_fn: _collate_numbers,
+    torch_collate.collate_float_fn: partial(_collate_numbers, dtype=torch.float64),
+}

@@ -4,27 +4,32 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from batchloom.buffers import Buffers
 from batchloom.datasets.collation import Samples
 from batchloom.errors import listed
 from batchloom.loading.batch_format import Batches, as_arrays
-from batchloom.loading.devices.nested import DeferredOps, move_batches
-from batchloom.loading.devices.transfer import transfer_for
+from batchloom.loading.devices import PinnedMemoryTransfer, finish_batches, transfer_for
 from batchloom.loading.integration.precision import DefaultDtypeCheck
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.run_config import RunConfig
-from batchloom.loading.stages.backend_runner import BackendRunner
-from batchloom.loading.stages.own_generators import bind_to_global_rngs, names_random_functions, own_generator_states
-from batchloom.loading.stages.seeding import DrawDetector, preserved_global_rngs, seed_global_rngs
+from batchloom.loading.stages.seeding import (
+    DrawDetector,
+    bind_to_global_rngs,
+    names_random_functions,
+    own_generator_states,
+    preserved_global_rngs,
+    seed_global_rngs,
+)
 from batchloom.reading.stored_rows import StoredRows
+from batchloom.transforms.backends import Backend
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import Chain, name_of
+from batchloom.transforms.gpu import DeferredOps, using_gpu
 from batchloom.transforms.planning import BatchContext
 
 
@@ -43,7 +48,6 @@ class BatchStage:
     if it is bound for a GPU. `deliver` runs on the thread that iterates, and brings batches to their device in order.
 
     Attributes:
-        transfer: How batches get into pinned memory or onto a GPU. None where no CUDA device is involved.
         reduce: If set, what it returns replaces each transformed batch. That is how statistics are measured.
         seconds: The time spent on transforms so far, summed over threads.
     """
@@ -54,8 +58,9 @@ class BatchStage:
         if config.trainer_context.predicts:
             self._chain.on_absent = lambda step, key: log_once(f"{step} passes over {key!r}, which `predict` lacks.")
 
-        self.transfer = transfer_for(config.destination)
-        self.backend_runner = BackendRunner(config, self._chain.steps, log_once)
+        self._backend = Backend(
+            config.options.backend, self._chain.steps, self._destination.device, config.threads, log_once
+        )
         self.reduce: Callable[[Any, BatchContext], Any] | None = None
         self.seconds = 0.0
 
@@ -67,6 +72,11 @@ class BatchStage:
         self._draws = False
         self._awaits_first_batch = False
         self._may_draw = config.may_draw
+
+    @cached_property
+    def transfer(self) -> PinnedMemoryTransfer | None:
+        """How batches get into pinned memory or onto a GPU, if at all. Only a pass may ask: this starts CUDA."""
+        return transfer_for(self._destination)
 
     @property
     def needed(self) -> bool:
@@ -84,7 +94,7 @@ class BatchStage:
     @property
     def backend(self) -> str:
         """What runs the built-in transforms: "torch" or "dali"."""
-        return self.backend_runner.name
+        return self._backend.name
 
     @property
     def pinned_buffers(self) -> Buffers | None:
@@ -110,7 +120,7 @@ class BatchStage:
         Each key is then an array, or a tensor where NumPy cannot hold it, as on a GPU.
         """
         with self._working():
-            results = self._chain.run_on_job(samples, context, partial(self.backend_runner.run, context=context))
+            results = self._chain.run_on_job(samples, context, self._backend.run)
             if results is None:
                 return {key: _as_array(values, context) for key, values in samples.items()}, False
             deferred = {key: values for key, values in results.items() if isinstance(values, DeferredOps)}
@@ -155,7 +165,7 @@ class BatchStage:
 
     def _transform(self, batch: Any, context: BatchContext) -> Any:
         with self._working():
-            batch = self._chain(batch, context, partial(self.backend_runner.run, context=context))
+            batch = self._chain(batch, context, self._backend.run)
             if self.reduce is not None:
                 batch = self.reduce(batch, context)
             return batch if self.transfer is None else self.transfer.pin(batch)
@@ -163,8 +173,7 @@ class BatchStage:
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         started = time.perf_counter()
-        # A new thread would start CUDA on device 0.
-        with contextlib.nullcontext() if self.transfer is None else torch.cuda.device(self.transfer.device):
+        with contextlib.nullcontext() if self.transfer is None else using_gpu(self.transfer.device):
             yield
         self.seconds += time.perf_counter() - started
 
@@ -180,9 +189,7 @@ class BatchStage:
             batches = self._release_backend_after(batches)
         if self.transfer is not None:
             batches = self.transfer.deliver(batches, made_on_device=self.has_transforms or made_by_users_code)
-        if self._destination.moves_all and self._destination.device is not None:
-            batches = move_batches(batches, self._destination.device)
-        return batches
+        return finish_batches(batches, self._destination)
 
     def _transform_postponed(self, batches: Batches) -> Batches:
         with contextlib.closing(batches):
@@ -202,7 +209,7 @@ class BatchStage:
         try:
             yield from batches
         finally:
-            self.backend_runner.release()
+            self._backend.release()
 
 
 def _seed_of(context: BatchContext) -> int:

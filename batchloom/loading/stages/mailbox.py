@@ -18,6 +18,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from batchloom.buffers import Buffers
+from batchloom.loading.batch_format import is_strided
 from batchloom.sizes import KIB, MIB
 
 _LEAST_SHARED_BYTES = 4 * KIB  # smaller arrays go through the pipe
@@ -120,10 +121,9 @@ class _TensorPickler(reduction.ForkingPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.UntypedStorage and value.device.type == "cpu" and not _is_passed_on(value):
-            return _storage_of, (torch.empty(0, dtype=torch.uint8).set_(value).numpy(),)
+            return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy(),)
 
-        is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
-        if not is_dense or value.requires_grad or _is_passed_on(value):
+        if type(value) is not torch.Tensor or not is_strided(value) or value.requires_grad or _is_passed_on(value):
             return NotImplemented
         if value.is_contiguous():
             with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks its dtype, say

@@ -1,20 +1,30 @@
-"""Seeding the global random number generators (RNGs) of Python, NumPy and torch, which users' code draws from."""
+"""The random number generators (RNGs) that users' code draws from: the global ones, and those that it keeps itself."""
 
 import contextlib
 import ctypes
 import functools
+import pickle
 import random
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 
+from batchloom.loading.references import CONTAINERS, may_be_users, referents
+
 _WORD_BITS = 32  # NumPy's global RNG takes a seed as words of this size
 _WORD_MASK = 2**_WORD_BITS - 1
 _TWISTER_WORDS = 624  # of state, in the Mersenne Twister that both Python and NumPy use
 _TwisterState = ctypes.c_uint32 * (_TWISTER_WORDS + 1)  # the words, and a position among them
+
+_SEARCH_DEPTH = 10  # the levels of references that are searched for pipelines
+_RANDOM_NAME = re.compile(r"rand|bernoulli|multinomial|poisson|dropout|(uniform|normal)_$", re.IGNORECASE)
+_ITEMS_SEARCHED = 64  # of each container; a longer one holds data, not code
 
 _python_rng: random.Random = random.random.__self__  # type: ignore[attr-defined]
 
@@ -106,3 +116,60 @@ def global_rng_snapshot() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state()
     _, numpy_keys, *numpy_counters = numpy_state
     return random.getstate(), numpy_keys.tobytes(), numpy_counters, torch.get_rng_state().numpy().tobytes()
+
+
+# The generators that users' code keeps for itself, as albumentations' pipelines do
+
+
+def bind_to_global_rngs(*users_code: Any) -> None:
+    """Make the pipelines that these functions and objects refer to draw from Python's and NumPy's global RNGs.
+
+    Left alone, every worker would start from a copy of the same RNG, and so repeat the others' draws.
+    """
+    albumentations: Any = sys.modules.get("albumentations")
+    compose_class = getattr(albumentations, "BaseCompose", None)
+    if not hasattr(compose_class, "set_random_state"):  # not imported, or so old that it uses the global RNGs
+        return
+
+    numpy_rng = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
+    pipeline_classes = (albumentations.BaseCompose, albumentations.BasicTransform)
+    for pipeline in _find_instances(users_code, pipeline_classes):
+        pipeline.set_random_state(numpy_rng, _python_rng)
+
+
+def own_generator_states(function: Any) -> list[bytes]:
+    """The state of each generator that a function refers to, apart from the global ones."""
+    classes = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    states = []
+    for generator in _find_instances([function], classes):
+        if isinstance(generator, torch.Generator):
+            state = generator.get_state().numpy().tobytes()
+        else:
+            state = b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
+        if not any(generator is shared for shared in global_rngs()):
+            states.append(state)
+    return states
+
+
+def names_random_functions(function: Any) -> bool:
+    """Whether its code, or the user's code that it calls, names something that draws, whether or not it always does."""
+    codes = _find_instances([function], (CodeType,))
+    return any(_RANDOM_NAME.match(name) for code in codes for name in code.co_names)
+
+
+def _find_instances(roots: Iterable[Any], classes: tuple[type, ...]) -> Iterator[Any]:
+    """The instances of these classes that the roots refer to, directly or not, in a breadth-first search."""
+    seen: dict[int, Any] = {}
+    level = list(roots)
+    for _ in range(_SEARCH_DEPTH):
+        next_level: list[Any] = []
+        for value in level:
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if issubclass(type(value), classes):
+                yield value
+            else:
+                held = referents(value, is_followed=may_be_users)
+                next_level += islice(held, _ITEMS_SEARCHED) if issubclass(type(value), CONTAINERS) else held
+        level = next_level

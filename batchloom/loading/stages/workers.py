@@ -25,6 +25,7 @@ from batchloom.buffers import Buffers
 from batchloom.loading.references import reachable_snapshot
 from batchloom.loading.stages.batch_maker import BatchMaker, MadeBatch, SampleTask
 from batchloom.loading.stages.mailbox import Mailbox
+from batchloom.loading.stages.seeding import global_rngs
 
 _REPORT_SECONDS = 0.04  # a worker sends what it has made at least so often, which keeps `timeout` about one batch
 _FINISH_SECONDS = 1  # for a worker to finish what a pass has left it, or to exit, before it is killed
@@ -99,7 +100,7 @@ def _snapshot_for(maker: BatchMaker, workers: int) -> Any:
 
     torch_modes = [torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
     process = [multiprocessing.get_start_method(), os.getcwd(), dict(os.environ), torch_modes]
-    reachable = reachable_snapshot(maker.inputs())
+    reachable = reachable_snapshot(maker.inputs(), ignored=global_rngs())  # those are seeded for each sample
     return None if reachable is None else (workers, process, reachable)
 
 
@@ -302,7 +303,7 @@ def _become_worker(maker: BatchMaker, number: int, count: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not a handler that the Trainer has installed
     torch.set_num_threads(1)
-    base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=torch.Generator()))
+    base_seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=torch.Generator()))
     info = torch_worker.WorkerInfo(id=number, num_workers=count, seed=base_seed + number, dataset=maker)  # type: ignore[arg-type]
     torch_worker._worker_info = info  # what `get_worker_info` returns; torch has no public way to set it
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -88,7 +88,7 @@ class _MarkGaps:
         dtype = torch.float32 if fits_float32 else torch.float64
         values = values.to(dtype, copy=True)
 
-        fill_values = torch.tensor(self.gaps.fill_values, dtype=dtype)
+        fill_values = torch.tensor(self.gaps.fill_values, dtype=dtype, device=values.device)
         values[torch.isin(values, fill_values)] = torch.nan
         if masks is None or self.gaps.step_axis is None:
             return values
@@ -111,5 +111,5 @@ def with_inner_padding_marked(batch: dict[Any, Any], key: Key) -> dict[Any, Any]
     if lengths is None or batch[key].is_complex():
         return batch
     values = batch[key].double()
-    is_padding = torch.arange(values.shape[-1]) >= lengths[..., None]
+    is_padding = torch.arange(values.shape[-1], device=values.device) >= lengths[..., None]
     return batch | {key: values.masked_fill(is_padding, torch.nan)}

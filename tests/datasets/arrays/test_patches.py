@@ -96,8 +96,3 @@ def test_a_patch_that_does_not_fit(tmp_path, patch, row_axis, remedy):
     path = write_h5(tmp_path / "a.h5", raw=np.zeros((9, 10)))
     with pytest.raises(DataError, match=f"a.h5: field 'raw'.*{remedy}"):
         HDF5Dataset(path, patch=patch, row_axis=row_axis)
-
-
-def test_a_flip_names_its_axis_only_where_it_is_set():
-    assert repr(RandomFlip("x")) == "RandomFlip(field='x', p=0.5)"
-    assert repr(RandomFlip("x", axis=[0, 1])) == "RandomFlip(field='x', p=0.5, axis=[0, 1])"

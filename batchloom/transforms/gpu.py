@@ -1,6 +1,15 @@
-"""The operations as torch calls, for tensors that the kernel cannot take: those on a GPU, or with a gradient."""
+"""Working on a GPU beside the training step, and the operations as torch calls.
 
-from collections.abc import Sequence
+Those calls also take the tensors on the host that the kernel cannot, such as ones with a gradient.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +21,57 @@ from batchloom.transforms.ops import Affine, Convert, Crop, Flip, Op, Resample, 
 # torch cannot index these unsigned types, so their bits are moved as the signed type of the same size.
 _SIGNED_DTYPES = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _NCHW_AXES = 4
+_RELAXED_CAPTURE_MODE = 2  # CUDA's CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+@contextlib.contextmanager
+def using_gpu(device: torch.device) -> Iterator[None]:
+    """Enter this for all CUDA calls, on any thread.
+
+    Otherwise a call may start CUDA on device 0 too. And while any thread captures a CUDA graph, one that allocates or
+    waits would fail and spoil the capture, unless it has declared that its work is no part of that.
+    """
+    exchange_mode = _capture_mode_exchange()
+    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE))
+    with torch.cuda.device(device):
+        exchange_mode(mode)  # which leaves the thread's earlier mode in it
+        try:
+            yield
+        finally:
+            exchange_mode(mode)
+
+
+@functools.cache
+def _capture_mode_exchange() -> Callable[[Any], object]:
+    """The driver's function, which torch does not expose. Without NVIDIA's driver, as on ROCm, it does nothing."""
+    try:
+        driver = ctypes.PyDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")  # too quick to give up the GIL for
+        return driver.cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):
+        return lambda mode: None
+
+
+@contextlib.contextmanager
+def on_side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Use the stream for copies and transforms, so that waiting for them does not mean waiting for the model."""
+    with using_gpu(device):
+        stream = _side_stream(device)
+        with torch.cuda.stream(stream):
+            yield stream
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Each device has only one, since torch keeps memory for every stream."""
+    return torch.cuda.Stream(device)
+
+
+@dataclass(eq=False)
+class DeferredOps:
+    """A field whose last operations are left for the GPU, so that it crosses the bus as it is stored."""
+
+    values: torch.Tensor
+    ops: list[Op]
 
 
 def apply_all(ops: Sequence[Op], values: torch.Tensor, rows: slice = slice(0, None)) -> torch.Tensor:

@@ -1,1 +1,0 @@
-"""Choosing the device that batches go to, and copying them there."""
