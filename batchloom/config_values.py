@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,11 @@ def launch_folder() -> str:
 
         return os.path.abspath(to_absolute_path("."))
     return os.getcwd()
+
+
+def launch_path(path: object) -> Path:
+    """A path of the user's, made absolute from `launch_folder()`. A config gives a name like 2024 as a number."""
+    return Path(launch_folder(), os.path.expanduser(str(plain(path))))
 
 
 @contextlib.contextmanager

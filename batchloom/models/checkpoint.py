@@ -1,6 +1,8 @@
 """The checkpoint that a stopped run resumes from."""
 
 import logging
+import os
+import shutil
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -12,15 +14,17 @@ from batchloom.errors import check_integer
 
 log = logging.getLogger("lightning.pytorch.batchloom")
 
+REPLACED_SUFFIX = ".old"  # of a folder while a new one takes its name. After a kill just then, a run resumes from it
+
 
 class LastCheckpoint(Checkpoint):
-    """A callback that rewrites one checkpoint file after each epoch, every so many optimizer steps, and on SIGTERM.
+    """A callback that rewrites one checkpoint after each epoch, every so many optimizer steps, and on SIGTERM.
 
     Lightning's `ModelCheckpoint` takes only one of these triggers at a time. It also saves on either all exceptions
     or none, and saving waits for every rank, so an error on one rank would become a hang.
 
     Args:
-        path: The file to write.
+        path: The file to write. A sharded strategy makes it a folder, which is replaced only by a whole one.
         every_n_steps: Optimizer steps between saves within an epoch. None saves only after epochs and on SIGTERM.
 
     Example:
@@ -62,5 +66,21 @@ class LastCheckpoint(Checkpoint):
                 log.info("Stopped by SIGTERM. To go on, add ckpt_path=%s", self.path)
 
     def _save(self, trainer: Trainer) -> None:
-        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        if not trainer.strategy.broadcast(os.path.isdir(self.path)):
             trainer.save_checkpoint(self.path, weights_only=False)
+            return
+
+        # Lightning overwrites a folder file by file, so a kill would leave a mixture of two checkpoints.
+        unfinished, replaced = f"{self.path}.part", f"{self.path}{REPLACED_SUFFIX}"
+        if trainer.is_global_zero:
+            for leftover in (unfinished, replaced):
+                shutil.rmtree(leftover, ignore_errors=True)
+        trainer.strategy.barrier()
+        trainer.save_checkpoint(unfinished, weights_only=False)
+        if trainer.is_global_zero:
+            os.rename(self.path, replaced)
+            os.rename(unfinished, self.path)
+            shutil.rmtree(replaced)
+        trainer.strategy.barrier()

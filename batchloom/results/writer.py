@@ -17,17 +17,16 @@ from typing import Any
 import h5py
 import numpy as np
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import CombinedLoader
 
-from batchloom.config_values import launch_folder
+from batchloom.config_values import launch_path
 from batchloom.datamodules.package_guard import LightningPackageGuard
 from batchloom.datasets.base import Dataset
 from batchloom.loading.loader import Loader
 from batchloom.loading.once_logger import log
 from batchloom.ranges import Ints, ints
-from batchloom.results.collectives import gather_from_ranks, on_all_ranks
 from batchloom.results.merging import check_writable, merge_spools
-from batchloom.results.outputs import Outputs, to_arrays
-from batchloom.results.spool import OutputSpec, Spool
+from batchloom.results.spool import Outputs, OutputSpec, Spool, to_arrays
 from batchloom.results.volumes import check_blendable, has_patch_shape
 from batchloom.sizes import MIB
 from batchloom.storage.urls import is_url
@@ -79,12 +78,13 @@ class PredictionWriter(LightningPackageGuard, Callback):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not _is_local_path(path):
             raise ValueError("PredictionWriter needs the path of a local file, like 'predictions.h5'.")
-        self.path = Path(launch_folder(), os.path.expanduser(path))
+        self.path = launch_path(path)
 
         # These describe the prediction under way.
         self._work_folder: Path | None = None
         self._keeps_parts = False
         self._loaders: list[Any] = []
+        self._distinct_ranks: list[int] = []
         self._spools: list[Spool] = []  # this rank's, one for each loader
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -94,17 +94,18 @@ class PredictionWriter(LightningPackageGuard, Callback):
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         """Check that the loaders give every sample, and make the temporary folder that all ranks write in."""
-        self._loaders = list(trainer.predict_loop._combined_loader.flattened)
+        self._loaders = CombinedLoader(trainer.predict_dataloaders).flattened
+        self._distinct_ranks = _ranks_with_distinct_samples(trainer)
         folder_name = trainer.strategy.broadcast(f".{self.path.name}.{uuid.uuid4().hex}.part")
         self._work_folder = self.path.with_name(folder_name)
 
-        with on_all_ranks(trainer):
+        with _on_all_ranks(trainer):
             for loader, batch_limit in zip(self._loaders, trainer.num_predict_batches, strict=True):
                 _check_gives_every_sample(loader, batch_limit)
             if trainer.is_global_zero:
                 self._work_folder.mkdir(parents=True)
 
-        with on_all_ranks(trainer):
+        with _on_all_ranks(trainer):
             _check_folder_is_shared(self._work_folder, trainer.global_rank)
 
         self._spools = [Spool(self._spool_path(index, trainer.global_rank)) for index in range(len(self._loaders))]
@@ -122,7 +123,7 @@ class PredictionWriter(LightningPackageGuard, Callback):
         samples = _sample_numbers(loader, batch_idx)
         arrays = to_arrays(outputs, sample_count=None if samples is None else len(samples))
         if samples is None:  # the loader does not number its samples, so they are numbered as they arrive
-            if trainer.world_size > 1:
+            if len(self._distinct_ranks) > 1:
                 raise ValueError(
                     f"A {type(loader).__name__} does not say which samples each rank has, so "
                     "their order is unknown. Use a batchloom Loader, or one device."
@@ -137,15 +138,14 @@ class PredictionWriter(LightningPackageGuard, Callback):
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         """Merge the predictions of all ranks into the file. All ranks wait until it is written."""
-        with on_all_ranks(trainer), self._naming_the_output():
+        with _on_all_ranks(trainer), self._naming_the_output():
             for spool in self._spools:
                 spool.finish()
 
-        ranks = _ranks_with_distinct_samples(trainer)
         self._keeps_parts = True  # they are all of the work now
-        with on_all_ranks(trainer), self._naming_the_output():
+        with _on_all_ranks(trainer), self._naming_the_output():
             if trainer.is_global_zero:
-                self._write_file(ranks)
+                self._write_file(self._distinct_ranks)
         self._keeps_parts = False
         self._clean_up()
 
@@ -179,8 +179,7 @@ class PredictionWriter(LightningPackageGuard, Callback):
 
     def _group_for_loader(self, file: h5py.File, dataloader_idx: int) -> h5py.Group:
         """A new group with the loader's name or number. A single loader without a name gets the file's root."""
-        loader = self._loaders[dataloader_idx]
-        name = getattr(loader, "name", "") if isinstance(loader, Loader) else ""
+        name = _name_of(self._loaders[dataloader_idx])
         if name:
             return file.create_group(name)
         if len(self._loaders) > 1:
@@ -248,9 +247,13 @@ class _FailingLater(io.FileIO):
             raise self._failure
 
 
+def _name_of(loader: Any) -> str:
+    return getattr(loader, "name", "") if isinstance(loader, Loader) else ""
+
+
 def _check_first_batch(loader: Any, arrays: Outputs) -> None:
     specs = {key: OutputSpec.of(values) for key, values in arrays.items()}
-    check_writable(getattr(loader, "name", "") if isinstance(loader, Loader) else "", specs)
+    check_writable(_name_of(loader), specs)
 
     dataset = _batchloom_dataset(loader)
     patches = None if dataset is None else dataset.patches
@@ -281,7 +284,7 @@ def _ranks_with_distinct_samples(trainer: Any) -> list[int]:
     if trainer.distributed_sampler_kwargs:
         shard = trainer.distributed_sampler_kwargs.get("rank", shard)
 
-    shard_of_rank = gather_from_ranks(trainer, shard)
+    shard_of_rank = _gather_from_ranks(trainer, shard)
     return [shard_of_rank.index(shard) for shard in sorted(set(shard_of_rank))]
 
 
@@ -322,7 +325,30 @@ def _sample_numbers(loader: Any, batch_idx: int) -> Ints | None:
         assert loader._index_tracker is not None
         return loader._index_tracker[batch_idx]
 
-    # Lightning wraps the batch sampler of a torch DataLoader in one that records the indices.
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    indices_by_batch = getattr(batch_sampler, "seen_batch_indices", None)
+    indices_by_batch = _recorded_indices(loader)
     return ints(indices_by_batch[batch_idx]) if indices_by_batch else None
+
+
+def _recorded_indices(loader: Any) -> list[list[int]] | None:
+    """The indices of each batch so far. Lightning wraps a torch DataLoader's batch sampler in one that records them."""
+    return getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)
+
+
+def _gather_from_ranks(trainer: Any, value: Any) -> list[Any]:
+    """Each rank's `value`, in the order of the ranks. All ranks must call this."""
+    return [trainer.strategy.broadcast(value, src=rank) for rank in range(trainer.world_size)]
+
+
+@contextlib.contextmanager
+def _on_all_ranks(trainer: Any) -> Iterator[None]:
+    """A block that ends when all ranks have run it. If it fails on one rank, all raise, so that none hangs."""
+    try:
+        yield
+    except Exception as error:
+        _gather_from_ranks(trainer, str(error))
+        raise
+
+    messages = _gather_from_ranks(trainer, None)
+    for rank, message in enumerate(messages):
+        if message is not None:
+            raise ValueError(f"Rank {rank} cannot write the predictions: {message}")

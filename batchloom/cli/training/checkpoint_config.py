@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from batchloom.cli.hydra_app import run_hydra_app
 from batchloom.cli.search_path import stored_config
-from batchloom.cli.training.run_setup import is_overridden
+from batchloom.cli.training.run import is_overridden
 from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, SavedRun, load_saved_run
 from batchloom.config_values import escape_interpolations, plain, split_as_text
 from batchloom.datamodules.splits import SPLITS

@@ -2,39 +2,40 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
-from hydra.utils import instantiate, to_absolute_path
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from hydra.utils import instantiate
+from lightning.pytorch import LightningDataModule, Trainer
 from omegaconf import DictConfig
 
-from batchloom.cli.training.run_folder import (
+from batchloom.cli.training.run import (
     check_no_checkpoint,
+    is_overridden,
     keep_earlier_checkpoint,
     keep_earlier_metrics,
-    save_configs,
-)
-from batchloom.cli.training.run_setup import (
-    instantiate_callbacks,
-    is_overridden,
-    is_weights_mismatch,
     log_final_metrics,
-    set_up_process,
+    prepare_data,
+    save_configs,
+    set_up_run,
 )
-from batchloom.cli.training.saved_run import WHERE_CHECKPOINTS_ARE, RunRecorder, read_checkpoint
+from batchloom.cli.training.saved_run import (
+    WHERE_CHECKPOINTS_ARE,
+    RunRecorder,
+    check_strategy_reads,
+    explaining_weights_mismatch,
+    read_checkpoint,
+)
 from batchloom.cli.training.sigterm import exit_on_sigterm
 from batchloom.datamodules.base import DataModule
 from batchloom.loading.once_logger import log
-from batchloom.models.checkpoint import LastCheckpoint
+from batchloom.models.checkpoint import REPLACED_SUFFIX, LastCheckpoint
 
 _DEFAULT_MAX_EPOCHS = 20  # as in conf/trainer/default.yaml
 
 
 def fit_and_test(config: DictConfig) -> None:
     """Train the config's model, test it if there is a test split, and log the final metrics."""
-    set_up_process(config)
-    callbacks = instantiate_callbacks(config)
+    callbacks = set_up_run(config)
     last_path = next((callback.path for callback in callbacks if isinstance(callback, LastCheckpoint)), None)
     if config.ckpt_path is None:
         check_no_checkpoint(last_path)
@@ -42,9 +43,10 @@ def fit_and_test(config: DictConfig) -> None:
     save_configs(config, takes_over=True)
     _lift_default_epoch_limit(config.trainer)
     trainer = instantiate(config.trainer, callbacks=callbacks)
+    if ckpt_path is not None:
+        check_strategy_reads(trainer, ckpt_path)
 
-    if config.prepare is not None:
-        instantiate(config.prepare, _convert_="all")
+    prepare_data(config)
     datamodule = instantiate(config.datamodule)
     _open_splits_early(datamodule, checkpoint)
     del checkpoint  # it maps a file that this run may rewrite
@@ -57,12 +59,16 @@ def fit_and_test(config: DictConfig) -> None:
     if ckpt_path is not None and last_path is not None:
         keep_earlier_checkpoint(last_path, ckpt_path)
     keep_earlier_metrics(trainer)
-    _fit(trainer, model, datamodule, ckpt_path)
+    mismatch = f"{ckpt_path} is of another model. Give the same overrides as in the run that saved it."
+    with exit_on_sigterm(trainer), explaining_weights_mismatch(mismatch):
+        trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
     _warn_if_epochs_ran_out(trainer)
     metrics = dict(trainer.callback_metrics)
 
     if _has_test_split(datamodule):
-        _test_current_weights(trainer, model, datamodule)
+        _load_no_checkpoint(trainer)
+        with exit_on_sigterm(trainer):
+            trainer.test(model, datamodule=datamodule, verbose=False)
         metrics |= trainer.callback_metrics
 
     metrics.pop("train/batch_loss", None)
@@ -72,19 +78,20 @@ def fit_and_test(config: DictConfig) -> None:
 
 
 def _checkpoint_to_resume(ckpt_path: Any, last_path: str | None) -> tuple[str | None, dict[str, Any]]:
-    """The path for `Trainer.fit` that the config's `ckpt_path` stands for, and its content if it is a local file."""
+    """The path for `Trainer.fit` that the config's `ckpt_path` stands for, and its content if it is local."""
     if ckpt_path is None or "://" in str(ckpt_path):
         return ckpt_path, {}
 
     if ckpt_path == "last" and last_path is not None:
-        if not Path(last_path).exists():
+        saved = [path for path in (last_path, last_path + REPLACED_SUFFIX) if os.path.exists(path)]
+        if not saved:
             log.info("There is no %s yet, so training starts afresh.", last_path)
             return None, {}
-        ckpt_path = os.path.abspath(last_path)
+        ckpt_path = os.path.abspath(saved[0])
 
-    path = to_absolute_path(str(Path(str(ckpt_path)).expanduser()))
-    checkpoint = read_checkpoint(path, ckpt_path)
-    if not isinstance(checkpoint, dict) or "optimizer_states" not in checkpoint:
+    path, checkpoint = read_checkpoint(str(ckpt_path))
+    # A folder keeps the optimizers apart. Lightning saves the list of schedulers whenever it saves them.
+    if ("lr_schedulers" if os.path.isdir(path) else "optimizer_states") not in checkpoint:
         raise ValueError(
             f"ckpt_path={ckpt_path!r} is not a Lightning checkpoint with an optimizer's state. {WHERE_CHECKPOINTS_ARE}"
         )
@@ -123,18 +130,6 @@ def _has_test_split(datamodule: LightningDataModule) -> bool:
     return type(datamodule).test_dataloader is not LightningDataModule.test_dataloader
 
 
-def _fit(trainer: Trainer, model: LightningModule, datamodule: LightningDataModule, ckpt_path: str | None) -> None:
-    try:
-        with exit_on_sigterm(trainer):
-            trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
-    except RuntimeError as error:
-        if not is_weights_mismatch(error):
-            raise
-        raise ValueError(
-            f"{ckpt_path} is of another model. Give the same overrides as in the run that saved it. {error}"
-        ) from error
-
-
 def _warn_if_epochs_ran_out(trainer: Trainer) -> None:
     out_of_epochs = trainer.max_epochs is not None and 0 < trainer.max_epochs <= trainer.current_epoch
     if trainer.is_global_zero and out_of_epochs and trainer.global_step < trainer.max_steps:
@@ -146,11 +141,10 @@ def _warn_if_epochs_ran_out(trainer: Trainer) -> None:
         )
 
 
-def _test_current_weights(trainer: Trainer, model: LightningModule, datamodule: LightningDataModule) -> None:
-    # Under Slurm, Lightning takes `ckpt_path=None` to mean the checkpoint of the last requeue, also in `test`.
-    # It has no public way to ask for the weights as they are.
+def _load_no_checkpoint(trainer: Trainer) -> None:
+    """Under Slurm, Lightning takes `ckpt_path=None` to mean the checkpoint of the last requeue, also in `test`.
+
+    It has no public way to ask for the weights as they are.
+    """
     trainer._checkpoint_connector._ckpt_path = None
     trainer._checkpoint_connector._user_managed = True
-
-    with exit_on_sigterm(trainer):
-        trainer.test(model, datamodule=datamodule, verbose=False)

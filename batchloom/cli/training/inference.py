@@ -6,19 +6,25 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra.utils import get_object, instantiate
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from batchloom.cli.training.run_folder import keep_earlier_metrics, save_configs
-from batchloom.cli.training.run_setup import (
-    instantiate_callbacks,
+from batchloom.cli.training.run import (
     is_overridden,
-    is_weights_mismatch,
+    keep_earlier_metrics,
     log_final_metrics,
-    set_up_process,
+    prepare_data,
+    save_configs,
+    set_up_run,
 )
-from batchloom.cli.training.saved_run import SampleShapes, SavedRun, sample_shapes_of
-from batchloom.cli.training.sigterm import StopPredictingOnSigterm, exit_on_sigterm
+from batchloom.cli.training.saved_run import (
+    SampleShapes,
+    SavedRun,
+    check_strategy_reads,
+    explaining_weights_mismatch,
+    sample_shapes_of,
+)
+from batchloom.cli.training.sigterm import exit_on_sigterm
 from batchloom.config_values import plain
 from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS
@@ -32,14 +38,14 @@ _EVALUATION_SPLITS = ("val", "test")
 
 def evaluate(config: DictConfig, saved: SavedRun) -> None:
     """Evaluate the checkpoint on the splits that the command line gives, or else on those of its own run."""
-    set_up_process(config)
+    callbacks = set_up_run(config)
     save_configs(config, takes_over=False)
-    callbacks = instantiate_callbacks(config)
     datamodule, splits = _open_evaluation_data(config, saved)
     model = _build_model(config, saved, datamodule)
 
     explainer = _MismatchExplainer(saved.sample_shapes)
     trainer = instantiate(config.trainer, callbacks=[*callbacks, explainer], enable_checkpointing=False)
+    check_strategy_reads(trainer, saved.checkpoint_path)
     keep_earlier_metrics(trainer)
 
     metrics: dict[str, Any] = {}
@@ -56,9 +62,8 @@ def evaluate(config: DictConfig, saved: SavedRun) -> None:
 
 def predict(config: DictConfig, saved: SavedRun) -> None:
     """Write the checkpoint's predictions for the `predict` split to `config.output`."""
-    set_up_process(config)
+    callbacks = set_up_run(config)
     save_configs(config, takes_over=False)
-    callbacks = instantiate_callbacks(config)
     if config.output is None:
         raise ValueError("Name the file to write, as output=predictions.h5.")
     writer = PredictionWriter(str(config.output))
@@ -73,8 +78,9 @@ def predict(config: DictConfig, saved: SavedRun) -> None:
     model = _build_model(config, saved, datamodule)
 
     explainer = _MismatchExplainer(saved.sample_shapes)
-    callbacks += [StopPredictingOnSigterm(), explainer, writer]
+    callbacks += [explainer, writer]
     trainer = instantiate(config.trainer, callbacks=callbacks, enable_checkpointing=False, logger=False)
+    check_strategy_reads(trainer, saved.checkpoint_path)
     with exit_on_sigterm(trainer), explainer.explaining_errors(datamodule, "predict"):
         trainer.predict(
             model, datamodule=datamodule, ckpt_path=saved.checkpoint_path, return_predictions=False, weights_only=True
@@ -92,8 +98,7 @@ def _open_evaluation_data(config: DictConfig, saved: SavedRun) -> tuple[Any, lis
     if splits:
         datamodule = _build_datamodule(config, saved, splits)
     else:
-        if config.prepare is not None:
-            instantiate(config.prepare, _convert_="all")
+        prepare_data(config)
         datamodule = _build_datamodule(config, saved, _EVALUATION_SPLITS)
         splits = [split for split in _EVALUATION_SPLITS if _has_split(datamodule, split)]
     if not splits:
@@ -148,8 +153,8 @@ def _has_split(datamodule: Any, split: str) -> bool:
     """Whether the datamodule has data for the split, or a dataloader method of the user's own for it."""
     if isinstance(datamodule, DataModule) and datamodule._has(split):
         return True
-    method = getattr(type(datamodule), f"{split}_dataloader")
-    return method.__qualname__ not in (f"DataModule.{split}_dataloader", f"DataHooks.{split}_dataloader")
+    name = f"{split}_dataloader"
+    return getattr(type(datamodule), name) not in (getattr(DataModule, name), getattr(LightningDataModule, name))
 
 
 def _open_split_files(datamodule: Any, split: str) -> list[str]:
@@ -215,13 +220,9 @@ class _MismatchExplainer(Callback):
     def explaining_errors(self, datamodule: Any, split: str) -> Iterator[None]:
         """Replace an error in the block by a clearer one, if the weights or the data do not fit the model."""
         try:
-            yield
+            with explaining_weights_mismatch("The checkpoint's weights do not fit. Remove overrides of `model`."):
+                yield
         except Exception as error:
-            if is_weights_mismatch(error):
-                raise ValueError(
-                    f"The checkpoint's weights do not fit. Remove overrides of `model`. {error}"
-                ) from error
-
             mismatch = self._describe_mismatch(error)
             if mismatch is None:
                 raise

@@ -1,19 +1,30 @@
-"""What `train` puts in a checkpoint, so that `evaluate` and `predict` need nothing else."""
+"""Checkpoints as the commands write and read them. All that opens the stored runs of any release is here.
 
+`train` puts its config in each checkpoint, so that `evaluate` and `predict` need nothing else.
+
+A sharded strategy saves a folder. Only the file with all but the weights and the optimizers is read here:
+
+    FSDP, ModelParallel   meta.pt
+    DeepSpeed             checkpoint/mp_rank_00_model_states.pt, with zero_pp_rank_0_ in front of the name at stage 3
+"""
+
+import contextlib
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
 from omegaconf import DictConfig, OmegaConf
+from torch.distributed.checkpoint import CheckpointException
 
-from batchloom.config_values import escape_interpolations, launch_folder
+from batchloom.config_values import escape_interpolations, launch_folder, launch_path
 from batchloom.storage.secrets import VARIABLE_PREFIX, is_secret, reveals_nothing, secret_keys
 from batchloom.storage.urls import has_secrets, without_secrets
 
@@ -21,6 +32,8 @@ WHERE_CHECKPOINTS_ARE = "A run saves checkpoints/last.ckpt in its folder."
 
 _CHECKPOINT_KEY = "batchloom_run"
 _FORMAT_VERSION = 1
+_METADATA_PATTERNS = ("meta.pt", "checkpoint/*mp_rank_00_model_states.pt")
+_MISMATCH_MESSAGES = ("Error(s) in loading state_dict", "Size mismatch between saved", "Missing key in checkpoint")
 
 _CONFIG_KEYS_NOT_SAVED = ("ckpt_path", "logger", "trainer")  # they belong to one run
 _TRAINER_KEYS_SAVED = ("precision", "deterministic", "inference_mode")  # the others describe training, or its machine
@@ -71,10 +84,8 @@ class RunRecorder(Callback):
 
 def load_saved_run(ckpt_path: str) -> SavedRun:
     """Read the run from the checkpoint that the command line names."""
-    path = os.path.abspath(os.path.expanduser(ckpt_path))
-    checkpoint = read_checkpoint(path, ckpt_path)
-
-    record = checkpoint.get(_CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
+    path, checkpoint = read_checkpoint(ckpt_path)
+    record = checkpoint.get(_CHECKPOINT_KEY)
     if not isinstance(record, dict):
         raise ValueError(
             f"ckpt_path={ckpt_path!r} has no config: `batchloom train` did not save it, or an older version did. "
@@ -95,16 +106,53 @@ def load_saved_run(ckpt_path: str) -> SavedRun:
     )
 
 
-def read_checkpoint(path: str, ckpt_path: object) -> Any:
-    """Load the file at `path` without running any code in it. Errors quote `ckpt_path`, as the user wrote it."""
-    if not Path(path).is_file():
-        raise ValueError(f"ckpt_path={ckpt_path!r} is not a file. {WHERE_CHECKPOINTS_ARE}")
+def read_checkpoint(ckpt_path: str) -> tuple[str, dict[str, Any]]:
+    """The absolute path of a checkpoint and its content, read without running any code in it.
+
+    The content of a folder lacks the weights and the optimizers, which only its strategy can read.
+    """
+    path = launch_path(ckpt_path)
+    if not path.exists():
+        raise ValueError(f"ckpt_path={ckpt_path!r} does not exist. {WHERE_CHECKPOINTS_ARE}")
+
+    files = [file for pattern in _METADATA_PATTERNS for file in sorted(path.glob(pattern))] if path.is_dir() else [path]
+    if not files:
+        raise ValueError(
+            f"ckpt_path={ckpt_path!r} is a folder, but not a whole checkpoint of a sharded strategy: it has neither "
+            f"{' nor '.join(_METADATA_PATTERNS)}. {WHERE_CHECKPOINTS_ARE}"
+        )
+
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint = torch.load(files[0], map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, pickle.UnpicklingError) as error:
         raise ValueError(
             f"ckpt_path={ckpt_path!r} is damaged, or not a checkpoint of plain values. {WHERE_CHECKPOINTS_ARE}"
         ) from error
+    return os.path.abspath(path), checkpoint if isinstance(checkpoint, dict) else {}
+
+
+def check_strategy_reads(trainer: Trainer, path: str) -> None:
+    """Refuse a folder of shards if the Trainer reads only files. Every rank finds that, before any has started."""
+    strategy = trainer.strategy
+    loads_through_plugin = type(strategy).load_checkpoint is Strategy.load_checkpoint
+    if os.path.isdir(path) and loads_through_plugin and type(strategy.checkpoint_io) is TorchCheckpointIO:
+        raise ValueError(
+            f"{path} is the folder of a sharded strategy, which {type(strategy).__name__} cannot read. "
+            "Give the same `trainer.strategy` as in the run that saved it."
+        )
+
+
+@contextlib.contextmanager
+def explaining_weights_mismatch(explanation: str) -> Iterator[None]:
+    """Turn torch's errors for weights that do not fit the model into a `ValueError` that starts with `explanation`."""
+    try:
+        yield
+    except (RuntimeError, CheckpointException) as error:
+        # A sharded load raises the failures of all ranks on each of them.
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        if not str(cause).startswith(_MISMATCH_MESSAGES):
+            raise
+        raise ValueError(f"{explanation} {cause}") from error
 
 
 def sample_shapes_of(batch: Any) -> SampleShapes:

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from hydra.core.hydra_config import HydraConfig
 from support import ROOT
 from support.cases import slow
@@ -61,8 +62,13 @@ def train_and_signal_one_rank(callback, *overrides):
 
 @pytest.mark.slow
 def test_sigterm_while_the_other_rank_reduces_gradients_stops_both_after_that_step():
-    train_and_signal_one_rank("InBackward")
+    train_and_signal_one_rank("InBackward", "trainer.max_epochs=1")
     assert last_checkpoint()["global_step"] == 3
+
+    for folder in ("run", "whole"):
+        overrides = [*TABLE, *TWO_RANKS, "trainer.max_epochs=1", "ckpt_path=last", f"hydra.run.dir={folder}"]
+        run_python("-m", "batchloom", "train", *overrides)
+    torch.testing.assert_close(last_checkpoint()["state_dict"], last_checkpoint("whole")["state_dict"], rtol=0, atol=0)
 
 
 @pytest.mark.slow

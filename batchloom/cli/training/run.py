@@ -1,18 +1,66 @@
-"""A run's folder, in which nothing that an earlier run left is ever replaced."""
+"""What the commands that run a Trainer share: setting up the process, the run's folder, and reporting.
+
+In a run's folder, nothing that an earlier run left is ever replaced.
+"""
 
 import itertools
+import logging
 import os
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from lightning.pytorch import Trainer
+from hydra.utils import instantiate
+from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
+from batchloom.errors import check_integer
+from batchloom.loading.once_logger import log
 from batchloom.storage.saved_configs import write_without_secrets
 from batchloom.storage.secrets import secret_keys
+
+# Lightning's warnings that are no concern of the user's here.
+_NEEDLESS_WARNINGS = (
+    "The number of training batches .* is smaller than the logging interval",  # means are logged each epoch anyway
+    "Experiment logs directory .* exists and is not empty",  # Hydra's files are there; see `keep_earlier_metrics`
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch
+)
+
+
+def set_up_run(config: DictConfig) -> list[Callback]:
+    """Silence needless output, seed the random number generators, and return the config's callbacks."""
+    for message in _NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", message)
+    if logging.getLogger().handlers:  # Hydra's, which would print each of Lightning's lines a second time
+        logging.getLogger("lightning").handlers.clear()
+
+    check_integer("seed", config.seed, least=0)
+    seed_everything(config.seed, verbose=False)
+    return [instantiate(callback) for callback in config.callbacks.values() if callback is not None]
+
+
+def is_overridden(key: str) -> bool:
+    """Whether the command line sets this key of the config, or one inside it."""
+    for override in HydraConfig.get().overrides.task:
+        name, _, _ = override.lstrip("+~").partition("=")
+        if name == key or name.startswith(f"{key}."):
+            return True
+    return False
+
+
+def prepare_data(config: DictConfig) -> None:
+    if config.prepare is not None:
+        instantiate(config.prepare, _convert_="all")
+
+
+def log_final_metrics(trainer: Trainer, metrics: Mapping[str, Any]) -> None:
+    if trainer.is_global_zero:
+        summary = ", ".join(f"{name} {float(value):.4g}" for name, value in metrics.items())
+        log.info("Finished: %s", summary)
 
 
 def check_no_checkpoint(last_path: str | None) -> None:
