@@ -43,25 +43,35 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
             task(config)
 
     app = hydra.main(config_path=None, config_name=config_name, version_base="1.3")(run_task)
-    try:
-        with (
-            _using_argv([user_argv[0], *with_search_path(arguments)]),  # Hydra reads its arguments from there
-            _using_variables(secrets | {_RUN_TAG_VARIABLE: f"-{uuid.uuid4().hex[:6]}"}),
-            _using_variables({_FULL_ERROR_VARIABLE: "1"}),  # so that Hydra raises an error rather than printing it
-            _restoring_hydra_config(),
-        ):
+    with (
+        explaining_mistakes(),
+        _using_argv([user_argv[0], *with_search_path(arguments)]),  # Hydra reads its arguments from there
+        _using_variables(secrets | {_RUN_TAG_VARIABLE: f"-{uuid.uuid4().hex[:6]}"}),
+        _using_variables({_FULL_ERROR_VARIABLE: "1"}),  # so that Hydra raises an error rather than printing it
+        _restoring_hydra_config(),
+    ):
+        try:
             app()
-    except Exception as error:
-        if user_full_error == "1":
+        except Exception:
+            if user_full_error != "1":
+                raise
             traceback.print_exc()
             return 1
-        if isinstance(error, BrokenPipeError):
-            raise
+    return 0
+
+
+@contextlib.contextmanager
+def explaining_mistakes() -> Iterator[None]:
+    """Raise a user's mistake as a `ValueError` with one message and no secrets, however Hydra has wrapped it."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except Exception as error:
         message = _message_for_user(error)
         if message is None:
             raise
         raise ValueError(redact_lines(message)) from error
-    return 0
 
 
 @contextlib.contextmanager

@@ -1,11 +1,10 @@
 """Synthetic click histories in SIM's layout, in which a user's history predicts their clicks."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 
-from batchloom.config_values import launch_folder
+from batchloom.config_values import launch_path
 from batchloom.datasets.clicks.shards import FIELDS
 from batchloom.errors import check_integer
 from batchloom.storage.writing import atomically
@@ -44,7 +43,7 @@ def write(target: str, train_shards: int = 3, rows: int = 4000, events: int = 40
 
     names = ["test_0"] + [f"train_{number}" for number in range(train_shards)]
     for shard_number, name in enumerate(names):
-        path = Path(launch_folder(), target, f"{name}_processed.npz")
+        path = launch_path(target) / f"{name}_processed.npz"
         if path.exists():
             continue
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from batchloom.config_values import launch_folder
+from batchloom.config_values import launch_path
 from batchloom.errors import DataError
 from batchloom.storage.writing import atomically
 
@@ -44,10 +44,9 @@ def convert(source: str, target: str) -> None:
         >>> sorted(os.listdir("fashion"))  # doctest: +SKIP
         ['test.h5', 'train.h5']
     """
-    source_folder = _absolute(source)
-    target_folder = _absolute(target)
+    source_folder = launch_path(source)
     for split, prefix in _IDX_PREFIX_OF_SPLIT.items():
-        path = target_folder / f"{split}.h5"
+        path = launch_path(target) / f"{split}.h5"
         if path.exists():
             continue
 
@@ -56,11 +55,6 @@ def convert(source: str, target: str) -> None:
         if len(images) != len(labels):
             raise DataError(f"{source_folder}: {prefix} has {len(images)} images but {len(labels)} labels. {_REMEDY}")
         _write_hdf5(path, {"x": images, "y": labels})
-
-
-def _absolute(folder: str) -> Path:
-    # `str`, since a config gives a folder named like 2024 as a number.
-    return Path(launch_folder(), Path(str(folder)).expanduser())
 
 
 def _write_hdf5(path: Path, arrays: dict[str, np.ndarray]) -> None:

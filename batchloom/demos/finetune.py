@@ -6,7 +6,7 @@ from pathlib import Path
 
 import h5py
 
-from batchloom.config_values import launch_folder
+from batchloom.config_values import launch_path
 from batchloom.errors import DataError
 from batchloom.models.causal_lm import model_source
 from batchloom.sampling.hashing import digest
@@ -50,13 +50,13 @@ def write(
     if source is None:
         raise ValueError("experiment=finetune needs examples. Add prepare.source=FILE, in JSON Lines or Parquet.")
 
-    files = text_files([os.path.join(launch_folder(), os.path.expanduser(source))])
+    files = text_files([str(launch_path(source))])
     keys = ExampleKeys(prompt_key, response_key) if messages_key is None else ExampleKeys(messages=messages_key)
     tokenizer = model_source(tokenizer)
     stamps = _file_stamps(files + _tokenizer_files(tokenizer))
     inputs_digest = digest(stamps, tokenizer, keys.names)
 
-    path = Path(launch_folder(), os.path.expanduser(target))
+    path = launch_path(target)
     if path.exists() and _saved_digest(path) == inputs_digest:
         return
 

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from batchloom.config_values import launch_path
 from batchloom.storage.writing import atomically
 from batchloom.tokenizing import write_tokens
 
@@ -23,7 +24,8 @@ def write(target: str) -> None:
         ...     {"train", "val", "test"} <= set(file)
         True
     """
-    if Path(target).exists():
+    path = launch_path(target)
+    if path.exists():
         return
 
     from pydoc_data.topics import topics  # large, so imported only when it is needed
@@ -34,7 +36,7 @@ def write(target: str) -> None:
     # Many pages quote others whole, which would put validation text into training.
     distinct_paragraphs = dict.fromkeys(paragraphs)
 
-    with tempfile.TemporaryDirectory() as folder, atomically(Path(target)) as temporary:
+    with tempfile.TemporaryDirectory() as folder, atomically(path) as temporary:
         text_path = Path(folder, "topics.txt")
         text_path.write_text("\n\n".join(distinct_paragraphs), encoding="utf-8")
         write_tokens([str(text_path)], temporary, val=_HELD_OUT_FRACTION, test=_HELD_OUT_FRACTION, quiet=True)

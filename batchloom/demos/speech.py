@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from batchloom.config_values import launch_path
 from batchloom.storage.writing import atomically
 
 _FORMAT_VERSION = 1
@@ -48,7 +49,7 @@ def write(target: str | os.PathLike[str], sr: int = 8000) -> Path:
         >>> speech.write("speech", sr=1000).name
         'dataset.cfg'
     """
-    folder = Path(target)
+    folder = launch_path(target)
     synthesizers = {"speech": voice, "noise": noise, "rir": room}
 
     config: dict[str, list[tuple[str, int]]] = {}

@@ -1,21 +1,18 @@
 """Fine-tuning a causal language model of Hugging Face transformers."""
 
 import logging
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from batchloom.config_values import launch_folder
+from batchloom.config_values import launch_path
 from batchloom.datamodules.language_model import LanguageModelDataModule
 from batchloom.datasets.language_model.batches import IGNORED_LABEL
-from batchloom.models.base import Model
-from batchloom.models.schedule import follow_one_cycle
+from batchloom.models.base import OneCycleModel
 
 log = logging.getLogger("lightning.pytorch.batchloom")
 
-_WARM_UP = 0.05  # the fraction of the steps in which the learning rate rises
 
 # The entries of a batch that the network is given. The second group tells FlashAttention where packed examples end.
 _MODEL_KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
@@ -26,7 +23,7 @@ _PROBE_TOKENS = 4  # in each of its two examples
 _PROBE_TOLERANCE = 1e-3  # as a fraction of the logits' range. Rounding gives far less, and a leak far more
 
 
-class CausalLM(Model):
+class CausalLM(OneCycleModel):
     """Fine-tunes a causal language model of Hugging Face transformers: `model=causal_lm`.
 
     It takes the batches of a `LanguageModelDataModule` with `batch_format="hf"`, and logs each split's `loss`, in
@@ -138,7 +135,7 @@ class CausalLM(Model):
         # With its cache on, transformers does not look for packed examples, and they attend to each other.
         return self.network(**inputs, use_cache=False)
 
-    def _step(self, batch: dict[str, Any], split: str) -> Tensor:
+    def _step(self, batch: dict[str, Any], split: str, dataloader_idx: int = 0) -> Tensor:
         is_labelled = batch["labels"][:, 1:] != IGNORED_LABEL
         count = int(is_labelled.sum())
         output = self(batch)
@@ -148,25 +145,10 @@ class CausalLM(Model):
         self.log_mean(f"{split}/loss", loss, count)
         return loss
 
-    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        return self._step(batch, "train")
-
-    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "val")
-
-    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "test")
-
     def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """The likeliest next token at each position."""
         without_labels = {key: value for key, value in batch.items() if key != "labels"}
         return self(without_labels).logits.argmax(dim=2)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        follow_one_cycle(self.trainer, batch_idx, peak=self.hparams["lr"], warm_up=_WARM_UP)
 
     def on_train_end(self) -> None:
         """Save the network and its tokenizer in the folder `export`, if that is set."""
@@ -194,7 +176,7 @@ def model_source(name: str) -> str:
 
     A relative path starts from the folder in which the program was launched, even if Hydra has changed directory.
     """
-    folder = Path(launch_folder(), Path(name).expanduser())
+    folder = launch_path(name)
     return str(folder) if folder.is_dir() else name
 
 

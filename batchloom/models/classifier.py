@@ -145,21 +145,21 @@ class Classifier(Supervised):
         known = {*self.classes, self.missing}
         return sorted(set(rows[:, 0].tolist()) - known)
 
-    def _check_labels_are_known(self, labels: Any) -> None:
+    def on_test_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """New data may have a class that training did not, which `_class_indices` would take for its neighbour."""
-        unknown = self._unknown_labels(labels)
+        unknown = self._unknown_labels(batch[self.label_key])
         if unknown:
             raise DataError(
                 f"The label {self.label_key!r} has {listed(unknown)}, but the model knows only {listed(self.classes)}. "
                 "Leave those rows out with the source's `rows` or `where`."
             )
 
-    def _step(self, batch: Any, split: str) -> torch.Tensor:
-        labels = batch[self.label_key]
-        # A fit needs no check, since the classes were read from its data.
-        if self._trainer is not None and self._trainer.state.fn != "fit":
-            self._check_labels_are_known(labels)
+    def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if self.trainer.state.fn != "fit":  # the classes were read from the data of a fit
+            self.on_test_batch_start(batch, batch_idx)
 
+    def _step(self, batch: Any, split: str, dataloader_idx: int = 0) -> torch.Tensor:
+        labels = batch[self.label_key]
         logits = self(batch[self.input_key])
         targets = self._class_indices(labels)
         if self.missing is not None:

@@ -48,7 +48,6 @@ class ClickModel(Model):
         self.save_hyperparameters()
         self.buckets = buckets
         self.use_history = use_history
-        self.lr = lr
 
         self.tables = nn.ModuleList(nn.Embedding(buckets, width) for _ in _EMBEDDED_FIELDS)
         for parameter in self.tables.parameters():
@@ -114,20 +113,8 @@ class ClickModel(Model):
                 name += f"/dataloader_idx_{dataloader_idx}"
             self.log(name, auc.compute(), prog_bar=True, sync_dist=True)
 
-    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        return self._step(batch, "train")
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "val", dataloader_idx)
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "test", dataloader_idx)
-
     def on_validation_epoch_end(self) -> None:
         self._log_aucs("val")
 
     def on_test_epoch_end(self) -> None:
         self._log_aucs("test")
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.lr)

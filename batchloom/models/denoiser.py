@@ -103,7 +103,7 @@ class Denoiser(Model):
         summed = nn.functional.fold(frames.mT, output_size=(1, length), kernel_size=(1, fft_size), stride=(1, hop_size))
         return summed.flatten(1)[:, fft_size - hop_size : frame_count * hop_size]
 
-    def _step(self, batch: dict[str, torch.Tensor], split: str) -> torch.Tensor:
+    def _step(self, batch: dict[str, torch.Tensor], split: str, dataloader_idx: int = 0) -> torch.Tensor:
         speech = self.waveform(batch["speech"])
         has_speech = speech.any(dim=-1)  # SI-SDR means nothing for a clip without speech
         count = int(has_speech.sum())
@@ -121,18 +121,6 @@ class Denoiser(Model):
             self.log_mean(f"{split}/si_sdr_gain", gain, count)
         return loss
 
-    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        return self._step(batch, "train")
-
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._step(batch, "val")
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._step(batch, "test")
-
-    def predict_step(self, batch: Any, batch_idx: int = 0) -> torch.Tensor:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> torch.Tensor:
         """The enhanced spectrum of each clip."""
         return self(batch["noisy"], batch["feat_erb"], batch.get("feat_spec"))
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.hparams["lr"])

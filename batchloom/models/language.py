@@ -8,18 +8,15 @@ from torch import Tensor, nn
 from batchloom.datamodules.language_model import LanguageModelDataModule
 from batchloom.datasets.language_model.batches import IGNORED_LABEL
 from batchloom.errors import check_integer
-from batchloom.models.base import Model
-from batchloom.models.schedule import follow_one_cycle
+from batchloom.models.base import OneCycleModel
 
-_WARM_UP = 0.05  # the fraction of the steps in which the learning rate rises
 _TEMPERATURE = 0.7  # below 1, so that generated text favours the likelier tokens
 
 
-class LanguageModel(Model):
+class LanguageModel(OneCycleModel):
     """The base class of the small language models. It logs each split's `loss`, in nats a token.
 
-    A subclass writes `_logits` and `_next_logits`, and saves `lr`, `weight_decay` and `sample_length` as
-    hyperparameters.
+    A subclass writes `_logits` and `_next_logits`, and saves `sample_length` as a hyperparameter.
     """
 
     _prompt: Tensor | None = None  # from the latest training batch, to start the text that is printed after training
@@ -60,12 +57,6 @@ class LanguageModel(Model):
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         self._prompt = _first_example(batch)
         return self._step(batch, "train")
-
-    def validation_step(self, batch: dict[str, Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "val", dataloader_idx)
-
-    def test_step(self, batch: dict[str, Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "test", dataloader_idx)
 
     def predict_step(self, batch: dict[str, Tensor], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """The likeliest next token at each position."""
@@ -118,12 +109,6 @@ class LanguageModel(Model):
             return self.trainer.datamodule.decode(ids)  # type: ignore[attr-defined]
         except (AttributeError, ValueError, ImportError):
             return " ".join(map(str, ids.tolist()))
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        follow_one_cycle(self.trainer, batch_idx, peak=self.hparams["lr"], warm_up=_WARM_UP)
 
 
 def _printable(text: str) -> str:

@@ -133,7 +133,7 @@ class Regressor(Supervised):
         """The predicted targets of a batch of inputs, in the units of the file."""
         return self._predict_standardized(x) * self.stored_std + self.stored_mean
 
-    def _step(self, batch: Any, split: str) -> torch.Tensor:
+    def _step(self, batch: Any, split: str, dataloader_idx: int = 0) -> torch.Tensor:
         targets = batch[self.label_key]
         shape = tuple(targets.shape[1:])
         if shape != self.target_shape:

@@ -7,15 +7,13 @@ import torch
 from torch import nn
 
 from batchloom.errors import DataError
-from batchloom.models.base import Model, check_sizes
-from batchloom.models.schedule import follow_one_cycle
+from batchloom.models.base import OneCycleModel, check_sizes
 from batchloom.transforms.base import Key
 
 _MIN_IMAGE_SIDE = 4  # a narrower input is a table of features rather than an image
 _MAX_FINAL_SIDE = 8  # stages halve the image until no side is longer than this
 _MIN_STAGES = 2  # even an image that needs no halving gets this many convolutions
 _MAX_WIDTH_DOUBLINGS = 2  # each stage doubles the channels, up to four times `width`
-_WARM_UP = 0.2  # the fraction of the steps in which the learning rate rises
 _CONSTANT_TOLERANCE = 1e-6  # a standard deviation below this fraction of the mean is float32's rounding noise
 
 
@@ -32,10 +30,8 @@ def mean_and_std(values: torch.Tensor, description: str) -> tuple[torch.Tensor, 
     return mean, torch.where(varies, std, 1)
 
 
-class Supervised(Model):
+class Supervised(OneCycleModel):
     """A CNN for images and an MLP for anything else, which standardizes its own inputs.
-
-    A subclass writes `_step`, and saves `lr` and `weight_decay` as hyperparameters.
 
     Attributes:
         shape: The shape of one input.
@@ -43,6 +39,8 @@ class Supervised(Model):
         axes: "HW", "CHW" or "HWC" if the input is an image, and otherwise None.
         net: The layers.
     """
+
+    _warm_up = 0.2
 
     # Buffers that standardize each channel of an image, or each feature of a vector.
     mean: torch.Tensor
@@ -111,28 +109,9 @@ class Supervised(Model):
         standardized = (self._to_network_layout(x) - self.mean) / self.std
         return self.net(standardized)
 
-    def _step(self, batch: Any, split: str) -> torch.Tensor:
-        """Log the batch's metrics under the name of the split, and return its loss."""
-        raise NotImplementedError
-
-    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        return self._step(batch, "train")
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "val")
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "test")
-
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> torch.Tensor:
         """What `forward` gives for the batch's inputs. The batch needs no labels."""
         return self(batch[self.input_key])
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        follow_one_cycle(self.trainer, batch_idx, peak=self.hparams["lr"], warm_up=_WARM_UP)
 
 
 def _check_non_negative(name: str, value: object) -> None:

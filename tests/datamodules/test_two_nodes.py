@@ -27,6 +27,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from batchloom import HDF5DataModule
 
 phase, nodes, shuffle = sys.argv[1:]
+Path(f"{phase}-rank.{os.getpid()}").touch()
 
 
 class Model(LightningModule):
@@ -60,8 +61,8 @@ def started_node(node_rank, node_count, port, *arguments):
     return started_python("-m", "torch.distributed.run", *cluster, *rendezvous, "node.py", *arguments)
 
 
-def waiting_ranks():
-    return [int(path.suffix[1:]) for path in Path().glob("waiting.*")]
+def pids_of(mark):
+    return [int(path.suffix[1:]) for path in Path().glob(f"{mark}.*")]
 
 
 def train_on_two_nodes_and_kill(shuffle):
@@ -70,14 +71,14 @@ def train_on_two_nodes_and_kill(shuffle):
         nodes = [stack.enter_context(started_node(rank, 2, port, "killed", 2, shuffle)) for rank in range(2)]
         deadline = time.monotonic() + TIMEOUT_SECONDS
         try:
-            while len(waiting_ranks()) < 2 * RANKS_PER_NODE:
+            while len(pids_of("waiting")) < 2 * RANKS_PER_NODE:
                 assert time.monotonic() < deadline
                 for node in nodes:
-                    assert node.poll() is None, node.stderr.read()
+                    assert node.poll() is None, node.communicate(timeout=TIMEOUT_SECONDS)
                 time.sleep(0.1)
         finally:
             # torchrun gives each rank a process group of its own, so killing the node would leave them.
-            for pid in [*(node.pid for node in nodes), *waiting_ranks()]:
+            for pid in [*(node.pid for node in nodes), *pids_of("killed-rank")]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
 

@@ -113,7 +113,7 @@ def test_a_model_learns_a_text_and_prints_more_of_it(tmp_path, kind, capsys):
 
 def test_the_character_experiment_needs_no_download(in_tmp_path, capsys):
     short = ["trainer.max_epochs=1", "trainer.limit_train_batches=25", "model.hidden=32", "model.sample_length=9"]
-    assert train("experiment=char_lm", *short) == 0
+    assert train("experiment=char_lm", *short, "hydra.job.chdir=true") == 0
     (loss,) = logged("val/loss")
     assert loss < math.log(LanguageModelDataModule("data/python_docs.h5").vocab_size) - 1
     assert "A sample of generated text" in capsys.readouterr().out

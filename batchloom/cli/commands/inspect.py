@@ -14,10 +14,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from batchloom.cli.inspection.config_yaml import as_yaml
 from batchloom.cli.inspection.data_spec import add_source_arguments, parse_data_spec
 from batchloom.cli.inspection.report import build_report
-from batchloom.cli.inspection.suggestion import suggest_config
+from batchloom.cli.inspection.suggestion import as_yaml, suggest_config
 from batchloom.cli.inspection.survey import survey_source
 from batchloom.cli.text import counted, format_table, printable
 from batchloom.errors import DataError

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from batchloom.cli.inspection.array_names import split_in
 from batchloom.cli.inspection.data_spec import DataSpec
-from batchloom.cli.inspection.survey import FileFault, Survey, axis_in
+from batchloom.cli.inspection.survey import FileFault, Survey, axis_in, row_shape
 from batchloom.errors import listed
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.conventions.sparse import PARTS
@@ -60,25 +60,20 @@ def _mismatched_arrays(arrays: list[Array], row_axis: int | None, ragged: bool) 
     if not arrays:
         return
 
-    signatures = [(_row_shape(array, row_axis), array.dtype) for array in arrays]
+    signatures = [(row_shape(array, row_axis), array.dtype) for array in arrays]
     [(commonest, _)] = Counter(signatures).most_common(1)
     usual = arrays[signatures.index(commonest)]
-    usual_shape = _row_shape(usual, row_axis)
+    usual_shape = row_shape(usual, row_axis)
     usual_name = f"{listed([usual.name])} in {usual.file.path}"
 
     for array in arrays:
-        shape = _row_shape(array, row_axis)
+        shape = row_shape(array, row_axis)
         if len(array.shape) != len(usual.shape) or (shape != usual_shape and not ragged):
             cause = f"its rows have the shape {shape}, but {usual_name} has {usual_shape}"
             yield _field_fault(array.file.path, array.name, f"{cause}. If that is meant, add ragged=pad")
         if common(usual.dtype, array.dtype) is None:
             cause = f"it holds {describe(array.dtype)}, but {usual_name} has {describe(usual.dtype)}"
             yield _field_fault(array.file.path, array.name, f"{cause}, and no type holds both")
-
-
-def _row_shape(array: Array, row_axis: int | None) -> tuple[int, ...]:
-    row_axis = axis_in(array.shape, row_axis)
-    return tuple(length for axis, length in enumerate(array.shape) if axis != row_axis)
 
 
 def _mismatched_row_counts(spec: DataSpec, survey: Survey) -> Iterator[FileFault]:

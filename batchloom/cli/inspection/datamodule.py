@@ -5,18 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException, InstantiationException
 from hydra.utils import instantiate
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
 import batchloom
+from batchloom.cli.hydra_app import explaining_mistakes
 from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.suggestion import suggest_config
 from batchloom.cli.inspection.survey import Survey
 from batchloom.cli.search_path import TRAIN_CONFIG, offering_train_config, search_path_override
 from batchloom.conf import CONFIG_FOLDER
-from batchloom.errors import DataError
 
 
 def datamodule_from_spec(spec: DataSpec, survey: Survey) -> Any:
@@ -27,7 +25,8 @@ def datamodule_from_spec(spec: DataSpec, survey: Survey) -> Any:
     arguments = dict(suggestion.arguments)
     for name, value in spec.options.items():
         if _has_target(value):
-            arguments[name] = _instantiate({"value": value})["value"]
+            with explaining_mistakes():
+                arguments[name] = instantiate({"value": value}, _convert_="all")["value"]
 
     datamodule_class = getattr(batchloom, suggestion.datamodule_class)
     return datamodule_class(**arguments)
@@ -38,16 +37,14 @@ def datamodule_from_config(config_dir: str | None, config_name: str | None, over
     if config_dir is not None and not Path(config_dir).is_dir():
         raise ValueError(f"--config-dir {config_dir} is no folder. Check the path.")
 
-    try:
+    with explaining_mistakes():
         config = _compose(config_dir, config_name, overrides)
         node = config.get("datamodule", config)
         if "_target_" not in node:
             raise ValueError(f"The config {config_name!r} has no `datamodule` with a `_target_`.")
         if config.get("prepare") is not None:
-            _instantiate(config.prepare)
-        return _instantiate(node)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise ValueError(str(error)) from error
+            instantiate(config.prepare, _convert_="all")
+        return instantiate(node, _convert_="all")
 
 
 def _compose(config_dir: str | None, config_name: str | None, overrides: Sequence[str]) -> DictConfig:
@@ -65,15 +62,3 @@ def _has_target(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_has_target, value))
     return False
-
-
-def _instantiate(node: Any) -> Any:
-    """Hydra's `instantiate`, with its errors turned into those that the command prints as one message."""
-    try:
-        return instantiate(node, _convert_="all")
-    except InstantiationException as error:
-        if isinstance(error.__cause__, DataError | ValueError):
-            raise error.__cause__ from None
-        raise ValueError(str(error)) from error
-    except OmegaConfBaseException as error:
-        raise ValueError(str(error)) from error

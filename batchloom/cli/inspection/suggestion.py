@@ -1,12 +1,15 @@
-"""Suggesting a config for the files of a survey. A config is offered only once its dataset has opened."""
+"""Suggesting a config for the files of a survey, and writing it as YAML. It is offered only once its dataset opens."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import yaml
+
 from batchloom.cli.inspection.data_spec import DATA_KINDS, DataSpec, open_dataset
-from batchloom.cli.inspection.guessing.ranking import ranked_guesses
+from batchloom.cli.inspection.guessing import ranked_guesses
 from batchloom.cli.inspection.survey import Survey
 from batchloom.config_values import split_as_text
 from batchloom.datasets.base import Dataset
@@ -21,6 +24,7 @@ DEFAULT_MEMORY_LIMIT = GIB  # that of the Loader
 _DEEPFILTERNET_GROUPS = ("speech/", "noise/", "rir/")
 _PACK_SIZES = (2**9, 2**11, 2**13, 2**15, 2**17)  # common context lengths; the first that holds all examples is taken
 _MAX_IDS_LISTED = 8
+_UNLIMITED_WIDTH = 2**31  # of a line of YAML
 
 
 @dataclass
@@ -143,3 +147,48 @@ def _datamodule_class(survey: Survey) -> str:
     if survey.kind == "arrays" and "HDF5" not in survey.formats.values():
         return "NPZDataModule"
     return DATA_KINDS[survey.kind].datamodule_class
+
+
+def as_yaml(config: dict[str, Any]) -> str:
+    """The config in ASCII, safe to paste whatever names the files hold: each string is quoted, and not resolved."""
+    lines = []
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            lines.append(f"{key}:")
+            lines += [f"  {entry}" for entry in _entries(value)]
+        elif key.startswith("_"):  # `_target_` and `_convert_`, whose values are our own
+            lines.append(f"{key}: {value}")
+        else:
+            lines.append(f"{key}: {_inline(value)}")
+    return "\n".join(lines)
+
+
+def _entries(mapping: dict[Any, Any]) -> list[str]:
+    return [f"{_quoted(str(key))}: {_inline(value)}" for key, value in mapping.items()]
+
+
+def _inline(value: Any) -> str:
+    """The value on one line."""
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(_entries(value)) + "}"
+    if isinstance(value, str):
+        return _literal_string(value)
+    return yaml.safe_dump(value).split("\n")[0]
+
+
+def _literal_string(text: str) -> str:
+    """YAML that `instantiate` turns into exactly this text, even if it holds `${` or is Hydra's missing value.
+
+    Escaping is not enough, since `instantiate` resolves a value more than once. So such a text is written as a call
+    that joins harmless pieces.
+    """
+    pieces = list(text) if text == "???" else re.split(r"(?<=\$)(?=\{)", text)
+    if len(pieces) == 1:
+        return _quoted(text)
+    return f'{{_target_: builtins.str.join, _args_: ["", {_inline(pieces)}]}}'
+
+
+def _quoted(text: str) -> str:
+    return yaml.safe_dump(text, default_style='"', width=_UNLIMITED_WIDTH).rstrip("\n")

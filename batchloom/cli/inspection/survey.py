@@ -104,6 +104,11 @@ def axis_in(shape: Sized, axis: Any) -> int | None:
     return None
 
 
+def row_shape(array: Array, row_axis: int | None) -> tuple[int, ...]:
+    row_axis = axis_in(array.shape, row_axis)
+    return tuple(length for axis, length in enumerate(array.shape) if axis != row_axis)
+
+
 def _open_files(spec: DataSpec, faults: list[FileFault]) -> tuple[list[_SurveyedFile], bool]:
     """The files that open, and whether they hold tokens. What does not open is added to `faults`."""
     paths, are_tokens = _find_paths(spec)

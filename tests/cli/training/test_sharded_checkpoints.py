@@ -102,14 +102,16 @@ def test_a_save_that_breaks_off_leaves_the_last_folder_whole():
     assert os.listdir(LAST.parent) == [LAST.name]
 
 
-def test_a_kill_while_folders_change_places_does_not_start_afresh(run):
-    options = ["train", *QUIET, *TABLE, *saving_folders(), "ckpt_path=last", "hydra.run.dir=run"]
-    assert run(*options, "trainer.max_steps=2").status == 0
+def test_a_kill_while_folders_change_places_loses_nothing():
+    options = [*TABLE, "ckpt_path=last"]
+    for steps in (2, 3):
+        assert train(*options, f"trainer.max_steps={steps}", folder="whole") == 0
+    assert train(*options, *saving_folders(), "trainer.max_steps=2") == 0
     LAST.rename(f"{LAST}.old")
+    assert train(*options, *saving_folders(), "trainer.max_steps=3") == 0
 
-    assert run(*options, "trainer.max_steps=3").status == 0
-    assert torch.load(LAST / "meta.pt")["global_step"] == 3
-    assert "afresh" not in Path("run/train.log").read_text().partition("Finished")[2]
+    expected = torch.load("whole/checkpoints/last.ckpt")["state_dict"]
+    torch.testing.assert_close(torch.load(LAST / "shard")["state_dict"], expected, rtol=0, atol=0)
 
 
 def on_two_tensor_parallel_ranks(command, *overrides, status=0):

@@ -135,7 +135,7 @@ def test_the_model_measures_real_waveforms(hop_size):
 
 
 def test_the_experiment_takes_a_step(in_tmp_path):
-    assert train("experiment=speech", "trainer.fast_dev_run=true") == 0
+    assert train("experiment=speech", "trainer.fast_dev_run=true", "hydra.job.chdir=true") == 0
     assert list(Path("data").rglob("*.hdf5"))
 
 

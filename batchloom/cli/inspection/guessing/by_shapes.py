@@ -7,7 +7,7 @@ from typing import Any
 
 from batchloom.cli.inspection.array_names import is_about_edges, is_label, split_in, with_split
 from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess, GuessedField
-from batchloom.cli.inspection.survey import ArraysByField, axis_in
+from batchloom.cli.inspection.survey import ArraysByField, axis_in, row_shape
 from batchloom.formats.array import Array
 
 _MAX_GUESSES = 20  # trying a guess opens a dataset
@@ -100,15 +100,7 @@ def line_up_at_either_end(arrays: Mapping[str, Array], sizes: Mapping[str, int])
 
 def rows_differ_in_shape(arrays: list[Array], row_axis: Any) -> bool:
     """Whether the rows of these arrays have several shapes. Arrays without rows do not count."""
-    row_shapes = set()
-    for array in arrays:
-        if not _row_count(array, row_axis):
-            continue
-        shape = list(array.shape)
-        if isinstance(row_axis, int):
-            del shape[row_axis]
-        row_shapes.add(tuple(shape))
-    return len(row_shapes) > 1
+    return len({row_shape(array, row_axis) for array in arrays if _row_count(array, row_axis)}) > 1
 
 
 def _guess_of_lined_up(fields: ArraysByField, names: list[str], row_axis: Any) -> FieldsGuess:
