@@ -49,13 +49,20 @@ def with_search_path(arguments: list[str]) -> list[str]:
     """Hydra's arguments, with an override that adds our configs to the user's `hydra.searchpath`."""
     override = search_path_override(users_folders(arguments), _flag_value(arguments, _NAME_FLAGS), arguments)
 
-    # Hydra takes its overrides only side by side, and heeds the first one of this key.
-    flags_with_values = {*_NAME_FLAGS, *_FOLDER_FLAGS[0], *_FOLDER_FLAGS[1]}
-    for place, (previous, argument) in enumerate(pairwise(["", *arguments])):
-        is_override = argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
-        if is_override and previous not in flags_with_values:
-            return [*arguments[:place], override, *arguments[place:]]
-    return [override, *arguments]
+    # Hydra takes its overrides only side by side, and Lightning adds some after the flags for the ranks that it starts.
+    overrides = [override]  # Hydra heeds the first one of this key
+    flags: list[str] = []
+    for previous, argument in pairwise(["", *arguments]):
+        (flags if _belongs_to_flag(previous, argument) else overrides).append(argument)
+    return [*overrides, *flags]
+
+
+def _belongs_to_flag(previous: str, argument: str) -> bool:
+    """Whether the argument is one of Hydra's flags, or the value of the flag before it."""
+    if argument.startswith("-") or previous in (*_NAME_FLAGS, *_FOLDER_FLAGS[0], *_FOLDER_FLAGS[1]):
+        return True
+    is_bare_word = "=" not in argument and not argument.startswith("~")
+    return is_bare_word and previous.startswith("-") and "=" not in previous
 
 
 def search_path_override(folders: Sequence[Path], config_name: str | None, overrides: Sequence[str]) -> str:

@@ -108,3 +108,10 @@ def test_a_datamodule_under_a_config_that_was_only_composed(monkeypatch):
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
     HydraConfig.instance().set_config(config)
     assert instantiate(config.datamodule).train == "a.h5"
+
+
+def test_flags_may_stand_between_overrides(run):
+    outcome = run("train", "seed=7", "--cfg", "job", "datamodule.batch_size=77", "--config-dir", ".", "~data_dir")
+    assert "seed: 7" in outcome.out
+    assert "batch_size: 77" in outcome.out
+    assert "data_dir" not in outcome.out
