@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import threading
+import weakref
+from copy import deepcopy
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,9 +20,10 @@ from support.transforms import needs_dali
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from batchloom.loading import devices
 from batchloom.loading.devices import destination_of
-from batchloom.transforms import Cast, RandomCrop, RandomFlip, gpu
+from batchloom.transforms import Cast, Normalize, RandomCrop, RandomFlip, Resize, gpu
 
 CPU = torch.device("cpu")
+ALLOCATE = devices._allocate  # which the fixture `cuda` replaces
 
 
 @pytest.fixture
@@ -232,6 +236,150 @@ def test_auto_falls_back_if_dali_cannot_use_the_gpu(path, cuda, caplog):
     assert "could not build a pipeline" in caplog.text
 
 
+def test_cuda_starts_with_the_first_pass_so_that_ranks_can_be_forked_before(path, cuda, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: asked.append("current") or 0)
+    for device in ("auto", "cpu", "cuda", "cuda:0"):
+        data = HDF5DataModule(path, device=device, transform=Normalize("x"), backend="torch")
+        data.setup("fit")
+        for loader in (data.train_dataloader(), Loader(HDF5Dataset(path), device=device)):
+            len(loader)
+            loader.state_dict()
+    assert not asked + cuda.calls + cuda.blocks
+
+
+class ThreadState(threading.local):
+    """What CUDA keeps for each thread, with its defaults."""
+
+    device = 0
+    capture_mode = 0  # in which allocating or waiting spoils any thread's capture of a graph
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="plain"),
+        pytest.param({"transform": CHAIN, "backend": "torch"}, id="transforms"),
+        pytest.param({"sample_transform": unchanged}, id="sample_transform"),
+    ],
+)
+def test_all_work_is_on_the_chosen_gpu_and_outside_any_graph_capture(path, cuda, monkeypatch, options):
+    expected = list(Loader(HDF5Dataset(path), batch_size=8, **options))
+    second_gpu = torch.device("cuda", 1)
+    state = ThreadState()
+    seen = set()
+    empty, to = torch.empty, torch.Tensor.to
+
+    def note(call):
+        seen.add((call, state.device, state.capture_mode))
+
+    @contextlib.contextmanager
+    def on_device(device):
+        before, state.device = state.device, device.index
+        yield
+        state.device = before
+
+    def exchange_mode(pointer):
+        pointer._obj.value, state.capture_mode = state.capture_mode, pointer._obj.value
+
+    def allocate(*arguments, pin_memory=False, **options):
+        if pin_memory:
+            note("pin")
+        return empty(*arguments, **options)
+
+    def copy(tensor, *arguments, **options):
+        if arguments != (second_gpu,):
+            return to(tensor, *arguments, **options)
+        if options:
+            note("copy")
+        return tensor.clone()
+
+    def record_event(event=None):
+        note("event")
+        return SimpleNamespace(number=0, synchronize=lambda: note("event"))
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device", on_device)
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(torch.Tensor, "to", copy)
+    monkeypatch.setattr(devices, "_allocate", ALLOCATE)
+    monkeypatch.setattr(gpu, "_capture_mode_exchange", lambda: exchange_mode)
+    monkeypatch.setattr(gpu, "_side_stream", lambda device: SimpleNamespace(record_event=record_event))
+    batches = list(Loader(HDF5Dataset(path), batch_size=8, num_threads=2, device="cuda:1", **options))
+    assert_same_on_any_device(batches, expected, atol=1e-6)
+    relaxed = 2
+    assert seen == {("pin", 1, relaxed), ("copy", 1, relaxed), ("event", 1, relaxed)}
+    assert (state.device, state.capture_mode) == (0, 0)
+
+
+@needs_dali
+@pytest.mark.parametrize("batches_taken", [1, None], ids=["broken_off", "finished"])
+def test_dali_frees_its_pipelines_and_then_its_pools_after_a_pass(path, cuda, monkeypatch, batches_taken):
+    from batchloom.transforms import dali_backend
+
+    pipelines = weakref.WeakSet()
+    alive_at_release = []
+    build = dali_backend.DALIBackend._build_pipeline
+
+    def build_for_the_cpu(backend, *arguments, **options):
+        built = build(dali_backend.DALIBackend(on_gpu=False, threads=1), *arguments, **options)
+        pipelines.add(built.pipeline)
+        return built
+
+    monkeypatch.setattr(dali_backend.DALIBackend, "_build_pipeline", build_for_the_cpu)
+    monkeypatch.setattr(dali_backend, "ReleaseUnusedMemory", lambda: alive_at_release.append(len(pipelines)))
+    loader = Loader(HDF5Dataset(path), batch_size=8, transform=CHAIN, backend="dali", device="cuda")
+    for _ in itertools.islice(loader, batches_taken):
+        assert pipelines or alive_at_release
+    assert alive_at_release == [0]
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_transform": unchanged}])
+def test_mps_gets_float32_for_float64(tmp_path, monkeypatch, options):
+    x = np.linspace(0, 1, 8)
+    dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=x, z=x * 1j, y=np.arange(8)))
+    to = torch.Tensor.to
+
+    def refusing_float64(tensor, target):
+        if target != torch.device("mps"):
+            return to(tensor, target)
+        assert tensor.dtype not in (torch.float64, torch.complex128)
+        return tensor
+
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.Tensor, "to", refusing_float64)
+    with pytest.warns(UserWarning, match="MPS has no"):
+        (batch,) = Loader(dataset, batch_size=8, shuffle=False, device="mps", **options)
+    expected = {"x": x.astype("f4"), "z": (x * 1j).astype("c8"), "y": np.arange(8)}
+    assert_same_on_any_device(batch, {key: torch.from_numpy(values) for key, values in expected.items()})
+
+
+def with_numbers(sample):
+    return sample | {"int": 1, "float": 0.5, "bool": True, "scalar": np.float32(2), "strided": sample["x"][:, ::2]}
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"return_index": True}, id="plain"),
+        pytest.param({"transform": [*CHAIN, Resize("x", 5), Cast("x", "bfloat16")]}, id="built_in"),
+        pytest.param({"transform": [unchanged, RandomFlip("x"), Normalize("x")]}, id="measured"),
+        pytest.param({"transform": CHAIN, "backend": "dali"}, id="dali", marks=needs_dali),
+        pytest.param({"sample_transform": with_numbers, "transform": CHAIN}, id="collated"),
+        pytest.param({"sample_transform": with_numbers, "num_workers": 1}, id="workers"),
+    ],
+)
+def test_torchs_default_device_changes_no_batch(path, options, threads):
+    def batches():
+        with Loader(HDF5Dataset(path), batch_size=8, num_threads=threads, **deepcopy(options)) as loader:
+            return list(loader)
+
+    with torch.device("meta"):
+        under_default_device = batches()
+    torch.testing.assert_close(under_default_device, batches(), rtol=0, atol=0)
+
+
 class Hooked(BatchRecorder):
     def on_before_batch_transfer(self, batch, dataloader_idx):
         assert batch["x"].is_pinned()
@@ -307,3 +455,19 @@ def test_buffers_outlive_a_model_that_lags_far_behind(tmp_path, device, backend,
             copies.append({"x": batch["x"].to("cuda", non_blocking=True, copy=True)})
     torch.cuda.synchronize()
     assert_same_on_any_device(copies, list(Loader(dataset, **options)))
+
+
+@pytest.mark.gpu
+def test_a_graph_is_captured_while_reader_threads_copy(tmp_path):
+    x = np.random.default_rng(0).integers(0, 256, (4096, 3, 64, 64), "u1")
+    dataset = HDF5Dataset(write_h5(tmp_path / "large.h5", {"compression": "gzip"}, x=x))
+    static = torch.zeros((16, 3, 64, 64), dtype=torch.uint8, device="cuda")
+    sums = []
+    for batch in Loader(dataset, batch_size=16, shuffle=False, prefetch=8, device="cuda"):
+        static.copy_(batch["x"])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            total = static.sum()
+        graph.replay()
+        sums.append(int(total))
+    assert sums == x.reshape(len(sums), -1).sum(axis=1).tolist()
