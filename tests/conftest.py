@@ -10,6 +10,7 @@ from support import ROOT
 from support.commands import run  # noqa: F401 - a fixture
 from support.isolation import isolated_process_state  # noqa: F401 - a fixture
 from support.libraries import engine, through_python  # noqa: F401 - fixtures
+from support.processes import start_method  # noqa: F401 - a fixture
 from support.storage import bucket, served, server, short_pauses  # noqa: F401 - fixtures
 from support.tables import tables  # noqa: F401 - a fixture
 from support.transforms import backend, load  # noqa: F401 - fixtures

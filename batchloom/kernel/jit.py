@@ -3,14 +3,14 @@
 Numba is imported only then, so a module that uses these decorators costs nothing to import.
 """
 
-import contextlib
+import functools
 import hashlib
 import inspect
 import logging  # noqa: F401 - its hook must run after ours before a fork, as a compiling thread may log
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ Function = Callable[..., Any]
 _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).digest()
 
 _lock = threading.RLock()
-_busy_until = 0.0
+_depth = 0  # of the calls under that lock
+_finished_at = 0.0
 _callbacks: dict[str, Any] = {}  # their code lives as long as they do
 
 if hasattr(os, "register_at_fork"):  # a child would wait for ever for the locks of a thread that it lacks
@@ -53,36 +54,40 @@ def intrinsic(function: Function) -> Any:
     return _Deferred(function, build)
 
 
+def _compiling(function: Function) -> Function:
+    """Run a function under the lock. It is no context manager, since Ctrl-C could leave one of those holding it."""
+
+    @functools.wraps(function)
+    def locked(*arguments: Any) -> Any:
+        global _depth, _finished_at
+        with _lock:
+            _depth += 1
+            try:
+                return function(*arguments)
+            finally:
+                _depth -= 1
+                _finished_at = time.monotonic()
+
+    return locked
+
+
+def compiled_at() -> float:
+    """The `time.monotonic` at which any thread was last compiling. For a timeout, that counts as progress."""
+    return time.monotonic() if _depth else _finished_at
+
+
+@_compiling
 def address_of(function: Function, *variant: object) -> int:
     """Compile a function of integers for `memory.call`. It returns one if annotated so, and is cached on disk.
 
     `variant` tells apart the closures of one factory, such as by their dtypes.
     """
-    with _compiling():
-        from batchloom.kernel import compiler
+    from batchloom.kernel import compiler
 
-        name = _rename(function, variant)
-        if name not in _callbacks:
-            _callbacks[name] = compiler.callback(function, _SOURCES)
-        return _callbacks[name].address
-
-
-def compiled_at() -> float:
-    """The `time.monotonic` at which any thread was last compiling. For a timeout, that counts as progress."""
-    return min(_busy_until, time.monotonic())
-
-
-@contextlib.contextmanager
-def _compiling() -> Iterator[None]:
-    global _busy_until
-    with _lock:
-        was_busy = _busy_until == float("inf")
-        _busy_until = float("inf")
-        try:
-            yield
-        finally:
-            if not was_busy:
-                _busy_until = time.monotonic()
+    name = _rename(function, variant)
+    if name not in _callbacks:
+        _callbacks[name] = compiler.callback(function, _SOURCES)
+    return _callbacks[name].address
 
 
 def _rename(function: Function, variant: tuple[object, ...] = ()) -> str:
@@ -98,7 +103,7 @@ def _dispatcher(function: Function, cached: bool, **options: bool) -> Any:
 
     _rename(function)
     dispatcher = compiler.dispatcher(function, _SOURCES if cached else None, **options)
-    dispatcher.compile = _compiling()(dispatcher.compile)
+    dispatcher.compile = _compiling(dispatcher.compile)
     return dispatcher
 
 
@@ -113,11 +118,11 @@ class _Deferred:
     def __repr__(self) -> str:
         return _rename(inspect.unwrap(self._function))
 
+    @_compiling
     def _compiled(self) -> Any:
-        with _compiling():
-            if self._built is None:
-                self._built = self._build()
-            return self._built
+        if self._built is None:
+            self._built = self._build()
+        return self._built
 
     @property
     def _numba_type_(self) -> Any:
@@ -131,9 +136,12 @@ class _Entry(_Deferred):
 
     def __call__(self, *arguments: Any) -> Any:
         if self._dispatch is None:
-            with _compiling():
-                from numba import typeof
-
-                self._compiled().compile(tuple(map(typeof, arguments)))
-                self._dispatch = self._built
+            self._compile_for(arguments)
         return self._dispatch(*arguments)
+
+    @_compiling
+    def _compile_for(self, arguments: tuple[Any, ...]) -> None:
+        from numba import typeof
+
+        self._compiled().compile(tuple(map(typeof, arguments)))
+        self._dispatch = self._built

@@ -1,6 +1,8 @@
 """Doing jobs ahead on threads, and handing their results over in order."""
 
 import atexit
+import contextlib
+import math
 import os
 import threading
 import time
@@ -8,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
 from batchloom.kernel.jit import compiled_at
@@ -54,19 +57,20 @@ class Prefetcher(Generic[Input, Result]):
     The caller plans, and threads take loads and builds from its lists. Loads run further ahead than builds, so that
     large blocks are decoded side by side. A build starts once the loads of all jobs up to its own are done, so no
     thread ever waits for another.
+
+    Ctrl-C may strike the caller anywhere, so it only takes the plain lock and waits on a queue: see `threads.py`.
     """
 
     def __init__(self, threads: int, timeout: float | None) -> None:
         self._build: Callable[[Input], Result] | None = None
         self._reservations: Reservations | None = None
         self._most_threads = threads
-        self._timeout = timeout
+        self._timeout = math.inf if timeout is None else timeout
         self._pid = os.getpid()
 
         # These are shared with the threads, under one lock.
-        lock = threading.Lock()
-        self._work = threading.Condition(lock)  # threads wait on it
-        self._finished = threading.Condition(lock)  # and the caller on this
+        self._lock = threading.Lock()
+        self._work = threading.Condition(self._lock)  # threads wait on it
         self._threads: list[threading.Thread] = []
         self._unbuilt: deque[_Task] = deque()
         self._loads: deque[tuple[_Task, Load]] = deque()
@@ -75,6 +79,8 @@ class Prefetcher(Generic[Input, Result]):
         self._window = 1  # the most batches that are built beyond those
         self._closed = False
         self._progress_at = 0.0  # when a thread last finished anything
+
+        self._finished: SimpleQueue[None] = SimpleQueue()  # wakes the caller when the oldest job may be done
 
         # These are the caller's alone.
         self._planned: deque[_Task] = deque()
@@ -94,7 +100,9 @@ class Prefetcher(Generic[Input, Result]):
         `window` gives the most batches to build ahead, and is asked anew after each job.
         """
         if not self._most_threads:
-            yield from map(build, jobs)
+            for job in jobs:
+                yield build(job)
+                refuse_if_forked(self._pid)
             return
         self._build = build
         self._reservations = reservations
@@ -106,15 +114,20 @@ class Prefetcher(Generic[Input, Result]):
                 self._plan(jobs, window())
                 yield result
                 del result  # so that its memory can serve the next job
+                refuse_if_forked(self._pid)
         finally:
-            self.close()
+            try:
+                self.close()
+            except KeyboardInterrupt:  # the threads may not have been told yet
+                self.close()
+                raise
 
     def note_progress(self) -> None:
         """Start the timeout anew. A build of many batches calls this after each."""
         self._progress_at = time.monotonic()
 
     def _plan(self, jobs: Iterator[Input], window: int) -> None:
-        with self._work:
+        with self._lock:
             self._window = window
             if self._can_build():
                 self._work.notify()
@@ -151,7 +164,7 @@ class Prefetcher(Generic[Input, Result]):
         task = _Task(job, start, start + len(job), len(loads))
         self._planned_batches += len(job)
         self._planned.append(task)
-        with self._work:
+        with self._lock:
             self._unbuilt.append(task)
             self._loads.extend((task, load) for load in loads)
             self._work.notify(len(loads))
@@ -170,10 +183,10 @@ class Prefetcher(Generic[Input, Result]):
     def _take(self) -> Result:
         """Wait for the oldest job, and release its room in the cache."""
         task = self._planned[0]
-        with self._finished:
-            self._wait_for(task)
-            self._planned.popleft()
-            self._planned_batches -= len(task.job)
+        self._wait_for(task)
+        self._planned.popleft()
+        self._planned_batches -= len(task.job)
+        with self._lock:
             self._taken = task.stop
         if task.error is not None:
             raise task.error
@@ -185,19 +198,17 @@ class Prefetcher(Generic[Input, Result]):
     def _wait_for(self, task: _Task) -> None:
         asked_at = time.monotonic()
         while not task.done:
-            if self._timeout is None:
-                self._finished.wait()
-                continue
             idle = time.monotonic() - max(asked_at, self._progress_at, compiled_at())
             if idle >= self._timeout:
-                under_way = sorted(set(map(str, self._running.values())))
+                under_way = sorted(set(map(str, self._running.copy().values())))
                 waited_for = "; ".join(under_way) if under_way else task.job
                 self._closed = True  # so that `close` does not wait for the stuck thread
                 raise TimeoutError(
                     f"No progress for {self._timeout:g} s while waiting for {waited_for}. "
                     "Check the storage and any transform, or raise `timeout`."
                 )
-            self._finished.wait(min(_LONGEST_WAIT_SECONDS, self._timeout - idle))
+            with contextlib.suppress(Empty):
+                self._finished.get(timeout=min(_LONGEST_WAIT_SECONDS, self._timeout - idle))
 
     def _can_build(self) -> bool:
         if not self._unbuilt:
@@ -212,7 +223,7 @@ class Prefetcher(Generic[Input, Result]):
 
     def _serve_one(self) -> bool:
         """Do one build, or else one load. False once the prefetcher is closed."""
-        with self._work:
+        with self._lock:
             self._work.wait_for(lambda: self._closed or self._can_build() or self._loads)
             build = self._build
             if self._closed or build is None:
@@ -232,7 +243,7 @@ class Prefetcher(Generic[Input, Result]):
                 task.result = build(task.job)
         except BaseException as error:  # raised in the caller, when it gets to this job
             task.error = error
-        with self._work:
+        with self._lock:
             del self._running[threading.get_ident()]
             self.note_progress()
             if load is not None:
@@ -240,7 +251,7 @@ class Prefetcher(Generic[Input, Result]):
             else:
                 task.done = True
                 if task.start == self._taken:
-                    self._finished.notify()
+                    self._finished.put(None)
         return True
 
     @property
@@ -251,7 +262,7 @@ class Prefetcher(Generic[Input, Result]):
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child has none of the threads, and maybe a held lock
             return
-        with self._work:
+        with self._lock:
             patience = _STUCK_JOIN_SECONDS if self._closed else _JOIN_SECONDS
             self._closed = True
             self._work.notify_all()
@@ -264,6 +275,15 @@ class Prefetcher(Generic[Input, Result]):
         # They may refer back to this object, and such a cycle would keep the cache until the collector runs.
         self._build = None
         self._reservations = None
+
+
+def refuse_if_forked(pid: int) -> None:
+    """Raise unless this is the process that began a pass. A child lacks its threads, and shares its files."""
+    if os.getpid() != pid:
+        raise RuntimeError(
+            f"This pass over the loader began in process {pid}, and cannot go on in a fork of it. "
+            "Call iter(loader) again in the child, or fork before the first batch."
+        )
 
 
 _open_prefetchers: weakref.WeakSet[Prefetcher[Any, Any]] = weakref.WeakSet()

@@ -168,6 +168,7 @@ class Cache:
         `spare_buffers` arrays of a size is kept, also for the next pass.
         """
         self.in_use = True
+        interrupted = False
         try:
             self.store.recheck()
             self.verify()
@@ -179,11 +180,14 @@ class Cache:
             self._pool.most_spare = spare_buffers
             self.buffers = buffers or self._pool
             yield
+        except (KeyboardInterrupt, SystemExit):  # a signal may leave a table half changed, so the cache stays in use
+            interrupted = True
+            raise
         finally:
             if os.getpid() == self.pid and not self._abandoned:
                 self._pool.drop_unused()
                 self.store.close()
-                self.in_use = False
+                self.in_use = interrupted
 
     def abandon(self) -> None:
         """A stuck thread may hold a library's lock, or yet write to a slab. So the cache stays in use for good."""

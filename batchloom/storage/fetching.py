@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from batchloom.storage.files import File, RemoteFile
 from batchloom.storage.pages import ENTRY_BYTES, read_through
 from batchloom.storage.parallel import IN_FLIGHT
 from batchloom.storage.retries import Count
+from batchloom.threads import ThreadPool
 
 Item = TypeVar("Item")
 
@@ -102,26 +102,29 @@ class Fetcher:
     def __init__(self, max_bytes: int, count: Count) -> None:
         self._max_bytes = max_bytes
         self._count = count
-        self._reserved_bytes = 0
-        self._condition = threading.Condition()  # guards `_reserved_bytes` and `_pool`
-        self._pool: ThreadPoolExecutor | None = None
+        self._lock = threading.Lock()  # guards `_reserved_bytes` and `_pool`
+        self._freed = threading.Condition(self._lock)
+        self._reserved_bytes: dict[int, int] = {}  # by thread, so that none waits for what Ctrl-C has left of its own
+        self._pool: ThreadPool | None = None
 
     @contextlib.contextmanager
     def room_for(self, size: int) -> Iterator[None]:
         """Wait until `size` more bytes fit the bound, and reserve them. A larger size waits until it is alone."""
+        thread = threading.get_ident()
 
         def fits() -> bool:
-            return self._reserved_bytes == 0 or self._reserved_bytes + size <= self._max_bytes
+            taken = sum(reserved for other, reserved in self._reserved_bytes.items() if other != thread)
+            return taken == 0 or taken + size <= self._max_bytes
 
-        with self._condition:
-            self._condition.wait_for(fits)
-            self._reserved_bytes += size
         try:
+            with self._lock:
+                self._freed.wait_for(fits)
+                self._reserved_bytes[thread] = size
             yield
         finally:
-            with self._condition:
-                self._reserved_bytes -= size
-                self._condition.notify_all()
+            with self._lock:
+                self._reserved_bytes.pop(thread, None)
+                self._freed.notify_all()
 
     def fetch(self, files: Sequence[File], ranges: CoalescedRanges) -> Bytes:
         """Fetch the stretches end to end into a new buffer. `ranges.files` are indices into `files`."""
@@ -151,20 +154,20 @@ class Fetcher:
             function(items[0])
             return
 
-        with self._condition:
+        with self._lock:
             if self._pool is None:
-                self._pool = ThreadPoolExecutor(IN_FLIGHT, "batchloom-fetch")
-            futures = [self._pool.submit(function, item) for item in items]
+                self._pool = ThreadPool(IN_FLIGHT, "batchloom-fetch")
+            calls = [self._pool.submit(function, item) for item in items]
         try:
-            for future in futures:
-                future.result()
+            for call in calls:
+                call.result()
         finally:
-            for future in futures:
-                future.cancel()
+            for call in calls:
+                call.cancel()
 
     def close(self) -> None:
         """End the threads. They start again on the next use."""
-        with self._condition:
+        with self._lock:
             pool = self._pool
             self._pool = None
         if pool is not None:

@@ -4,11 +4,11 @@ import contextvars
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
 from batchloom.storage.urls import Url
+from batchloom.threads import Call, ThreadPool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,8 +24,8 @@ def parallel_map(
 ) -> Generator[Result, None, None]:
     """Like `map`, on threads that run at most `most` items ahead of the caller and see its context variables."""
     remaining = iter(items)
-    pool = ThreadPoolExecutor(most, "batchloom-io")
-    pending: deque[Future[Result]] = deque()
+    pool = ThreadPool(most, "batchloom-io")
+    pending: deque[Call[Result]] = deque()
     try:
         while True:
             for item in islice(remaining, most - len(pending)):
@@ -36,7 +36,9 @@ def parallel_map(
             yield pending.popleft().result()
     finally:
         # After an error or an early stop, the caller does not wait for the calls that are still running.
-        pool.shutdown(wait=not pending, cancel_futures=True)
+        for call in pending:
+            call.cancel()
+        pool.shutdown(wait=not pending)
 
 
 def parallel_map_if_slow(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

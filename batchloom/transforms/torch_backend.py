@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -14,6 +13,7 @@ from batchloom.kernel.program import Numbers, addresses_of, evenly_spaced, scrat
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.sizes import KIB, MIB
+from batchloom.threads import ThreadPool
 from batchloom.transforms import gpu
 from batchloom.transforms.decoding import decode_into
 from batchloom.transforms.folding import contiguous_strides, fold
@@ -68,7 +68,7 @@ def run(
     if threads > 1:
         most_values = max(int(np.max(op.after.value_counts)) for op in ops)
         threads = min(threads, len(targets) * most_values // _VALUES_PER_THREAD)
-    _share_out(work, len(targets), threads)
+    _share_out(work, len(targets), threads, memory=(values, results))
     return results
 
 
@@ -162,10 +162,16 @@ def _decoding(decode: Decode, ops: Sequence[Op], targets: Ints) -> Work:
     return work
 
 
-def _share_out(work: Work, count: int, threads: int) -> None:
+def _share_out(work: Work, count: int, threads: int, memory: object) -> None:
+    """`memory` owns the addresses that the work uses. Each thread holds it, since Ctrl-C may end the wait for them."""
     if threads < 2:
         work(range(count))
         return
     edges = [count * number // threads for number in range(threads + 1)]
-    with ThreadPoolExecutor(threads, "batchloom-transform") as pool:
-        list(pool.map(work, map(range, edges, edges[1:])))  # taking the results raises any error
+    pool = ThreadPool(threads, "batchloom-transform")
+    try:
+        calls = [pool.submit(lambda part, _: work(part), part, memory) for part in map(range, edges, edges[1:])]
+        for call in calls:
+            call.result()
+    finally:
+        pool.shutdown()

@@ -142,8 +142,7 @@ sys.exit("numba" in sys.modules)
 
 def test_compiling_counts_as_progress_for_the_timeout(tmp_path):
     def slow_to_compile(batch):
-        with jit._compiling():
-            time.sleep(2.5)
+        jit._compiling(time.sleep)(2.5)
         return batch
 
     dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=np.arange(4)))

@@ -55,14 +55,6 @@ def is_running(pid):
     return False
 
 
-@pytest.fixture
-def start_method(request):
-    before = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method(request.param, force=True)
-    yield
-    multiprocessing.set_start_method(before, force=True)
-
-
 def test_the_same_workers_make_every_epoch_as_the_caller_would(path):
     with loader_of(path) as loader:
         here = loader_of(path, num_workers=0)

@@ -1,11 +1,14 @@
 """Runs Python in processes of its own. Each takes seconds to import torch, so most such tests are marked `slow`."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
+
+import pytest
 
 TIMEOUT_SECONDS = 600  # it ends a hang, and is far above what any run takes on a busy machine
 FIRST_PORT = 20_000  # below the ports that Linux hands out by itself, which start at 32768
@@ -54,3 +57,11 @@ def finish(process, status=0):
 def run_python(*arguments, cwd=None, status=0):
     with started_python(*arguments, cwd=cwd) as process:
         return finish(process, status)
+
+
+@pytest.fixture
+def start_method(request):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(request.param, force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)

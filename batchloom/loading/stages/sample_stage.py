@@ -1,6 +1,7 @@
 """The sample stage, which runs a user's own dataset, `sample_transform` and `collate_fn`."""
 
 import contextlib
+import os
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 from batchloom.datasets.collation import Samples
 from batchloom.loading.adapters import fetches_batches
 from batchloom.loading.jobs import Job, JobSizes
-from batchloom.loading.prefetch import Prefetcher
+from batchloom.loading.prefetch import Prefetcher, refuse_if_forked
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.batch_maker import BatchMaker, MadeBatch, SampleTask
 from batchloom.loading.stages.seeding import DrawDetector, preserved_global_rngs
@@ -101,6 +102,7 @@ class SampleStage:
             except Exception as error:  # raised below, after the batches before it
                 read_errors.append(error)
 
+        pid = os.getpid()
         job_bytes = 0
         job_seconds = 0.0
         with contextlib.closing(self._make(tasks_by_job(), sizes)) as made:
@@ -113,6 +115,7 @@ class SampleStage:
                     job_bytes = 0
                     job_seconds = 0.0
                 yield batch, job, part
+                refuse_if_forked(pid)
         if read_errors:
             raise read_errors[0]
 

@@ -5,6 +5,7 @@ its worker gives the same batches however the jobs are cut. Each worker gets its
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -29,8 +30,7 @@ from batchloom.loading.stages.seeding import global_rngs
 
 _REPORT_SECONDS = 0.04  # a worker sends what it has made at least so often, which keeps `timeout` about one batch
 _FINISH_SECONDS = 1  # for a worker to finish what a pass has left it, or to exit, before it is killed
-_WATCH_SECONDS = 1  # between a worker's checks that its parent is alive
-_LONGEST_WAIT_SECONDS = 10**6  # a lock refuses a timeout far beyond this
+_WATCH_SECONDS = 1  # between the checks that a worker and its parent make that the other is alive
 
 
 class WorkerSlot:
@@ -54,12 +54,15 @@ class WorkerSlot:
     ) -> Generator[MadeBatch, None, None]:
         """The batch for each task of each job, in order. About `window()` of them are made ahead."""
         pool = self._take(maker, workers)
-        couriers = [_Courier(worker) for worker in pool.workers]
         try:
-            yield from _in_order(couriers, jobs, window, timeout)
+            for worker in pool.workers:
+                worker.begin_pass()
+            yield from _in_order(pool.workers, jobs, window, math.inf if timeout is None else timeout)
         finally:
-            if pool.pid == os.getpid():
-                self._end_pass(pool, couriers)
+            if pool.end_pass() and self._idle is None:
+                self._idle = pool
+            else:
+                pool.stop()
 
     def _take(self, maker: BatchMaker, workers: int) -> "_Pool":
         """The idle workers if they are up to date, or else new ones. A second pass at once finds none idle."""
@@ -71,22 +74,11 @@ class WorkerSlot:
         self.drop()
         return _Pool(maker, workers, snapshot)
 
-    def _end_pass(self, pool: "_Pool", couriers: list["_Courier"]) -> None:
-        """Keep the workers only if they have nothing left of this pass, which could reach the next."""
-        for courier in couriers:
-            courier.cancel()
-        deadline = time.monotonic() + _FINISH_SECONDS
-        finished = [courier.finish(deadline) for courier in couriers]
-        if all(finished) and pool.snapshot is not None and self._idle is None:
-            self._idle = pool
-        else:
-            pool.stop()
-
     def drop(self) -> None:
         """End the idle workers."""
-        if self._idle is not None:
-            self._idle.stop()
-            self._idle = None
+        pool, self._idle = self._idle, None
+        if pool is not None:
+            pool.stop()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WorkerSlot, ()
@@ -118,36 +110,26 @@ class _Pool:
     def is_alive(self) -> bool:
         return self.pid == os.getpid() and all(worker.process.is_alive() for worker in self.workers)
 
-
-class _Worker:
-    """A process, and the parent's ends of its channels."""
-
-    def __init__(self, maker: BatchMaker, number: int, count: int) -> None:
-        self.number = number
-        self.is_idle = True
-        self.tasks, its_tasks = Mailbox.pair()
-        self.results, its_results = Mailbox.pair()
-        arguments = (maker, number, count, its_tasks, its_results)
-        self.process = multiprocessing.Process(target=_serve, args=arguments, name="batchloom-worker", daemon=True)
-        with contextlib.closing(its_tasks), contextlib.closing(its_results):
-            self.process.start()
-
-    def cause_of_death(self) -> str:
-        self.process.join(_FINISH_SECONDS)
-        code = self.process.exitcode
-        if code is not None and code < 0:
-            return f"on signal {-code} ({signal.strsignal(-code)})"
-        return f"with status {code}"
+    def end_pass(self) -> bool:
+        """Whether the workers can serve another pass. They must have nothing left of this one, which could reach it."""
+        if self.pid != os.getpid():
+            return False
+        for worker in self.workers:
+            worker.cancel()
+        deadline = time.monotonic() + _FINISH_SECONDS
+        for worker in self.workers:
+            worker.finish(deadline)
+        return self.snapshot is not None and all(worker.is_idle for worker in self.workers)
 
 
-def _stop(workers: list[_Worker], owner_pid: int) -> None:
+def _stop(workers: list["_Worker"], owner_pid: int) -> None:
     if os.getpid() != owner_pid:  # a forked child has only a copy
         return
     for worker in workers:
+        worker.cancel()
         if worker.is_idle:  # it exits by itself, so that what the user's code has printed is flushed
-            with contextlib.suppress(OSError, EOFError):
-                worker.tasks.send(None)
-        else:
+            worker.close_channels()
+        else:  # a thread may still be using its channels, which close when that is done
             worker.process.kill()
 
     deadline = time.monotonic() + _FINISH_SECONDS
@@ -155,72 +137,110 @@ def _stop(workers: list[_Worker], owner_pid: int) -> None:
         worker.process.join(max(0, deadline - time.monotonic()))
         worker.process.kill()
         worker.process.join(_FINISH_SECONDS)
-        if worker.is_idle:  # else a courier's thread may still be using them, and they close when it is done
-            worker.tasks.close()
-            worker.results.close()
 
 
-class _Courier:
-    """Carries one pass's tasks to a worker, and its batches back, on two threads, so that neither side waits."""
+class _Worker:
+    """A process, which exits once the parent's ends of its channels are closed or dropped.
 
-    def __init__(self, worker: _Worker) -> None:
-        self._worker = worker
+    During a pass, one thread carries tasks to it and another its batches back, so that neither side waits.
+    """
+
+    def __init__(self, maker: BatchMaker, number: int, count: int) -> None:
+        self._number = number
+        self._couriers: list[threading.Thread] = []
+        self._failed = False
+        self._reset_queues()
+        self._tasks, its_tasks = Mailbox.pair()
+        self._results, its_results = Mailbox.pair()
+        arguments = (maker, number, count, its_tasks, its_results)
+        self.process = multiprocessing.Process(target=_serve, args=arguments, name="batchloom-worker", daemon=True)
+        _all_workers.add(self)
+        with contextlib.closing(its_tasks), contextlib.closing(its_results):
+            _start(self.process)
+
+    def _reset_queues(self) -> None:
         self._unsent: SimpleQueue[list[SampleTask] | None] = SimpleQueue()
         self._awaited: SimpleQueue[int | Exception | None] = SimpleQueue()  # the number of tasks in each message
         self._received: SimpleQueue[MadeBatch | ExceptionWrapper | Exception] = SimpleQueue()
         self._cancelled = False
-        self._failed = False
-        worker.is_idle = False
-        self._threads = [
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._failed and not any(thread.is_alive() for thread in self._couriers)
+
+    def begin_pass(self) -> None:
+        self._couriers = [
             threading.Thread(target=target, name="batchloom-courier", daemon=True)
             for target in (self._send, self._receive)
         ]
-        for thread in self._threads:
+        for thread in self._couriers:
             thread.start()
 
     def submit(self, tasks: list[SampleTask]) -> None:
         self._unsent.put(tasks)
 
-    def take(self, task: SampleTask, timeout: float | None) -> MadeBatch:
+    def take(self, task: SampleTask, timeout: float) -> MadeBatch:
         """The batch for the oldest task."""
-        try:
-            result = self._received.get(timeout=None if timeout is None else min(timeout, _LONGEST_WAIT_SECONDS))
-        except Empty:
-            self._failed = True
+        result = self._next_result(timeout)
+        if isinstance(result, MadeBatch):
+            return result
+        if isinstance(result, ExceptionWrapper):
+            result.reraise()
+
+        self._failed = True
+        if result is None:
             raise TimeoutError(
                 f"No progress for {timeout:g} s while waiting for a worker to make {task}. "
                 "Check the per-sample code, or raise `timeout`."
-            ) from None
-
-        if isinstance(result, ExceptionWrapper):
-            result.reraise()
+            )
         if isinstance(result, EOFError | ConnectionError):
-            worker = self._worker
             raise RuntimeError(
-                f"DataLoader worker {worker.number} (pid {worker.process.pid}) exited unexpectedly "
-                f"{worker.cause_of_death()}, before it had delivered {task}. "
+                f"DataLoader worker {self._number} (pid {self.process.pid}) exited unexpectedly "
+                f"{self._cause_of_death()}, before it had delivered {task}. "
                 "If memory ran out, lower `num_workers`. Otherwise set num_workers=0 to see why."
             )
-        if not isinstance(result, MadeBatch):
-            raise result  # type: ignore[misc]
-        return result
+        raise result
+
+    def _next_result(self, seconds_left: float) -> Any:
+        """What comes next from the worker, or None if the time is over first."""
+        while seconds_left > 0:
+            try:
+                return self._received.get(timeout=min(seconds_left, _WATCH_SECONDS))
+            except Empty:
+                if not self.process.is_alive():  # a process that it has forked may keep its channel open
+                    return EOFError()
+            seconds_left -= _WATCH_SECONDS
+        return None
+
+    def _cause_of_death(self) -> str:
+        self.process.join(_FINISH_SECONDS)
+        code = self.process.exitcode
+        if code is not None and code < 0:
+            return f"on signal {-code} ({signal.strsignal(-code)})"
+        return f"with status {code}"
 
     def cancel(self) -> None:
+        """Send no more tasks in this pass."""
         self._cancelled = True
         self._unsent.put(None)
 
-    def finish(self, deadline: float) -> bool:
-        """After `cancel`, wait for what has been sent. Returns whether the worker is ready for another pass."""
-        for thread in self._threads:
-            if not self._failed and thread is not threading.current_thread():  # the collector runs on any thread
+    def finish(self, deadline: float) -> None:
+        """After `cancel`, wait for the batches of the tasks that have been sent, and drop them."""
+        for thread in self._couriers:
+            # The collector may end a pass on any thread.
+            if not self._failed and thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
-        self._worker.is_idle = not self._failed and not any(thread.is_alive() for thread in self._threads)
-        return self._worker.is_idle
+        if self.is_idle:
+            self._reset_queues()
+
+    def close_channels(self) -> None:
+        self._tasks.close()
+        self._results.close()
 
     def _send(self) -> None:
         try:
             while (tasks := self._unsent.get()) is not None and not self._cancelled:
-                self._worker.tasks.send(tasks)
+                self._tasks.send(tasks)
                 self._awaited.put(len(tasks))
         except Exception as error:
             self._awaited.put(error)  # behind the batches that were sent before
@@ -233,7 +253,7 @@ class _Courier:
                 if isinstance(awaited, Exception):
                     raise awaited
                 while awaited:
-                    results = self._worker.results.receive(buffers)
+                    results = self._results.receive(buffers)
                     awaited -= len(results)
                     while results:  # so that a batch is freed as soon as its receiver is done with it
                         self._received.put(results.pop(0))
@@ -242,21 +262,52 @@ class _Courier:
             self._received.put(error)
 
 
+def _start(process: multiprocessing.Process) -> None:
+    """Ctrl-C waits for the end of a fork. In a fork's hook it would be lost, and leave the lock of `logging` held."""
+    handler = signal.getsignal(signal.SIGINT)
+    may_strike = callable(handler) and threading.current_thread() is threading.main_thread()
+    if not may_strike or multiprocessing.get_start_method() != "fork":
+        process.start()
+        return
+    presses: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
+    try:
+        process.start()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if presses:
+            signal.raise_signal(signal.SIGINT)
+
+
+_all_workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
+
+
+def _disown_workers() -> None:
+    """In a forked child. Its copies of the channels would keep the parent's workers alive, and its exit kill them."""
+    for worker in list(_all_workers):
+        worker.close_channels()
+        multiprocessing.process._children.discard(worker.process)  # type: ignore[attr-defined]  # those killed at exit
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_workers)
+
+
 def _in_order(
-    couriers: list[_Courier], jobs: Iterator[list[SampleTask]], window: Callable[[], int], timeout: float | None
+    workers: list[_Worker], jobs: Iterator[list[SampleTask]], window: Callable[[], int], timeout: float
 ) -> Iterator[MadeBatch]:
-    count = len(couriers)
+    count = len(workers)
     pending: deque[SampleTask] = deque()
     taken = 0
     while True:
         while len(pending) < window() and (tasks := next(jobs, None)):
             first_batch = taken + len(pending)
             for offset in range(min(count, len(tasks))):
-                couriers[(first_batch + offset) % count].submit(tasks[offset::count])
+                workers[(first_batch + offset) % count].submit(tasks[offset::count])
             pending += tasks
         if not pending:
             return
-        yield couriers[taken % count].take(pending.popleft(), timeout)
+        yield workers[taken % count].take(pending.popleft(), timeout)
         taken += 1
 
 
@@ -266,8 +317,9 @@ def _in_order(
 def _serve(maker: BatchMaker, number: int, count: int, tasks: Mailbox, results: Mailbox) -> None:
     _become_worker(maker, number, count)
     buffers = Buffers()
-    with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone
-        while (message := tasks.receive(buffers)) is not None:
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has closed the channels, or is gone
+        while True:
+            message = tasks.receive(buffers)
             made: list[MadeBatch | ExceptionWrapper] = []
             reported_at = time.monotonic()
             for task in message:
