@@ -5,7 +5,9 @@ written in C. `Condition`, `Semaphore`, `Event` and `Future` are not, and may st
 must enter none of those, which rules out `ThreadPoolExecutor`.
 """
 
+import atexit
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +15,8 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result")
+
+JOIN_SECONDS = 30  # for a thread to finish what it has begun
 
 
 class Call(Generic[Result]):
@@ -59,7 +63,7 @@ class ThreadPool:
         call = Call(partial(function, *arguments))
         self._calls.put(call)
         if len(self._threads) < self._most:
-            thread = threading.Thread(target=_serve, args=(self._calls,), name=self._name, daemon=True)
+            thread = _PoolThread(self._calls, self._name)
             thread.start()
             self._threads.append(thread)
         return call
@@ -71,8 +75,23 @@ class ThreadPool:
             thread.join()
 
 
-def _serve(calls: SimpleQueue[Call[Any] | None]) -> None:
-    while (call := calls.get()) is not None:
-        call._run()
-        del call  # so that its result is not kept while this thread idles
-    calls.put(None)  # for the next thread
+class _PoolThread(threading.Thread):
+    def __init__(self, calls: SimpleQueue[Call[Any] | None], name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self.calls = calls
+
+    def run(self) -> None:
+        while (call := self.calls.get()) is not None:
+            call._run()
+            del call  # so that its result is not kept while this thread idles
+        self.calls.put(None)  # for the next thread
+
+
+@atexit.register
+def _finish_calls() -> None:
+    """A daemon thread that is killed inside h5py keeps its lock, and one inside torch aborts the process."""
+    deadline = time.monotonic() + JOIN_SECONDS
+    for thread in threading.enumerate():
+        if isinstance(thread, _PoolThread) and thread.is_alive():
+            thread.calls.put(None)
+            thread.join(max(0, deadline - time.monotonic()))

@@ -14,12 +14,12 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
 from batchloom.kernel.jit import compiled_at
+from batchloom.threads import JOIN_SECONDS
 
 Input = TypeVar("Input", bound=Sized)  # a job, whose length is its number of batches
 Result = TypeVar("Result")
 Load = Callable[[], None]  # decodes some chunks into the cache
 
-_JOIN_SECONDS = 30  # for a thread to finish what it has begun
 _STUCK_JOIN_SECONDS = 0.2  # after a timeout, when one is known to hang
 _LONGEST_WAIT_SECONDS = 3600  # a lock refuses a timeout far beyond this
 _PLANNED_AHEAD_AT_A_TIME = 2  # more than the one that is handed over, so that planning gains on the caller
@@ -263,7 +263,7 @@ class Prefetcher(Generic[Input, Result]):
         if os.getpid() != self._pid:  # a forked child has none of the threads, and maybe a held lock
             return
         with self._lock:
-            patience = _STUCK_JOIN_SECONDS if self._closed else _JOIN_SECONDS
+            patience = _STUCK_JOIN_SECONDS if self._closed else JOIN_SECONDS
             self._closed = True
             self._work.notify_all()
         deadline = time.monotonic() + patience

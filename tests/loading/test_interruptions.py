@@ -203,6 +203,28 @@ def test_ctrl_c_while_compiling_leaves_the_compiler_to_other_threads():
     assert len(ctrl_c.places) > 10
 
 
+EARLY_EXIT = """
+import threading, time
+from batchloom.storage.parallel import parallel_map
+
+second_has_begun = threading.Event()
+
+def work(number):
+    if number == 0:
+        return second_has_begun.wait()
+    second_has_begun.set()
+    threading.main_thread().join()
+    time.sleep(0.5)
+    print("finished")
+
+next(parallel_map(work, [0, 1]))
+"""
+
+
+def test_a_call_that_was_left_running_ends_before_the_interpreter():
+    assert run_python("-c", EARLY_EXIT).stdout == "finished\n"
+
+
 FORKING = """
 import os, sys
 import numpy as np
