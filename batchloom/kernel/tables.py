@@ -1,6 +1,6 @@
 """What the kernel is given and what it gives back. Its tables are int64 arrays with the columns named here."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -92,10 +92,6 @@ COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.BITSHUFFLE
 def codec_of(steps: Iterable[DecodeStep]) -> int:
     """The steps in the order that they are to be undone, as one number."""
     return int.from_bytes(bytes(steps), "little")
-
-
-def steps_of(codec: int) -> Iterator[DecodeStep]:
-    return map(DecodeStep, codec.to_bytes(MAX_STEPS, "little").rstrip(b"\0"))
 
 
 class OpenFile(Protocol):

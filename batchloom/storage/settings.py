@@ -1,13 +1,12 @@
 """How files are reached and cached. The settings apply to the files that are opened inside `using_storage`."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from batchloom.config_values import launch_folder, plain
+from batchloom.config_values import launch_path, plain
 from batchloom.errors import check_choice
 from batchloom.sizes import parse_bytes
 
@@ -58,7 +57,7 @@ def _checked_changes(storage_options: Any, cache_dir: Any, cache_limit: Any, cac
     if cache_dir is not None:
         if not isinstance(cache_dir, str) or not cache_dir or "://" in cache_dir:
             raise ValueError("`cache_dir` is not valid. Give the path of a local folder.")
-        changes["cache_dir"] = os.path.join(launch_folder(), os.path.expanduser(cache_dir))
+        changes["cache_dir"] = str(launch_path(cache_dir))
     if cache_limit is not None:
         changes["cache_limit"] = _limit_in_bytes(cache_limit)
     check_choice("cache_decoded", cache_decoded, (False, True))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from batchloom.config_values import launch_folder
+from batchloom.config_values import launch_path
 from batchloom.errors import DataError, check_integer, listed
 from batchloom.reading.engine import open_container, read
 from batchloom.sampling.draws import Draws
@@ -117,7 +117,7 @@ class Normalize(Transform):
     def _checked_numbers_or_path(self, argument: str) -> Any:
         value = getattr(self, argument)
         if _looks_like_path(value):
-            return _absolute_path(value)  # read at first use, since `prepare_data` may yet write it
+            return str(launch_path(value))  # read at first use, since `prepare_data` may yet write it
         numbers = _finite_numbers(value)
         if numbers is None or numbers.ndim > 1:
             raise self.invalid(argument, "a number, or one for each channel; or neither mean nor std, to measure both")
@@ -302,7 +302,7 @@ class SubtractMean(Transform):
     def check(self) -> None:
         self._values: np.ndarray | None = None
         if isinstance(self.mean, str):
-            self.mean = _absolute_path(self.mean)  # read at first use, since `prepare_data` may yet write it
+            self.mean = str(launch_path(self.mean))  # read at first use, since `prepare_data` may yet write it
             return
         self._values = _finite_numbers(self.mean)
         if self._values is None:
@@ -394,10 +394,6 @@ def _looks_like_path(value: Any) -> bool:
         return False
     suffix = os.path.splitext(value)[1].removeprefix(".")
     return suffix[:1].isalpha()
-
-
-def _absolute_path(path: str) -> str:
-    return os.path.join(launch_folder(), os.path.expanduser(path))
 
 
 def _read_numbers(path: str, name: str) -> np.ndarray:

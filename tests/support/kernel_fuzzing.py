@@ -22,7 +22,7 @@ from batchloom.kernel import workspace
 from batchloom.kernel.gather import gather, locate
 from batchloom.kernel.load import load
 from batchloom.kernel.order import shuffled_places
-from batchloom.kernel.tables import DecodeStep, LoadError, PlanColumn, SpanColumn, codec_of, steps_of
+from batchloom.kernel.tables import DecodeStep, LoadError, PlanColumn, SpanColumn, codec_of
 from batchloom.storage.files import File
 from batchloom.storage.handle import Handle
 from support.file_fuzzing import damaged, pick
@@ -129,7 +129,7 @@ def fuzz_sound_load(rng, guards):
 def fuzz_damaged_chunks(rng, guards):
     plan, data, expected = random_load(rng, harm=True)
     found = loaded(rng, guards, plan, data, len(expected))
-    if all(CHECKED & set(steps_of(codec)) for codec in plan[:, PlanColumn.CODEC].tolist()):
+    if all(CHECKED & set(codec.to_bytes(8, "little")) for codec in plan[:, PlanColumn.CODEC].tolist()):
         assert found in (None, expected)
     return "refused" if found is None else "read"
 
