@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from batchloom.datamodules.clicks import ClickHistoryDataModule as ClickHistoryDataModule
     from batchloom.datamodules.dali import DALIDataModule as DALIDataModule
     from batchloom.datamodules.language_model import LanguageModelDataModule as LanguageModelDataModule
+    from batchloom.datamodules.loader import Loader as Loader
     from batchloom.datamodules.monitor import DataMonitor as DataMonitor
     from batchloom.datamodules.speech import SpeechDataModule as SpeechDataModule
+    from batchloom.datamodules.streaming import StreamingDataset as StreamingDataset
     from batchloom.datasets.arrays import HDF5Dataset as HDF5Dataset
     from batchloom.datasets.arrays import NPZDataset as NPZDataset
     from batchloom.datasets.arrays.opening import open_field as open_field
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from batchloom.datasets.speech import SpeechFeatures as SpeechFeatures
     from batchloom.errors import DataError as DataError
     from batchloom.loading.dali_loader import DALILoader as DALILoader
-    from batchloom.loading.loader import Loader as Loader
-    from batchloom.loading.streaming import StreamingDataset as StreamingDataset
     from batchloom.results.writer import PredictionWriter as PredictionWriter
 
 # Names load on first use: Hydra imports this package to find its configs, and torch is slow.
@@ -40,14 +40,14 @@ _HOMES = {
     "HDF5Dataset": "datasets.arrays",
     "LanguageModelDataModule": "datamodules.language_model",
     "LanguageModelDataset": "datasets.language_model",
-    "Loader": "loading.loader",
+    "Loader": "datamodules.loader",
     "NPZDataModule": "datamodules.arrays",
     "NPZDataset": "datasets.arrays",
     "PredictionWriter": "results.writer",
     "SpeechDataModule": "datamodules.speech",
     "SpeechDataset": "datasets.speech",
     "SpeechFeatures": "datasets.speech",
-    "StreamingDataset": "loading.streaming",
+    "StreamingDataset": "datamodules.streaming",
     "open_field": "datasets.arrays.opening",
 }
 _MODULES = ("testing", "transforms")

@@ -1,30 +1,30 @@
-"""Keeping libraries from taking our objects apart because they are dataclasses."""
+"""Keeping libraries from taking our objects apart because they are dataclasses.
 
-import sys
+OmegaConf would turn an instantiated object back into a config, and `fabric.load` would load state into a copy.
+"""
+
+from dataclasses import is_dataclass
 from typing import Any
 
-from batchloom.callers import module_of
 
-# OmegaConf would turn an instantiated object back into a config, and `fabric.load` would load state into a copy.
-_LIBRARIES_THAT_UNPACK = ("omegaconf.", "lightning_utilities.")
-
-
-class _HiddenFields:
-    """A class's `__dataclass_fields__`, absent only when one of those libraries asks `is_dataclass`."""
+class _InstanceFields:
+    """`__dataclass_fields__` that instances have and their class has not: `fields` works, and `is_dataclass` denies."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self._fields = fields
 
-    def __get__(self, instance: object, owner: type | None = None) -> dict[str, Any]:
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "is_dataclass" and caller.f_back is not None:
-            caller = caller.f_back
-        if module_of(caller).startswith(_LIBRARIES_THAT_UNPACK):
+    def __get__(self, instance: object, owner: type) -> dict[str, Any]:
+        if instance is None and not any(map(_is_inheriting_fields, type.__subclasses__(owner))):
             raise AttributeError("__dataclass_fields__")
         return self._fields
 
 
+def _is_inheriting_fields(subclass: type) -> bool:
+    """Whether `@dataclass` has begun on this class and not ended."""
+    return "__dataclass_params__" in vars(subclass) and "__dataclass_fields__" not in vars(subclass)
+
+
 def hide_fields(cls: Any) -> None:
     """Call it when an instance is made, so that it also reaches users' subclasses with their own `@dataclass`."""
-    if not isinstance(vars(cls).get("__dataclass_fields__"), _HiddenFields):
-        cls.__dataclass_fields__ = _HiddenFields(cls.__dataclass_fields__)
+    if is_dataclass(cls):
+        cls.__dataclass_fields__ = _InstanceFields(cls.__dataclass_fields__)  # type: ignore[assignment, misc]

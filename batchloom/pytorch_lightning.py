@@ -15,7 +15,7 @@ Example:
 import lightning.pytorch
 import pytorch_lightning
 
-from batchloom.datamodules import arrays, base, clicks, dali, language_model, monitor, speech, trainer_hooks
+from batchloom.datamodules import arrays, base, clicks, dali, language_model, monitor, speech
 from batchloom.results import writer
 
 __all__ = [
@@ -43,31 +43,23 @@ class _CallbackHooks(pytorch_lightning.Callback, lightning.pytorch.Callback):  #
     """A callback of both packages, with the default hooks of `pytorch_lightning`."""
 
 
-class _TrainerHooks(trainer_hooks.TrainerHooks, _CallbackHooks):  # type: ignore[misc]
-    """The callback that this module's DataModules add to their Trainer."""
-
-
 # Each class takes the docstring of its original, since LightningCLI makes its help from that.
 class DataMonitor(monitor.DataMonitor, _CallbackHooks):  # type: ignore[misc]
     __doc__ = monitor.DataMonitor.__doc__
-    _package = _PACKAGE
 
 
 class PredictionWriter(writer.PredictionWriter, _CallbackHooks):  # type: ignore[misc]
     __doc__ = writer.PredictionWriter.__doc__
-    _package = _PACKAGE
 
 
 class DataModule(base.DataModule, _DataHooks):  # type: ignore[misc]
     __doc__ = base.DataModule.__doc__
     _package = _PACKAGE
-    _hooks_class = _TrainerHooks
 
 
 class DALIDataModule(dali.DALIDataModule, _DataHooks):  # type: ignore[misc]
     __doc__ = dali.DALIDataModule.__doc__
     _package = _PACKAGE
-    _hooks_class = _TrainerHooks
 
 
 class HDF5DataModule(arrays.HDF5DataModule, DataModule):  # type: ignore[misc]

@@ -11,7 +11,7 @@ import torch
 
 from batchloom.datasets.base import Dataset, read_samples
 from batchloom.datasets.collation import collate_samples, one_sample
-from batchloom.loading.loader import Loader
+from batchloom.loading.loader import BaseLoader
 from batchloom.reading.cache import Cache
 from batchloom.sampling.draws import Draws
 
@@ -75,8 +75,8 @@ def check_dataset(dataset: Dataset) -> None:
         _check_pickle(dataset, expected)
 
 
-def _make_loader(dataset: Dataset, **options: Any) -> Loader:
-    return Loader(
+def _make_loader(dataset: Dataset, **options: Any) -> BaseLoader:
+    return BaseLoader(
         dataset,
         global_batch_size=_GLOBAL_BATCH_SIZE,
         max_batches=_MAX_BATCHES,

@@ -6,36 +6,33 @@ How it opens its datasets is in `splits.py`, and what it takes from a checkpoint
 import contextlib
 import functools
 import weakref
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
-from batchloom.callers import lightning_argument, lightning_caller
 from batchloom.config_values import launch_folder
+from batchloom.datamodules.fit import GENERATORS_KEY, Fit
 from batchloom.datamodules.hparams import restore_arguments, saveable_arguments
+from batchloom.datamodules.lightning_internals import current_run
+from batchloom.datamodules.loader import Loader
 from batchloom.datamodules.module_loader import ModuleLoader, describe_split
 from batchloom.datamodules.open_splits import OpenSplits
-from batchloom.datamodules.package_guard import LightningPackageGuard
-from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, rank_options, trainer_context_of
-from batchloom.datamodules.resume import FitState
-from batchloom.datamodules.saved_statistics import STATE_KEY as STATISTICS_KEY
-from batchloom.datamodules.saved_statistics import SavedStatistics
+from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, is_fitting, is_running
 from batchloom.datamodules.splits import SPLITS, UNNAMED
-from batchloom.datamodules.trained_split import STATE_KEY as SPLIT_KEY
-from batchloom.datamodules.trained_split import TrainedSplit, TrainedSplitMixin
-from batchloom.datamodules.trainer_hooks import TrainerHooks
-from batchloom.datamodules.trainer_status import is_fitting, is_running
+from batchloom.datamodules.trained_split import SPLIT_KEY, STATISTICS_KEY, TrainedSplit, TrainedSplitMixin
+from batchloom.datamodules.trainer_hooks import OfOnePackage, TrainerHooks
 from batchloom.errors import DataError
 from batchloom.loading.batch_source import BatchSource
-from batchloom.loading.loader import Loader
+from batchloom.loading.measuring import KnownStatistics
 from batchloom.loading.once_logger import OnceLogger, log
 from batchloom.loading.progress import Progress
-from batchloom.loading.run_config import TrainerContext
-from batchloom.loading.snapshot import snapshot
+from batchloom.loading.snapshot import Derived
+from batchloom.loading.state import restore_state
 from batchloom.near_misses import check_spelling
+from batchloom.opaque import hide_fields
 from batchloom.storage.saved_configs import redact_cli_config, redact_hydra_files
 from batchloom.transforms.chain import Chain
 
@@ -43,7 +40,7 @@ _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("tes
 
 
 @dataclass(eq=False, repr=False)
-class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
+class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
     """Serves datasets to Lightning, with seeded order, sharding and exact resume.
 
     It also takes the options that all DataModules share with `Loader`, such as `batch_size` and `transform`. Every
@@ -84,9 +81,8 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
     cache_limit: int | str | None = None
     cache_decoded: bool = False
 
-    _hooks_class: ClassVar[type[TrainerHooks]] = TrainerHooks
-
     def __post_init__(self) -> None:
+        hide_fields(type(self))
         LightningDataModule.__init__(self)
         restore_arguments(self)
         super().__post_init__()
@@ -98,11 +94,13 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
         # Lightning makes new loaders whenever it likes, so all that must outlive a loader is kept here.
         self._progress: dict[tuple[str, str], Progress] = {}  # by split and name
         self._once_logger = OnceLogger()
-        self._statistics = SavedStatistics()
+        self._statistics = KnownStatistics()
+        self._trained_on = Derived()
+        self._seen_hparams: Derived[None] = Derived()
         self._open_splits = OpenSplits()
 
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()  # for `teardown` to close
-        self._fit: FitState | None = None  # of the latest fit
+        self._fit: Fit | None = None  # of the latest fit
         self._pending_cursor_state: Mapping[str, Any] | None = None  # loaded outside a Trainer, and not yet applied
         self._torn_down = False
         self._save_arguments()
@@ -119,31 +117,30 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
     def _set_hparams(self, hp: Any) -> None:
         """Lightning's `save_hyperparameters` comes here too. Neither is an assignment by the user."""
         super()._set_hparams(hp)
-        self._seen_hparams = {name: snapshot(value) for name, value in self.hparams.items()}
+        self._seen_hparams = Derived(spec=self.hparams)
 
     def _adopt_hparams(self) -> None:
         """Give effect to what has been assigned in `hparams`, which is how options are changed in Lightning."""
-        for name, value in list(self.hparams.items()):
-            seen = snapshot(value)
-            if name in self._seen_hparams and self._seen_hparams[name] == seen:
-                continue
+        changed = [name for name in self._seen_hparams.changes(self.hparams) if name in self.hparams]
+        for name in changed:
             if name not in self._seen_hparams:
                 check_spelling(self, name)
-            self._seen_hparams[name] = seen
+        if changed:
+            self._seen_hparams.accept(self.hparams)
+        for name in changed:
             if name in self.__dataclass_fields__:
-                setattr(self, name, value)
+                setattr(self, name, self.hparams[name])
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_constructed = "_open_splits" in vars(self)
         if is_constructed and name in self.__dataclass_fields__:
-            if name in self.hparams:
-                self._seen_hparams[name] = snapshot(self.hparams[name])  # this is the later assignment
+            self._adopt_hparams()  # first, since this is the later assignment
             # An equal path counts as new too, since its file may have been replaced.
             if name in SPLITS and value is not getattr(self, name):
                 self._invalidate(name)
             if isinstance(value, np.generic):  # digests in a checkpoint must not depend on the type of a number
                 value = value.item()
-            if name == "batch_size" and lightning_caller("BatchSizeFinder") is not None:
+            if name == "batch_size" and self._is_being_tuned():
                 self._adopt_tuned_batch_size(value)
         super().__setattr__(name, value)
 
@@ -171,50 +168,43 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        self._check_trainer(trainer)
+        self._check_package(trainer)
         self._trainer = trainer
-        self.__dict__.pop("val_dataloader", None)
-        if trainer is not None and trainer.state.fn == "fit":
-            self._hide_empty_validation()
-            self._wrap_overridden_train_dataloader()
+        self._show_loaders()
+        if trainer is not None and is_running(trainer) and trainer.datamodule is self:  # type: ignore[attr-defined]
+            TrainerHooks.of(trainer).attach(self)
+            self._hide_missing_loader("val" if is_fitting(trainer) else "train")
 
-    def _hide_empty_validation(self) -> None:
-        """Lightning warns of a `val_dataloader` that is empty or unused, so a fit without `val` must see none."""
-        is_overridden = type(self).val_dataloader is not DataModule.val_dataloader
-        if is_overridden or self._has("val") or self.overfit:
-            return
-        # Lightning takes its own default method to mean that there is no validation.
-        lightning_default = super().val_dataloader.__func__  # type: ignore[attr-defined]
-        self.__dict__["val_dataloader"] = functools.partial(lightning_default, self)
+    def _hide_missing_loader(self, split: str) -> None:
+        """Lightning warns of an empty `val_dataloader` in a fit, and DeepSpeed always calls `train_dataloader`."""
+        name = f"{split}_dataloader"
+        if not self._has(split) and not self._overfits(split) and not self._overrides(name):
+            lightning_default = getattr(super(), name).__func__  # which Lightning takes to mean that there is no data
+            self.__dict__[name] = functools.partial(lightning_default, self)
 
-    def _wrap_overridden_train_dataloader(self) -> None:
-        if type(self).train_dataloader is not DataModule.train_dataloader:
-            self.__dict__.setdefault("train_dataloader", functools.partial(DataModule._tracked_train_dataloader, self))
+    def _show_loaders(self) -> None:
+        for name in ("train_dataloader", "val_dataloader"):
+            if getattr(self.__dict__.get(name), "func", None) is getattr(super(), name).__func__:
+                del self.__dict__[name]
+
+    def _overrides(self, name: str) -> bool:
+        return name in self.__dict__ or getattr(type(self), name) is not getattr(DataModule, name)
 
     def _running_trainer(self) -> Trainer | None:
         return self.trainer if is_running(self.trainer) else None
 
-    def _trainer_context(self) -> TrainerContext:
-        context = trainer_context_of(self._running_trainer())
-        return replace(context, in_module=True, old_defaults=self._old_defaults)
+    def _hooks(self) -> TrainerHooks | None:
+        """batchloom's callback, if a run is under way whose DataModule this is. One inside another's is not."""
+        hooks = TrainerHooks.of(self.trainer) if is_running(self.trainer) else None
+        return hooks if hooks is not None and hooks.module is self else None
 
-    def _join_trainer(self) -> FitState | None:
-        """Add batchloom's callback to a running Trainer. Returns the state of the fit, if it is fitting."""
-        self._adopt_hparams()
-        trainer = self._running_trainer()
-        if trainer is None:
-            return None
+    def _is_being_tuned(self) -> bool:
+        hooks = self._hooks()
+        return hooks is not None and hooks.is_tuning
 
-        hooks = self._hooks_class.install(trainer)
-        hooks.module = self
-        if not is_fitting(trainer):
-            return None
-
-        if self._fit is None or self._fit.trainer is not trainer:
-            self._fit = FitState(trainer, self)
-            self._pending_cursor_state = None
-        hooks.fit = self._fit
-        return self._fit
+    def _begin_fit(self, fit: Fit) -> None:
+        self._fit = fit
+        self._pending_cursor_state = None
 
     # Setup and teardown
 
@@ -229,29 +219,45 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
         Raises:
             DataError: A file is missing or is not what the options say, or the ranks see different data.
         """
-        self._join_trainer()
+        self._adopt_hparams()
         if self.trainer is not None:
             redact_cli_config(self.trainer)
         if is_fitting(self.trainer):
-            self._statistics.clear()
+            self._statistics.load({})
             self._trained = None
 
-        stage_splits = _splits_of_stage(stage)
-        trains = "train" in stage_splits
-        splits = list(dict.fromkeys(self._split_to_read(split) for split in stage_splits))
-
-        # Lightning loads a checkpoint after `setup`. With what that knows, an evaluation may need no training data, and
-        # files may have to be read under other defaults. So a refusal waits for `_check_after_loading`.
-        loads_checkpoint = lightning_argument("Trainer._run", "ckpt_path") is not None
-        refusals = (DataError, ValueError) if loads_checkpoint else ()
-        with contextlib.suppress(*refusals), self._statistics.awaiting_checkpoint(loads_checkpoint and not trains):
-            check_ranks_agree(self._running_trainer(), lambda: self._open_and_report(splits, trains))
+        hooks = self._hooks()
+        has_other_ranks = hooks is not None and hooks.trainer.world_size > 1  # `_check_ranks_agree` refuses on all
+        refusals = (DataError, ValueError) if has_other_ranks else ()
+        with contextlib.suppress(*refusals), self._before_checkpoint(stage):
+            splits = self._splits_to_read(stage)
+            self._open_and_report(splits, trains="train" in _splits_of_stage(stage))
             self._log_splits(splits)
 
+    def _splits_to_read(self, stage: Any) -> list[str]:
+        return list(dict.fromkeys(self._split_to_read(split) for split in _splits_of_stage(stage)))
+
+    @contextlib.contextmanager
+    def _before_checkpoint(self, stage: Any) -> Iterator[None]:
+        """If a Trainer is about to load a checkpoint, a refusal in this block waits for `_check_after_loading`.
+
+        With what that knows, an evaluation may need no training data, and files may be read under other defaults.
+        """
+        run = current_run()
+        loads_checkpoint = run is not None and run.loads_checkpoint and self._hooks() is not None
+        self._statistics.is_awaited = loads_checkpoint and "train" not in _splits_of_stage(stage)
+        try:
+            with contextlib.suppress(*((DataError, ValueError) if loads_checkpoint else ())):
+                yield
+        finally:
+            self._statistics.is_awaited = False
+
+    def _check_ranks_agree(self, stage: Any) -> None:
+        """Repeat the checks of `setup`, from a hook that all ranks are sure to come to."""
+        check_ranks_agree(self.trainer, lambda: self._open_and_report(self._splits_to_read(stage), trains=False))
+
     def _check_after_loading(self, stage: Any) -> None:
-        """Repeat the checks of `setup`, now that a Trainer has loaded a checkpoint."""
-        splits = list(dict.fromkeys(self._split_to_read(split) for split in _splits_of_stage(stage)))
-        check_ranks_agree(self._running_trainer(), lambda: self._open_and_report(splits, trains=False))
+        self._check_ranks_agree(stage)
         if is_fitting(self.trainer):
             self._check_same_files()
 
@@ -287,6 +293,7 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
         for data in self._open_splits:
             data.close()
         self._torn_down = True
+        self._show_loaders()
 
     def on_exception(self, exception: BaseException) -> None:
         """Call `teardown`, which Lightning skips when a run fails."""
@@ -302,13 +309,15 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
         Raises:
             ValueError: `train` is not set.
         """
-        fit = self._join_trainer()
+        self._adopt_hparams()
         if not self._has("train"):
             raise ValueError(f"{type(self).__name__} has no `train` data. Set `train`.")
 
         loader = self._make_loader("train")
-        if fit is not None:
-            fit.track_module_loader(loader)
+        hooks = self._hooks()
+        if hooks is not None and is_fitting(self.trainer):
+            hooks.fit.track_module_loader(loader)
+        if is_fitting(self.trainer):
             self._measure_eval_transform()
             self._remember_training(self._describe_training())
         return loader
@@ -347,13 +356,15 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
             self._open_splits.check_held_out(split, dataset)
             self._check_as_trained(split)
 
+        if not self._has("train"):  # its loaders follow a `Normalize` that others measure
+            self._statistics.forget_measurements()
+
         loader = ModuleLoader(
             dataset,
             training=split_to_read == "train",
             module=self,
             split=split,
             name=name,
-            **rank_options(self._running_trainer()),
             **self._shared_options(),
         )
         self._loaders.add(loader)
@@ -362,19 +373,9 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
     def _progress_of(self, split: str, name: str = UNNAMED) -> Progress:
         return self._progress.setdefault((split, name), Progress())
 
-    def _tracked_train_dataloader(self, *arguments: Any, **options: Any) -> Any:
-        """Call a subclass's `train_dataloader`, and track the loaders that it adds, so that they are resumed too."""
-        fit = self._join_trainer()
-        loaders = type(self).train_dataloader(self, *arguments, **options)
-        if fit is not None:
-            fit.track_all(loaders)
-        return loaders
-
-    def _make_training_loaders(self) -> None:
-        """Have the fit track its loaders now. A resume needs them before Lightning asks for them."""
-        is_overridden = type(self).train_dataloader is not DataModule.train_dataloader
-        if self._has("train") or is_overridden:
-            self.train_dataloader()
+    def _training_loaders(self) -> Any:
+        """What Lightning will get from `train_dataloader`, or None if there is nothing."""
+        return self.train_dataloader() if self._has("train") or self._overrides("train_dataloader") else None
 
     def _measure_eval_transform(self) -> None:
         """Measure for a `Normalize` in `eval_transform`, so that even a fit without `val` saves its statistics."""
@@ -388,33 +389,29 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the training data, which data that is, and what `Normalize` has measured, as plain values."""
-        state = self._cursor_state() | self._statistics.state_dict()
+        fit = self._fit
+        is_in_fit = is_fitting(self.trainer) and self._hooks() is not None
+        follows_fit = fit is not None and fit.is_latest_reader and self._pending_cursor_state is None
+        return self._state_with(fit if is_in_fit or follows_fit else None)
+
+    def _state_with(self, fit: Fit | None) -> dict[str, Any]:
+        """The state with the position of this fit, or else with that of the module's own training loader."""
+        state = self._own_cursor_state() if fit is None else fit.state_dict()
+        statistics = {chain: dict(by_label) for chain, by_label in self._statistics.saved.items() if by_label}
+        if statistics:
+            state[STATISTICS_KEY] = statistics
+
         trained = self._trained
-        has_moved_on = self._fit_to_save() is None and self._trained_on != self._snapshot_inputs("train")
-        if trained is None or has_moved_on or is_fitting(self.trainer):
+        if trained is None or is_fitting(self.trainer) or (fit is None and self._has_other_training_data()):
             trained = self._describe_training()
         return state | trained.state_dict() if state or trained != TrainedSplit() else state
 
-    def _cursor_state(self) -> dict[str, Any]:
-        fit = self._fit_to_save()
-        if fit is not None:
-            return fit.state_dict()
+    def _own_cursor_state(self) -> dict[str, Any]:
         if self._pending_cursor_state is not None:
             return dict(self._pending_cursor_state)
         if "train" in self._open_splits and self._has("train"):
             return self._make_loader("train").state_dict()
         return {}
-
-    def _fit_to_save(self) -> FitState | None:
-        """The fit under way, or else the last fit of a Trainer that is saving a checkpoint, whatever was read since."""
-        if is_fitting(self.trainer) and self._fit is not None:
-            return self._fit
-
-        checkpoint_connector = lightning_caller("_CheckpointConnector")
-        if checkpoint_connector is None:
-            return None
-        hooks = TrainerHooks.of(checkpoint_connector.trainer)
-        return None if hooks is None else hooks.fit
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next training pass go on from a saved position, with the saved statistics.
@@ -422,18 +419,19 @@ class DataModule(TrainedSplitMixin, LightningPackageGuard, LightningDataModule):
         Under a Trainer, pass `ckpt_path` instead. The state is then restored together with Lightning's counters, and
         this method does not apply it.
         """
-        self._join_trainer()
-        if is_running(self.trainer):
+        self._adopt_hparams()
+        if self._hooks() is not None:
             return  # see `TrainerHooks.on_load_checkpoint`
 
-        cursor_state = {key: value for key, value in state_dict.items() if key not in (STATISTICS_KEY, SPLIT_KEY)}
-        self._pending_cursor_state = cursor_state if cursor_state else None
+        other_keys = (STATISTICS_KEY, SPLIT_KEY, GENERATORS_KEY)
+        cursor_state = {key: value for key, value in state_dict.items() if key not in other_keys}
+        self._pending_cursor_state = cursor_state if cursor_state and not is_running(self.trainer) else None
         self._load_training(state_dict)
 
     def _apply_pending_cursor_state(self, progress: Progress, source: BatchSource) -> None:
         """Called by the training loader, since the state can be checked only against open data."""
         if self._pending_cursor_state is not None:
-            progress.load(self._pending_cursor_state, source)
+            progress.go_to(restore_state(self._pending_cursor_state, source), source, resumes=True)
             self._pending_cursor_state = None
 
     def __getstate__(self) -> dict[str, Any]:

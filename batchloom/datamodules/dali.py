@@ -5,21 +5,21 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar
+from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
 from batchloom.config_values import plain
 from batchloom.datamodules.hparams import takes_any_keyword
-from batchloom.datamodules.package_guard import LightningPackageGuard
-from batchloom.datamodules.ranks import rank_options
+from batchloom.datamodules.ranks import context_of_trainer
 from batchloom.datamodules.splits import SPLITS
-from batchloom.datamodules.trainer_hooks import TrainerHooks
+from batchloom.datamodules.trainer_hooks import OfOnePackage, TrainerHooks
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.dali_loader import DALILoader, check_epoch_ending, parse_output_map, reader_meta_of, shard_size
 from batchloom.loading.machine import default_threads, resolve_ranks
 from batchloom.loading.options import resolve_seed
-from batchloom.loading.snapshot import snapshot
+from batchloom.loading.run_config import TrainerContext
+from batchloom.loading.snapshot import Derived
 from batchloom.opaque import hide_fields
 from batchloom.sampling.hashing import key_of
 from batchloom.transforms.backends import require_dali
@@ -29,7 +29,7 @@ _SEED_LIMIT = 2**31  # keeps the seed of a pipeline within a signed 32-bit integ
 
 
 @dataclass(eq=False, repr=False)
-class DALIDataModule(LightningPackageGuard, LightningDataModule):
+class DALIDataModule(OfOnePackage, LightningDataModule):
     """Serves your own DALI pipelines to Lightning, one for each rank and split.
 
     The order of the samples is DALI's, so a resumed epoch does not go on where it stopped.
@@ -77,8 +77,6 @@ class DALIDataModule(LightningPackageGuard, LightningDataModule):
     num_threads: int | None = None
     seed: int | None = None
 
-    _hooks_class: ClassVar[type[TrainerHooks]] = TrainerHooks
-
     def __post_init__(self) -> None:
         hide_fields(type(self))
         LightningDataModule.__init__(self)
@@ -88,8 +86,7 @@ class DALIDataModule(LightningPackageGuard, LightningDataModule):
         self._check_arguments()
 
         # The training loader is kept, so that its reader goes on from one epoch to the next.
-        self._training_loader: DALILoader | None = None
-        self._training_inputs: Any = None  # a snapshot of the arguments that it was made from
+        self._training_loader: Derived[DALILoader] = Derived()
 
     def _check_arguments(self) -> None:
         check_epoch_ending(self.drop_last, self.carry_over)
@@ -109,8 +106,8 @@ class DALIDataModule(LightningPackageGuard, LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Add the callback that keeps logged means exact over ranks. Pipelines are built only when they are needed."""
         if self.trainer is not None:
-            self._check_trainer(self.trainer)
-            self._hooks_class.install(self.trainer)
+            self._check_package(self.trainer)
+            TrainerHooks.of(self.trainer).install()
 
     def train_dataloader(self) -> DALILoader:
         """A `DALILoader` for `train`. It is the same one each time, until an argument changes or `teardown` is called.
@@ -119,15 +116,13 @@ class DALIDataModule(LightningPackageGuard, LightningDataModule):
             ValueError: `train` is not set, its reader does not read this rank's shard, or its size is unknown.
         """
         names = [field.name for field in fields(self) if field.name not in _EVALUATION_SPLITS]
-        inputs = snapshot([getattr(self, name) for name in names])
-        if self._training_loader is None or inputs != self._training_inputs:
-            self._training_loader = self._make_loader("train")
-            self._training_inputs = inputs
+        spec = {name: getattr(self, name) for name in names}
+        loader = self._training_loader.get(spec, lambda: self._make_loader("train"))
 
         if self.carry_over and self.trainer is not None:
             # Lightning otherwise keeps the first epoch's length, and skips validation after a shorter one.
             self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
-        return self._training_loader
+        return loader
 
     def val_dataloader(self) -> Any:
         """An iterable of the batches of `val`, the same in each pass. In a fit without `val`, an empty list."""
@@ -146,7 +141,7 @@ class DALIDataModule(LightningPackageGuard, LightningDataModule):
 
     def teardown(self, stage: str | None = None) -> None:
         """Drop the training pipeline."""
-        self._training_loader = None
+        self._training_loader = Derived()
 
     def _evaluation_loader(self, split: str) -> "_PipelinePerPass":
         return _PipelinePerPass(functools.partial(self._make_loader, split))
@@ -155,8 +150,8 @@ class DALIDataModule(LightningPackageGuard, LightningDataModule):
         if getattr(self, split) is None:
             raise ValueError(f"{type(self).__name__} has no `{split}` pipeline. Set `{split}`.")
 
-        ranks = rank_options(self.trainer)
-        rank, world_size = resolve_ranks(ranks.get("rank"), ranks.get("world_size"))
+        context = TrainerContext() if self.trainer is None else context_of_trainer(self.trainer)
+        rank, world_size = resolve_ranks(context.rank, context.world_size)
         pipeline = self._make_pipeline(split, rank, world_size)
 
         reader = reader_meta_of(pipeline)
@@ -217,7 +212,7 @@ class DALIDataModule(LightningPackageGuard, LightningDataModule):
         return reader["epoch_size"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_training_loader": None}
+        return self.__dict__ | {"_training_loader": Derived()}
 
 
 def _shard_arguments(factory: Callable[..., Any], split: str, rank: int, world_size: int) -> dict[str, int]:

@@ -1,22 +1,21 @@
 """The Loader that a DataModule hands out, and descriptions of it for people."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from batchloom.callers import lightning_caller
-from batchloom.datamodules.trainer_status import is_fitting, is_running
+from batchloom.datamodules.lightning_internals import loaders_of_fit
+from batchloom.datamodules.loader import Loader
+from batchloom.datamodules.ranks import context_of_trainer, is_fitting, with_device_of
 from batchloom.datasets.base import Dataset
 from batchloom.errors import listed
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.cursor import Cursor
-from batchloom.loading.loader import Loader
+from batchloom.loading.loader import BaseLoader
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, plain_option
-from batchloom.loading.snapshot import snapshot
-from batchloom.loading.split_state import SplitState
-from batchloom.loading.statistics.estimator import StatisticsEstimator
+from batchloom.loading.run_config import TrainerContext
+from batchloom.loading.snapshot import Derived, Spec
 from batchloom.sizes import format_bytes
-from batchloom.transforms.values import Statistics
 
 
 def describe_split(split: str, name: str, dataset: Any) -> str:
@@ -41,92 +40,67 @@ class ModuleLoader(Loader):
 
     def _attach(self) -> None:
         module = self.module
-        self._split_state = SplitState(
-            data=module._data_of(self.split, self.name),
-            progress=module._progress_of(self.split, self.name),
-        )
-        self._trainer_context = replace(module._trainer_context(), predicts=self.split == "predict")
+        self._data = module._data_of(self.split, self.name)
+        self._progress = module._progress_of(self.split, self.name)
+        self._statistics = module._statistics
         self._once_logger = module._once_logger
 
-        self._applied_settings = self._snapshot_module()
+        self._taken_over: Derived[None] = Derived(spec=self._spec_of_module())
         self._changes_deferred = False  # whether the module has changes that this loader cannot take over yet
         self._module_training_data: OpenData | None = None
-        self._recalled_statistics: dict[int, Statistics] | None = None  # from a checkpoint
+        self._old_defaults = module._old_defaults
 
     def _training_data(self) -> OpenData | None:
         if self.training:
-            return self._split_state.data
+            return self._data
         if self.module is not None and not self._changes_deferred:
             self._module_training_data = self.module._data_of("train") if self.module._has("train") else None
         return self._module_training_data
 
-    def _statistics_for(self, steps: list[Any], estimator: StatisticsEstimator) -> dict[int, Statistics]:
-        """The statistics from a checkpoint if there are any, and otherwise measured ones."""
-        module = self.module
-        if module is not None:  # a copy has only those that its original had recalled
-            self._recalled_statistics = module._statistics.recall(
-                self.training, steps, snapshot_training_inputs=lambda: module._snapshot_inputs("train")
-            )
-
-        statistics = self._recalled_statistics
-        if not statistics:
-            statistics = estimator.statistics_for(steps)
-
-        if module is not None:
-            module._statistics.record(self.training, steps, statistics)
-        return statistics
+    def _context(self) -> TrainerContext:
+        trainer = None if self.module is None else self.module._running_trainer()
+        context = super()._context() if trainer is None else with_device_of(trainer, context_of_trainer(trainer))
+        return replace(context, in_module=True, predicts=self.split == "predict", old_defaults=self._old_defaults)
 
     def _source(self) -> BatchSource:
         if self.module is None:
             return super()._source()
 
         self.module._adopt_hparams()
-        self._trainer_context = replace(self._trainer_context, old_defaults=self.module._old_defaults)
-        self._apply_module_changes()
-        self._drop_device_after_run()
+        self.module._drop_outdated_statistics()
+        self._old_defaults = self.module._old_defaults
+        self._take_over_changes()
         source = super()._source()
         if self.split == "train":
             self.module._apply_pending_cursor_state(self._progress, source)
         return source
 
-    def _drop_device_after_run(self) -> None:
-        """Stop sending batches to the GPU of a Trainer that is done, since it has moved the model back to the host."""
-        device = self._trainer_context.device
-        if device is not None and device.type != "cpu" and not is_running(self.module.trainer):
-            self._trainer_context = replace(self._trainer_context, device=None)
+    def _spec_of_module(self) -> Spec:
+        """The module's options, and this loader's data under the name of its split."""
+        options = {name: getattr(self.module, name) for name in OPTION_NAMES}
+        return options | {self.split: self.module._data_of(self.split, self.name)}
 
-    def _snapshot_module(self) -> dict[str, Any]:
-        """A snapshot of each of the module's options by name, and one of this loader's data under its split."""
-        settings = {name: snapshot(getattr(self.module, name)) for name in OPTION_NAMES}
-        settings[self.split] = snapshot(self.module._data_of(self.split, self.name))
-        return settings
-
-    def _changed_names(self, settings: dict[str, Any]) -> list[str]:
-        return [name for name, value in settings.items() if value != self._applied_settings[name]]
-
-    def _apply_module_changes(self) -> None:
-        """Take over what has changed on the module. An option that was assigned on this loader alone stays."""
-        settings = self._snapshot_module()
-        changed = self._changed_names(settings)
-
+    def _take_over_changes(self) -> None:
+        """An option that was assigned on this loader alone stays."""
+        spec = self._spec_of_module()
+        changed = self._taken_over.changes(spec)
         self._changes_deferred = bool(changed) and self._trainer_counts_on_old_lengths()
-        if self._changes_deferred:
-            if not self.module.trainer.reload_dataloaders_every_n_epochs:
-                self._split_state.data.warn_once(
-                    f"The DataModule's {listed(changed)} changed, and with it the number of batches, but Lightning "
-                    "keeps its old loaders. Set Trainer(reload_dataloaders_every_n_epochs=1) for that to take effect."
-                )
+        if self._changes_deferred and not self.module.trainer.reload_dataloaders_every_n_epochs:
+            self._data.warn_once(
+                f"The DataModule's {listed(changed)} changed, and with it the number of batches, but Lightning "
+                "keeps its old loaders. Set Trainer(reload_dataloaders_every_n_epochs=1) for that to take effect."
+            )
+        if self._changes_deferred or not changed:
             return
 
         for name in changed:
             if name in OPTION_NAMES:
-                setattr(self, name, plain_option(getattr(self.module, name)))
+                setattr(self, name, plain_option(spec[name]))
         if self.split in changed or "overfit" in changed:
-            data = self.module._data_of(self.split, self.name)
-            self._split_state = self._split_state.with_data(data)
-            self.dataset = data.original
+            self._replace_data(spec[self.split])
+            self.dataset = self._data.original
             self.training = self.module._split_to_read(self.split) == "train"
-        self._applied_settings = settings
+        self._taken_over.accept(spec)
 
     def _trainer_counts_on_old_lengths(self) -> bool:
         """Whether the module's changes would alter the length of any of its loaders that a running fit holds.
@@ -134,36 +108,27 @@ class ModuleLoader(Loader):
         Then none of them takes the changes over. If only some did, rows could be trained on in one and evaluated in
         another.
         """
-        trainer = self.module.trainer
-        if not is_fitting(trainer):
+        if not is_fitting(self.module.trainer) or self.module._is_being_tuned():  # the Tuner reloads the loaders itself
             return False
-        if lightning_caller("BatchSizeFinder") is not None:  # the Tuner reloads the loaders itself
-            return False
-
         loaders = [self]
-        for loader in _loaders_of_fit(trainer):
+        for loader in loaders_of_fit(self.module.trainer):
             if isinstance(loader, ModuleLoader) and loader.module is self.module:
                 loaders.append(loader)
         return any(loader._would_change_length() for loader in loaders)
 
     def _would_change_length(self) -> bool:
-        """Find out by making a plain Loader that has the module's changes."""
-        if self._latest_source is None:
+        """Find out by making a plain loader that has the module's changes."""
+        source = self._built.value
+        if source is None:
             return False
 
-        arguments = {field.name: getattr(self, field.name) for field in fields(Loader)}
-        for name in self._changed_names(self._snapshot_module()):
-            if name in OPTION_NAMES:
-                arguments[name] = getattr(self.module, name)
-        arguments["dataset"] = self.module._data_of(self.split, self.name).original
-
-        # Transforms have no part in the length, and `Normalize` is slow to measure.
-        arguments["transform"] = None
-        arguments["eval_transform"] = None
-
-        new_length = Loader(**arguments)._source().steps_from(Cursor())
-        old_length = self._latest_source.steps_from(Cursor())
-        return new_length != old_length
+        spec = self._spec_of_module()
+        options = self._shared_options()
+        options |= {name: spec[name] for name in self._taken_over.changes(spec) if name in OPTION_NAMES}
+        options |= {"transform": None, "eval_transform": None}  # they have no part in the length, and may measure
+        options |= {"rank": source.config.rank, "world_size": source.config.world_size, "training": self.training}
+        changed = BaseLoader(spec[self.split].original, **options)
+        return changed._source().steps_from(Cursor()) != source.steps_from(Cursor())
 
     def _describe_settings(self) -> str:
         """The length of an epoch, and the values that the automatic options have taken."""
@@ -178,16 +143,4 @@ class ModuleLoader(Loader):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state["module"] = None
-        state["_trainer_context"] = replace(self._trainer_context, device=None)
-        return state
-
-
-def _loaders_of_fit(trainer: Any) -> list[Any]:
-    """The training and validation loaders that a fit has made so far."""
-    loaders = []
-    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop):
-        if loop._combined_loader is not None:
-            loaders += loop._combined_loader.flattened
-    return loaders
+        return super().__getstate__() | {"module": None}

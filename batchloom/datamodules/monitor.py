@@ -8,10 +8,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchloom.datamodules.package_guard import LightningPackageGuard
+from batchloom.datamodules.loader import Loader
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
-from batchloom.loading.loader import Loader
 from batchloom.sizes import format_bytes, parse_bytes
 
 # The least time that a warning is based on. Over less, starting threads and filling the cache would look like slow
@@ -21,7 +20,7 @@ _MIN_SECONDS_FOR_WARNING = 10.0
 _STAGES = ("gather", "read", "decode", "transform")  # `Loader.stats` has the seconds of each
 
 
-class DataMonitor(LightningPackageGuard, Callback):
+class DataMonitor(Callback):
     """Logs how fast training gets its samples, and warns if it waits for them.
 
     It logs `data/samples_per_second` and `data/wait_share`, the fraction of the time that is spent waiting for a batch.

@@ -1,21 +1,13 @@
 """The cache of the datasets that a DataModule has opened."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from batchloom.datasets.provenance import files_of
 from batchloom.errors import DataError
 from batchloom.loading.open_data import OpenData
+from batchloom.loading.snapshot import Derived, Spec
 from batchloom.storage.files import changed_among
-
-
-@dataclass
-class _OpenSplit:
-    """The data of one split, and what it was built from."""
-
-    inputs: Any  # a snapshot of the sources and options, or None once the split has been invalidated
-    data_by_name: dict[str, OpenData]
 
 
 class OpenSplits:
@@ -26,7 +18,7 @@ class OpenSplits:
     """
 
     def __init__(self) -> None:
-        self._splits: dict[str, _OpenSplit] = {}
+        self._splits: dict[str, Derived[dict[str, OpenData]]] = {}
         self._divided_files: dict[str, Any] = {}  # by path, as they were when fractions were first held out
 
     def __contains__(self, split: str) -> bool:
@@ -34,17 +26,17 @@ class OpenSplits:
 
     def __getitem__(self, split: str) -> dict[str, OpenData]:
         """The split's data by name, even if it is out of date. Empty if the split has never been opened."""
-        return self._splits[split].data_by_name if split in self._splits else {}
+        return self._splits.get(split, Derived()).value or {}
 
     def __iter__(self) -> Iterator[OpenData]:
-        for open_split in self._splits.values():
-            yield from open_split.data_by_name.values()
+        for split in self._splits:
+            yield from self[split].values()
 
-    def is_current(self, split: str, inputs: Any) -> bool:
-        """Whether the split is open, and was built from the sources and options in the snapshot `inputs`."""
-        return split in self._splits and self._splits[split].inputs == inputs
+    def is_current(self, split: str, spec: Spec) -> bool:
+        """Whether the split is open, and was built from these sources and options."""
+        return split in self._splits and self._splits[split].holds(spec)
 
-    def put(self, split: str, inputs: Any, datasets: dict[str, Any]) -> None:
+    def put(self, split: str, spec: Spec, datasets: dict[str, Any]) -> None:
         """Replace the split's datasets, and close those that are gone."""
         old = self[split]
         new = {}
@@ -58,15 +50,15 @@ class OpenSplits:
         for name, data in old.items():
             if new.get(name) is not data:
                 data.close()
-        self._splits[split] = _OpenSplit(inputs, new)
+        self._splits[split] = Derived(new, spec)
 
     def invalidate(self, split: str) -> None:
         """Have the split built again on its next use, and drop what `Normalize` has measured on it."""
         if split not in self._splits:
             return
-        self._splits[split].inputs = None
+        self._splits[split].expire()
         for data in self[split].values():
-            data.measurements = []
+            data.token = object()
 
     def invalidate_all(self) -> None:
         for split in self._splits:

@@ -1,19 +1,117 @@
-"""What loaders need to know of a Trainer's ranks and devices, and the check that all ranks see the same data."""
+"""What loaders need to know of a Trainer or Fabric, and the checks that keep its ranks from waiting for each other."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch.distributed
-from lightning.pytorch import Trainer
 
-from batchloom.callers import lightning_argument
+from batchloom.datamodules.lightning_internals import package_of
 from batchloom.errors import DataError
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.file_order import FileOrder
-from batchloom.loading.integration.precision import changes_default_dtype
+from batchloom.loading.loader import BaseLoader
 from batchloom.loading.machine import is_distributed
 from batchloom.loading.run_config import TrainerContext
+
+_PRECISIONS_THAT_KEEP_THE_DTYPE = ("32-true", "16-mixed", "bf16-mixed")
+
+
+def is_running(trainer: Any) -> bool:
+    """A DataModule keeps its `trainer` after the run has ended, so having one says little."""
+    return trainer is not None and trainer.state.status == "running"
+
+
+def is_fitting(trainer: Any) -> bool:
+    return is_running(trainer) and trainer.state.fn == "fit"
+
+
+def context_of_trainer(trainer: Any) -> TrainerContext:
+    """The ranks are those of Lightning's own sampler, in which tensor-parallel ranks count as one."""
+    sharding = trainer.distributed_sampler_kwargs or {}
+    return TrainerContext(
+        rank=sharding.get("rank", 0),
+        world_size=sharding.get("num_replicas", 1),
+        ranks_on_node=trainer.num_devices,
+        overfits=trainer.overfit_batches > 0,
+        steps_change_dtype=str(trainer.precision) not in _PRECISIONS_THAT_KEEP_THE_DTYPE,
+    )
+
+
+def context_of_fabric(fabric: Any) -> TrainerContext:
+    strategy = fabric.strategy
+    sharding = getattr(strategy, "distributed_sampler_kwargs", None) or {}
+    return TrainerContext(
+        rank=sharding.get("rank"),
+        world_size=sharding.get("num_replicas"),
+        ranks_on_node=getattr(strategy, "num_processes", None),
+        steps_change_dtype=str(strategy.precision.precision) not in _PRECISIONS_THAT_KEEP_THE_DTYPE,
+    )
+
+
+def with_device_of(trainer: Any, context: TrainerContext) -> TrainerContext:
+    hooks_want_host = any(map(_overrides_transfer_hooks, (trainer.datamodule, trainer.lightning_module)))
+    return replace(context, device=trainer.strategy.root_device, hooks_want_host=hooks_want_host)
+
+
+def _overrides_transfer_hooks(owner: Any) -> bool:
+    """Whether a model or DataModule overrides a hook that expects batches on the host."""
+    for name in ("on_before_batch_transfer", "transfer_batch_to_device"):
+        hook = getattr(owner, name, None)
+        if hook is not None and getattr(hook, "__qualname__", None) != f"DataHooks.{name}":
+            return True
+    return False
+
+
+def length_of(loader: Any, limit: float = 1.0) -> float:
+    """The batches that a Trainer takes under a limit, which is a count or a fraction. Infinity if it is not known."""
+    try:
+        length = len(loader)
+    except (TypeError, NotImplementedError):
+        return limit if isinstance(limit, int) else math.inf
+    return min(length, limit) if isinstance(limit, int) else int(length * limit)
+
+
+# Equal steps
+
+
+def check_equal_steps(trainer: Any, split: str, get_loaders: Callable[[], Any], limit: int | None = None) -> None:
+    """Refuse, on all ranks, an evaluation in which a sharded model would wait for a rank that has no batch left."""
+    if not _shards_model(trainer) or context_of_trainer(trainer).world_size == 1:
+        return
+    if limit is None:
+        limit = getattr(trainer, f"limit_{split}_batches")
+
+    loaders = as_combined_loader(trainer, get_loaders() or []).flattened
+    own_steps = [length_of(loader, limit) for loader in loaders if isinstance(loader, BaseLoader)]
+    for steps in zip(*_all_gather(own_steps), strict=True):
+        if math.inf in steps:
+            raise ValueError(
+                f"`{split}` has no length, so the ranks may take uneven steps, which a sharded model cannot. "
+                f"Give its dataset a `__len__`, or set Trainer(limit_{split}_batches=...) to a count that all have."
+            )
+        if min(steps) != max(steps):
+            raise ValueError(
+                f"The ranks would take {min(steps)} to {max(steps)} steps in `{split}`, and a sharded model needs the "
+                "same number on each. Set an evaluation batch size of 2 or more, have at least one sample for each "
+                "rank, or evaluate on one device."
+            )
+
+
+def _shards_model(trainer: Any) -> bool:
+    strategies = package_of(trainer).strategies
+    is_sharded = isinstance(trainer.strategy, strategies.FSDPStrategy | strategies.ModelParallelStrategy)
+    return is_sharded or getattr(trainer.strategy, "zero_stage_3", False)
+
+
+def as_combined_loader(trainer: Any, loaders: Any) -> Any:
+    """What a `*_dataloader` hook has returned, in the form in which the Trainer finds each loader in it."""
+    combined_class = package_of(trainer).utilities.CombinedLoader
+    return loaders if isinstance(loaders, combined_class) else combined_class(loaders, "max_size_cycle")
+
+
+# Equal data
 
 
 @dataclass(frozen=True)
@@ -43,46 +141,9 @@ class SplitReport:
         return f"{self.data['samples']} {self.split} samples (fingerprint {self.data['fingerprint']}, seed {self.seed})"
 
 
-def trainer_context_of(trainer: Any) -> TrainerContext:
-    if trainer is None:
-        return TrainerContext()
-
-    hook_owners = (trainer.datamodule, trainer.lightning_module)
-    return TrainerContext(
-        device=trainer.strategy.root_device,
-        hooks_want_host=any(_overrides_transfer_hooks(owner) for owner in hook_owners),
-        ranks_on_node=trainer.num_devices,
-        overfits=trainer.overfit_batches > 0,
-        steps_change_dtype=changes_default_dtype(trainer.precision),
-    )
-
-
-def _overrides_transfer_hooks(owner: Any) -> bool:
-    """Whether a model or DataModule overrides a hook that expects batches on the host."""
-    for name in ("on_before_batch_transfer", "transfer_batch_to_device"):
-        hook = getattr(owner, name, None)
-        if hook is not None and getattr(hook, "__qualname__", None) != f"DataHooks.{name}":
-            return True
-    return False
-
-
-def rank_options(trainer: Trainer | None) -> dict[str, Any]:
-    """A Loader's `rank` and `world_size` under this Trainer.
-
-    They come from the arguments for Lightning's own sampler, in which a model-parallel strategy counts only the ranks
-    that get different data.
-    """
-    if trainer is None:
-        return {}
-    sampler_arguments = trainer.distributed_sampler_kwargs
-    if sampler_arguments is None:
-        sampler_arguments = {}
-    return {"rank": sampler_arguments.get("rank", 0), "world_size": sampler_arguments.get("num_replicas", 1)}
-
-
-def check_ranks_agree(trainer: Trainer | None, open_splits: Callable[[], list[SplitReport]]) -> None:
+def check_ranks_agree(trainer: Any, open_splits: Callable[[], list[SplitReport]]) -> None:
     """Call `open_splits` on every rank. If it fails on one or the reports differ, raise on all, so that none hangs."""
-    if not _all_ranks_are_in_setup(trainer):
+    if trainer.world_size == 1 or not is_distributed():
         open_splits()
         return
 
@@ -98,17 +159,6 @@ def check_ranks_agree(trainer: Trainer | None, open_splits: Callable[[], list[Sp
             raise DataError(f"Rank {rank} cannot read the data: {reports}")
     for rank, reports in enumerate(reports_by_rank):
         _check_same_as_first_rank(rank, reports, reports_by_rank[0])
-
-
-def _all_ranks_are_in_setup(trainer: Trainer | None) -> bool:
-    """Whether there are other ranks, and all are sure to make the same call.
-
-    That holds only when Lightning calls `setup`. A user's own call, from `prepare_data` or a callback, may be on one
-    rank alone.
-    """
-    if trainer is None or trainer.world_size == 1 or not is_distributed():
-        return False
-    return lightning_argument("_call_setup_hook", "trainer") is not None
 
 
 def _all_gather(value: Any) -> list[Any]:

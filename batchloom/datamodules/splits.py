@@ -14,7 +14,7 @@ from typing import Any
 from batchloom.config_values import relative_to
 from batchloom.datamodules.open_splits import OpenSplits
 from batchloom.datamodules.overlap import check_disjoint
-from batchloom.datamodules.trainer_status import is_fitting
+from batchloom.datamodules.ranks import is_fitting
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.fractions import check_split_by, divide
 from batchloom.datasets.provenance import files_of
@@ -24,7 +24,7 @@ from batchloom.errors import DataError, check_integer, listed
 from batchloom.loading.adapters import adapted
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, Options
-from batchloom.loading.snapshot import dataset_snapshot, snapshot
+from batchloom.loading.snapshot import Spec, dataset_spec
 from batchloom.old_defaults import using_old_defaults
 from batchloom.sampling.hashing import digest
 from batchloom.storage.settings import using_storage
@@ -135,17 +135,17 @@ class SplitsMixin(Options):
         """The current values of these arguments, by name."""
         return {name: getattr(self, name) for name in names}
 
-    def _snapshot_inputs(self, split: str) -> Any:
-        """A snapshot of all that the split is built from. Its datasets are kept for as long as this stays equal."""
-        sources = [self._snapshot_sources(dependency) for dependency in self._dependencies_of(split)]
+    def _spec_of(self, split: str) -> Spec:
+        """All that the split is built from. Its datasets are kept for as long as this stays the same."""
+        sources = {dependency: self._spec_of_sources(dependency) for dependency in self._dependencies_of(split)}
         fractions = self._fractions() if self._is_part_of_train(split) else None
-        return sources, fractions, snapshot(self._data_options())
+        return self._data_options() | sources | {"fractions": fractions}
 
-    def _snapshot_sources(self, split: str) -> list[tuple[str, Any]]:
-        if not self._has(split):
-            return []
-        take_snapshot = dataset_snapshot if self._holds_dataset(split) else snapshot
-        return [(name, take_snapshot(source)) for name, source in self._named_sources(split).items()]
+    def _spec_of_sources(self, split: str) -> Spec:
+        sources = self._named_sources(split) if self._has(split) else {}
+        if self._holds_dataset(split):
+            return {name: dataset_spec(source) for name, source in sources.items()}
+        return sources
 
     def _is_part_of_train(self, split: str) -> bool:
         """Whether the split's samples come from dividing the source `train`."""
@@ -194,7 +194,7 @@ class SplitsMixin(Options):
         if not self._has(split):
             return {}
 
-        if not self._open_splits.is_current(split, self._snapshot_inputs(split)):
+        if not self._open_splits.is_current(split, self._spec_of(split)):
             self._check_data_options()
             if self._is_part_of_train(split):
                 self._build_train_and_fractions()
@@ -226,7 +226,7 @@ class SplitsMixin(Options):
 
     def _datasets_to_compare(self, split: str, datasets: list[Any]) -> Iterator[Any]:
         """The datasets of a split that may share rows with these. One that is not open is opened only if it must be."""
-        if self._open_splits.is_current(split, self._snapshot_inputs(split)):
+        if self._open_splits.is_current(split, self._spec_of(split)):
             yield from (data.original for data in self._open_splits[split].values())
             return
 
@@ -260,13 +260,13 @@ class SplitsMixin(Options):
     def _build_from_own_sources(self, split: str) -> None:
         with self._opening_files():
             datasets = {name: self._build(source, split) for name, source in self._named_sources(split).items()}
-            self._open_splits.put(split, self._snapshot_inputs(split), datasets)
+            self._open_splits.put(split, self._spec_of(split), datasets)
 
     def _build_train_and_fractions(self) -> None:
         with self._opening_files():
             dataset_by_split = self._divide_train(self._fractions())
         for split, dataset in dataset_by_split.items():
-            self._open_splits.put(split, self._snapshot_inputs(split), {UNNAMED: dataset})
+            self._open_splits.put(split, self._spec_of(split), {UNNAMED: dataset})
 
         if is_fitting(self.trainer):
             self._open_splits.forget_divided_files()

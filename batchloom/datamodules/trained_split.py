@@ -8,18 +8,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from batchloom.datamodules.saved_statistics import STATE_KEY as STATISTICS_KEY
-from batchloom.datamodules.saved_statistics import SavedStatistics
+from batchloom.datamodules.ranks import is_fitting, is_running
 from batchloom.datamodules.splits import SPLITS, UNNAMED, SplitsMixin
-from batchloom.datamodules.trainer_status import is_fitting, is_running
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
 from batchloom.datasets.provenance import files_of
 from batchloom.datasets.wrappers import Subset
 from batchloom.loading.file_order import FileOrder
+from batchloom.loading.measuring import KnownStatistics
+from batchloom.loading.snapshot import Derived
 from batchloom.loading.state import is_state
 from batchloom.sampling.hashing import digest
 
-STATE_KEY = "batchloom_split"
+# In a DataModule's state, beside the keys of its loader's state.
+SPLIT_KEY = "batchloom_split"
+STATISTICS_KEY = "batchloom_normalize"
 
 _NAME_DTYPE = np.dtype("<u4")
 
@@ -63,14 +65,14 @@ class TrainedSplit:
     @classmethod
     def in_state(cls, state: Mapping[str, Any]) -> Self | None:
         """The one in a DataModule's state, or None if that is empty."""
-        if STATE_KEY in state:
-            return cls(**state[STATE_KEY])
+        if SPLIT_KEY in state:
+            return cls(**state[SPLIT_KEY])
         if is_state(state):
             return cls(old_defaults=True, loader_state={key: state.get(key) for key in ("data", "files")})
         return cls(old_defaults=True, loader_state={}) if STATISTICS_KEY in state else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {STATE_KEY: asdict(self)}
+        return {SPLIT_KEY: asdict(self)}
 
     def difference(self, split: str, now: "TrainedSplit", train: Any) -> str | None:
         """Why the fraction `split` may have rows that were trained on, or None. `now` describes today's `train`."""
@@ -112,13 +114,13 @@ class TrainedSplit:
 class TrainedSplitMixin(SplitsMixin):
     """The part of `DataModule` that holds its splits to those of the latest fit, or of a checkpoint loaded since."""
 
-    _statistics: SavedStatistics
+    _statistics: KnownStatistics
     _trained: TrainedSplit | None = None
-    _trained_on: Any = None  # a snapshot of what `train` was built from at that time
+    _trained_on: Derived[None]  # what `train` was built from at that time
 
     def _describe_training(self) -> TrainedSplit:
         """The training split as it is open now."""
-        if not self._open_splits.is_current("train", self._snapshot_inputs("train")):
+        if not self._open_splits.is_current("train", self._spec_of("train")):
             return self._trained or TrainedSplit(old_defaults=self._old_defaults)
         train = self._open_splits["train"][UNNAMED].original
         described = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
@@ -126,11 +128,14 @@ class TrainedSplitMixin(SplitsMixin):
 
     def _remember_training(self, trained: TrainedSplit | None) -> None:
         self._trained = trained
-        self._trained_on = self._snapshot_inputs("train")
+        self._trained_on.accept(self._spec_of("train"))
+
+    def _has_other_training_data(self) -> bool:
+        return not self._trained_on.holds(self._spec_of("train"))
 
     def _saved_training_fields(self) -> dict[str, Any]:
         """`_training_fields` as in training, which stand in for its files unless `train` has been changed since."""
-        if self._trained is None or is_fitting(self.trainer) or self._trained_on != self._snapshot_inputs("train"):
+        if self._trained is None or is_fitting(self.trainer) or self._has_other_training_data():
             return {}
         return self._trained.fields
 
@@ -138,7 +143,7 @@ class TrainedSplitMixin(SplitsMixin):
         """Refuse to evaluate a fraction that was not held out of the latest fit, or of a checkpoint's."""
         if self._trained is None or is_fitting(self.trainer) or not self.strict_resume or self._statistics.is_awaited:
             return
-        if not is_running(self.trainer) and self._trained_on != self._snapshot_inputs("train"):
+        if not is_running(self.trainer) and self._has_other_training_data():
             return  # the user has moved on to other data, and no model is known to be involved
         train = self._data_of("train").original
         now = TrainedSplit.of(train, self._fractions(), (self.split_seed, self.split_by))
@@ -167,7 +172,7 @@ class TrainedSplitMixin(SplitsMixin):
         self._remember_training(trained)
         # A fit with `strict_resume=False` may be on other data, so it measures for itself.
         if self.strict_resume or not is_fitting(self.trainer):
-            self._statistics.load(state, self._snapshot_inputs("train"))
+            self._statistics.load(state.get(STATISTICS_KEY, {}))
         if trained is None:
             return
 
@@ -177,6 +182,11 @@ class TrainedSplitMixin(SplitsMixin):
         for split in SPLITS:
             if not self._is_part_of_train(split) and "train" in self._dependencies_of(split):
                 self._invalidate(split)
+
+    def _drop_outdated_statistics(self) -> None:
+        """Training data that is assigned after a checkpoint was loaded is measured as usual."""
+        if self._statistics.is_loaded and self._has_other_training_data():
+            self._statistics.load({})
 
     def _check_same_files(self) -> None:
         """Refuse to resume where a file has taken another's place, since other rows would then be held out."""
@@ -194,7 +204,7 @@ class TrainedSplitMixin(SplitsMixin):
 def _find_module_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     """The DataModule's state, or an empty dict. Lightning files it under a class's name, which may have changed."""
     for value in checkpoint.values():
-        if isinstance(value, Mapping) and (is_state(value) or STATISTICS_KEY in value or STATE_KEY in value):
+        if isinstance(value, Mapping) and (is_state(value) or STATISTICS_KEY in value or SPLIT_KEY in value):
             return value
     return {}
 

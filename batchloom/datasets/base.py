@@ -8,7 +8,6 @@ A batch takes two calls, with the Loader's reading between them::
 """
 
 import operator
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -17,7 +16,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from batchloom.callers import is_called_from
 from batchloom.datasets.collation import Samples, checked_samples, one_sample
 from batchloom.datasets.indexing import IndexingCache, indexing_limit
 from batchloom.datasets.layout_inference import inferred_layout
@@ -216,16 +214,18 @@ class Dataset(ABC):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One sample, as a dict of NumPy values. A negative index counts from the end."""
-        return self.__getitems__([index])[0]
+        read = self.__getitems__ if _overrides(self, "__getitems__") else self._read_by_index
+        return read([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Many samples in one read. torch's DataLoader calls this for each batch."""
-        # A subclass's own `__getitem__` must make every sample. It gets the stored ones from `super().__getitem__`,
-        # which comes back here, so the caller's name tells the two visits apart.
-        if _overrides_only_getitem(type(self)) and sys._getframe(1).f_code.co_name != "__getitem__":
-            return [self[index] for index in indices]
+        if not _overrides(self, "__getitems__"):  # a Loader comes here only through such an override
+            self._check_needs_no_order()
+            if _overrides(self, "__getitem__"):
+                return [self[index] for index in indices]
+        return self._read_by_index(indices)
 
-        self._check_not_under_torchs_loader()
+    def _read_by_index(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         samples = self._checked(indices)
         if not len(samples):
             return []
@@ -291,12 +291,12 @@ class Dataset(ABC):
         }
         return [name for name, value in in_force.items() if value]
 
-    def _check_not_under_torchs_loader(self) -> None:
+    def _check_needs_no_order(self) -> None:
         options = self._training_options()
-        if options and is_called_from("torch.utils.data._utils.fetch"):
+        if options:
             raise ValueError(
-                f"torch's DataLoader takes samples by their index, and so would ignore {listed(options)} of this "
-                f"{type(self).__name__}. Give it StreamingDataset(dataset), or use batchloom's Loader."
+                f"torch's DataLoader and Subset take samples by their index, and so would ignore {listed(options)} of "
+                f"this {type(self).__name__}. Use StreamingDataset(dataset), or give the dataset to batchloom's Loader."
             )
 
     def _access_by_index(self) -> AccessPattern:
@@ -364,7 +364,5 @@ def fixed_draws(samples: Ints, training: bool = False) -> Draws:
     return Draws(seed=0, epoch=0, positions=samples, training=training)
 
 
-def _overrides_only_getitem(dataset_class: type[Dataset]) -> bool:
-    has_own_getitem = dataset_class.__getitem__ is not Dataset.__getitem__
-    has_own_getitems = dataset_class.__getitems__ is not Dataset.__getitems__
-    return has_own_getitem and not has_own_getitems
+def _overrides(dataset: Dataset, method: str) -> bool:
+    return getattr(type(dataset), method) is not getattr(Dataset, method)

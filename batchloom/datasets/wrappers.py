@@ -73,3 +73,10 @@ class TorchDataset(LaidOutDataset):
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         return {"row": samples}
+
+
+def without_subsets(dataset: Any) -> Any:
+    """The whole dataset from which this one was selected, or else this one."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return dataset

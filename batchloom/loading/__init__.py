@@ -1,6 +1,6 @@
 """From a dataset to batches: the Loader, with its threads, memory and saved state.
 
-To trace a batch, start at `Loader.__iter__` in loader.py. These words mean one thing each throughout:
+To trace a batch, start at `BaseLoader.__iter__` in loader.py. These words mean one thing each throughout:
 
     pass      One iteration over a Loader. Usually it is one epoch.
     cursor    A position in the data (cursor.py). `Progress` (progress.py) decides at which cursor a pass starts.
@@ -13,5 +13,5 @@ To trace a batch, start at `Loader.__iter__` in loader.py. These words mean one 
     stage     Work on what has been read (stages/). The sample stage runs per-sample code and collates. The batch
               stage transforms whole batches and sends them to their device (devices.py).
 
-statistics/ measures what `Normalize` needs, and integration/ adapts a Loader to Lightning's Trainer and Fabric.
+measuring.py finds the numbers that `Normalize` needs. Nothing here knows of a training framework: see datamodules/.
 """

@@ -6,7 +6,7 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from batchloom.datasets.base import Dataset
-from batchloom.datasets.wrappers import Subset, TorchDataset
+from batchloom.datasets.wrappers import TorchDataset, without_subsets
 
 
 class OverriddenDataset(TorchDataset):
@@ -86,13 +86,6 @@ def fetches_batches(dataset: Any) -> bool:
         if "__getitem__" in vars(cls):  # a base class's `__getitems__` would bypass this override
             return False
     return False
-
-
-def without_subsets(dataset: Any) -> Any:
-    """The whole dataset from which this one was selected, or else this one."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    return dataset
 
 
 def users_dataset(dataset: Any) -> Any:

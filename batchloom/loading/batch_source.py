@@ -1,7 +1,7 @@
 """The interface through which a Loader gets its batches, and the record of one pass over them."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +9,15 @@ from typing import Any
 from batchloom.loading.batch_format import Batches
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
-from batchloom.loading.index_tracker import IndexTracker
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.batch_stage import BatchStage
 from batchloom.loading.stages.sample_stage import SampleStage
-from batchloom.ranges import ceil_div
+from batchloom.ranges import Ints, ceil_div
 from batchloom.sampling.blocks import Shuffle
+
+_DELIVERED_BATCHES_KEPT = 2  # a loop may take a batch before it has used the one before
 
 
 @dataclass
@@ -28,16 +29,14 @@ class EpochPass:
         source: The source in whose order the cursors lie, if that is known.
         cursor_function: Gives the cursor after a number of batches. The source sets it when it starts to read.
         delivered: The batches that the Loader has yielded. Prefetched ones do not count.
-        before_batch: The Loader calls it before it yields each batch.
-        index_tracker: In a prediction, the source notes here which samples each batch holds.
+        samples: If it is not None, the source has the samples of each batch noted here, by the batch's number.
     """
 
     start: Cursor
     source: "BatchSource | None" = None
     cursor_function: Callable[[int], Cursor] | None = None
     delivered: int = 0
-    before_batch: Callable[[], None] | None = None
-    index_tracker: IndexTracker | None = None
+    samples: deque[tuple[int, Ints]] | None = None
 
     def cursor(self) -> Cursor:
         """The cursor after the last batch that was delivered."""
@@ -47,6 +46,21 @@ class EpochPass:
         if self.cursor_function is None:
             return self.start
         return self.cursor_function(batch_count)
+
+    def note_samples(self, samples: Ints) -> None:
+        """Note those of the next batch that is planned, and forget those of batches that were delivered long ago."""
+        if self.samples is None:
+            return
+        number = self.samples[-1][0] + 1 if self.samples else 0
+        self.samples.append((number, samples))
+        while self.samples[0][0] < self.delivered - _DELIVERED_BATCHES_KEPT:
+            self.samples.popleft()
+
+    def samples_of(self, batch: int) -> Ints:
+        """The samples of a recent batch, as the dataset numbers them."""
+        if not self.samples or batch < self.samples[0][0]:
+            raise IndexError(f"Batch {batch} was handed over long ago, and its samples are no longer known.")
+        return self.samples[batch - self.samples[0][0]][1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy keeps only the cursor, since the source and the functions belong to this process."""
@@ -119,9 +133,6 @@ class BatchSource(ABC):
     def released_digests(self) -> Mapping[str, str]:
         """Maps digests that version 1 of the state holds to today's digests of the same data, where they differ."""
         return {}
-
-    def has_same_dataset(self, other: "BatchSource") -> bool:
-        return self.data.original is other.data.original
 
     def resumable(self, cursor: Cursor) -> Cursor:
         """The cursor itself if a pass can start there, or else the nearest one before it where a pass can."""

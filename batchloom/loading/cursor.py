@@ -21,8 +21,8 @@ class Cursor:
 
     Attributes:
         epoch: Counted from 0.
-        cycle: The earlier passes in this epoch. There are some only where a Trainer repeats a short loader beside a
-            longer one.
+        cycle: The earlier passes in this epoch. There are some only where a training loop repeats a short loader beside
+            a longer one.
         position: The samples of this pass that have been taken.
         finished: Whether the pass has had its last batch.
         shuffle: What the order of this pass was made with, once the pass has begun.
@@ -35,6 +35,11 @@ class Cursor:
     finished: bool = False
     shuffle: Shuffle | None = None
     stream: Any = None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any batch of this epoch has been taken."""
+        return self.position > 0 or self.cycle > 0 or self.finished
 
     @property
     def under_way(self) -> bool:

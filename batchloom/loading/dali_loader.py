@@ -93,7 +93,7 @@ class DALILoader:
         for step in range(step_count):
             batches = self._take_step(samples_left)
             samples_left -= self._step_size
-            if step == step_count - 1:  # now, since Lightning never asks for a batch after the last
+            if step == step_count - 1:  # now, since a loop that knows the length asks for no batch after the last
                 self._end_epoch(step_count, samples_left)
             yield batches if self._yields_lists else batches[0]
 

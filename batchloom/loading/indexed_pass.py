@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from batchloom.loading.batch_format import (
     split_column,
     with_extras,
 )
-from batchloom.loading.index_tracker import IndexTracker
+from batchloom.loading.batch_source import EpochPass
 from batchloom.loading.jobs import Job, JobSizes, jobs_of
 from batchloom.loading.prefetch import Load, Prefetcher
 from batchloom.loading.sample_replacer import SampleReplacer
@@ -114,12 +114,12 @@ class IndexedPass:
 
     # On the caller's thread
 
-    def batches(self, position: int, index_tracker: IndexTracker | None) -> Batches:
-        """This rank's batches, once all ranks have taken `position` samples."""
+    def batches(self, epoch_pass: EpochPass) -> Batches:
+        """This rank's batches, from the start of the pass on."""
         sampler = self._sampler
-        jobs = jobs_of(sampler, self._order, self._config.seed, self._epoch, position, self._sizes)
-        if index_tracker is not None:
-            jobs = index_tracker.track(jobs)
+        jobs = jobs_of(sampler, self._order, self._config.seed, self._epoch, epoch_pass.start.position, self._sizes)
+        if epoch_pass.samples is not None:
+            jobs = _noting_samples(jobs, epoch_pass)
 
         _reuse_freed_memory(self._sizes.room // 2)
         # Per-sample code copies what it gets, so that gains nothing from pinned memory.
@@ -349,3 +349,10 @@ def _reuse_freed_memory(size: int) -> None:
     thresholds to the largest block that it has seen freed, so freeing one, never touched, is all it takes.
     """
     np.empty(min(size, _MOST_REUSED_BYTES), np.uint8)
+
+
+def _noting_samples(jobs: Iterator[Job], epoch_pass: EpochPass) -> Iterator[Job]:
+    for job in jobs:
+        for start, stop in pairwise(job.edges):
+            epoch_pass.note_samples(job.rows[start:stop])
+        yield job

@@ -20,11 +20,11 @@ from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.sample_stage import SampleStage
-from batchloom.loading.statistics.channels import measures_other_axes, set_channels
 from batchloom.reading.decoded import DecodedFile
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.sampler import Sampler
 from batchloom.transforms.chain import Chain
+from batchloom.transforms.statistics.channels import measures_other_axes, set_channels
 
 
 class IndexedSource(BatchSource):
@@ -79,7 +79,7 @@ class IndexedSource(BatchSource):
         indexed_pass = IndexedPass(self, shuffle, self.epoch_of(start))
         self._running.append(indexed_pass)
         try:
-            yield from indexed_pass.batches(start.position, epoch_pass.index_tracker)
+            yield from indexed_pass.batches(epoch_pass)
         finally:
             self._running.remove(indexed_pass)
             totals.update(indexed_pass.work())

@@ -1,26 +1,14 @@
-"""A dataset, with everything that has been read or measured from it."""
+"""A dataset, with everything that has been read from it."""
 
 import warnings
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from batchloom.datasets.base import Dataset
 from batchloom.loading.adapters import adapted
 from batchloom.loading.caching import CacheSlot
-from batchloom.loading.snapshot import dataset_snapshot
+from batchloom.loading.snapshot import Derived, dataset_spec
 from batchloom.loading.stages.workers import WorkerSlot
-from batchloom.transforms.values import Statistics
-
-
-@dataclass
-class Measurement:
-    """The statistics that one `Normalize` has measured, and all that they depend on besides the data."""
-
-    pipeline: list[Any]  # the per-sample functions, the transforms before that `Normalize`, and itself
-    snapshot: Any  # of the pipeline
-    attributes: list[dict[str, Any]]  # snapshots of the user's objects in the pipeline, and of their dataset
-    statistics: Statistics
 
 
 class OpenData:
@@ -28,21 +16,21 @@ class OpenData:
 
     Attributes:
         original: The dataset as the user gave it.
+        token: Stands for this data in a spec that must not keep its memory alive.
         cache: Keeps decoded data from one pass to the next.
         workers: Keeps the worker processes likewise.
-        measurements: What each `Normalize` has measured on it.
         initial_stream_state: An iterable's state before its first pass, to which each evaluation returns.
         stream_checked: Whether it has been checked that an iterable gives all ranks the same samples.
     """
 
     def __init__(self, original: Any) -> None:
         self.original = original
+        self.token = object()
         self.cache = CacheSlot()
         self.workers = WorkerSlot()
-        self.measurements: list[Measurement] = []
         self.initial_stream_state: Any = None
         self.stream_checked = False
-        self._snapshot = dataset_snapshot(original)
+        self._opened: Derived[None] = Derived(spec={"dataset": dataset_spec(original)})
         self._warned: set[str] = set()
 
     @cached_property
@@ -52,7 +40,7 @@ class OpenData:
 
     def holds(self, dataset: Any) -> bool:
         """Whether this is the very dataset that was opened, and it has not visibly changed since."""
-        return dataset_snapshot(dataset) == self._snapshot
+        return self._opened.holds({"dataset": dataset_spec(dataset)})
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -65,7 +53,7 @@ class OpenData:
         self.workers.drop()
 
     def close(self) -> None:
-        """Release, and close the files too. The measurements stay."""
+        """Release, and close the files too."""
         self.release()
         dataset = vars(self).get("dataset", self.original)  # not the property, which would adapt it only to close it
         if isinstance(dataset, Dataset):

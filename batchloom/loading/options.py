@@ -9,7 +9,6 @@ from batchloom.config_values import plain
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.devices import check_device
 from batchloom.near_misses import check_spelling
-from batchloom.opaque import hide_fields
 from batchloom.sizes import parse_bytes
 from batchloom.transforms.chain import Chain
 
@@ -85,7 +84,6 @@ class Options:
     max_damaged: int = 0
 
     def __post_init__(self) -> None:
-        hide_fields(type(self))
         for name in OPTION_NAMES:
             setattr(self, name, plain_option(getattr(self, name)))
         self._check_options()
@@ -174,7 +172,7 @@ def plain_option(value: Any) -> Any:
 
 
 def resolve_seed(seed: int | None) -> int:
-    """The seed, or by default the one that was given to Lightning's `seed_everything`, or else 0."""
+    """The seed, or by default the one that was given to `seed_everything`, or else 0."""
     if seed is not None:
         return seed
     return int(os.environ.get("PL_GLOBAL_SEED", 0))

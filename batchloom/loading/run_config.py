@@ -1,4 +1,4 @@
-"""A loader's options, resolved for its rank and its Trainer."""
+"""A loader's options, resolved for its rank and its training loop."""
 
 from dataclasses import dataclass
 
@@ -13,15 +13,17 @@ from batchloom.sizes import parse_bytes
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerContext:
-    """What a loader learns from the Trainer or Fabric that it runs under. The defaults hold where there is none."""
+    """What a loader is told of the training loop that it serves. The defaults hold where it is told nothing."""
 
-    device: torch.device | None = None  # the Trainer's device
-    hooks_want_host: bool = False  # whether the user has transfer hooks, to which Lightning promises host batches
+    rank: int | None = None  # among the ranks that get different data
+    world_size: int | None = None  # the number of those
+    ranks_on_node: int | None = None  # the processes that share this machine's cores
+    device: torch.device | None = None  # the model's
+    hooks_want_host: bool = False  # whether code of the user's must see batches on the host first
     predicts: bool = False  # whether the data is for predictions, and so may lack the targets
     in_module: bool = False  # whether the data is a split of a DataModule
     old_defaults: bool = False  # whether that has loaded a checkpoint from before some defaults changed
-    ranks_on_node: int | None = None  # the processes that share this machine's cores
-    overfits: bool = False  # whether the Trainer has `overfit_batches`
+    overfits: bool = False  # whether the loop wants the same batches in each epoch
     steps_change_dtype: bool = False  # whether torch's default dtype is changed while the model takes a step
 
 

@@ -12,6 +12,7 @@ The state is a dict of plain values, the same on every rank. Checkpoints hold it
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from batchloom.loading.batch_source import BatchSource
@@ -61,11 +62,12 @@ def save_state(cursor: Cursor, source: BatchSource) -> dict[str, Any]:
     }
 
 
-def restore_state(state: Mapping[str, Any], source: BatchSource, epoch: int = 0) -> Cursor:
+def restore_state(state: Mapping[str, Any], source: BatchSource, epoch: int = 0, may_differ: bool = False) -> Cursor:
     """The cursor from which `source` goes on after saved state.
 
     State that does not fit the source raises `ValueError`. With `strict_resume=False` it gives a warning instead, and
     the beginning of the epoch that it would have gone on in. If it is too damaged to tell that, `epoch` is used.
+    `may_differ` gives the same without an error or a warning.
     """
     try:
         state = _in_current_format(state)
@@ -76,6 +78,8 @@ def restore_state(state: Mapping[str, Any], source: BatchSource, epoch: int = 0)
         if state["order"] is not None:
             _check_order(state["order"], cursor, source)
     except ValueError as reason:
+        if may_differ:
+            return Cursor(epoch=epoch)
         if source.config.options.strict_resume:
             raise ValueError(
                 f"Cannot resume: {reason}. To go on regardless, from the start of that epoch, set strict_resume=False."
@@ -83,6 +87,17 @@ def restore_state(state: Mapping[str, Any], source: BatchSource, epoch: int = 0)
         warnings.warn(f"Starting epoch {epoch} afresh: {reason}.", stacklevel=3)
         return Cursor(epoch=epoch)
     return source.resumable(cursor)
+
+
+def carry_over(cursor: Cursor, reached_in: BatchSource | None, source: BatchSource) -> Cursor:
+    """The cursor as it holds in `source`, whose data or options may have changed since it was reached."""
+    if reached_in is None or reached_in is source:
+        return cursor
+    if cursor.under_way:  # it must pass the same checks as a resume
+        return restore_state(save_state(cursor, reached_in), source)
+    if reached_in.data.original is source.data.original:
+        return cursor
+    return replace(cursor, stream=None)
 
 
 # Each function below raises a `ValueError` with a clause that `restore_state` puts into its own message.

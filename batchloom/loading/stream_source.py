@@ -28,7 +28,7 @@ from batchloom.sampling.hashing import digest
 from batchloom.sampling.sampler import SharedSteps
 from batchloom.transforms.planning import BatchContext
 
-_CURSORS_KEPT = 1024  # Lightning lags behind the batches delivered, by an accumulation window at most
+_CURSORS_KEPT = 1024  # training lags behind the batches delivered, by an accumulation window at most
 
 
 class StreamSource(BatchSource):
@@ -70,8 +70,7 @@ class StreamSource(BatchSource):
                 job = sample_job.job
                 if self.config.options.return_index:
                     batch = with_extras(batch, {"index": torch.tensor(job.rows, device="cpu")})
-                if epoch_pass.index_tracker is not None:
-                    epoch_pass.index_tracker.add(job.rows)
+                epoch_pass.note_samples(job.rows)
                 if self.batch_stage.needed:
                     batch = self.batch_stage.prepare(batch, self._batch_context(job.draws))
                 yield batch, len(job.rows)

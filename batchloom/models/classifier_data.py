@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from batchloom.datamodules.base import DataModule
+from batchloom.datamodules.loader import Loader
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.wrappers import Subset
 from batchloom.errors import DataError, listed
-from batchloom.loading.loader import Loader
 from batchloom.sizes import MIB
 from batchloom.storage.store import Store
 from batchloom.transforms.base import Key

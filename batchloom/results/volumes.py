@@ -16,11 +16,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from batchloom.loading.statistics.channels import axis_after, gaps_of
 from batchloom.ranges import Ints
 from batchloom.results.spool import OutputSpec
 from batchloom.sizes import MIB
 from batchloom.transforms import Permute
+from batchloom.transforms.statistics.channels import axis_after, gaps_of
 
 _PATCHES_PER_LOOKUP = 2**16  # bounds the memory that listing the patches of a dataset takes
 _MAX_CHUNK_BYTES = MIB  # of an HDF5 chunk in the output, so that the writer's chunk cache holds several

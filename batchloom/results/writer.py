@@ -20,9 +20,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities import CombinedLoader
 
 from batchloom.config_values import launch_path
-from batchloom.datamodules.package_guard import LightningPackageGuard
+from batchloom.datamodules.lightning_internals import recorded_indices
+from batchloom.datamodules.loader import Loader
 from batchloom.datasets.base import Dataset
-from batchloom.loading.loader import Loader
 from batchloom.loading.once_logger import log
 from batchloom.ranges import Ints, ints
 from batchloom.results.merging import check_writable, merge_spools
@@ -42,7 +42,7 @@ def check_output(path: Path) -> None:
         raise FileExistsError(f"{path} exists, and predictions never replace a file. Remove it, or choose a new name.")
 
 
-class PredictionWriter(LightningPackageGuard, Callback):
+class PredictionWriter(Callback):
     """Writes what `predict_step` returns to one HDF5 file, in the order of the source, from any number of ranks.
 
     A tensor is stored as `prediction`, and a dict under its keys. Predictions for patches are blended into whole
@@ -322,16 +322,10 @@ def _check_gives_every_sample(loader: Any, batch_limit: float) -> None:
 def _sample_numbers(loader: Any, batch_idx: int) -> Ints | None:
     """The numbers, within the loader's dataset, of the samples of a batch. None if the loader does not say."""
     if isinstance(loader, Loader):
-        assert loader._index_tracker is not None
-        return loader._index_tracker[batch_idx]
+        return loader._predicted_samples(batch_idx)
 
-    indices_by_batch = _recorded_indices(loader)
+    indices_by_batch = recorded_indices(loader)
     return ints(indices_by_batch[batch_idx]) if indices_by_batch else None
-
-
-def _recorded_indices(loader: Any) -> list[list[int]] | None:
-    """The indices of each batch so far. Lightning wraps a torch DataLoader's batch sampler in one that records them."""
-    return getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)
 
 
 def _gather_from_ranks(trainer: Any, value: Any) -> list[Any]:

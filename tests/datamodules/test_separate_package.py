@@ -58,7 +58,6 @@ def test_mixing_the_packages_names_the_import(path):
     mistakes = [
         lambda: separate_trainer().fit(Separate(), data),
         lambda: separate_trainer().fit(Separate(), datamodule=data),
-        lambda: separate_trainer(callbacks=[batchloom.DataMonitor()]),
     ]
     for mistake in mistakes:
         with pytest.raises(TypeError, match=r"classes from batchloom\.pytorch_lightning"):

@@ -179,8 +179,6 @@ def test_reading_the_loader_after_a_fit_does_not_move_the_checkpoint(tmp_path, m
     reference = Model()
     quiet_trainer(max_epochs=3).fit(reference, make_data())
     for steps in (6, 8):
-        if bare and steps == 8:  # only a DataModule can correct Lightning's counters after such a stop
-            continue
         data = make_data()
         trainer = quiet_trainer(max_steps=steps)
         trainer.fit(Model(), data)

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from PIL import Image
 from support import joined, numbered_h5, write_h5
 from support.trainers import quiet_trainer
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from batchloom import DataError, DataModule, HDF5DataModule, HDF5Dataset, Loader, StreamingDataset
 from batchloom import transforms as t
@@ -165,7 +165,7 @@ def test_torchs_loader_would_ignore_shares():
     sources = [{"path": numbered_h5("a.h5", 90), "share": 1}, {"path": numbered_h5("b.h5", 10, 90), "share": 1}]
     dataset = HDF5Dataset(sources)
     assert dataset[95]["y"] == 95
-    for wrapped in (dataset, ConcatDataset([dataset])):
+    for wrapped in (dataset, Subset(dataset, range(50))):
         with pytest.raises(ValueError, match=r"'share'.*StreamingDataset"):
             list(DataLoader(wrapped, 10))
     assert (joined(DataLoader(StreamingDataset(dataset), 10), "y") >= 90).sum() == 50

@@ -21,9 +21,8 @@ FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
 
 
 class CudaLoader(Loader):
-    def _attach(self):
-        super()._attach()
-        self._trainer_context = TrainerContext(device=torch.device("cuda", 0))
+    def _context(self):
+        return TrainerContext(device=torch.device("cuda", 0))
 
 
 class DeviceOpsLoader(Loader):

@@ -23,7 +23,7 @@ from batchloom.storage.urls import is_url
 
 if TYPE_CHECKING:
     from batchloom.cli.inspection.per_sample import PerSampleDataset
-    from batchloom.loading.loader import Loader
+    from batchloom.datamodules.loader import Loader
 
 _JSON_VERSION = 1
 _DEFAULT_BATCH_SIZE = 256

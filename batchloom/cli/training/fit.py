@@ -27,6 +27,7 @@ from batchloom.cli.training.saved_run import (
 )
 from batchloom.cli.training.sigterm import exit_on_sigterm
 from batchloom.datamodules.base import DataModule
+from batchloom.datamodules.lightning_internals import load_no_checkpoint
 from batchloom.loading.once_logger import log
 from batchloom.models.checkpoint import REPLACED_SUFFIX, LastCheckpoint
 
@@ -66,7 +67,7 @@ def fit_and_test(config: DictConfig) -> None:
     metrics = dict(trainer.callback_metrics)
 
     if _has_test_split(datamodule):
-        _load_no_checkpoint(trainer)
+        load_no_checkpoint(trainer)
         with exit_on_sigterm(trainer):
             trainer.test(model, datamodule=datamodule, verbose=False)
         metrics |= trainer.callback_metrics
@@ -139,12 +140,3 @@ def _warn_if_epochs_ran_out(trainer: Trainer) -> None:
             trainer.global_step,
             trainer.max_steps,
         )
-
-
-def _load_no_checkpoint(trainer: Trainer) -> None:
-    """Under Slurm, Lightning takes `ckpt_path=None` to mean the checkpoint of the last requeue, also in `test`.
-
-    It has no public way to ask for the weights as they are.
-    """
-    trainer._checkpoint_connector._ckpt_path = None
-    trainer._checkpoint_connector._user_managed = True

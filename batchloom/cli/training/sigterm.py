@@ -13,7 +13,7 @@ import contextlib
 import math
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.distributed import ReduceOp
 from torch.utils.data import IterableDataset
+
+from batchloom.datamodules.lightning_internals import replace_sigterm_handler
 
 _EXIT_TERMINATED = 128 + signal.SIGTERM  # as a shell reports a process that the signal has ended
 
@@ -49,7 +51,7 @@ def exit_on_sigterm(trainer: Any) -> Iterator[None]:
         raise SystemExit(0 if is_child else _EXIT_TERMINATED) from None
     finally:
         trainer.callbacks.remove(stopper)
-        _replace_sigterm_handler(trainer, None)
+        replace_sigterm_handler(trainer, None)
 
 
 class _Stopper(Callback):
@@ -65,7 +67,7 @@ class _Stopper(Callback):
         # Ranks that are spawned or forked run on copies of the Trainer, and never reach the vote at the end.
         self._votes = trainer.world_size > 1 and os.getpid() == self._pid
         if self._votes:
-            _replace_sigterm_handler(trainer, self._note_signal)
+            replace_sigterm_handler(trainer, self._note_signal)
 
     def _note_signal(self, signum: Any, frame: Any) -> None:
         # `trainer.received_sigterm` stays False, since Lightning's loops would stop this rank alone.
@@ -118,18 +120,6 @@ class _Stopper(Callback):
             self.stop_if_signalled(trainer)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_evaluation_batch
-
-
-def _replace_sigterm_handler(trainer: Trainer, handler: Callable[[Any, Any], None] | None) -> None:
-    """Have Lightning install `handler` in place of its own. None undoes that.
-
-    It calls no hook between installing its handler and opening the loaders, which may take long.
-    """
-    attributes = vars(trainer._signal_connector)
-    if handler is None:
-        attributes.pop("_sigterm_notifier_fn", None)
-    else:
-        attributes["_sigterm_notifier_fn"] = handler
 
 
 def _all_reduce(trainer: Trainer, values: list[int], operation: Any) -> list[int]:

@@ -13,8 +13,8 @@ from batchloom.buffers import Buffers
 from batchloom.datasets.collation import Samples
 from batchloom.errors import listed
 from batchloom.loading.batch_format import Batches, as_arrays
+from batchloom.loading.default_dtype import DefaultDtypeCheck
 from batchloom.loading.devices import PinnedMemoryTransfer, finish_batches, transfer_for
-from batchloom.loading.integration.precision import DefaultDtypeCheck
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.seeding import (

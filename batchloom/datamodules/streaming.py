@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from batchloom.callers import lightning_caller
+from batchloom.datamodules.lightning_internals import current_run
 from batchloom.datasets.base import Dataset, read_samples
 from batchloom.datasets.collation import one_sample
 from batchloom.errors import check_integer
@@ -172,8 +172,8 @@ class StreamingDataset(IterableDataset):
 
 def _epoch_of_trainer() -> int | None:
     """The epoch of the Trainer that asks for training batches, on this thread or the one that forked this worker."""
-    loop = lightning_caller("_Loop")
-    return loop.trainer.current_epoch if loop is not None and loop.trainer.state.fn == "fit" else None
+    run = current_run()
+    return run.trainer.current_epoch if run is not None and run.trainer.state.fn == "fit" else None
 
 
 def _worker_and_count() -> tuple[int, int]:

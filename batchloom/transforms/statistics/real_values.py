@@ -11,10 +11,10 @@ import torch
 
 from batchloom.datasets.arrays.sample_field import Gaps
 from batchloom.datasets.base import Dataset
-from batchloom.loading.statistics.channels import axis_after, gaps_of
 from batchloom.transforms import Cast, DecodeImage, Normalize
 from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.planning import inner_lengths
+from batchloom.transforms.statistics.channels import axis_after, gaps_of
 
 _EXACT_IN_FLOAT32_BYTES = 2  # float32 holds every value of a type that is no wider than this
 

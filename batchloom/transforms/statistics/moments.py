@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from batchloom.errors import DataError
-from batchloom.loading.statistics.real_values import with_inner_padding_marked
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms import Normalize
 from batchloom.transforms.base import Key
 from batchloom.transforms.chain import batch_as_dict
 from batchloom.transforms.planning import BatchContext, inner_lengths, locating_errors, start_field_ops
+from batchloom.transforms.statistics.real_values import with_inner_padding_marked
 from batchloom.transforms.values import Statistics
 
 _VALUES_AT_A_TIME = 2**22  # bounds the float64 copies that are made of a batch of large samples

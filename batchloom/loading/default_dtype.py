@@ -1,6 +1,6 @@
-"""Keeping a Trainer's precision away from users' transforms and datasets.
+"""Keeping a model's precision away from users' transforms and datasets.
 
-Under "bf16-true" and its like, Lightning changes torch's default dtype for each step. All threads share that setting,
+A training loop may change torch's default dtype for each step, as under "bf16-true". All threads share that setting,
 so code that runs beside the step would see it come and go.
 """
 
@@ -11,13 +11,6 @@ import warnings
 import torch
 
 from batchloom.loading.batch_format import Batches
-
-_PRECISIONS_THAT_KEEP_THE_DTYPE = ("32-true", "16-mixed", "bf16-mixed")
-
-
-def changes_default_dtype(precision: object) -> bool:
-    """Whether Lightning changes torch's default dtype during a step at this precision."""
-    return str(precision) not in _PRECISIONS_THAT_KEEP_THE_DTYPE
 
 
 def without_step_precision(batches: Batches, default_dtype: torch.dtype | None) -> Batches:

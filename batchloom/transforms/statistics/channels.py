@@ -4,7 +4,7 @@ from typing import Any
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.arrays.sample_field import Gaps
-from batchloom.loading.adapters import without_subsets
+from batchloom.datasets.wrappers import without_subsets
 from batchloom.transforms import DecodeImage, Normalize, Permute, Reshape
 from batchloom.transforms.base import Key
 from batchloom.transforms.values import ChannelLayout

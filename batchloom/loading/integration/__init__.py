@@ -1,1 +1,0 @@
-"""What a Loader must know of Lightning's Trainer and Fabric to run under them."""

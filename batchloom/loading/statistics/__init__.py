@@ -1,1 +1,0 @@
-"""Measuring the mean and standard deviation that `Normalize` needs on the training data."""
