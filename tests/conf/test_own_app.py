@@ -1,5 +1,6 @@
 """Who gets batchloom's configs, whose win, and that hand-written configs need no `_convert_`."""
 
+import copy
 import dataclasses
 from pathlib import Path
 
@@ -99,7 +100,9 @@ def test_a_whole_config_is_instantiated_without_convert(tmp_path):
     data = instantiate({"data": node}).data
     assert isinstance(data, HDF5DataModule)
     assert values_of(data.train_dataloader()) == [[1, 3, 5]]
-    assert values_of(dataclasses.replace(data, batch_size=2).train_dataloader()) == [[1, 3], [5]]
+    smaller = copy.deepcopy(data)
+    smaller.batch_size = 2
+    assert values_of(smaller.train_dataloader()) == [[1, 3], [5]]
 
 
 def test_a_datamodule_under_a_config_that_was_only_composed(monkeypatch):

@@ -138,7 +138,7 @@ def test_all_ranks_fail_together(folder, job, message):
 
 
 TWO_RANKS = """
-import json, warnings
+import json
 import torch
 from lightning import Fabric
 from lightning.pytorch import LightningModule, Trainer
@@ -164,9 +164,7 @@ def trainer():
 fitted = trainer()
 fitted.fit(Model(), HDF5DataModule("a.h5", "a.h5", batch_size=2))
 report = {name: float(value) for name, value in fitted.callback_metrics.items()}
-with warnings.catch_warnings(record=True) as said:
-    trainer().validate(Model(), Loader(HDF5Dataset("a.h5"), training=False), verbose=False)
-report["warned"] = sum("batch_size=float" in str(warning.message) for warning in said)
+report["bare"] = trainer().validate(Model(), Loader(HDF5Dataset("a.h5"), training=False), verbose=False)[0]["plain"]
 fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
 fabric.launch()
 loader = fabric.setup_dataloaders(Loader(HDF5Dataset("a.h5"), batch_size=2))
@@ -184,4 +182,4 @@ def test_means_are_exact_and_fabric_shards_on_two_ranks(tmp_path):
     run_python("run.py", cwd=tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert sorted(first.pop("rows") + second.pop("rows")) == list(range(7))
-    assert first == second == pytest.approx({"train": 3, "plain": 3, "counted": 3, "warned": 1})
+    assert first == second == pytest.approx({"train": 3, "plain": 3, "counted": 3, "bare": 3})
