@@ -169,10 +169,14 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
         self._check_package(trainer)
+        if is_running(trainer) and trainer.datamodule is self:  # type: ignore[union-attr]
+            TrainerHooks.of(trainer).attach(self)
+        self._use_trainer(trainer)
+
+    def _use_trainer(self, trainer: Trainer | None) -> None:
         self._trainer = trainer
         self._show_loaders()
-        if trainer is not None and is_running(trainer) and trainer.datamodule is self:  # type: ignore[attr-defined]
-            TrainerHooks.of(trainer).attach(self)
+        if self._hooks() is not None:
             self._hide_missing_loader("val" if is_fitting(trainer) else "train")
 
     def _hide_missing_loader(self, split: str) -> None:
@@ -200,7 +204,7 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
 
     def _is_being_tuned(self) -> bool:
         hooks = self._hooks()
-        return hooks is not None and hooks.is_tuning
+        return hooks is not None and not hooks.is_installed  # the Tuner removes all callbacks for its trials
 
     def _begin_fit(self, fit: Fit) -> None:
         self._fit = fit
@@ -288,6 +292,9 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
 
     def teardown(self, stage: str | None = None) -> None:
         """End all threads and workers, and close all files. The files' metadata is kept until the next fit."""
+        if self._fit is not None and self._fit.trainer is not self.trainer and is_fitting(self._fit.trainer):
+            self._use_trainer(self._fit.trainer)  # another Trainer has evaluated from within that fit, which goes on
+            return
         for loader in list(self._loaders):
             loader.close()
         for data in self._open_splits:

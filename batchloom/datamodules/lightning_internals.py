@@ -26,6 +26,7 @@ _OF_TRAINER = (
     "fit_loop._last_train_dl_reload_epoch",
     "fit_loop.epoch_progress.current.processed",
     "fit_loop.epoch_loop.val_loop._combined_loader",
+    "predict_loop._combined_loader",
     "predict_loop._get_batch_indices",
 )
 _OF_COMBINED_LOADER = ("_mode", "_iterator.iterators", "_iterator._idx", "_iterator._consumed")
@@ -106,7 +107,12 @@ def is_in_hook(trainer: Any) -> bool:
     return trainer.lightning_module._current_fx_name not in (None, "training_step")
 
 
-# The loaders of a fit
+def is_finding_learning_rate(trainer: Any) -> bool:
+    """The Tuner then takes its results from the first callback."""
+    return any(type(callback).__name__ == "_LRCallback" for callback in trainer.callbacks)
+
+
+# The loaders of a run
 
 
 def training_loaders(trainer: Any) -> Any:
@@ -114,10 +120,18 @@ def training_loaders(trainer: Any) -> Any:
     return trainer.fit_loop._combined_loader
 
 
-def loaders_of_fit(trainer: Any) -> list[Any]:
-    """The training and validation loaders that a fit has made so far."""
-    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop)
+def loaders_of_run(trainer: Any) -> list[Any]:
+    """The loaders that the run under way has made so far. Those of a fit include its validation's."""
+    fit = trainer.fit_loop
+    loops = (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
     return [loader for loop in loops if loop._combined_loader is not None for loader in loop._combined_loader.flattened]
+
+
+def is_used_on_all_ranks(trainer: Any, loader: Any) -> bool:
+    """Whether the Trainer itself is using this loader, perhaps through a wrapper. A hook may use one on any rank."""
+    loaders = loaders_of_run(trainer)
+    is_outside_hooks = bool(loaders) and trainer.lightning_module._current_fx_name is None
+    return is_outside_hooks or any(other is loader for other in loaders)
 
 
 def drop_training_loaders(trainer: Any) -> None:

@@ -80,7 +80,7 @@ class Loader(BaseLoader):
         if run is not None:
             from batchloom.datamodules.trainer_hooks import TrainerHooks  # a program without a Trainer is spared this
 
-            self._latest_hooks = weakref.ref(TrainerHooks.join(run))
+            self._latest_hooks = weakref.ref(TrainerHooks.join(run, self))
         hooks = self._latest_hooks and self._latest_hooks()  # remembered, for a wrapper's thread
         return hooks if hooks and is_running(hooks.trainer) else None
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from batchloom.datamodules.lightning_internals import loaders_of_fit
+from batchloom.datamodules.lightning_internals import loaders_of_run
 from batchloom.datamodules.loader import Loader
 from batchloom.datamodules.ranks import context_of_trainer, is_fitting, with_device_of
 from batchloom.datasets.base import Dataset
@@ -111,7 +111,7 @@ class ModuleLoader(Loader):
         if not is_fitting(self.module.trainer) or self.module._is_being_tuned():  # the Tuner reloads the loaders itself
             return False
         loaders = [self]
-        for loader in loaders_of_fit(self.module.trainer):
+        for loader in loaders_of_run(self.module.trainer):
             if isinstance(loader, ModuleLoader) and loader.module is self.module:
                 loaders.append(loader)
         return any(loader._would_change_length() for loader in loaders)

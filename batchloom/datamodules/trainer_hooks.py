@@ -69,12 +69,12 @@ class TrainerHooks(Callback):
 
     def install(self) -> None:
         """Go ahead of the callbacks that save checkpoints or read metrics. Lightning may be looping over the list."""
-        if self not in self.trainer.callbacks:
+        if not self.is_installed:
             self.trainer.callbacks = [self, *self.trainer.callbacks]
 
     @property
-    def is_tuning(self) -> bool:
-        return self not in self.trainer.callbacks
+    def is_installed(self) -> bool:
+        return self in self.trainer.callbacks
 
     def attach(self, module: Any) -> None:
         """Begin a run with a DataModule."""
@@ -90,14 +90,21 @@ class TrainerHooks(Callback):
             self.fit = Fit(self.trainer, self.module)
 
     @classmethod
-    def join(cls, run: lightning_internals.Run) -> "TrainerHooks":
+    def join(cls, run: lightning_internals.Run, loader: BaseLoader) -> "TrainerHooks":
         """A loader calls this whenever it is used in a run. No hook says that Lightning has got new loaders."""
         hooks = cls.of(run.trainer)
-        if hooks.module is None:
-            hooks.install()
+        if hooks.module is None and not hooks.is_installed:
+            hooks._install_for(loader)
         if is_fitting(run.trainer):
             hooks._track_loaders(run.loads_checkpoint)
         return hooks
+
+    def _install_for(self, loader: BaseLoader) -> None:
+        if lightning_internals.is_finding_learning_rate(self.trainer):
+            return
+        if lightning_internals.is_used_on_all_ranks(self.trainer, loader):
+            self._end_run()  # the Tuner's trials have no `teardown`
+            self.install()
 
     def _track_loaders(self, loads_checkpoint: bool) -> None:
         self._choose_fit()
