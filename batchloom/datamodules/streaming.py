@@ -41,6 +41,7 @@ class StreamingDataset(IterableDataset):
             to `world_size - 1` are repeated. False evaluates: each rank gets one range, and nothing is repeated.
         seed: Fixes the order. By default, the seed given to `seed_everything`, or else 0.
         block_size: The rows in each block of a block shuffle. By default it follows from the file's chunks.
+        lanes: How many blocks a block shuffle mixes at a time, over all ranks, as for the Loader.
         memory_limit: The memory for each worker's decoded blocks: bytes, or a string like "4GiB".
         rank: This process's number among the ranks. By default it comes from `torch.distributed`, or else is 0.
         world_size: The number of ranks that share the data. By default it comes from `torch.distributed`, or else is 1.
@@ -66,11 +67,14 @@ class StreamingDataset(IterableDataset):
         seed: int | None = None,
         *,
         block_size: int | None = None,
+        lanes: int | str = "auto",
         memory_limit: int | str = "1GiB",
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        Options(shuffle=shuffle, seed=seed, block_size=block_size, memory_limit=memory_limit)  # checks them
+        Options(
+            shuffle=shuffle, seed=seed, block_size=block_size, lanes=lanes, memory_limit=memory_limit
+        )  # checks them
         self._unsharded = adapted(dataset)
         if not isinstance(self._unsharded, Dataset):
             raise ValueError(f"StreamingDataset needs a map-style dataset, not a {type(dataset).__name__}.")
@@ -79,6 +83,7 @@ class StreamingDataset(IterableDataset):
         self.shuffle = shuffle
         self.seed = resolve_seed(seed)
         self.block_size = block_size
+        self.lanes = lanes
         self.memory_limit = memory_limit
         self.rank = rank
         self.world_size = world_size
@@ -151,6 +156,7 @@ class StreamingDataset(IterableDataset):
             training=bool(self.shuffle),
             shuffle=self.shuffle,
             block_size=self.block_size,
+            lanes=self.lanes,
             limit=parse_bytes(self.memory_limit),
             step_size=world_size,  # a step is one sample on each rank
             rank=rank,

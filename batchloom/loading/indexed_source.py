@@ -140,6 +140,7 @@ def _build_sampler(dataset: Dataset, config: RunConfig) -> Sampler:
         training=config.training,
         shuffle=options.shuffle,
         block_size=options.block_size,
+        lanes=options.lanes,
         limit=config.memory_limit,
         step_size=config.step_size,
         rank=config.rank,

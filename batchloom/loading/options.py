@@ -9,6 +9,7 @@ from batchloom.config_values import plain
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.devices import check_device
 from batchloom.near_misses import check_spelling
+from batchloom.sampling.sampler import check_lanes
 from batchloom.sizes import parse_bytes
 from batchloom.transforms.chain import Chain
 
@@ -26,6 +27,8 @@ class Options:
         shuffle: The order of training: "global", "blocks", False for file order, or "auto" (also True) to choose from
             the data's layout.
         block_size: The rows in each block of a block shuffle. By default it follows from the file's chunks.
+        lanes: How many blocks a block shuffle mixes at a time, over all ranks. "auto" gives each rank lanes of its own.
+            A number gives one order on any number of ranks.
         bucket: Sort the samples of this many training batches at a time by length, so that batches need less padding.
         seed: Fixes the order and the random draws. By default, the seed given to `seed_everything`, or else 0.
         drop_last: Leave out a short last training batch.
@@ -60,6 +63,7 @@ class Options:
     eval_batch_size: int | None = None
     shuffle: bool | str = "auto"
     block_size: int | None = None
+    lanes: int | str = "auto"
     bucket: int | None = None
     seed: int | None = None
     drop_last: bool = False
@@ -105,6 +109,7 @@ class Options:
         for name in ("drop_last", "return_index", "strict_resume"):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("shuffle", self.shuffle, ("auto", "global", "blocks", True, False))
+        check_lanes(self.lanes)
         check_choice("backend", self.backend, ("auto", "torch", "dali"))
 
         check_device(self.device)

@@ -21,7 +21,7 @@ from batchloom.loading.file_order import FileOrder
 from batchloom.sampling.blocks import Shuffle
 
 FORMAT_KEY = "batchloom_format"
-FORMAT = 2
+FORMAT = 3
 
 # For each key of `BatchSource.order_identity`, what to tell the user if its value differs.
 _ORDER_CHANGES = {
@@ -109,7 +109,9 @@ def _in_current_format(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
     version = state[FORMAT_KEY]
     if version == 1:  # all cycles had the order of the first, and the order of the files was not saved
-        return {**state, FORMAT_KEY: 2, "cycle": 0, "files": {}}
+        return {**state, FORMAT_KEY: FORMAT, "cycle": 0, "files": {}}
+    if version == 2:  # no shuffle had braids, which is what one without that key still means
+        return {**state, FORMAT_KEY: FORMAT}
     if version != FORMAT:
         raise ValueError(
             f"the state has format version {version!r}, newer than the {FORMAT} that this batchloom "

@@ -7,4 +7,5 @@ Start at `sampler.Sampler`. These words have one meaning throughout:
 - A *place* numbers the samples of an epoch before they are shuffled. Without weights or patches, it is the sample.
 - A *block* is a run of samples that are decoded together, and a *lane* is one of the runs of blocks that a block
   shuffle reads side by side.
+- A *braid* is a few lanes that follow each other in the stream of blocks, and that one rank reads.
 """

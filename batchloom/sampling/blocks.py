@@ -48,13 +48,20 @@ class Shuffle:
     block_size: int | None = None
     lanes: int = 0
     bucket_step: int = 0  # the samples in a step that `bucket` cut for
+    braids: int = 0  # that the lanes form, if any
+
+    @property
+    def period(self) -> int:
+        """Positions that are so far apart read the same lanes. Ranks that divide it have lanes of their own."""
+        if not self.bucket_step:
+            return max(1, self.lanes)
+        # A bucket is sorted within each braid, unless that would leave a braid out of some steps.
+        return self.braids if 0 < self.braids <= self.bucket_step else 1
 
     def saved(self) -> dict[str, Any]:
-        """As a checkpoint holds it. `bucket_step` is there only when it is set."""
+        """As a checkpoint holds it. `bucket_step` and `braids` are there only when they are set."""
         settings = asdict(self)
-        if not self.bucket_step:
-            del settings["bucket_step"]
-        return settings
+        return {name: value for name, value in settings.items() if value or name not in ("bucket_step", "braids")}
 
 
 def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blocks:

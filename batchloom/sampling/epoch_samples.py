@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,31 +14,73 @@ from batchloom.sampling import frozen
 from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
+from batchloom.sizes import format_bytes
+
+_LISTED_BLOCK_BYTES = 80  # at the peak, while a block shuffle sorts its table
+_REPEATS_ALWAYS_ALLOWED = 2**19  # blocks, whatever the limit
+
+
+class _Part(NamedTuple):
+    firsts: Ints
+    sizes: Ints
+    counts: Ints
+    repeats: int = 1
 
 
 @dataclass(frozen=True, eq=False)
 class EpochSamples:
     """Entry i gives `counts[i]` of the `sizes[i]` places from `firsts[i]`.
 
-    A place is a sample, unless there is a `samples_at` to turn it into one.
+    The entries come in parts: `part_sizes[j]` of them, `repeats[j]` times over. A place is a sample, unless there is a
+    `samples_at` to turn it into one.
     """
 
     firsts: Ints
     sizes: Ints
     counts: Ints
+    part_sizes: Ints
+    repeats: Ints
     samples_at: Callable[[Ints], Ints] | None = None
+
+    @classmethod
+    def of(cls, parts: list[_Part], samples_at: Callable[[Ints], Ints] | None = None) -> "EpochSamples":
+        firsts, sizes, counts, repeats = zip(*parts, strict=True)
+        part_sizes = ints([len(part.firsts) for part in parts])
+        return cls(
+            np.concatenate(firsts), np.concatenate(sizes), np.concatenate(counts), part_sizes, ints(repeats), samples_at
+        )
+
+    def with_repeats(self) -> Ints:
+        """The entries in order, each as often as it comes."""
+        part_starts = edges_of(self.part_sizes)[:-1]
+        return spread(part_starts.repeat(self.repeats), self.part_sizes.repeat(self.repeats))
 
 
 def epoch_length(layout: Layout) -> int:
-    if layout.by_share:
-        return sum(_source_quotas(layout))
-    if layout.sources:
-        return sum(frozen.weighted_count(count, weight) for count, weight in layout.sources)
-    return len(layout)
+    return sum(_source_quotas(layout)) if layout.sources else len(layout)
+
+
+def check_repeats(layout: Layout, edges: Ints, limit: int) -> None:
+    """A block shuffle lists each block as often as an epoch has it. Refuse repeats whose list would not fit."""
+    if not layout.sources or layout.classes is not None:
+        return
+    block_counts = np.diff(np.searchsorted(edges, layout.source_edges)).tolist()
+    sources = zip(layout.sources, _source_quotas(layout), block_counts, strict=True)
+    repeated = sum(blocks * max(0, quota // samples - 1) for (samples, _), quota, blocks in sources if samples)
+    if repeated <= max(_REPEATS_ALWAYS_ALLOWED, limit // _LISTED_BLOCK_BYTES):
+        return
+    option = "`epoch_samples`" if layout.by_share else "the sources' `weight`"
+    raise ValueError(
+        f"An epoch of {epoch_length(layout):,} samples repeats {repeated:,} blocks, and a block shuffle cannot list "
+        f"them within memory_limit={format_bytes(limit)}. Lower {option} and train for more epochs, or set "
+        f"memory_limit={format_bytes(repeated * _LISTED_BLOCK_BYTES)} or more."
+    )
 
 
 def _source_quotas(layout: Layout) -> list[int]:
-    """The samples that each epoch takes from each source with a share."""
+    """The samples that each epoch takes from each source with a weight or a share."""
+    if not layout.by_share:
+        return [frozen.weighted_count(count, weight) for count, weight in layout.sources]
     total = layout.epoch_samples or len(layout)
     counts = whole_quotas(layout.weights, total)
     for index, (samples, share) in enumerate(layout.sources):
@@ -62,23 +105,24 @@ def _by_weight(layout: Layout, edges: Ints, key: int) -> EpochSamples:
     """Each source whole as often as its weight says, then some of its blocks for the fraction that is left."""
     sizes = np.diff(edges)
     first_blocks = np.searchsorted(edges, layout.source_edges)
-    chosen = []
-    counts = []
+    parts = []
     for source, weight in enumerate(layout.weights):
         blocks = np.arange(first_blocks[source], first_blocks[source + 1])
         samples = int(sizes[blocks].sum())
         if not samples:
             continue
         repeats, rest = divmod(frozen.weighted_count(samples, weight), samples)
-        repeated = np.tile(blocks, repeats)
-        chosen.append(repeated)
-        counts.append(sizes[repeated])
+        parts.append(_Part(edges[blocks], sizes[blocks], sizes[blocks], repeats))
         if rest:
             taken = _partial_counts(blocks, sizes[blocks], rest, key_of(key, frozen.PARTIAL_WEIGHT, source))
-            chosen.append(blocks[taken > 0])
-            counts.append(taken[taken > 0])
-    listed = np.concatenate(chosen)
-    return EpochSamples(edges[listed], sizes[listed], np.concatenate(counts))
+            chosen = blocks[taken > 0]
+            parts.append(_Part(edges[chosen], sizes[chosen], taken[taken > 0]))
+    return EpochSamples.of(parts)
+
+
+def _whole_blocks(edges: Ints, repeats: int = 1) -> _Part:
+    sizes = np.diff(edges)
+    return _Part(edges[:-1], sizes, sizes, repeats)
 
 
 def _partial_counts(blocks: Ints, sizes: Ints, total: int, key: int) -> Ints:
@@ -95,33 +139,27 @@ def _by_share(layout: Layout, edges: Ints, seed: int, epoch: int) -> EpochSample
     first_blocks = np.searchsorted(edges, layout.source_edges)
     places = [Runs([0], [len(layout)])]
     next_place = len(layout)
-    firsts = []
-    sizes = []
+    parts = []
     for source, quota in enumerate(_source_quotas(layout)):
         if not quota:
             continue
         block_edges = edges[first_blocks[source] : first_blocks[source + 1] + 1]
         samples = int(block_edges[-1] - block_edges[0])
-        repeats = quota // samples
-        firsts.append(np.tile(block_edges[:-1], repeats))
-        sizes.append(np.tile(np.diff(block_edges), repeats))
+        parts.append(_whole_blocks(block_edges, repeats=quota // samples))
 
         turn_in_source = turn_of(samples, quota, epoch, key_of(seed, "shares", source))
         turn = Runs(block_edges[0] + turn_in_source.firsts, turn_in_source.counts)
         turn_edges = distinct(turn.below(block_edges))
-        firsts.append(next_place + turn_edges[:-1])
-        sizes.append(np.diff(turn_edges))
+        parts.append(_whole_blocks(next_place + turn_edges))
         places.append(turn)
         next_place += len(turn)
-    counts = np.concatenate(sizes)
-    return EpochSamples(np.concatenate(firsts), counts, counts, Runs.joined(places).at)
+    return EpochSamples.of(parts, Runs.joined(places).at)
 
 
 def _by_class(classes: Ints, edges: Ints, key: int) -> EpochSamples:
     drawn = _balanced(classes, key)
     place_edges = ints(np.searchsorted(drawn, edges))
-    sizes = np.diff(place_edges)
-    return EpochSamples(place_edges[:-1], sizes, sizes, drawn.__getitem__)
+    return EpochSamples.of([_whole_blocks(place_edges)], drawn.__getitem__)
 
 
 def _balanced(classes: Ints, key: int) -> Ints:

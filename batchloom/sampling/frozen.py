@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchloom.ranges import Ints, ceil_div, distinct
+from batchloom.ranges import Ints, ceil_div, distinct, ints
 
 Keys = NDArray[np.uint64]
 
@@ -33,7 +33,7 @@ CLASS_QUOTAS = 6
 ROWS_IN_CLASS = 7
 
 
-def in_lanes(positions: Ints, length: int, lanes: int) -> Ints:
+def in_lanes(positions: Ints, length: int | Ints, lanes: int) -> Ints:
     """Cut a stream into equal lanes and take one from each in turn.
 
     10 in 3 lanes: 0 1 2 3 | 4 5 6 | 7 8 9  ->  0 4 7  1 5 8  2 6 9  3
@@ -41,7 +41,18 @@ def in_lanes(positions: Ints, length: int, lanes: int) -> Ints:
     shortest_lane, longer_lanes = divmod(length, lanes)
     step, lane = np.divmod(positions, lanes)
     lane_starts = lane * shortest_lane + np.minimum(lane, longer_lanes)
-    return lane_starts + step
+    return ints(lane_starts + step)
+
+
+def in_braids(positions: Ints, length: int, braids: int, lanes: int) -> Ints:
+    """For a stream that is read in `braids` lanes, the positions that cut each of those again, into `lanes` in all.
+
+    12 in 2 braids of 2 lanes: 0 1 2 : 3 4 5 | 6 7 8 : 9 10 11  ->  0 6 3 9  1 7 4 10  2 8 5 11
+    """
+    shortest_braid, longer_braids = divmod(length, braids)
+    step, braid = np.divmod(positions, braids)
+    braid_lengths = shortest_braid + (braid < longer_braids)
+    return in_lanes(step, braid_lengths, lanes // braids) * braids + braid
 
 
 # The order of files, groups and default fields
@@ -188,6 +199,8 @@ UNKNOWN_ROW_BYTES = 2**10  # for a dataset that says nothing of its storage
 SHARED_CHUNK_FACTOR = 8  # a block is this many times what it shares with the next, so that little is decoded twice
 GOOD_LANES = 24  # with fewer, data sorted by label trains measurably worse
 FEW_LANES = 8  # the most below `GOOD_LANES` that divide among 2, 4 and 8 ranks
+BRAID_LANES = 8  # the blocks that a rank's own batch mixes at least
+MOST_LANES = 2**20  # that a user may ask for
 
 _MIN_BLOCK_BYTES = 2**16  # a smaller read is mostly overhead
 _BLOCKS_IN_MEMORY = 1024  # the aim: enough for a few hundred lanes
@@ -225,16 +238,31 @@ def chosen_block_rows(block_size: int, rows: int) -> int:
 
 def lane_count(limit: int, block_bytes: int, data_bytes: int) -> int:
     """The largest of 1, 2, 4, 8, 24, 48, 96, ... that suits. Multiples of 24 divide among 2, 3, 4, 6 and 8 ranks."""
-    by_memory = limit // (_LIMIT_FOR_A_LANE * block_bytes)
     by_data = max(FEW_LANES, data_bytes // (_BLOCKS_IN_A_LANE * block_bytes))
-    most = min(by_memory, by_data)
+    most = min(_lanes_that_fit(limit, block_bytes), by_data)
     if most >= GOOD_LANES:
         return GOOD_LANES * _largest_power_of_two(most // GOOD_LANES)
-    return min(FEW_LANES, _largest_power_of_two(max(1, most)))
+    return min(FEW_LANES, _largest_power_of_two(most))
+
+
+def braid_lanes(limit: int, block_bytes: int) -> int:
+    """The lanes in a braid. One rank must hold them all."""
+    return min(BRAID_LANES, _lanes_that_fit(limit, block_bytes))
+
+
+def braids_of_a_rank(usual_lanes: int, ranks: int, epoch_blocks: int) -> int:
+    """Enough that a step mixes as many blocks as it would on one rank, where the epoch has blocks for that."""
+    lanes_with_one_each = BRAID_LANES * ranks
+    by_data = epoch_blocks // (_BLOCKS_IN_A_LANE * lanes_with_one_each)
+    return max(1, min(ceil_div(usual_lanes, lanes_with_one_each), by_data))
+
+
+def _lanes_that_fit(limit: int, block_bytes: int) -> int:
+    return max(1, limit // (_LIMIT_FOR_A_LANE * block_bytes))
 
 
 def limit_for_good_lanes(block_bytes: int, data_bytes: int) -> int:
-    """The least limit at which `lane_count` gives a good shuffle, or the data fits."""
+    """About the least limit at which `lane_count` gives a good shuffle, or the data fits."""
     if data_bytes < _BLOCKS_IN_A_LANE * GOOD_LANES * block_bytes:
         return data_bytes
     return math.floor(_LIMIT_FOR_A_LANE * GOOD_LANES * block_bytes)

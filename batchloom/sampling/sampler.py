@@ -1,18 +1,23 @@
 """The sampler: which samples one rank takes at each step of an epoch."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from batchloom.errors import is_integer
 from batchloom.ranges import Ints, ceil_div
+from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks
-from batchloom.sampling.epoch_samples import epoch_length
-from batchloom.sampling.frozen import GOOD_LANES, in_lanes, limit_for_good_lanes
+from batchloom.sampling.buckets import Buckets
+from batchloom.sampling.epoch_samples import check_repeats, epoch_length
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
-from batchloom.sampling.orders import Buckets, Order, stored_order, training_order
-from batchloom.sizes import format_bytes
+from batchloom.sampling.orders import Order, stored_order, training_order
+from batchloom.sizes import format_bytes, parse_bytes
+
+_LIMIT_GROWTH = 1.25  # from one limit that advice tries to the next
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,12 @@ class RangeSteps:
 Steps = SharedSteps | RangeSteps
 
 
+def check_lanes(lanes: object) -> None:
+    is_auto = isinstance(lanes, str) and lanes == "auto"
+    if not is_auto and not (is_integer(lanes) and 1 <= int(lanes) <= frozen.MOST_LANES):
+        raise ValueError(f"lanes={lanes!r} is not valid. Give 'auto', or a whole number from 1 to {frozen.MOST_LANES}.")
+
+
 class Sampler:
     """The orders and the steps of one loader on one rank.
 
@@ -96,6 +107,7 @@ class Sampler:
 
     Args:
         shuffle: The option as the user gave it. `self.shuffle` is what that comes to for this data.
+        lanes: The option as the user gave it.
         limit: `memory_limit`, in bytes.
         step_size: The samples of one step, over all ranks.
         most_steps: Ends each epoch early.
@@ -110,6 +122,7 @@ class Sampler:
         block_size: int | None,
         limit: int,
         step_size: int,
+        lanes: int | str = "auto",
         rank: int = 0,
         world_size: int = 1,
         drop_last: bool = False,
@@ -129,25 +142,49 @@ class Sampler:
 
         self._asked_shuffle = shuffle
         self._block_size = block_size
+        self.asked_lanes = lanes
         self._blocks: dict[tuple[int, int | None], Blocks] = {}  # by limit and block size
+        self.buckets = Buckets(bucket, layout) if bucket and training else None
         self.shuffle = self._choose_shuffle()
-        self.buckets = None
-        if bucket and training:
-            self.buckets = Buckets(bucket, layout)
+        if self.buckets is not None:
             self.shuffle = replace(self.shuffle, bucket_step=step_size)
+        if self.shuffle.kind == "blocks":
+            check_repeats(layout, self.blocks_for(self.shuffle).edges, limit)
 
     def _choose_shuffle(self) -> Shuffle:
-        """`block_size` only sizes a block shuffle. Whether there is one is decided without it."""
+        """`block_size` and `lanes` only shape a block shuffle. Whether there is one is decided without them."""
         asked = self._asked_shuffle if self.training else False
         shuffle = choose_shuffle(self.layout, self._cut(self.limit, None), asked, self.limit, None)
-        if shuffle.kind != "blocks" or self._block_size is None:
+        if shuffle.kind != "blocks":
             return shuffle
         blocks = self._cut(self.limit, self._block_size)
-        return choose_shuffle(self.layout, blocks, "blocks", self.limit, self._block_size)
+        usual = choose_shuffle(self.layout, blocks, "blocks", self.limit, self._block_size)
+        return self._with_lanes(usual, blocks)
+
+    def _with_lanes(self, usual: Shuffle, blocks: Blocks) -> Shuffle:
+        """Any other number of lanes than the usual one is braided, if it can be. So a number alone fixes the order.
+
+        A block that two lanes share is decoded for both, unless they are of one braid. That lets each of many ranks
+        mix several blocks, though it has only a few in all.
+        """
+        braid_lanes = frozen.braid_lanes(self.limit, blocks.block_bytes)
+        if self.asked_lanes != "auto":
+            lanes = int(self.asked_lanes)
+        elif usual.lanes % self.world_size == 0:
+            lanes = usual.lanes
+        elif self.buckets is not None:  # which sort the more evenly, the more samples a braid has
+            lanes = braid_lanes * self.world_size
+        else:
+            epoch_blocks = len(blocks.starts) * self.length // len(self.layout)
+            own_braids = frozen.braids_of_a_rank(usual.lanes, self.world_size, epoch_blocks)
+            lanes = braid_lanes * own_braids * self.world_size
+        is_braided = lanes != usual.lanes and lanes % braid_lanes == 0
+        return replace(usual, lanes=lanes, braids=lanes // braid_lanes if is_braided else 0)
 
     def with_options(self, **changes: Any) -> "Sampler":
-        """The sampler under another `shuffle`, `block_size` or `limit`, for trying out advice."""
+        """The sampler under another `shuffle`, `block_size`, `lanes` or `limit`, for trying out advice."""
         options: dict[str, Any] = {"shuffle": self._asked_shuffle, "block_size": self._block_size, "limit": self.limit}
+        options["lanes"] = self.asked_lanes
         options.update(changes)
         return Sampler(
             self.layout,
@@ -155,6 +192,7 @@ class Sampler:
             step_size=self.step_size,
             rank=self.rank,
             world_size=self.world_size,
+            bucket=None if self.buckets is None else self.buckets.steps,
             **options,
         )
 
@@ -188,20 +226,47 @@ class Sampler:
             self._blocks[limit, block_size] = cut_blocks(self.layout, limit, block_size)
         return self._blocks[limit, block_size]
 
+    def ranks_on_a_lane(self, shuffle: Shuffle) -> int:
+        """How many ranks read each lane of a block shuffle, and so decode each block."""
+        return self.world_size // math.gcd(self.world_size, shuffle.period)
+
+    def own_lanes(self, shuffle: Shuffle) -> int:
+        """How many stretches of the data this rank reads side by side."""
+        if self.layout.continuous:
+            return self.step_size // self.world_size
+        return max(1, shuffle.lanes * self.ranks_on_a_lane(shuffle) // self.world_size)
+
+    def own_lane_ends(self, shuffle: Shuffle) -> Ints:
+        """The last position of each lane of a block shuffle that this rank reads."""
+        ends = np.arange(max(0, self.length - shuffle.lanes), self.length)
+        spacing = math.gcd(self.world_size, shuffle.period)
+        return ends[ends % spacing == self.rank % spacing]
+
+    def _is_poor(self) -> bool:
+        """Whether the limit leaves too few lanes. A number that the user has set is taken as meant."""
+        shuffle = self.shuffle
+        if shuffle.kind != "blocks" or self.asked_lanes != "auto" or self.blocks_for(shuffle).fits:
+            return False
+        return shuffle.lanes < max(frozen.GOOD_LANES, frozen.BRAID_LANES * shuffle.braids)
+
     def limit_for_good_shuffle(self) -> int | None:
-        """The `memory_limit` that a poor shuffle needs to become a good one."""
-        blocks = self.blocks_for(self.shuffle)
-        if self.shuffle.kind != "blocks" or self.shuffle.lanes >= GOOD_LANES or blocks.fits:
+        """The `memory_limit` that a poor shuffle needs to become a good one. It is tried just as it is printed."""
+        if not self._is_poor():
             return None
-        return limit_for_good_lanes(blocks.block_bytes, blocks.data_bytes)
+        blocks = self.blocks_for(self.shuffle)
+        wanted = max(frozen.limit_for_good_lanes(blocks.block_bytes, blocks.data_bytes), self.limit + 1)
+        while self.with_options(limit=parse_bytes(format_bytes(wanted)))._is_poor():
+            wanted = math.ceil(wanted * _LIMIT_GROWTH)
+        return wanted
 
     def poor_shuffle_warning(self) -> str | None:
         enough = self.limit_for_good_shuffle()
         if not enough:
             return None
+        mixed = self.own_lanes(self.shuffle) if self.shuffle.braids else self.shuffle.lanes
         return (
             f"The shuffle is poor: memory_limit={format_bytes(self.limit)} lets batches mix only "
-            f"{self.shuffle.lanes} of the data's blocks at a time, which hurts if the rows are sorted. "
+            f"{mixed} of the data's blocks at a time, which hurts if the rows are sorted. "
             f"Set memory_limit={format_bytes(enough)} or more."
         )
 
@@ -212,9 +277,10 @@ class Sampler:
             order = training_order(self.layout, self.blocks_for(shuffle), shuffle, seed, epoch)
         if self.buckets is not None:
             step_size = shuffle.bucket_step or self.step_size
-            return self.buckets.order(order, self.length, step_size, seed, epoch)
+            period = replace(shuffle, bucket_step=step_size).period
+            return self.buckets.order(order, self.length, step_size, period, seed, epoch)
         if self.layout.continuous:
-            return lambda positions: order(in_lanes(positions, self.length, self.step_size))
+            return lambda positions: order(frozen.in_lanes(positions, self.length, self.step_size))
         return order
 
     def steps(self, position: int = 0) -> tuple[Steps, int]:

@@ -115,7 +115,7 @@ def test_moved_data_resumes_and_other_state_is_refused(dataset, tmp_path):
         "fields, shapes": (HDF5Dataset(numbered_h5(tmp_path / "c.h5", 23, width=7)), {}, state),
         "weights": (HDF5Dataset({"path": tmp_path / "a.h5", "weight": 2}), {}, state),
         "seed=0 but the seed is now 1": (moved, {"seed": 1}, state),
-        "format version 3": (moved, {}, state | {"batchloom_format": 3}),
+        "format version 4": (moved, {}, state | {"batchloom_format": 4}),
         "not state that batchloom saved": (moved, {}, {"epoch": 1}),
     }
     for difference, (data, options, saved) in cases.items():

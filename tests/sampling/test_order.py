@@ -40,7 +40,7 @@ def test_steps_and_draws_are_the_same_on_any_threads_and_ranks(tmp_path, seed):
     dataset = HDF5Dataset(numbered(tmp_path, *counts, chunk=int(rng.integers(1, 9))))
     total = counts.sum()
     options = {"global_batch_size": int(rng.integers(5, 24)), "seed": seed, "transform": with_draw}
-    options |= list(SHUFFLES.values())[seed % 3]
+    options |= list(SHUFFLES.values())[seed % 3] | {"lanes": int(rng.choice([3, 8, 16]))}
     alone = list(Loader(dataset, num_threads=0, **options))
     assert sorted(joined(alone, "y")) == list(range(total))
     for world_size in range(1, 6):

@@ -154,7 +154,10 @@ def observe(name, folder, saved_state=None):
     data = kind(train={"path": str(folder), **source}, **options, **shared)
     loader = data.train_dataloader()
     shared |= {key: options[key] for key in LOADER_OPTIONS if key in options}
-    on_rank = Loader(loader.dataset, rank=1, world_size=3, **shared)
+    # The releases had these lanes on any ranks. Where three ranks do not divide them, they must now be asked for.
+    lanes = saved_state["shuffle"]["lanes"] if saved_state and saved_state["shuffle"] else 0
+    pinned = {"lanes": lanes} if lanes % 3 else {}
+    on_rank = Loader(loader.dataset, rank=1, world_size=3, **shared, **pinned)
     seen = {"two epochs": digest([*loader, *loader]), "rank 1 of 3": digest(on_rank)}
     if "val" in options:
         seen["validation"] = digest(data.val_dataloader())

@@ -25,7 +25,7 @@ from batchloom.reading.field import Field
 from batchloom.sampling.frozen import LARGE_SAMPLE
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
-from batchloom.sampling.sampler import Sampler
+from batchloom.sampling.sampler import Sampler, check_lanes
 from batchloom.sizes import format_bytes, parse_bytes
 from batchloom.storage.locations import size_of
 
@@ -189,12 +189,16 @@ def _describe_shuffle(layout: Layout, options: dict[str, Any]) -> dict[str, str]
     """The kind of shuffle that a training loader with these options would choose, and why."""
     requested = options.get("shuffle", "auto")
     block_size = options.get("block_size")
+    lanes = options.get("lanes", "auto")
+    check_lanes(lanes)
     check_choice("shuffle", requested, ("auto", "global", "blocks", True, False))
     check_integer("block_size", block_size, optional=True)
     check_integer("batch_size", options.get("batch_size"), optional=True)
     limit = parse_bytes(options.get("memory_limit", DEFAULT_MEMORY_LIMIT))
 
-    sampler = Sampler(layout, training=True, shuffle=requested, block_size=block_size, limit=limit, step_size=1)
+    sampler = Sampler(
+        layout, training=True, shuffle=requested, block_size=block_size, lanes=lanes, limit=limit, step_size=1
+    )
     kind = sampler.shuffle.kind
     blocks = sampler.blocks_for(sampler.shuffle)
 

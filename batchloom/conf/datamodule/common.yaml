@@ -6,6 +6,7 @@ global_batch_size: null
 eval_batch_size: null
 shuffle: auto
 block_size: null
+lanes: auto
 bucket: null
 seed: null
 drop_last: false
