@@ -1,0 +1,66 @@
+"""The block shuffle of data in long deflated streams, as in a compressed NPZ. Like `frozen`, it may not change.
+
+Blocks are cut as if the data were not compressed, and come in long *sweeps* of neighbours, so that a lane seldom has to
+seek. That needs only a few saved decoders for each lane, whatever the size of the data.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from batchloom.ranges import Ints
+from batchloom.sampling import frozen
+from batchloom.sizes import KIB
+
+DECODER_BYTES = 41 * KIB  # a copy of zlib's state, with its window
+
+# A seek decodes half the way between two points in vain. These keep that near a tenth of the data.
+_FEWEST_POINTS_FOR_A_LANE = 8
+_POINTS_FOR_A_GOOD_LANE = 12  # what is set aside, up to half of the limit
+_POINTS_FOR_A_FURTHER_LANE = 32  # beyond those of a good shuffle
+_POINTS_FOR_A_SEEK = 5
+_USUAL_SHARE = 8  # one part in so many of the limit is for decoders
+
+
+class Streams(Protocol):
+    """How a field can be read in parts of its chunks."""
+
+    @property
+    def decoders(self) -> int:
+        """How many it takes to read on from one row. 0 if no chunk can be read in parts."""
+
+    @property
+    def grain(self) -> Ints:
+        """In place of the field's own."""
+
+
+def decoder_room(limit: int, decoders: int) -> int:
+    """The bytes of the limit that are for saved decoders, if a place in the data takes so many."""
+    for_good_lanes = frozen.GOOD_LANES * _POINTS_FOR_A_GOOD_LANE * decoders * DECODER_BYTES
+    return min(limit // 2, max(limit // _USUAL_SHARE, for_good_lanes))
+
+
+def _points(limit: int, decoders: int) -> int:
+    return decoder_room(limit, decoders) // (decoders * DECODER_BYTES)
+
+
+def is_affordable(streams: Streams, limit: int) -> bool:
+    """Whether the limit has room for the decoders of at least one lane."""
+    return streams.decoders > 0 and _points(limit, streams.decoders) >= _FEWEST_POINTS_FOR_A_LANE
+
+
+def lanes_and_sweeps(
+    streams: Sequence[Streams], segments: int, limit: int, block_bytes: int, data_bytes: int
+) -> tuple[int, int]:
+    """For the fields that are streamed. Seeking to the start of one of the `segments`, such as a file, is free."""
+    decoders = sum(each.decoders for each in streams)
+    points = _points(limit, decoders)
+    lanes = frozen.lane_count(limit - decoder_room(limit, decoders), block_bytes, data_bytes)
+    while lanes > frozen.GOOD_LANES and lanes * _POINTS_FOR_A_FURTHER_LANE > points:
+        lanes //= 2
+    while lanes > 1 and lanes * _FEWEST_POINTS_FOR_A_LANE > points:
+        lanes = min(frozen.FEW_LANES, lanes // 2)
+
+    seeks = (points + segments) // _POINTS_FOR_A_SEEK
+    sweeps_in_a_lane = seeks // lanes - 1  # each lane also begins with a seek
+    # With one each, shuffling the sweeps would only number the lanes anew.
+    return lanes, lanes * sweeps_in_a_lane if sweeps_in_a_lane > 1 else 1
