@@ -68,7 +68,7 @@ class Condition:
             compare = _ORDERINGS[self.test]
             return compare(column, operands[0])
 
-        is_member = np.logical_or.reduce([column == operand for operand in operands])
+        is_member = _is_among(column, operands)
         return is_member if self.test == "in" else ~is_member
 
     def holds_for_codes(self, codes: np.ndarray, names: Sequence[Any]) -> np.ndarray:
@@ -90,7 +90,8 @@ class Condition:
         """Refuse operands that are none of the categories. With `!=`, a misspelt one would leave nothing out."""
         if not all(isinstance(name, str | None) for name in names):
             return
-        unknown = [operand for operand in self.operands if operand not in names]
+        known = set(names)
+        unknown = [operand for operand in self.operands if operand not in known]
         if unknown:
             raise UnfitCondition(f"it has no category {listed(unknown)}. Its categories: {listed(names)}")
 
@@ -142,6 +143,20 @@ def _only_column(values: np.ndarray) -> np.ndarray:
     if width != 1:
         raise UnfitCondition(f"each row has {width} values. Name a field with one, as `select` can make")
     return values[:, 0]
+
+
+def _is_among(column: np.ndarray, operands: Sequence[Any]) -> np.ndarray:
+    """Whether each value equals any operand. Numbers are compared in the column's own type."""
+    if column.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return np.isin(column, np.array(operands, column.dtype))
+    if column.dtype.kind not in "biu":
+        return np.fromiter(map(set(operands).__contains__, column.tolist()), bool, len(column))
+
+    integers = column.astype(np.uint8) if column.dtype.kind == "b" else column
+    limits = np.iinfo(integers.dtype)
+    possible = [int(number) for number in operands if limits.min <= number <= limits.max and number == int(number)]
+    return np.isin(integers, np.array(possible, integers.dtype))
 
 
 def _as_nanoseconds(text: str) -> str:

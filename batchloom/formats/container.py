@@ -10,6 +10,7 @@ To add a format:
 Datasets, URLs, `inspect` and `check` then work with it. `npy.py` is a small example.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
@@ -19,8 +20,11 @@ import numpy as np
 from batchloom.errors import MissingField, listed
 from batchloom.formats.array import Array, Box, field_error
 from batchloom.formats.views import TableColumn
+from batchloom.lru import LRUCache
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
+
+_MOST_TABLES = 256  # whose descriptions an open file keeps
 
 
 class Container(ABC):
@@ -59,6 +63,7 @@ class Container(ABC):
         self.store = Store()
         self.store.cache_metadata(file)
         self.stand_in: Callable[[Array], Array] = lambda array: array
+        self._tables: LRUCache[Array] = LRUCache(_MOST_TABLES)
 
     @abstractmethod
     def children(self, group: str) -> list[str]:
@@ -84,11 +89,11 @@ class Container(ABC):
         """The array at `path`, or the column of a table that `table.column` names. Raises `DataError` for any other."""
         try:
             if self.kind(path) == "array":
-                return self.stand_in(self._array(path))
+                return self._described(path)
 
             table_path = self._table_named_in(path)
             if table_path is not None:
-                table = self.stand_in(self._array(table_path))
+                table = self._described(table_path)
                 return column_of(table, path.removeprefix(f"{table_path}."))
 
             cause = self._why_no_array(path)
@@ -129,6 +134,13 @@ class Container(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _described(self, path: str) -> Array:
+        """A table is described once, since that takes a step for each column, and each column may ask for it."""
+        [array] = self._tables.get_many([path])
+        if array is None:
+            array = self.stand_in(self._array(path))
+        return self._tables.setdefault(path, array) if array.dtype.names else array
+
     def _child_paths(self, group: str) -> list[str]:
         prefix = f"{group}/" if group else ""
         return [prefix + name for name in self.children(group)]
@@ -155,10 +167,11 @@ class Container(ABC):
 def column_of(table: Array, column: str) -> Array:
     """A column of a table. The columns of a nested table are named as in `outer.inner`."""
     names = table.dtype.names or ()
-    if column in names:
+    columns = table.dtype.fields or ()
+    if column in columns:
         return TableColumn(table, column)
-    for name in names:
-        if column.startswith(f"{name}."):
-            return column_of(TableColumn(table, name), column.removeprefix(f"{name}."))
+    for dot in re.finditer(r"\.", column):
+        if column[: dot.start()] in columns:
+            return column_of(TableColumn(table, column[: dot.start()]), column[dot.end() :])
     cause = f"it has no column {column!r}. Its columns: {listed(names)}"
     raise field_error(table.file.path, table.name, cause, kind=MissingField)

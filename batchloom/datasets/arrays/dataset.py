@@ -423,8 +423,9 @@ class ArrayDataset(LaidOutDataset):
     def _set_identity(self, catalog: Catalog, raw_window: Any, raw_stride: Any) -> None:
         """Checkpoints hold this digest, so an option that is left out must add nothing to it."""
         parts: list[Any] = []
-        for key, field in self._main_fields.items():
-            parts += [self._keys.index(key), field.row_shape, field.edges]
+        for number, key in enumerate(self._keys):
+            if key in self._main_fields:
+                parts += [number, self._main_fields[key].row_shape, self._main_fields[key].edges]
         parts += self._sample_steps.for_digest()
         if catalog.decode or (catalog.decode is None and self._decodes_stated_packing()):
             parts.append("decoded")
