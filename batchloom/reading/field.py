@@ -19,6 +19,7 @@ from batchloom.ranges import Ints, Ranges, ceil_div, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.conversion import Conversion
 from batchloom.reading.plan import Planner
+from batchloom.reading.streams import FieldStreams
 from batchloom.sampling import frozen
 from batchloom.sampling.layout import Chunking
 from batchloom.sizes import format_bytes
@@ -247,6 +248,10 @@ class Field:
             if array.storage is not None and array.stored == self.held_dtype and not self.ragged:
                 needs[number] = array.base.scratch_bytes
         return needs
+
+    @cached_property
+    def streams(self) -> FieldStreams:
+        return FieldStreams(self)
 
     @cached_property
     def steps(self) -> Ints:

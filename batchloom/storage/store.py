@@ -25,6 +25,7 @@ from batchloom.storage.metadata_cache import (
     shared_metadata_cache,
 )
 from batchloom.storage.retries import count_nothing, retry
+from batchloom.storage.seek_points import SeekPoints
 from batchloom.storage.streams import RemoteStream, RetryingFile
 from batchloom.storage.urls import Url
 
@@ -63,6 +64,7 @@ class Store:
             to be decoded.
         count: Adds to the `totals`, as in `store.count(bytes_read=n)`.
         fetcher: The threads that wait for distant files.
+        seek_points: Where decoding can go on in long deflated streams. They outlast `close`.
         decoders: A context to enter while decoding fetched bytes. See `limit_decoders`.
     """
 
@@ -71,6 +73,7 @@ class Store:
         self.scratch = scratch
         self.count = self._counters.add
         self.fetcher = Fetcher(scratch, self.count)
+        self.seek_points = SeekPoints(scratch)
         self.decoders: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
         max_handles = _max_handles()
