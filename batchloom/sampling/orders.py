@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from batchloom.kernel.order import permute, shuffled_places
-from batchloom.ranges import Ints, edges_of, range_of
+from batchloom.ranges import Ints, distinct, edges_of, range_of
 from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle
 from batchloom.sampling.epoch_samples import EpochSamples, epoch_length, list_epoch
@@ -72,12 +72,28 @@ def _block_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, ep
     samples = list_epoch(layout, blocks.edges, seed, epoch)
     stream = _block_stream(samples, length, shuffle.lanes, key)
     shift = key_of(key, frozen.STREAM_SHIFT) % length  # so that `drop_last` drops all rows equally often
-    places_at: Order = partial(shuffled_places, stream, length, shuffle.braids or shuffle.lanes, shift)
+    places_at: Order = partial(shuffled_places, stream, length, shuffle.lanes, shift)
     if shuffle.braids:
-        places_at = _chained(
-            partial(frozen.in_braids, length=length, braids=shuffle.braids, lanes=shuffle.lanes), places_at
-        )
+        places_at = _braided(stream, length, shuffle, shift)
     return _chained(_chained(places_at, samples.samples_at), blocks.samples_at)
+
+
+def _braided(stream: Ints, length: int, shuffle: Shuffle, shift: int) -> Order:
+    """The stream is cut into braids, and each of those into its lanes."""
+    braid_starts = frozen.in_lanes(np.arange(shuffle.braids), length, shuffle.braids)
+    stream = _split_blocks(stream, length, (braid_starts + shift) % length)
+    in_braids = partial(frozen.in_braids, length=length, braids=shuffle.braids, lanes=shuffle.lanes)
+    return _chained(in_braids, partial(shuffled_places, stream, length, shuffle.braids, shift))
+
+
+def _split_blocks(stream: Ints, length: int, cuts: Ints) -> Ints:
+    """Make two blocks of each that is cut, so that the ranks on its two sides need other chunks of it."""
+    starts, firsts, sizes, keys = stream.T
+    is_whole = np.diff(starts, append=length) == sizes  # unlike the block that ends a fraction of a weight
+    new_starts = distinct(np.concatenate([starts, cuts[is_whole[range_of(starts, cuts)]]]))
+    old = range_of(starts, new_starts)
+    new_sizes = np.where(is_whole[old], np.diff(new_starts, append=length), sizes[old])
+    return np.column_stack([new_starts, firsts[old] + new_starts - starts[old], new_sizes, keys[old]])
 
 
 def _block_stream(samples: EpochSamples, length: int, lanes: int, key: int) -> Ints:

@@ -18,6 +18,7 @@ from batchloom.sampling.orders import Order, stored_order, training_order
 from batchloom.sizes import format_bytes, parse_bytes
 
 _LIMIT_GROWTH = 1.25  # from one limit that advice tries to the next
+_FEW_BLOCKS_IN_A_BRAID = 8  # with more, decoding all of the two at its ends adds little
 
 
 @dataclass(frozen=True)
@@ -175,8 +176,7 @@ class Sampler:
         elif self.buckets is not None:  # which sort the more evenly, the more samples a braid has
             lanes = braid_lanes * self.world_size
         else:
-            epoch_blocks = len(blocks.starts) * self.length // len(self.layout)
-            own_braids = frozen.braids_of_a_rank(usual.lanes, self.world_size, epoch_blocks)
+            own_braids = frozen.braids_of_a_rank(usual.lanes, self.world_size, self._epoch_blocks(blocks))
             lanes = braid_lanes * own_braids * self.world_size
         is_braided = lanes != usual.lanes and lanes % braid_lanes == 0
         return replace(usual, lanes=lanes, braids=lanes // braid_lanes if is_braided else 0)
@@ -235,6 +235,14 @@ class Sampler:
         if self.layout.continuous:
             return self.step_size // self.world_size
         return max(1, shuffle.lanes * self.ranks_on_a_lane(shuffle) // self.world_size)
+
+    def splits_blocks(self, shuffle: Shuffle) -> bool:
+        """Whether this rank has so few blocks that it gains by decoding only its part of those that it shares."""
+        few_blocks = _FEW_BLOCKS_IN_A_BRAID * shuffle.braids
+        return self.world_size > 1 and self._epoch_blocks(self.blocks_for(shuffle)) < few_blocks
+
+    def _epoch_blocks(self, blocks: Blocks) -> int:
+        return len(blocks.starts) * self.length // len(self.layout)
 
     def own_lane_ends(self, shuffle: Shuffle) -> Ints:
         """The last position of each lane of a block shuffle that this rank reads."""
