@@ -110,7 +110,7 @@ def _in_current_format(state: Mapping[str, Any]) -> Mapping[str, Any]:
     version = state[FORMAT_KEY]
     if version == 1:  # all cycles had the order of the first, and the order of the files was not saved
         return {**state, FORMAT_KEY: FORMAT, "cycle": 0, "files": {}}
-    if version == 2:  # no shuffle had braids, which is what one without that key still means
+    if version == 2:  # no shuffle had braids or sweeps, which is what one without those keys still means
         return {**state, FORMAT_KEY: FORMAT}
     if version != FORMAT:
         raise ValueError(

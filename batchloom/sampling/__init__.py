@@ -8,4 +8,5 @@ Start at `sampler.Sampler`. These words have one meaning throughout:
 - A *block* is a run of samples that are decoded together, and a *lane* is one of the runs of blocks that a block
   shuffle reads side by side.
 - A *braid* is a few lanes that follow each other in the stream of blocks, and that one rank reads.
+- A *sweep* is many neighbouring blocks that come in their stored order, since they lie in one deflated stream.
 """

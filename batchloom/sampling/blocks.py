@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from batchloom.sampling import frozen
 from batchloom.sampling.frozen import SHARED_CHUNK_FACTOR, kept_whole
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
+from batchloom.sampling.streams import is_affordable, lanes_and_sweeps
 
 ShuffleKind = Literal["global", "blocks", "none"]
 
@@ -49,6 +50,7 @@ class Shuffle:
     lanes: int = 0
     bucket_step: int = 0  # the samples in a step that `bucket` cut for
     braids: int = 0  # that the lanes form, if any
+    sweeps: int = 0  # that the blocks form, if they are cut from streams
 
     @property
     def period(self) -> int:
@@ -59,9 +61,10 @@ class Shuffle:
         return self.braids if 0 < self.braids <= self.bucket_step else 1
 
     def saved(self) -> dict[str, Any]:
-        """As a checkpoint holds it. `bucket_step` and `braids` are there only when they are set."""
+        """As a checkpoint holds it. `bucket_step`, `braids` and `sweeps` are there only when they are set."""
         settings = asdict(self)
-        return {name: value for name, value in settings.items() if value or name not in ("bucket_step", "braids")}
+        optional = "bucket_step", "braids", "sweeps"
+        return {name: value for name, value in settings.items() if value or name not in optional}
 
 
 def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blocks:
@@ -97,6 +100,31 @@ def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blo
     if not data_bytes:  # the dataset says nothing of its storage
         data_bytes = len(samples) * row_bytes
     return Blocks(sample_edges, block_bytes, data_bytes, fits)
+
+
+def cut_streams(layout: Layout, limit: int) -> Blocks:
+    """Blocks that take no heed of those chunks which can be read in parts."""
+    fields = tuple(
+        replace(field, grain=field.streams.grain) if field.streams and is_affordable(field.streams, limit) else field
+        for field in layout.fields
+    )
+    return cut_blocks(replace(layout, fields=fields), limit)
+
+
+def in_sweeps(layout: Layout, usual: Shuffle, blocks: Blocks) -> Shuffle:
+    """In place of a poor shuffle of these blocks, one of `cut_streams`, if that is any better."""
+    limit = usual.memory_limit
+    if usual.lanes >= frozen.GOOD_LANES or blocks.fits or usual.block_size is not None:
+        return usual
+    large = _large_fields(layout.fields, limit)
+    streams = [field.streams for field in large if field.streams and is_affordable(field.streams, limit)]
+    if not streams:
+        return usual
+    parts = cut_streams(layout, limit)
+    segments = min(len(field.grain) for field in large)
+    lanes, sweeps = lanes_and_sweeps(streams, segments, limit, parts.block_bytes, parts.data_bytes)
+    is_better = lanes > usual.lanes or usual.lanes == 1
+    return replace(usual, lanes=lanes, sweeps=sweeps) if is_better else usual
 
 
 def _unknown_chunking(rows: int) -> Chunking:

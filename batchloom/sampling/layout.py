@@ -1,7 +1,7 @@
 """All that sampling knows of the data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ from batchloom.errors import check_integer
 from batchloom.ranges import Ints, edges_of
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.runs import Runs
+from batchloom.sampling.streams import Streams
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Chunking:
     row_bytes: int
     nbytes: int
     singly: bool  # whether a sample can be read without its neighbours
+    streams: Streams | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

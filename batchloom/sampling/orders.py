@@ -70,7 +70,7 @@ def _block_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, ep
     key = key_of(seed, epoch)
     length = epoch_length(layout)
     samples = list_epoch(layout, blocks.edges, seed, epoch)
-    stream = _block_stream(samples, length, shuffle.lanes, key)
+    stream = _block_stream(samples, length, shuffle, key)
     shift = key_of(key, frozen.STREAM_SHIFT) % length  # so that `drop_last` drops all rows equally often
     places_at: Order = partial(shuffled_places, stream, length, shuffle.lanes, shift)
     if shuffle.braids:
@@ -96,16 +96,19 @@ def _split_blocks(stream: Ints, length: int, cuts: Ints) -> Ints:
     return np.column_stack([new_starts, firsts[old] + new_starts - starts[old], new_sizes, keys[old]])
 
 
-def _block_stream(samples: EpochSamples, length: int, lanes: int, key: int) -> Ints:
+def _block_stream(samples: EpochSamples, length: int, shuffle: Shuffle, key: int) -> Ints:
     """The blocks in this epoch's order, as the table that `shuffled_places` takes."""
     listed = samples.with_repeats()
     # Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted.
-    strata = edges_of(samples.counts[listed])[:-1] * lanes // length
+    places = edges_of(samples.counts[listed])[:-1]
+    strata = places * min(shuffle.lanes, shuffle.sweeps or shuffle.lanes) // length
+    # The blocks of a sweep share a key, so the sort keeps them in order.
+    shuffled = places * shuffle.sweeps // length if shuffle.sweeps else np.arange(len(listed))
     stratum_keys = keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
-    block_keys = keys_of(key_of(key, frozen.BLOCK_ORDER), np.arange(len(listed)))
+    block_keys = keys_of(key_of(key, frozen.BLOCK_ORDER), shuffled)
     numbers = np.lexsort((block_keys, stratum_keys))
     entries = listed[numbers]
-    del listed, strata, stratum_keys, block_keys  # there may be millions
+    del listed, places, strata, shuffled, stratum_keys, block_keys  # there may be millions
 
     starts = edges_of(samples.counts[entries])[:-1]
     row_keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), numbers).view(np.int64)

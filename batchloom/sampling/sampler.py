@@ -9,7 +9,7 @@ import numpy as np
 from batchloom.errors import is_integer
 from batchloom.ranges import Ints, ceil_div
 from batchloom.sampling import frozen
-from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks
+from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks, cut_streams, in_sweeps
 from batchloom.sampling.buckets import Buckets
 from batchloom.sampling.epoch_samples import check_repeats, epoch_length
 from batchloom.sampling.hashing import digest
@@ -144,7 +144,7 @@ class Sampler:
         self._asked_shuffle = shuffle
         self._block_size = block_size
         self.asked_lanes = lanes
-        self._blocks: dict[tuple[int, int | None], Blocks] = {}  # by limit and block size
+        self._blocks: dict[tuple[int, int | None, bool], Blocks] = {}  # by the arguments of `_cut`
         self.buckets = Buckets(bucket, layout) if bucket and training else None
         self.shuffle = self._choose_shuffle()
         if self.buckets is not None:
@@ -160,7 +160,8 @@ class Sampler:
             return shuffle
         blocks = self._cut(self.limit, self._block_size)
         usual = choose_shuffle(self.layout, blocks, "blocks", self.limit, self._block_size)
-        return self._with_lanes(usual, blocks)
+        usual = in_sweeps(self.layout, usual, blocks)
+        return self._with_lanes(usual, self.blocks_for(usual))
 
     def _with_lanes(self, usual: Shuffle, blocks: Blocks) -> Shuffle:
         """Any other number of lanes than the usual one is braided, if it can be. So a number alone fixes the order.
@@ -218,13 +219,15 @@ class Sampler:
     def blocks_for(self, shuffle: Shuffle) -> Blocks:
         """The blocks of `self.shuffle`, or of a checkpoint's, under which a resumed epoch is finished."""
         if shuffle.kind == "blocks":
-            return self._cut(shuffle.memory_limit, shuffle.block_size)
+            return self._cut(shuffle.memory_limit, shuffle.block_size, bool(shuffle.sweeps))
         return self._cut(self.limit, None)
 
-    def _cut(self, limit: int, block_size: int | None) -> Blocks:
-        if (limit, block_size) not in self._blocks:
-            self._blocks[limit, block_size] = cut_blocks(self.layout, limit, block_size)
-        return self._blocks[limit, block_size]
+    def _cut(self, limit: int, block_size: int | None, streams: bool = False) -> Blocks:
+        key = limit, block_size, streams
+        if key not in self._blocks:
+            layout = self.layout
+            self._blocks[key] = cut_streams(layout, limit) if streams else cut_blocks(layout, limit, block_size)
+        return self._blocks[key]
 
     def ranks_on_a_lane(self, shuffle: Shuffle) -> int:
         """How many ranks read each lane of a block shuffle, and so decode each block."""
@@ -238,8 +241,9 @@ class Sampler:
 
     def splits_blocks(self, shuffle: Shuffle) -> bool:
         """Whether this rank has so few blocks that it gains by decoding only its part of those that it shares."""
-        few_blocks = _FEW_BLOCKS_IN_A_BRAID * shuffle.braids
-        return self.world_size > 1 and self._epoch_blocks(self.blocks_for(shuffle)) < few_blocks
+        if self.world_size == 1 or shuffle.sweeps:
+            return False
+        return self._epoch_blocks(self.blocks_for(shuffle)) < _FEW_BLOCKS_IN_A_BRAID * shuffle.braids
 
     def _epoch_blocks(self, blocks: Blocks) -> int:
         return len(blocks.starts) * self.length // len(self.layout)
