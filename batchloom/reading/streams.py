@@ -12,7 +12,7 @@ from batchloom.formats.chunks import ChunkStorage
 from batchloom.formats.sparse import SparseRows
 from batchloom.kernel.tables import DecodeStep
 from batchloom.ranges import Ints, ceil_div, ints, range_of
-from batchloom.sampling.streams import DECODER_BYTES, decoder_room
+from batchloom.sampling.streams import DECODER_BYTES, decoder_room, is_affordable, point_count
 from batchloom.sizes import KIB, MIB
 from batchloom.storage.inflating import LAYERS
 from batchloom.storage.seek_points import SeekPlan
@@ -53,10 +53,14 @@ class FieldStreams:
         parts = range_of(field.edges[:-1], field.segments[:-1])
         return np.where(self._decoders_by_part[parts] > 0, 1, field.grain)
 
-    @property
-    def least_bytes(self) -> int:
-        """The most that one row still forces us to decode."""
-        return min(self._field.least_bytes, int(self.grain.max()) * self._field.held_row_bytes)
+    def fit(self, limit: int) -> bool:
+        """Whether the limit holds the decoders, and beside them the rows that must still be decoded together."""
+        return is_affordable(self, limit) and int(self.grain.max()) * self._field.held_row_bytes <= limit // 2
+
+    def seek_rows(self, limit: int) -> float:
+        """About how many rows are decoded in vain, to get to any one."""
+        between_points = len(self._field) / point_count(limit, self.decoders)
+        return min(between_points, int(self._field.grain.max())) / 2
 
     def arrays(self) -> Iterator["_StreamedArray"]:
         """The stored arrays that have streams."""
@@ -123,4 +127,4 @@ def seek_plan(fields: Sequence[FieldStreams], limit: int, lanes: int, overlap_ro
     overlaps = {key: math.ceil(overlap_rows * array.row_bytes) for key, array in arrays.items()}
     spacing = ceil_div(sum(array.nbytes for array in arrays.values()), max(1, count - cursors))
     piece_bytes = min(_MOST_PIECE_BYTES, max(_LEAST_PIECE_BYTES, limit // _PIECES_IN_MEMORY))
-    return SeekPlan(overlaps, spacing, cursors, piece_bytes)
+    return SeekPlan(overlaps, spacing, cursors, piece_bytes, count * DECODER_BYTES)

@@ -39,13 +39,14 @@ def decoder_room(limit: int, decoders: int) -> int:
     return min(limit // 2, max(limit // _USUAL_SHARE, for_good_lanes))
 
 
-def _points(limit: int, decoders: int) -> int:
+def point_count(limit: int, decoders: int) -> int:
+    """The places that the limit has room to keep."""
     return decoder_room(limit, decoders) // (decoders * DECODER_BYTES)
 
 
 def is_affordable(streams: Streams, limit: int) -> bool:
     """Whether the limit has room for the decoders of at least one lane."""
-    return streams.decoders > 0 and _points(limit, streams.decoders) >= _FEWEST_POINTS_FOR_A_LANE
+    return streams.decoders > 0 and point_count(limit, streams.decoders) >= _FEWEST_POINTS_FOR_A_LANE
 
 
 def lanes_and_sweeps(
@@ -53,7 +54,7 @@ def lanes_and_sweeps(
 ) -> tuple[int, int]:
     """For the fields that are streamed. Seeking to the start of one of the `segments`, such as a file, is free."""
     decoders = sum(each.decoders for each in streams)
-    points = _points(limit, decoders)
+    points = point_count(limit, decoders)
     lanes = frozen.lane_count(limit - decoder_room(limit, decoders), block_bytes, data_bytes)
     while lanes > frozen.GOOD_LANES and lanes * _POINTS_FOR_A_FURTHER_LANE > points:
         lanes //= 2

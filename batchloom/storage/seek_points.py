@@ -38,6 +38,7 @@ class SeekPlan(NamedTuple):
     spacing: int  # in decoded bytes, from one point to the next
     cursors: int
     piece_bytes: int  # that a thread decodes at a time
+    nbytes: int = 0  # of all its decoders
 
 
 class Wanted(NamedTuple):
