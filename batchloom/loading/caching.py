@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from batchloom.datasets.base import Dataset
 from batchloom.errors import DataError
@@ -31,7 +32,7 @@ class CacheSlot:
 
     def cache_for(self, dataset: Dataset, sampler: Sampler, shuffle: Shuffle) -> Cache:
         """The kept cache if it suits and no other pass is using it; else a new one."""
-        key = dataset.layout, sampler.limit, sampler.training, shuffle, _lanes(sampler, shuffle)
+        key = dataset.layout, sampler.limit, sampler.training, shuffle, sampler.own_lanes(shuffle)
         cache = self._cache
         if cache is not None and self._key == key and cache.pid == os.getpid() and not cache.in_use:
             return cache
@@ -56,17 +57,12 @@ def access_of(dataset: Dataset, sampler: Sampler, shuffle: Shuffle) -> AccessPat
         samples=len(dataset.layout),
         request=partial(dataset._probe, training=sampler.training),
         pattern=_PATTERNS[shuffle.kind],
-        lanes=_lanes(sampler, shuffle),
+        lanes=sampler.own_lanes(shuffle),
         block_edges=blocks.edges,
         samples_at=blocks.samples_at,
         ranks=sampler.world_size,
+        shares_lanes=sampler.ranks_on_a_lane(shuffle) > 1,
     )
-
-
-def _lanes(sampler: Sampler, shuffle: Shuffle) -> int:
-    if sampler.layout.continuous:
-        return sampler.step_size // sampler.world_size
-    return max(1, shuffle.lanes)
 
 
 def decoding_warning(dataset: Dataset, sampler: Sampler, cache: Cache) -> str | None:
@@ -84,22 +80,25 @@ def decoding_warning(dataset: Dataset, sampler: Sampler, cache: Cache) -> str | 
 
 
 def _remedies(dataset: Dataset, sampler: Sampler) -> Iterator[str]:
-    if sampler.shuffle.kind == "global" and _is_cheap(dataset, sampler.with_options(shuffle="blocks")):
+    if sampler.shuffle.kind == "global" and _is_cheap(dataset, sampler, shuffle="blocks"):
         yield 'shuffle="blocks"'
-    if sampler.shuffle.block_size and _is_cheap(dataset, sampler.with_options(block_size=None)):
+    if sampler.shuffle.block_size and _is_cheap(dataset, sampler, block_size=None):
         yield "block_size=None"
+    if sampler.asked_lanes != "auto" and _is_cheap(dataset, sampler, lanes="auto"):
+        yield 'lanes="auto"'
     limit = sampler.limit
     for _ in range(_MOST_LIMITS_TRIED):
         printed = format_bytes(limit * _LIMIT_GROWTH + 1)
         limit = parse_bytes(printed)  # the very limit that the user will set
-        if _is_cheap(dataset, sampler.with_options(limit=limit)):
+        if _is_cheap(dataset, sampler, limit=limit):
             yield f"memory_limit={format_bytes(limit)}"
             return
 
 
-def _is_cheap(dataset: Dataset, sampler: Sampler) -> bool:
-    access = access_of(dataset, sampler, sampler.shuffle)
+def _is_cheap(dataset: Dataset, sampler: Sampler, **changes: Any) -> bool:
     try:
+        changed = sampler.with_options(**changes)
+        access = access_of(dataset, changed, changed.shuffle)
         return excess_decoding(choose_policies(access), access) <= _TOLERATED_DECODING
-    except DataError:
+    except (DataError, ValueError):
         return False

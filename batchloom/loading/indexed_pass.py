@@ -127,7 +127,7 @@ class IndexedPass:
         spare_buffers = self._jobs_ahead * max(1, len(self._cache.groups))
         with self._cache.opened(spare_buffers, pinned):
             if self._shuffle.kind == "blocks":
-                lane_ends = np.arange(max(0, sampler.length - self._shuffle.lanes), sampler.length)
+                lane_ends = sampler.own_lane_ends(self._shuffle)
                 self._cache.expect_last(self._order(lane_ends), self._sizes.job_batches * self._sizes.batch_samples)
             with contextlib.closing(self._in_order(jobs)) as built:
                 yield from self._through_sample_stage(built) if self._sample_stage.needed else built

@@ -29,10 +29,11 @@ class AccessPattern:
     samples: int
     request: Callable[[Ints], Iterable[Request]]  # what these samples read
     pattern: Pattern = "scattered"
-    lanes: int = 1  # the stretches of the data that are read side by side
+    lanes: int = 1  # the stretches of the data that this rank reads side by side
     block_edges: Ints | None = None  # among the samples. None where they have no order
     samples_at: Callable[[Ints], Ints] | None = None  # if the edges are among places, as for patches: each one's sample
     ranks: int = 1  # that share the samples
+    shares_lanes: bool = False  # whether other ranks read this one's lanes too
 
 
 @dataclass(eq=False)

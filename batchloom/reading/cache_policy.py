@@ -290,10 +290,9 @@ def _fetches_whole_blocks(group: CacheGroup, access: AccessPattern, blocks: Rang
     """Whether one request for each block can replace one for each sample, without fetching more bytes."""
     if not group.distant or access.pattern != "blocks":
         return False
-    ranks_have_own_lanes = access.lanes % access.ranks == 0
     block_bytes = int(blocks.lengths.max()) * group.row_bytes
     lanes_fit = access.lanes * block_bytes <= access.limit // 2  # or blocks would be evicted, and fetched again
-    return ranks_have_own_lanes and lanes_fit
+    return lanes_fit and not access.shares_lanes
 
 
 def _cut_into_spans(group: CacheGroup, access: AccessPattern, span_bytes: int) -> None:
