@@ -5,11 +5,17 @@ import io
 import mmap
 import os
 import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchloom.kernel.tables import Bytes
+from batchloom.ranges import Ints
 from batchloom.storage.files import File, Unreadable
+
+if TYPE_CHECKING:
+    from batchloom.storage.store import Store
 
 _PAGES_PROBED = 64  # how many random pages stand for a whole file in `in_page_cache`
 
@@ -27,6 +33,18 @@ def open_file_limit() -> int | None:
         return None
     soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return soft_limit if soft_limit >= 0 else None
+
+
+@dataclass(frozen=True, slots=True)
+class MadeFile(File):
+    """A file whose bytes are made when they are first needed, by the `provide` of its own kind of handle."""
+
+    def handle(self) -> "Handle":
+        raise NotImplementedError
+
+
+def handle_of(file: File) -> "Handle":
+    return file.handle() if isinstance(file, MadeFile) else Handle(file)
 
 
 class Handle:
@@ -48,6 +66,9 @@ class Handle:
     def check(self) -> None:
         """Raise `Unreadable` if the file has changed."""
         self.file.check(self.fileno())
+
+    def provide(self, offsets: Ints | int, sizes: Ints | int, store: "Store") -> None:
+        """Call it before these ranges of bytes are read or touched in the map. Only a `MadeFile` may lack them."""
 
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fill `out`, or raise `EOFError`."""
