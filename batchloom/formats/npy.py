@@ -1,11 +1,13 @@
 """NPY files, and the header that NPZ members share with them."""
 
 import ast
+import copy
 import io
 import struct
 import threading
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -95,8 +97,15 @@ class NPYContainer(Container):
         return array
 
     def _array(self, path: str) -> Array:
+        array = copy.copy(self._only_array)
+        array.name = path
+        return array
+
+    @cached_property
+    def _only_array(self) -> Array:
+        """Only once, since a table's header is long, and each of its columns asks for it."""
         header = read_header(self._first_bytes)
-        array = ContiguousArray(self.file, path, header.shape, header.dtype, offset=header.size, fortran=header.fortran)
+        array = ContiguousArray(self.file, "", header.shape, header.dtype, offset=header.size, fortran=header.fortran)
 
         extra_bytes = self.file.size - header.size - array.nbytes
         if extra_bytes:

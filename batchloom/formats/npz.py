@@ -56,7 +56,7 @@ class StoredMember(ContiguousArray):
 
 
 class CompressedMember(Array):
-    """A compressed member, as `np.savez_compressed` writes. It is one stream, so any read decodes all of it."""
+    """A compressed member, as `np.savez_compressed` writes. It is one stream, and so one chunk."""
 
     def __init__(self, file: File, name: str, header: NPYHeader, start: int, info: zipfile.ZipInfo) -> None:
         one_chunk = tuple(max(1, length) for length in header.shape)
@@ -75,12 +75,8 @@ class CompressedMember(Array):
                 parameter=info.CRC,
             )
 
-    @property
-    def scratch_bytes(self) -> int:
-        return self.info.file_size + self.info.compress_size
-
     def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
-        """Slower than libdeflate, but with no second copy of a member that takes much of the memory."""
+        """For bzip2 and LZMA, whose decoders cannot be copied. So any read decodes all of the member."""
         try:
             if not self.shape:
                 self._stream_box((1,), (slice(0, 1),), store, out[None])

@@ -4,16 +4,18 @@ An array of such values stores a reference for each: the address of a collection
 """
 
 import sys
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
+from batchloom.errors import DataError
+from batchloom.formats.array import Array
 from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNATURE, VariableArray, objects_in
-from batchloom.kernel.load import load
-from batchloom.kernel.tables import Bytes, LoadError, PlanColumn
+from batchloom.kernel.tables import PlanColumn
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, edges_of, ints, spread, stretches
-from batchloom.reading.remote import load_remote
+from batchloom.reading.loads import Load
 from batchloom.sizes import MIB
 from batchloom.storage.files import Unreadable
 from batchloom.storage.store import Store
@@ -39,26 +41,12 @@ class Heap:
 
     def values(self, array: VariableArray, references: np.ndarray, rows: Ints, length: int) -> np.ndarray:
         """The value of each reference, as objects. An error blames the `length` rows from its entry in `rows`."""
-        lookup = _HeapLookup(self, array, references)
-        try:
-            with array.naming_errors():
-                stored = lookup.run()
-        except _BadReference as fault:
-            first_row = rows[fault.reference]
-            raise array.damage(fault.cause, range(first_row, first_row + length)) from None
+        stored = _HeapLookup(self, array, references, rows, length).run()
         return np.fromiter(map(array.value_maker(), stored), object, len(stored))
 
 
 def _cached_bytes(value: object) -> int:
     return sys.getsizeof(value) + _ENTRY_BYTES
-
-
-class _BadReference(Exception):
-    """The reference with this index does not lead to its value."""
-
-    def __init__(self, reference: int, cause: object) -> None:
-        self.reference = int(reference)
-        self.cause = cause
 
 
 class _HeapLookup:
@@ -67,8 +55,11 @@ class _HeapLookup:
     Collection i lies at `addresses[i]`, and has the references `by_collection[edges[i] : edges[i + 1]]`.
     """
 
-    def __init__(self, heap: Heap, array: VariableArray, references: np.ndarray) -> None:
+    def __init__(self, heap: Heap, array: VariableArray, references: np.ndarray, rows: Ints, length: int) -> None:
         self.heap = heap
+        self.array = array
+        self.rows = rows
+        self.length = length
         self.file = array.file
         self.stored = [b""] * len(references)
         self.sizes = ints(references["length"]) * array.element_bytes
@@ -112,8 +103,8 @@ class _HeapLookup:
         header_bytes = b"".join(self._read(addresses, header_sizes, blamed))
         headers = np.frombuffer(header_bytes, COLLECTION_HEADER)
         sizes = headers["size"]
-        _require((headers["signature"] == COLLECTION_SIGNATURE) & (sizes >= COLLECTION_HEADER.itemsize), blamed)
-        _require(sizes <= self.file.size, blamed)
+        self._require((headers["signature"] == COLLECTION_SIGNATURE) & (sizes >= COLLECTION_HEADER.itemsize), blamed)
+        self._require(sizes <= self.file.size, blamed)
         return sizes
 
     def _cache_collection(self, number: int, content: bytes, blamed: int) -> Ints:
@@ -121,7 +112,7 @@ class _HeapLookup:
         try:
             table = objects_in(memoryview(content))
         except Unreadable as error:
-            raise _BadReference(blamed, error) from None
+            raise self._damage(ints([blamed]), 0, error) from None
         self.heap.tables.setdefault(self.cache_keys[number], table)
         self.heap.collections.setdefault(self.cache_keys[number], content)
         return table
@@ -136,9 +127,9 @@ class _HeapLookup:
 
         table_edges = edges_of([len(table) for table in tables])
         object_numbers = self.object_numbers[references]
-        _require(object_numbers < np.diff(table_edges)[owners], references)
+        self._require(object_numbers < np.diff(table_edges)[owners], references)
         starts, sizes = np.concatenate(tables)[table_edges[owners] + object_numbers].T
-        _require(sizes == self.sizes[references], references)
+        self._require(sizes == self.sizes[references], references)
 
         in_memory = np.array([content is not None for content in contents])[owners]
         slices = np.column_stack([references, owners, starts, starts + sizes])
@@ -155,46 +146,31 @@ class _HeapLookup:
 
     def _read(self, offsets: Ints, sizes: Ints, blamed: Ints) -> list[bytes]:
         """Ranges of the file. `blamed` has the reference that an error in each would name."""
-        _require((offsets >= 0) & (offsets <= self.file.size - sizes), blamed)
+        self._require((offsets >= 0) & (offsets <= self.file.size - sizes), blamed)
         pieces = []
         for first, stop in stretches(sizes, _READ_AT_A_TIME):
             edges = edges_of(sizes[first:stop])
-            plan = np.zeros((stop - first, PlanColumn.AXES), np.int64)
-            plan[:, PlanColumn.OFFSET] = offsets[first:stop]
-            plan[:, PlanColumn.SIZE] = sizes[first:stop]
-            plan[:, PlanColumn.RUN] = sizes[first:stop]
-            plan[:, PlanColumn.TARGET_START] = edges[:-1]
+            entries = np.zeros((stop - first, PlanColumn.AXES), np.int64)
+            entries[:, PlanColumn.OFFSET] = offsets[first:stop]
+            entries[:, PlanColumn.SIZE] = sizes[first:stop]
+            entries[:, PlanColumn.RUN] = sizes[first:stop]
+            entries[:, PlanColumn.TARGET_START] = edges[:-1]
             data = np.empty(edges[-1], np.uint8)
-            try:
-                self._load(plan, data)
-            except LoadError as failure:
-                raise _BadReference(blamed[first + failure.entry], "the file ends inside its heap") from None
+            load = Load(entries, [self.file], [data], self.heap.store, partial(self._locate, blamed[first:stop]))
+            load.select(offsets[first:stop].argsort()).run()
             view = data.data
             pieces += [view[start:end].tobytes() for start, end in pairwise(edges.tolist())]
         return pieces
 
-    def _load(self, plan: Ints, data: Bytes) -> None:
-        store = self.heap.store
-        if self.file.remote:
-            in_file_order = plan[plan[:, PlanColumn.OFFSET].argsort()]
-            load_remote(in_file_order, [self.file], [data], store)
-        else:
-            store.with_retries(lambda: self._load_once(plan, data), self.file)
+    def _locate(self, references: Ints, number: int) -> tuple[Array, range]:
+        first_row = self.rows[references[number]]
+        return self.array, range(first_row, first_row + self.length)
 
-    def _load_once(self, plan: Ints, data: Bytes) -> None:
-        store = self.heap.store
-        handle = store.handle(self.file)
-        try:
-            totals = load(plan, [handle], [data])
-        except LoadError as failure:
-            if isinstance(failure.cause, OSError):  # which may call for another attempt
-                raise failure.cause from None
-            raise
-        finally:
-            handle.check()
-        store.count(**totals._asdict())
+    def _damage(self, references: Ints, number: int, cause: object) -> DataError:
+        array, rows = self._locate(references, number)
+        return array.damage(cause, rows)
 
-
-def _require(sound: np.ndarray, references: Ints) -> None:
-    if not sound.all():
-        raise _BadReference(references[sound.argmin()], "a variable-length value is not where its reference says")
+    def _require(self, sound: np.ndarray, references: Ints) -> None:
+        if not sound.all():
+            cause = "a variable-length value is not where its reference says"
+            raise self._damage(references, int(sound.argmin()), cause)

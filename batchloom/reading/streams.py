@@ -38,20 +38,20 @@ class FieldStreams:
         self._field = field
 
     @cached_property
-    def _decoders_by_part(self) -> Ints:
+    def decoders_by_part(self) -> Ints:
         return ints([_decoders(*part) for part in self._field.parts])
 
     @property
     def decoders(self) -> int:
         """How many it takes to read on from one row. 0 if no chunk can be read in parts."""
-        return int(self._decoders_by_part.max()) if self._field.encoded else 0
+        return int(self.decoders_by_part.max()) if self._field.encoded else 0
 
     @cached_property
     def grain(self) -> Ints:
         """The field's own, but 1 in each segment that can be read from any row."""
         field = self._field
         parts = range_of(field.edges[:-1], field.segments[:-1])
-        return np.where(self._decoders_by_part[parts] > 0, 1, field.grain)
+        return np.where(self.decoders_by_part[parts] > 0, 1, field.grain)
 
     def fit(self, limit: int) -> bool:
         """Whether the limit holds the decoders, and beside them the rows that must still be decoded together."""
@@ -65,7 +65,7 @@ class FieldStreams:
     def arrays(self) -> Iterator["_StreamedArray"]:
         """The stored arrays that have streams."""
         field = self._field
-        for part in np.flatnonzero(self._decoders_by_part).tolist():
+        for part in np.flatnonzero(self.decoders_by_part).tolist():
             rows = int(field.edges[part + 1] - field.edges[part])
             for array, axes in _stored_arrays(*field.parts[part]):
                 storage = array.storage

@@ -10,10 +10,9 @@ import numpy as np
 from batchloom.formats.array import Array
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, c_strides, ceil_div, edges_of, ints, range_of, unravelled
-from batchloom.reading import engine
+from batchloom.reading.boxes import Read, read
 from batchloom.reading.field import Field, Request
 from batchloom.reading.plan import Boxes, pieces_of
-from batchloom.storage.handle import maps_allowed
 from batchloom.storage.store import Store
 
 
@@ -83,25 +82,7 @@ def boxes_of(request: Request, runs: Ints) -> Boxes:
 def read_boxes(field: Field, boxes: Boxes, target: Bytes, store: Store) -> None:
     """Fill boxes of a field's arrays, in the type that its rows are held in."""
     boxes = boxes._replace(target_strides=np.broadcast_to(boxes.target_strides, boxes.corners.shape))
-    planned = field.scratch_needed[boxes.arrays] <= store.scratch
-    if planned.any():
-        for plan in field.planner.plans(boxes.select(planned), 0, maps_allowed()):
-            engine.load(plan, [target], store)
-    for number in np.flatnonzero(~planned).tolist():
-        _read_unplanned(field, boxes, number, target, store)
-
-
-def _read_unplanned(field: Field, boxes: Boxes, number: int, target: Bytes, store: Store) -> None:
-    part = int(boxes.arrays[number])
-    array = field.parts[part].array
-    # From the order of a box's axes to that of the array's.
-    stored_order = [field.planner.axes[part].index(axis) for axis in range(len(array.shape))]
-    starts = boxes.corners[number, stored_order].tolist()
-    shape = boxes.extents[number, stored_order].tolist()
-    strides = boxes.target_strides[number, stored_order].tolist()
-    box = tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))
-    out = np.ndarray(shape, field.held_dtype, target, int(boxes.target_starts[number]), strides)
-    engine.read(array, box, store, out)
+    read([Read(field, boxes, target.view(field.held_dtype))], store)
 
 
 class BoxPieces(NamedTuple):
