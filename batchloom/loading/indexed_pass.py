@@ -125,7 +125,8 @@ class IndexedPass:
         # Per-sample code copies what it gets, so that gains nothing from pinned memory.
         pinned = None if self._sample_stage.needed else self._batch_stage.pinned_buffers
         spare_buffers = self._jobs_ahead * max(1, len(self._cache.groups))
-        with self._cache.opened(spare_buffers, pinned):
+        reporting = self._cache.store.seek_points.reporting_to(self._prefetcher.check_in)
+        with self._cache.opened(spare_buffers, pinned), reporting:
             if self._shuffle.kind == "blocks":
                 lane_ends = sampler.own_lane_ends(self._shuffle)
                 self._cache.expect_last(self._order(lane_ends), self._sizes.job_batches * self._sizes.batch_samples)

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence, Sized
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
@@ -125,6 +126,12 @@ class Prefetcher(Generic[Input, Result]):
     def note_progress(self) -> None:
         """Start the timeout anew. A build of many batches calls this after each."""
         self._progress_at = time.monotonic()
+
+    def check_in(self) -> None:
+        """For a load that may take minutes: note its progress, and end it if nobody waits for it any more."""
+        self.note_progress()
+        if self._closed:
+            raise CancelledError
 
     def _plan(self, jobs: Iterator[Input], window: int) -> None:
         with self._lock:

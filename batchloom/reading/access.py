@@ -34,6 +34,7 @@ class AccessPattern:
     samples_at: Callable[[Ints], Ints] | None = None  # if the edges are among places, as for patches: each one's sample
     ranks: int = 1  # that share the samples
     shares_lanes: bool = False  # whether other ranks read this one's lanes too
+    in_sweeps: bool = False  # whether the blocks are cut from deflated streams
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class CacheGroup:
     slots: int = 0  # for "lru"
     by_block: bool = False  # whether its spans are the blocks of the shuffle
     may_map: bool = False  # instead, while its files are in the page cache
+    streamed: bool = False  # whether its spans are cut from deflated streams
 
     def __post_init__(self) -> None:
         self.main = self.fields[0]

@@ -16,7 +16,7 @@ from batchloom.errors import DataError
 from batchloom.kernel.gather import gather, locate
 from batchloom.ranges import Ints, range_of
 from batchloom.reading.access import SPAN_BYTES, AccessPattern, CacheGroup
-from batchloom.reading.cache_policy import choose_policies
+from batchloom.reading.cache_policy import choose_policies, seek_plan_of
 from batchloom.reading.direct import final_values, heap_row_bytes, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
@@ -78,6 +78,8 @@ class Cache:
         self.pid = os.getpid()
         self.store = Store(scratch=max(_LEAST_SCRATCH, access.limit // _SCRATCH_SHARE))
         self.groups = choose_policies(access)
+        seek_points = self.store.seek_points
+        seek_points.plan = seek_plan_of(self.groups, access) or seek_points.plan
         self.distant = any(group.distant for group in self.groups)
         self.in_use = False
         self._abandoned = False
@@ -86,7 +88,7 @@ class Cache:
         self._pool = Buffers(_LEAST_REUSED_BYTES, most_spare=0)
         self.buffers = self._pool
 
-        slab_bytes = sum(group.nbytes for group in self.groups)
+        slab_bytes = sum(group.nbytes for group in self.groups) + seek_points.plan.nbytes
         heap_bytes = 0
         if any(field.in_heap for group in self.groups for field in group.fields):
             heap_bytes = max(access.limit // _LEAST_HEAP_SHARE, (access.limit - slab_bytes) // 2)

@@ -29,9 +29,12 @@ from batchloom.reading.access import (
 )
 from batchloom.reading.field import Field, FieldPart, distinct_fields
 from batchloom.reading.slabs import row_layout
+from batchloom.reading.streams import seek_plan
 from batchloom.reading.volumes import VolumeField
+from batchloom.sampling.streams import decoder_room
 from batchloom.sizes import KIB, MIB, format_bytes
 from batchloom.storage.handle import maps_allowed
+from batchloom.storage.seek_points import SeekPlan
 
 _DENSE_SHARE = 0.9  # where samples touch fewer of the chunks among them, the others must not be decoded along
 _MOST_MAPPED = 16  # arrays: each costs every job a check of its file
@@ -123,15 +126,13 @@ def _keep_whole(group: CacheGroup, access: AccessPattern) -> None:
 
 
 def _refuse_what_cannot_fit(groups: list[CacheGroup], limit: int) -> None:
-    encoded = [field for group in groups for field in distinct_fields(group.fields) if field.encoded]
-    if not encoded:
+    if _chunks_fit(groups, limit):
         return
-    largest = max(encoded, key=lambda field: field.least_bytes)
-    # One chunk of each field must stay in memory at the same time.
-    together = sum(field.least_bytes for field in encoded if _serves_several_batches(field))
-    if largest.least_bytes <= limit and together <= _with_tolerance(limit):
+    groups = [group for group in groups if not _can_stream(group, limit)]
+    if _chunks_fit(groups, limit):
         return
-    needed = max(together, largest.least_bytes)
+    largest = max(_encoded_fields(groups), key=lambda field: field.least_bytes)
+    needed = max(_chunks_together(groups), largest.least_bytes)
     others = f", and {format_bytes(needed)} with the other fields" if needed > largest.least_bytes else ""
     advised = 4 * needed // 3  # with room for batches
     raise largest.coarsest.error(
@@ -139,6 +140,33 @@ def _refuse_what_cannot_fit(groups: list[CacheGroup], limit: int) -> None:
         f"Set memory_limit={format_bytes(advised)} or more, "
         "or decode it once to disk with `cache_dir` and cache_decoded=True"
     )
+
+
+def _encoded_fields(groups: list[CacheGroup]) -> list[Field]:
+    return [field for group in groups for field in distinct_fields(group.fields) if field.encoded]
+
+
+def _chunks_together(groups: list[CacheGroup]) -> int:
+    """One chunk of each field must stay in memory at the same time."""
+    return sum(field.least_bytes for field in _encoded_fields(groups) if _serves_several_batches(field))
+
+
+def _chunks_fit(groups: list[CacheGroup], limit: int) -> bool:
+    each_fits = all(field.least_bytes <= limit for field in _encoded_fields(groups))
+    return each_fits and _chunks_together(groups) <= _with_tolerance(limit)
+
+
+def _can_stream(group: CacheGroup, limit: int) -> bool:
+    return not isinstance(group.main, VolumeField) and group.main.streams.fit(limit)
+
+
+def seek_plan_of(groups: list[CacheGroup], access: AccessPattern) -> SeekPlan | None:
+    """What the store is to keep for the groups that are streamed, if any are."""
+    streamed = [group for group in groups if group.streamed]
+    if not streamed:
+        return None
+    overlap = max(int((group.stops[:-1] - group.firsts[1:]).max(initial=0)) for group in streamed)
+    return seek_plan([group.main.streams for group in streamed], access.limit, access.lanes, overlap)
 
 
 def _serves_several_batches(field: Field) -> bool:
@@ -215,7 +243,7 @@ def _chunk_edges(group: CacheGroup, span_bytes: int, limit: int) -> Ints:
     rows = max(span_bytes // max(1, group.row_bytes), len(main) // most_spans)
     if not group.encoded:
         return cut(main.edges, np.ones(len(main.parts), np.int64), rows)
-    return cut(main.segments, main.grain, rows)
+    return cut(main.segments, main.streams.grain if group.streamed else main.grain, rows)
 
 
 def _keep_wanted_rows(groups: list[CacheGroup], access: AccessPattern, room: int) -> bool:
@@ -236,7 +264,13 @@ def _keep_wanted_rows(groups: list[CacheGroup], access: AccessPattern, room: int
 
 def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes: int) -> None:
     """Give LRU slots to the groups that gain by them. Prefetched batches get the last eighth of the limit."""
+    if access.in_sweeps or not _chunks_fit(groups, access.limit):
+        for group in groups:
+            group.streamed = _can_stream(group, access.limit)
     cached = [group for group in groups if _choose_spans(group, access)]
+    decoders = sum(group.main.streams.decoders for group in groups if group.streamed)
+    if decoders:
+        resident_bytes += decoder_room(access.limit, decoders)
     table_bytes = sum(len(group.firsts) for group in cached) * 2 * SPAN_BYTES  # the slab's, and the order's
     room = access.limit - _eighth(access.limit) - resident_bytes - min(table_bytes, _eighth(access.limit))
     if (access.lanes + 1) * sum(group.span_bytes for group in cached) > room:
@@ -261,7 +295,7 @@ def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes:
 def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
     """Set a group's spans. False if it is better read directly."""
     reach = None if access.pattern == "scattered" else reach_of_blocks(group, access)
-    if reach is None or (group.encoded and _skips_chunks(group, access)):
+    if reach is None or (group.encoded and not group.streamed and _skips_chunks(group, access)):
         _cut_into_spans(group, access, span_bytes=0)
         # A span must be no more than a sample has to decode anyway, and hold something for other samples.
         minimal = group.span_bytes <= sum(field.least_bytes for field in group.fields)
@@ -321,6 +355,8 @@ def excess_decoding(groups: list[CacheGroup], access: AccessPattern) -> float:
 
 def _rows_decoded(group: CacheGroup, access: AccessPattern) -> float:
     field = group.main
+    if group.streamed:
+        return _rows_streamed(group, access)
     bands = ceil_div(np.diff(field.segments), field.grain).sum()
     mean_band_rows = len(field) / bands
     uncached = access.samples * (group.sample_rows + mean_band_rows - 1)
@@ -340,6 +376,14 @@ def _rows_decoded(group: CacheGroup, access: AccessPattern) -> float:
         each_block_once *= touched_share(group, access)
     holds_all_lanes = group.slots >= min(access.lanes, len(group.firsts))
     return each_block_once if holds_all_lanes else max(each_block_once, uncached)
+
+
+def _rows_streamed(group: CacheGroup, access: AccessPattern) -> float:
+    rows = access.samples * group.sample_rows
+    if access.pattern == "in order" or (group.by_block and access.in_sweeps):
+        return min(rows, len(group.main))
+    seeks = len(group.firsts) if group.by_block else access.samples * (1 - group.slots / len(group.firsts))
+    return min(rows, len(group.main)) + seeks * group.main.streams.seek_rows(access.limit)
 
 
 def _tiles_decoded(group: CacheGroup, field: VolumeField, access: AccessPattern) -> float:
