@@ -13,6 +13,7 @@ from batchloom.reading.field import Field, Request
 from batchloom.sampling import frozen
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
+from batchloom.sampling.streams import CoarserStreams
 
 
 def inferred_layout(length: int, probe: Callable[[Ints], Iterable[Request]]) -> Layout:
@@ -77,10 +78,12 @@ def _chunking_in_samples(field: Field, extents: Ranges, length: int) -> Chunking
     reach = int(extents.lengths.max())
 
     # Where one block ends and the next begins, both decode the rest of a chunk and the rest of a sample.
-    chunk_rows = int(field.grain.max())
-    shared_rows = (chunk_rows - 1) + (reach - 1)
-    grain = max(1, math.ceil(frozen.SHARED_CHUNK_FACTOR * shared_rows / rows_apart))
+    def in_samples(grain: Ints) -> Ints:
+        shared_rows = (int(grain.max()) - 1) + (reach - 1)
+        return ints([max(1, math.ceil(frozen.SHARED_CHUNK_FACTOR * shared_rows / rows_apart))])
 
+    edges = ints([0, length])
+    streams = CoarserStreams(field.streams, edges, in_samples(field.streams.grain))
     sample_bytes = math.ceil(rows_apart * field.row_bytes)
     singly = field.chunking(reach).singly
-    return Chunking(ints([0, length]), ints([grain]), sample_bytes, field.nbytes, singly)
+    return Chunking(edges, in_samples(field.grain), sample_bytes, field.nbytes, singly, streams=streams)

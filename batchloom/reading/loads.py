@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -56,12 +57,11 @@ class Load:
         if not any(file.distant for file in files):
             self._read_locally(edges)
             return
-        is_remote = np.repeat([file.remote for file in files], np.diff(edges))
-        if not is_remote.all():
-            self.select(np.flatnonzero(~is_remote))._read_side_by_side()
-        if is_remote.any():
-            self.store.watch(*files)
-            self.select(np.flatnonzero(is_remote))._fetch()
+        self.store.watch(*files)
+        distances = np.repeat([file.distant + file.remote for file in files], np.diff(edges))
+        for distance, read in enumerate([Load._read_locally, Load._read_side_by_side, Load._fetch]):
+            if (distances == distance).any():
+                read(self.select(np.flatnonzero(distances == distance)))
 
     def _read_locally(self, edges: list[int] | None = None) -> None:
         """`edges` are those of the files among the entries."""
@@ -75,16 +75,22 @@ class Load:
         for number, (start, stop) in enumerate(pairwise(edges)):  # the kernel is given only these files
             self.entries[start:stop, PlanColumn.SOURCE] = number
 
+        def provide(opened: tuple[Handle, tuple[int, int]]) -> None:
+            handle, (start, stop) = opened
+            _, offsets, sizes = self.entries[start:stop, STORED_RANGE].T
+            handle.provide(offsets, sizes, self.store)
+
         def attempt() -> LoadTotals:
             handles = self._for_each(starts, self.store.handle, files)
-            sources = self._for_each(starts, Handle.mapped, handles) if self.through_map else handles
+            self._for_each(starts, provide, list(zip(handles, pairwise(edges), strict=True)))
+            sources = self._for_each(starts, methodcaller("mapped"), handles) if self.through_map else handles
             try:
                 return load_entries(self.entries[edges[0] : edges[-1]], sources, self.targets)
             except LoadError as failure:
                 error = self.error(edges[0] + failure.entry, failure.cause)
                 raise error from error.__cause__
             finally:  # a change explains a failure, and spoils a success
-                self._for_each(starts, Handle.check, handles)
+                self._for_each(starts, methodcaller("check"), handles)
 
         self.store.count(**self.store.with_retries(attempt, *files)._asdict())
 

@@ -46,6 +46,10 @@ class FieldStreams:
         """How many it takes to read on from one row. 0 if no chunk can be read in parts."""
         return int(self.decoders_by_part.max()) if self._field.encoded else 0
 
+    @property
+    def edges(self) -> Ints:
+        return self._field.segments
+
     @cached_property
     def grain(self) -> Ints:
         """The field's own, but 1 in each segment that can be read from any row."""

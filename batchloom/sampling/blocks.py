@@ -104,11 +104,12 @@ def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blo
 
 def cut_streams(layout: Layout, limit: int) -> Blocks:
     """Blocks that take no heed of those chunks which can be read in parts."""
-    fields = tuple(
-        replace(field, grain=field.streams.grain) if field.streams and is_affordable(field.streams, limit) else field
-        for field in layout.fields
-    )
-    return cut_blocks(replace(layout, fields=fields), limit)
+    fields = []
+    for field in layout.fields:
+        if field.streams and is_affordable(field.streams, limit):
+            field = replace(field, edges=field.streams.edges, grain=field.streams.grain)
+        fields.append(field)
+    return cut_blocks(replace(layout, fields=tuple(fields)), limit)
 
 
 def in_sweeps(layout: Layout, usual: Shuffle, blocks: Blocks) -> Shuffle:
@@ -123,7 +124,7 @@ def in_sweeps(layout: Layout, usual: Shuffle, blocks: Blocks) -> Shuffle:
     parts = cut_streams(layout, limit)
     segments = min(len(field.grain) for field in large)
     lanes, sweeps = lanes_and_sweeps(streams, segments, limit, parts.block_bytes, parts.data_bytes)
-    is_better = lanes > usual.lanes or usual.lanes == 1
+    is_better = lanes > usual.lanes or blocks.block_bytes > limit
     return replace(usual, lanes=lanes, sweeps=sweeps) if is_better else usual
 
 

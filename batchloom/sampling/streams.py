@@ -5,6 +5,7 @@ seek. That needs only a few saved decoders for each lane, whatever the size of t
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from batchloom.ranges import Ints
@@ -29,8 +30,25 @@ class Streams(Protocol):
         """How many it takes to read on from one row. 0 if no chunk can be read in parts."""
 
     @property
+    def edges(self) -> Ints:
+        """In place of those of the field's own `Chunking`."""
+
+    @property
     def grain(self) -> Ints:
-        """In place of the field's own."""
+        """Likewise."""
+
+
+@dataclass(frozen=True, eq=False)
+class CoarserStreams:
+    """For a dataset whose samples need some rows to stay together, however finely they could be read."""
+
+    streams: Streams
+    edges: Ints
+    grain: Ints
+
+    @property
+    def decoders(self) -> int:
+        return self.streams.decoders
 
 
 def decoder_room(limit: int, decoders: int) -> int:

@@ -157,7 +157,7 @@ def test_the_advice_against_repeated_decoding_works(tmp_path, case):
 
 
 def test_members_that_cannot_fit_together_are_refused_with_a_limit_that_does(tmp_path):
-    for number, part in enumerate(np.split(X, 4)):
+    for number, part in enumerate(map(np.asfortranarray, np.split(X, 4))):  # with too many columns to be streamed
         np.savez_compressed(tmp_path / f"{number}.npz", x=part, y=part)
     dataset = NPZDataset(tmp_path)
     with pytest.raises(DataError, match=r"\.npz: field 'x'.*with the other fields") as refusal:

@@ -6,6 +6,7 @@ not left out, and samples and packs count only these.
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from batchloom.sampling.frozen import held_count
 from batchloom.sampling.layout import Chunking
 from batchloom.sampling.packing import Packs, pack
 from batchloom.sampling.runs import Runs
+from batchloom.sampling.streams import CoarserStreams
 
 # A request is for runs of one length. A pack asks for short ones, or its longest example would set the cost of all.
 _PIECE_TOKENS = 32
@@ -142,7 +144,7 @@ class ExampleSamples:
         edges = distinct(np.concatenate([[0], pool_starts, [len(field)]]))
         pool_lengths = np.diff(edges)
         if stored.grain.max() > pool_lengths.max():
-            return stored
+            return replace(stored, streams=CoarserStreams(field.streams, edges, pool_lengths))
         return Chunking(edges, pool_lengths, stored.row_bytes, stored.nbytes, singly=False)
 
     def splits(self) -> dict[str, Runs]:
