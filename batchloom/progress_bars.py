@@ -19,9 +19,12 @@ def with_progress(items: Sequence[T], unit: str = "file") -> Iterable[T]:
 
 
 class LateBar(tqdm):
-    """A progress bar that appears once the work has taken a few seconds, and leaves no line behind."""
+    """A progress bar that appears once the work has taken a few seconds, and leaves no line behind.
+
+    Where the output is no terminal, it writes nothing.
+    """
 
     monitor_interval = 0  # tqdm would otherwise start a thread that outlives the bar
 
     def __init__(self, items: Iterable[Any] | None = None, **options: Any) -> None:
-        super().__init__(items, delay=_DELAY_SECONDS, leave=False, **options)
+        super().__init__(items, delay=_DELAY_SECONDS, leave=False, disable=None, **options)

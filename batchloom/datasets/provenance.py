@@ -10,8 +10,9 @@ import numpy as np
 from batchloom.datasets.base import Dataset, LaidOutDataset, StoredSteps
 from batchloom.datasets.wrappers import Subset, TorchDataset
 from batchloom.formats.array import Array
+from batchloom.formats.table import identity_code, repeated_among
 from batchloom.old_defaults import old_defaults
-from batchloom.ranges import Ints
+from batchloom.ranges import Ints, ints
 from batchloom.reading.field import Field
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
@@ -40,7 +41,7 @@ class _RepeatedRows(NamedTuple):
 
 def files_of(dataset: Any) -> list[File]:
     """Each file once, in the order of the rows and as it was when it was opened. Users' torch datasets have none."""
-    files = [array.file for field in _fields_of(dataset) for array in field.arrays]
+    files = [file for field in _fields_of(dataset) for file in field.arrays.files]
     return list(dict.fromkeys(files))
 
 
@@ -56,11 +57,29 @@ def _fields_of(dataset: Any) -> list[Field]:
     return whole._fields() if isinstance(whole, Dataset) else []
 
 
-def _stretches_of(fields: list[Field]) -> dict[Hashable, list[_Stretch]]:
-    """The rows of these fields, by the identity of the stored array that has them."""
+def _codes_of(fields: list[Field]) -> Ints:
+    """The `identity_code` of each stored array whose rows these fields have, as often as they have them."""
+    forms = [form for field in fields for form in field.arrays.forms]  # an array that borrows rows is one of its own
+    borrowed = ints([identity_code(rows.source) for form in forms for rows in form.base.borrowed_rows])
+    return np.concatenate([borrowed, *(field.arrays.identity_codes() for field in fields)])
+
+
+def _repeated_stretches(fields: list[Field]) -> dict[Hashable, list[_Stretch]]:
+    codes = _codes_of(fields)
+    return _stretches_of(fields, codes[repeated_among(codes)])
+
+
+def _stretches_of(fields: list[Field], codes: Ints) -> dict[Hashable, list[_Stretch]]:
+    """The rows of these fields, by the identity of the stored array that has them.
+
+    Only arrays with one of the `codes` are sure to be among them, so that the others need no objects.
+    """
     stretches = defaultdict(list)
     for field in fields:
-        for array, (first, stop) in zip(field.arrays, itertools.pairwise(field.edges.tolist()), strict=False):
+        borrows = field.arrays.column(lambda array: bool(array.base.borrowed_rows), bool)
+        for number in np.flatnonzero(borrows | np.isin(field.arrays.identity_codes(), codes)).tolist():
+            array = field.arrays[number]
+            first, stop = field.edges[number : number + 2].tolist()
             stretches[array.identity].append(_Stretch(first, stop - first, 0, array, field.axes))
             for rows in array.base.borrowed_rows if field.axes == (0,) else ():
                 stretches[rows.source].append(_Stretch(first + rows.first, rows.length, rows.source_first, array, (0,)))
@@ -156,10 +175,10 @@ def _repeats_in(dataset: Dataset) -> list[_RepeatedRows]:
 
     # A smaller array counts where it is listed twice, but not where it is joined to other files or has several names.
     largest = _largest(fields)
-    main_files = {array.file for array in largest[0].arrays}
-    groups = [] if old_defaults() else list(_stretches_of(largest).values())
+    main_files = set(largest[0].arrays.files)
+    groups = [] if old_defaults() else list(_repeated_stretches(largest).values())
     for field in fields:
-        for stretches in _stretches_of([field]).values():
+        for stretches in _repeated_stretches([field]).values():
             by_name = defaultdict(list)
             for stretch in stretches if len(stretches) > 1 else ():
                 if stretch.array.file in main_files:
@@ -184,8 +203,10 @@ def shared_array(one: Any, other: Any) -> Array | None:
         return None
 
     for own_fields, other_fields in ((_largest(own.fields), others.fields), (own.fields, _largest(others.fields))):
-        own_stretches = _stretches_of(own_fields)
-        for identity, stretches in _stretches_of(other_fields).items():
+        own_codes = _codes_of(own_fields)
+        shared_codes = own_codes[np.isin(own_codes, _codes_of(other_fields))]
+        own_stretches = _stretches_of(own_fields, shared_codes)
+        for identity, stretches in _stretches_of(other_fields, shared_codes).items():
             for own_stretch, stretch in itertools.product(own_stretches.get(identity, ()), stretches):
                 if _overlap(own_stretch, own.steps, stretch, others.steps):
                     return stretch.array

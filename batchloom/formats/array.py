@@ -4,13 +4,14 @@ import contextlib
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from batchloom.errors import DamagedRows, DataError
-from batchloom.formats.chunks import ChunkStorage, in_one_piece
-from batchloom.formats.dtypes import native
+from batchloom.formats.chunks import ChunkIndex, ChunkStorage, in_one_piece
+from batchloom.formats.dtypes import leaves, native
 from batchloom.sizes import GIB, format_bytes
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
@@ -66,6 +67,17 @@ class BorrowedRows(NamedTuple):
     length: int
     source: Hashable
     source_first: int
+
+
+class Place(NamedTuple):
+    """All that differs between stored arrays of one form."""
+
+    file: File
+    name: str
+    address: int | None
+    offset: int = 0  # of an array in one piece,
+    size: int = 0  # and its stored size
+    chunks: ChunkIndex | None = None  # of any other
 
 
 class Array:
@@ -184,6 +196,43 @@ class Array:
             offset += storage.origin[axis] * storage.strides[axis] + side.start * stride
         return offset
 
+    # For an `ArrayTable`
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for arrays that differ only in their `place`, so that they can share a description. None if unsure."""
+        return None
+
+    @property
+    def place(self) -> Place:
+        """Only for an array that has a `form`."""
+        storage = self.storage
+        assert storage is not None
+        address = self.address if isinstance(self.address, int) else None
+        return Place(self.file, self.name, address, storage.offset, storage.size, storage.index)
+
+    def at(self, place: Place) -> Self:
+        """The array of the same `form` that has this place."""
+        array = object.__new__(type(self))
+        array.__dict__.update(self.__dict__)
+        array.file = place.file
+        array.name = place.name
+        array.address = place.address
+        if self.storage is not None:
+            array.storage = self.storage.at(place.offset, place.chunks)
+        return array
+
+    def _form_with(self, *own: Hashable) -> Hashable:
+        """A form, from what all arrays have and what a subclass adds."""
+        kind: object = type(self)
+        return kind, self.shape, self.chunks, self._stored_text, self.meaning, self.has_scales, own
+
+    @cached_property
+    def _stored_text(self) -> str:
+        """Types that differ only in h5py's metadata, such as the names of an enum, would compare equal."""
+        stored = self.stored
+        return f"{stored if stored.names else stored.str} {[leaf.metadata for leaf in leaves(stored)]}"
+
     # For formats to override
 
     def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
@@ -278,7 +327,6 @@ class ContiguousArray(Array):
     ) -> None:
         full_shape = shape + stored.shape
         super().__init__(file, name, full_shape, stored.base, chunks=(1,) * len(full_shape))
-        self.offset = offset
         self.fortran = fortran
         self.storage = in_one_piece(self.shape, self.stored.itemsize, offset, fortran)
         if offset + self.nbytes > file.size:
@@ -286,3 +334,11 @@ class ContiguousArray(Array):
                 f"the shape {self.shape} needs {offset + self.nbytes} bytes but the file has {file.size}: "
                 "it is truncated. Copy or write it again"
             )
+
+    @property
+    def offset(self) -> int:
+        return self.place.offset
+
+    @property
+    def form(self) -> Hashable:
+        return self._form_with(self.fortran) if type(self) is ContiguousArray else None  # a subclass may know more

@@ -18,7 +18,7 @@ class ChunkIndex:
     skipped: np.ndarray | None  # bit i is set where filter i was not applied; None if no chunk skips any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but a frozen one takes five times as long to make
 class ChunkStorage:
     """An array's bytes as a grid of chunks. An array that is stored in one piece is a single chunk.
 
@@ -40,6 +40,13 @@ class ChunkStorage:
     parameter: int = 0  # for the filters: see `PlanColumn.PARAMETER`
     fill: bytes = b""  # the element that an unwritten chunk is full of
     steps: tuple[int, ...] = ()  # along the first axes; 1 along any others
+
+    def at(self, offset: int, index: ChunkIndex | None) -> "ChunkStorage":
+        """The same grid, with its bytes in another place. It is several times as fast as `replace`."""
+        return ChunkStorage(
+            self.tile, self.strides, self.origin, self.record_bytes, offset, self.size, index,
+            self.filters, self.decoded_bytes, self.start, self.parameter, self.fill, self.steps,
+        )  # fmt: skip
 
     def step_along(self, axis: int) -> int:
         return self.steps[axis] if axis < len(self.steps) else 1

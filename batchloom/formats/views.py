@@ -5,12 +5,12 @@ All but a reordered array are views, which change the read plan and copy nothing
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from batchloom.formats import dtypes
-from batchloom.formats.array import Array, Box
+from batchloom.formats.array import Array, Box, Place
 from batchloom.formats.chunks import in_one_piece, strides_of
 from batchloom.formats.composed import ComposedArray, Read
 from batchloom.formats.sparse import SparseMatrix
@@ -43,6 +43,16 @@ class _ArrayView(Array):
     def verify(self, store: Store) -> None:
         self.outer.verify(store)
 
+    @property
+    def place(self) -> Place:
+        return self.outer.place
+
+    def at(self, place: Place) -> Self:
+        view = super().at(place)
+        view.outer = self.outer.at(place)
+        view.name = view.outer.name + self.name.removeprefix(self.outer.name)
+        return view
+
 
 class _ElementView(_ArrayView):
     """A view of the values of type `stored` that lie `offset` bytes into each element of `outer`.
@@ -61,6 +71,11 @@ class _ElementView(_ArrayView):
                 origin=storage.origin + (0,) * len(stored.shape),
                 start=storage.start + offset,
             )
+
+    @property
+    def form(self) -> Hashable:
+        outer = self.outer.form
+        return outer and self._form_with(outer, self.name.removeprefix(self.outer.name))
 
     def base_box(self, box: Box) -> Box:
         return self.outer.base_box(box[: len(self.outer.shape)])

@@ -1,10 +1,10 @@
 """A field: stored arrays laid end to end and seen as one run of rows. And requests for those rows."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,8 +14,9 @@ from batchloom.formats.array import MAX_BLOCK_BYTES, Array, Name
 from batchloom.formats.composed import targets_as_rows
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import SparseRows, has_sparse_rows
+from batchloom.formats.table import ArrayTable
 from batchloom.formats.views import FlattenedArray
-from batchloom.ranges import Ints, Ranges, ceil_div, edges_of, ints, range_of
+from batchloom.ranges import Ints, Ranges, ceil_div, edges_of, ints, range_of, spread
 from batchloom.reading import engine
 from batchloom.reading.conversion import Conversion
 from batchloom.reading.plan import Planner
@@ -92,6 +93,27 @@ class FieldPart(NamedTuple):
     axes: tuple[int, ...]
 
 
+class FieldParts:
+    """The part for each of a field's arrays. `forms` has one for each form of those."""
+
+    def __init__(self, arrays: ArrayTable, forms: list[FieldPart]) -> None:
+        self.forms = forms
+        self.arrays = arrays.with_forms(part.array for part in forms)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def __getitem__(self, number: int) -> FieldPart:
+        return FieldPart(self.arrays[number], self.forms[self.arrays.form_of[number]].axes)
+
+    def __iter__(self) -> Iterator[FieldPart]:
+        return map(self.__getitem__, range(len(self)))
+
+    def column(self, function: Callable[[Array, tuple[int, ...]], Any], dtype: Any = np.int64) -> np.ndarray:
+        """As `ArrayTable.column`, for a function of a part's array and axes."""
+        return np.array([function(*part) for part in self.forms], dtype).take(self.arrays.form_of, axis=0)
+
+
 class Field:
     """Rows of one or more stored arrays. It holds no open file and no values.
 
@@ -108,26 +130,28 @@ class Field:
         self, arrays: Sequence[Array], axes: tuple[int, ...] = (0,), ragged: bool = False, always_ragged: bool = False
     ) -> None:
         self.axes = axes
-        counts = self._count_rows(arrays)
-        targets = targets_as_rows(arrays, axes)
+        table = ArrayTable.of(arrays)
+        counts = self._count_rows(table)
+        targets = targets_as_rows(table, axes)
         if targets is not None:
-            arrays = targets
+            table = ArrayTable.of(targets)
             self.axes = ()
             counts = np.ones(len(targets), np.int64)
             ragged = True
         # An array with no rows has no say in shape or type.
         if counts.any():
-            self.arrays = [array for array, count in zip(arrays, counts, strict=True) if count]
+            self.arrays = table.only(np.array([self._row_count(form) > 0 for form in table.forms]))
             self.edges = edges_of(counts[counts > 0])
         else:
-            self.arrays = [arrays[0]]
+            self.arrays = ArrayTable.of([table[0]])
             self.edges = edges_of([0])
+        forms = self.arrays.forms
 
         self.read_dtype = self._common_dtype()  # before any conversion
         self.conversion = Conversion(self.arrays, self.read_dtype)
-        self.sparse = has_sparse_rows(self.arrays, self.axes) and self._may_hold_sparse  # whether its rows are held so
+        self.sparse = has_sparse_rows(forms, self.axes) and self._may_hold_sparse  # whether its rows are held so
 
-        shapes = {self.row_shape_of(array): array for array in reversed(self.arrays)}  # each with its first array
+        shapes = {self.row_shape_of(array): array for array in reversed(forms)}  # each with its first array
         self.row_shape = self.row_shape_of(self.arrays[0])
         rows_are_arrays = bool(self.row_shape) and self._holds_numbers
         self.ragged = len(shapes) > 1 or (always_ragged and rows_are_arrays)
@@ -135,7 +159,7 @@ class Field:
             self._check_ragged(shapes, ragged)
             self.sparse = False
 
-        self.encoded = any(array.encoded for array in self.arrays)
+        self.encoded = any(array.encoded for array in forms)
         self._measure_rows(max(map(math.prod, shapes)))
         self._measure_chunks()
         self._choose_parts()
@@ -215,39 +239,40 @@ class Field:
     @cached_property
     def key(self) -> Hashable:
         """Equal for fields with the same values."""
-        return self.ragged, tuple((part.array.key, part.axes) for part in self.parts)
+        return self.ragged, self.arrays.places_key, tuple((part.array.key, part.axes) for part in self.parts.forms)
 
     @cached_property
     def base_key(self) -> Hashable:
         """Equal for fields whose rows lie in the same chunks, as the columns of a table do."""
-        rows_inside_records = any(axis >= len(part.array.base.shape) for part in self.parts for axis in part.axes)
+        forms = self.parts.forms
+        rows_inside_records = any(axis >= len(part.array.base.shape) for part in forms for axis in part.axes)
         if rows_inside_records:
             return self.key
-        return tuple((part.array.base.key, part.axes) for part in self.parts)
+        return self.arrays.places_key, tuple((part.array.base.key, part.axes) for part in forms)
 
     @cached_property
     def leading_axes(self) -> int:
         """How many axes of the planner's boxes number rows: two if any part has trajectories, else one."""
-        return max(1, *(len(part.axes) for part in self.parts))
+        return max(1, *(len(part.axes) for part in self.parts.forms))
 
     @cached_property
     def planner(self) -> Planner:
         """For boxes whose axes are the leading ones, and then those of a row."""
         box_axes = []
-        for array, row_axes in self.parts:
+        for array, row_axes in self.parts.forms:
             absent_axes = [None] * (self.leading_axes - len(row_axes))
             inner_axes = [axis for axis in range(len(array.shape)) if axis not in row_axes]
             box_axes.append([*absent_axes, *row_axes, *inner_axes])
-        return Planner([part.array for part in self.parts], box_axes)
+        return Planner(self.parts.arrays, box_axes)
 
     @cached_property
     def scratch_needed(self) -> np.ndarray:
         """For each part, what a plan needs to read it into rows as they are held. Infinite where none can."""
-        needs = np.full(len(self.parts), np.inf)
-        for number, (array, _) in enumerate(self.parts):
+        needs = np.full(len(self.parts.forms), np.inf)
+        for number, (array, _) in enumerate(self.parts.forms):
             if array.storage is not None and array.stored == self.held_dtype and not self.ragged:
                 needs[number] = array.base.scratch_bytes
-        return needs
+        return needs[self.arrays.form_of]
 
     @cached_property
     def streams(self) -> FieldStreams:
@@ -256,21 +281,24 @@ class Field:
     @cached_property
     def steps(self) -> Ints:
         """For each part, the rows in a trajectory; all its rows, if it has none."""
-        return ints([array.shape[axes[-1]] if axes else 1 for array, axes in self.parts])
+        return self.parts.column(lambda array, axes: array.shape[axes[-1]] if axes else 1)
 
-    def _count_rows(self, arrays: Sequence[Array]) -> Ints:
+    def _row_count(self, array: Array) -> int:
+        return math.prod(array.shape[axis] for axis in self.axes)
+
+    def _count_rows(self, arrays: ArrayTable) -> Ints:
         axes = self.axes
-        for array in arrays:
+        for array in arrays.forms:
             if any(axis >= len(array.shape) for axis in axes):
                 raise array.error(
                     f"its shape {array.shape} has no axis {max(axes)} to take rows from. "
                     "Leave it out of `fields`, or change `row_axis`"
                 )
-        counts = ints([math.prod(array.shape[axis] for axis in axes) for array in arrays])
+        counts = arrays.column(self._row_count)
         if counts.sum(dtype=float) > MAX_ROWS:
             raise arrays[int(counts.argmax())].error(f"it claims more than the {MAX_ROWS} rows supported")
         if len(axes) == 2:
-            check_trajectories(arrays[0], sum(array.shape[axes[0]] for array in arrays))
+            check_trajectories(arrays[0], arrays.total(lambda array: array.shape[axes[0]]))
         return counts
 
     def _common_dtype(self) -> np.dtype:
@@ -278,7 +306,7 @@ class Field:
         shared = first.dtype
         # Types that differ only in h5py's metadata compare equal, so that is part of the key.
         first_of_each_type: dict[tuple[np.dtype, str], Array] = {}
-        for array in self.arrays:
+        for array in self.arrays.forms:
             first_of_each_type.setdefault((array.dtype, str(array.dtype.metadata)), array)
         for array in first_of_each_type.values():
             try:
@@ -311,7 +339,7 @@ class Field:
         self.nbytes = len(self) * self.row_bytes
         if self.ragged:
             self.row_bytes += frozen.OBJECT_BYTES
-            self.nbytes = sum(array.nbytes for array in self.arrays) + len(self) * frozen.OBJECT_BYTES
+            self.nbytes = self.arrays.total(lambda array: array.nbytes) + len(self) * frozen.OBJECT_BYTES
         self._counted_row_bytes = self.row_bytes  # in a cache, where `row_bytes` is in a batch
         if self.sparse:
             self.nbytes = sum(SparseRows(array, *self.axes).held_bytes for array in self.arrays)
@@ -334,15 +362,17 @@ class Field:
     def _measure_chunks(self) -> None:
         """Set `segments` and `grain`: in segment i, each `grain[i]` rows decode together."""
         segments: list[int] = []
-        grains: list[int] = []
+        segment_counts = []
+        grains = []
         self.least_bytes = 0  # the most that one row forces us to decode
         self.coarsest = self.arrays[0]  # the array where that is so
-        for array in self.arrays:
+        for array in self.arrays.forms:
             lengths = [array.shape[axis] for axis in self.axes]
             sides = [max(1, min(array.chunks[axis], array.shape[axis])) for axis in self.axes]
             rows, grain = frozen.segments_of(lengths, sides)
             segments += rows
-            grains += [grain] * len(rows)
+            segment_counts.append(len(rows))
+            grains.append(grain)
             least = max(math.prod(sides) * self.row_bytes, math.prod(array.chunks) * array.stored.itemsize)
             if self.sparse:
                 least = math.prod(sides) * self._counted_row_bytes
@@ -354,27 +384,34 @@ class Field:
                 f"one row takes decoding {format_bytes(self.least_bytes)}, and at most "
                 f"{format_bytes(MAX_BLOCK_BYTES)} is supported. Check `row_axis`"
             )
-        self.segments = edges_of(segments)
-        self.grain = ints(grains)
+        form_of = self.arrays.form_of
+        if len(segments) == len(grains):  # each array is one segment
+            self.segments = self.edges
+            self.grain = ints(grains)[form_of]
+            return
+        counts = ints(segment_counts)[form_of]
+        self.segments = edges_of(ints(segments)[spread(edges_of(segment_counts)[form_of], counts)])
+        self.grain = ints(grains)[form_of].repeat(counts)
 
     def _choose_parts(self) -> None:
         """Set what is read and held. Of variable-length values in a heap, that is only their references."""
-        self.in_heap = all(isinstance(array, VariableArray) for array in self.arrays) and not self.ragged
-        self.parts = []
-        for array in self.arrays:
-            if self.in_heap and isinstance(array, VariableArray):
-                self.parts.append(FieldPart(array.references, self.axes))
-            elif self.sparse:
-                self.parts.append(FieldPart(SparseRows(array, *self.axes), (0,)))
-            elif isinstance(array, FlattenedArray) and array.storage is None:
-                self.parts.append(FieldPart(array.outer, (0, 1)))
-            else:
-                self.parts.append(FieldPart(array, self.axes))
+        forms = self.arrays.forms
+        self.in_heap = all(isinstance(array, VariableArray) for array in forms) and not self.ragged
+        self.parts = FieldParts(self.arrays, list(map(self._part_of, forms)))
         self._choose_held_form()
+
+    def _part_of(self, array: Array) -> FieldPart:
+        if self.in_heap and isinstance(array, VariableArray):
+            return FieldPart(array.references, self.axes)
+        if self.sparse:
+            return FieldPart(SparseRows(array, *self.axes), (0,))
+        if isinstance(array, FlattenedArray) and array.storage is None:
+            return FieldPart(array.outer, (0, 1))
+        return FieldPart(array, self.axes)
 
     def _choose_held_form(self) -> None:
         stored = self.parts[0].array.stored
-        alike = not stored.hasobject and all(part.array.stored == stored for part in self.parts)
+        alike = not stored.hasobject and all(part.array.stored == stored for part in self.parts.forms)
         self.held_dtype = stored if alike else self.read_dtype
         self.held_shape = self.row_shape
         if self.ragged or self.sparse:

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchloom.formats.array import Array
 from batchloom.formats.chunks import ChunkStorage
+from batchloom.formats.table import ArrayTable, ByForm
 from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, plan_width
 from batchloom.ranges import Ints, ceil_div, edges_of, grouped, ints
 from batchloom.sizes import KIB, MIB
@@ -86,30 +87,26 @@ def joined(plans: Sequence[ReadPlan]) -> ReadPlan:
 class Planner:
     """The storage of some arrays as tables, so that boxes of them all are planned in one go.
 
-    `axes` has, for each array, its axis for each axis of a box.
+    `axes` has, for each form of the arrays, its axis for each axis of a box.
     """
 
     def __init__(self, arrays: Sequence[Array], axes: Sequence[Axes]) -> None:
-        self.arrays = arrays
-        self.axes = axes
-        self.files = list(dict.fromkeys(array.file for array in arrays))
+        self.arrays = ArrayTable.of(arrays)
+        self.axes = ByForm(axes, self.arrays)
+        self.files = self.arrays.files
         # A failed read through a map kills the process, so nothing across a network is mapped.
         self.distant = any(file.distant for file in self.files)
-        file_numbers = {file: number for number, file in enumerate(self.files)}
+        forms = self.arrays.forms
 
-        # These have a row for each array, and the grid's tables a column for each axis.
-        templates = []
-        grids = []
-        for array, array_axes in zip(arrays, axes, strict=True):
-            templates.append(_entry_template(array, array_axes, file_numbers[array.file]))
-            grids.append(_axis_grids(array, array_axes))
-        self._templates = ints(templates)
-        grid_table = ints(grids).reshape(len(arrays), len(axes[0]), len(_AxisGrid._fields))
+        # These have a row for each form, and the grid's tables a column for each axis.
+        self._templates = ints(list(map(_entry_template, forms, axes)))
+        grids = list(map(_axis_grids, forms, axes))
+        grid_table = ints(grids).reshape(len(forms), len(axes[0]), len(_AxisGrid._fields))
         grid_columns = np.moveaxis(grid_table, 2, 0).copy()
         self._tiles, self._origins, self._steps, self._cell_strides, self._grid_lengths = grid_columns
 
         self._any_stepped = bool((self._steps > 1).any())
-        storages = [array.storage for array in arrays if array.storage is not None]
+        storages = [form.storage for form in forms if form.storage is not None]
         self._any_plain = any(not storage.filters for storage in storages)
         self._any_indexed = any(storage.index is not None for storage in storages)
         # The axes inside a table's record are never read apart from the record.
@@ -119,21 +116,23 @@ class Planner:
 
     def plans(self, boxes: Boxes, target: int, may_map: bool) -> Iterator[ReadPlan]:
         """Plans that together fill the boxes in the buffer number `target`."""
+        forms = self._forms_of(boxes.arrays)
+
         # In stored indices, box i reaches from `lows[i]` to `highs[i]`.
-        steps = self._steps.take(boxes.arrays, axis=0)
-        lows = boxes.corners * steps + self._origins.take(boxes.arrays, axis=0)
+        steps = self._steps.take(forms, axis=0)
+        lows = boxes.corners * steps + self._origins.take(forms, axis=0)
         highs = lows + (boxes.extents - 1) * steps + 1
 
         # It is cut into pieces along a grid, which for encoded arrays is that of the chunks.
-        tiles = self._tiles.take(boxes.arrays, axis=0)
+        tiles = self._tiles.take(forms, axis=0)
         sides = tiles
         through_map = False
         if self._any_plain:
-            sides, through_map = self._piece_sides(boxes.arrays, highs - lows, tiles, may_map)
+            sides, through_map = self._piece_sides(forms, highs - lows, tiles, may_map)
         first_cells = lows // sides
         counts = (highs - 1) // sides - first_cells + 1
 
-        templates = self._templates.take(boxes.arrays, axis=0)
+        templates = self._templates.take(forms, axis=0)
         templates[:, PlanColumn.TARGET] = target
         templates[:, TARGET_STRIDES] = boxes.target_strides
         templates[:, PlanColumn.TARGET_START] = boxes.target_starts
@@ -160,46 +159,70 @@ class Planner:
                 entries[:, SOURCE_STRIDES] *= piece_steps
             yield ReadPlan(self, entries, arrays, through_map)
 
-    def _piece_sides(self, arrays: Ints, extents: Ints, tiles: Ints, may_map: bool) -> tuple[Ints, bool]:
+    def _forms_of(self, arrays: Ints) -> Ints:
+        return arrays if len(self.arrays) == 1 else self.arrays.form_of.take(arrays)
+
+    def _piece_sides(self, forms: Ints, extents: Ints, tiles: Ints, may_map: bool) -> tuple[Ints, bool]:
         """The shape of what is read at a time, and whether from a map.
 
         An encoded chunk is read whole. Plain bytes are cut so that little is read that the box does not want.
         """
-        templates = self._templates.take(arrays, axis=0)
+        templates = self._templates.take(forms, axis=0)
         strides = templates[:, SOURCE_STRIDES]
         extents = np.minimum(extents, tiles)
-        inner_extents = np.where(self._inner_axes.take(arrays, axis=0), extents[:, None, :], 1)
+        inner_extents = np.where(self._inner_axes.take(forms, axis=0), extents[:, None, :], 1)
         run_bytes = inner_extents.prod(axis=2) * templates[:, PlanColumn.ELEMENT_SIZE, None]
         may_be_cut = (templates[:, PlanColumn.CODEC, None] == 0) & (extents > 1)
         sparse = may_be_cut & (strides > 2 * run_bytes)
         if may_map and not self.distant and (sparse & (run_bytes < _SHORT_RUN_BYTES)).any():
             return tiles, True
         # Pieces are counted from the array's start, so where it has several chunks they might straddle two.
-        unchunked = self._grid_lengths.take(arrays, axis=0) == 1
+        unchunked = self._grid_lengths.take(forms, axis=0) == 1
         long = may_be_cut & unchunked & (strides * extents > _PIECE_BYTES)
         sides = np.where(long, np.maximum(1, _PIECE_BYTES // np.maximum(1, strides)), tiles)
         return np.where(sparse, 1, sides), False
 
     def _locate(self, entries: Ints, arrays: Ints, starts: Ints, tiles: Ints) -> None:
         """Fill in where the pieces from `starts` lie in the file and in their chunks."""
+        forms = self._forms_of(arrays)
         inside = starts
+        numbers = None
         if self._any_indexed and len(entries):
             chunks, inside = np.divmod(starts, tiles)
-            numbers = _dot(chunks, self._cell_strides.take(arrays, axis=0))
-            by_array: Sequence[Ints | slice] = [slice(None)] if len(self.arrays) == 1 else grouped(arrays)
-            for chosen in by_array:
-                array = self.arrays[arrays[chosen][0]]
-                _look_up_chunks(array.storage, numbers[chosen], entries, chosen)
+            numbers = _dot(chunks, self._cell_strides.take(forms, axis=0))
+        if len(self.arrays) > 1:
+            self._look_up(entries, arrays, numbers)
+        elif numbers is not None:
+            _look_up_chunks(self.arrays[0].storage, numbers, entries, slice(None))
         strides = entries[:, SOURCE_STRIDES]
         entries[:, PlanColumn.SOURCE_START] += _dot(inside, strides)
         plain = (entries[:, PlanColumn.CODEC] == 0) & (entries[:, PlanColumn.SIZE] > 0)
         if plain.any():  # of a plain chunk, only the records from the piece's first to its last are read
-            strides = np.where(plain[:, None] & self._between_records.take(arrays, axis=0), strides, 0)
+            strides = np.where(plain[:, None] & self._between_records.take(forms, axis=0), strides, 0)
             skipped = _dot(inside, strides)
             reach = _dot(entries[:, EXTENTS] - 1, strides) + entries[:, PlanColumn.ELEMENT_SIZE]
             entries[:, PlanColumn.OFFSET] += skipped
             entries[:, PlanColumn.SOURCE_START] -= skipped
             entries[:, PlanColumn.SIZE] = np.where(plain, reach, entries[:, PlanColumn.SIZE])
+
+    def _look_up(self, entries: Ints, arrays: Ints, numbers: Ints | None) -> None:
+        """Fill in the file, offset and size of each entry's chunk, which has this number in its array."""
+        table = self.arrays
+        rows = table.first_chunks.take(arrays)
+        in_table: np.ndarray | slice = slice(None)
+        if rows.min(initial=0) < 0:  # some arrays keep their chunks themselves
+            in_table = rows >= 0
+            own = np.flatnonzero(rows < 0)
+            entries[own, PlanColumn.SOURCE] = table.file_of.take(arrays[own])
+            if numbers is not None:
+                for same_array in grouped(arrays[own]):
+                    chosen = own[same_array]
+                    _look_up_chunks(table[arrays[chosen[0]]].storage, numbers[chosen], entries, chosen)
+
+        rows = (rows if numbers is None else rows + numbers)[in_table]
+        entries[in_table, PlanColumn.SOURCE] = table.chunks.files.take(rows)
+        entries[in_table, PlanColumn.OFFSET] = table.chunks.offsets.take(rows)
+        entries[in_table, PlanColumn.SIZE] = table.chunks.sizes.take(rows)
 
     def rows_at(self, number: int, offset: int) -> range:
         """The rows, along the first axis of the boxes, of the chunk that holds this byte of an array's file."""
@@ -216,13 +239,12 @@ class Planner:
         return range(max(0, start), min(array.shape[axis], start + storage.tile[axis]))
 
 
-def _entry_template(array: Array, axes: Axes, file_number: int) -> list[int]:
-    """The columns that all entries of an array share."""
+def _entry_template(array: Array, axes: Axes) -> list[int]:
+    """The columns that all entries of a form share."""
     template = [0] * plan_width(len(axes))
     storage = array.storage
     if storage is None:
         return template
-    template[PlanColumn.SOURCE] = file_number
     template[PlanColumn.OFFSET] = storage.offset
     template[PlanColumn.SIZE] = storage.size
     template[PlanColumn.CODEC] = storage.codec()

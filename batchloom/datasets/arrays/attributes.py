@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchloom.datasets.arrays.catalog import Catalog, FoundField
+from batchloom.datasets.arrays.catalog import Catalog, Column
 from batchloom.datasets.collation import is_numeric, is_ragged
-from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import common
 from batchloom.ranges import Ints, range_of
 
@@ -30,9 +29,11 @@ class AttributeField:
         return self._values[range_of(self._row_edges, rows)]
 
 
-def _stack(attributes: Sequence[FoundField], may_be_ragged: bool, always_ragged: bool) -> np.ndarray:
+def _stack(attributes: Column, may_be_ragged: bool, always_ragged: bool) -> np.ndarray:
     """The values along a new first axis. They are objects if they are ragged."""
-    values = [np.asarray(attribute.value) for attribute in attributes]
+    if isinstance(attributes.values, np.ndarray) and (not always_ragged or attributes.values.ndim == 1):
+        return attributes.values
+    values = [np.asarray(value) for value in attributes.values]
     dtype = _checked_dtype(attributes, values, may_be_ragged)
 
     first = values[0]
@@ -47,22 +48,21 @@ def _stack(attributes: Sequence[FoundField], may_be_ragged: bool, always_ragged:
     return stacked
 
 
-def _checked_dtype(attributes: Sequence[FoundField], values: Sequence[np.ndarray], may_be_ragged: bool) -> np.dtype:
+def _checked_dtype(attributes: Column, values: Sequence[np.ndarray], may_be_ragged: bool) -> np.dtype:
     """The type that holds all the values. Raises at the first that cannot share a batch with those before it."""
     first = values[0]
     dtype = first.dtype
     seen_dtypes = {dtype}
-    for attribute, value in zip(attributes, values, strict=True):
+    for part, value in enumerate(values):
         promoted = dtype if value.dtype in seen_dtypes else _promote(dtype, value.dtype, values)
         seen_dtypes.add(value.dtype)
 
         can_be_padded = may_be_ragged and value.ndim == first.ndim and is_numeric(value)
         shape_fits = value.shape == first.shape or can_be_padded
         if promoted is None or not shape_fits:
-            raise field_error(
-                attribute.file,
-                attribute.name,
-                f"it is {_describe(value)}, but {attributes[0].name!r} in {attributes[0].file} is "
+            raise attributes.error(
+                part,
+                f"it is {_describe(value)}, but {attributes.names[0]!r} in {attributes.file(0)} is "
                 f"{_describe(first)}. Store them alike, or for shapes set `ragged`",
             )
         dtype = promoted

@@ -3,7 +3,7 @@
 `scanning.py` adds one file at a time, whose fields must line up with each other and with those before.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -14,7 +14,9 @@ from batchloom.datasets.arrays.field_specs import FieldSpec
 from batchloom.datasets.sources import Source
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, field_error
-from batchloom.ranges import Ints, edges_of
+from batchloom.formats.table import ArrayTable, TableBuilder
+from batchloom.formats.texts import Texts, narrowed
+from batchloom.ranges import Ints, edges_of, ints
 
 Captures = tuple[str, ...]  # the text that each `*` of a path matched
 
@@ -34,6 +36,67 @@ class FoundField(NamedTuple):
 
 
 FoundFields = dict[str, list[FoundField]]  # by catalog name, with a part for each match of `*` or joined file
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One field in all files. It has a part for each file, or for each match of `*`."""
+
+    paths: list[str]  # of the files that were opened, which may link to others
+    path_of: np.ndarray  # for each part, the number of its file
+    groups: Texts  # empty where the field has no `*`
+    names: Texts
+    edges: Ints  # the first row that each part covers, then the number of rows
+    values: ArrayTable | Sequence[np.ndarray] | np.ndarray  # attributes are stacked if they have one type and shape
+
+    def __len__(self) -> int:
+        return len(self.path_of)
+
+    @property
+    def is_attribute(self) -> bool:
+        return not isinstance(self.values, ArrayTable)
+
+    def file(self, part: int) -> str:
+        return self.paths[self.path_of[part]]
+
+    def error(self, part: int, cause: object) -> DataError:
+        """An error to raise, which names a part and its file."""
+        return field_error(self.file(part), self.names[part], cause)
+
+
+class _ColumnBuilder:
+    def __init__(self, first: FoundField) -> None:
+        self.first = first
+        self._path_numbers: dict[str, int] = {}
+        self._path_of: list[int] = []
+        self._groups: list[str] = []
+        self._names: list[str] = []
+        self._counts: list[int] = []
+        self._arrays = TableBuilder()
+        self._attributes: list[np.ndarray] = []
+
+    def add(self, parts: list[FoundField], counts: list[int]) -> None:
+        self._counts += counts
+        for file, group, name, value, _ in parts:
+            self._path_of.append(self._path_numbers.setdefault(file, len(self._path_numbers)))
+            self._groups.append(group or "")
+            self._names.append(name)
+            if isinstance(value, Array):
+                self._arrays.add(value)
+            else:
+                self._attributes.append(value)
+
+    def finish(self) -> Column:
+        names = Texts.of(self._names)
+        values: ArrayTable | list[np.ndarray] | np.ndarray = self._attributes
+        if not self._attributes:
+            values = self._arrays.finish()
+            names = names.shared_with(values.names)
+        elif len({(value.dtype, value.shape) for value in self._attributes}) == 1:
+            values = np.stack(self._attributes)
+        groups = names if self._groups == self._names else Texts.of(self._groups)
+        path_of = narrowed(ints(self._path_of))
+        return Column(list(self._path_numbers), path_of, groups, names, edges_of(self._counts), values)
 
 
 class Axes(NamedTuple):
@@ -80,7 +143,7 @@ class Axes(NamedTuple):
         return from_end < 0 <= from_front and from_end + len(array.shape) == from_front
 
     def row_count(self, array: Array) -> int:
-        row = self.of(array).row
+        row = None if self.row is None else self.of(array).row
         return 1 if row is None else array.shape[row]
 
 
@@ -88,7 +151,7 @@ class Axes(NamedTuple):
 class Catalog:
     """The fields of a source, with the rows of all its files numbered end to end.
 
-    `specs` is by batch key. `fields` and `counts` are by catalog name, of which a key has one for each of its paths.
+    `specs` is by batch key. `fields` is by catalog name, of which a key has one for each of its paths.
     The first of those is the key itself.
     """
 
@@ -99,26 +162,25 @@ class Catalog:
     align: bool = True
     labels: dict[str, Any] = field(default_factory=dict)  # by catalog name, as plain values: see `FileAligner`
     specs: dict[str, FieldSpec] = field(default_factory=dict)
-    fields: dict[str, list[FoundField]] = field(default_factory=dict)
-    counts: dict[str, list[int]] = field(default_factory=dict)  # the number of rows that each `FoundField` covers
+    fields: dict[str, Column] = field(default_factory=dict)
     rows: int = 0
     leaf_edges: Ints = field(default_factory=lambda: edges_of([]))  # the first row of each leaf, then `rows`
 
     def edges(self, name: str) -> Ints:
         """The first row of each of a field's arrays or attributes, then the number of rows."""
-        return edges_of(self.counts[name])
+        return self.fields[name].edges
 
-    def arrays(self, name: str) -> list[Array]:
+    def arrays(self, name: str) -> ArrayTable:
         """The arrays of a field that is no attribute."""
-        return cast(list[Array], [found.value for found in self.fields[name]])
+        return cast(ArrayTable, self.fields[name].values)
 
     def array_keys(self) -> list[str]:
         """The batch keys that are read from arrays."""
-        return [key for key in self.specs if not self.fields[key][0].is_attribute]
+        return [key for key in self.specs if not self.fields[key].is_attribute]
 
     def attribute_keys(self) -> list[str]:
         """The batch keys that are attributes."""
-        return [key for key in self.specs if self.fields[key][0].is_attribute]
+        return [key for key in self.specs if self.fields[key].is_attribute]
 
     def distinct_axes(self) -> Axes:
         """`axes`, without the step axis if that turns out to be the row axis in every field."""
@@ -150,34 +212,66 @@ class _CountedParts(NamedTuple):
     counts: list[int]
 
 
-def add_to_catalog(catalog: Catalog, specs: Mapping[str, FieldSpec], found: FoundFields) -> None:
-    """Append the rows of one file, or of one set of joined files."""
-    if not any(found.values()):  # `groups` names nothing in this file
-        return
-    _check_none_is_empty(found)
+class CatalogBuilder:
+    """Fills an empty catalog. Its `specs` and `rows` grow with each file, and its `fields` come with `finish`."""
 
-    spec_by_name = {name: spec for key, spec in specs.items() for name in spec.catalog_names(key)}
-    for name, parts in found.items():
-        _check_attribute_options(parts[0], spec_by_name[name])
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._columns: dict[str, _ColumnBuilder] = {}
 
-    # The field that is divided into the most arrays sets the rows, and the others are checked against it.
-    with_rows = _count_rows(found, spec_by_name, catalog.axes)
-    reference = max(with_rows.values(), key=lambda counted: len(counted.parts))
-    counts = {}
-    for name, parts in found.items():
-        if name in with_rows:
-            _check_rows(with_rows[name], reference)
+    def add(self, specs: Mapping[str, FieldSpec], found: FoundFields) -> None:
+        """Append the rows of one file, or of one set of joined files."""
+        if not any(found.values()):  # `groups` names nothing in this file
+            return
+        _check_none_is_empty(found)
+
+        spec_by_name = {name: spec for key, spec in specs.items() for name in spec.catalog_names(key)}
+        for name, parts in found.items():
+            _check_attribute_options(parts[0], spec_by_name[name])
+
+        # The field that is divided into the most arrays sets the rows, and the others are checked against it.
+        with_rows = _count_rows(found, spec_by_name, self._catalog.axes)
+        reference = max(with_rows.values(), key=lambda counted: len(counted.parts))
+        counts = {}
+        for name, parts in found.items():
+            if name not in with_rows:
+                counts[name] = _rows_covered(name, parts, reference)
+                continue
+            if with_rows[name] is not reference:
+                _check_rows(with_rows[name], reference)
             counts[name] = with_rows[name].counts
-        else:
-            counts[name] = _rows_covered(name, parts, reference)
 
-    _check_like_earlier_files(catalog, specs, found, file=reference.parts[0].file)
-    for key, spec in specs.items():
-        catalog.specs.setdefault(key, spec)
-    for name, parts in found.items():
-        catalog.fields.setdefault(name, []).extend(parts)
-        catalog.counts.setdefault(name, []).extend(counts[name])
-    catalog.rows += sum(reference.counts)
+        if self._columns:
+            self._check_like_earlier_files(specs, found, file=reference.parts[0].file)
+        else:
+            self._columns = {name: _ColumnBuilder(parts[0]) for name, parts in found.items()}
+        for key, spec in specs.items():
+            self._catalog.specs.setdefault(key, spec)
+        for name, parts in found.items():
+            self._columns[name].add(parts, counts[name])
+        self._catalog.rows += sum(reference.counts)
+
+    def finish(self) -> None:
+        self._catalog.fields = {name: column.finish() for name, column in self._columns.items()}
+
+    def _check_like_earlier_files(self, specs: Mapping[str, FieldSpec], found: FoundFields, file: str) -> None:
+        if found.keys() != self._columns.keys():
+            first_file = next(iter(self._columns.values())).first.file
+            raise DataError(
+                f"{file}: it has the fields {listed(found)}, but {first_file} has {listed(self._columns)}. "
+                "Set `fields` to those that all files have."
+            )
+
+        for key, spec in specs.items():
+            earlier = self._catalog.specs.get(key, spec)
+            if earlier is not spec and earlier != spec and earlier.options != spec.options:
+                raise ValueError(
+                    f"The field {key!r} has other options in one source than in another. Only `path` may differ."
+                )
+
+        for name, parts in found.items():
+            if parts[0].is_attribute != self._columns[name].first.is_attribute:
+                raise ValueError(f"The field {name!r} is an array in one source and an attribute in another.")
 
 
 def _check_none_is_empty(found: FoundFields) -> None:
@@ -254,25 +348,3 @@ def _row_count_error(part: FoundField, rows_text: str, other: FoundField, other_
     other_name = repr(other.name) if other.file == part.file else f"{other.name!r} in {other.file}"
     cause = f"it has {rows_text} but {other_name} has {other_count}. Set `fields` to arrays of equal length"
     return field_error(part.file, part.name, cause)
-
-
-def _check_like_earlier_files(catalog: Catalog, specs: Mapping[str, FieldSpec], found: FoundFields, file: str) -> None:
-    if not catalog.fields:
-        return
-    if found.keys() != catalog.fields.keys():
-        first_file = next(iter(catalog.fields.values()))[0].file
-        raise DataError(
-            f"{file}: it has the fields {listed(found)}, but {first_file} has {listed(catalog.fields)}. "
-            "Set `fields` to those that all files have."
-        )
-
-    for key, spec in specs.items():
-        earlier = catalog.specs.get(key, spec)
-        if earlier is not spec and earlier.options != spec.options:
-            raise ValueError(
-                f"The field {key!r} has other options in one source than in another. Only `path` may differ."
-            )
-
-    for name, parts in found.items():
-        if parts[0].is_attribute != catalog.fields[name][0].is_attribute:
-            raise ValueError(f"The field {name!r} is an array in one source and an attribute in another.")

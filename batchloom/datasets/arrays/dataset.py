@@ -438,7 +438,7 @@ class ArrayDataset(LaidOutDataset):
         self._released_digests = released_digests(self, parts, raw_window, raw_stride)
 
     def _decodes_stated_packing(self) -> bool:
-        packings = (array.meaning.packing for field in self._fields() for array in field.arrays)
+        packings = (array.meaning.packing for field in self._fields() for array in field.arrays.forms)
         return any(packing is not None and packing.stated for packing in packings)
 
     def _cut_into(self, patches: Patches) -> None:

@@ -14,8 +14,7 @@ from batchloom.datasets.arrays.field_specs import FieldSpec
 from batchloom.datasets.arrays.steps import Reach, Timeline, WindowOptions, overall_reach
 from batchloom.datasets.sources import Source
 from batchloom.errors import DataError, listed
-from batchloom.formats.array import field_error
-from batchloom.ranges import Ints, ints, range_of
+from batchloom.ranges import Ints, range_of
 from batchloom.reading.field import check_trajectories
 from batchloom.sampling.runs import Runs
 
@@ -141,10 +140,8 @@ def _steps_per_row(catalog: Catalog, drafts: Sequence[FieldDraft]) -> Ints:
             differing = np.flatnonzero(lengths != expected)
             if len(differing):
                 row = differing[0]
-                found = catalog.fields[name][range_of(catalog.edges(name), row)]
-                raise field_error(
-                    found.file,
-                    found.name,
+                raise catalog.fields[name].error(
+                    int(range_of(catalog.edges(name), row)),
                     f"it has {lengths[row]} steps along window_axis but {first.key!r} has "
                     f"{expected[row]}. Set `fields` to arrays with equal numbers of steps",
                 )
@@ -153,8 +150,8 @@ def _steps_per_row(catalog: Catalog, drafts: Sequence[FieldDraft]) -> Ints:
 
 def _trajectory_lengths(catalog: Catalog, draft: FieldDraft, name: str) -> Ints:
     step_axis = draft.catalog_axes[-1]
-    length_by_array = ints([found.value.shape[step_axis] for found in catalog.fields[name]])
-    return length_by_array.repeat(catalog.counts[name])
+    length_by_array = catalog.arrays(name).column(lambda array: array.shape[step_axis])
+    return length_by_array.repeat(np.diff(catalog.edges(name)))
 
 
 def _check_lengths(

@@ -12,6 +12,7 @@ from batchloom.formats.array import Array
 from batchloom.formats.composed import targets_as_rows
 from batchloom.formats.conventions.metadata import first_with_values
 from batchloom.formats.sparse import has_sparse_rows
+from batchloom.formats.table import ArrayTable
 from batchloom.ranges import Ints, edges_of, ints, range_of
 
 
@@ -30,7 +31,7 @@ class FieldDraft:
         self.static_edges = catalog.edges(key) if self.spec.static else None  # the rows that each array covers
 
         arrays_by_path = [catalog.arrays(name) for name in self.spec.catalog_names(key)]
-        catalog_array = first_with_values(arrays_by_path[0])
+        catalog_array = first_with_values(arrays_by_path[0].forms)
         own_axes = axes.for_field(self.spec).of(catalog_array)
         self.catalog_axes = own_axes.present  # those that number rows and steps, in the arrays that `fields` names
 
@@ -41,7 +42,7 @@ class FieldDraft:
         if targets_by_path is not None:
             arrays_by_path = targets_by_path
             self.axes = ()
-        self.first_array = first_with_values(arrays_by_path[0])
+        self.first_array = first_with_values(arrays_by_path[0].forms)
 
         self.selection: Selection | None = None
         self.views = [self._selected_views(arrays) for arrays in arrays_by_path]
@@ -60,12 +61,13 @@ class FieldDraft:
 
     # `select`.
 
-    def _selected_views(self, arrays: Sequence[Array]) -> list[list[Array]]:
+    def _selected_views(self, table: ArrayTable) -> list[ArrayTable]:
         """The views of one path, by piece and array. The first array with values sets `selection`."""
         index = self.spec.select
         if index is None:
-            return [list(arrays)]
+            return [table]
 
+        arrays = table.forms
         read_whole = has_sparse_rows(arrays, self.axes)
         selection_by_shape: dict[tuple[int, ...], Selection] = {}
         views_by_array: dict[int, list[Array]] = {}
@@ -85,7 +87,7 @@ class FieldDraft:
         for number, views in views_by_array.items():
             for piece, view in enumerate(views):
                 views_by_piece[piece][number] = view
-        return views_by_piece
+        return list(map(table.with_forms, views_by_piece))
 
     def _adopt_selection(self, selection: Selection, array: Array) -> None:
         """One index is applied to all that is read, so it must suit arrays of every shape."""
@@ -142,15 +144,15 @@ class FieldDraft:
         step_axes = self._step_axes(self.first_array)
         stored_axes = [step_axes[axis] for axis in axes]
 
-        shape_by_array = []
-        for array in self.views[0][0]:
+        shape_by_form = []
+        for array in self.views[0][0].forms:
             if not array.nbytes:
-                shape_by_array.append([0] * axis_count)
+                shape_by_form.append([0] * axis_count)
             elif len(array.shape) == len(self.first_array.shape):
-                shape_by_array.append([array.shape[axis] for axis in stored_axes])
+                shape_by_form.append([array.shape[axis] for axis in stored_axes])
             else:
                 raise array.error(f"it has other axes than in {self.first_array.file.path}. Store them alike")
-        return ints(shape_by_array)[self._array_numbers(volumes)]
+        return ints(shape_by_form)[self.views[0][0].form_of[self._array_numbers(volumes)]]
 
     def array_at(self, volumes: SamplePositions, index: int) -> Array:
         """The array that holds one of these volumes, for an error to name."""
@@ -180,17 +182,17 @@ class FieldDraft:
         """For each sample, which of a path's arrays holds it."""
         if self.static_edges is not None:
             return range_of(self.static_edges, positions.rows)
-        row_counts = [math.prod(array.shape[axis] for axis in self.axes) for array in self.views[0][0]]
+        row_counts = self.views[0][0].column(lambda array: math.prod(array.shape[axis] for axis in self.axes))
         rows = positions.steps if self.per_step else positions.rows
         return range_of(edges_of(row_counts), rows)
 
 
-def _targets_of(arrays_by_path: Sequence[Sequence[Array]], axes: tuple[int, ...]) -> list[list[Array]] | None:
+def _targets_of(arrays_by_path: Sequence[Sequence[Array]], axes: tuple[int, ...]) -> list[ArrayTable] | None:
     """For each path, the array that each of its rows points to. None unless every row is a reference."""
     targets_by_path = []
     for arrays in arrays_by_path:
         targets = targets_as_rows(arrays, axes)
         if not targets:
             return None
-        targets_by_path.append(targets)
+        targets_by_path.append(ArrayTable.of(targets))
     return targets_by_path

@@ -137,7 +137,7 @@ class _RowSizes:
 
 def _row_sizes(field: Field) -> Ints:
     if field.ragged:
-        size_by_array = ints([math.prod(field.row_shape_of(array)) for array in field.arrays])
+        size_by_array = field.arrays.column(lambda array: math.prod(field.row_shape_of(array)))
         return size_by_array.repeat(np.diff(field.edges))
     with Store() as store:
         return np.concatenate([row_lengths(array, store, field.axes) for array in field.arrays])

@@ -67,4 +67,4 @@ def open_field(
     chosen_rows(catalog)  # raises if there are none
 
     arrays = catalog.arrays(path)
-    return Field(arrays, axes.of(first_with_values(arrays)).present)
+    return Field(arrays, axes.of(first_with_values(arrays.forms)).present)

@@ -1,15 +1,14 @@
 """Where the rows of a dataset lie: in which file, group and trajectory."""
 
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Sequence
 from typing import cast
 
 import numpy as np
 
-from batchloom.datasets.arrays.catalog import Axes, Catalog, FoundField
+from batchloom.datasets.arrays.catalog import Axes, Catalog
 from batchloom.datasets.arrays.steps import Timeline
 from batchloom.datasets.base import Location
-from batchloom.formats.array import Array
+from batchloom.formats.table import ArrayTable, in_order_of_appearance, repeated_among
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, ints, range_of
 
@@ -25,11 +24,10 @@ class RowLocator:
 
     def __init__(self, catalog: Catalog, keys: Sequence[str], axes: Axes, timeline: Timeline) -> None:
         key = max(keys, key=lambda key: len(catalog.fields[key]))
-        self._files = [found.file for found in catalog.fields[key]]
-        peers = [other for other in keys if catalog.counts[other] == catalog.counts[key]]
-        largest = max(peers, key=partial(_size_of, catalog))
-        self._units = _units_of(catalog.fields[key], catalog.arrays(largest))
-        self._groups = [found.group for found in catalog.fields[key]]
+        self._column = catalog.fields[key]
+        peers = [catalog.arrays(other) for other in keys if np.array_equal(catalog.edges(other), catalog.edges(key))]
+        self._largest = max(peers, key=lambda arrays: arrays.total(lambda array: array.nbytes))
+        self._follows_links = not old_defaults()
         self._array_edges = catalog.edges(key)
         self._axes = axes
         self._timeline = timeline
@@ -38,8 +36,8 @@ class RowLocator:
         """The location of a step, which is given as an array of one."""
         row = self._timeline.row_of(step)
         array = int(range_of(self._array_edges, row)[0])
-        file = self._files[array]
-        group = self._groups[array]
+        file = self._column.file(array)
+        group = self._column.groups[array] or None
         row_in_array = int(row[0] - self._array_edges[array])
         step_in_row = int(step[0] - self._timeline.first_step(row)[0])
 
@@ -54,9 +52,9 @@ class RowLocator:
     def owners(self, split_by: str) -> tuple[Ints, Ints]:
         """The edges of runs of rows, and the number of the "file" or "group" that each run belongs to."""
         if split_by != "group":
-            return self._array_edges, _numbered([file for file, _ in self._units])
-        if any(self._groups):
-            return self._array_edges, _numbered(self._units)
+            return self._array_edges, self._units(self._files())
+        if self._column.groups.data:
+            return self._array_edges, self._units(self._files() * len(self._column) + _numbered(self._column.groups))
 
         # Without a `*`, each trajectory is a group.
         if self._timeline.row_edges is None:
@@ -64,25 +62,30 @@ class RowLocator:
         edges = np.arange(len(self._timeline.row_edges))
         return edges, edges[:-1]
 
+    def _files(self) -> Ints:
+        """A number for the file of each part, the same for all links to a file."""
+        column = self._column
+        if not self._follows_links:
+            return ints(column.path_of)
+        arrays = cast(ArrayTable, column.values)
+        pairs, pair_of = in_order_of_appearance(ints(column.path_of) * len(arrays.files) + arrays.file_of)
+        names = []
+        for pair in pairs.tolist():
+            path, holder = column.paths[pair // len(arrays.files)], arrays.files[pair % len(arrays.files)]
+            names.append(holder.identity if holder.path == path else path)
+        return _numbered(names)[pair_of]
 
-def _units_of(parts: list[FoundField], largest: list[Array]) -> list[tuple[Hashable, str | None]]:
-    """The file and the group of each part. Parts that link to one array of the `largest` field have the first's."""
-    if old_defaults():
-        return [(part.file, part.group) for part in parts]
-    first_units: dict[Hashable, tuple[Hashable, str | None]] = {}
-    units = []
-    for part, main in zip(parts, largest, strict=True):
-        array = cast(Array, part.value)
-        unit = (array.file.identity if array.file.path == part.file else part.file, part.group)
-        units.append(first_units.setdefault(main.identity, unit) if main.nbytes else unit)
-    return units
+    def _units(self, numbers: Ints) -> Ints:
+        """These numbers of the parts from 0 on. Parts that link to one array of the largest field have the first's."""
+        first_parts: dict[Hashable, int] = {}
+        for part in repeated_among(self._largest.identity_codes()).tolist() if self._follows_links else ():
+            array = self._largest[part]
+            if array.nbytes:
+                numbers[part] = numbers[first_parts.setdefault(array.identity, part)]
+        return in_order_of_appearance(numbers)[1]
 
 
-def _size_of(catalog: Catalog, key: str) -> int:
-    return sum(array.nbytes for array in catalog.arrays(key))
-
-
-def _numbered(names: Sequence[Hashable]) -> Ints:
+def _numbered(names: Iterable[Hashable]) -> Ints:
     """A number for each name, the same for equal names, in order of first appearance."""
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    return ints([numbers[name] for name in names])
+    numbers: dict[Hashable, int] = {}
+    return ints([numbers.setdefault(name, len(numbers)) for name in names])

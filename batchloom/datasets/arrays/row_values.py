@@ -14,7 +14,6 @@ from batchloom.datasets.arrays.steps import SamplePositions, Timeline
 from batchloom.datasets.collation import is_ragged
 from batchloom.datasets.conditions import Condition, UnfitCondition
 from batchloom.errors import DataError
-from batchloom.formats.array import field_error
 from batchloom.formats.dtypes import as_text
 from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, range_of, run_starts
@@ -33,11 +32,11 @@ class RowValues:
 
     def __init__(self, catalog: Catalog, key: str) -> None:
         self._row_count = catalog.rows
-        self._first_part = catalog.fields[key][0]
+        self._column = catalog.fields[key]
         self._categories: Sequence[Any] | None = None
         self._holds_times = False
         self._field: SampleField | AttributeField
-        if self._first_part.is_attribute:
+        if self._column.is_attribute:
             self._field = AttributeField(catalog, key, may_be_ragged=True)
         else:
             draft = FieldDraft(catalog, key, catalog.axes)
@@ -48,7 +47,7 @@ class RowValues:
 
     def error(self, cause: object) -> DataError:
         """An error that names the field and its first file."""
-        return field_error(self._first_part.file, self._first_part.name, cause)
+        return self._column.error(0, cause)
 
     def mask(self, condition: Condition) -> np.ndarray:
         """Whether the condition holds, for each row."""

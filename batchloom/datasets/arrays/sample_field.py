@@ -355,12 +355,13 @@ def _have_same_shapes(one: Field, other: Field) -> bool:
         return one.row_shape == other.row_shape
     if one.ragged != other.ragged or not np.array_equal(one.edges, other.edges):
         return False
-    return _stored_row_shapes(one) == _stored_row_shapes(other)
+    numbers: dict[tuple[int, ...], int] = {}
 
+    def numbered_shapes(field: Field) -> Ints:
+        """Of a whole row in each array. A `VolumeField`'s own method would give that of a patch."""
+        return field.arrays.column(lambda array: numbers.setdefault(Field.row_shape_of(field, array), len(numbers)))
 
-def _stored_row_shapes(field: Field) -> list[tuple[int, ...]]:
-    """The shape of a whole row in each array. A `VolumeField`'s own method would give that of a patch."""
-    return [Field.row_shape_of(field, array) for array in field.arrays]
+    return np.array_equal(numbered_shapes(one), numbered_shapes(other))
 
 
 class Gaps(NamedTuple):
@@ -392,6 +393,6 @@ def gaps_of(field: SampleField) -> Gaps:
 def _fill_values_of(field: SampleField) -> tuple[int | float, ...]:
     fill_values: set[int | float] = set()
     for stored in field.stack.by_request.values():
-        for array in stored.arrays:
+        for array in stored.arrays.forms:
             fill_values.update(array.meaning.fill_values)
     return tuple(fill_values)

@@ -8,14 +8,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from batchloom.config_values import with_split_name
-from batchloom.datasets.arrays.catalog import Axes, Catalog, FoundFields, add_to_catalog
+from batchloom.datasets.arrays.catalog import Axes, Catalog, CatalogBuilder, FoundFields
 from batchloom.datasets.arrays.field_finder import FieldFinder, default_paths
 from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs, paths_of
 from batchloom.datasets.arrays.joining import FileAligner, paired_by_name
 from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
-from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.progress_bars import with_progress
 from batchloom.ranges import ints
@@ -72,6 +71,7 @@ class _CatalogScan:
 
     def __init__(self, catalog: Catalog, only: Sequence[str]) -> None:
         self._catalog = catalog
+        self._builder = CatalogBuilder(catalog)
         self._only = only
         self._leaves = list(catalog.source.leaves())
         self._aligner = FileAligner(catalog)
@@ -101,6 +101,7 @@ class _CatalogScan:
             else:
                 self._scan_file(leaf, file)
             leaf_stops[id(leaf)] = self._catalog.rows
+        self._builder.finish()
         self._catalog.leaf_edges = ints([0, *leaf_stops.values()])
         self._aligner.check_times()
         if not self._catalog.align:
@@ -120,7 +121,7 @@ class _CatalogScan:
             specs = self._narrowed(specs)
             found = finder.find(container, paths_of(specs), _static_names(specs))
             self._align(container, leaf, specs, found)
-            add_to_catalog(self._catalog, specs, found)
+            self._builder.add(specs, found)
 
     def _scan_joined(self, leaf: Source) -> None:
         """Each key has files of its own. A field that is not among the keys is looked for beside the main one."""
@@ -142,7 +143,7 @@ class _CatalogScan:
                     self._align(container, leaf, {key: spec}, found_in_file)
                     for name, parts in found_in_file.items():
                         found.setdefault(name, []).extend(parts)
-        add_to_catalog(self._catalog, specs, found)
+        self._builder.add(specs, found)
         self._aligner.check_joined_rows()
 
     def _align(self, container: Container, leaf: Source, specs: Specs, found: FoundFields) -> None:
@@ -177,8 +178,8 @@ class _CatalogScan:
 
 def _forget_unshared_names(catalog: Catalog) -> None:
     """Where only some files name a field's codes, all come as stored."""
-    for parts in catalog.fields.values():
-        arrays = [part.value for part in parts if isinstance(part.value, Array)]
+    for name, column in catalog.fields.items():
+        arrays = [] if column.is_attribute else catalog.arrays(name).forms
         if any(array.meaning.names is None for array in arrays):
             for array in arrays:
                 array.meaning = replace(array.meaning, names=None)

@@ -124,12 +124,12 @@ class ClickHistoryDataset(ArrayDataset):
     def _prepare_catalog(self, catalog: Catalog) -> None:
         """Cut the stored histories to `seq_len`, so that the other columns are never copied."""
         for key in HISTORIES:
-            parts = catalog.fields[key]
-            arrays = [part.value for part in parts if isinstance(part.value, Array)]
+            table = catalog.arrays(key)
+            arrays = table.forms
             if self._seq_len:
                 arrays = [trimmed(array, self._seq_len) for array in arrays]
             _check_same_width([array for array in arrays if array.shape[0]])
-            catalog.fields[key] = [part._replace(value=array) for part, array in zip(parts, arrays, strict=True)]
+            catalog.fields[key] = replace(catalog.fields[key], values=table.with_forms(arrays))
 
     def assemble(self, values: Samples, samples: Ints, rng: Draws) -> Samples:
         """Make a batch of the stored rows, with its positions, its mask and its crossed ids."""

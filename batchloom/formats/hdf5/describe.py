@@ -1,6 +1,7 @@
 """Choosing the fastest reader that is sure to be right for an HDF5 array: the kernel, or else h5py."""
 
 import math
+from collections.abc import Hashable
 
 import h5py
 import numpy as np
@@ -24,6 +25,8 @@ from batchloom.kernel.tables import DecodeStep
 from batchloom.sampling.frozen import plain_chunks
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
+
+_MOST_SHARED_CHUNKS = 2**12  # a longer index outweighs the rest of a description, and is not worth a copy
 
 
 def describe_array(
@@ -116,7 +119,6 @@ class ChunkedArray(Array):
         fill: bytes,
     ) -> None:
         super().__init__(file, name, shape, stored, chunks)
-        self.index = index
         self.filters = filters
         self.encoded = bool(filters)
         filter_names = ", ".join(hdf5_filter.name for hdf5_filter in filters)
@@ -143,6 +145,19 @@ class ChunkedArray(Array):
                 raise Unreadable("its uncompressed chunks have the wrong size: the file is damaged")
             all_written = bool(index.sizes.all())
             self.chunks = plain_chunks(tile, self.shape, all_written)  # parts of such chunks can be read alone
+
+    @property
+    def index(self) -> ChunkIndex:
+        assert self.storage.index is not None
+        return self.storage.index
+
+    @property
+    def form(self) -> Hashable:
+        storage = self.storage
+        index = self.index
+        if index.skipped is not None or not 0 < index.sizes.size <= _MOST_SHARED_CHUNKS:
+            return None
+        return self._form_with(storage.tile, storage.record_bytes, self.filters, storage.fill)
 
     def _check_filtered_chunks(self, tile_bytes: int) -> None:
         sizes = self.index.sizes

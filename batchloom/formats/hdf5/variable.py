@@ -5,12 +5,13 @@ Such an array stores only references. The values are objects in HDF5's global he
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Self
 
 import h5py
 import numpy as np
 
-from batchloom.formats.array import Array
+from batchloom.formats.array import Array, Place
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.hdf5.library import has_64_bit_addresses
 from batchloom.ranges import Ints
@@ -41,6 +42,20 @@ class VariableArray(Array):
         self.references = references
         self.heap_start = heap_start
         self.element = element_of(stored)
+
+    @property
+    def form(self) -> Hashable:
+        references = self.references.form
+        return references and self._form_with(references, self.heap_start)
+
+    @property
+    def place(self) -> Place:
+        return self.references.place._replace(address=self.address if isinstance(self.address, int) else None)
+
+    def at(self, place: Place) -> Self:
+        array = super().at(place)
+        array.references = self.references.at(place)
+        return array
 
     @property
     def element_bytes(self) -> int:
