@@ -275,6 +275,12 @@ class Field:
         return needs[self.arrays.form_of]
 
     @cached_property
+    def plannable(self) -> np.ndarray:
+        """For each part, whether a plan can read it with no change of type."""
+        dtype = self.read_dtype if self.ragged else self.held_dtype
+        return self.parts.column(lambda array, _: array.storage is not None and array.stored == dtype, bool)
+
+    @cached_property
     def streams(self) -> FieldStreams:
         return FieldStreams(self)
 

@@ -16,7 +16,7 @@ from batchloom.lru import LRUCache
 from batchloom.sizes import MIB
 from batchloom.storage.fetching import Fetcher, split_into_requests
 from batchloom.storage.files import File, RemoteFile, Unreadable, cannot_open, check_each
-from batchloom.storage.handle import Handle, open_file_limit
+from batchloom.storage.handle import Handle, handle_of, open_file_limit
 from batchloom.storage.metadata_cache import (
     LARGE_READ_BYTES,
     ByteRange,
@@ -121,6 +121,7 @@ class Store:
     def _read_local(self, file: File, offset: int, out: Bytes) -> None:
         started = time.perf_counter()
         handle = self.handle(file)
+        handle.provide(offset, len(out), self)
         try:
             handle.read_into(offset, out)
         except EOFError:
@@ -136,7 +137,7 @@ class Store:
 
         def open_handle() -> Handle:
             self.watch(file)
-            return Handle(file)
+            return handle_of(file)
 
         return self._handles.get_or_create(file, open_handle)
 
