@@ -223,7 +223,7 @@ class Field:
     def chunking(self, reach: int = 1) -> Chunking:
         """What an order knows of this field, if a sample reaches over so many rows."""
         singly = frozen.reads_singly(int(self.grain.max()), self._counted_row_bytes, reach)
-        return Chunking(self.segments, self.grain, self._counted_row_bytes, self.nbytes, singly)
+        return Chunking(self.segments, self.grain, self._counted_row_bytes, self.nbytes, singly, streams=self.streams)
 
     def band_of(self, rows: Ints) -> tuple[Ints, Ints]:
         """The first and the end of the rows that decode together with each row."""
