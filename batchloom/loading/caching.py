@@ -62,6 +62,7 @@ def access_of(dataset: Dataset, sampler: Sampler, shuffle: Shuffle) -> AccessPat
         samples_at=blocks.samples_at,
         ranks=sampler.world_size,
         shares_lanes=sampler.ranks_on_a_lane(shuffle) > 1,
+        splits_blocks=sampler.splits_blocks(shuffle),
         in_sweeps=bool(shuffle.sweeps),
     )
 

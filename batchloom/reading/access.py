@@ -34,6 +34,7 @@ class AccessPattern:
     samples_at: Callable[[Ints], Ints] | None = None  # if the edges are among places, as for patches: each one's sample
     ranks: int = 1  # that share the samples
     shares_lanes: bool = False  # whether other ranks read this one's lanes too
+    splits_blocks: bool = False  # whether this rank needs only a part of some of its few blocks
     in_sweeps: bool = False  # whether the blocks are cut from deflated streams
 
 

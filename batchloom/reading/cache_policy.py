@@ -224,6 +224,8 @@ def _keep(group: CacheGroup, rows: Ranges, access: AccessPattern) -> None:
     """Make these rows resident. Their ranges are in order and apart, and they load in bundles of whole chunks."""
     firsts, stops = rows
     bundle_bytes = max(_LARGE_READ_BYTES, min(group.total_bytes, access.limit) // _SPANS_IN_MEMORY)
+    if group.encoded and not group.distant and access.pattern == "blocks" and not access.shares_lanes:
+        bundle_bytes //= access.ranks  # each rank needs only the rows of its own blocks
     if group.distant and access.ranks == 1:  # it needs all rows before long, and each request has its price
         bundle_bytes = max(bundle_bytes, _DISTANT_BUNDLE_BYTES)
     edges = _chunk_edges(group, bundle_bytes, access.limit)
@@ -295,7 +297,7 @@ def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes:
 def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
     """Set a group's spans. False if it is better read directly."""
     reach = None if access.pattern == "scattered" else reach_of_blocks(group, access)
-    if reach is None or (group.encoded and not group.streamed and _skips_chunks(group, access)):
+    if reach is None or _needs_parts_of_blocks(group, access, reach):
         _cut_into_spans(group, access, span_bytes=0)
         # A span must be no more than a sample has to decode anyway, and hold something for other samples.
         minimal = group.span_bytes <= sum(field.least_bytes for field in group.fields)
@@ -318,6 +320,16 @@ def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
         fitting_bytes = access.limit // (_SPANS_IN_A_LANE * access.lanes)
         _cut_into_spans(group, access, min(span_bytes, fitting_bytes))
     return True
+
+
+def _needs_parts_of_blocks(group: CacheGroup, access: AccessPattern, blocks: Ranges) -> bool:
+    """Whether whole blocks would be decoded in vain: samples skip chunks, ranks share them, or lanes evict them."""
+    if not group.encoded or group.streamed:
+        return False
+    lanes_bytes = min(access.lanes, len(blocks.starts)) * int(blocks.lengths.max()) * group.row_bytes
+    if access.pattern == "blocks" and group.band_rows > 1 and (access.splits_blocks or lanes_bytes > access.limit):
+        return True
+    return _skips_chunks(group, access)
 
 
 def _fetches_whole_blocks(group: CacheGroup, access: AccessPattern, blocks: Ranges) -> bool:
