@@ -90,7 +90,7 @@ class IndexedPass:
         # Until `finish_batch` has run, samples may have the padding of other batches, which users' code must not see.
         shows_unfinished = sample_stage.needed and dataset.finishes_batches
         runs_on_demand = not config.threads and self._batch_stage.runs_users_code and not sample_stage.needed
-        is_measured = sample_stage.needed or self._batch_stage.has_transforms
+        is_measured = sample_stage.needed or self._batch_stage.has_transforms or cache.fills_copies
         self._sizes = JobSizes(
             sampler,
             sample_bytes=dataset.layout.sample_bytes + cache.heap_sample_bytes,

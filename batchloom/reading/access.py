@@ -9,6 +9,7 @@ import numpy as np
 from batchloom.ranges import Ints, Ranges, distinct
 from batchloom.reading.field import Field, Request, distinct_fields
 from batchloom.reading.volumes import VolumeField
+from batchloom.storage.handle import MadeFile
 
 SPAN_BYTES = 64  # of a slab's tables, for each span
 
@@ -62,6 +63,7 @@ class CacheGroup:
             self.total_bytes = self.main.decoded_bytes
         self.encoded = any(part.array.encoded for part in self.main.parts)
         self.distant = any(part.array.file.distant for part in self.main.parts)
+        self.fills_copies = any(isinstance(part.array.file, MadeFile) for part in self.main.parts)  # on disk
         self.band_rows = int(self.main.grain.max()) if self.encoded else 1  # the most that decode together
 
     @property

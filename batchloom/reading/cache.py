@@ -81,6 +81,7 @@ class Cache:
         seek_points = self.store.seek_points
         seek_points.plan = seek_plan_of(self.groups, access) or seek_points.plan
         self.distant = any(group.distant for group in self.groups)
+        self.fills_copies = any(group.fills_copies for group in self.groups)
         self.in_use = False
         self._abandoned = False
         self._jobs_reserved = 0
@@ -269,7 +270,7 @@ class Cache:
         started = time.perf_counter()
         field = request.field
         length = request.run_length
-        sources = holder.sources(field, self.store)
+        sources = holder.sources(request, self.store)
         starts = request.starts.reshape(-1)
         valid = None if request.valid is None else request.valid.reshape(-1)
         addresses = locate(holder.spans, sources, starts, valid, block_ids, length, field.held_row_bytes)
@@ -348,7 +349,7 @@ class Cache:
             if isinstance(holder, TileSlab):
                 output.missing = holder.copy_boxes(output.request, output.values, output.done)
                 continue
-            sources = holder.sources(output.request.field, self.store)
+            sources = holder.sources(output.request, self.store)
             block_ids = output.block_ids if holder.by_block else None
             output.missing = gather(
                 holder.spans, sources, output.starts, output.valid, block_ids, output.values, output.done

@@ -106,9 +106,9 @@ class Slab(ABC):
         field = self.fields[0]
         return field.arrays[range_of(field.edges, self.spans[span, SpanColumn.FIRST])]
 
-    def sources(self, field: Field, store: Store) -> list[np.ndarray]:
+    def sources(self, request: Request, store: Store) -> list[np.ndarray]:
         """The arrays that `spans` point into."""
-        return [self._values[field]]
+        return [self._values[request.field]]
 
     def find_row(self, field: Field, row: int, store: Store) -> np.ndarray | None:
         """A view of one row of the field, on an axis of length one, if it is loaded. No other thread may be at work."""
@@ -373,12 +373,30 @@ class _RowView(NamedTuple):
     """How to see the rows of an array in the map of its file."""
 
     array: Array
+    first: int  # among the field's rows
     shape: tuple[int, ...]
     offset: int
     strides: tuple[int, ...]
 
     def of(self, mapped: Bytes, field: Field) -> np.ndarray:
         return np.ndarray(self.shape, field.held_dtype, mapped, self.offset, self.strides)
+
+    def for_request(self, request: Request, store: Store) -> np.ndarray:
+        def attempt() -> Bytes:
+            handle = store.handle(self.array.file)
+            if handle.lacks_bytes():
+                self.provide(handle, request, store)
+            return handle.mapped()
+
+        with self.array.naming_errors():
+            return self.of(store.with_retries(attempt, self.array.file), request.field)
+
+    def provide(self, handle: Handle, request: Request, store: Store) -> None:
+        starts = np.maximum(request.starts.reshape(-1) - self.first, 0)
+        stops = np.minimum(request.stops.reshape(-1) - self.first, self.shape[0])
+        is_here = starts < stops
+        sizes = (stops - starts - 1) * self.strides[0] + request.field.held_row_bytes
+        handle.provide(self.offset + starts[is_here] * self.strides[0], sizes[is_here], store)
 
 
 class MappedRows:
@@ -400,11 +418,12 @@ class MappedRows:
             assert layout is not None
             offset, row_stride = layout
             shape = (rows, *field.held_shape)
-            self._views.append(_RowView(field.parts[part].array, shape, offset, (row_stride, *inner_strides)))
+            strides = (row_stride, *inner_strides)
+            self._views.append(_RowView(field.parts[part].array, self._edges[part], shape, offset, strides))
 
-    def sources(self, field: Field, store: Store) -> list[np.ndarray]:
+    def sources(self, request: Request, store: Store) -> list[np.ndarray]:
         """The arrays that `spans` point into. They are for one gather, as each call checks that the files are whole."""
-        return [view.of(engine.mapped(view.array, store), field) for view in self._views]
+        return [view.for_request(request, store) for view in self._views]
 
     def find_row(self, field: Field, row: int, store: Store) -> np.ndarray | None:
         """A view of one row of the field, on an axis of length one. None leaves a failure to the usual way."""
@@ -415,6 +434,8 @@ class MappedRows:
                 handle = store.handle(view.array.file)
                 self._open_parts[part] = handle, view.of(handle.mapped(), field)
             handle, rows = self._open_parts[part]
+            if handle.lacks_bytes():
+                self._views[part].provide(handle, field.rows([row]), store)
             handle.check()  # touching the map of a file that has shrunk is fatal
         except (Unreadable, OSError):
             self._open_parts.pop(part, None)

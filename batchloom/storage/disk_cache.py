@@ -3,7 +3,8 @@
     <cache_dir>/batchloom-1/usage                          the bytes in use, and the lock for changing that
     <cache_dir>/batchloom-1/<source>/<version>-<part>.<kind>
 
-An entry's kind is `pages` (storage/pages.py), `index` (formats/hdf5/chunk_index.py) or `rows` (reading/decoded.py).
+An entry's kind is `pages` (storage/pages.py), `index` (formats/hdf5/chunk_index.py) or
+`rows` (reading/decoded_file.py).
 
 Any number of processes use the folder at once, and any may be killed. So every entry carries checksums, and one that
 fails them counts as absent. Only names of the form above are ever removed.
@@ -25,8 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-import filelock
-
+from batchloom.storage import locks
 from batchloom.storage.files import File, RemoteFile
 from batchloom.storage.settings import StorageSettings
 from batchloom.storage.urls import Url, split_query
@@ -39,8 +39,7 @@ _ENTRY_NAME = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]+\.(pages|index|rows)(\.[0-9a
 _USAGE_RECORD = struct.Struct("<qq")  # the bytes in use, then their complement as a check
 _STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
-_USAGE_POLL_SECONDS = 0.0005  # its lock is held for one read and one write
-_WRITER_POLL_SECONDS = 0.05
+_FOLDER_ATTEMPTS = 3  # an eviction removes a folder that is empty
 _EVICTED_SHARE = 0.1  # so much of the limit is freed at a time, since finding the oldest entries takes a scan of all
 _ABANDONED_SECONDS = 3600  # an unfinished entry that has not grown for so long has lost its writer
 
@@ -93,12 +92,12 @@ class DiskCache:
     @functools.cached_property
     def limit(self) -> int:
         """The most bytes that the cache may take: `cache_limit`, or else half the free space."""
-        if self._limit is not None:
-            return self._limit
+        return self.disk_bytes() // 2 if self._limit is None else self._limit
+
+    def disk_bytes(self) -> int:
+        """The free space. What the cache holds counts as free, or it would shrink from run to run."""
         with self._locked_usage_file() as usage_file:
-            # What the cache holds counts as free, or the limit would shrink from run to run.
-            available = shutil.disk_usage(self._root).free + self._used_bytes(usage_file)
-        return available // 2
+            return shutil.disk_usage(self._root).free + self._used_bytes(usage_file)
 
     def can_cache(self, file: File) -> bool:
         """Whether a change of this file could be noticed, so that it is safe to cache. Warns once if not."""
@@ -121,11 +120,15 @@ class DiskCache:
     def open(self, path: str) -> int:
         """Open an entry for reading and writing, creating it if need be. The caller closes the descriptor."""
         flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
-        try:
-            return os.open(path, flags, 0o600)
-        except FileNotFoundError:
+        for _ in range(_FOLDER_ATTEMPTS):
+            with contextlib.suppress(FileNotFoundError):
+                return os.open(path, flags, 0o600)
             self._make_folder(os.path.dirname(path))
-            return os.open(path, flags, 0o600)
+        return os.open(path, flags, 0o600)
+
+    def open_for_locks(self, path: str) -> int:
+        """A descriptor that stands for an entry in `locks`. On Windows, a lock on the entry would keep readers out."""
+        return self.open(os.path.join(self._root, "lock") if sys.platform == "win32" else path)
 
     @contextlib.contextmanager
     def writing(self, path: str, size: int) -> Iterator[str]:
@@ -138,20 +141,6 @@ class DiskCache:
             with contextlib.suppress(OSError):
                 self.reserve(-size)
             raise
-
-    @contextlib.contextmanager
-    def sole_writer(self, path: str) -> Iterator[None]:
-        """Keep other writers out while an entry that takes long is made. Other ranks wait, and then find it."""
-        folder = os.path.dirname(path)
-        self._make_folder(folder)
-        if sys.platform == "win32":  # it cannot open a folder
-            yield
-            return
-        with _locked(os.open(folder, os.O_RDONLY), _WRITER_POLL_SECONDS):
-            for entry in _entries_in(folder):
-                if f"{os.path.basename(path)}." in entry.path:  # a temporary file whose writer was killed
-                    self.remove(entry.path)
-            yield
 
     def reserve(self, size: int) -> bool:
         """Count `size` more bytes as used, and evict entries to make room. False if they can never fit.
@@ -194,8 +183,14 @@ class DiskCache:
         os.makedirs(self._root, 0o700, exist_ok=True)  # the data may be private
         os.makedirs(folder, exist_ok=True)
 
-    def _locked_usage_file(self) -> contextlib.AbstractContextManager[int]:
-        return _locked(self.open(os.path.join(self._root, "usage")), _USAGE_POLL_SECONDS)
+    @contextlib.contextmanager
+    def _locked_usage_file(self) -> Iterator[int]:
+        descriptor = self.open(os.path.join(self._root, "usage"))
+        try:
+            with locks.locked(descriptor):
+                yield descriptor
+        finally:
+            os.close(descriptor)
 
     def _used_bytes(self, usage_file: int) -> int:
         """What the usage file says. If it is new or damaged, the entries are counted."""
@@ -262,25 +257,13 @@ def _entries_in(folder: str) -> list[_DiskCacheEntry]:
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(path)
                 if stat.S_ISREG(status.st_mode):
-                    entries.append(_DiskCacheEntry(status.st_mtime, _size_on_disk(status), path))
+                    used_at = max(status.st_mtime, status.st_atime)
+                    entries.append(_DiskCacheEntry(used_at, _size_on_disk(status), path))
     return entries
 
 
 def _size_on_disk(status: os.stat_result) -> int:
-    """The size of a file without its holes, which entries of pages have."""
+    """The size of a file without its holes, which entries of pages and rows have."""
     if not hasattr(status, "st_blocks"):  # Windows
         return status.st_size
     return min(status.st_size, status.st_blocks * _STAT_BLOCK_BYTES)
-
-
-@contextlib.contextmanager
-def _locked(descriptor: int, poll_seconds: float) -> Iterator[int]:
-    """Lock an open file against other threads and processes, and close it afterwards. A kill unlocks it too."""
-    try:
-        with contextlib.suppress(OSError):  # without locks, work may be done twice and the count of bytes may drift
-            filelock.lock_descriptor(descriptor, poll_interval=poll_seconds)
-        yield descriptor
-    finally:
-        with contextlib.suppress(OSError):
-            filelock.unlock_descriptor(descriptor)  # closing is not enough while a forked child has a copy
-        os.close(descriptor)

@@ -67,6 +67,10 @@ class Handle:
         """Raise `Unreadable` if the file has changed."""
         self.file.check(self.fileno())
 
+    def lacks_bytes(self) -> bool:
+        """Whether `provide` may have anything to do."""
+        return False
+
     def provide(self, offsets: Ints | int, sizes: Ints | int, store: "Store") -> None:
         """Call it before these ranges of bytes are read or touched in the map. Only a `MadeFile` may lack them."""
 
@@ -78,6 +82,14 @@ class Handle:
             if size == 0:
                 raise EOFError
             filled += size
+
+    def write(self, offset: int, data: bytes | Bytes) -> None:
+        """Only a `MadeFile` is open for this."""
+        rest = memoryview(data)
+        while len(rest):
+            written = self._write_some(offset, rest)
+            offset += written
+            rest = rest[written:]
 
     def mapped(self) -> Bytes:
         """The whole file, read-only. Ask anew for each use: touching the map of a file that has shrunk is fatal."""
@@ -127,3 +139,11 @@ class Handle:
             stream = self._open_stream()
             stream.seek(offset)
             return stream.readinto(out) or 0
+
+    def _write_some(self, offset: int, data: memoryview) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self.fileno(), data, offset)
+        with self._seek_lock:
+            stream = self._open_stream()
+            stream.seek(offset)
+            return stream.write(data) or 0

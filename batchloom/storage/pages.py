@@ -10,22 +10,17 @@ lock. Locks only keep two ranks from fetching the same page.
 
 import contextlib
 import os
-import struct
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import deflate
 import numpy as np
 
 from batchloom.ranges import ceil_div
 from batchloom.sizes import KIB, MIB
+from batchloom.storage import locks
 from batchloom.storage.disk_cache import DiskCache
 from batchloom.storage.files import File
 from batchloom.storage.retries import Count
-
-if sys.platform != "win32":
-    import fcntl
 
 PAGE_BYTES = 16 * KIB  # a read is widened to whole pages
 ENTRY_BYTES = 8 * MIB  # the unit of eviction
@@ -33,10 +28,6 @@ ENTRY_BYTES = 8 * MIB  # the unit of eviction
 _CHECKSUM = np.dtype("<u8")  # a page's CRC-32, plus `_WRITTEN_BIT`
 _WRITTEN_BIT = 1 << 32  # it tells a CRC of zero from a hole
 _CHECKSUM_TABLE_BYTES = ENTRY_BYTES // PAGE_BYTES * _CHECKSUM.itemsize
-
-_LOCK_TIMEOUT_SECONDS = 10  # the holder may be stopped, and then we fetch for ourselves
-_LOCK_POLL_SECONDS = 0.005
-_FLOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`: type, whence, start, length and process id
 
 Download = Callable[[int, memoryview], None]  # fills a buffer with the object's bytes from an offset on
 
@@ -57,7 +48,8 @@ def read_through(cache: DiskCache, file: File, start: int, out: memoryview, down
         pages = _Pages(descriptor, os.path.basename(path), start, stop, file.size)
         missing = pages.load()
         if missing:
-            with _pages_locked(descriptor, missing[0].start, missing[-1].stop):
+            lock = locks.locked(descriptor, missing[0].start, missing[-1].stop)
+            with lock if locks.HAS_RANGES else contextlib.nullcontext():
                 missing = pages.load()  # another rank may just have fetched them
                 for run in missing:
                     pages.download_and_save(run, download, cache)
@@ -142,30 +134,3 @@ class _Pages:
         while len(data):
             written = os.write(self._descriptor, data)
             data = data[written:]
-
-
-@contextlib.contextmanager
-def _pages_locked(descriptor: int, first: int, stop: int) -> Iterator[None]:
-    """Wait until nobody else is fetching these pages. Only Linux has locks on ranges that threads respect too."""
-    if sys.platform != "linux":
-        yield
-        return
-
-    def set_lock(lock_type: int) -> None:
-        request = _FLOCK.pack(lock_type, os.SEEK_SET, first, stop - first, 0)
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
-
-    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            set_lock(fcntl.F_WRLCK)
-            break
-        except BlockingIOError:
-            time.sleep(_LOCK_POLL_SECONDS)
-        except OSError:  # this file system has no locks
-            break
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            set_lock(fcntl.F_UNLCK)
