@@ -61,9 +61,9 @@ class CacheGroup:
         self.total_bytes = sum(held.held_bytes for held in held_fields)
         if isinstance(self.main, VolumeField):
             self.total_bytes = self.main.decoded_bytes
-        self.encoded = any(part.array.encoded for part in self.main.parts)
-        self.distant = any(part.array.file.distant for part in self.main.parts)
-        self.fills_copies = any(isinstance(part.array.file, MadeFile) for part in self.main.parts)  # on disk
+        self.encoded = any(part.array.encoded for part in self.main.parts.forms)
+        self.distant = any(file.distant for file in self.main.arrays.files)
+        self.fills_copies = any(isinstance(file, MadeFile) for file in self.main.arrays.files)  # on disk
         self.band_rows = int(self.main.grain.max()) if self.encoded else 1  # the most that decode together
 
     @property

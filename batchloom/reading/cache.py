@@ -115,7 +115,7 @@ class Cache:
         for field in sorted((group.main for group in self.groups), key=lambda field: field.nbytes):
             room -= field.nbytes
             if room >= 0:
-                arrays += [array for array in field.arrays if not array.file.remote]
+                arrays += [array for array in field.arrays.forms if not array.file.remote]
         with Store() as store:
             parallel_map_if_slow(lambda array: array.verify(store), arrays)
         self._is_verified = True
@@ -138,10 +138,9 @@ class Cache:
         self._filling = [slab for slab in self._slabs.values() if not slab.check_complete()]
 
     def _in_page_cache(self, group: CacheGroup) -> bool:
-        array_in_file = {part.array.file: part.array for part in group.main.parts}
-        for file, array in array_in_file.items():
+        for array, _ in group.main.parts:  # which are few, if it may be mapped
             with array.naming_errors():
-                if not self.store.in_page_cache(file):
+                if not self.store.in_page_cache(array.file):
                     return False
         return True
 

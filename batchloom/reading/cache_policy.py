@@ -187,7 +187,7 @@ def _is_read_in_large_pieces(group: CacheGroup, access: AccessPattern) -> bool:
         return False
     large = group.row_bytes * group.sample_rows >= _LARGE_READ_BYTES
     overlapping = access.samples * group.sample_rows > 2 * len(group.main)
-    return large and not overlapping and all(map(_rows_are_long_runs, group.main.parts))
+    return large and not overlapping and all(map(_rows_are_long_runs, group.main.parts.forms))
 
 
 def _rows_are_long_runs(part: FieldPart) -> bool:

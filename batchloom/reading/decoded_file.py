@@ -282,9 +282,9 @@ class _DecodedHandle(Handle):
             self.write(self._stamps_offset + number * _STAMP.itemsize, stamp.tobytes())
         known.ready[numbers] = True
 
-    def _write_run(self, offset: int, data: bytes | Bytes, crc: int = 0) -> int:
+    def _write_run(self, offset: int, data: bytes | memoryview, crc: int = 0) -> int:
         self.write(offset, data)
-        return deflate.crc32(memoryview(data), crc)
+        return deflate.crc32(data, crc)
 
     def _write_large(self, number: int, store: Store) -> int:
         """It may take minutes, so it shows the loader and those who wait for the piece that it goes on."""

@@ -65,12 +65,12 @@ class Pieces:
         """The first byte of each piece, which is where the one before it stops."""
         return numbers // self._in_a_line * self._line_bytes + numbers % self._in_a_line * self.most_bytes
 
-    def decoded(self, numbers: Ints, store: Store) -> list[Bytes]:
+    def decoded(self, numbers: Ints, store: Store) -> list[memoryview]:
         """The bytes of some pieces that are not large."""
         edges = edges_of(self.start(numbers + 1) - self.start(numbers))
         out = np.empty(edges[-1], np.uint8)
         self._fill(*self._boxes(numbers), edges[:-1], out, store)
-        return np.split(out, edges[1:-1])
+        return [out.data[start:stop] for start, stop in itertools.pairwise(edges.tolist())]
 
     def stream(self, store: Store) -> Iterator[bytes]:
         """The bytes of an NPZ member, which is a single piece."""

@@ -228,6 +228,7 @@ class ResidentSlab(Slab):
         spans = _span_table(merged.starts, merged.stops)
         spans[:, SpanColumn.POSITION] = merged.positions
         self.spans = spans  # in one assignment, as other threads are gathering
+        self._firsts = merged.starts
 
 
 class LRUSlab(Slab):
@@ -446,7 +447,7 @@ class MappedRows:
 def row_layout(field: Field, part: int) -> tuple[int, int] | None:
     """The offset and the stride of a part's rows, if each is one run of plain bytes, as a batch holds it."""
     array, axes = field.parts[part]
-    if field.scratch_needed[part] or array.storage is None:
+    if field.ragged or not field.plannable[part] or array.storage is None:
         return None
     first_row = tuple(slice(0, 1) if axis in axes else side for axis, side in enumerate(array.whole))
     offset = array.run_of(first_row)

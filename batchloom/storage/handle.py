@@ -83,7 +83,7 @@ class Handle:
                 raise EOFError
             filled += size
 
-    def write(self, offset: int, data: bytes | Bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         """Only a `MadeFile` is open for this."""
         rest = memoryview(data)
         while len(rest):
