@@ -9,16 +9,22 @@ from batchloom.ranges import Ints
 from batchloom.reading.access import AccessPattern
 from batchloom.reading.cache import Cache
 from batchloom.reading.field import Field, Request
-from batchloom.sizes import MIB
+from batchloom.sizes import GIB, MIB
 
 _DEFAULT_LIMIT = 64 * MIB  # there is no `memory_limit` to follow, and each DataLoader worker has a cache of its own
 _MIN_CHUNKS_HELD = 2  # of each field, however large they are
+_LARGEST_HELD_STREAM = 1 * GIB  # a longer one is read in parts, within this much
 
 
 def indexing_limit(fields: Iterable[Field]) -> int:
     """The most bytes that the cache of a dataset with these fields may hold."""
-    bytes_for_one_row = sum(field.least_bytes for field in fields)
+    bytes_for_one_row = sum(map(_held_for_one_row, fields))
     return max(_DEFAULT_LIMIT, _MIN_CHUNKS_HELD * bytes_for_one_row)
+
+
+def _held_for_one_row(field: Field) -> int:
+    is_streamed = field.least_bytes > _LARGEST_HELD_STREAM and field.streams.fit(_LARGEST_HELD_STREAM)
+    return _LARGEST_HELD_STREAM // _MIN_CHUNKS_HELD if is_streamed else field.least_bytes
 
 
 class IndexingCache:

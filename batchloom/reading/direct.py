@@ -17,8 +17,10 @@ from batchloom.ranges import Ints, distinct, grouped, ints, range_of
 from batchloom.reading.engine import as_bytes
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
+from batchloom.reading.inflated import LONG_STREAM_BYTES
 from batchloom.reading.rows import RowRanges, read_rows
 from batchloom.reading.stored_rows import StoredRows, unpacking_of
+from batchloom.reading.streams import MOST_UNPLANNED_DECODERS
 from batchloom.reading.volumes import boxes_of, read_boxes
 from batchloom.sizes import MIB
 from batchloom.storage.store import Store
@@ -135,9 +137,13 @@ def read_range(field: Field, start: int, stop: int, store: Store) -> np.ndarray:
 
 
 def piece_edges(field: Field, row_bytes: int) -> Ints:
-    """The rows cut into pieces that take little memory. They end where chunks do, so that none is decoded twice."""
+    """The rows cut into pieces that take little memory. They end where chunks do, except in long streams."""
     piece_rows = max(1, _PIECE_BYTES // (row_bytes + np.dtype(np.int64).itemsize))
-    firsts, _ = field.band_of(np.arange(0, len(field), piece_rows))
+    rows = np.arange(0, len(field), piece_rows)
+    firsts, _ = field.band_of(rows)
+    if field.least_bytes > LONG_STREAM_BYTES:
+        decoders = field.streams.decoders_by_part[range_of(field.edges, rows)]
+        firsts = np.where((decoders > 0) & (decoders <= MOST_UNPLANNED_DECODERS), rows, firsts)
     return np.append(distinct(firsts), len(field))
 
 

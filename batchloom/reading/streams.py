@@ -12,6 +12,7 @@ from batchloom.formats.chunks import ChunkStorage
 from batchloom.formats.sparse import SparseRows
 from batchloom.kernel.tables import DecodeStep
 from batchloom.ranges import Ints, ceil_div, ints, range_of
+from batchloom.reading.inflated import LONG_STREAM_BYTES
 from batchloom.sampling.streams import DECODER_BYTES, decoder_room, is_affordable, point_count
 from batchloom.sizes import KIB, MIB
 from batchloom.storage.inflating import LAYERS
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 # The order depends on these two, so they may not change.
 _LEAST_STRIPE_BYTES = 64 * KIB  # a shorter one is no larger than a block
 _LEAST_CHUNK_BYTES = 16 * MIB  # of one among several: smaller ones shuffle well under the default limit
+
+MOST_UNPLANNED_DECODERS = 256  # for which a store has cursors without a `SeekPlan`
 
 _PIECES_IN_MEMORY = 256  # a thread holds about five at a time
 _LEAST_PIECE_BYTES = 128 * KIB
@@ -39,7 +42,7 @@ class FieldStreams:
 
     @cached_property
     def decoders_by_part(self) -> Ints:
-        return ints([_decoders(*part) for part in self._field.parts])
+        return ints([decoders_of(*part) for part in self._field.parts])
 
     @property
     def decoders(self) -> int:
@@ -75,7 +78,7 @@ class FieldStreams:
                 storage = array.storage
                 assert storage is not None
                 nbytes = storage.decoded_bytes * _chunk_count(storage)
-                yield _StreamedArray(array.base.key, nbytes, nbytes / (rows * _decoders(array, axes)))
+                yield _StreamedArray(array.base.key, nbytes, nbytes / (rows * decoders_of(array, axes)))
 
 
 class _StreamedArray(NamedTuple):
@@ -94,13 +97,21 @@ def _chunk_count(storage: ChunkStorage) -> int:
     return 1 if storage.index is None else storage.index.sizes.size
 
 
-def _decoders(array: Array, axes: tuple[int, ...]) -> int:
+def is_one_long_stream(array: Array) -> bool:
+    """Whether it is one large chunk, of which any part can be read."""
+    storage = array.storage
+    if storage is None or _chunk_count(storage) > 1:
+        return False
+    return storage.decoded_bytes > LONG_STREAM_BYTES and storage.codec() in LAYERS
+
+
+def decoders_of(array: Array, axes: tuple[int, ...]) -> int:
     """Neighbouring rows lie in *stripes* of the decoded bytes, and each needs a decoder.
 
     In C order there is one. Fortran's order has one for each column, and HDF5's shuffle one for each byte of a value.
     """
     if isinstance(array, SparseRows):
-        counts = [_decoders(*stored) for stored in _stored_arrays(array, axes)]
+        counts = [decoders_of(*stored) for stored in _stored_arrays(array, axes)]
         return sum(counts) if all(counts) else 0
     storage = array.storage
     if storage is None or not axes or storage.codec() not in LAYERS:

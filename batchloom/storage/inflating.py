@@ -22,8 +22,8 @@ from batchloom.storage.files import File
 
 ReadBytes = Callable[[File, int, int], Bytes]  # from an offset, so many
 
-_SPARE_INPUT = 1.25  # times what the stream's mean ratio suggests, so that a second read is seldom needed
-_LEAST_INPUT_BYTES = 4 * KIB
+_SPARE_INPUT = 1.1  # times what the stream's mean ratio suggests, so that a second read is seldom needed
+_LEAST_INPUT_BYTES = 2 * KIB
 _PIECES_IN_A_REQUEST = 4  # across a network, where each read has its price
 _FLETCHER_MODULUS = 2**16 - 1
 _FLETCHER_PIECE_BYTES = 256 * KIB  # whose sums stay far below 64 bits

@@ -17,6 +17,7 @@ from batchloom.formats.array import Array, Box
 from batchloom.formats.dtypes import element_of
 from batchloom.ranges import ceil_div
 from batchloom.reading import engine
+from batchloom.reading.streams import is_one_long_stream
 from batchloom.sizes import MIB
 from batchloom.storage.store import Store
 
@@ -146,7 +147,12 @@ def _piece_shape(array: Array) -> list[int]:
     """One chunk, grown to the size of a piece. It grows from the last axis, so that a piece takes few reads."""
     max_values = _OBJECTS_PER_PIECE if array.dtype.hasobject else _PIECE_BYTES // array.stored.itemsize
     shape = [min(chunk, length) for chunk, length in zip(array.chunks, array.shape, strict=True)]
-    for axis in reversed(range(len(shape))):
+    axes = list(reversed(range(len(shape))))
+    if is_one_long_stream(array):  # which is read from front to back
+        assert array.storage is not None
+        shape = [1] * len(shape)
+        axes.sort(key=array.storage.strides.__getitem__)
+    for axis in axes:
         factor = max(1, max_values // math.prod(shape))
         shape[axis] = min(array.shape[axis], shape[axis] * factor)
     return shape
