@@ -39,7 +39,7 @@ class _Piece(NamedTuple):
 
 def read(reads: Sequence[Read], store: Store) -> None:
     """Carry out reads of the same rows of fields with one `base_key`. They share the decoding of each chunk."""
-    planned = np.logical_and.reduce([_plannable(field, boxes.arrays) for field, boxes, _ in reads])
+    planned = np.logical_and.reduce([field.plannable[boxes.arrays] for field, boxes, _ in reads])
     if planned.all():
         _read_by_plans(reads, store)
         return
@@ -50,13 +50,6 @@ def read(reads: Sequence[Read], store: Store) -> None:
         tables: dict[str, np.ndarray] = {}
         for each in reads:
             _read_pieces(each, pieces, store, tables)
-
-
-def _plannable(field: Field, parts: np.ndarray) -> np.ndarray:
-    if not field.ragged:
-        return field.scratch_needed[parts] == 0
-    arrays = [field.parts[part].array for part in parts.tolist()]
-    return np.array([array.storage is not None and array.stored == field.read_dtype for array in arrays])
 
 
 def _read_by_plans(reads: Sequence[Read], store: Store) -> None:

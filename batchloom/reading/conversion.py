@@ -9,6 +9,7 @@ import numpy as np
 
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Name, Packing, TimeAxis
+from batchloom.formats.table import ArrayTable
 from batchloom.kernel.program import Stage
 from batchloom.kernel.values import applied, unpack
 from batchloom.old_defaults import old_defaults
@@ -96,11 +97,13 @@ class Conversion:
     With `known` categories, those keep their codes, and any further names follow them.
     """
 
-    def __init__(self, arrays: Sequence[Array], stored: np.dtype, known: Sequence[Name | None] | None = None) -> None:
+    def __init__(self, table: ArrayTable, stored: np.dtype, known: Sequence[Name | None] | None = None) -> None:
+        arrays = table.forms
         _check_alike(arrays)
         if stored.names and not old_defaults():
             _check_columns_alike(arrays)
-        self._arrays = arrays
+        self._table = table
+        self._arrays = arrays  # one for each form
         self.categories: list[Name | None] | None = None
         if not _all_have_names(arrays):
             steps: list[_Unpacking | _Recoding | None] = [*_unpackings_of(arrays)]
@@ -109,7 +112,7 @@ class Conversion:
         # Arrays that are converted alike share one step, so that their rows can be converted together.
         numbers = {step: number for number, step in enumerate(dict.fromkeys(steps))}
         self._steps = list(numbers)
-        self._step_of = ints([numbers[step] for step in steps])
+        self._step_of = ints([numbers[step] for step in steps])[table.form_of]
         self.changes_values = any(self._steps)
         self.dtype = self._common_dtype(steps) if self.changes_values else stored
 
@@ -188,7 +191,7 @@ class Conversion:
         if step is None:
             out[...] = values
             return
-        with self._arrays[parts[0]].naming_errors():
+        with self._table[parts[0]].naming_errors():
             step(values.reshape(-1), out.reshape(-1))
 
 

@@ -79,7 +79,8 @@ def _read_of(field: Field, parts: Ints, ranges: RowRanges, target: np.ndarray) -
         extents[:, 0] = counts
 
     if field.ragged:
-        extents[:, leading:] = ints([field.row_shape_of(field.parts[part].array) for part in parts.tolist()])
+        forms = field.arrays.form_of[parts].tolist()
+        extents[:, leading:] = ints([field.row_shape_of(field.arrays.forms[form]) for form in forms])
         edges = edges_of(extents.prod(axis=1))
         target = np.empty(edges[-1], field.read_dtype)
         starts = edges[:-1] * target.itemsize

@@ -11,7 +11,7 @@ from batchloom.formats.array import Array
 from batchloom.formats.chunks import ChunkStorage
 from batchloom.formats.sparse import SparseRows
 from batchloom.kernel.tables import DecodeStep
-from batchloom.ranges import Ints, ceil_div, ints, range_of
+from batchloom.ranges import Ints, ceil_div, range_of
 from batchloom.reading.inflated import LONG_STREAM_BYTES
 from batchloom.sampling.streams import DECODER_BYTES, decoder_room, is_affordable, point_count
 from batchloom.sizes import KIB, MIB
@@ -42,7 +42,7 @@ class FieldStreams:
 
     @cached_property
     def decoders_by_part(self) -> Ints:
-        return ints([decoders_of(*part) for part in self._field.parts])
+        return self._field.parts.column(decoders_of)
 
     @property
     def decoders(self) -> int:

@@ -27,8 +27,8 @@ class VolumeField(Field):
     def __init__(self, arrays: Sequence[Array], axes: tuple[int, ...], sides: Mapping[int, int]) -> None:
         self._sides = sides
         super().__init__(arrays, axes)
-        self.least_bytes = max(map(_chunk_bytes, self.arrays))
-        self.coarsest = max(self.arrays, key=_chunk_bytes)
+        self.least_bytes = max(map(_chunk_bytes, self.arrays.forms))
+        self.coarsest = max(self.arrays.forms, key=_chunk_bytes)
 
     def row_shape_of(self, array: Array) -> tuple[int, ...]:
         return tuple(self._sides.get(axis, length) for axis, length in enumerate(super().row_shape_of(array)))
@@ -46,7 +46,7 @@ class VolumeField(Field):
         """Of all its volumes, as a cache holds them."""
         if self.encoded:
             return len(self.tiles) * self.tiles.most_bytes
-        return sum(array.nbytes for array in self.arrays)
+        return self.arrays.total(lambda array: array.nbytes)
 
     def chunk_along(self, number: int) -> int:
         """The longest chunk along one of the axes that are cut."""
@@ -99,9 +99,9 @@ class Tiles:
     def __init__(self, field: Field) -> None:
         described = [
             [_tile_along(part.array, axis) for axis in axes]
-            for part, axes in zip(field.parts, field.planner.axes, strict=True)
+            for part, axes in zip(field.parts.forms, field.planner.axes.values, strict=True)
         ]
-        self.lengths, self.sides, self.phases = np.moveaxis(ints(described), 2, 0)
+        self.lengths, self.sides, self.phases = np.moveaxis(ints(described)[field.arrays.form_of], 2, 0)
         self.counts = ceil_div(self.lengths + self.phases, self.sides)
         self.edges = edges_of(self.counts.prod(1))
         self.itemsize = field.held_dtype.itemsize

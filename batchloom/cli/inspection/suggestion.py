@@ -117,9 +117,8 @@ def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_CandidateOpti
 def _raise_memory_limit(dataset: Dataset, arguments: dict[str, Any], notes: list[str]) -> None:
     """Add a `memory_limit` to `arguments`, with a note, if the default cannot hold what is decoded at once."""
     large = [field for field in dataset._fields() if field.encoded and field.least_bytes > DEFAULT_MEMORY_LIMIT]
-    largest_piece = max(
-        (field.least_bytes for field in large if not field.streams.fit(DEFAULT_MEMORY_LIMIT)), default=0
-    )
+    piece_sizes = [field.least_bytes for field in large if not field.streams.fit(DEFAULT_MEMORY_LIMIT)]
+    largest_piece = max(piece_sizes, default=0)
     if largest_piece and "memory_limit" not in arguments:
         headroom = largest_piece // 3
         arguments["memory_limit"] = format_bytes(largest_piece + headroom)
