@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from batchloom.kernel.order import permute, shuffled_places
-from batchloom.ranges import Ints, distinct, edges_of, range_of
+from batchloom.ranges import Ints, ceil_div, distinct, edges_of, range_of
 from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle
 from batchloom.sampling.epoch_samples import EpochSamples, epoch_length, list_epoch
@@ -72,6 +72,8 @@ def _block_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, ep
     samples = list_epoch(layout, blocks.edges, seed, epoch)
     stream = _block_stream(samples, length, shuffle, key)
     shift = key_of(key, frozen.STREAM_SHIFT) % length  # so that `drop_last` drops all rows equally often
+    if shuffle.sweeps:  # a lane stays in its stretch from epoch to epoch, since only there can its rank seek
+        shift %= ceil_div(length, shuffle.lanes)
     places_at: Order = partial(shuffled_places, stream, length, shuffle.lanes, shift)
     if shuffle.braids:
         places_at = _braided(stream, length, shuffle, shift)
@@ -104,7 +106,7 @@ def _block_stream(samples: EpochSamples, length: int, shuffle: Shuffle, key: int
     strata = places * min(shuffle.lanes, shuffle.sweeps or shuffle.lanes) // length
     # The blocks of a sweep share a key, so the sort keeps them in order.
     shuffled = places * shuffle.sweeps // length if shuffle.sweeps else np.arange(len(listed))
-    stratum_keys = keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
+    stratum_keys = strata if shuffle.sweeps else keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
     block_keys = keys_of(key_of(key, frozen.BLOCK_ORDER), shuffled)
     numbers = np.lexsort((block_keys, stratum_keys))
     entries = listed[numbers]
