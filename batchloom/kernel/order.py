@@ -20,7 +20,7 @@ SECOND_MULTIPLIER = 0x94D049BB133111EB
 
 _ROUNDS = 8
 _LEAST_HALF_BITS = 2  # so that even the smallest permutations have two halves to mix
-_LONGEST = 2**62
+LONGEST = 2**62
 _GROUP = 64  # positions that take each step together, so that their loads and multiplications overlap
 
 _BLOCK = np.dtype([(name, np.int64) for name in ("start", "first", "size", "key")])
@@ -105,7 +105,7 @@ def _feistel(values: int, count: int) -> None:
 @jit
 def _shuffle(blocks: int, block_count: int, length: int, lanes: int, shift: int, places: int, count: int) -> bool:
     """Replace positions by their places. False if any is outside the blocks."""
-    if (block_count < 1) | (lanes < 1) | (shift < 0) | (shift >= length) | (length >= _LONGEST):
+    if (block_count < 1) | (lanes < 1) | (shift < 0) | (shift >= length) | (length >= LONGEST):
         return count == 0
     shortest_lane = length // lanes
     longer_lanes = length % lanes
@@ -134,7 +134,7 @@ def _shuffle(blocks: int, block_count: int, length: int, lanes: int, shift: int,
         for number in range(group):
             value = record(values, number, _VALUE)
             block = record(blocks, value.block, _BLOCK)
-            if not 0 <= block.start <= value.offset or not value.offset - block.start < block.size < _LONGEST:
+            if not 0 <= block.start <= value.offset or not value.offset - block.start < block.size < LONGEST:
                 return False
             value.low_bits = larger(_LEAST_HALF_BITS, _bit_length(block.size - 1) >> 1)
             value.high_size = larger(1 << _LEAST_HALF_BITS, ((block.size - 1) >> value.low_bits) + 1)

@@ -133,6 +133,7 @@ def _parse_cursor(state: Mapping[str, Any]) -> Cursor:
         )
         is_sound = (
             min(cursor.epoch, cursor.cycle, cursor.position) >= 0
+            and (cursor.shuffle is None or cursor.shuffle.lanes % max(1, cursor.shuffle.braids) == 0)
             and state.keys() >= {"seed", "order"}
             and state["data"].keys() >= {"samples", "fingerprint"}
             and isinstance(state["files"], Mapping)

@@ -16,7 +16,7 @@ from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.sizes import format_bytes
 
-_LISTED_BLOCK_BYTES = 80  # at the peak, while a block shuffle sorts its table
+_LISTED_BLOCK_BYTES = 112  # at the peak, while a block shuffle sorts its table
 _REPEATS_ALWAYS_ALLOWED = 2**19  # blocks, whatever the limit
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.errors import is_integer
+from batchloom.kernel.order import LONGEST
 from batchloom.ranges import Ints, ceil_div
 from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle, choose_shuffle, cut_blocks, cut_streams, in_sweeps
@@ -200,6 +201,8 @@ class Sampler:
     def _check(self) -> None:
         if not self.length:
             raise ValueError("The sources' weights leave no sample in an epoch. Raise them.")
+        if self.length >= LONGEST:
+            raise ValueError(f"An epoch of {self.length:,} samples is too long. Lower `epoch_samples` or the weights.")
         if self.drop_last and self.length < self.step_size:
             raise ValueError(
                 f"drop_last=True leaves no batch: there are {self.length} samples and a step takes "
@@ -289,8 +292,7 @@ class Sampler:
             order = training_order(self.layout, self.blocks_for(shuffle), shuffle, seed, epoch)
         if self.buckets is not None:
             step_size = shuffle.bucket_step or self.step_size
-            period = replace(shuffle, bucket_step=step_size).period
-            return self.buckets.order(order, self.length, step_size, period, seed, epoch)
+            return self.buckets.order(order, self.length, step_size, shuffle.period, seed, epoch)
         if self.layout.continuous:
             return lambda positions: order(frozen.in_lanes(positions, self.length, self.step_size))
         return order

@@ -6,8 +6,9 @@ import h5py
 import numpy as np
 import pytest
 from support import joined, numbered_h5, values_of
+from support.memory import allocating_less_than
 
-from batchloom import HDF5DataModule, HDF5Dataset, Loader
+from batchloom import HDF5DataModule, HDF5Dataset, LanguageModelDataset, Loader
 
 LENGTHS = np.random.default_rng(0).integers(1, 60, 203)
 
@@ -62,3 +63,19 @@ def test_a_resume_finishes_the_epoch_in_its_order(path, ranks, batch_size):
 def test_samples_of_one_length_are_refused(tmp_path):
     with pytest.raises(ValueError, match="bucket=4 sorts samples that differ in length"):
         Loader(HDF5Dataset(numbered_h5(tmp_path / "a.h5", 9)), bucket=4)
+
+
+def test_many_ranks_sort_a_large_bucket_in_little_memory(tmp_path):
+    lengths = np.random.default_rng(0).integers(2, 12, 2**19)
+    tokens = np.ones(lengths.sum(), "u1")
+    tokens[lengths.cumsum() - 1] = 0
+    np.save(tmp_path / "a.npy", tokens)
+    dataset = LanguageModelDataset(tmp_path / "a.npy", 20, examples="pad", eos_token_id=0)
+    options = {"shuffle": "global", "return_index": True, "memory_limit": "8MiB", "num_threads": 0}
+    [everything] = values_of(Loader(dataset, batch_size=len(lengths), **options), "index")
+    steps = np.reshape(sorted(everything, key=lengths.__getitem__), (32, -1))
+
+    loader = Loader(dataset, batch_size=16, bucket=32, rank=3, world_size=1024, **options)
+    with allocating_less_than(8 * 2**20):
+        batches = values_of(loader, "index")
+    assert sorted(batches) == sorted(steps[:, 3::1024].tolist())

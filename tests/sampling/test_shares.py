@@ -5,9 +5,11 @@ from itertools import islice
 import numpy as np
 import pytest
 from support import joined, numbered_h5
+from support.memory import allocating_less_than
 
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from batchloom.sampling.epoch_samples import turn_of, whole_quotas
+from batchloom.sizes import parse_bytes
 
 SIZES = (50, 9000, 7)
 EDGES = np.cumsum([0, *SIZES])
@@ -107,3 +109,28 @@ MISTAKES = {
 def test_mistakes(files, keys, options, cause):
     with pytest.raises(ValueError, match=cause):
         HDF5DataModule([{"path": path} | own for path, own in zip(files, keys, strict=False)], **options).setup("fit")
+
+
+@pytest.mark.parametrize("shuffle", ["global", False])
+@pytest.mark.parametrize("option", ["share", "weight"])
+def test_repeats_take_no_memory(files, option, shuffle):
+    sources = [{"path": path, option: 10**9} for path in (files[0], files[2])]
+    dataset = HDF5Dataset(sources, epoch_samples=10**11 if option == "share" else None)
+    with allocating_less_than(2**23):
+        rows = joined(list(Loader(dataset, shuffle=shuffle, max_batches=20, memory_limit="4MiB")), "y")
+    assert set(rows) <= {*range(50), *range(9050, 9057)}
+    assert shuffle or rows.tolist() == (np.arange(640) % 50).tolist()
+
+
+def test_a_block_shuffle_refuses_repeats_that_it_cannot_list_with_a_limit_that_can(files):
+    dataset = HDF5Dataset(shared(files[:1], [1]), epoch_samples=50 * 10**6)
+    with allocating_less_than(2**20), pytest.raises(ValueError, match="Lower `epoch_samples`") as refusal:
+        Loader(dataset, shuffle="blocks", memory_limit="4MiB")
+    limit = str(refusal.value).split("memory_limit=")[-1].split()[0]
+    with allocating_less_than(parse_bytes(limit)):
+        assert len(list(Loader(dataset, shuffle="blocks", memory_limit=limit, max_batches=2))) == 2
+
+
+def test_an_epoch_too_long_to_count_is_refused(files):
+    with pytest.raises(ValueError, match=r"too long.*`epoch_samples`"):
+        Loader(HDF5Dataset(shared(files)), epoch_samples=10**19)
