@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import tempfile
 
 import pytest
 import torch
@@ -23,6 +24,9 @@ torch.set_num_threads(1)
 os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
 # Or importing albumentations would ask the network for its latest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+# Long scans are saved in the user's cache folder.
+_cache_home = tempfile.TemporaryDirectory(prefix="batchloom-tests-")
+os.environ["XDG_CACHE_HOME"] = _cache_home.name
 # Which test is the first to compile depends on the cache.
 logging.getLogger("lightning.pytorch.batchloom.kernel").disabled = True
 # The scripts that tests start import this checkout's batchloom, and `support`.

@@ -41,8 +41,10 @@ class _RepeatedRows(NamedTuple):
 
 def files_of(dataset: Any) -> list[File]:
     """Each file once, in the order of the rows and as it was when it was opened. Users' torch datasets have none."""
-    files = [file for field in _fields_of(dataset) for file in field.arrays.files]
-    return list(dict.fromkeys(files))
+    lists = [field.arrays.files for field in _fields_of(dataset)]
+    if lists and all(files == lists[0] for files in lists):
+        return list(lists[0])
+    return list(dict.fromkeys(itertools.chain(*lists)))
 
 
 def whole_of(dataset: Any) -> Any:

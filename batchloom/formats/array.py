@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -133,6 +132,7 @@ class Array:
         self.stored = stored.base
         self.dtype = native(self.stored)
         self._check_plausible()
+        self._stored_text = _text_of(self.stored)
 
     def _check_plausible(self) -> None:
         if len(self.shape) > MAX_AXES:
@@ -227,12 +227,6 @@ class Array:
         kind: object = type(self)
         return kind, self.shape, self.chunks, self._stored_text, self.meaning, self.has_scales, own
 
-    @cached_property
-    def _stored_text(self) -> str:
-        """Types that differ only in h5py's metadata, such as the names of an enum, would compare equal."""
-        stored = self.stored
-        return f"{stored if stored.names else stored.str} {[leaf.metadata for leaf in leaves(stored)]}"
-
     # For formats to override
 
     def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
@@ -242,14 +236,6 @@ class Array:
         decode, and reports its work for `stats()` with `store.count(bytes_decoded=...)`.
         """
         raise NotImplementedError
-
-    @property
-    def scratch_bytes(self) -> int:
-        """For an array with both `storage` and `read_with_library`: what the kernel needs beside its output.
-
-        The library is used where the store allows less than that. 0 for all other arrays.
-        """
-        return 0
 
     def verify(self, store: Store) -> None:
         """Raise `DataError` if a checksum that ordinary reads skip does not match."""
@@ -288,6 +274,11 @@ class Array:
         where = f"the data from row {rows[0]} to row {rows[-1]}"
         problem = f"{where} is damaged ({cause}). Restore the file from a good copy"
         return field_error(self.file.path, self.name, problem, rows, DamagedRows)
+
+
+def _text_of(stored: np.dtype) -> str:
+    """Types that differ only in h5py's metadata, such as the names of an enum, would compare equal."""
+    return f"{stored if stored.names else stored.str} {[leaf.metadata for leaf in leaves(stored)]}"
 
 
 def field_error(

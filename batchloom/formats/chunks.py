@@ -1,21 +1,25 @@
 """Where the bytes of an array lie, and how they are encoded: all that a read plan is made from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from batchloom.kernel.tables import DecodeStep, codec_of
 from batchloom.ranges import Ints, ceil_div
+from batchloom.storage.files import File
 
 
 @dataclass(frozen=True, slots=True)
 class ChunkIndex:
-    """Where each chunk lies in its file. The arrays have the shape of the grid of chunks."""
+    """Where each chunk lies: its file, offset and size. The arrays have the shape of the grid of chunks."""
 
     offsets: Ints
     sizes: Ints  # as stored; 0 for a chunk that was never written
     skipped: np.ndarray | None  # bit i is set where filter i was not applied; None if no chunk skips any
+    files: Sequence[File] = ()  # empty if all chunks lie in the array's own file
+    file_of: Ints | None = None  # otherwise, the number of each chunk's file among those
 
 
 @dataclass(slots=True)  # never changed, but a frozen one takes five times as long to make

@@ -13,6 +13,7 @@ Datasets, URLs, `inspect` and `check` then work with it. `npy.py` is a small exa
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,6 @@ import numpy as np
 from batchloom.errors import MissingField, listed
 from batchloom.formats.array import Array, Box, field_error
 from batchloom.formats.views import TableColumn
-from batchloom.lru import LRUCache
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
 
@@ -60,10 +60,14 @@ class Container(ABC):
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.store = Store()
-        self.store.cache_metadata(file)
+        if file.remote:
+            self.store.cache_metadata(file)
         self.stand_in: Callable[[Array], Array] = lambda array: array
-        self._tables: LRUCache[Array] = LRUCache(_MOST_TABLES)
+        self._tables: dict[str, Array] = {}
+
+    @cached_property
+    def store(self) -> Store:
+        return Store()
 
     @abstractmethod
     def children(self, group: str) -> list[str]:
@@ -80,6 +84,10 @@ class Container(ABC):
     def attributes(self, path: str) -> Any:
         """A mapping of the attributes of a group or an array. Override it if the format has any."""
         return {}
+
+    def share(self, memo: dict[Hashable, Any]) -> None:
+        """Keep in `memo` what speeds up the next file of a scan. Override it if the format has any such thing."""
+        return
 
     def dangles(self, path: str) -> bool:
         """Whether `path` is a link that cannot be followed. Override it if the format has links."""
@@ -126,7 +134,8 @@ class Container(ABC):
                     stack += self._child_paths(path)[::-1]
 
     def close(self) -> None:
-        self.store.close()
+        if "store" in vars(self):
+            self.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -136,10 +145,12 @@ class Container(ABC):
 
     def _described(self, path: str) -> Array:
         """A table is described once, since that takes a step for each column, and each column may ask for it."""
-        [array] = self._tables.get_many([path])
-        if array is None:
-            array = self.stand_in(self._array(path))
-        return self._tables.setdefault(path, array) if array.dtype.names else array
+        array = self._tables.get(path) or self.stand_in(self._array(path))
+        if array.dtype.names:
+            if len(self._tables) >= _MOST_TABLES:
+                self._tables.clear()
+            self._tables[path] = array
+        return array
 
     def _child_paths(self, group: str) -> list[str]:
         prefix = f"{group}/" if group else ""

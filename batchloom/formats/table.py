@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -41,9 +42,9 @@ class ArrayTable(Sequence[Array]):
 
     Attributes:
         forms: The first array of each `Array.form`, in order. So a check of these fails at the first array that fails
-            it. An array that has no form is one of its own, and keeps its chunks itself.
+            it. An array that has no form is one of its own, and keeps its chunks in its `ChunkIndex`.
         form_of: For each array, the number of its form.
-        files: Each file once, in order.
+        files: Each file that has an array or a chunk, once and in order.
         file_of: For each array, the number of its file.
         names: For each array, the name of its `base`.
         addresses: For each array, the address of its `base`, or -1.
@@ -64,7 +65,7 @@ class ArrayTable(Sequence[Array]):
         if isinstance(arrays, ArrayTable):
             return arrays
         arrays = list(arrays)
-        if len(arrays) == 1:  # as for each read of a single box, which would feel the general way
+        if len(arrays) == 1 and not chunk_files(arrays[0]):  # each read of a box would feel the general way
             return cls(arrays, _ZERO, [arrays[0].file], _ZERO, _NO_NAME, _ABSENT, _ABSENT, _NO_CHUNKS)
         builder = TableBuilder()
         for array in arrays:
@@ -106,13 +107,15 @@ class ArrayTable(Sequence[Array]):
         if is_kept.all():
             return self
         kept = np.flatnonzero(is_kept[self.form_of])
+        forms = [form for form, keep in zip(self.forms, is_kept, strict=True) if keep]
         file_numbers, file_of = in_order_of_appearance(self.file_of[kept])
+        files = [self.files[number] for number in file_numbers.tolist()]
         new_numbers = np.zeros(len(self.files), self.file_of.dtype)
         new_numbers[file_numbers] = np.arange(len(file_numbers))
         return ArrayTable(
-            forms=[form for form, keep in zip(self.forms, is_kept, strict=True) if keep],
+            forms=forms,
             form_of=narrowed((is_kept.cumsum() - 1)[self.form_of[kept]]),
-            files=[self.files[number] for number in file_numbers.tolist()],
+            files=list(dict.fromkeys(chain(files, *map(chunk_files, forms)))),
             file_of=narrowed(file_of),
             names=self.names.take(kept),
             addresses=self.addresses[kept],
@@ -188,6 +191,8 @@ class TableBuilder:
         file_number = self._file_numbers.setdefault(array.file, len(self._file_numbers))
         if form is None:
             self._names.append("")
+            for file in chunk_files(array):
+                self._file_numbers.setdefault(file, len(self._file_numbers))
             self._rows += _ROW.pack(form_number, file_number, _NONE, 0)
             return
 
@@ -215,6 +220,11 @@ class TableBuilder:
             first_chunks=narrowed(np.where(chunk_counts > 0, edges_of(chunk_counts)[:-1], _NONE)),
             chunks=ChunkTable(narrowed(file_of.repeat(chunk_counts)), offsets, sizes),
         )
+
+
+def chunk_files(array: Array) -> Sequence[File]:
+    """The files of an array's chunks, if they have files of their own."""
+    return () if array.storage is None or array.storage.index is None else array.storage.index.files
 
 
 class ByForm(Generic[T]):

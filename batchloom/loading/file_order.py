@@ -21,8 +21,8 @@ class FileOrder:
     def of(cls, paths: Sequence[str]) -> "FileOrder":
         # Files are known by their own names, or where those are all alike, by their folders' too.
         common_folder = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 - also for URLs
-        base_names = [os.path.basename(path) for path in paths]
         relative_paths = [path[len(common_folder) :] for path in paths]
+        base_names = [path.replace(os.sep, "/").rpartition("/")[2] for path in relative_paths]
 
         digests = {}
         for names in (base_names, relative_paths):

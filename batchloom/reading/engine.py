@@ -45,9 +45,12 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
 
 
 def _load_of(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> Load:
+    files = plan.entries[:, PlanColumn.SOURCE].copy()  # a load numbers them anew
+
     def locate(entry: int) -> tuple[Array, range]:
         number = int(plan.arrays[entry])
-        return plan.planner.arrays[number], plan.planner.rows_at(number, int(plan.entries[entry, PlanColumn.OFFSET]))
+        offset = int(plan.entries[entry, PlanColumn.OFFSET])
+        return plan.planner.arrays[number], plan.planner.rows_at(number, offset, plan.planner.files[files[entry]])
 
     return Load(plan.entries, plan.planner.files, targets, store, locate, plan.through_map)
 

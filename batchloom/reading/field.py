@@ -266,15 +266,6 @@ class Field:
         return Planner(self.parts.arrays, box_axes)
 
     @cached_property
-    def scratch_needed(self) -> np.ndarray:
-        """For each part, what a plan needs to read it into rows as they are held. Infinite where none can."""
-        needs = np.full(len(self.parts.forms), np.inf)
-        for number, (array, _) in enumerate(self.parts.forms):
-            if array.storage is not None and array.stored == self.held_dtype and not self.ragged:
-                needs[number] = array.base.scratch_bytes
-        return needs[self.arrays.form_of]
-
-    @cached_property
     def plannable(self) -> np.ndarray:
         """For each part, whether a plan can read it with no change of type."""
         dtype = self.read_dtype if self.ragged else self.held_dtype

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from batchloom.formats.array import Array
-from batchloom.formats.chunks import ChunkStorage
-from batchloom.formats.table import ArrayTable, ByForm
+from batchloom.formats.table import ArrayTable, ByForm, chunk_files
 from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, plan_width
 from batchloom.ranges import Ints, ceil_div, edges_of, grouped, ints
 from batchloom.sizes import KIB, MIB
+from batchloom.storage.files import File
 
 _MOST_ENTRIES = 2**14  # in one plan, which then takes about 3 MB
 _PIECE_BYTES = 4 * MIB  # of plain bytes in one read
@@ -193,7 +194,7 @@ class Planner:
         if len(self.arrays) > 1:
             self._look_up(entries, arrays, numbers)
         elif numbers is not None:
-            _look_up_chunks(self.arrays[0].storage, numbers, entries, slice(None))
+            self._look_up_in_index(0, numbers, entries, slice(None))
         strides = entries[:, SOURCE_STRIDES]
         entries[:, PlanColumn.SOURCE_START] += _dot(inside, strides)
         plain = (entries[:, PlanColumn.CODEC] == 0) & (entries[:, PlanColumn.SIZE] > 0)
@@ -217,15 +218,37 @@ class Planner:
             if numbers is not None:
                 for same_array in grouped(arrays[own]):
                     chosen = own[same_array]
-                    _look_up_chunks(table[arrays[chosen[0]]].storage, numbers[chosen], entries, chosen)
+                    self._look_up_in_index(int(arrays[chosen[0]]), numbers[chosen], entries, chosen)
 
         rows = (rows if numbers is None else rows + numbers)[in_table]
         entries[in_table, PlanColumn.SOURCE] = table.chunks.files.take(rows)
         entries[in_table, PlanColumn.OFFSET] = table.chunks.offsets.take(rows)
         entries[in_table, PlanColumn.SIZE] = table.chunks.sizes.take(rows)
 
-    def rows_at(self, number: int, offset: int) -> range:
-        """The rows, along the first axis of the boxes, of the chunk that holds this byte of an array's file."""
+    def _look_up_in_index(self, array: int, numbers: Ints, entries: Ints, chosen: Ints | slice) -> None:
+        """Fill in the chosen entries from the index of their array's chunks, which have these numbers."""
+        storage = self.arrays[array].storage
+        if storage is None or storage.index is None:
+            return
+        entries[chosen, PlanColumn.OFFSET] = storage.index.offsets.take(numbers)
+        entries[chosen, PlanColumn.SIZE] = storage.index.sizes.take(numbers)
+        if storage.index.file_of is not None:
+            entries[chosen, PlanColumn.SOURCE] = self._file_numbers[array][storage.index.file_of.take(numbers)]
+        if storage.index.skipped is not None:  # some chunks were stored without some of the filters
+            masks, mask_of_chunk = np.unique(storage.index.skipped.take(numbers), return_inverse=True)
+            codecs = ints([storage.codec(mask) for mask in masks.tolist()])
+            entries[chosen, PlanColumn.CODEC] = codecs[mask_of_chunk]
+
+    @cached_property
+    def _file_numbers(self) -> dict[int, Ints]:
+        """For each array whose chunks have files of their own, the numbers of those among `files`."""
+        numbers = {file: number for number, file in enumerate(self.files)}
+        _, firsts = np.unique(self.arrays.form_of, return_index=True)
+        forms = zip(firsts.tolist(), self.arrays.forms, strict=True)
+        return {array: ints([numbers[file] for file in chunk_files(form)]) for array, form in forms}
+
+    def rows_at(self, number: int, offset: int, file: File) -> range:
+        """The rows, along the first axis of the boxes, of the chunk that holds this byte of a file."""
         array = self.arrays[number]
         storage = array.storage
         axis = next((axis for axis in self.axes[number][:2] if axis is not None), None)
@@ -234,7 +257,10 @@ class Planner:
         if storage.index is None or axis >= storage.index.sizes.ndim:
             return range(array.shape[axis])
         index = storage.index
-        cell = np.argwhere((index.offsets <= offset) & (offset < index.offsets + index.sizes))[0]
+        holds_it = (index.offsets <= offset) & (offset < index.offsets + index.sizes)
+        if file in index.files:
+            holds_it &= index.file_of == index.files.index(file)
+        cell = np.argwhere(holds_it)[0]
         start = int(cell[axis]) * storage.tile[axis] - storage.origin[axis]
         return range(max(0, start), min(array.shape[axis], start + storage.tile[axis]))
 
@@ -312,18 +338,6 @@ def pieces_of(first_cells: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
             cells[:, axis] += along
         cells[:, split_axes[0]] += numbers
         yield box, cells
-
-
-def _look_up_chunks(storage: ChunkStorage | None, numbers: Ints, entries: Ints, chosen: Ints | slice) -> None:
-    """Fill in the chosen entries from the index of their array's chunks, which have these numbers."""
-    if storage is None or storage.index is None:
-        return
-    entries[chosen, PlanColumn.OFFSET] = storage.index.offsets.take(numbers)
-    entries[chosen, PlanColumn.SIZE] = storage.index.sizes.take(numbers)
-    if storage.index.skipped is not None:  # some chunks were stored without some of the filters
-        masks, mask_of_chunk = np.unique(storage.index.skipped.take(numbers), return_inverse=True)
-        codecs = ints([storage.codec(mask) for mask in masks.tolist()])
-        entries[chosen, PlanColumn.CODEC] = codecs[mask_of_chunk]
 
 
 def _dot(left: Ints, right: Ints) -> Ints:

@@ -1,9 +1,12 @@
 """`File`, which names one version of a local or remote file, and the checks that it has not changed."""
 
+import contextlib
 import functools
 import io
 import os
-from collections.abc import Callable, Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
@@ -13,6 +16,9 @@ from batchloom.storage.failures import ObjectChanged, ObjectNotFound
 from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
 from batchloom.storage.retries import Count, count_nothing, is_transient, retry
 from batchloom.storage.urls import ObjectInfo, Url
+
+if sys.platform != "win32":
+    import fcntl
 
 Result = TypeVar("Result")
 
@@ -42,26 +48,24 @@ class File:
     # Whether its bytes cross a network, from a URL or a network mount. Reads then wait, and may fail.
     distant: bool = field(default=False, compare=False)
     device: int = field(default=0, compare=False, repr=False)  # it differs from node to node
+    # Unlike `mtime_ns`, no program can set it back. But a new link changes it too, which is harmless during a run.
+    ctime_ns: int = field(default=0, compare=False, repr=False)
 
     remote: ClassVar[bool] = False  # whether it has a URL, and so no descriptor
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     @staticmethod
     def at(path: str) -> "File":
         """The current version of the file at a path or `Url`. Raises `DataError` if there is none."""
         if isinstance(path, Url):
-            return RemoteFile.of(path)
+            return _noted(RemoteFile.of(path))
         try:
             stat = stat_of(path)
         except OSError as error:
             raise cannot_open(path, error) from None
-        return File(
-            path=os.path.abspath(path),
-            size=stat.st_size,
-            mtime_ns=stat.st_mtime_ns,
-            inode=stat.st_ino,
-            distant=is_network_device(stat.st_dev),
-            device=stat.st_dev,
-        )
+        return _noted(_local_file(os.path.abspath(path), stat))
 
     @property
     def identity(self) -> Hashable:
@@ -108,6 +112,75 @@ class RemoteFile(File):
 
     def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
         requests.check_unchanged(self.path, self.info, count)
+
+
+def _local_file(path: str, stat: os.stat_result) -> File:
+    distant = is_network_device(stat.st_dev)
+    return File(path, stat.st_size, stat.st_mtime_ns, stat.st_ino, distant, stat.st_dev, stat.st_ctime_ns)
+
+
+def unless_being_written(path: str) -> File:
+    """As `File.at` for an absolute path. Raises `OSError` if the file cannot be read, or a writer has locked it."""
+    if isinstance(path, Url) or sys.platform == "win32":
+        return File.at(path)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # as HDF5 does to read
+    except BlockingIOError:
+        raise
+    except OSError:  # the file system has no locks
+        return _local_file(path, os.fstat(descriptor))
+    else:
+        return _local_file(path, os.fstat(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+@dataclass
+class SeenFiles:
+    """The files that some work has looked at, by path. With `are_all`, it would do the same while none changes."""
+
+    files: dict[str, File] = field(default_factory=dict)
+    are_all: bool = True
+
+    def add(self, file: File) -> None:
+        if self.files.setdefault(file.path, file) != file:
+            self.are_all = False
+
+
+_seen: ContextVar[SeenFiles | None] = ContextVar("seen files", default=None)
+
+
+@contextlib.contextmanager
+def noting_files() -> Iterator[SeenFiles]:
+    """Collect what `File.at` gives inside the block."""
+    seen = SeenFiles()
+    token = _seen.set(seen)
+    try:
+        yield seen
+    finally:
+        _seen.reset(token)
+
+
+def note_files(others: SeenFiles) -> None:
+    """Add to what `noting_files` collects."""
+    seen = _seen.get()
+    if seen is not None:
+        seen.are_all &= others.are_all
+        for file in others.files.values():
+            seen.add(file)
+
+
+def note_unknown_files() -> None:
+    """Say that the work depends on more than `File.at` has seen, such as on the absence of a file."""
+    note_files(SeenFiles(are_all=False))
+
+
+def _noted(file: File) -> File:
+    seen = _seen.get()
+    if seen is not None:
+        seen.add(file)
+    return file
 
 
 def cannot_open(path: str, error: OSError) -> DataError:

@@ -1,6 +1,7 @@
 """Mapping a function over files on threads, so that their waits for storage overlap."""
 
 import contextvars
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -10,6 +11,9 @@ from typing import TypeVar
 from batchloom.storage.urls import Url
 from batchloom.threads import Call, ThreadPool
 
+if sys.platform == "linux":
+    import resource
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -17,6 +21,7 @@ Result = TypeVar("Result")
 IN_FLIGHT = 32
 _SLOW_WAIT_SECONDS = 0.0005  # far above a local disk's cache, and about a round trip to a file server
 _SLOW_FILES_IN_A_ROW = 3  # a single wait may only be a busy machine
+_ITEMS_BETWEEN_LOOKS = 16
 
 
 def parallel_map(
@@ -54,15 +59,42 @@ def map_until_slow(
     Where storage does not make it wait, threads would only add cost.
     """
     slow_items = 0
-    idle_clock = _idle_clock()
+    watch = WaitWatch()
+    stride = 1  # items between two looks at the clocks, which cost as much as a quick call
+    last_look = -1
     for index, item in enumerate(items):
-        previous = idle_clock
-        idle_clock = _idle_clock()
-        slow_items = slow_items + 1 if idle_clock - previous > _SLOW_WAIT_SECONDS else 0
+        if index - last_look >= stride:
+            has_waited = watch.has_waited()
+            slow_items = slow_items + 1 if has_waited else 0
+            stride = 1 if has_waited or index < _ITEMS_BETWEEN_LOOKS else _ITEMS_BETWEEN_LOOKS
+            last_look = index
         if isinstance(item, Url) or slow_items >= _SLOW_FILES_IN_A_ROW:
             yield from parallel_map(on_threads, items[index:])
             return
         yield function(item)
+
+
+class WaitWatch:
+    """Tells whether the thread that made it waits for storage."""
+
+    def __init__(self) -> None:
+        self._idle = _idle_clock()
+        self._waits = _wait_count()
+
+    def has_waited(self) -> bool:
+        """Since the last call. Having made way for another process does not count."""
+        idle, self._idle = self._idle, _idle_clock()
+        if self._idle - idle <= _SLOW_WAIT_SECONDS:
+            return False
+        waits, self._waits = self._waits, _wait_count()
+        return waits is None or waits != self._waits
+
+
+def _wait_count() -> int | None:
+    """How often this thread has had to wait, where the system says."""
+    if sys.platform != "linux":
+        return None
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw or None  # some sandboxes always give 0
 
 
 def _idle_clock() -> float:

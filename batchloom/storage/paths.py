@@ -94,7 +94,9 @@ class FileSearch:
     def _sorted_without_clutter(self, paths: Iterable[str]) -> list[str]:
         """In natural order. URLs are ordered as the same names would be on a disk, where they are not quoted."""
         by_name = {path.path if isinstance(path, Url) else path: path for path in paths}
-        return [by_name[name] for name in naturally_sorted(by_name) if not self._is_clutter(os.path.basename(name))]
+        folder = os.path.commonprefix(list(by_name)).rpartition("/")[0]  # noqa: RUF071 - it has no say in the order
+        names = naturally_sorted(name[len(folder) :] for name in by_name)
+        return [by_name[folder + name] for name in names if not self._is_clutter(os.path.basename(name))]
 
     def _is_clutter(self, name: str) -> bool:
         """Whether a file is hidden or a README."""

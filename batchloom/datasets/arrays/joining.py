@@ -33,6 +33,9 @@ class _Times(NamedTuple):
     longest_step: float  # 0 if it has only one
 
 
+NotedTimes = dict[tuple[int, str], list[_Times]]  # by episode and field
+
+
 class FileAligner:
     """Makes each array of a field agree with the first that has labels, whose labels it keeps in `catalog.labels`.
 
@@ -46,7 +49,7 @@ class FileAligner:
         self._agreeing: dict[tuple[str, int], np.ndarray] = {}  # stored labels that have been found to be those
         self._container: Container | None = None
         self._coordinates: dict[str, AxisLabels] = {}  # of that container
-        self._times: dict[tuple[int, str], list[_Times]] = defaultdict(list)  # by episode and field
+        self._times: NotedTimes = defaultdict(list)
         self._joined_rows: dict[str, list[tuple[Array, str, str, np.ndarray]]] = defaultdict(list)
 
     def align(
@@ -143,6 +146,20 @@ class FileAligner:
         if is_concatenated and episode is not None:
             longest_step = np.diff(values.astype(float)).max(initial=0)
             self._times[episode, name].append(_Times(array, label.time_units, values[0], values[-1], longest_step))
+
+    @property
+    def settled(self) -> tuple[int, int]:
+        """It changes whenever a file sets what later files must agree with."""
+        return len(self._labels), len(self._from_training)
+
+    def take_times(self) -> NotedTimes:
+        """What has been noted for `check_times`, which this aligner then forgets."""
+        times, self._times = self._times, defaultdict(list)
+        return times
+
+    def add_times(self, noted: NotedTimes) -> None:
+        for key, times in noted.items():
+            self._times[key] += times
 
     def check_joined_rows(self) -> None:
         """Call it after the last file of a `join`. Raises unless its fields have the same times or cells."""

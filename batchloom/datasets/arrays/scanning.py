@@ -1,26 +1,38 @@
-"""Opening each file of a source once, to make its catalog."""
+"""Opening each file of a source once, to make its catalog, unless that has been saved."""
 
+import contextlib
+import time
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from batchloom.config_values import with_split_name
 from batchloom.datasets.arrays.catalog import Axes, Catalog, CatalogBuilder, FoundFields
 from batchloom.datasets.arrays.field_finder import FieldFinder, default_paths
 from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs, paths_of
-from batchloom.datasets.arrays.joining import FileAligner, paired_by_name
+from batchloom.datasets.arrays.joining import FileAligner, NotedTimes, paired_by_name
 from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.container import Container
+from batchloom.formats.saved_scans import scanned_once
 from batchloom.progress_bars import with_progress
 from batchloom.ranges import ints
 from batchloom.reading.decoded import open_for_reading
+from batchloom.storage.files import File, SeenFiles, note_files, noting_files
+from batchloom.storage.forked import forked_map, process_count
+from batchloom.storage.parallel import WaitWatch
+from batchloom.storage.settings import current_settings
+from batchloom.storage.urls import Url
 
 Specs = dict[str, FieldSpec]  # by batch key
+
+_FIRST_FILES = 8  # they show how long the others take, and what those must agree with
+_WORTH_FORKING_SECONDS = 0.5
+_BLOCK_SECONDS = 0.02  # the work that a child hands over at a time
 
 
 def catalog_of(
@@ -66,6 +78,21 @@ class _ScanItem(NamedTuple):
     file: str | None
 
 
+class _Scanned(NamedTuple):
+    """What one `_ScanItem` holds."""
+
+    specs: Specs
+    found: FoundFields
+
+
+class _ScannedBlock(NamedTuple):
+    """All that a forked process has learnt from some files."""
+
+    items: list[_Scanned]
+    times: NotedTimes
+    seen: SeenFiles
+
+
 class _CatalogScan:
     """Fills an empty catalog from the files of its source: with all fields, or with `only` those of some names."""
 
@@ -73,6 +100,7 @@ class _CatalogScan:
         self._catalog = catalog
         self._builder = CatalogBuilder(catalog)
         self._only = only
+        self._memo: dict[Hashable, Any] = {}  # see `Container.share`
         self._leaves = list(catalog.source.leaves())
         self._aligner = FileAligner(catalog)
         self._episodes = {id(leaf): id(node) for node in catalog.source.concatenating() for leaf in node.leaves()}
@@ -88,21 +116,45 @@ class _CatalogScan:
         self._specs = {fields_id: parse_specs(fields, catalog.split) for fields_id, fields in distinct_fields.items()}
 
     def run(self) -> None:
+        paths = [file for leaf in self._leaves for files in (leaf.files, *leaf.join.values()) for file in files]
+        catalog = self._catalog
+        contents = scanned_once(self._scan, paths, self._options())
+        catalog.labels, catalog.specs, catalog.fields, catalog.rows, catalog.leaf_edges = contents
+
+    def _options(self) -> list[Any]:
+        """All but the paths that shapes the result."""
+        catalog = self._catalog
+        specs = {fields_id: number for number, fields_id in enumerate(self._specs)}
+        groups = {groups_id: number for number, groups_id in enumerate(self._leaf_by_groups)}
+        episodes = {node_id: number for number, node_id in enumerate(dict.fromkeys(self._episodes.values()))}
+        leaves = []
+        for leaf in self._leaves:
+            episode = episodes[self._episodes[id(leaf)]] if id(leaf) in self._episodes else None
+            joined = {key: len(files) for key, files in leaf.join.items()}
+            leaves.append(repr([len(leaf.files), joined, specs[id(leaf.fields)], groups[id(leaf.groups)], episode]))
+        inherited = [list(self._specs.values()), [leaf.groups for leaf in self._leaf_by_groups.values()]]
+        return [
+            leaves,
+            inherited,
+            list(self._only),
+            catalog.axes,
+            catalog.split,
+            catalog.decode,
+            catalog.align,
+            catalog.labels,
+        ]
+
+    def _scan(self) -> list[Any]:
         # The files of all leaves go through one loop, so that a list of many paths has one progress bar.
         items = [item for leaf in self._leaves for item in _items_of(leaf)]
-        first_specs = self._specs[id(self._leaves[0].fields)]
-        paths = {} if first_specs is None else paths_of(first_specs)
-        ahead = prefetch_metadata([item.file for item in items], paths.values())
-
         leaf_stops: dict[int, int] = {}
-        for _, (leaf, file) in zip(ahead, with_progress(items), strict=True):
-            if file is None:
-                self._scan_joined(leaf)
-            else:
-                self._scan_file(leaf, file)
-            leaf_stops[id(leaf)] = self._catalog.rows
+        with contextlib.closing(self._scan_items(items)) as results:
+            for (leaf, file), (specs, found) in zip(with_progress(items), results, strict=True):
+                self._builder.add(specs, found)
+                if file is None:
+                    self._aligner.check_joined_rows()
+                leaf_stops[id(leaf)] = self._catalog.rows
         self._builder.finish()
-        self._catalog.leaf_edges = ints([0, *leaf_stops.values()])
         self._aligner.check_times()
         if not self._catalog.align:
             _forget_unshared_names(self._catalog)
@@ -111,19 +163,83 @@ class _CatalogScan:
         if not self._only:
             for groups_id, leaf in self._leaf_by_groups.items():
                 self._finders[groups_id].check_groups_were_found(leaf)
+        catalog = self._catalog
+        return [catalog.labels, catalog.specs, catalog.fields, catalog.rows, ints([0, *leaf_stops.values()])]
 
-    def _scan_file(self, leaf: Source, file: str) -> None:
+    def _scan_items(self, items: list[_ScanItem]) -> Generator[_Scanned, None, None]:
+        """What each item holds, in order. Many are scanned by processes, since h5py's lock would stop threads."""
+        if len(items) <= 2 * _FIRST_FILES or not self._may_fork(items):
+            yield from self._scan_here(items)
+            return
+
+        yield self._scan_item(items[0])
+        started = time.perf_counter()
+        watch = WaitWatch()
+        waits = 0
+        for item in items[1:_FIRST_FILES]:
+            yield self._scan_item(item)
+            waits += watch.has_waited()
+        item_seconds = (time.perf_counter() - started) / (_FIRST_FILES - 1)
+        rest = items[_FIRST_FILES:]
+        if 2 * waits > _FIRST_FILES or item_seconds * len(rest) < _WORTH_FORKING_SECONDS:  # threads hide waits better
+            yield from self._scan_here(rest)
+            return
+
+        length = max(1, int(_BLOCK_SECONDS / item_seconds))
+        blocks = [rest[start : start + length] for start in range(0, len(rest), length)]
+        with contextlib.closing(forked_map(self._scan_block, blocks)) as results:
+            for block, scanned in zip(blocks, results, strict=True):
+                if scanned is None:  # so any error is raised here, and in the order of the files
+                    yield from self._scan_here(block)
+                    continue
+                self._aligner.add_times(scanned.times)
+                note_files(scanned.seen)
+                yield from scanned.items
+
+    def _may_fork(self, items: list[_ScanItem]) -> bool:
+        """Not for files across a network, nor where a file affects the next."""
+        if process_count() < 2 or current_settings().cache_decoded:
+            return False
+        if any(file is None or isinstance(file, Url) or leaf.groups is not None for leaf, file in items):
+            return False
+        return not File.at(cast(str, items[0].file)).distant
+
+    def _scan_block(self, items: list[_ScanItem]) -> _ScannedBlock:
+        """In a forked process."""
+        settled = self._aligner.settled
+        self._aligner.take_times()  # the parent has those
+        with noting_files() as seen:
+            scanned = list(map(self._scan_item, items))
+        if self._aligner.settled != settled:
+            raise RuntimeError("other files must agree with one of these, so the parent has to see it")
+        return _ScannedBlock(scanned, self._aligner.take_times(), seen)
+
+    def _scan_here(self, items: list[_ScanItem]) -> Iterator[_Scanned]:
+        first_specs = self._specs[id(self._leaves[0].fields)]
+        paths = {} if first_specs is None else paths_of(first_specs)
+        for _, item in zip(prefetch_metadata([item.file for item in items], paths.values()), items, strict=True):
+            yield self._scan_item(item)
+
+    def _scan_item(self, item: _ScanItem) -> _Scanned:
+        return self._scan_joined(item.leaf) if item.file is None else self._scan_file(item.leaf, item.file)
+
+    def _open(self, file: str) -> Container:
+        container = open_for_reading(file)
+        container.share(self._memo)
+        return container
+
+    def _scan_file(self, leaf: Source, file: str) -> _Scanned:
         finder = self._finders[id(leaf.groups)]
         specs = self._specs[id(leaf.fields)]
-        with open_for_reading(file) as container:
+        with self._open(file) as container:
             if specs is None:
                 specs = {key: FieldSpec((path,)) for key, path in default_paths(container).items()}
             specs = self._narrowed(specs)
             found = finder.find(container, paths_of(specs), _static_names(specs))
             self._align(container, leaf, specs, found)
-            self._builder.add(specs, found)
+        return _Scanned(specs, found)
 
-    def _scan_joined(self, leaf: Source) -> None:
+    def _scan_joined(self, leaf: Source) -> _Scanned:
         """Each key has files of its own. A field that is not among the keys is looked for beside the main one."""
         finder = self._finders[id(leaf.groups)]
         user_specs = self._specs[id(leaf.fields)]
@@ -136,15 +252,14 @@ class _CatalogScan:
             files = leaf.join[key] if is_joined else leaf.join[_main_key(all_specs)]
             paths = paths_of({key: spec})
             for file in _in_turn(files, paths.values()):
-                with open_for_reading(file) as container:
+                with self._open(file) as container:
                     if is_joined and user_specs is None:
                         paths = {key: _default_joined_path(container, key)}
                     found_in_file = finder.find(container, paths)
                     self._align(container, leaf, {key: spec}, found_in_file)
                     for name, parts in found_in_file.items():
                         found.setdefault(name, []).extend(parts)
-        self._builder.add(specs, found)
-        self._aligner.check_joined_rows()
+        return _Scanned(specs, found)
 
     def _align(self, container: Container, leaf: Source, specs: Specs, found: FoundFields) -> None:
         if not self._catalog.align:

@@ -5,7 +5,6 @@ The structures are those of the HDF5 File Format Specification. Anything but the
 
 import contextlib
 import struct
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,39 +12,22 @@ import h5py
 import numpy as np
 
 from batchloom.formats.hdf5.library import has_64_bit_addresses, user_block_of
+from batchloom.formats.hdf5.object_header import LAYOUT_MESSAGE, header_messages
 from batchloom.ranges import Ints
 from batchloom.storage.files import File, Unreadable
-from batchloom.storage.metadata_cache import ByteRange
 from batchloom.storage.store import Store
 
 # Takes, for some chunks: their first elements, their masks of skipped filters, their addresses and their stored sizes.
 AddChunks = Callable[[Ints, np.ndarray, Ints, np.ndarray], None]
 
 NODE_ENTRIES = 64  # the most children that a node has, by HDF5's default
-_NODE_SIGNATURE = b"TREE\x01"  # the last byte says that the tree indexes chunks
+NODE_SIGNATURE = b"TREE\x01"  # the last byte says that the tree indexes chunks
 _NODES_AT_A_TIME = 256  # so that listing takes little memory beside the index
 _TREE_FAULTS = (Unreadable, EOFError, struct.error)
 
-# An array's object header is a list of messages.
-_LAYOUT_MESSAGE = 0x08
-_CONTINUATION_MESSAGE = 0x10
-_CONTINUATION = struct.Struct("<QQ")  # the address and size of a further block of messages
 _TREE_LAYOUT = struct.Struct("<BBBq")  # version, class, number of axes plus one, and the address of the tree's root
 _TREE_LAYOUT_VERSION = 3  # later versions have other indexes
 _CHUNKED_CLASS = 2
-_MAX_HEADER_BLOCKS = 64  # the continuations of a damaged header may form a loop
-_MAX_HEADER_PREFIX_BYTES = 34
-
-_V1_PREFIX = struct.Struct("<8xI4x")  # it holds the size of the first block of messages
-_V1_MESSAGE_HEAD = struct.Struct("<HH4x")  # type and size
-
-_V2_SIGNATURE = b"OHDR\x02"
-_V2_MESSAGE_HEAD = struct.Struct("<BHx")
-_V2_ORDERED_MESSAGE_HEAD = struct.Struct("<BH3x")
-_V2_BLOCK_MARGIN_BYTES = 4  # a further block has a signature before its messages, and a checksum after
-_V2_SIZE_WIDTH_MASK = 0x03
-_V2_TRACKS_ORDER_FLAG = 0x04
-_V2_OPTIONAL_BYTES_BY_FLAG = {0x20: 16, 0x10: 4}  # four times; two limits on attributes
 
 
 class ArrayHeader(NamedTuple):
@@ -93,69 +75,15 @@ def array_header(dataset: h5py.h5d.DatasetID) -> ArrayHeader | None:
 
 def _chunks_in_tree(header: ArrayHeader, file: File, store: Store) -> Iterator[np.ndarray]:
     """The entries of all leaves, some at a time. Raises one of `_TREE_FAULTS` if there is no sound tree."""
-    for message_type, body in _header_messages(file, header.address, store):
-        if message_type == _LAYOUT_MESSAGE:
+    messages = header_messages(lambda offset, size: store.read(file, offset, size).tobytes(), header.address)
+    for message_type, _, body in messages:
+        if message_type == LAYOUT_MESSAGE:
             version, layout_class, axes_plus_one, root = _TREE_LAYOUT.unpack_from(body)
             has_tree = version == _TREE_LAYOUT_VERSION and layout_class == _CHUNKED_CLASS
             if has_tree and axes_plus_one == header.axes + 1:
                 return _ChunkTree(file, store, header.axes).chunks(root)
             break
     raise Unreadable("its chunks are not indexed by a version 1 B-tree")
-
-
-class _HeaderLayout(NamedTuple):
-    """How the messages of an object header are stored, which depends on its version."""
-
-    first_block: ByteRange
-    message_head: struct.Struct
-    margin_bytes: int  # at each end of a further block
-
-
-def _header_layout(prefix: bytes, address: int) -> _HeaderLayout | None:
-    """From the first bytes of the header at `address`. None if its version is unknown."""
-    if prefix[0] == 1:
-        [block_size] = _V1_PREFIX.unpack_from(prefix)
-        return _HeaderLayout((address + _V1_PREFIX.size, block_size), _V1_MESSAGE_HEAD, margin_bytes=0)
-    if not prefix.startswith(_V2_SIGNATURE):
-        return None
-
-    # After the signature come the flags, the optional parts that they announce, and the size of the first block.
-    flags = prefix[len(_V2_SIGNATURE)]
-    optional_bytes = sum(size for flag, size in _V2_OPTIONAL_BYTES_BY_FLAG.items() if flags & flag)
-    size_start = len(_V2_SIGNATURE) + 1 + optional_bytes
-    size_stop = size_start + 2 ** (flags & _V2_SIZE_WIDTH_MASK)
-    block_size = int.from_bytes(prefix[size_start:size_stop], "little")
-
-    message_head = _V2_ORDERED_MESSAGE_HEAD if flags & _V2_TRACKS_ORDER_FLAG else _V2_MESSAGE_HEAD
-    return _HeaderLayout((address + size_stop, block_size), message_head, _V2_BLOCK_MARGIN_BYTES)
-
-
-def _header_messages(file: File, address: int, store: Store) -> Iterator[tuple[int, bytes]]:
-    """The type and body of each message in an object header."""
-    prefix = store.read(file, address, _MAX_HEADER_PREFIX_BYTES).tobytes()
-    layout = _header_layout(prefix, address)
-    if layout is None:
-        return
-
-    blocks = deque([layout.first_block])
-    for _ in range(_MAX_HEADER_BLOCKS):
-        if not blocks:
-            return
-        block = store.read(file, *blocks.popleft()).tobytes()
-        for message_type, body in _messages_in_block(block, layout.message_head):
-            if message_type == _CONTINUATION_MESSAGE:
-                start, size = _CONTINUATION.unpack_from(body)
-                blocks.append((start + layout.margin_bytes, size - 2 * layout.margin_bytes))
-            yield message_type, body
-
-
-def _messages_in_block(block: bytes, message_head: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    offset = 0
-    while offset + message_head.size <= len(block):
-        message_type, size = message_head.unpack_from(block, offset)
-        offset += message_head.size
-        yield message_type, block[offset : offset + size]
-        offset += size
 
 
 class _ChunkTree:
@@ -186,7 +114,7 @@ class _ChunkTree:
         for start in range(0, len(addresses), _NODES_AT_A_TIME):
             nodes = self._read_nodes(addresses[start : start + _NODES_AT_A_TIME])
             used_counts = nodes["used"]
-            is_expected_node = (nodes["signature"] == _NODE_SIGNATURE) & (nodes["level"] == level)
+            is_expected_node = (nodes["signature"] == NODE_SIGNATURE) & (nodes["level"] == level)
             has_valid_count = (used_counts >= 1) & (used_counts <= NODE_ENTRIES)
             if not (is_expected_node & has_valid_count).all():
                 raise Unreadable("a node is not what its parent says")

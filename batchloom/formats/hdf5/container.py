@@ -1,13 +1,15 @@
 """The `Container` of an HDF5 file, on a disk or behind a URL, on top of h5py's low-level API."""
 
 import contextlib
+import os
+import struct
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5r, h5s, h5t
+from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5p, h5r, h5s, h5t
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, field_error
@@ -25,15 +27,20 @@ from batchloom.formats.hdf5.library import (
     open_hdf5,
     user_block_of,
 )
+from batchloom.formats.hdf5.twins import Header, Twins, read_header
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.hdf5.virtual import describe_virtual_array
 from batchloom.sizes import MIB
-from batchloom.storage.files import File, Unreadable
+from batchloom.storage.files import File, Unreadable, note_unknown_files
 from batchloom.storage.retries import retry
 
 _LISTS_OF_REFERENCES = h5t.py_create(h5py.vlen_dtype(h5py.ref_dtype))
 _NAME_OVERHEAD_BYTES = 8  # what HDF5 may add to each name in a group: a terminator, and padding
 _SMALL_GROUP_BYTES = 1 * MIB  # the names of such a group fit HDF5's metadata cache as it is
+
+_MOST_HEADERS = 64  # that an open file keeps
+_MOST_HEADER_BYTES = 1 * MIB
+_HEADER_FAULTS = (Unreadable, struct.error, *H5PY_FAULTS)
 
 _REMEDY = "which is not followed from a URL. Name the files that hold the data, or copy all to a disk"
 _EXTERNAL_LINK = f"it is an external link, {_REMEDY}"
@@ -47,11 +54,21 @@ class HDF5Container(Container):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._h5 = open_hdf5(file.path)
-        self._user_block = UserBlock(self._h5.userblock_size)
+        creation = self._h5.id.get_create_plist()
+        self._user_block = UserBlock(creation.get_userblock())
+        self._has_plain_addresses = not self._user_block.size and creation.get_sizes() == (8, 8)
         self._name_bytes = 0  # the size of the names in the largest group listed so far, unless all were small
         # Callers ask for an object's kind and then for the object, so the last one is remembered.
         self._last_path: str | None = None
         self._last_object: Any = None
+        self._twins: Twins | None = None
+        self._headers: dict[str, Header | None] = {}  # by path
+        self._addresses: dict[str, int] = {}  # of the objects in the group that was listed last, by path
+
+    def share(self, memo: dict[Hashable, Any]) -> None:
+        has_descriptor = not self.file.remote and hasattr(os, "pread") and "HDF5_DRIVER" not in os.environ
+        if has_descriptor and self._has_plain_addresses:
+            self._twins = memo.setdefault(Twins, Twins())
 
     def close(self) -> None:
         self._close_h5()
@@ -61,7 +78,7 @@ class HDF5Container(Container):
         if self.kind(group) != "group":
             return []
         try:
-            names = self._with_retries(lambda: list(self.h5_object(group)))
+            names = self._with_retries(lambda: self._list(group))
         except H5PY_FAULTS as error:
             raise self._damaged(group, error) from error
 
@@ -69,9 +86,28 @@ class HDF5Container(Container):
         if name_bytes > max(self._name_bytes, _SMALL_GROUP_BYTES):
             make_room_for_names(self._h5, name_bytes)
             self._name_bytes = name_bytes
-        return [decode_path(name) for name in names]
+        return names
+
+    def _list(self, group: str) -> list[str]:
+        h5_group = self.h5_object(group)
+        names = []
+        addresses = {}
+        prefix = f"{group}/" if group else ""
+
+        def on_link(name: bytes, link: h5l.LinkInfo) -> None:
+            names.append(decode_path(name))
+            if link.type == h5l.TYPE_HARD:
+                addresses[prefix + names[-1]] = link.u
+
+        # This is the order in which h5py lists a group.
+        tracks_order = h5_group.get_create_plist().get_link_creation_order() & h5p.CRT_ORDER_TRACKED
+        h5_group.links.iterate(on_link, info=True, idx_type=h5.INDEX_CRT_ORDER if tracks_order else h5.INDEX_NAME)
+        self._addresses = addresses if not group or file_path_of(h5_group) == self.file.path else {}
+        return names
 
     def kind(self, path: str) -> str | None:
+        if self._known_header(path):
+            return "array"
         h5_object = self.h5_object(path)
         if isinstance(h5_object, h5d.DatasetID):
             return "array"
@@ -80,13 +116,16 @@ class HDF5Container(Container):
         return None
 
     def attributes(self, path: str) -> Any:
+        header = self._known_header(path)
+        if header and not header.has_attributes:
+            return {}
         h5_object = self.h5_object(path)
         if h5_object is None:
             return {}
         return h5py.AttributeManager(h5py.HLObject(h5_object))
 
     def dangles(self, path: str) -> bool:
-        return self.h5_object(path) is None and self._link(path) is not None
+        return self.kind(path) is None and self.h5_object(path) is None and self._link(path) is not None
 
     def referenced(self, path: str) -> list[str | None]:
         """For each element of an array of object references, the path of its target, or None if it has none."""
@@ -149,14 +188,89 @@ class HDF5Container(Container):
 
     def _open_object(self, path: str) -> Any:
         try:
-            return self._with_retries(lambda: h5o.open(self._h5.id, encode_path(path)))
+            h5_object = self._with_retries(lambda: h5o.open(self._h5.id, encode_path(path)))
         except H5PY_FAULTS as error:
             # A hard link proves that there is an object, so failing to open it is damage, unless its type is at fault.
-            if isinstance(self._link(path), h5py.HardLink) and "datatype" not in str(error):
+            link = self._link(path)
+            if isinstance(link, h5py.HardLink) and "datatype" not in str(error):
                 raise self._damaged(path, error) from error
+            if link is not None:  # its target may turn up
+                note_unknown_files()
             return None
+        if path and not self.file.remote and file_path_of(h5_object) != self.file.path:
+            self._note_link(path, h5_object)
+        return h5_object
+
+    def _note_link(self, path: str, h5_object: Any) -> None:
+        """Note the file that a path has led to. That is all that matters if one link names it, beside this file."""
+        holder = File.at(file_path_of(h5_object))
+        names = path.strip("/").split("/")
+        links = (self._link("/".join(names[:depth])) for depth in range(1, len(names) + 1))
+        link = next((link for link in links if not isinstance(link, h5py.HardLink)), None)
+        named = os.path.join(os.path.dirname(self.file.path), getattr(link, "filename", ""))
+        if os.path.abspath(named) != holder.path or os.environ.get("HDF5_EXT_PREFIX"):
+            note_unknown_files()
+
+    # Twins
+
+    def _known_header(self, path: str) -> Header | None:
+        """The header of the array at `path`, if it has a twin."""
+        if not self._twins:
+            return None
+        header = self._header(path)
+        return header if header and self._twins.knows(header) else None
+
+    def _header(self, path: str) -> Header | None:
+        if path not in self._headers:
+            if len(self._headers) >= _MOST_HEADERS:
+                self._headers.clear()
+            try:
+                address = self._checked_address(path) if path else None
+                self._headers[path] = None if address is None else read_header(self._read, address)
+            except _HEADER_FAULTS:  # h5py says what is wrong, or tries again
+                self._headers[path] = None
+        return self._headers[path]
+
+    def _checked_address(self, path: str) -> int | None:
+        """That of an object in this very file. HDF5 has verified the checksum of its header, if that has one."""
+        address = self._addresses.get(path)
+        if address is not None and self._read(address, 1) == b"\1":  # the first version has none
+            return address
+        info = h5g.get_objinfo(self._h5.id, encode_path(path))
+        low, high = info.objno
+        return low + (high << 32) if info.type == h5g.DATASET and info.fileno == self._file_number else None
+
+    @cached_property
+    def _file_number(self) -> Any:
+        return h5g.get_objinfo(self._h5.id).fileno
+
+    @cached_property
+    def _descriptor(self) -> int:
+        return self._h5.id.get_vfd_handle()
+
+    def _read(self, offset: int, size: int) -> bytes:
+        """Through HDF5's own descriptor, so these are the bytes that it sees."""
+        data = os.pread(self._descriptor, size, offset) if size <= _MOST_HEADER_BYTES else b""
+        if len(data) != size:
+            raise Unreadable("its header is too large, or cut off")
+        return data
 
     def _array(self, path: str) -> Array:
+        twins = self._twins
+        header = None if twins is None else self._header(path)
+        if twins is None or header is None:
+            return self._described_by_h5py(path)
+
+        array = None
+        with contextlib.suppress(*_HEADER_FAULTS):
+            array = twins.describe(header, self.file, path, self._read) if twins.knows(header) else None
+        if array is None:
+            array = self._described_by_h5py(path)
+            with contextlib.suppress(*_HEADER_FAULTS):
+                twins.learn(header, array, self._read)
+        return array
+
+    def _described_by_h5py(self, path: str) -> Array:
         array = self._with_retries(lambda: self._describe(path))
         array.address = _address_of(self.h5_object(path))
         if isinstance(array, VariableArray):
@@ -236,6 +350,8 @@ class HDF5Container(Container):
     def _close_h5(self) -> None:
         self._last_path = None
         self._last_object = None
+        for name in ("_file_number", "_descriptor"):
+            vars(self).pop(name, None)
         self._h5.close()
 
     def _damaged(self, path: str, error: Exception) -> DataError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import gc
 import os
 import threading
@@ -67,6 +68,8 @@ def open_hdf5(path: str, count: Count = count_nothing) -> h5py.File:
 def _open_with_matching_flags(path: str, **flags: bool) -> h5py.File:
     """HDF5 opens a file twice in one process only with the same flags, and the user may have chosen others."""
     try:
+        if not flags:
+            return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, _plain_access()))
         return h5py.File(path, "r", rdcc_nbytes=_NO_CHUNK_CACHE, **flags)
     except OSError as error:
         for clash in _FLAG_CLASHES:
@@ -74,6 +77,15 @@ def _open_with_matching_flags(path: str, **flags: bool) -> h5py.File:
                 flags[clash.flag] = clash.value
                 return _open_with_matching_flags(path, **flags)
         raise
+
+
+@functools.cache
+def _plain_access() -> h5py.h5p.PropFAID:
+    """h5py would make these properties for each file, which takes a fifth of the time to open it."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    elements, slots, _, preemption = access.get_cache()
+    access.set_cache(elements, slots, _NO_CHUNK_CACHE, preemption)
+    return access
 
 
 def _why_not_opened(error: Exception) -> Unreadable:

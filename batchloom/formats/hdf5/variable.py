@@ -55,6 +55,7 @@ class VariableArray(Array):
     def at(self, place: Place) -> Self:
         array = super().at(place)
         array.references = self.references.at(place)
+        array.references.address = place.address, "references"
         return array
 
     @property

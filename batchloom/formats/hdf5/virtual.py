@@ -15,7 +15,7 @@ from h5py import h5d, h5p, h5s
 from batchloom.formats.array import Array, BorrowedRows
 from batchloom.formats.hdf5.filters import check_installed, filters_of
 from batchloom.formats.hdf5.h5py_array import H5pyArray
-from batchloom.storage.files import File, Unreadable
+from batchloom.storage.files import File, Unreadable, note_unknown_files
 from batchloom.storage.handle import open_file_limit
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ def _check_sources(file: File, dataset: h5d.DatasetID, open_source: _OpenSource,
     sources = _VirtualSources()
     for (file_name, array_path), mappings in _mappings_by_source(creation).items():
         if "%b" in file_name + array_path:  # numbered sources: the array ends where they do
+            note_unknown_files()
             continue
         path = _source_path(file, file_name)
         array_path = _unescaped(array_path)
@@ -217,9 +218,12 @@ def _find_source_file(file: File, name: str, prefix_variable: str) -> str:
     folders = [*filter(None, prefixes), own_folder, os.getcwd(), real_folder]
 
     has_moved = os.path.isabs(name) and not os.path.exists(name)
+    if has_moved:
+        note_unknown_files()
     name_in_folder = os.path.basename(name) if has_moved else name
     for folder in folders:
         path = os.path.join(folder, name_in_folder)
         if os.path.isfile(path):
             return path
+        note_unknown_files()
     raise Unreadable(f"its data is kept in {name!r}, which is missing. Put that file beside this one")
