@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import product, zip_longest
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
+from batchloom.ranges import ints
 from batchloom.reading import engine
 from batchloom.reading.field import Field
 from batchloom.reading.plan import Boxes, joined
@@ -28,28 +30,31 @@ class Read(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """A part of box `number`. Its lists have an item for each leading axis."""
+    """A part of box `number`. Its tuples have an item for each leading axis."""
 
-    stretch: tuple[int, list[int], list[int]]  # its array, its corner in a row, and which few megabytes it lies in
-    first_chunk: list[int]
-    last_chunk: list[int]
+    stretch: tuple[
+        int, list[int], tuple[int, ...]
+    ]  # its array, its corner in a row, and its few megabytes
+    first_chunk: tuple[int, ...]
+    last_chunk: tuple[int, ...]
     number: int
     rows: tuple[range, ...]
 
 
 def read(reads: Sequence[Read], store: Store) -> None:
     """Carry out reads of the same rows of fields with one `base_key`. They share the decoding of each chunk."""
-    planned = np.logical_and.reduce([field.plannable[boxes.arrays] for field, boxes, _ in reads])
+    planned = reduce(np.logical_and, [field.plannable[boxes.arrays] for field, boxes, _ in reads])
     if planned.all():
         _read_by_plans(reads, store)
         return
     if planned.any():
         _read_by_plans([Read(field, boxes.select(planned), out) for field, boxes, out in reads], store)
-    reads = [Read(field, boxes.select(~planned), out) for field, boxes, out in reads]
+        reads = [Read(field, boxes.select(~planned), out) for field, boxes, out in reads]
     for pieces in _sharing_chunks(reads[0].field, reads[0].boxes, store):
         tables: dict[str, np.ndarray] = {}
         for each in reads:
-            _read_pieces(each, pieces, store, tables)
+            if each.out.size:
+                _read_pieces(each, pieces, store, tables)
 
 
 def _read_by_plans(reads: Sequence[Read], store: Store) -> None:
@@ -73,14 +78,12 @@ def _sharing_chunks(field: Field, boxes: Boxes, store: Store) -> Iterator[list[_
     pieces = []
     for number, (part, corner, extents) in enumerate(zip(*(column.tolist() for column in boxes[:3]), strict=True)):
         chunks, sides = grids[part]
-        for rows in product(*map(_cut, corner, extents, sides)):
-            cell = [along.start // side for along, side in zip(rows, sides, strict=True)]
-            first_chunk = [along[0] // chunk for along, chunk in zip(rows, chunks, strict=True)]
-            last_chunk = [along[-1] // chunk for along, chunk in zip(rows, chunks, strict=True)]
+        for along_axes in product(*map(_cut, corner, extents, chunks, sides)):
+            cell, first_chunk, last_chunk, rows = zip(*along_axes, strict=True)
             pieces.append(_Piece((part, corner[leading:], cell), first_chunk, last_chunk, number, rows))
 
     group: list[_Piece] = []
-    last_chunk = []  # that the group reaches
+    last_chunk = ()  # that the group reaches
     for piece in sorted(pieces):
         if group and (piece.stretch != group[0].stretch or piece.first_chunk > last_chunk):
             yield group
@@ -106,21 +109,26 @@ def _grid(field: Field, part: int, store: Store) -> tuple[list[int], list[int]]:
     return chunks, sides
 
 
-def _cut(start: int, length: int, side: int) -> list[range]:
+def _cut(start: int, length: int, chunk: int, side: int) -> Iterator[tuple[int, int, int, range]]:
+    """Along one axis, each piece's stretch, its first and last chunk, and its indices."""
     stop = start + length
-    return [range(max(start, edge), min(stop, edge + side)) for edge in range(start - start % side, stop, side)]
+    for edge in range(start - start % side, stop, side):
+        rows = range(max(start, edge), min(stop, edge + side))
+        yield edge, rows[0] // chunk, rows[-1] // chunk, rows
 
 
 def _read_pieces(read: Read, pieces: list[_Piece], store: Store, tables: dict[str, np.ndarray]) -> None:
     """Read the smallest box that holds all pieces. `tables` keeps what was read of a table for its other columns."""
     field, boxes, out = read
-    views = [_target_of(read, piece) for piece in pieces]
-    along_axes = list(zip(*(piece.rows for piece in pieces), strict=True))
-    starts = [min(rows.start for rows in along) for along in along_axes]
-    lengths = [max(rows.stop for rows in along) - start for along, start in zip(along_axes, starts, strict=True)]
-    values = views[0] if len(pieces) == 1 else np.empty((*lengths, *views[0].shape[len(lengths) :]), out.dtype)
+    values = _target_of(read, pieces[0])
+    starts = [rows.start for rows in pieces[0].rows]
+    if len(pieces) > 1:
+        bounds = ints([[(rows.start, rows.stop) for rows in piece.rows] for piece in pieces])
+        starts = bounds[:, :, 0].min(axis=0).tolist()
+        lengths = bounds[:, :, 1].max(axis=0) - starts
+        values = np.empty((*lengths, *values.shape[len(starts) :]), out.dtype)
 
-    part = int(boxes.arrays[pieces[0].number])
+    part = pieces[0].stretch[0]
     array = field.parts[part].array
     corner = starts + boxes.corners[pieces[0].number, len(starts) :].tolist()
     axes = field.planner.axes[part]
@@ -132,13 +140,15 @@ def _read_pieces(read: Read, pieces: list[_Piece], store: Store, tables: dict[st
     if not (field.in_heap or field.sparse):
         dtypes.cast_rows(values, array.dtype, field.dtype)
     if len(pieces) > 1:
-        for piece, view in zip(pieces, views, strict=True):
-            view[...] = values[_slices(piece.rows, starts)]
+        for piece in pieces:
+            _target_of(read, piece)[...] = values[_slices(piece.rows, starts)]
 
 
 def _target_of(read: Read, piece: _Piece) -> np.ndarray:
-    _, corner, extents, start, strides = (column[piece.number].tolist() for column in read.boxes)
-    return np.ndarray(extents, read.out.dtype, read.out, start, strides)[_slices(piece.rows, corner)]
+    _, (_, corners, extents, starts, strides), out = read
+    number = piece.number
+    box = np.ndarray(extents[number].tolist(), out.dtype, out, starts.item(number), strides[number].tolist())
+    return box[_slices(piece.rows, corners[number].tolist())]
 
 
 def _slices(rows: Sequence[range], origin: Sequence[int]) -> Box:

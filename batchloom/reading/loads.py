@@ -1,22 +1,20 @@
 """Getting the bytes of a plan's entries to the kernel: from local files, network mounts and URLs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
-from operator import methodcaller
-from typing import Any
 
 import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.kernel.load import load as load_entries
-from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, LoadTotals, PlanColumn
+from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, LoadTotals, PlanColumn, Source
 from batchloom.ranges import Ints, distinct, run_starts, stretches
 from batchloom.sizes import MIB
 from batchloom.storage.fetching import coalesce_ranges
 from batchloom.storage.files import File, Unreadable
-from batchloom.storage.handle import Handle
+from batchloom.storage.handle import Handle, MadeFile
 from batchloom.storage.parallel import IN_FLIGHT
 from batchloom.storage.store import Store
 
@@ -36,7 +34,10 @@ class Load:
     through_map: bool = False
 
     def select(self, chosen: Ints) -> "Load":
-        return replace(self, entries=self.entries[chosen], locate=lambda entry: self.locate(chosen[entry]))
+        def locate(entry: int) -> tuple[Array, range]:
+            return self.locate(chosen[entry])
+
+        return Load(self.entries[chosen], self.files, self.targets, self.store, locate, self.through_map)
 
     def error(self, entry: int, cause: Exception | str) -> DataError:
         """An error to raise. Only one that is caused by an `OSError` may call for another attempt."""
@@ -75,34 +76,34 @@ class Load:
         for number, (start, stop) in enumerate(pairwise(edges)):  # the kernel is given only these files
             self.entries[start:stop, PlanColumn.SOURCE] = number
 
-        def provide(opened: tuple[Handle, tuple[int, int]]) -> None:
-            handle, (start, stop) = opened
-            _, offsets, sizes = self.entries[start:stop, STORED_RANGE].T
-            handle.provide(offsets, sizes, self.store)
-
         def attempt() -> LoadTotals:
-            handles = self._for_each(starts, self.store.handle, files)
-            self._for_each(starts, provide, list(zip(handles, pairwise(edges), strict=True)))
-            sources = self._for_each(starts, methodcaller("mapped"), handles) if self.through_map else handles
+            handles = []
+            sources: list[Source] = []
+            for file, (start, stop) in zip(files, pairwise(edges), strict=True):
+                try:
+                    handles.append(handle := self.store.handle(file))
+                    if isinstance(file, MadeFile):
+                        _, offsets, sizes = self.entries[start:stop, STORED_RANGE].T
+                        handle.provide(offsets, sizes, self.store)
+                    sources.append(handle.mapped() if self.through_map else handle)
+                except (Unreadable, OSError) as error:
+                    raise self.locate(start)[0].error(error) from error
             try:
                 return load_entries(self.entries[edges[0] : edges[-1]], sources, self.targets)
             except LoadError as failure:
-                error = self.error(edges[0] + failure.entry, failure.cause)
-                raise error from error.__cause__
+                damage = self.error(edges[0] + failure.entry, failure.cause)
+                raise damage from damage.__cause__
             finally:  # a change explains a failure, and spoils a success
-                self._for_each(starts, methodcaller("check"), handles)
+                for start, handle in zip(starts, handles, strict=True):
+                    self._check(start, handle)
 
         self.store.count(**self.store.with_retries(attempt, *files)._asdict())
 
-    def _for_each(self, entries: list[int], action: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        """The result of an action on the file or handle of each of these entries."""
-        results = []
-        for entry, item in zip(entries, items, strict=True):
-            try:
-                results.append(action(item))
-            except (Unreadable, OSError) as error:
-                raise self.locate(entry)[0].error(error) from error
-        return results
+    def _check(self, entry: int, handle: Handle) -> None:
+        try:
+            handle.check()
+        except (Unreadable, OSError) as error:
+            raise self.locate(entry)[0].error(error) from error
 
     def _read_side_by_side(self) -> None:
         """On a network mount, threads share the entries, which are cut only where one read would end anyway."""

@@ -84,10 +84,15 @@ def _read_of(field: Field, parts: Ints, ranges: RowRanges, target: np.ndarray) -
         edges = edges_of(extents.prod(axis=1))
         target = np.empty(edges[-1], field.read_dtype)
         starts = edges[:-1] * target.itemsize
+        strides = c_strides(extents, target.itemsize)
     else:
         extents[:, leading:] = target.shape[1:]
-        starts = ranges.positions * (target.nbytes // len(target))
-    return Read(field, Boxes(parts, corners, extents, starts, c_strides(extents, target.itemsize)), target)
+        starts = ranges.positions * target.strides[0]
+        strides = np.empty_like(corners)
+        strides[:, leading - 1 :] = target.strides
+        if leading == 2:
+            strides[:, 0] = steps * target.strides[0]
+    return Read(field, Boxes(parts, corners, extents, starts, strides), target)
 
 
 def _hand_out_rows(ragged: Read, ranges: RowRanges, target: np.ndarray) -> None:
