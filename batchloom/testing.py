@@ -13,6 +13,7 @@ from batchloom.datasets.base import Dataset, read_samples
 from batchloom.datasets.collation import collate_samples, one_sample
 from batchloom.loading.loader import BaseLoader
 from batchloom.reading.cache import Cache
+from batchloom.reading.memory_plan import plan_memory
 from batchloom.sampling.draws import Draws
 
 __all__ = ["check_dataset"]
@@ -97,7 +98,7 @@ def _check_samples_are_independent(dataset: Dataset, expected: list[Any]) -> Non
     first_and_last = [0, len(dataset) - 1]
     samples = np.concatenate([indices % len(dataset), first_and_last])
     positions = np.arange(len(samples))
-    cache = Cache(dataset._access_by_index())
+    cache = Cache(plan_memory(dataset._access_by_index()))
 
     def read(selection: slice) -> list[dict[str, Any]]:
         rng = Draws(0, 0, positions[selection], training=True)

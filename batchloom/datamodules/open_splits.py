@@ -5,6 +5,7 @@ from typing import Any
 
 from batchloom.datasets.provenance import files_of
 from batchloom.errors import DataError
+from batchloom.loading.caching import CacheSlot
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.snapshot import Derived, Spec
 from batchloom.storage.files import changed_among
@@ -50,6 +51,7 @@ class OpenSplits:
         for name, data in old.items():
             if new.get(name) is not data:
                 data.close()
+        CacheSlot.share_limit([data.cache for data in new.values()])
         self._splits[split] = Derived(new, spec)
 
     def invalidate(self, split: str) -> None:

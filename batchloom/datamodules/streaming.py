@@ -94,8 +94,8 @@ class StreamingDataset(IterableDataset):
         self._cache_slot = CacheSlot()
 
         sampler = self._sampler()
-        cache = self._cache_slot.cache_for(self._unsharded, sampler, sampler.shuffle)
-        for warning in (sampler.poor_shuffle_warning(), decoding_warning(self._unsharded, sampler, cache)):
+        plan = self._cache_slot.plan_for(self._unsharded, sampler, sampler.shuffle)
+        for warning in (sampler.poor_shuffle_warning(), decoding_warning(self._unsharded, sampler, plan)):
             if warning is not None:
                 warnings.warn(warning, stacklevel=2)
 

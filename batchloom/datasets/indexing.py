@@ -9,6 +9,7 @@ from batchloom.ranges import Ints
 from batchloom.reading.access import AccessPattern
 from batchloom.reading.cache import Cache
 from batchloom.reading.field import Field, Request
+from batchloom.reading.memory_plan import plan_memory
 from batchloom.sizes import GIB, MIB
 
 _DEFAULT_LIMIT = 64 * MIB  # there is no `memory_limit` to follow, and each DataLoader worker has a cache of its own
@@ -31,7 +32,7 @@ class IndexingCache:
     """A cache that any thread may read through, one at a time."""
 
     def __init__(self, access: AccessPattern) -> None:
-        self._cache = Cache(access)
+        self._cache = Cache(plan_memory(access))
         self._cache.verify()
         self.store = self._cache.store
         self.read_directly = self._cache.read_directly  # needs no lock

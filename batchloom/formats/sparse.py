@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchloom.buffers import Buffers
 from batchloom.formats.array import Array, Box
 from batchloom.formats.composed import ComposedArray, Read
 from batchloom.ranges import Ints
@@ -266,10 +267,11 @@ def _as_pairs(entries: SparseLines) -> np.ndarray:
     return np.fromiter(pairs, object, count=len(indptr) - 1)
 
 
-def densified(pairs: np.ndarray, row_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def densified(pairs: np.ndarray, row_shape: tuple[int, ...], dtype: np.dtype, buffers: Buffers | None) -> np.ndarray:
     """Dense rows from an array of the pairs that `SparseRows` gives."""
     width = math.prod(row_shape)
-    dense = np.zeros(pairs.size * width, dtype)
+    dense = (buffers or np).empty((pairs.size * width,), dtype)
+    dense.fill(0)
     if dense.size:
         indices_by_row, values_by_row = zip(*pairs.flat, strict=True)
         entry_counts = list(map(len, indices_by_row))

@@ -74,6 +74,7 @@ class IndexedPass:
         self._epoch = epoch
         self._order = sampler.order(shuffle, config.seed, epoch)
         self._cache = cache = source.data.cache.cache_for(dataset, sampler, shuffle)
+        plan = cache.plan
         self._totals_before = cache.store.totals()
 
         self._transforms_jobs = not (sample_stage.needed or dataset.finishes_batches)
@@ -90,11 +91,12 @@ class IndexedPass:
         # Until `finish_batch` has run, samples may have the padding of other batches, which users' code must not see.
         shows_unfinished = sample_stage.needed and dataset.finishes_batches
         runs_on_demand = not config.threads and self._batch_stage.runs_users_code and not sample_stage.needed
-        is_measured = sample_stage.needed or self._batch_stage.has_transforms or cache.fills_copies
+        fills_copies = any(group.fills_copies for group in plan.groups)
+        is_measured = sample_stage.needed or self._batch_stage.has_transforms or fills_copies
         self._sizes = JobSizes(
             sampler,
-            sample_bytes=dataset.layout.sample_bytes + cache.heap_sample_bytes,
-            cache_bytes=cache.nbytes,
+            sample_bytes=dataset.layout.sample_bytes + plan.hidden_sample_bytes,
+            room=plan.batch_room(source.data.cache.held_by_others()),
             threads=sample_stage.parallelism if sample_stage.needed else self._threads,
             jobs_ahead=self._jobs_ahead + sample_stage.jobs_ahead,
             prefetch=config.options.prefetch,
@@ -103,7 +105,7 @@ class IndexedPass:
             cost=source.batch_cost if is_measured else None,
         )
 
-        if cache.distant and self._threads:
+        if self._threads and any(group.distant for group in plan.groups):
             cache.store.limit_decoders(self._threads)
             self._threads += IN_FLIGHT  # these only wait for the network
         self._prefetcher: Prefetcher[Job, _Built] = Prefetcher(self._threads, config.options.timeout)
@@ -124,7 +126,7 @@ class IndexedPass:
         _reuse_freed_memory(self._sizes.room // 2)
         # Per-sample code copies what it gets, so that gains nothing from pinned memory.
         pinned = None if self._sample_stage.needed else self._batch_stage.pinned_buffers
-        spare_buffers = self._jobs_ahead * max(1, len(self._cache.groups))
+        spare_buffers = self._jobs_ahead * max(1, len(self._cache.plan.groups))
         reporting = self._cache.store.seek_points.reporting_to(self._prefetcher.check_in)
         with self._cache.opened(spare_buffers, pinned), reporting:
             if self._shuffle.kind == "blocks":

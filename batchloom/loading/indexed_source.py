@@ -55,8 +55,8 @@ class IndexedSource(BatchSource):
         self.batch_cost = BatchCost()
         self._running: list[IndexedPass] = []
 
-        cache = data.cache.cache_for(self.dataset, self.sampler, self.sampler.shuffle)
-        for warning in (self.sampler.poor_shuffle_warning(), decoding_warning(self.dataset, self.sampler, cache)):
+        plan = data.cache.plan_for(self.dataset, self.sampler, self.sampler.shuffle)
+        for warning in (self.sampler.poor_shuffle_warning(), decoding_warning(self.dataset, self.sampler, plan)):
             if warning:
                 data.warn_once(warning)
 

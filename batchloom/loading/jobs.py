@@ -29,8 +29,6 @@ _LEAST_JOB_BYTES = 2 * MIB
 _LEAST_JOB_SECONDS = 0.005
 
 _MOST_GROWTH = 8  # a job is at most so many times what has been measured, which may not have been typical
-_LEAST_PREFETCH_SHARE = 16  # one part in so many of the limit, however much of it the cache takes
-_UNCOUNTED_BYTES = 16 * MIB  # left free for the order's tables and the threads' workspaces
 
 
 @dataclass(eq=False)
@@ -99,7 +97,7 @@ class JobSizes:
 
     Args:
         sample_bytes: The size of a sample as it is read.
-        cache_bytes: The most that the cache will hold.
+        room: The bytes for batches that are made ahead.
         threads: How many threads or workers make batches side by side.
         jobs_ahead: How many jobs keep all of them busy.
         prefetch: The option: the most batches to make ahead.
@@ -113,7 +111,7 @@ class JobSizes:
         sampler: Sampler,
         *,
         sample_bytes: int,
-        cache_bytes: int,
+        room: int,
         threads: int,
         jobs_ahead: int,
         prefetch: int | None,
@@ -124,8 +122,7 @@ class JobSizes:
         self.cost = cost
         self.batch_samples = min(sampler.length, ceil_div(sampler.step_size, sampler.world_size))
         self.read_bytes = max(1, self.batch_samples * sample_bytes)  # of a batch
-        least_room = sampler.limit // _LEAST_PREFETCH_SHARE
-        self.room = max(least_room, sampler.limit - cache_bytes - min(least_room, _UNCOUNTED_BYTES))
+        self.room = room
         self._jobs_ahead = jobs_ahead
         self._prefetch = prefetch
         self._share_of_epoch = ceil_div(sampler.length, sampler.step_size * _JOBS_FOR_EACH_THREAD * max(1, threads))

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from batchloom.formats.table import repeated_among
 from batchloom.ranges import Ints, Ranges, distinct
 from batchloom.reading.field import Field, Request, distinct_fields
 from batchloom.reading.volumes import VolumeField
@@ -49,6 +51,7 @@ class CacheGroup:
     firsts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # of its spans
     stops: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     bundles: Ints | None = None  # for "resident": the spans of one bundle load together
+    originals: Ints | None = None  # for "resident", if arrays repeat: for each span, the first that has its values
     slots: int = 0  # for "lru"
     by_block: bool = False  # whether its spans are the blocks of the shuffle
     may_map: bool = False  # instead, while its files are in the page cache
@@ -66,6 +69,26 @@ class CacheGroup:
         self.fills_copies = any(isinstance(file, MadeFile) for file in self.main.arrays.files)  # on disk
         self.band_rows = int(self.main.grain.max()) if self.encoded else 1  # the most that decode together
 
+    @cached_property
+    def original_parts(self) -> Ints | None:
+        """For each part, the first that has its values, as where several sources name a file. None if all differ."""
+        if len(self.main.parts) == 1:
+            return None
+        originals = np.arange(len(self.main.parts))
+        first_with: dict[Hashable, int] = {}
+        for number in repeated_among(self.main.arrays.identity_codes()).tolist():
+            parts = [held.parts[number] for held in self.fields]
+            originals[number] = first_with.setdefault(tuple((array.key, axes) for array, axes in parts), number)
+        return None if (originals == np.arange(len(originals))).all() else originals
+
+    @property
+    def distinct_bytes(self) -> int:
+        """Of all rows, with each array counted once."""
+        if self.original_parts is None:
+            return self.total_bytes
+        rows = int(np.diff(self.main.edges)[distinct(self.original_parts)].sum())
+        return self.total_bytes * rows // len(self.main)
+
     @property
     def span_bytes(self) -> int:
         """Of its largest span."""
@@ -76,6 +99,8 @@ class CacheGroup:
     @property
     def nbytes(self) -> int:
         """The most that it holds."""
+        if self.originals is not None:
+            return self.distinct_bytes
         if self.policy == "resident":
             return min(self.total_bytes, Ranges(self.firsts, self.stops).total * self.row_bytes)
         if self.policy == "lru":

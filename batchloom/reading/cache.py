@@ -6,32 +6,26 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from batchloom.buffers import Buffers
-from batchloom.errors import DataError
 from batchloom.kernel.gather import gather, locate
 from batchloom.ranges import Ints, range_of
-from batchloom.reading.access import SPAN_BYTES, AccessPattern, CacheGroup
-from batchloom.reading.cache_policy import choose_policies, seek_plan_of
-from batchloom.reading.direct import final_values, heap_row_bytes, read_runs
+from batchloom.reading.access import CacheGroup
+from batchloom.reading.direct import final_values, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
+from batchloom.reading.memory_plan import MemoryPlan
 from batchloom.reading.slabs import LRUSlab, MappedRows, ResidentSlab, Slab, SlabLoad, TileSlab
 from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import VolumeField
-from batchloom.sizes import KIB, MIB
+from batchloom.sizes import KIB
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.store import Store
 
-_SCRATCH_SHARE = 8  # one decode may take one part in so many of the limit, beside its output
-_LEAST_SCRATCH = 32 * MIB  # so that ordinary chunks go through the kernel under any limit
 _LEAST_REUSED_BYTES = 128 * KIB  # the allocator itself reuses smaller blocks
-_LEAST_HEAP_SHARE = 16  # variable-length values get one part in so many of the limit, however much the slabs take
-_HEAP_COPIES = 2  # a value as it is read, and in its batch
 
 Values = dict[str, np.ndarray]
 
@@ -73,29 +67,19 @@ class Cache:
     first two and the last, job after job. Any thread may run the loads and `gather`, whose values are never shared.
     """
 
-    def __init__(self, access: AccessPattern) -> None:
-        self.access = access
+    def __init__(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        self.access = plan.access
         self.pid = os.getpid()
-        self.store = Store(scratch=max(_LEAST_SCRATCH, access.limit // _SCRATCH_SHARE))
-        self.groups = choose_policies(access)
-        seek_points = self.store.seek_points
-        seek_points.plan = seek_plan_of(self.groups, access) or seek_points.plan
-        self.distant = any(group.distant for group in self.groups)
-        self.fills_copies = any(group.fills_copies for group in self.groups)
+        self.store = Store(plan.scratch_bytes)
+        if plan.seeks is not None:
+            self.store.seek_points.plan = plan.seeks
         self.in_use = False
         self._abandoned = False
         self._jobs_reserved = 0
         self._jobs_finished = 0
-        self._pool = Buffers(_LEAST_REUSED_BYTES, most_spare=0)
-        self.buffers = self._pool
-
-        slab_bytes = sum(group.nbytes for group in self.groups) + seek_points.plan.nbytes
-        heap_bytes = 0
-        if any(field.in_heap for group in self.groups for field in group.fields):
-            heap_bytes = max(access.limit // _LEAST_HEAP_SHARE, (access.limit - slab_bytes) // 2)
-        self._heap = Heap(self.store, heap_bytes)
-        table_bytes = SPAN_BYTES * sum(len(group.firsts) for group in self.groups)
-        self.nbytes = slab_bytes + table_bytes + heap_bytes  # the most that it will hold
+        self._heap = Heap(self.store, plan.heap_bytes)
+        self.drop_buffers()
 
         self._holders: dict[Field, Slab | MappedRows] = {}  # a field that has none is read from its files
         self._slabs: dict[CacheGroup, Slab] = {}
@@ -112,7 +96,7 @@ class Cache:
             return
         room = self.access.limit
         arrays = []
-        for field in sorted((group.main for group in self.groups), key=lambda field: field.nbytes):
+        for field in sorted((group.main for group in self.plan.groups), key=lambda field: field.nbytes):
             room -= field.nbytes
             if room >= 0:
                 arrays += [array for array in field.arrays.forms if not array.file.remote]
@@ -121,7 +105,7 @@ class Cache:
         self._is_verified = True
 
     def _assign_holders(self, look_at_page_cache: bool) -> None:
-        for group in self.groups:
+        for group in self.plan.groups:
             mapped = group.policy == "mapped"
             if not mapped and look_at_page_cache and group.may_map:
                 mapped = self._in_page_cache(group)
@@ -152,15 +136,10 @@ class Cache:
         """Of one span of each slab that is still being filled, together."""
         return sum(slab.span_bytes for slab in self._filling)
 
-    @cached_property
-    def heap_sample_bytes(self) -> int:
-        """What a sample's variable-length values take. The order's estimate is from too few rows to rely on."""
-        fields = [(field, group.sample_rows) for group in self.groups for field in group.fields if field.in_heap]
-        if not fields:
-            return 0
-        with Store() as store, contextlib.suppress(DataError):  # damage is reported at its batch
-            return _HEAP_COPIES * sum(heap_row_bytes(field, store) * rows for field, rows in fields)
-        return 0
+    def drop_buffers(self) -> None:
+        """Free the memory that was kept for the batches of the next pass."""
+        self._pool = Buffers(_LEAST_REUSED_BYTES, most_spare=0)
+        self.buffers = self._pool
 
     @contextlib.contextmanager
     def opened(self, spare_buffers: int = 0, buffers: Buffers | None = None) -> Iterator[None]:
@@ -174,7 +153,7 @@ class Cache:
         try:
             self.store.recheck()
             self.verify()
-            if any(group.may_map and group.policy != "mapped" for group in self.groups):
+            if any(group.may_map and group.policy != "mapped" for group in self.plan.groups):
                 self._assign_holders(look_at_page_cache=True)
             for slab in self._filling:
                 slab.forget_scheduled_loads()
@@ -389,7 +368,7 @@ def _new_slab(group: CacheGroup) -> Slab:
     if isinstance(group.main, VolumeField):
         return TileSlab(group.main, group.slots)
     if group.bundles is not None:
-        return ResidentSlab(group.fields, group.firsts, group.stops, group.bundles)
+        return ResidentSlab(group.fields, group.firsts, group.stops, group.bundles, group.originals)
     return LRUSlab(group.fields, group.firsts, group.stops, group.slots, group.by_block)
 
 

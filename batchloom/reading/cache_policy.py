@@ -8,6 +8,7 @@ Each group of fields gets one of four policies:
 - "direct": nothing is kept, since no two batches share any work.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -88,7 +89,7 @@ def _choose_for_rows(groups: list[CacheGroup], access: AccessPattern) -> None:
 
     # Orders count only the fields that have steps, and must find room for all that they count.
     room = access.limit + _eighth(access.limit)
-    if sum(group.total_bytes for group in waiting) <= room:
+    if sum(group.distinct_bytes for group in waiting) <= room:
         for group in waiting:
             _keep_whole(group, access)
         return
@@ -118,11 +119,16 @@ def _skips_chunks(group: CacheGroup, access: AccessPattern) -> bool:
 
 def _keep_whole(group: CacheGroup, access: AccessPattern) -> None:
     """All its rows, unless the samples leave chunks between them untouched."""
+    parts = group.original_parts
     touched = None
-    if group.encoded and access.block_edges is not None and _skips_chunks(group, access):
+    if parts is None and group.encoded and access.block_edges is not None and _skips_chunks(group, access):
         touched = chunks_of_samples(group, access, access.limit)
     all_rows = Ranges(group.main.edges[:1], group.main.edges[-1:])
     _keep(group, all_rows if touched is None else touched, access)
+    if parts is not None:  # spans end where parts do, and equal parts are cut alike
+        edges = group.main.edges
+        shifts = edges[parts] - edges[:-1]
+        group.originals = range_of(group.firsts, group.firsts + shifts[range_of(edges, group.firsts)])
 
 
 def _refuse_what_cannot_fit(groups: list[CacheGroup], limit: int) -> None:
@@ -135,10 +141,12 @@ def _refuse_what_cannot_fit(groups: list[CacheGroup], limit: int) -> None:
     needed = max(_chunks_together(groups), largest.least_bytes)
     others = f", and {format_bytes(needed)} with the other fields" if needed > largest.least_bytes else ""
     advised = 4 * needed // 3  # with room for batches
+    too_large = [field for field in _encoded_fields(groups) if field.least_bytes > limit or field is largest]
+    can_copy = not any(field.read_dtype.hasobject for field in too_large)
+    on_disk = ", or decode it once to disk with `cache_dir` and cache_decoded=True" if can_copy else ""
     raise largest.coarsest.error(
         f"it is decoded {format_bytes(largest.least_bytes)} at a time{others}, more than memory_limit. "
-        f"Set memory_limit={format_bytes(advised)} or more, "
-        "or decode it once to disk with `cache_dir` and cache_decoded=True"
+        f"Set memory_limit={format_bytes(advised)} or more{on_disk}"
     )
 
 
@@ -211,8 +219,8 @@ def _keep_small_groups(groups: list[CacheGroup], access: AccessPattern) -> list[
     """Keep the smallest whole, up to an eighth of the limit, and return the others."""
     room = _eighth(access.limit)
     large = []
-    for group in sorted(groups, key=lambda group: group.total_bytes):
-        room -= group.total_bytes
+    for group in sorted(groups, key=lambda group: group.distinct_bytes):
+        room -= group.distinct_bytes
         if room >= 0:
             _keep_whole(group, access)
         else:
@@ -223,7 +231,7 @@ def _keep_small_groups(groups: list[CacheGroup], access: AccessPattern) -> list[
 def _keep(group: CacheGroup, rows: Ranges, access: AccessPattern) -> None:
     """Make these rows resident. Their ranges are in order and apart, and they load in bundles of whole chunks."""
     firsts, stops = rows
-    bundle_bytes = max(_LARGE_READ_BYTES, min(group.total_bytes, access.limit) // _SPANS_IN_MEMORY)
+    bundle_bytes = max(_LARGE_READ_BYTES, min(group.distinct_bytes, access.limit) // _SPANS_IN_MEMORY)
     if group.encoded and not group.distant and access.pattern == "blocks" and not access.shares_lanes:
         bundle_bytes //= access.ranks  # each rank needs only the rows of its own blocks
     if group.distant and access.ranks == 1:  # it needs all rows before long, and each request has its price
@@ -347,7 +355,7 @@ def _cut_into_spans(group: CacheGroup, access: AccessPattern, span_bytes: int) -
     group.stops = edges[1:]
 
 
-def excess_decoding(groups: list[CacheGroup], access: AccessPattern) -> float:
+def excess_decoding(groups: Sequence[CacheGroup], access: AccessPattern) -> float:
     """About how many times an epoch decodes the bytes that its samples need, once it has loaded what it keeps."""
     needed = 0.0
     decoded = 0.0

@@ -77,13 +77,13 @@ def final_values(
     if field.in_heap:
         values = _from_heap(request, held, heap)
     elif field.sparse:
-        values = densified(held, field.row_shape, field.dtype)
+        values = densified(held, field.row_shape, field.dtype, buffers)
     elif field.conversion.changes_values:
         values = _converted(request, held)
     elif held.dtype == field.dtype:
         values = held
     else:
-        values = np.empty(held.shape, field.dtype)
+        values = (buffers or np).empty(held.shape, field.dtype)
         dtypes.assign_by_name(values, held)
     return values.reshape(request.shape)
 

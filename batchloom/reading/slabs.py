@@ -192,12 +192,20 @@ class Slab(ABC):
 
 
 class ResidentSlab(Slab):
-    """Every span has a position of its own. Spans with the same number in `bundles` share chunks, so load together."""
+    """Every span has a position of its own. Spans with the same number in `bundles` share chunks, so load together.
 
-    def __init__(self, fields: Sequence[Field], firsts: Ints, stops: Ints, bundles: Ints) -> None:
-        edges = edges_of(stops - firsts)
+    With `originals`, span i has the values of span `originals[i]`, and takes that one's position instead.
+    """
+
+    def __init__(
+        self, fields: Sequence[Field], firsts: Ints, stops: Ints, bundles: Ints, originals: Ints | None
+    ) -> None:
+        numbers = np.arange(len(firsts))
+        self._originals = numbers if originals is None else originals
+        self._repeats = np.flatnonzero(self._originals != numbers)
+        edges = edges_of((stops - firsts) * (self._originals == numbers))
         super().__init__(fields, firsts, stops, rows=int(edges[-1]))
-        self.positions = edges[:-1]
+        self.positions = edges[self._originals]
         self._bundle_edges = np.append(run_starts(bundles), len(bundles))  # among the spans
         self._complete = False
 
@@ -205,9 +213,17 @@ class ResidentSlab(Slab):
         return True
 
     def assign(self, wanted: Ints, job: int, finished: int) -> Ints:
+        wanted = self._originals[wanted]
         absent = distinct(wanted[~self.scheduled[wanted]])
         bundles = distinct(range_of(self._bundle_edges, absent))
         return spread(self._bundle_edges[bundles], np.diff(self._bundle_edges)[bundles])
+
+    def load(self, spans: Ints, store: Store) -> None:
+        super().load(spans, store)
+        if len(self._repeats):
+            repeats = self._repeats[np.isin(self._originals[self._repeats], spans)]
+            self.spans[repeats, SpanColumn.POSITION] = self.positions[repeats]
+            self.scheduled[repeats] = True
 
     def _divided(self, spans: Ints, count: int) -> list[Ints]:
         bundle_starts = run_starts(range_of(self._bundle_edges, spans))
