@@ -68,7 +68,7 @@ class CacheSlot:
 
     def held_by_others(self) -> int:
         """The bytes that the split's other caches keep for their next pass."""
-        return sum(cache.plan.cache_bytes for cache in self._other_caches().values() if not cache.in_use)
+        return sum(cache.nbytes for cache in self._other_caches().values() if not cache.in_use)
 
     def _other_caches(self) -> dict["CacheSlot", Cache]:
         """The one that was used longest ago comes first."""
@@ -86,10 +86,10 @@ class CacheSlot:
         """Passes take turns, so the caches that were used longest ago are the next to be needed, and are kept."""
         room = limit - limit // _BATCHES_SHARE - needed
         for slot, cache in self._other_caches().items():
-            if not cache.in_use and cache.plan.cache_bytes > room:
+            if not cache.in_use and cache.nbytes > room:
                 slot._cache = None
                 continue
-            room -= cache.plan.cache_bytes
+            room -= cache.nbytes
             if not cache.in_use:
                 cache.drop_buffers()
 

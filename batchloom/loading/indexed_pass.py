@@ -91,8 +91,8 @@ class IndexedPass:
         # Until `finish_batch` has run, samples may have the padding of other batches, which users' code must not see.
         shows_unfinished = sample_stage.needed and dataset.finishes_batches
         runs_on_demand = not config.threads and self._batch_stage.runs_users_code and not sample_stage.needed
-        fills_copies = any(group.fills_copies for group in plan.groups)
-        is_measured = sample_stage.needed or self._batch_stage.has_transforms or fills_copies
+        starts_slowly = any(group.starts_slowly for group in plan.groups)
+        is_measured = sample_stage.needed or self._batch_stage.has_transforms or starts_slowly
         self._sizes = JobSizes(
             sampler,
             sample_bytes=dataset.layout.sample_bytes + plan.hidden_sample_bytes,

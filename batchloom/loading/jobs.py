@@ -92,7 +92,7 @@ class BatchCost:
 class JobSizes:
     """How many batches a job has, and how many are made ahead, within the memory that the cache leaves.
 
-    Where transforms, users' code or `cache_decoded` may enlarge batches or be slow, the sizes follow a `BatchCost`. A
+    Where transforms, users' code or a first reading may enlarge batches or be slow, the sizes follow a `BatchCost`. A
     pass then starts with a single batch, unless the cost is known from an earlier one.
 
     Args:

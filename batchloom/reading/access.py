@@ -18,6 +18,7 @@ SPAN_BYTES = 64  # of a slab's tables, for each span
 _SAMPLES_PROBED = 16  # to learn which fields there are
 _NEIGHBOURS_PROBED = 1024  # to learn how much of their stretch of the data they touch
 _PROBED_AT_A_TIME = 2**14  # samples, so that their requests take little memory
+_MANY_ARRAYS = 1024
 _MOST_SCANNED = 2**24  # samples, to find exactly the rows of a subset
 
 Pattern = Literal["in order", "blocks", "scattered"]
@@ -66,8 +67,15 @@ class CacheGroup:
             self.total_bytes = self.main.decoded_bytes
         self.encoded = any(part.array.encoded for part in self.main.parts.forms)
         self.distant = any(file.distant for file in self.main.arrays.files)
-        self.fills_copies = any(isinstance(file, MadeFile) for file in self.main.arrays.files)  # on disk
         self.band_rows = int(self.main.grain.max()) if self.encoded else 1  # the most that decode together
+
+    @property
+    def starts_slowly(self) -> bool:
+        """Whether a full job would open most files, or decode most of a copy on disk, before its first batch."""
+        arrays = self.main.arrays
+        return len(arrays) > _MANY_ARRAYS or any(
+            isinstance(file, MadeFile) and file.is_partial for file in arrays.files
+        )
 
     @cached_property
     def original_parts(self) -> Ints | None:

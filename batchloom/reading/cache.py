@@ -70,6 +70,7 @@ class Cache:
     def __init__(self, plan: MemoryPlan) -> None:
         self.plan = plan
         self.access = plan.access
+        self.nbytes = plan.cache_bytes
         self.pid = os.getpid()
         self.store = Store(plan.scratch_bytes)
         if plan.seeks is not None:

@@ -100,6 +100,10 @@ class DecodedFile(MadeFile):
     entry_path: str
     entry: DecodedEntry = field(compare=False, repr=False)
 
+    @property
+    def is_partial(self) -> bool:
+        return self.entry.known is None or not self.entry.known.is_complete
+
     def handle(self) -> Handle:
         with self.entry.naming_failures():
             return _DecodedHandle(self)

@@ -39,6 +39,11 @@ def open_file_limit() -> int | None:
 class MadeFile(File):
     """A file whose bytes are made when they are first needed, by the `provide` of its own kind of handle."""
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether some bytes may still be missing, as far as this process knows."""
+        raise NotImplementedError
+
     def handle(self) -> "Handle":
         raise NotImplementedError
 

@@ -36,7 +36,8 @@ def named_loaders(folder, count, rows, limit):
 @pytest.mark.parametrize("side_by_side", [False, True])
 def test_the_named_loaders_of_a_split_share_its_limit(tmp_path, side_by_side):
     make = named_loaders(tmp_path, count=8, rows=1700, limit=8 * MIB)
-    with allocating_less_than((2.5 if side_by_side else 1.5) * 8 * MIB):
+    side_by_side_bytes = (8 + 16) * MIB  # the later passes share a second limit, and each of their threads has scratch
+    with allocating_less_than(12 * MIB + side_by_side * side_by_side_bytes):
         loaders = make()
         for _ in range(2):
             if side_by_side:
