@@ -32,9 +32,7 @@ class Read(NamedTuple):
 class _Piece(NamedTuple):
     """A part of box `number`. Its tuples have an item for each leading axis."""
 
-    stretch: tuple[
-        int, list[int], tuple[int, ...]
-    ]  # its array, its corner in a row, and its few megabytes
+    stretch: tuple[int, list[int], tuple[int, ...]]  # its array, its corner in a row, and its few megabytes
     first_chunk: tuple[int, ...]
     last_chunk: tuple[int, ...]
     number: int

@@ -60,9 +60,13 @@ class FieldStreams:
         parts = range_of(field.edges[:-1], field.segments[:-1])
         return np.where(self.decoders_by_part[parts] > 0, 1, field.grain)
 
+    @property
+    def row_bytes(self) -> int:
+        return self._field.held_row_bytes
+
     def fit(self, limit: int) -> bool:
         """Whether the limit holds the decoders, and beside them the rows that must still be decoded together."""
-        return is_affordable(self, limit) and int(self.grain.max()) * self._field.held_row_bytes <= limit // 2
+        return is_affordable(self, limit) and int(self.grain.max()) * self.row_bytes <= limit // 2
 
     def seek_rows(self, limit: int) -> float:
         """About how many rows are decoded in vain, to get to any one."""

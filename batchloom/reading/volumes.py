@@ -1,5 +1,6 @@
 """Fields whose rows are volumes, of which only boxes are ever read."""
 
+import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -13,7 +14,13 @@ from batchloom.ranges import Ints, c_strides, ceil_div, edges_of, ints, range_of
 from batchloom.reading.boxes import Read, read
 from batchloom.reading.field import Field, Request
 from batchloom.reading.plan import Boxes, pieces_of
+from batchloom.reading.streams import FieldStreams
+from batchloom.sizes import MIB
 from batchloom.storage.store import Store
+
+# The order depends on these two, so they may not change.
+_STREAMED_TILE_ELEMENTS = 2**15  # along the cut axes: enough that a read is not mostly overhead
+_SMALL_CHUNK_BYTES = 1 * MIB  # as of a short last shard, which is decoded whole for each of its tiles
 
 
 class VolumeField(Field):
@@ -59,6 +66,43 @@ class VolumeField(Field):
     def tiles(self) -> "Tiles":
         return Tiles(self)
 
+    @cached_property
+    def streams(self) -> FieldStreams:
+        return _VolumeStreams(self, tuple(self._sides))
+
+    def in_streams(self) -> "VolumeField":
+        """The field with tiles of a few volumes, which are cut from its streams."""
+        field = copy.copy(self)
+        field.tiles = Tiles(self, volumes=int(self.streams.grain.max()))
+        return field
+
+
+class _VolumeStreams(FieldStreams):
+    """Whole volumes can be read from a stream of many, unless other arrays of the field have large chunks."""
+
+    def __init__(self, field: VolumeField, cut_axes: tuple[int, ...]) -> None:
+        super().__init__(field)
+        self._cut_axes = cut_axes
+
+    @property
+    def decoders(self) -> int:
+        chunk_bytes = self._field.arrays.column(_chunk_bytes)
+        return 0 if (chunk_bytes[self.decoders_by_part == 0] > _SMALL_CHUNK_BYTES).any() else super().decoders
+
+    @cached_property
+    def _shapes(self) -> Ints:
+        return ints([Field.row_shape_of(self._field, array) for array in self._field.arrays.forms])
+
+    @cached_property
+    def grain(self) -> Ints:
+        """It follows from the cut axes alone, so that all fields of a patch have the same."""
+        elements = int(self._shapes[:, self._cut_axes].prod(axis=1).max())
+        return ints([max(1, _STREAMED_TILE_ELEMENTS // elements)])
+
+    @property
+    def row_bytes(self) -> int:
+        return int(self._shapes.prod(axis=1).max()) * self._field.held_dtype.itemsize
+
 
 def _chunk_bytes(array: Array) -> int:
     return math.prod(map(min, array.chunks, array.shape)) * array.stored.itemsize
@@ -94,14 +138,20 @@ class BoxPieces(NamedTuple):
 
 
 class Tiles:
-    """The chunks of a field's arrays, numbered through them all. Tables have a row for each array."""
+    """The chunks of a field's arrays, numbered through them all. Tables have a row for each array.
 
-    def __init__(self, field: Field) -> None:
+    With `volumes`, a tile has so many along the leading axes, whatever the chunks have.
+    """
+
+    def __init__(self, field: Field, volumes: int | None = None) -> None:
         described = [
             [_tile_along(part.array, axis) for axis in axes]
             for part, axes in zip(field.parts.forms, field.planner.axes.values, strict=True)
         ]
         self.lengths, self.sides, self.phases = np.moveaxis(ints(described)[field.arrays.form_of], 2, 0)
+        if volumes is not None:
+            self.phases[:, : field.leading_axes] = 0
+            self.sides[:, : field.leading_axes] = [1, volumes][-field.leading_axes :]
         self.counts = ceil_div(self.lengths + self.phases, self.sides)
         self.edges = edges_of(self.counts.prod(1))
         self.itemsize = field.held_dtype.itemsize
