@@ -15,7 +15,7 @@ from batchloom.sizes import KIB
 DECODER_BYTES = 41 * KIB  # a copy of zlib's state, with its window
 
 # A seek decodes half the way between two points in vain. These keep that near a tenth of the data.
-_FEWEST_POINTS_FOR_A_LANE = 8
+_FEWEST_POINTS_FOR_A_LANE = 6
 _POINTS_FOR_A_GOOD_LANE = 12  # what is set aside, up to half of the limit
 _POINTS_FOR_A_FURTHER_LANE = 32  # beyond those of a good shuffle
 _POINTS_FOR_A_SEEK = 5
