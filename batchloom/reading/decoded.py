@@ -49,6 +49,7 @@ class DecodedArray(ContiguousArray):
     """An encoded array, as it is read from its decoded copy."""
 
     method = "mapped: decoded once into cache_dir"
+    file: DecodedFile
 
     def __init__(self, entry: DecodedEntry) -> None:
         array = entry.array
@@ -56,15 +57,14 @@ class DecodedArray(ContiguousArray):
         file = DecodedFile(source.path, array.nbytes, source.mtime_ns, source.inode, entry_path=entry.path, entry=entry)
         super().__init__(file, array.name, array.shape, array.stored, 0, entry.pieces.fortran)
         self.borrowed_rows = array.borrowed_rows
-        self._entry = entry
 
     @property
     def key(self) -> Hashable:
-        return self._entry.path
+        return self.file.entry.path
 
     @property
     def identity(self) -> Hashable:
-        return self._entry.array.identity
+        return self.file.entry.array.identity
 
 
 def open_for_reading(path: str) -> Container:

@@ -1,15 +1,18 @@
 """The file in `cache_dir` that holds an array's decoded bytes. Whoever first needs a piece of it writes that piece.
 
-    | piece 0 | (hole) | piece 2 | ... | a stamp for each piece | token |
+    | piece 0 | (hole) | piece 2 | ... | a stamp for each piece | birth | revision |
 
 A stamp holds its piece's CRC, and is written after the piece. All writers of a piece write the same bytes, so locks
-only save work. The token is drawn when the file is made or has been cut, and voids what a process knew of it.
+only save work. A writer that is through *signs* the file, by giving it a round time. Any other time, while no writer
+holds a lock, shows a kill or a stranger's write. Whoever sees that draws a new revision, and all check their CRCs anew.
+The birth is drawn when the file is made or has been cut. Birth and revision together are the *token*.
 """
 
 import contextlib
 import io
 import mmap
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -27,6 +30,7 @@ from batchloom.formats.npz import CompressedMember
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, distinct, ints, spread
 from batchloom.reading.decoding import STEP_BYTES, STREAMED_BYTES, Pieces
+from batchloom.sizes import MIB
 from batchloom.storage import locks
 from batchloom.storage.disk_cache import DiskCache, digest
 from batchloom.storage.files import Unreadable
@@ -36,7 +40,10 @@ from batchloom.storage.store import Store
 
 _STAMP = np.dtype([("crc", "<u4"), ("seal", "<u4")])  # the seal ties the CRC to its entry and piece
 _SEALED_BIT = 1 << 31  # so that a hole is no stamp
-_TOKEN_BYTES = 8
+_DRAW_BYTES = 8
+_SIGNATURE_NS = 256 * 10**9  # a round time is a multiple, which is rare even where files have only seconds
+_HUGE_PAGE_BYTES = 2 * MIB
+_MADV_POPULATE_READ = 22  # which Python has no name for
 _POLL_SECONDS = 0.005  # less than a step takes to decode
 
 
@@ -46,14 +53,16 @@ class _Known:
     A piece that was written since the process first looked is taken on its stamp. An older one must match its CRC.
     """
 
-    def __init__(self, token: bytes, modified_ns: int, stamped: np.ndarray) -> None:
-        self.pid = os.getpid()
+    def __init__(self, token: bytes, stamped: np.ndarray) -> None:
+        self._pid = os.getpid()
         self.token = token
-        self.modified_ns = modified_ns  # when it last looked
         self.unchecked = stamped
         self.ready = np.zeros(len(stamped), bool)
         self.is_complete = False
         self.checking = threading.Lock()  # for large pieces, which all threads would check at once
+
+    def is_of(self, token: bytes | None) -> bool:
+        return self.token == token and self._pid == os.getpid()  # a fork may have caught the lock held
 
 
 class DecodedEntry:
@@ -63,7 +72,7 @@ class DecodedEntry:
         self.array = array
         self.cache = cache
         self.pieces = Pieces(array)
-        self.size = array.nbytes + self.pieces.count * _STAMP.itemsize + _TOKEN_BYTES
+        self.size = array.nbytes + self.pieces.count * _STAMP.itemsize + 2 * _DRAW_BYTES
         sources = sorted(map(repr, getattr(array, "sources", ())))  # of a virtual array
         self.path = cache.path_of(array.file, digest(array.location, sources, self.pieces.most_bytes), "rows")
         self.known: _Known | None = None
@@ -105,6 +114,9 @@ class DecodedFile(MadeFile):
         return self.entry.known is None or not self.entry.known.is_complete
 
     def handle(self) -> Handle:
+        source = self.entry.array.file
+        if not source.distant:
+            source.check()
         with self.entry.naming_failures():
             return _DecodedHandle(self)
 
@@ -112,10 +124,9 @@ class DecodedFile(MadeFile):
         return io.FileIO(self.entry.cache.open(self.entry_path), "r+")
 
     def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
-        source = self.entry.array.file
-        if descriptor is None or not source.distant:
-            source.check(count=count)
-        if descriptor is not None and os.stat(descriptor).st_size != self.entry.size:
+        if descriptor is None:
+            self.entry.array.file.check(count=count)
+        elif os.stat(descriptor).st_size != self.entry.size:
             raise Unreadable(f"its decoded copy {self.entry_path} was cut short. Start again, which decodes it anew")
 
 
@@ -125,14 +136,22 @@ class _DecodedHandle(Handle):
         self._entry = file.entry
         self._pieces = file.entry.pieces
         self._stamps_offset = file.size
-        self._token_offset = file.entry.size - _TOKEN_BYTES
-        modified_ns = self._known(is_opening=True).modified_ns
-        with contextlib.suppress(OSError):
-            os.utime(file.entry_path, ns=(time.time_ns(), modified_ns))  # marks it as used
+        self._token_offset = file.entry.size - 2 * _DRAW_BYTES
+        self._last_known = file.entry.known  # after an eviction, the entry's may be of another file
+        self._complete_at: tuple[int, int] | None = None  # the file's times when all of it was found there
+        self._known()
+        if self._is_signed():
+            self._sign()  # marks it as used
 
     def lacks_bytes(self) -> bool:
+        status = os.fstat(self.fileno())
+        times = status.st_mtime_ns, status.st_ctime_ns
+        if self._complete_at == times:
+            return False
         with self._entry.naming_failures():
-            return not self._known().is_complete
+            known = self._known()
+        self._complete_at = times if known.is_complete else None
+        return not known.is_complete
 
     def provide(self, offsets: Ints | int, sizes: Ints | int, store: Store) -> None:
         if not self.lacks_bytes():
@@ -141,61 +160,70 @@ class _DecodedHandle(Handle):
         firsts = self._pieces.at(offsets)
         lasts = self._pieces.at(offsets + sizes - 1)
         wanted = firsts if np.array_equal(firsts, lasts) else spread(firsts, lasts - firsts + 1)
-        with self._entry.naming_failures():
-            self._get(wanted, store)
+        if self._last_known is None or not self._last_known.ready[wanted].all():
+            with self._entry.naming_failures():
+                self._get(distinct(wanted), store)
 
     def _get(self, wanted: Ints, store: Store) -> None:
         """Return once these pieces are there. Those that others are at are left to them, unless nothing happens."""
         last_change = 0
         deadline = 0.0
         while True:
-            known = self._known()
-            if known.ready[wanted].all():
-                return
             store.seek_points.report()
-            wanted = distinct(wanted)
+            known = self._known()
+            self._check_pieces(known, wanted, store)
             self._take_stamps(known)
-            self._check_pieces(known, wanted[known.unchecked[wanted]], store)
-            if known.modified_ns != last_change:
-                last_change = known.modified_ns
-                deadline = time.monotonic() + locks.PATIENCE_SECONDS
             missing = wanted[~known.ready[wanted]]
-            if len(missing) and not self._write_unclaimed(known, missing, time.monotonic() > deadline, store):
+            if not len(missing):
+                return
+            changed = os.fstat(self.fileno()).st_ctime_ns
+            if changed != last_change:
+                last_change = changed
+                deadline = time.monotonic() + locks.PATIENCE_SECONDS
+            if not self._write_unclaimed(known, missing, time.monotonic() > deadline, store):
                 time.sleep(_POLL_SECONDS)
-            known.modified_ns = os.fstat(self.fileno()).st_mtime_ns
-            known.is_complete = bool(known.ready.all())
 
     # What is there
 
-    def _known(self, is_opening: bool = False) -> _Known:
-        """It starts anew if the file is another, or was written to when this process had no cause to expect that."""
-        known = self._entry.known
-        status = os.fstat(self.fileno())
-        token = self._token() if status.st_size == self._entry.size else None
-        if known is not None and known.token == token and known.pid == os.getpid():
-            expects_writes = not (known.is_complete or is_opening)
-            if expects_writes or status.st_mtime_ns == known.modified_ns:
-                known.modified_ns = status.st_mtime_ns
-                return known
-        token = token or self._start_file()
-        modified_ns = os.fstat(self.fileno()).st_mtime_ns
-        known = _Known(token, modified_ns, self._is_stamped(0, self._pieces.count))
-        self._entry.known = known
+    def _known(self) -> _Known:
+        """What this process knows of the file as it is now."""
+        known = self._last_known
+        if known is not None and self._is_signed() and known.is_of(self._token()):
+            return known
+        with self._lock_descriptor() as descriptor, locks.locked(descriptor, self._pieces.count, self._entry.size):
+            token = self._renewed_token(descriptor)
+            fitting = [known for known in (self._last_known, self._entry.known) if known and known.is_of(token)]
+            known = fitting[0] if fitting else _Known(token, self._is_stamped(0, self._pieces.count))
+            self._last_known = known
+            self._entry.known = known
         return known
 
     def _token(self) -> bytes | None:
-        token = self._read(self._token_offset, _TOKEN_BYTES)
-        return token.tobytes() if token.any() else None
+        """None if the file is new or has been cut."""
+        token = self._read(self._token_offset, 2 * _DRAW_BYTES).tobytes()
+        return token if any(token[:_DRAW_BYTES]) and os.fstat(self.fileno()).st_size == self._entry.size else None
 
-    def _start_file(self) -> bytes:
-        with self._lock_descriptor() as descriptor, locks.locked(descriptor, self._pieces.count, self._entry.size):
+    def _renewed_token(self, lock_descriptor: int) -> bytes:
+        """The file's own, unless something has happened to the file that no writer accounts for."""
+        token = self._token()
+        if token is None:
             os.ftruncate(self.fileno(), self._entry.size)
-            token = self._token()
-            if token is None:
-                self._entry.cache.reserve(self._entry.size - self.size)
-                token = os.urandom(_TOKEN_BYTES)
-                self.write(self._token_offset, token)
+            self._entry.cache.reserve(self._entry.size - self.size)
+        elif not locks.try_lock(lock_descriptor, 0, self._pieces.count) or self._is_signed():
+            return token
+        birth = os.urandom(_DRAW_BYTES) if token is None else token[:_DRAW_BYTES]
+        token = birth + os.urandom(_DRAW_BYTES)
+        self.write(self._token_offset, token)
+        self._sign()
         return token
+
+    def _is_signed(self) -> bool:
+        return os.fstat(self.fileno()).st_mtime_ns % _SIGNATURE_NS == 0
+
+    def _sign(self) -> None:
+        now = time.time_ns()
+        target = self.fileno() if os.utime in os.supports_fd else self._entry.path
+        os.utime(target, ns=(now, now - now % _SIGNATURE_NS))
 
     def _stamps(self, first: int, stop: int) -> np.ndarray:
         return self._read(self._stamps_offset + first * _STAMP.itemsize, (stop - first) * _STAMP.itemsize).view(_STAMP)
@@ -208,11 +236,14 @@ class _DecodedHandle(Handle):
         """Note what others have written."""
         is_new = ~known.unchecked  # before the stamps are read, as another thread may void one meanwhile
         known.ready[is_new & self._is_stamped(0, self._pieces.count)] = True
+        known.is_complete = bool(known.ready.all())
 
-    def _check_pieces(self, known: _Known, numbers: Ints, store: Store) -> None:
-        """Compare pieces with their CRCs. One that fails loses its stamp."""
-        if not len(numbers):
+    def _check_pieces(self, known: _Known, wanted: Ints, store: Store) -> None:
+        """Compare pieces with their CRCs, along with the rest of their steps. One that fails loses its stamp."""
+        steps = wanted[known.unchecked[wanted]] // self._pieces.in_a_step
+        if not len(steps):
             return
+        numbers = np.flatnonzero(np.isin(np.arange(self._pieces.count) // self._pieces.in_a_step, steps))
         first = int(numbers[0])
         crcs = self._stamps(first, int(numbers[-1]) + 1)["crc"]
         with self._entry.array.naming_errors():
@@ -225,6 +256,7 @@ class _DecodedHandle(Handle):
                     known.ready[number] = True
                 else:
                     self.write(self._stamps_offset + number * _STAMP.itemsize, bytes(_STAMP.itemsize))
+                    self._sign()
                 known.unchecked[number] = False
 
     def _crc_of(self, number: int, mapped: Bytes | None, store: Store) -> int:
@@ -258,16 +290,16 @@ class _DecodedHandle(Handle):
 
     def _write_unclaimed(self, known: _Known, missing: Ints, despite_claims: bool, store: Store) -> bool:
         """Write about a step's worth of the pieces that nobody else is at. False if there are none."""
-        most = max(1, STEP_BYTES // self._pieces.most_bytes)
         with self._lock_descriptor() as descriptor:
             free = (number for number in missing if despite_claims or locks.try_lock(descriptor, number, number + 1))
-            claimed = ints(list(islice(free, most)))
+            claimed = ints(list(islice(free, self._pieces.in_a_step)))
             if not len(claimed):
                 return False
             stamped = self._is_stamped(int(claimed[0]), int(claimed[-1]) + 1)  # by one who has just finished
             numbers = claimed[~stamped[claimed - claimed[0]]]
             if len(numbers):
                 self._write_pieces(known, numbers, store)
+                self._sign()
         return True
 
     def _write_pieces(self, known: _Known, numbers: Ints, store: Store) -> None:
@@ -278,13 +310,22 @@ class _DecodedHandle(Handle):
             stamps["crc"] = [self._write_large(number, store) for number in numbers.tolist()]
         else:
             decoded = self._pieces.decoded(numbers, store)
+            self._ask_for_huge_pages(starts)
             stamps["crc"] = [self._write_run(*piece) for piece in zip(starts.tolist(), decoded, strict=True)]
         stamps["seal"] = self._entry.seals(numbers, stamps["crc"])
-        if self._token() != known.token:  # the file was cut meanwhile
+        if (self._token() or b"")[:_DRAW_BYTES] != known.token[:_DRAW_BYTES]:  # the file was cut meanwhile
             return
         for number, stamp in zip(numbers.tolist(), stamps, strict=True):
             self.write(self._stamps_offset + number * _STAMP.itemsize, stamp.tobytes())
-        known.ready[numbers] = True
+
+    def _ask_for_huge_pages(self, offsets: Ints) -> None:
+        """Linux caches a file in pages as large as its first writes. Small ones slow each later epoch by a quarter."""
+        if sys.platform == "linux" and self.size > _HUGE_PAGE_BYTES and maps_allowed():
+            with contextlib.suppress(OSError, ValueError), mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ) as view:
+                view.madvise(mmap.MADV_HUGEPAGE)
+                view.madvise(mmap.MADV_RANDOM)
+                for page in distinct(offsets // _HUGE_PAGE_BYTES).tolist():
+                    view.madvise(_MADV_POPULATE_READ, page * _HUGE_PAGE_BYTES, 1)
 
     def _write_run(self, offset: int, data: bytes | memoryview, crc: int = 0) -> int:
         self.write(offset, data)
@@ -295,8 +336,7 @@ class _DecodedHandle(Handle):
 
         def report() -> None:
             store.seek_points.report()
-            with contextlib.suppress(OSError):
-                os.utime(self._entry.path)
+            self._sign()
 
         with Store(STREAMED_BYTES) as own_store, own_store.seek_points.reporting_to(report):
             crc = 0

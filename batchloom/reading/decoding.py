@@ -34,6 +34,7 @@ class Pieces:
     A piece has one index along the axes before some axis, a few chunks along that one, and all of the later ones.
 
     Attributes:
+        in_a_step: How many pieces are decoded together at most.
         are_large: Whether a piece takes several steps.
         fortran: Whether the first axis is innermost. A stream is copied in the order that it comes in.
     """
@@ -53,6 +54,7 @@ class Pieces:
         self._line_bytes = array.shape[axis] * strides[axis]
 
         self.most_bytes = self._side * strides[axis]
+        self.in_a_step = max(1, STEP_BYTES // self.most_bytes)
         self.count = math.prod(array.shape[:axis]) * self._in_a_line
         self.fortran = isinstance(array, CompressedMember) and array.header.fortran
         self.are_large = self.most_bytes > STEP_BYTES or self.fortran

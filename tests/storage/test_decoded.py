@@ -1,6 +1,5 @@
 """`cache_decoded`."""
 
-import contextlib
 import errno
 import multiprocessing
 import os
@@ -146,7 +145,7 @@ def cut(path, share):
 DAMAGE = {
     "deleted": lambda path: path.unlink(),
     "a flipped byte": lambda path: flip_bits(path, 100_000),
-    "a flipped stamp": lambda path: flip_bits(path, path.stat().st_size - 24),
+    "a flipped stamp": lambda path: flip_bits(path, path.stat().st_size - 32),
     "cut short": lambda path: cut(path, 0.5),
     "emptied": lambda path: cut(path, 0),
     "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
@@ -166,11 +165,20 @@ def test_rows_are_decoded_once_and_again_only_if_their_entry_is_damaged(tmp_path
     begun = [next(batches)] if when == "within an epoch" else []
     [entry] = entries(cache)
     DAMAGE[damage](entry)
-    with contextlib.suppress(FileNotFoundError):
-        os.utime(entry, (0, 0))  # the clock of a file may not have ticked since the last write
     if when == "between runs":
+        for entry in entries(cache):
+            os.utime(entry, (0, 0))  # as if the disk had done it
         batches = Loader(opened(tmp_path / "a.h5", cache))
     assert_every_row_once([*begun, *batches], x)
+
+
+def test_damage_that_one_rank_notices_is_news_to_all(tmp_path, cache):
+    x = noisy_h5(tmp_path / "a.h5", rows=40_000)
+    first, second = (opened({"path": tmp_path / "a.h5", "rows": rows}, cache) for rows in ("0:30000", "39000:"))
+    list(Loader(first))
+    flip_bits(entries(cache)[0], 100_000)
+    list(Loader(second))
+    assert_every_row_once(Loader(first), x[:30_000])
 
 
 def test_a_changed_source_is_an_error_for_its_run_and_replaces_its_copy(tmp_path, cache):
