@@ -69,6 +69,12 @@ class CacheGroup:
         self.distant = any(file.distant for file in self.main.arrays.files)
         self.band_rows = int(self.main.grain.max()) if self.encoded else 1  # the most that decode together
 
+    def read_in_streams(self) -> None:
+        self.streamed = True
+        if isinstance(self.main, VolumeField):
+            self.main = self.main.in_streams()
+            self.total_bytes = self.main.decoded_bytes
+
     @property
     def starts_slowly(self) -> bool:
         """Whether a full job would open most files, or decode most of a copy on disk, before its first batch."""

@@ -74,7 +74,8 @@ def choose_policies(access: AccessPattern) -> list[CacheGroup]:
     rows_limit = _eighth(access.limit) if volumes else access.limit
     _choose_for_rows(rows, replace(access, limit=rows_limit))
     rows_bytes = sum(group.nbytes for group in rows)
-    _give_slots_to_tiles(volumes, access.limit - rows_bytes // 2)
+    decoder_bytes = _stream_where_needed(volumes, access)
+    _give_slots_to_tiles(volumes, access.limit - rows_bytes // 2 - decoder_bytes)
     return groups
 
 
@@ -134,7 +135,7 @@ def _keep_whole(group: CacheGroup, access: AccessPattern) -> None:
 def _refuse_what_cannot_fit(groups: list[CacheGroup], limit: int) -> None:
     if _chunks_fit(groups, limit):
         return
-    groups = [group for group in groups if not _can_stream(group, limit)]
+    groups = [group for group in groups if not group.main.streams.fit(limit)]
     if _chunks_fit(groups, limit):
         return
     largest = max(_encoded_fields(groups), key=lambda field: field.least_bytes)
@@ -164,8 +165,14 @@ def _chunks_fit(groups: list[CacheGroup], limit: int) -> bool:
     return each_fits and _chunks_together(groups) <= _with_tolerance(limit)
 
 
-def _can_stream(group: CacheGroup, limit: int) -> bool:
-    return not isinstance(group.main, VolumeField) and group.main.streams.fit(limit)
+def _stream_where_needed(groups: list[CacheGroup], access: AccessPattern) -> int:
+    """If the order counts on it, or whole chunks do not fit. Returns the bytes that the decoders take."""
+    if not access.in_sweeps and _chunks_fit(groups, access.limit):
+        return 0
+    streamed = [group for group in groups if group.main.streams.fit(access.limit)]
+    for group in streamed:
+        group.read_in_streams()
+    return decoder_room(access.limit, sum(group.main.streams.decoders for group in streamed)) if streamed else 0
 
 
 def seek_plan_of(groups: list[CacheGroup], access: AccessPattern) -> SeekPlan | None:
@@ -274,13 +281,8 @@ def _keep_wanted_rows(groups: list[CacheGroup], access: AccessPattern, room: int
 
 def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes: int) -> None:
     """Give LRU slots to the groups that gain by them. Prefetched batches get the last eighth of the limit."""
-    if access.in_sweeps or not _chunks_fit(groups, access.limit):
-        for group in groups:
-            group.streamed = _can_stream(group, access.limit)
+    resident_bytes += _stream_where_needed(groups, access)
     cached = [group for group in groups if _choose_spans(group, access)]
-    decoders = sum(group.main.streams.decoders for group in groups if group.streamed)
-    if decoders:
-        resident_bytes += decoder_room(access.limit, decoders)
     table_bytes = sum(len(group.firsts) for group in cached) * 2 * SPAN_BYTES  # the slab's, and the order's
     room = access.limit - _eighth(access.limit) - resident_bytes - min(table_bytes, _eighth(access.limit))
     if (access.lanes + 1) * sum(group.span_bytes for group in cached) > room:
