@@ -52,8 +52,9 @@ class Buffers:
 
     def _spare_of(self, size: int) -> deque[np.ndarray]:
         if size not in self._spare and len(self._spare) >= _MOST_SIZES:
-            self._spare = {}
-            self._used_sizes = set()
+            # The half that came last stays, since jobs that grow end at the size that they keep.
+            self._spare = dict(list(self._spare.items())[_MOST_SIZES // 2 :])
+            self._used_sizes = set(self._spare)
         self._used_sizes.add(size)
         return self._spare.setdefault(size, deque(maxlen=self.most_spare))
 
