@@ -12,7 +12,7 @@ from batchloom.sampling import frozen
 from batchloom.sampling.frozen import SHARED_CHUNK_FACTOR, kept_whole
 from batchloom.sampling.layout import Chunking, Layout
 from batchloom.sampling.runs import Runs
-from batchloom.sampling.streams import is_affordable, lanes_and_sweeps
+from batchloom.sampling.streams import Streams, is_affordable, lanes_and_sweeps
 
 ShuffleKind = Literal["global", "blocks", "none"]
 
@@ -104,6 +104,8 @@ def cut_blocks(layout: Layout, limit: int, block_size: int | None = None) -> Blo
 
 def cut_streams(layout: Layout, limit: int) -> Blocks:
     """Blocks that take no heed of those chunks which can be read in parts."""
+    if isinstance(layout, GridLayout):
+        return layout.grids.in_streams().regroup(layout.samples, limit, None)
     fields = []
     for field in layout.fields:
         if field.streams and is_affordable(field.streams, limit):
@@ -119,10 +121,12 @@ def in_sweeps(layout: Layout, usual: Shuffle, blocks: Blocks) -> Shuffle:
         return usual
     large = _large_fields(layout.fields, limit)
     streams = [field.streams for field in large if field.streams and is_affordable(field.streams, limit)]
+    if isinstance(layout, GridLayout) and all(is_affordable(each, limit) for each in layout.grids.streams):
+        streams = list(layout.grids.streams)
     if not streams:
         return usual
     parts = cut_streams(layout, limit)
-    segments = min(len(field.grain) for field in large)
+    segments = min((len(field.grain) for field in large), default=0)
     lanes, sweeps = lanes_and_sweeps(streams, segments, limit, parts.block_bytes, parts.data_bytes)
     is_better = lanes > usual.lanes or blocks.block_bytes > limit
     return replace(usual, lanes=lanes, sweeps=sweeps) if is_better else usual
@@ -215,6 +219,14 @@ class SampleGrids:
     axes: tuple[frozen.GridAxis, ...]
     most_bytes: int  # of all volumes, decoded
     element_bytes: int  # of all that the patches cut, at one place in a volume
+    streams: tuple[Streams, ...] = ()  # of each encoded field that is cut
+    grows: bool = True  # whether a block may have more than one chunk
+
+    def in_streams(self) -> "SampleGrids":
+        """With a block for each few volumes that are cut from a stream, so that a sweep reads them in order."""
+        volumes, *others = self.axes
+        chunk = max(int(streams.grain.max()) for streams in self.streams)
+        return replace(self, axes=(volumes._replace(chunk=chunk, aligned=chunk == 1), *others), grows=False)
 
     def regroup(self, samples: Runs, limit: int, block_size: int | None) -> Blocks:
         """Cut the grids into boxes of neighbouring samples, which are the blocks."""
@@ -226,7 +238,7 @@ class SampleGrids:
 
         shape_bytes = ints([self._bytes_of(shape) for shape in unique_shapes.tolist()])
         data_bytes = min(self.most_bytes, int(shape_bytes[shape_numbers].sum()))
-        most_elements = frozen.grid_block_bytes(limit, data_bytes) // self.element_bytes
+        most_elements = frozen.grid_block_bytes(limit, data_bytes) // self.element_bytes if self.grows else 0
         sides = [frozen.grid_block(shape, self.axes, most_elements, block_size) for shape in unique_shapes.tolist()]
         block_bytes = max(map(self._bytes_of, sides))
 
