@@ -12,13 +12,14 @@ from batchloom.datasets.wrappers import Subset, TorchDataset
 from batchloom.formats.array import Array
 from batchloom.formats.table import identity_code, repeated_among
 from batchloom.old_defaults import old_defaults
-from batchloom.ranges import Ints, ints
+from batchloom.ranges import Ints, Ranges, ints
 from batchloom.reading.field import Field
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.storage.files import File
 
 _COMPARED_AT_A_TIME = 2**20  # rows, of sources that take every nth
+_FEW_PAIRS = 16
 
 
 class _Stretch(NamedTuple):
@@ -96,6 +97,33 @@ def _shared_rows(one: _Stretch, other: _Stretch) -> _RepeatedRows | None:
     return _RepeatedRows(one.first + start - one.stored_first, other.first + start - other.stored_first, stop - start)
 
 
+def _pairs_that_may_meet(
+    ones: list[_Stretch], own_steps: Runs, others: list[_Stretch], other_steps: Runs, margin: int = 0
+) -> Iterator[tuple[_Stretch, _Stretch]]:
+    """As `itertools.product`, less pairs whose steps lie apart, as those of many sources of one file usually do.
+
+    `margin` is how far from a step rows may be read.
+    """
+    if len(ones) * len(others) <= _FEW_PAIRS or len({stretch.axes for stretch in (*ones, *others)}) > 1:
+        yield from itertools.product(ones, others)
+        return
+    starts, stops = _stored_rows_used(others, other_steps, margin)
+    for one, start, stop in zip(ones, *_stored_rows_used(ones, own_steps, margin), strict=True):
+        for number in np.flatnonzero(np.maximum(starts, start) < np.minimum(stops, stop)).tolist():
+            yield one, others[number]
+
+
+def _stored_rows_used(stretches: list[_Stretch], steps: Runs, margin: int) -> Ranges:
+    """For each stretch, a range of its stored array that has all rows within `margin` of the steps."""
+    firsts, lengths, stored_firsts = ints([stretch[:3] for stretch in stretches]).T
+    lowest = steps.below(np.maximum(0, firsts - margin))
+    highest = steps.below(firsts + lengths + margin) - 1
+    has_steps = lowest <= highest
+    starts = steps.at(np.where(has_steps, lowest, 0)) - margin
+    stops = np.where(has_steps, steps.at(np.where(has_steps, highest, 0)) + margin + 1, starts)
+    return Ranges(*(stored_firsts + (rows - firsts).clip(0, lengths) for rows in (starts, stops)))
+
+
 def _largest(fields: list[Field]) -> list[Field]:
     """The fields that are the samples. Others may be shared by different samples, as one mask or time axis is."""
 
@@ -116,7 +144,7 @@ def without_held_out_copies(dataset: Dataset, parts: dict[str, Runs], reach_firs
     `test` keeps all of its own, and `train` gives way to both others. `reach_first` is the lowest offset that a sample
     takes from its own step.
     """
-    repeats = _repeats_in(dataset)
+    repeats = _repeats_in(dataset, reach_first)
     if not repeats:
         return parts
 
@@ -166,8 +194,8 @@ def _copies_of(starts: Ints, stops: Ints, repeats: list[_RepeatedRows]) -> tuple
     return np.concatenate(copy_starts), np.concatenate(copy_stops)
 
 
-def _repeats_in(dataset: Dataset) -> list[_RepeatedRows]:
-    """Every pair of ranges of rows that are the same stored rows, in both directions."""
+def _repeats_in(dataset: Dataset, reach_first: int) -> list[_RepeatedRows]:
+    """Every pair of ranges of rows that are the same stored rows, in both directions, where samples may read them."""
     if not (isinstance(dataset, LaidOutDataset) and dataset.layout.fields):
         return []
     row_count = dataset.layout.fields[0].edges[-1]
@@ -187,9 +215,11 @@ def _repeats_in(dataset: Dataset) -> list[_RepeatedRows]:
                     by_name[stretch.array.name].append(stretch)
             groups += by_name.values()
 
+    samples = dataset.layout.samples
+    margin = dataset.layout.reach + abs(reach_first) + int(samples.stride)
     repeats = set()
     for stretches in groups:
-        for one, other in itertools.permutations(stretches, 2):
+        for one, other in _pairs_that_may_meet(stretches, samples, stretches, samples, margin):
             if one.first != other.first and not _take_other_values(one, other):
                 repeats.add(_shared_rows(one, other))
     return sorted(filter(None, repeats))
@@ -209,7 +239,8 @@ def shared_array(one: Any, other: Any) -> Array | None:
         shared_codes = own_codes[np.isin(own_codes, _codes_of(other_fields))]
         own_stretches = _stretches_of(own_fields, shared_codes)
         for identity, stretches in _stretches_of(other_fields, shared_codes).items():
-            for own_stretch, stretch in itertools.product(own_stretches.get(identity, ()), stretches):
+            pairs = _pairs_that_may_meet(own_stretches.get(identity, []), own.steps, stretches, others.steps)
+            for own_stretch, stretch in pairs:
                 if _overlap(own_stretch, own.steps, stretch, others.steps):
                     return stretch.array
     return None

@@ -14,7 +14,7 @@ import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
@@ -24,7 +24,7 @@ from batchloom.storage.files import File
 
 _HEAD = struct.Struct("<QI")  # the number of pieces, and the CRC of all that follows
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_PACKAGES = ("batchloom.formats.", "batchloom.datasets.arrays.", "batchloom.kernel.tables")
+_PACKAGES = ("batchloom.formats.", "batchloom.reading.decoded", "batchloom.datasets.arrays.", "batchloom.kernel.tables")
 _CONSTANTS = {"...": Ellipsis, "str": str, "bytes": bytes, "reference": h5py.Reference}  # h5py's types name the last
 
 
@@ -32,9 +32,19 @@ class Unrecordable(Exception):
     """A value is more than plain data."""
 
 
-def pieces_of(value: Any, files: Sequence[File] = ()) -> list[memoryview]:
+class StandIns(NamedTuple):
+    """For files that stand in for a stored array, as a decoded copy does. The array is recorded in their place."""
+
+    array_of: Callable[[File], Array | None] = lambda file: None
+    file_for: Callable[[Array], File] = lambda array: array.file
+
+
+_NO_STAND_INS = StandIns()
+
+
+def pieces_of(value: Any, files: Sequence[File] = (), stand_ins: StandIns = _NO_STAND_INS) -> list[memoryview]:
     """A record in pieces. Each `File` and `Url` in the value must be among `files`, and is stored as its number."""
-    writer = _Writer(files)
+    writer = _Writer(files, stand_ins)
     text = json.dumps(writer.encoded(value), separators=(",", ":"))
     return [memoryview(text.encode()), *writer.pieces]
 
@@ -58,9 +68,9 @@ def read_pieces(stream: io.BufferedReader, most_bytes: int) -> list[bytearray]:
     return pieces
 
 
-def value_of(pieces: Sequence[bytearray], files: Sequence[File] = ()) -> Any:
+def value_of(pieces: Sequence[bytearray], files: Sequence[File] = (), stand_ins: StandIns = _NO_STAND_INS) -> Any:
     """The value that `pieces_of` was given. Its NumPy arrays are views of the pieces."""
-    with contextlib.closing(_Reader(pieces[1:], files)) as reader:
+    with contextlib.closing(_Reader(pieces[1:], files, stand_ins)) as reader:
         return json.loads(pieces[0], object_hook=reader.decoded)
 
 
@@ -82,7 +92,8 @@ def _is_recordable(kind: Any) -> bool:
 class _Writer:
     """Lists and plain values stand for themselves. Anything else is `{kind: content}`."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[File], stand_ins: StandIns) -> None:
+        self._stand_ins = stand_ins
         self.pieces: list[memoryview] = []
         self._files = files
         self._file_numbers = {file.path: number for number, file in enumerate(files)}
@@ -100,12 +111,13 @@ class _Writer:
             return {"dict": [self._each(list(value)), self._each(list(value.values()))]}
         if id(value) in self._shared:
             return {"same": self._shared[id(value)][0]}
-        if isinstance(value, File | str):
+        stored = self._stand_ins.array_of(value) if isinstance(value, File) else None
+        if stored is None and isinstance(value, File | str):
             return self._file(value)
         if kind in (slice, range):
             return {kind.__name__: self._each([value.start, value.stop, value.step])}
 
-        content = self._object(value)
+        content = self._object(value) if stored is None else {"stand-in": self.encoded(stored)}
         self._shared[id(value)] = len(self._shared), value
         return content
 
@@ -165,7 +177,7 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, pieces: Sequence[bytearray], files: Sequence[File]) -> None:
+    def __init__(self, pieces: Sequence[bytearray], files: Sequence[File], stand_ins: StandIns) -> None:
         self._pieces = pieces
         self._shared: list[Any] = []  # JSON is read from the inside out, which is the order that numbered them
         self._kinds: dict[str, Any] = {}
@@ -183,6 +195,7 @@ class _Reader:
             "array": lambda content: self._array(*content),
             "scalar": lambda content: self._array(*content)[()],
             "dtype": lambda content: np.dtype(content[0], metadata=content[1]) if content[1] else np.dtype(content[0]),
+            "stand-in": stand_ins.file_for,
             "constant": _CONSTANTS.__getitem__,
             "object": lambda content: self._object(*content),
         }

@@ -21,7 +21,8 @@ import h5py
 import numpy as np
 
 from batchloom.errors import DataError
-from batchloom.formats.records import Unrecordable, pieces_of, read_pieces, value_of, write_pieces
+from batchloom.formats.detection import FORMATS
+from batchloom.formats.records import StandIns, Unrecordable, pieces_of, read_pieces, value_of, write_pieces
 from batchloom.old_defaults import old_defaults
 from batchloom.sizes import GIB, MIB
 from batchloom.storage.disk_cache import DiskCache, cache_of
@@ -44,7 +45,7 @@ _STALLED_SECONDS = 20  # a process that scans and gives no sign of life for so l
 _HDF5_VARIABLES = ("HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", "HDF5_PLUGIN_PATH")
 
 
-def scanned_once(scan: Callable[[], Result], paths: Sequence[str], options: Any) -> Result:
+def scanned_once(scan: Callable[[], Result], paths: Sequence[str], options: Any, stand_ins: StandIns) -> Result:
     """What `scan` gives, from the cache if it has that for these versions of the files.
 
     `options` are plain values, and must have all but the `paths` that shapes the result.
@@ -53,15 +54,15 @@ def scanned_once(scan: Callable[[], Result], paths: Sequence[str], options: Any)
     if entry is None:
         return scan()
     with contextlib.suppress(_Absent):
-        return entry.load()
+        return entry.load(stand_ins)
     with entry.turn_to_scan():
         with contextlib.suppress(_Absent):
-            return entry.load()
+            return entry.load(stand_ins)
         started = time.perf_counter()
         with noting_files() as seen:
             result = scan()
         if time.perf_counter() - started >= _LONG_SECONDS:
-            entry.save(result, seen)
+            entry.save(result, seen, stand_ins)
         return result
 
 
@@ -74,8 +75,8 @@ def _user_cache_folder() -> str:
 
 def _entry_for(paths: Sequence[str], options: Any) -> "_Entry | None":
     settings = current_settings()
-    if settings.cache_decoded:  # its arrays are tied to this process
-        return None
+    if not all(getattr(known.open, "__module__", "").startswith("batchloom.") for known in FORMATS.values()):
+        return None  # a change to the code of a user's own format would go unnoticed
     cache = cache_of(settings) or cache_of(StorageSettings({}, _user_cache_folder() or None, _USER_CACHE_BYTES))
     try:
         if cache is None or _are_few(paths):
@@ -96,7 +97,7 @@ def _digest(paths: Sequence[str], options: Any) -> str:
     places = [f"{path.address} {path.options}" if isinstance(path, Url) else path for path in paths]
     environment = [os.environ.get(name) for name in _HDF5_VARIABLES]
     state = hashlib.blake2b(_code_digest(), digest_size=16)
-    for piece in pieces_of([places, options, environment, old_defaults()]):
+    for piece in pieces_of([places, options, environment, old_defaults(), current_settings().cache_decoded]):
         state.update(piece)
     return state.hexdigest()
 
@@ -107,7 +108,7 @@ def _code_digest() -> bytes:
     has_filters = importlib.util.find_spec("hdf5plugin") is not None
     state = hashlib.blake2b(repr([h5py.__version__, h5py.version.hdf5_version, np.__version__, has_filters]).encode())
     package = Path(__file__).parents[1]
-    for folder in ("formats", "datasets/arrays", "kernel", "sampling", "storage"):
+    for folder in ("formats", "datasets/arrays", "kernel", "reading", "sampling", "storage"):
         for path in sorted((package / folder).rglob("*.py")):
             state.update(path.read_bytes())
     return state.digest()
@@ -124,7 +125,7 @@ class _Entry:
         self._source_paths = source_paths
         self._refused: tuple[int, int] | None = None  # the inode and time of an entry that was of no use
 
-    def load(self) -> Any:
+    def load(self, stand_ins: StandIns) -> Any:
         try:
             with open(self._path, "rb") as stream:
                 status = os.fstat(stream.fileno())
@@ -132,7 +133,7 @@ class _Entry:
                     raise _Absent
                 self._refused = status.st_ino, status.st_mtime_ns
                 files = self._unchanged_files(*value_of(read_pieces(stream, status.st_size)))
-                result = value_of(read_pieces(stream, status.st_size), files)
+                result = value_of(read_pieces(stream, status.st_size), files, stand_ins)
         except OutOfAttempts:
             raise
         except Exception as error:  # a damaged entry can fail in nearly any way
@@ -148,14 +149,15 @@ class _Entry:
             raise _Absent
         return files
 
-    def save(self, result: Any, seen: SeenFiles) -> None:
+    def save(self, result: Any, seen: SeenFiles, stand_ins: StandIns) -> None:
         files = list(seen.files.values())
         if not seen.are_all or any(isinstance(file, RemoteFile) and not file.version for file in files):
             return
         numbers = {path: number for number, path in enumerate(self._source_paths)}  # a URL may hold secrets
         paths = [numbers.get(file.path, file.path) for file in files]
         try:
-            records = [pieces_of([os.path.basename(self._path), paths, _versions_of(files)]), pieces_of(result, files)]
+            versions = [os.path.basename(self._path), paths, _versions_of(files)]
+            records = [pieces_of(versions), pieces_of(result, files, stand_ins)]
             size = sum(piece.nbytes for pieces in records for piece in pieces)
             self._cache.remove(self._path)
             if self._cache.reserve(size):

@@ -30,8 +30,8 @@ class ChunkTable:
     """A row for each chunk. An array's chunks follow each other in C order, and an array in one piece has one."""
 
     files: np.ndarray  # its number among the `files` of the `ArrayTable`
-    offsets: Ints
-    sizes: Ints  # as stored; 0 for a chunk that was never written
+    offsets: np.ndarray
+    sizes: np.ndarray  # as stored; 0 for a chunk that was never written
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class ArrayTable(Sequence[Array]):
     files: list[File]
     file_of: np.ndarray
     names: Texts
-    addresses: Ints
+    addresses: np.ndarray
     first_chunks: np.ndarray
     chunks: ChunkTable
 
@@ -110,7 +110,7 @@ class ArrayTable(Sequence[Array]):
         forms = [form for form, keep in zip(self.forms, is_kept, strict=True) if keep]
         file_numbers, file_of = in_order_of_appearance(self.file_of[kept])
         files = [self.files[number] for number in file_numbers.tolist()]
-        new_numbers = np.zeros(len(self.files), self.file_of.dtype)
+        new_numbers = np.zeros(len(self.files), np.int64)
         new_numbers[file_numbers] = np.arange(len(file_numbers))
         return ArrayTable(
             forms=forms,
@@ -120,7 +120,7 @@ class ArrayTable(Sequence[Array]):
             names=self.names.take(kept),
             addresses=self.addresses[kept],
             first_chunks=self.first_chunks[kept],
-            chunks=replace(self.chunks, files=new_numbers[self.chunks.files]),
+            chunks=replace(self.chunks, files=narrowed(new_numbers[self.chunks.files])),
         )
 
     @cached_property
@@ -130,6 +130,7 @@ class ArrayTable(Sequence[Array]):
             return None
         state = hashlib.blake2b(digest_size=16)
         for column in (self.form_of, self.file_of, self.addresses, self.first_chunks, self.chunks.offsets):
+            state.update(column.dtype.str.encode())
             state.update(column.data)
         state.update(ascii([getattr(file.path, "address", file.path) for file in self.files]).encode())
         return state.digest()
@@ -161,7 +162,9 @@ class ArrayTable(Sequence[Array]):
         if like is None:
             return form.at(Place(file, name, address, int(self.chunks.offsets[first]), int(self.chunks.sizes[first])))
         rows = slice(first, first + like.sizes.size)
-        offsets, sizes = (column[rows].reshape(like.sizes.shape) for column in (self.chunks.offsets, self.chunks.sizes))
+        offsets, sizes = (
+            ints(column[rows]).reshape(like.sizes.shape) for column in (self.chunks.offsets, self.chunks.sizes)
+        )
         return form.at(Place(file, name, address, chunks=ChunkIndex(offsets, sizes, None)))
 
 
@@ -209,14 +212,14 @@ class TableBuilder:
 
     def finish(self) -> ArrayTable:
         form_of, file_of, addresses, chunk_counts = np.frombuffer(self._rows, np.int64).reshape(-1, 4).T
-        offsets, sizes = (np.frombuffer(column, np.int64).copy() for column in (self._offsets, self._sizes))
+        offsets, sizes = (narrowed(np.frombuffer(column, np.int64)) for column in (self._offsets, self._sizes))
         return ArrayTable(
             forms=self._forms,
             form_of=narrowed(form_of),
             files=list(self._file_numbers),
             file_of=narrowed(file_of),
             names=Texts.of(self._names),
-            addresses=addresses.copy(),
+            addresses=narrowed(addresses),
             first_chunks=narrowed(np.where(chunk_counts > 0, edges_of(chunk_counts)[:-1], _NONE)),
             chunks=ChunkTable(narrowed(file_of.repeat(chunk_counts)), offsets, sizes),
         )
@@ -251,7 +254,8 @@ def identity_code(identity: Any) -> int:
 def repeated_among(codes: Ints) -> Ints:
     """The indices of the codes that come more than once."""
     ordered = np.sort(codes)
-    return np.flatnonzero(np.isin(codes, ordered[1:][ordered[1:] == ordered[:-1]]))
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    return np.flatnonzero(np.isin(codes, repeated)) if len(repeated) else repeated
 
 
 def in_order_of_appearance(numbers: np.ndarray) -> tuple[np.ndarray, Ints]:

@@ -46,5 +46,5 @@ class Texts:
 
 
 def narrowed(numbers: np.ndarray) -> np.ndarray:
-    """Numbers of things, in four bytes each where that holds them all."""
-    return numbers.astype(np.int32) if numbers.max(initial=0) < 2**31 else numbers
+    """Numbers from -1 on, in the smallest type that holds them. They are for looking up, not for arithmetic."""
+    return numbers.astype(np.min_scalar_type(-1 - int(numbers.max(initial=0))))

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.old_defaults import old_defaults
 from batchloom.progress_bars import with_progress
 from batchloom.sampling.frozen import naturally_sorted
-from batchloom.storage.files import Unreadable
+from batchloom.storage.files import File, Unreadable
 
 # An array that lists groups is read whole. A larger one than this is taken for data that was named by mistake.
 _MAX_LISTED_GROUPS = 2**26
@@ -55,7 +56,10 @@ def default_paths(container: Container) -> dict[str, str]:
 class FieldFinder:
     """Finds fields in file after file, in those matches of `*` that a source's `groups` allows."""
 
-    def __init__(self, groups: Any, split: str, decode: bool | None = None) -> None:
+    def __init__(
+        self, groups: Any, split: str, decode: bool | None = None, last_matches: "LastMatches | None" = None
+    ) -> None:
+        self._last_matches = last_matches or LastMatches()
         self._groups = _GroupFilter(groups, split)
         self._decode = decode
 
@@ -112,7 +116,8 @@ class FieldFinder:
         matches: set[Captures] = set()
         with self._groups.applied_to(container):
             for pattern, groups_only in searches:
-                matches.update(_match_pattern(container, pattern, groups_only, self._groups))
+                found = self._last_matches.of(container, pattern, groups_only)
+                matches.update(match.captures for match in self._groups.chosen(container, found))
 
         # Each match is sorted as one text. No name holds a NUL, so it can be taken apart again.
         texts = naturally_sorted("\0".join(captures) for captures in matches)
@@ -227,13 +232,16 @@ class _GroupFilter:
             return True
         return not self._allowed.isdisjoint([*partial.captures, *partial.names])
 
-    def accept(self, match: _PathMatch) -> bool:
-        """Whether `groups` names this match, by its path, a name or a capture. If so, it counts as seen."""
+    def chosen(self, container: Container, found: "_Matches") -> list[_PathMatch]:
+        """The matches that `groups` names, which then count as seen. It is an error if a wanted parent has none."""
+        for parent, name_pattern, has_arrays in found.barren:
+            if self.may_want(parent):
+                raise _no_match_error(container, parent, name_pattern, has_arrays)
         if self._allowed is None:
-            return True
-        spellings = {match.path, f"/{match.path}", *match.captures, *match.names}
-        self._unseen -= spellings
-        return not self._allowed.isdisjoint(spellings)
+            return found.matches
+        seen = [name for name in self._allowed if name in found.by_spelling]
+        self._unseen.difference_update(seen)
+        return [match for name in seen for match in found.by_spelling[name]]
 
     def check_all_were_seen(self, source: object) -> None:
         if self._allowed is not None and not self._was_applied:
@@ -255,50 +263,76 @@ def _fill_wildcards(pattern: str, captures: Captures) -> str:
     return first + "".join(capture + literal for capture, literal in zip(captures, literals, strict=True))
 
 
-def _match_pattern(container: Container, pattern: str, groups_only: bool, groups: _GroupFilter) -> list[Captures]:
-    """The captures of each path in the file that matches. With `groups_only`, arrays do not match."""
-    names = pattern.strip("/").split("/")
-    matches = [_PathMatch()]
-    for depth, name in enumerate(names, start=1):
-        if "*" not in name:
-            matches = [match._replace(path=match.child_path(name)) for match in matches]
-            continue
+class _Matches:
+    """The paths in a file that match a pattern. With `groups_only`, arrays do not match.
 
-        needs_group = groups_only or depth < len(names)
-        parents = matches
-        matches = []
-        for parent in parents:
-            matches += _match_children(container, parent, name, needs_group, groups)
-    return [match.captures for match in matches if groups.accept(match)]
+    Attributes:
+        barren: Each parent under which nothing matches, with the name that fails and whether arrays have such a name.
+    """
 
+    def __init__(self, container: Container, pattern: str, groups_only: bool) -> None:
+        self.matches = [_PathMatch()]
+        self.barren: list[tuple[_PathMatch, str, bool]] = []
+        names = pattern.strip("/").split("/")
+        for depth, name in enumerate(names, start=1):
+            if "*" not in name:
+                self.matches = [match._replace(path=match.child_path(name)) for match in self.matches]
+                continue
 
-def _match_children(
-    container: Container, parent: _PathMatch, name_pattern: str, needs_group: bool, groups: _GroupFilter
-) -> list[_PathMatch]:
-    """The children of `parent` that match one name with `*`. It is an error if a wanted parent has none."""
-    literals = map(re.escape, name_pattern.split("*"))
-    regex = re.compile("(.*)".join(literals), re.DOTALL)
+            parents = self.matches
+            self.matches = []
+            for parent in parents:
+                self._add_children(container, parent, name, needs_group=groups_only or depth < len(names))
 
-    children = container.children(parent.path)
-    by_name = []
-    for child in children:
-        match = regex.fullmatch(child)
-        if match:
-            captures = parent.captures + match.groups()
-            by_name.append(_PathMatch(parent.child_path(child), captures, (*parent.names, child)))
+    def _add_children(self, container: Container, parent: _PathMatch, name_pattern: str, needs_group: bool) -> None:
+        literals = map(re.escape, name_pattern.split("*"))
+        regex = re.compile("(.*)".join(literals), re.DOTALL)
 
-    matches = by_name
-    if needs_group:
-        matches = [match for match in by_name if container.kind(match.path) != "array"]
-    if matches or not groups.may_want(parent):
+        by_name = []
+        for child in container.children(parent.path):
+            match = regex.fullmatch(child)
+            if match:
+                captures = parent.captures + match.groups()
+                by_name.append(_PathMatch(parent.child_path(child), captures, (*parent.names, child)))
+
+        matches = [match for match in by_name if container.kind(match.path) != "array"] if needs_group else by_name
+        self.matches += matches
+        if not matches:
+            self.barren.append((parent, name_pattern, bool(by_name)))
+
+    @cached_property
+    def by_spelling(self) -> dict[str, list[_PathMatch]]:
+        """`groups` may name a match by its path, a name or a capture."""
+        matches: dict[str, list[_PathMatch]] = {}
+        for match in self.matches:
+            for spelling in {match.path, f"/{match.path}", *match.captures, *match.names}:
+                matches.setdefault(spelling, []).append(match)
         return matches
 
+
+class LastMatches:
+    """The matches in the file that was searched last, since many sources may each name a few of its groups."""
+
+    def __init__(self) -> None:
+        self._file: File | None = None
+        self._found: dict[tuple[str, bool], _Matches] = {}
+
+    def of(self, container: Container, pattern: str, groups_only: bool) -> _Matches:
+        if container.file != self._file:
+            self._file = container.file
+            self._found = {}
+        if (pattern, groups_only) not in self._found:
+            self._found[pattern, groups_only] = _Matches(container, pattern, groups_only)
+        return self._found[pattern, groups_only]
+
+
+def _no_match_error(container: Container, parent: _PathMatch, name_pattern: str, has_arrays: bool) -> DataError:
     file = container.file.path
     path = parent.child_path(name_pattern)
-    if by_name:
-        raise field_error(file, path, "`*` matches only arrays, and no group. End the path there")
-    existing = children if children else container.walk()
-    raise field_error(file, path, f"`*` matches nothing. There is {listed(existing)}", kind=MissingField)
+    if has_arrays:
+        return field_error(file, path, "`*` matches only arrays, and no group. End the path there")
+    existing = container.children(parent.path) or container.walk()
+    return field_error(file, path, f"`*` matches nothing. There is {listed(existing)}", kind=MissingField)
 
 
 def _read_names(container: Container, path: str) -> set[str]:

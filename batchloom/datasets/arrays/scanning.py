@@ -11,17 +11,19 @@ from typing import Any, NamedTuple, cast
 
 from batchloom.config_values import with_split_name
 from batchloom.datasets.arrays.catalog import Axes, Catalog, CatalogBuilder, FoundFields
-from batchloom.datasets.arrays.field_finder import FieldFinder, default_paths
+from batchloom.datasets.arrays.field_finder import FieldFinder, LastMatches, default_paths
 from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs, paths_of
 from batchloom.datasets.arrays.joining import FileAligner, NotedTimes, paired_by_name
 from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.container import Container
+from batchloom.formats.records import StandIns
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.progress_bars import with_progress
 from batchloom.ranges import ints
-from batchloom.reading.decoded import open_for_reading
+from batchloom.reading.decoded import decoded_copy, open_for_reading
+from batchloom.reading.decoded_file import DecodedFile
 from batchloom.storage.files import File, SeenFiles, note_files, noting_files
 from batchloom.storage.forked import forked_map, process_count
 from batchloom.storage.parallel import WaitWatch
@@ -33,6 +35,11 @@ Specs = dict[str, FieldSpec]  # by batch key
 _FIRST_FILES = 8  # they show how long the others take, and what those must agree with
 _WORTH_FORKING_SECONDS = 0.5
 _BLOCK_SECONDS = 0.02  # the work that a child hands over at a time
+
+_DECODED_COPIES = StandIns(
+    array_of=lambda file: file.entry.array if isinstance(file, DecodedFile) else None,
+    file_for=lambda array: decoded_copy(array).file,
+)
 
 
 def catalog_of(
@@ -108,8 +115,9 @@ class _CatalogScan:
         # Leaves that inherit `groups` from one mapping hold the same object. They share a finder, since a name in
         # `groups` need be in only one of their files. Likewise their `fields` is parsed once.
         self._leaf_by_groups = {id(leaf.groups): leaf for leaf in self._leaves}
+        last_matches = LastMatches()
         self._finders = {
-            groups_id: FieldFinder(leaf.groups, catalog.split, catalog.decode)
+            groups_id: FieldFinder(leaf.groups, catalog.split, catalog.decode, last_matches)
             for groups_id, leaf in self._leaf_by_groups.items()
         }
         distinct_fields = {id(leaf.fields): leaf.fields for leaf in self._leaves}
@@ -118,7 +126,7 @@ class _CatalogScan:
     def run(self) -> None:
         paths = [file for leaf in self._leaves for files in (leaf.files, *leaf.join.values()) for file in files]
         catalog = self._catalog
-        contents = scanned_once(self._scan, paths, self._options())
+        contents = scanned_once(self._scan, paths, self._options(), _DECODED_COPIES)
         catalog.labels, catalog.specs, catalog.fields, catalog.rows, catalog.leaf_edges = contents
 
     def _options(self) -> list[Any]:

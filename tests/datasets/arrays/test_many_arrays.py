@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
-from batchloom import DataError, HDF5Dataset, Loader, NPZDataset
+from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader, NPZDataset
 from batchloom.datasets.arrays import scanning
 from batchloom.formats.array import Array
 from batchloom.formats.chunks import ChunkIndex, ChunkStorage
@@ -185,6 +185,25 @@ def test_calls_are_linear_in_the_columns_of_a_table(suffix):
 
     calls_to_open(2)
     assert calls_to_open(160) < 5 * calls_to_open(40)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_many_sources_of_one_file_keep_splits_apart(window):
+    np.savez("a.npz", x=np.arange(1000))
+
+    def sources(start, stop):
+        return [{"path": "a.npz", "rows": f"{first + start}:{first + stop}"} for first in range(0, 900, 50)]
+
+    HDF5DataModule(train=sources(0, 40), val=sources(40, 50), window=window).setup("fit")
+    with pytest.raises(DataError, match="in both"):
+        HDF5DataModule(train=sources(0, 40), val=sources(39, 50), window=window).setup("fit")
+
+    data = HDF5DataModule(train=sources(0, 70), val=0.2, window=window, batch_size=1)
+    loaders = data.train_dataloader(), data.val_dataloader()
+    train, val = ({row for batch in loader for row in batch["x"].ravel().tolist()} for loader in loaders)
+    assert train
+    assert val
+    assert train.isdisjoint(val)
 
 
 @pytest.mark.parametrize("dtype", ["i8", "u1", "f4", "?", "U3"])

@@ -94,6 +94,17 @@ def test_a_restart_opens_no_file_and_gives_the_same(field, opened):
     assert again.locate(5) == first.locate(5)
 
 
+def test_decoded_copies_come_back(opened):
+    for number in range(3):
+        write_every_kind(number)
+    arguments = "*.h5", {"x": "gzip", "y": {"path": "gzip", "static": True, "select": "1:"}}
+    expected = values_of(HDF5Dataset(*arguments, cache_dir="cache"))
+    for count in (6, 6):
+        assert values_of(HDF5Dataset(*arguments, cache_dir="cache", cache_decoded=True)) == expected
+        assert len(opened) == count
+    assert list(Path("cache").rglob("*.rows"))
+
+
 def test_a_change_is_noticed_even_with_the_old_time():
     write("a.h5", np.array([1, 2], "i4"))
     assert xs("a.h5") == [1, 2]
