@@ -64,8 +64,13 @@ class BorrowedRows(NamedTuple):
 
     first: int
     length: int
-    source: Hashable
     source_first: int
+    source_file: File
+    source_location: Hashable
+
+    @property
+    def source(self) -> Hashable:
+        return self.source_file.identity, self.source_location  # not stored, as it differs from node to node
 
 
 class Place(NamedTuple):

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import filelock
 import h5py
 import numpy as np
 
@@ -27,6 +26,7 @@ from batchloom.old_defaults import old_defaults
 from batchloom.sizes import GIB, MIB
 from batchloom.storage.disk_cache import DiskCache, cache_of
 from batchloom.storage.files import File, RemoteFile, SeenFiles, noting_files, unless_being_written
+from batchloom.storage.locks import try_lock, unlock
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.retries import OutOfAttempts
 from batchloom.storage.settings import StorageSettings, current_settings
@@ -178,7 +178,7 @@ class _Entry:
             with contextlib.suppress(OSError):  # without a lock, the work is only done twice
                 descriptor = self._cache.open(path)
                 stack.callback(os.close, descriptor)
-                if filelock.lock_descriptor(descriptor, blocking=False):
+                if try_lock(descriptor, 0, 1):
                     stack.enter_context(_holding(descriptor, path))
                 else:
                     _wait_for_holder(descriptor)
@@ -210,14 +210,13 @@ def _holding(descriptor: int, path: str) -> Iterator[None]:
         with contextlib.suppress(OSError):
             os.unlink(path)
             os.rmdir(os.path.dirname(path))  # this fails unless nothing is saved there
-        with contextlib.suppress(OSError):
-            filelock.unlock_descriptor(descriptor)  # closing is not enough while a forked child has a copy
+        unlock(descriptor)
 
 
 def _wait_for_holder(descriptor: int) -> None:
     last_sign = None
     deadline = 0.0
-    while not filelock.lock_descriptor(descriptor, blocking=False):
+    while not try_lock(descriptor, 0, 1):
         sign = os.fstat(descriptor).st_mtime_ns
         if sign != last_sign:
             last_sign = sign
@@ -225,4 +224,4 @@ def _wait_for_holder(descriptor: int) -> None:
         if time.monotonic() > deadline:
             return
         time.sleep(0.02)
-    filelock.unlock_descriptor(descriptor)
+    unlock(descriptor)

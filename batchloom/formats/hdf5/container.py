@@ -61,11 +61,14 @@ class HDF5Container(Container):
         # Callers ask for an object's kind and then for the object, so the last one is remembered.
         self._last_path: str | None = None
         self._last_object: Any = None
+        self._memo: dict[Hashable, Any] = {}
         self._twins: Twins | None = None
         self._headers: dict[str, Header | None] = {}  # by path
         self._addresses: dict[str, int] = {}  # of the objects in the group that was listed last, by path
 
     def share(self, memo: dict[Hashable, Any]) -> None:
+        self._memo = memo
+        self._make_room_for_names(memo.get(self.file, 0))  # a scan lists a large group only once
         has_descriptor = not self.file.remote and hasattr(os, "pread") and "HDF5_DRIVER" not in os.environ
         if has_descriptor and self._has_plain_addresses:
             self._twins = memo.setdefault(Twins, Twins())
@@ -82,11 +85,13 @@ class HDF5Container(Container):
         except H5PY_FAULTS as error:
             raise self._damaged(group, error) from error
 
-        name_bytes = sum(map(len, names)) + _NAME_OVERHEAD_BYTES * len(names)
+        self._make_room_for_names(sum(map(len, names)) + _NAME_OVERHEAD_BYTES * len(names))
+        return names
+
+    def _make_room_for_names(self, name_bytes: int) -> None:
         if name_bytes > max(self._name_bytes, _SMALL_GROUP_BYTES):
             make_room_for_names(self._h5, name_bytes)
-            self._name_bytes = name_bytes
-        return names
+            self._name_bytes = self._memo[self.file] = name_bytes
 
     def _list(self, group: str) -> list[str]:
         h5_group = self.h5_object(group)

@@ -122,7 +122,7 @@ def _rows_of(creation: h5p.PropDCID, mapping: int, source: Array) -> BorrowedRow
             runs.append(range(start, start + count * block))
     if len(runs) < 2 or len(runs[0]) != len(runs[1]):
         return None
-    return BorrowedRows(runs[0].start, len(runs[0]), source.identity, runs[1].start)
+    return BorrowedRows(runs[0].start, len(runs[0]), runs[1].start, source.file, source.location)
 
 
 def _add_stored_source(sources: _VirtualSources, container: "HDF5Container", path: str, axes: int) -> Array:

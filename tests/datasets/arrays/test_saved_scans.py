@@ -13,6 +13,7 @@ import scipy.sparse
 from batchloom import DataError, HDF5DataModule, HDF5Dataset
 from batchloom.datasets.arrays import scanning
 from batchloom.formats import saved_scans
+from batchloom.storage.locks import try_lock
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -179,6 +180,38 @@ def test_checks_hold_on_a_restart():
         pytest.importorskip("fcntl").flock(held, 2)  # as a writer does, before it has changed anything
         with pytest.raises(DataError, match="open for writing"):
             HDF5Dataset("b.h5")
+
+
+def test_rows_of_a_virtual_array_are_known_on_a_restart():
+    write("a.h5", [1, 2])
+    layout = h5py.VirtualLayout((2,), "i8")
+    layout[:] = h5py.VirtualSource("a.h5", "x", (2,))
+    with h5py.File("b.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    for _ in range(2):
+        with pytest.raises(DataError, match="in both"):
+            HDF5DataModule(train="a.h5", val="b.h5").setup("fit")
+
+
+def test_a_scan_of_a_url_holds_no_secret(server, served, opened):
+    url = f"{server.url}/a.h5?signature=hush"
+    write(served / "a.h5", [1, 2])
+    assert xs(url) == xs(url) == [1, 2]
+    assert len(opened) == 1
+    assert not any(b"hush" in entry.read_bytes() for entry in entries())
+    write(served / "a.h5", [3, 4, 5])
+    assert xs(url) == [3, 4, 5]
+
+
+def test_a_stopped_scan_does_not_hold_others_up(monkeypatch):
+    monkeypatch.setattr(saved_scans, "_STALLED_SECONDS", 0.1)
+    write("a.h5", [1])
+    xs("a.h5")
+    [entry] = entries()
+    entry.unlink()
+    with open(f"{entry}.lock", "w") as lock:
+        try_lock(lock.fileno(), 0, 1)
+        assert xs("a.h5") == [1]
 
 
 def test_a_damaged_entry_is_replaced(opened):
