@@ -3,8 +3,8 @@
 import contextlib
 import os
 import struct
-from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import h5py
@@ -122,8 +122,13 @@ class HDF5Container(Container):
 
     def attributes(self, path: str) -> Any:
         header = self._known_header(path)
-        if header and not header.has_attributes:
+        if header is None or header.attribute_names is None:
+            return self._h5py_attributes(path)
+        if not header.attribute_names:
             return {}
+        return _NamedAttributes(header.attribute_names, partial(self._h5py_attributes, path))
+
+    def _h5py_attributes(self, path: str) -> Any:
         h5_object = self.h5_object(path)
         if h5_object is None:
             return {}
@@ -361,6 +366,26 @@ class HDF5Container(Container):
 
     def _damaged(self, path: str, error: Exception) -> DataError:
         return field_error(self.file.path, path, f"its metadata is damaged ({error}). Restore the file")
+
+
+class _NamedAttributes(Mapping[str, Any]):
+    """Attributes whose names are known. h5py is needed only for a value, and most are never asked for."""
+
+    def __init__(self, names: list[str], opener: Callable[[], Any]) -> None:
+        self._names = names
+        self._opener = opener
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        return self._opener()[name]
 
 
 def _address_of(h5_object: Any) -> int:

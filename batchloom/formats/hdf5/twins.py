@@ -20,13 +20,16 @@ _MOST_KNOWN = 2**14
 
 # The types of messages.
 _DESCRIBING = frozenset({0x01, 0x03, 0x04, 0x05, 0x0B})  # the shape, the type, two for the fill value, and the filters
-_ATTRIBUTES = frozenset({0x0C, 0x15})
+_ATTRIBUTE = 0x0C
+_ATTRIBUTE_INFO = 0x15
 _IRRELEVANT = frozenset({0x00, 0x0D, 0x0E, 0x10, 0x12, 0x16})  # padding, comments, times, continuations, link counts
 _SHARED_FLAG = 0x02  # the message lies elsewhere in the file
 
 _ADDRESS = struct.Struct("<q")
 # By the version and class that a layout starts with: where it has the address of the bytes, or of their B-tree.
 _ADDRESS_STARTS = {b"\3\1": 2, b"\4\1": 2, b"\3\2": 3}
+_ATTRIBUTE_HEAD = struct.Struct("<BxH")  # the version, and the size of the name with its terminator
+_NAME_STARTS = {1: 8, 2: 8, 3: 9}  # by that version
 _LEAF_HEAD = struct.Struct("<5sBH16x")  # the signature, the level and the number of entries
 
 
@@ -36,19 +39,23 @@ class Header(NamedTuple):
     description: Hashable  # all that twins share
     address: int  # its own
     data_address: int
-    has_attributes: bool
+    attribute_names: list[str] | None  # None if any are stored outside the header
 
 
 def read_header(read: ReadBytes, address: int) -> Header | None:
     """None unless the header is plainly that of an array with bytes or a B-tree of its own."""
     description = []
     data_address = -1
-    has_attributes = False
+    names: list[str | None] = []
     for kind, flags, body in header_messages(read, address):
         if kind in _IRRELEVANT:
             continue
-        if kind in _ATTRIBUTES:
-            has_attributes = True
+        if kind == _ATTRIBUTE:
+            names.append(None if flags & _SHARED_FLAG else _attribute_name(body))
+            continue
+        if kind == _ATTRIBUTE_INFO:
+            [heap_address] = _ADDRESS.unpack_from(body, 4 if body[1:2] in (b"\1", b"\3") else 2)  # after any counter
+            names += [] if heap_address == -1 else [None]
             continue
         if kind == LAYOUT_MESSAGE and body[:2] in _ADDRESS_STARTS:
             start = _ADDRESS_STARTS[body[:2]]
@@ -57,7 +64,16 @@ def read_header(read: ReadBytes, address: int) -> Header | None:
         elif kind not in _DESCRIBING or flags & _SHARED_FLAG:
             return None
         description.append((kind, body))
-    return Header(tuple(description), address, data_address, has_attributes) if data_address > 0 else None
+    known_names = sorted(filter(None, names)) if all(names) else None
+    return Header(tuple(description), address, data_address, known_names) if data_address > 0 else None
+
+
+def _attribute_name(message: bytes) -> str | None:
+    version, size = _ATTRIBUTE_HEAD.unpack_from(message)
+    if version not in _NAME_STARTS:
+        return None
+    name, terminator, rest = message[_NAME_STARTS[version] :][:size].partition(b"\0")
+    return name.decode() if terminator and not rest and name.isascii() else None
 
 
 class _Model:

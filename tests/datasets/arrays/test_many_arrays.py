@@ -81,6 +81,18 @@ def test_groups_that_differ_only_in_what_is_not_their_header():
     assert dataset.locate(83)[1:] == ("g10", 3)
 
 
+@pytest.mark.parametrize("options", [{}, {"libver": "latest"}, {"track_order": True}], ids=str)
+def test_attributes_count_wherever_they_are_stored(options):
+    with h5py.File("a.h5", "w", **options) as file:
+        for number in range(1, 20):
+            array = file.create_dataset(f"x{number}", data=np.ones(1, "i2"), track_order=options.get("track_order"))
+            array.attrs.update({f"other {other}": other for other in range(number)}, scale_factor=number, y=-number)
+            if number == 5:
+                array.attrs["größe"] = 1
+    dataset = HDF5Dataset("a.h5", {"x": "x*", "y": "x*@y"})
+    assert all_rows(dataset).tolist() == (-all_rows(dataset, "y")).tolist() == list(range(1, 20))
+
+
 def test_enums_of_one_width_keep_their_own_names():
     for number, names in enumerate([{"a": 0, "b": 1}, {"b": 0, "a": 1}, {"a": 0, "b": 1}]):
         with h5py.File(f"{number}.h5", "w") as file:
