@@ -1,5 +1,6 @@
 """Running a command as a Hydra app, with one message for a user's mistake."""
 
+import argparse
 import contextlib
 import os
 import sys
@@ -49,6 +50,7 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
         _using_variables(secrets | {_RUN_TAG_VARIABLE: f"-{uuid.uuid4().hex[:6]}"}),
         _using_variables({_FULL_ERROR_VARIABLE: "1"}),  # so that Hydra raises an error rather than printing it
         _restoring_hydra_config(),
+        _without_help_check(),
     ):
         try:
             app()
@@ -111,6 +113,16 @@ def _restoring_hydra_config() -> Iterator[None]:
         yield
     finally:
         HydraConfig.instance().cfg = previous
+
+
+@contextlib.contextmanager
+def _without_help_check() -> Iterator[None]:
+    """From Python 3.14 on, argparse refuses one of Hydra 1.3's help texts, which is no string."""
+    argparse.ArgumentParser._check_help = lambda parser, action: None  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del argparse.ArgumentParser._check_help  # type: ignore[attr-defined]
 
 
 def _message_for_user(error: BaseException) -> str | None:
