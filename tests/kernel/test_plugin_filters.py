@@ -14,6 +14,7 @@ from support.file_fuzzing import pick
 from support.stored import assert_same
 
 from batchloom import DataError, HDF5Dataset, Loader
+from batchloom.kernel import libraries
 
 DTYPES = ["u1", "?", "i2", ">i2", "f2", "f4", "i8", "c16", "S3", "S300", [("a", "u1"), ("b", "f8")]]
 COMPRESSORS = ["blosclz", "lz4", "lz4hc", "zlib", "zstd"]
@@ -46,6 +47,11 @@ def random_values(rng, dtype):
 
 def random_chunks(rng, shape):
     return tuple(int(rng.integers(-(-length // 3), length + 1)) for length in shape)
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_tests_fallbacks():
+    libraries.called_in_python.clear()
 
 
 @pytest.mark.parametrize("seed", seeds(300, quick=40))

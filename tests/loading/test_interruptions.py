@@ -56,6 +56,8 @@ class CtrlC:
         begins = event == "call" and not code.co_flags & inspect.CO_GENERATOR  # raising there would skip `finally`
         if not (begins or event == "c_return") or frame.f_back is None:
             return
+        if getattr(argument, "__name__", "") == "__enter__":  # in Python 3.14, no `with` is safe from a signal here
+            return
         place = code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti
         if place not in self.places and self._is_watched(frame):
             self.places.add(place)
