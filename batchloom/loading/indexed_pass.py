@@ -123,7 +123,7 @@ class IndexedPass:
         if epoch_pass.samples is not None:
             jobs = _noting_samples(jobs, epoch_pass)
 
-        _reuse_freed_memory(self._sizes.room // 2)
+        _reuse_freed_memory(self._sizes.room // max(2, self._config.threads))
         # Per-sample code copies what it gets, so that gains nothing from pinned memory.
         pinned = None if self._sample_stage.needed else self._batch_stage.pinned_buffers
         spare_buffers = self._jobs_ahead * max(1, len(self._cache.plan.groups))
@@ -346,7 +346,7 @@ def _describe_sample(dataset: Dataset, rows: Ints, sample: int) -> str:
 
 
 def _reuse_freed_memory(size: int) -> None:
-    """Let the allocator keep about twice `size` of freed memory for reuse.
+    """Let the allocator keep about twice `size` of freed memory for reuse, which it does for each thread.
 
     Otherwise each job's arrays are new pages, and the faults cost more than the gather. glibc raises its
     thresholds to the largest block that it has seen freed, so freeing one, never touched, is all it takes.

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import weakref
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError
@@ -59,6 +60,9 @@ class Prefetcher(Generic[Input, Result]):
     large blocks are decoded side by side. A build starts once the loads of all jobs up to its own are done, so no
     thread ever waits for another.
 
+    The allocator keeps freed memory for each thread apart. So only the first few threads build, as many as the window
+    has jobs, and the last ones are the first to be given loads.
+
     Ctrl-C may strike the caller anywhere, so it only takes the plain lock and waits on a queue: see `threads.py`.
     """
 
@@ -71,8 +75,9 @@ class Prefetcher(Generic[Input, Result]):
 
         # These are shared with the threads, under one lock.
         self._lock = threading.Lock()
-        self._work = threading.Condition(self._lock)  # threads wait on it
         self._threads: list[threading.Thread] = []
+        self._wakers: list[SimpleQueue[None]] = []  # each thread waits on its own
+        self._idle: list[int] = []  # the numbers of those that do, in order
         self._unbuilt: deque[_Task] = deque()
         self._loads: deque[tuple[_Task, Load]] = deque()
         self._running: dict[int, object] = {}  # by thread
@@ -136,8 +141,7 @@ class Prefetcher(Generic[Input, Result]):
     def _plan(self, jobs: Iterator[Input], window: int) -> None:
         with self._lock:
             self._window = window
-            if self._can_build():
-                self._work.notify()
+            self._wake()
         while self._planned_batches < window and self._plan_one(jobs, urgent=True):
             pass
         horizon = 0 if self._reservations is None else self._reservations.horizon()
@@ -174,16 +178,17 @@ class Prefetcher(Generic[Input, Result]):
         with self._lock:
             self._unbuilt.append(task)
             self._loads.extend((task, load) for load in loads)
-            self._work.notify(len(loads))
-            if self._can_build():
-                self._work.notify()
+            self._wake(len(loads))
         self._start_threads()
         return True
 
     def _start_threads(self) -> None:
         """Only as many as there is work for, since a short pass would not repay the others."""
         while len(self._threads) < min(self._most_threads, len(self._planned) + len(self._loads)):
-            thread = threading.Thread(target=self._serve, name="batchloom-reader", daemon=True)
+            thread = threading.Thread(
+                target=self._serve, args=[len(self._threads)], name="batchloom-reader", daemon=True
+            )
+            self._wakers.append(SimpleQueue())
             self._threads.append(thread)
             thread.start()
 
@@ -217,32 +222,41 @@ class Prefetcher(Generic[Input, Result]):
             with contextlib.suppress(Empty):
                 self._finished.get(timeout=min(_LONGEST_WAIT_SECONDS, self._timeout - idle))
 
-    def _can_build(self) -> bool:
+    def _wake(self, loads: int = 0) -> None:
+        """Under the lock: wake a thread for the next build, and one for each of so many new loads."""
+        if self._idle and self._can_build(self._idle[0]):
+            self._wakers[self._idle.pop(0)].put(None)
+        for _ in range(min(loads, len(self._idle))):
+            self._wakers[self._idle.pop()].put(None)
+
+    def _can_build(self, thread: int) -> bool:
         if not self._unbuilt:
             return False
         first = self._unbuilt[0]
         is_due = first.start == self._taken or first.stop <= self._taken + self._window
-        return is_due and not first.loads_left
+        return is_due and not first.loads_left and thread * len(first.job) < self._window
 
-    def _serve(self) -> None:
-        while self._serve_one():
-            pass
+    def _serve(self, thread: int) -> None:
+        while not self._closed:
+            if not self._serve_one(thread):
+                self._wakers[thread].get()
 
-    def _serve_one(self) -> bool:
-        """Do one build, or else one load. False once the prefetcher is closed."""
+    def _serve_one(self, thread: int) -> bool:
+        """Do one build, or else one load. False if there is none for this thread."""
         with self._lock:
-            self._work.wait_for(lambda: self._closed or self._can_build() or self._loads)
             build = self._build
             if self._closed or build is None:
                 return False
-            load = None
-            if self._can_build():
+            task, load = None, None
+            if self._can_build(thread):
                 task = self._unbuilt.popleft()
-            else:
+            elif self._loads:
                 task, load = self._loads.popleft()
+            self._wake()
+            if task is None:
+                insort(self._idle, thread)
+                return False
             self._running[threading.get_ident()] = load or task.job
-            if self._can_build():
-                self._work.notify()
         try:
             if load is not None:
                 load()
@@ -272,7 +286,8 @@ class Prefetcher(Generic[Input, Result]):
         with self._lock:
             patience = _STUCK_JOIN_SECONDS if self._closed else JOIN_SECONDS
             self._closed = True
-            self._work.notify_all()
+        for waker in self._wakers:
+            waker.put(None)
         deadline = time.monotonic() + patience
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
