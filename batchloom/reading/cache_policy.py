@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchloom.ranges import Ints, Ranges, ceil_div, cut, distinct, range_of, spread
+from batchloom.ranges import Ints, Ranges, ceil_div, cut, distinct, range_of, run_starts, spread
 from batchloom.reading.access import (
     SPAN_BYTES,
     AccessPattern,
@@ -47,6 +47,7 @@ _IN_ORDER_BYTES = 64 * MIB  # nothing is read twice, so only decoding ahead need
 _IN_ORDER_SPANS = 32  # this much, or two spans for each of many threads
 _SPANS_IN_A_LANE = 16  # that fit the limit: two, for each of several fields
 _FEW_SPANS = 2**14  # whose table is small under any limit
+_ARRAYS_IN_A_SPAN = 8  # of many small ones. With more, the first batches would read much that they do not need
 _TABLE_SHARE = 16  # a larger table may take one part in so many of the limit
 
 _BLOCKS_PROBED = 16  # spread over the data, to estimate the tiles that a sample costs
@@ -258,6 +259,11 @@ def _chunk_edges(group: CacheGroup, span_bytes: int, limit: int) -> Ints:
     main = group.main
     most_spans = max(_FEW_SPANS, limit // (_TABLE_SHARE * SPAN_BYTES))
     rows = max(span_bytes // max(1, group.row_bytes), len(main) // most_spans)
+    if len(main.parts) > _FEW_SPANS and len(main) < rows * len(main.parts) and group.original_parts is None:
+        # Many small arrays: neighbours in a file share a span, or the table would outweigh their catalog.
+        rows = min(rows, _ARRAYS_IN_A_SPAN * len(main) // len(main.parts))
+        firsts, _ = main.band_of(np.arange(0, len(main), rows))
+        return distinct(np.concatenate([firsts, main.edges[run_starts(main.arrays.file_of)], [len(main)]]))
     if not group.encoded:
         return cut(main.edges, np.ones(len(main.parts), np.int64), rows)
     return cut(main.segments, main.streams.grain if group.streamed else main.grain, rows)
