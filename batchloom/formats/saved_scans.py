@@ -186,8 +186,11 @@ class _Entry:
 
 
 def _versions_of(files: Sequence[File]) -> str:
-    versions = [(file.size, file.mtime_ns, file.ctime_ns, file.inode, getattr(file, "version", "")) for file in files]
-    return hashlib.blake2b(ascii(versions).encode()).hexdigest()
+    state = hashlib.blake2b()
+    for file in files:
+        remote_version = getattr(file, "version", "")
+        state.update(f"{file.size} {file.mtime_ns} {file.ctime_ns} {file.inode} {remote_version!a}".encode())
+    return state.hexdigest()
 
 
 @contextlib.contextmanager
