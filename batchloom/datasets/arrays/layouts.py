@@ -94,6 +94,7 @@ def _sample_grids(volumes: Layout, cut_fields: Sequence[SampleField], patches: P
         tuple(axes),
         most_bytes=sum(stored.decoded_bytes for stored in stored_fields),
         element_bytes=max(1, patch_bytes // math.prod(patches.shape)),
+        streams=tuple(stored.streams for stored in stored_fields if stored.encoded),
     )
 
 
