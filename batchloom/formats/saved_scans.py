@@ -73,7 +73,7 @@ def _user_cache_folder() -> str:
     return next((os.path.join(folder, "batchloom") for folder in folders if os.path.isabs(folder)), "")
 
 
-def _entry_for(paths: Sequence[str], options: Any) -> "_Entry | None":
+def _entry_for(paths: Sequence[str], options: Any) -> "_SavedScan | None":
     settings = current_settings()
     if not all(getattr(known.open, "__module__", "").startswith("batchloom.") for known in FORMATS.values()):
         return None  # a change to the code of a user's own format would go unnoticed
@@ -82,7 +82,7 @@ def _entry_for(paths: Sequence[str], options: Any) -> "_Entry | None":
         if cache is None or _are_few(paths):
             return None
         first = File.at(paths[0])
-        return _Entry(cache, cache.path_of(first, _digest(paths, options), "index"), paths)
+        return _SavedScan(cache, cache.path_of(first, _digest(paths, options), "index"), paths)
     except OutOfAttempts:  # the scan would only wait as long again
         raise
     except (Unrecordable, DataError, OSError):  # the scan reports what is wrong with a file
@@ -118,7 +118,7 @@ class _Absent(Exception):
     """There is no entry, or it is damaged or outdated."""
 
 
-class _Entry:
+class _SavedScan:
     def __init__(self, cache: DiskCache, path: str, source_paths: Sequence[str]) -> None:
         self._cache = cache
         self._path = path

@@ -76,7 +76,7 @@ def _attribute_name(message: bytes) -> str | None:
     return name.decode() if terminator and not rest and name.isascii() else None
 
 
-class _Model:
+class _KnownArray:
     """An array that h5py has described. If it has chunks, all are written, and one node of a B-tree lists them."""
 
     def __init__(self, array: Array) -> None:
@@ -117,31 +117,31 @@ class Twins:
     """The descriptions that one scan has met."""
 
     def __init__(self) -> None:
-        self._models: dict[Hashable, _Model] = {}
+        self._known: dict[Hashable, _KnownArray] = {}
 
     def __len__(self) -> int:
-        return len(self._models)
+        return len(self._known)
 
     def knows(self, header: Header) -> bool:
-        return header.description in self._models
+        return header.description in self._known
 
     def learn(self, header: Header, array: Array, read: ReadBytes) -> None:
         """Take h5py's description of an array for its twins, if we would have found the same place for it."""
-        if array.form is None or self.knows(header) or len(self._models) >= _MOST_KNOWN:
+        if array.form is None or self.knows(header) or len(self._known) >= _MOST_KNOWN:
             return
         expected = array.place
         if expected.chunks is not None and expected.chunks.sizes.size > NODE_ENTRIES:
             return
-        model = _Model(array)
-        found = model.place_of(header, array.file, array.name, read)
+        known = _KnownArray(array)
+        found = known.place_of(header, array.file, array.name, read)
         if found is not None and _numbers_of(found) == _numbers_of(expected):
-            self._models[header.description] = model
+            self._known[header.description] = known
 
     def describe(self, header: Header, file: File, name: str, read: ReadBytes) -> Array | None:
         """An array whose header is known. None on any doubt about where its bytes lie."""
-        model = self._models[header.description]
-        place = model.place_of(header, file, name, read)
-        return None if place is None else model.array.at(place)
+        known = self._known[header.description]
+        place = known.place_of(header, file, name, read)
+        return None if place is None else known.array.at(place)
 
 
 def _numbers_of(place: Place) -> list[object]:
