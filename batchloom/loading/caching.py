@@ -79,7 +79,8 @@ class CacheSlot:
         """While another pass of the split runs, one that is in order makes do with a share of the limit, if it can."""
         if shuffle.kind == "none" and any(cache.in_use for cache in self._other_caches().values()):
             with contextlib.suppress(DataError):
-                return self.plan_for(dataset, sampler, shuffle, max(1, sampler.limit // len(self._split)))
+                plan = self.plan_for(dataset, sampler, shuffle, max(1, sampler.limit // len(self._split)))
+                return plan if excess_decoding(plan.groups, plan.access) <= _TOLERATED_DECODING else None
         return None
 
     def _make_room(self, needed: int, limit: int) -> None:

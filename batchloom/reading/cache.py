@@ -226,14 +226,17 @@ class Cache:
 
         Those that `in_place` names may come as `StoredRows`, which hold until the job is released or the next is read.
         """
-        if not job.reserved and not self._load_alone(job):
-            return self._gather_in_rounds(job)
-        values: dict[str, Any] = {}
-        for key, request in job.requests.items():
-            values[key] = self._located(request, job.block_ids, stays=key in in_place)
+        values: dict[str, Any] = dict.fromkeys(job.requests)
+        is_loaded = job.reserved or self._load_alone(job)
+        if is_loaded:
+            for key, request in job.requests.items():
+                values[key] = self._located(request, job.block_ids, stays=key in in_place)
         others = {key: request for key, request in job.requests.items() if values[key] is None}
         outputs = self._new_outputs(others, job.block_ids)
         self._copy_from_memory(list(outputs.values()))
+        if not is_loaded:
+            for slab in job.spans:
+                self._load_in_rounds(slab, [each for each in outputs.values() if self._holder_of(each.request) is slab])
         return values | self._complete(outputs, in_place)
 
     def _located(self, request: Request, block_ids: Ints | None, stays: bool) -> StoredRows | np.ndarray | None:
@@ -267,20 +270,13 @@ class Cache:
         loads = self.reserve(job, urgent=True, job_bytes=self.access.limit, threads=1)
         for load in loads or ():
             load()
-        self._jobs_reserved += 1
-        self._jobs_finished = self._jobs_reserved
+        self._finish_all_jobs()
         return loads is not None
 
-    def _gather_in_rounds(self, job: JobRequests) -> Values:
-        """For a job that needs more spans than there are slots."""
-        outputs = self._new_outputs(job.requests, job.block_ids)
-        self._copy_from_memory(list(outputs.values()))
-        for slab in job.spans:
-            slab_outputs = [output for output in outputs.values() if self._holder_of(output.request) is slab]
-            self._load_in_rounds(slab, slab_outputs)
+    def _finish_all_jobs(self) -> None:
+        """Free every slot, also those that a job has only asked for."""
         self._jobs_reserved += 1
         self._jobs_finished = self._jobs_reserved
-        return self._complete(outputs)
 
     def read(self, requests: Mapping[str, Request], samples: Ints) -> Values:
         """All of a job in one thread, with no other under way."""
@@ -338,12 +334,12 @@ class Cache:
         self.store.count(bytes_read=mapped_bytes, gather_seconds=time.perf_counter() - started)
 
     def _load_in_rounds(self, slab: Slab, outputs: list[RequestOutput]) -> None:
-        """Load what is missing, as much at a time as there are slots. Each span is loaded once at most."""
+        """For a job that needs more spans than there are slots. Each is loaded once at most."""
         tried = np.zeros(len(slab.scheduled), bool)
         while True:
             wanted = np.concatenate([_missing_spans(slab, output) for output in outputs])
-            self._jobs_reserved += 1
-            spans = slab.assign(wanted, job=self._jobs_reserved, finished=self._jobs_reserved)
+            spans = slab.assign(wanted, self._jobs_reserved, self._jobs_finished)
+            self._finish_all_jobs()
             spans = spans[~tried[spans]]  # a run may need more spans than there are slots, or one is damaged
             if not len(spans):
                 return
