@@ -55,12 +55,6 @@ def _load_of(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> Load:
     return Load(plan.entries, plan.planner.files, targets, store, locate, plan.through_map)
 
 
-def mapped(array: Array, store: Store) -> Bytes:
-    """All of an array's file, for one use."""
-    with array.naming_errors():
-        return store.with_retries(lambda: store.handle(array.file).mapped(), array.file)
-
-
 def _fill(plan: ReadPlan, targets: Sequence[Bytes]) -> None:
     """Chunks that were never written hold their array's fill value."""
     numbers, sources = np.unique(plan.arrays, return_inverse=True)

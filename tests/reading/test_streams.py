@@ -208,6 +208,21 @@ def test_shards_of_different_types(tmp_path):
     assert classes_in_a_batch(samples) == 10 and cost < 1.3
 
 
+@pytest.mark.parametrize("side", [64, slow(256)])
+def test_patches_of_many_volumes_in_one_member(tmp_path, side):
+    count = X_BYTES // (2 * side * side)
+    volumes = (np.arange(count)[:, None, None] + np.arange(side) // 32 + np.zeros((side, 1), int)).astype("u2")
+    np.savez_compressed(tmp_path / "a.npz", x=volumes)
+    patches = volumes.reshape(count, 2, side // 2, 2, side // 2).swapaxes(2, 3).reshape(-1, side // 2, side // 2)
+    dataset = NPZDataset(tmp_path / "a.npz", patch=[side // 2] * 2, patch_stride=[side // 2] * 2, patch_jitter=False)
+    for training in (True, False):
+        loader = loader_of(dataset, batch_size=32, training=training)
+        (samples, first_cost), (_, second_cost) = (epoch(loader, patches.__getitem__) for _ in range(2))
+        assert np.array_equal(np.sort(samples), np.arange(len(patches)))
+        assert len(set(samples[:32] * 10 // len(patches))) == (10 if training else 1)
+        assert first_cost < 2.2 and second_cost < 1.2
+
+
 def test_tokens(tmp_path):
     tokens = (np.arange(2**23) // 256).astype("i4")
     np.savez_compressed(tmp_path / "a.npz", tokens=tokens)
