@@ -71,7 +71,7 @@ class _Places:
         del self.decoders[position]
 
 
-class _Stretch(NamedTuple):
+class _CloseRanges(NamedTuple):
     """Ranges that lie so close together that one decoder goes through them."""
 
     ranges: range
@@ -108,7 +108,7 @@ class SeekPoints:
         try:
             with self._changed:
                 for each in sorted(wanted, key=lambda each: (each.stream.file.path, each.stream.offset)):
-                    walk = _Walk(self, self._places.setdefault(each.stream, _Places()), each, read, count)
+                    walk = _StreamWalk(self, self._places.setdefault(each.stream, _Places()), each, read, count)
                     walks.append(walk)
                     walk.places.promised[thread] = [stretch.cursor for stretch in walk.stretches]
             # Scans come first, so that threads share out those of many files.
@@ -122,7 +122,7 @@ class SeekPoints:
                     walk.places.promised.pop(thread, None)
                 self._changed.notify_all()
 
-    def _scanned_by(self, walk: "_Walk", may_wait: bool) -> bool:
+    def _scanned_by(self, walk: "_StreamWalk", may_wait: bool) -> bool:
         """Scan a stream, and serve the walk on the way, unless another has done that or is at it."""
         places = walk.places
         thread = threading.get_ident()
@@ -204,15 +204,15 @@ def _last_up_to(positions: list[int], limit: int) -> int:
     return positions[count - 1] if count else 0
 
 
-def _stretches(wanted: Wanted, overlap: int) -> list[_Stretch]:
+def _stretches(wanted: Wanted, overlap: int) -> list[_CloseRanges]:
     starts, stops = wanted.starts, wanted.stops
     firsts = [number for number in range(1, len(starts)) if starts[number] > stops[number - 1] + GAP_BYTES]
     edges = pairwise([0, *firsts, len(starts)])
     # A cursor lies after the start of its stretch, or two threads could each wait for the other's.
-    return [_Stretch(range(first, end), max(starts[first] + 1, stops[end - 1] - overlap)) for first, end in edges]
+    return [_CloseRanges(range(first, end), max(starts[first] + 1, stops[end - 1] - overlap)) for first, end in edges]
 
 
-class _Walk:
+class _StreamWalk:
     """One thread's way through the ranges that it wants of one stream."""
 
     _decoder: Decoder
@@ -270,7 +270,7 @@ class _Walk:
         finally:
             del self._decoder, self._stored  # a read of many files has the memory of only one at a time
 
-    def _serve(self, stretch: _Stretch, goal: int) -> None:
+    def _serve(self, stretch: _CloseRanges, goal: int) -> None:
         data = b""  # the last bytes before the decoder
         has_left_cursor = False
         for number in stretch.ranges:
