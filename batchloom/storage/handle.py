@@ -111,6 +111,8 @@ class Handle:
         memory_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         if self.size > memory_bytes:
             return False
+        if self.lacks_bytes():  # making or checking them brings them there, and a probe would leave small pages
+            return True
 
         byte = bytearray(1)
         offsets = np.random.default_rng().integers(self.size, size=_PAGES_PROBED)
