@@ -317,6 +317,10 @@ class RandomFlip(Transform):
         if not self.axes or any(type(axis) is not int for axis in self.axes):
             raise self.invalid("axis", "an axis of a sample, without the batch axis, or a list of them")
 
+    def __repr__(self) -> str:
+        axis = "" if self.axis == -1 else f", axis={self.axis!r}"
+        return f"{type(self).__name__}(field={self.field!r}, p={self.p!r}{axis})"
+
     @property
     def axes(self) -> list[int]:
         """The axes in `axis`, as a list even if there is one."""
