@@ -24,7 +24,7 @@ from batchloom.storage.files import File
 
 _HEAD = struct.Struct("<QI")  # the number of pieces, and the CRC of all that follows
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_PACKAGES = ("batchloom.formats.", "batchloom.reading.decoded", "batchloom.datasets.arrays.", "batchloom.kernel.tables")
+_PACKAGES = ("batchloom.formats.", "batchloom.reading.decoded", "batchloom.datasets.", "batchloom.kernel.tables")
 _CONSTANTS = {"...": Ellipsis, "str": str, "bytes": bytes, "reference": h5py.Reference}  # h5py's types name the last
 
 
@@ -39,10 +39,10 @@ class StandIns(NamedTuple):
     file_for: Callable[[Array], File] = lambda array: array.file
 
 
-_NO_STAND_INS = StandIns()
+NO_STAND_INS = StandIns()
 
 
-def pieces_of(value: Any, files: Sequence[File] = (), stand_ins: StandIns = _NO_STAND_INS) -> list[memoryview]:
+def pieces_of(value: Any, files: Sequence[File] = (), stand_ins: StandIns = NO_STAND_INS) -> list[memoryview]:
     """A record in pieces. Each `File` and `Url` in the value must be among `files`, and is stored as its number."""
     writer = _Writer(files, stand_ins)
     text = json.dumps(writer.encoded(value), separators=(",", ":"))
@@ -68,7 +68,7 @@ def read_pieces(stream: io.BufferedReader, most_bytes: int) -> list[bytearray]:
     return pieces
 
 
-def value_of(pieces: Sequence[bytearray], files: Sequence[File] = (), stand_ins: StandIns = _NO_STAND_INS) -> Any:
+def value_of(pieces: Sequence[bytearray], files: Sequence[File] = (), stand_ins: StandIns = NO_STAND_INS) -> Any:
     """The value that `pieces_of` was given. Its NumPy arrays are views of the pieces."""
     with contextlib.closing(_Reader(pieces[1:], files, stand_ins)) as reader:
         return json.loads(pieces[0], object_hook=reader.decoded)

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import io
 import os
 import sys
 import threading
@@ -21,11 +22,20 @@ import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.detection import FORMATS
-from batchloom.formats.records import StandIns, Unrecordable, pieces_of, read_pieces, value_of, write_pieces
+from batchloom.formats.records import (
+    NO_STAND_INS,
+    StandIns,
+    Unrecordable,
+    pieces_of,
+    read_pieces,
+    value_of,
+    write_pieces,
+)
 from batchloom.old_defaults import old_defaults
 from batchloom.sizes import GIB, MIB
 from batchloom.storage.disk_cache import DiskCache, cache_of
 from batchloom.storage.files import File, RemoteFile, SeenFiles, noting_files, unless_being_written
+from batchloom.storage.handle import open_file_limit
 from batchloom.storage.locks import try_lock, unlock
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.retries import OutOfAttempts
@@ -40,12 +50,17 @@ _USER_CACHE_BYTES = 2 * GIB  # about thirty million arrays
 _FEW_FILES = 16
 _FEW_BYTES = 1 * MIB
 
+_SECOND_NS = 10**9
+_COARSEST_TICK_NS = 2 * _SECOND_NS  # of file systems whose times are whole seconds
+
 _HEARTBEAT_SECONDS = 1
 _STALLED_SECONDS = 20  # a process that scans and gives no sign of life for so long has been stopped
 _HDF5_VARIABLES = ("HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", "HDF5_PLUGIN_PATH")
 
 
-def scanned_once(scan: Callable[[], Result], paths: Sequence[str], options: Any, stand_ins: StandIns) -> Result:
+def scanned_once(
+    scan: Callable[[], Result], paths: Sequence[str], options: Any, stand_ins: StandIns = NO_STAND_INS
+) -> Result:
     """What `scan` gives, from the cache if it has that for these versions of the files.
 
     `options` are plain values, and must have all but the `paths` that shapes the result.
@@ -59,11 +74,24 @@ def scanned_once(scan: Callable[[], Result], paths: Sequence[str], options: Any,
         with contextlib.suppress(_Absent):
             return entry.load(stand_ins)
         started = time.perf_counter()
+        started_ns = time.time_ns()
         with noting_files() as seen:
             result = scan()
-        if time.perf_counter() - started >= _LONG_SECONDS:
+        is_long = time.perf_counter() - started >= _LONG_SECONDS
+        if is_long and seen.are_all and all(_shows_changes(file, started_ns) for file in seen.files.values()):
             entry.save(result, seen, stand_ins)
         return result
+
+
+def _shows_changes(file: File, since_ns: int) -> bool:
+    """Whether any change after that time gives the file another version."""
+    if isinstance(file, RemoteFile):
+        return bool(file.version)
+    changed_ns = file.mtime_ns if sys.platform == "win32" else file.ctime_ns
+    if changed_ns % _SECOND_NS:
+        return True
+    # A second change within one tick would leave the same time. And some mounts and images give 0 or 1 for any time.
+    return _SECOND_NS < changed_ns < since_ns - _COARSEST_TICK_NS
 
 
 def _user_cache_folder() -> str:
@@ -96,10 +124,10 @@ def _are_few(paths: Sequence[str]) -> bool:
 def _digest(paths: Sequence[str], options: Any) -> str:
     places = [f"{path.address} {path.options}" if isinstance(path, Url) else path for path in paths]
     environment = [os.environ.get(name) for name in _HDF5_VARIABLES]
-    state = hashlib.blake2b(_code_digest(), digest_size=16)
-    for piece in pieces_of([places, options, environment, old_defaults(), current_settings().cache_decoded]):
-        state.update(piece)
-    return state.hexdigest()
+    settings = [old_defaults(), current_settings().cache_decoded, open_file_limit()]  # virtual arrays need descriptors
+    record = io.BytesIO()
+    write_pieces(record, pieces_of([_code_digest(), places, options, environment, settings]))
+    return hashlib.blake2b(record.getbuffer(), digest_size=16).hexdigest()
 
 
 @functools.cache
@@ -107,10 +135,8 @@ def _code_digest() -> bytes:
     """Any change to the package may change what a scan finds, also without a new version."""
     has_filters = importlib.util.find_spec("hdf5plugin") is not None
     state = hashlib.blake2b(repr([h5py.__version__, h5py.version.hdf5_version, np.__version__, has_filters]).encode())
-    package = Path(__file__).parents[1]
-    for folder in ("formats", "datasets/arrays", "kernel", "reading", "sampling", "storage"):
-        for path in sorted((package / folder).rglob("*.py")):
-            state.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        state.update(path.read_bytes())
     return state.digest()
 
 
@@ -142,21 +168,21 @@ class _SavedScan:
             os.utime(self._path)  # marks it as recently used
         return result
 
-    def _unchanged_files(self, name: str, paths: list[str | int], versions: str) -> list[File]:
+    def _unchanged_files(self, name: str, paths: list[str | int], versions: str, absent: list[str]) -> list[File]:
         places = [self._source_paths[path] if isinstance(path, int) else path for path in paths]
         files = parallel_map_if_slow(unless_being_written, places)
         if name != os.path.basename(self._path) or _versions_of(files) != versions:
+            raise _Absent
+        if any(parallel_map_if_slow(os.path.exists, absent)):
             raise _Absent
         return files
 
     def save(self, result: Any, seen: SeenFiles, stand_ins: StandIns) -> None:
         files = list(seen.files.values())
-        if not seen.are_all or any(isinstance(file, RemoteFile) and not file.version for file in files):
-            return
         numbers = {path: number for number, path in enumerate(self._source_paths)}  # a URL may hold secrets
         paths = [numbers.get(file.path, file.path) for file in files]
         try:
-            versions = [os.path.basename(self._path), paths, _versions_of(files)]
+            versions = [os.path.basename(self._path), paths, _versions_of(files), sorted(seen.absent)]
             records = [pieces_of(versions), pieces_of(result, files, stand_ins)]
             size = sum(piece.nbytes for pieces in records for piece in pieces)
             self._cache.remove(self._path)

@@ -9,8 +9,8 @@ import numpy as np
 from batchloom.formats.array import ContiguousArray, field_error
 from batchloom.formats.detection import DATA_SUFFIXES, GIT_LFS_MAGIC, format_of, lookalike
 from batchloom.formats.token_index import TYPE_CODES, TokenIndex, read_index
-from batchloom.storage.files import File, Unreadable
-from batchloom.storage.locations import is_file, suffix_of, with_suffix
+from batchloom.storage.files import File, Unreadable, note_unknown_files, optional_file
+from batchloom.storage.locations import suffix_of, with_suffix
 from batchloom.storage.store import Store
 
 RAW_SUFFIXES = frozenset({".bin", ".dat", ".raw"})
@@ -102,14 +102,16 @@ def _describe(file: File, dtype: np.dtype | None, store: Store) -> ContiguousArr
 def _index_beside(file: File, dtype: np.dtype | None, store: Store) -> TokenIndex | None:
     """The `.idx` of a `.bin`, if it has one. One of an unknown kind is ignored only if `dtype` makes up for it."""
     index_path = with_suffix(file.path, ".idx")
-    if not is_file(index_path):
+    index_file = optional_file(index_path)
+    if index_file is None:
         return None
 
-    index = read_index(File.at(index_path), file, dtype, store)
+    index = read_index(index_file, file, dtype, store)
     if index is None:
         problem = f"its index {index_path} is of no known kind: not Megatron's, fairseq's or DeepSpeed's"
         if dtype is None:
             raise Unreadable(f"{problem}. Set `dtype` to read the tokens without it")
+        note_unknown_files()  # so that a restart warns too
         warnings.warn(f"{file.path}: {problem}. The whole file is read as {dtype.name} without it.", stacklevel=2)
     return index
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from batchloom.formats.array import Array, ContiguousArray
 from batchloom.formats.container import Container
+from batchloom.formats.records import StandIns
 from batchloom.reading import engine
 from batchloom.reading.decoded_file import DecodedEntry, DecodedFile
 from batchloom.sizes import format_bytes
@@ -13,6 +14,12 @@ from batchloom.storage.files import Unreadable
 from batchloom.storage.settings import StorageSettings, current_settings
 
 _required_entries: weakref.WeakKeyDictionary[StorageSettings, "_RequiredEntries"] = weakref.WeakKeyDictionary()
+
+# For a saved scan, which holds the stored array in place of its copy.
+DECODED_COPIES = StandIns(
+    array_of=lambda file: file.entry.array if isinstance(file, DecodedFile) else None,
+    file_for=lambda array: decoded_copy(array).file,
+)
 
 
 class _RequiredEntries:

@@ -73,7 +73,7 @@ class DecodedEntry:
         self.cache = cache
         self.pieces = Pieces(array)
         self.size = array.nbytes + self.pieces.count * _STAMP.itemsize + 2 * _DRAW_BYTES
-        sources = sorted(map(repr, getattr(array, "sources", ())))  # of a virtual array
+        sources = sorted((repr(file), file.ctime_ns) for file in getattr(array, "sources", ()))  # of a virtual array
         self.path = cache.path_of(array.file, digest(array.location, sources, self.pieces.most_bytes), "rows")
         self.known: _Known | None = None
 

@@ -3,7 +3,7 @@
     <cache_dir>/batchloom-1/usage                          the bytes in use, and the lock for changing that
     <cache_dir>/batchloom-1/<source>/<version>-<part>.<kind>
 
-An entry's kind is `pages` (storage/pages.py), `index` (formats/hdf5/chunk_index.py) or
+An entry's kind is `pages` (storage/pages.py), `index` (formats/saved_scans.py) or
 `rows` (reading/decoded_file.py).
 
 Any number of processes use the folder at once, and any may be killed. So every entry carries checksums, and one that
@@ -83,7 +83,7 @@ class DiskCache:
         self.folder = folder
         self._root = os.path.join(folder, f"batchloom-{FORMAT_VERSION}")
         self._limit = limit
-        self._path_prefixes: dict[File, str] = {}
+        self._path_prefixes: dict[tuple[File, int], str] = {}
         self._warnings_given: set[str] = set()
 
     def __reduce__(self) -> tuple[object, tuple[str, int | None]]:
@@ -108,14 +108,15 @@ class DiskCache:
 
     def path_of(self, file: File, part: str, kind: str) -> str:
         """The path of an entry for this version of a file. The first call removes the entries of other versions."""
-        if file not in self._path_prefixes:
+        key = file, file.ctime_ns
+        if key not in self._path_prefixes:
             source, version = _source_and_version_names(file)
             source_folder = os.path.join(self._root, source)
             for entry in _entries_in(source_folder):
                 if version not in os.path.basename(entry.path):
                     self.remove(entry.path)
-            self._path_prefixes[file] = os.path.join(source_folder, version)
-        return f"{self._path_prefixes[file]}-{part}.{kind}"
+            self._path_prefixes[key] = os.path.join(source_folder, version)
+        return f"{self._path_prefixes[key]}-{part}.{kind}"
 
     def open(self, path: str) -> int:
         """Open an entry for reading and writing, creating it if need be. The caller closes the descriptor."""
@@ -231,7 +232,7 @@ def _source_and_version_names(file: File) -> tuple[str, str]:
         source = _source_name_of(file.path)
         return source, digest(source, file.size, file.version)
     source = digest(file.path)
-    return source, digest(source, file.size, file.mtime_ns, file.inode)
+    return source, digest(source, file.size, file.mtime_ns, file.ctime_ns, file.inode)
 
 
 def _source_name_of(url: Url) -> str:

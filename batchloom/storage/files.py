@@ -13,6 +13,7 @@ from typing import ClassVar, TypeVar
 from batchloom.errors import DataError
 from batchloom.storage import requests
 from batchloom.storage.failures import ObjectChanged, ObjectNotFound
+from batchloom.storage.locations import is_file
 from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
 from batchloom.storage.retries import Count, count_nothing, is_transient, retry
 from batchloom.storage.urls import ObjectInfo, Url
@@ -141,6 +142,7 @@ class SeenFiles:
     """The files that some work has looked at, by path. With `are_all`, it would do the same while none changes."""
 
     files: dict[str, File] = field(default_factory=dict)
+    absent: set[str] = field(default_factory=set)  # the paths at which it has found no file
     are_all: bool = True
 
     def add(self, file: File) -> None:
@@ -167,13 +169,22 @@ def note_files(others: SeenFiles) -> None:
     seen = _seen.get()
     if seen is not None:
         seen.are_all &= others.are_all
+        seen.absent |= others.absent
         for file in others.files.values():
             seen.add(file)
 
 
 def note_unknown_files() -> None:
-    """Say that the work depends on more than `File.at` has seen, such as on the absence of a file."""
+    """Say that the work depends on more than the files that are noted, such as on a search, or must be repeated."""
     note_files(SeenFiles(are_all=False))
+
+
+def optional_file(path: str) -> File | None:
+    """As `File.at`, but None if there is no such file."""
+    if is_file(path):
+        return File.at(path)
+    note_files(SeenFiles(absent={path}))
+    return None
 
 
 def _noted(file: File) -> File:

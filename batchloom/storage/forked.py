@@ -54,6 +54,9 @@ def _serve(
 ) -> NoReturn:
     try:
         gc.freeze()  # a collection would copy the parent's pages, and might finalise its objects
+        for number in signal.valid_signals():  # the parent's handlers might save a checkpoint, or requeue its job
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
         for other in others:  # so that sending fails once the parent is gone
             other.close()
         for item in items:
@@ -75,7 +78,7 @@ def _next_result(children: dict[int, tuple[int, Connection]], number: int) -> Re
 
 def _end(pid: int, pipe: Connection) -> None:
     pipe.close()
-    with contextlib.suppress(ChildProcessError):
+    with contextlib.suppress(ChildProcessError, ProcessLookupError):
         if os.waitpid(pid, os.WNOHANG)[0] == 0:  # it still runs, so the number is still its own
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)

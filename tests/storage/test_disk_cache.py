@@ -14,12 +14,13 @@ from support.processes import run_python
 from support.storage import SECRET, assert_every_row_once, noisy_h5
 
 from batchloom import HDF5Dataset, Loader
-from batchloom.formats.hdf5 import chunk_index
+from batchloom.formats import saved_scans
 from batchloom.storage import pages
 
 
 @pytest.fixture
-def cache(tmp_path):
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_scans, "_LONG_SECONDS", 1000)  # so that the entries do not depend on the machine's speed
     return tmp_path / "cache"
 
 
@@ -86,7 +87,7 @@ def test_a_store_without_versions_is_not_cached(server, served, cache):
 def test_damaged_entries_are_fetched_again(server, served, cache, harm):
     x = noisy_h5(served / "a.h5", chunk=2)
     list(Loader(HDF5Dataset(f"{server.url}/a.h5", cache_dir=cache)))
-    assert len(entries(cache, "index")) == len(entries(cache, "pages")) == 1
+    assert len(entries(cache, "pages")) == 1
     for path in [*entries(cache), *cache.glob("*/usage")]:
         size = path.stat().st_size
         if harm == "flipped":
@@ -155,14 +156,3 @@ def test_a_kill_in_the_middle_of_a_write(server, served, cache):
     url = f"{server.url}/a.h5"
     run_python("-c", KILLED, url, cache, status=-signal.SIGKILL)
     assert_every_row_once(Loader(HDF5Dataset(url, cache_dir=cache, cache_decoded=True)), x)
-
-
-def test_the_index_of_a_local_file_is_kept(tmp_path, cache, monkeypatch):
-    x = noisy_h5(tmp_path / "a.h5", chunk=2)
-    HDF5Dataset(tmp_path / "a.h5", cache_dir=cache)
-    with monkeypatch.context() as patch:
-        patch.setattr(chunk_index, "_new_index", None)
-        assert_every_row_once(Loader(HDF5Dataset(tmp_path / "a.h5", cache_dir=cache)), x)
-    x = noisy_h5(tmp_path / "a.h5", chunk=3)
-    assert_every_row_once(Loader(HDF5Dataset(tmp_path / "a.h5", cache_dir=cache)), x)
-    assert len(entries(cache)) == 1

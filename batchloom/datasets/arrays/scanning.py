@@ -18,12 +18,10 @@ from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.container import Container
-from batchloom.formats.records import StandIns
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.progress_bars import with_progress
 from batchloom.ranges import ints
-from batchloom.reading.decoded import decoded_copy, open_for_reading
-from batchloom.reading.decoded_file import DecodedFile
+from batchloom.reading.decoded import DECODED_COPIES, open_for_reading
 from batchloom.storage.files import File, SeenFiles, note_files, noting_files
 from batchloom.storage.forked import forked_map, process_count
 from batchloom.storage.parallel import WaitWatch
@@ -35,11 +33,6 @@ Specs = dict[str, FieldSpec]  # by batch key
 _FIRST_FILES = 8  # they show how long the others take, and what those must agree with
 _WORTH_FORKING_SECONDS = 0.5
 _BLOCK_SECONDS = 0.02  # the work that a child hands over at a time
-
-_DECODED_COPIES = StandIns(
-    array_of=lambda file: file.entry.array if isinstance(file, DecodedFile) else None,
-    file_for=lambda array: decoded_copy(array).file,
-)
 
 
 def catalog_of(
@@ -126,7 +119,7 @@ class _CatalogScan:
     def run(self) -> None:
         paths = [file for leaf in self._leaves for files in (leaf.files, *leaf.join.values()) for file in files]
         catalog = self._catalog
-        contents = scanned_once(self._scan, paths, self._options(), _DECODED_COPIES)
+        contents = scanned_once(self._scan, paths, self._options(), DECODED_COPIES)
         catalog.labels, catalog.specs, catalog.fields, catalog.rows, catalog.leaf_edges = contents
 
     def _options(self) -> list[Any]:

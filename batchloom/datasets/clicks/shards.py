@@ -10,6 +10,7 @@ from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, listed
 from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array
+from batchloom.formats.saved_scans import scanned_once
 from batchloom.formats.views import SlicedArray
 from batchloom.reading.engine import open_container
 from batchloom.storage.locations import is_folder, located
@@ -60,7 +61,7 @@ def _with_shard_lists(source: Any, split: str, shard_range: range | None) -> Any
     if shard_range is not None:
         files = _shards_in_range(files, shard_range, split)
 
-    list(map_files(_check_layout, files))
+    scanned_once(lambda: list(map_files(_check_layout, files)), files, ["the layout of clicks"])
     return files
 
 

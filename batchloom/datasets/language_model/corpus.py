@@ -1,6 +1,5 @@
 """The token files of a source, laid end to end: all that is known of them before they are cut into samples."""
 
-import functools
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,10 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from batchloom.datasets.language_model.finding import find_token_files
-from batchloom.datasets.language_model.shards import TokenShard, open_shard
-from batchloom.datasets.language_model.vocabulary import Vocabulary, widest_vocabulary
+from batchloom.datasets.language_model.shards import open_shards
 from batchloom.datasets.sources import mixture_of
-from batchloom.formats.ahead import map_files
 from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.tokens import IndexedTokens, TextArray
 from batchloom.ranges import Ints, Ranges, edges_of, ints, range_of
@@ -52,12 +49,7 @@ class Corpus:
         leaves = list(parsed_source.leaves())
         files = [file for leaf in leaves for file in leaf.files]
 
-        self.shards: list[TokenShard] = []
-        self.vocabulary: Vocabulary | None = None
-        open_file = functools.partial(open_shard, split=split, field=field, dtype=dtype, mask=mask)
-        for shard, vocabulary in map_files(open_file, files):
-            self.shards.append(shard)
-            self.vocabulary = widest_vocabulary([self.vocabulary, vocabulary])
+        self.shards, self.vocabulary = open_shards(files, split, field, dtype, mask)
         self._check_all_or_none_text()
         self._check_all_or_none_variable()
         self.variable = any(shard.variable for shard in self.shards)

@@ -1,7 +1,8 @@
-"""Opening one file of tokens: finding its tokens, its mask and its vocabulary. No token is read."""
+"""Opening files of tokens: finding the tokens, the mask and the vocabulary of each. No token is read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,15 +15,18 @@ from batchloom.datasets.language_model.vocabulary import (
     Vocabulary,
     byte_vocabulary,
     read_vocabulary,
+    widest_vocabulary,
 )
 from batchloom.errors import DataError, listed
+from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
 from batchloom.formats.dtypes import element_of
+from batchloom.formats.saved_scans import scanned_once
 from batchloom.formats.tokens import TextArray, is_container, open_tokens
 from batchloom.formats.views import FlattenedArray
 from batchloom.old_defaults import old_defaults
-from batchloom.reading.decoded import open_for_reading
+from batchloom.reading.decoded import DECODED_COPIES, open_for_reading
 
 _SPLITS = ("train", "val", "test")
 _INTEGER_KINDS = "iu"  # of NumPy's dtypes
@@ -60,7 +64,24 @@ class TokenShard:
         return (self.tokens, *self.other_splits)
 
 
-def open_shard(
+def open_shards(
+    paths: Sequence[str], split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None
+) -> tuple[list[TokenShard], Vocabulary | None]:
+    """Describe the files, unless that has been saved. The vocabulary is the one that covers them all."""
+
+    def scan() -> tuple[list[TokenShard], Vocabulary | None]:
+        shards = []
+        widest = None
+        open_file = partial(_open_shard, split=split, field=field, dtype=dtype, mask=mask)
+        for shard, vocabulary in map_files(open_file, paths):
+            shards.append(shard)
+            widest = widest_vocabulary([widest, vocabulary])
+        return shards, widest
+
+    return scanned_once(scan, paths, ["tokens", split, field, dtype, mask], DECODED_COPIES)
+
+
+def _open_shard(
     path: str, *, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None
 ) -> tuple[TokenShard, Vocabulary | None]:
     """Describe a file of any supported kind. The options are those of `LanguageModelDataset`."""

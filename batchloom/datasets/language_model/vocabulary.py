@@ -10,8 +10,9 @@ import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.sizes import MIB
+from batchloom.storage.files import optional_file
 from batchloom.storage.list_files import decode_text
-from batchloom.storage.locations import is_file, size_of, with_suffix
+from batchloom.storage.locations import with_suffix
 from batchloom.storage.store import peek
 
 # The attributes and the arrays of the files that `batchloom tokenize` writes.
@@ -142,10 +143,11 @@ def _read_own_format(path: str, attributes: Mapping[str, Any]) -> Vocabulary | N
 
 def _read_json_file(path: str) -> Vocabulary | None:
     """None where there is no such file, or it is about something else."""
-    if not is_file(path) or size_of(path) > _MAX_JSON_BYTES:
+    file = optional_file(path)
+    if file is None or file.size > _MAX_JSON_BYTES:
         return None
     try:
-        text = decode_text(peek(path, 0, size_of(path)))
+        text = decode_text(peek(path, 0, file.size))
     except (OSError, UnicodeDecodeError) as error:
         raise _damaged(path, f"it cannot be read ({error})") from None
     return _parse_json(path, text) if _VOCABULARY_KEYS.search(text) else None

@@ -1,12 +1,7 @@
-"""The `ChunkIndex` of an HDF5 array: listing where its chunks lie, and keeping that in `cache_dir`."""
+"""The `ChunkIndex` of an HDF5 array: listing where its chunks lie."""
 
 import array
-import contextlib
-import io
 import math
-import os
-import zipfile
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import h5py
@@ -16,9 +11,7 @@ from batchloom.formats.chunks import ChunkIndex, grid_shape
 from batchloom.formats.hdf5.chunk_tree import NODE_ENTRIES, list_from_tree
 from batchloom.formats.hdf5.library import NeedsH5py
 from batchloom.ranges import Ints
-from batchloom.storage.disk_cache import DiskCache, cache_of, digest
 from batchloom.storage.files import File, Unreadable
-from batchloom.storage.settings import current_settings
 from batchloom.storage.store import Store
 
 _CHUNKS_AT_A_TIME = 2**14  # the records of chunks take several times the memory of the index
@@ -41,20 +34,7 @@ class UserBlock:
 def index_chunks(
     dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: UserBlock, store: Store
 ) -> ChunkIndex:
-    """The checked index of an array, from `cache_dir` if it is there. Raises `NeedsH5py` if it cannot be trusted."""
-
-    def build() -> ChunkIndex:
-        return _new_index(dataset, file, chunks, user_block, store)
-
-    if current_settings().cache_dir is None or math.prod(grid_shape(dataset.shape, chunks)) < _MANY_CHUNKS:
-        return build()
-    header_address = h5py.h5g.get_objinfo(dataset).objno
-    return _cached_index(file, header_address, build)
-
-
-def _new_index(
-    dataset: h5py.h5d.DatasetID, file: File, chunks: tuple[int, ...], user_block: UserBlock, store: Store
-) -> ChunkIndex:
+    """The checked index of an array. Raises `NeedsH5py` if it cannot be trusted."""
     space = dataset.get_space()
     is_unlimited = [length == h5py.h5s.UNLIMITED for length in space.get_simple_extent_dims(True)]
     if is_unlimited.count(True) == 1 and not is_unlimited[0]:
@@ -202,59 +182,3 @@ def _check_inside_file(index: ChunkIndex, file: File) -> None:
         is_past_the_end = (sizes > file.size) | (offsets > file.size - sizes)  # their sum could overflow
         if (is_negative | is_past_the_end).any():
             raise Unreadable(_PAST_THE_END)
-
-
-def _cached_index(file: File, key: Hashable, build: Callable[[], ChunkIndex]) -> ChunkIndex:
-    """The index that an earlier run or another rank saved for this version of the file, or else a new one.
-
-    `key` tells the arrays of one file apart.
-    """
-    cache = cache_of(current_settings())
-    if cache is None or not cache.can_cache(file):
-        return build()
-
-    path = cache.path_of(file, digest(key), "index")
-    index = _load(path)
-    if index is None:
-        index = build()
-        try:
-            _save(cache, path, index)
-        except OSError as error:
-            cache.note_failure(error)
-    return index
-
-
-def _load(path: str) -> ChunkIndex | None:
-    """The saved index, or None if it is absent or damaged."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # Members are read whole, since `zipfile` checks a CRC only at the end.
-            arrays = {name: np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
-            if archive.comment != _comment(path, len(arrays)):
-                return None
-        index = ChunkIndex(arrays["offsets.npy"], arrays["sizes.npy"], arrays.get("skipped.npy"))
-    except Exception:  # a damaged archive can fail in nearly any way
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # marks the entry as recently used
-    return index
-
-
-def _save(cache: DiskCache, path: str, index: ChunkIndex) -> None:
-    arrays = {"offsets": index.offsets, "sizes": index.sizes}
-    if index.skipped is not None:
-        arrays["skipped"] = index.skipped
-
-    size = sum(values.nbytes for values in arrays.values())
-    if not cache.reserve(size):
-        return
-    with cache.writing(path, size) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-        archive.comment = _comment(path, len(arrays))
-        for name, values in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, values)
-
-
-def _comment(path: str, member_count: int) -> bytes:
-    """The archive's comment. It shows what no CRC does: a member lost from the directory, or a renamed entry."""
-    return f"{os.path.basename(path)} {member_count}".encode()

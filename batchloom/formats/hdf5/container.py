@@ -206,6 +206,8 @@ class HDF5Container(Container):
                 raise self._damaged(path, error) from error
             if link is not None:  # its target may turn up
                 note_unknown_files()
+            elif "/" in path and not self.file.remote:  # it may turn up in a file that a group on the way links to
+                self._open_object(path.rpartition("/")[0])
             return None
         if path and not self.file.remote and file_path_of(h5_object) != self.file.path:
             self._note_link(path, h5_object)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import tracemalloc
 
@@ -106,6 +107,24 @@ def test_the_first_bad_file_is_named(forking):
         os.truncate(f"{number}.h5", 900)
     with pytest.raises(DataError, match=r"23\.h5.*truncated"):
         HDF5Dataset("*.h5", ["x"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are scans forked")
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGUSR1"])
+def test_a_signal_ends_a_child_without_the_handler_of_the_run(name, forking, monkeypatch):
+    def open_or_signal(path, parent=os.getpid(), open_for_reading=scanning.open_for_reading):  # noqa: B008
+        if os.getpid() != parent and path.endswith("21.h5"):
+            os.kill(os.getpid(), getattr(signal, name))
+        return open_for_reading(path)
+
+    expected = write_shards(30)
+    monkeypatch.setattr(scanning, "open_for_reading", open_or_signal)
+    before = signal.signal(signal.SIGUSR1, lambda *_: os.mkdir("checkpoint"))
+    try:
+        np.testing.assert_array_equal(all_rows(HDF5Dataset("*.h5", ["x"])), expected)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not os.path.exists("checkpoint")
 
 
 def test_damage_names_its_own_file_and_group():

@@ -1,8 +1,10 @@
 """A long scan is saved, gives what a new one would, and is dropped when that might differ."""
 
 import os
+import struct
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -10,9 +12,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from batchloom import DataError, HDF5DataModule, HDF5Dataset
+from batchloom import ClickHistoryDataset, DataError, HDF5DataModule, HDF5Dataset, LanguageModelDataset
 from batchloom.datasets.arrays import scanning
+from batchloom.datasets.clicks.shards import ARRAYS
 from batchloom.formats import saved_scans
+from batchloom.storage import files
 from batchloom.storage.locks import try_lock
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -33,6 +37,14 @@ def opened(monkeypatch, tmp_path):
 def write(path, values, **options):
     with h5py.File(path, "w") as file:
         file.create_dataset("x", data=values, **options)
+
+
+def write_virtual(path, sources, rows):
+    layout = h5py.VirtualLayout((len(sources) * rows,), "i8")
+    for number, source in enumerate(sources):
+        layout[number * rows : (number + 1) * rows] = h5py.VirtualSource(source, "x", (rows,))
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
 
 
 def values_of(dataset):
@@ -106,14 +118,143 @@ def test_decoded_copies_come_back(opened):
     assert list(Path("cache").rglob("*.rows"))
 
 
-def test_a_change_is_noticed_even_with_the_old_time():
-    write("a.h5", np.array([1, 2], "i4"))
-    assert xs("a.h5") == [1, 2]
+@pytest.mark.parametrize(
+    "options", [{}, {"cache_dir": "cache"}, {"cache_dir": "cache", "cache_decoded": True}], ids=str
+)
+@pytest.mark.parametrize("source", ["a.h5", "virtual.h5"])
+def test_a_change_is_noticed_even_with_the_old_size_and_time(source, options):
+    def write_chunks(first, order):
+        with h5py.File("a.h5", "w") as file:
+            array = file.create_dataset("x", (600,), "i4", chunks=(1,), fletcher32=True)
+            for row in order:
+                array[row] = first + row
+        os.truncate("a.h5", 2**17)
+        os.utime("a.h5", ns=(0, 0))
+
+    write_chunks(0, range(600))
+    write_virtual("virtual.h5", ["a.h5"], rows=600)
+    assert xs(source, **options) == list(range(600))
     before = os.stat("a.h5")
     while os.stat("a.h5").st_ctime_ns == before.st_ctime_ns:
-        write("a.h5", np.array([3, 4], "f4"))
-        os.utime("a.h5", ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert xs("a.h5") == [3, 4]
+        write_chunks(1, range(600)[::-1])
+    assert xs(source, **options) == list(range(1, 601))
+
+
+@pytest.mark.parametrize("clock", ["whole_seconds", "none"])
+def test_a_change_is_noticed_where_times_are_coarse(clock, monkeypatch):
+    def coarse(path, status, exact=files._local_file):
+        time_ns = 0 if clock == "none" else status.st_ctime_ns // 10**9 * 10**9
+        return replace(exact(path, status), ctime_ns=time_ns)
+
+    monkeypatch.setattr(files, "_local_file", coarse)
+    for value, dtype in enumerate(["i4", "f4"] * 3, start=1):
+        write("a.h5", [value], dtype=dtype)
+        os.utime("a.h5", ns=(0, 0))
+        assert xs("a.h5") == [value]
+
+
+def test_an_array_turns_up_behind_a_linked_group():
+    with h5py.File("a.h5", "w") as file:
+        file["obs"] = np.array([(0,), (1,)], [("kind", "i1")])
+        file["uns"] = h5py.ExternalLink("b.h5", "/")
+    write("b.h5", [1])
+    assert not HDF5Dataset("a.h5", {"x": "obs.kind"}).categories
+    with h5py.File("b.h5", "r+") as file:
+        file["kind_categories"] = ["p", "q"]
+    assert HDF5Dataset("a.h5", {"x": "obs.kind"}).categories == {"x": ["p", "q"]}
+
+
+def test_names_of_groups_that_join_to_the_same_bytes():
+    with h5py.File("a.h5", "w") as file:
+        for number in (1, 3, 12, 23):
+            file[f"{number}/x"] = [number]
+    assert xs({"path": "a.h5", "groups": [b"1", b"23"]}, {"x": "*/x"}) == [1, 23]
+    assert xs({"path": "a.h5", "groups": [b"12", b"3"]}, {"x": "*/x"}) == [3, 12]
+
+
+def test_a_writer_without_a_lock_is_refused_on_a_restart():
+    write("a.h5", [1, 2])
+    with h5py.File("a.h5", "r+", locking=False):
+        pass
+    xs("a.h5")
+    with h5py.File("a.h5", "r+", locking=False), pytest.raises(DataError, match="open for writing"):
+        HDF5Dataset("a.h5")
+
+
+def test_too_few_descriptors_for_a_virtual_array_are_refused_on_a_restart():
+    resource = pytest.importorskip("resource")
+    names = [f"{number}.h5" for number in range(130)]
+    for name in names:
+        write(name, [1])
+    write_virtual("virtual.h5", names, rows=1)
+    HDF5Dataset("virtual.h5")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        with pytest.raises(DataError, match="ulimit"):
+            HDF5Dataset("virtual.h5")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def without_scans(monkeypatch):
+    """From now on, whatever opens many files fails."""
+    monkeypatch.setattr("batchloom.formats.ahead.map_until_slow", None)
+
+
+@pytest.mark.parametrize("suffix", ["bin", "txt", "npy", "npz", "h5"])
+@pytest.mark.parametrize("options", [{}, {"cache_dir": "cache", "cache_decoded": True}], ids=str)
+def test_tokens_restart_without_a_scan(suffix, options, monkeypatch):
+    tokens = np.arange(40, 76, dtype="u1")
+    for number, part in enumerate(tokens.reshape(3, 3, 4)):
+        part.tofile(f"{number}.bin")
+        part.tofile(f"{number}.txt")
+        np.save(f"{number}.npy", part)
+        np.savez_compressed(f"{number}.npz", x=part)
+        write(f"{number}.h5", part, compression="gzip")
+    if suffix == "bin":
+        options = options | {"dtype": "uint8"}
+    first = LanguageModelDataset(f"*.{suffix}", seq_len=3, **options)
+    without_scans(monkeypatch)
+    again = LanguageModelDataset(f"*.{suffix}", seq_len=3, **options)
+    assert values_of(again) == values_of(first)
+    assert (again[0]["inputs"].tolist(), again.identity) == ([40, 41, 42], first.identity)
+
+
+def test_files_beside_tokens_come_and_go():
+    def opened(**options):
+        return LanguageModelDataset("a.bin", seq_len=3, **options)
+
+    np.arange(8, dtype="u2").tofile("a.bin")
+    assert opened(dtype="uint8")[0]["inputs"].tolist() == [0, 0, 1]
+    for size in (20, 300, 20):
+        assert opened(dtype="uint16").vocab_size != size
+        Path("a.json").write_text(f'{{"vocab_size": {size}}}')
+        assert opened(dtype="uint16").vocab_size == size
+
+    Path("a.idx").write_bytes(b"of no known kind")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="no known kind"):
+            opened(dtype="uint16")
+    Path("a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQiq", 1, 8, 1, 8, 0))
+    assert opened()[0]["inputs"].tolist() == [0, 1, 2]
+    os.remove("a.idx")
+    with pytest.raises(DataError, match="Set `dtype`"):
+        opened()
+
+
+def test_clicks_restart_without_a_scan(monkeypatch):
+    widths = {"source_array": 7, "target_array": 2}
+    for number in range(3):
+        arrays = {name: np.full((2, widths.get(name, 4)), number + 1) for name in ARRAYS.values()}
+        np.savez(f"train_{number}_processed.npz", **arrays)
+    expected = values_of(ClickHistoryDataset("*.npz"))
+    with monkeypatch.context() as patch:
+        without_scans(patch)
+        assert values_of(ClickHistoryDataset("*.npz")) == expected
+    np.savez("train_1_processed.npz", **arrays | {"target_array": np.ones((2, 3))})
+    with pytest.raises(DataError, match="two columns"):
+        ClickHistoryDataset("*.npz")
 
 
 def test_a_file_is_added_to_a_glob_and_removed():
@@ -134,10 +275,7 @@ def test_a_change_behind_a_link_is_noticed(way, opened):
     write("b.h5", [1, 2])
     write("c.h5", [3, 4], dtype="i2")
     if way == "virtual":
-        layout = h5py.VirtualLayout((2,), "i8")
-        layout[:] = h5py.VirtualSource("b.h5", "x", (2,))
-        with h5py.File("a.h5", "w") as file:
-            file.create_virtual_dataset("x", layout)
+        write_virtual("a.h5", ["b.h5"], rows=2)
     elif way == "symlink":
         os.symlink("b.h5", "a.h5")
     else:
@@ -184,10 +322,7 @@ def test_checks_hold_on_a_restart():
 
 def test_rows_of_a_virtual_array_are_known_on_a_restart():
     write("a.h5", [1, 2])
-    layout = h5py.VirtualLayout((2,), "i8")
-    layout[:] = h5py.VirtualSource("a.h5", "x", (2,))
-    with h5py.File("b.h5", "w") as file:
-        file.create_virtual_dataset("x", layout)
+    write_virtual("b.h5", ["a.h5"], rows=2)
     for _ in range(2):
         with pytest.raises(DataError, match="in both"):
             HDF5DataModule(train="a.h5", val="b.h5").setup("fit")
