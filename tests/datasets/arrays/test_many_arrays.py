@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tracemalloc
+import warnings
 
 import h5py
 import numpy as np
@@ -16,6 +17,7 @@ from batchloom.formats.array import Array
 from batchloom.formats.chunks import ChunkIndex, ChunkStorage
 from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field
+from batchloom.storage import forked
 from batchloom.storage.files import File
 from batchloom.storage.store import Store
 
@@ -110,8 +112,8 @@ def test_the_first_bad_file_is_named(forking):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there are scans forked")
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGUSR1"])
-def test_a_signal_ends_a_child_without_the_handler_of_the_run(name, forking, monkeypatch):
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGUSR1", "SIGSTOP"])
+def test_a_signal_stops_a_child_without_the_handler_of_the_run(name, forking, monkeypatch):
     def open_or_signal(path, parent=os.getpid(), open_for_reading=scanning.open_for_reading):  # noqa: B008
         if os.getpid() != parent and path.endswith("21.h5"):
             os.kill(os.getpid(), getattr(signal, name))
@@ -119,12 +121,25 @@ def test_a_signal_ends_a_child_without_the_handler_of_the_run(name, forking, mon
 
     expected = write_shards(30)
     monkeypatch.setattr(scanning, "open_for_reading", open_or_signal)
+    monkeypatch.setattr(forked, "_PATIENCE_SECONDS", 0.5)
     before = signal.signal(signal.SIGUSR1, lambda *_: os.mkdir("checkpoint"))
     try:
         np.testing.assert_array_equal(all_rows(HDF5Dataset("*.h5", ["x"])), expected)
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert not os.path.exists("checkpoint")
+
+
+def test_a_forked_scan_loses_no_warning(forking, monkeypatch):
+    def open_and_warn(path, open_for_reading=scanning.open_for_reading):
+        if path.endswith("21.h5"):
+            warnings.warn("of a format", stacklevel=1)
+        return open_for_reading(path)
+
+    write_shards(30)
+    monkeypatch.setattr(scanning, "open_for_reading", open_and_warn)
+    with pytest.warns(UserWarning, match="of a format"):
+        HDF5Dataset("*.h5", ["x"])
 
 
 def test_damage_names_its_own_file_and_group():
