@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from batchloom.kernel.order import permute, shuffled_places
-from batchloom.ranges import Ints, ceil_div, distinct, edges_of, range_of
+from batchloom.ranges import Ints, ceil_div, distinct, edges_of, ints, range_of
 from batchloom.sampling import frozen
 from batchloom.sampling.blocks import Blocks, Shuffle
 from batchloom.sampling.epoch_samples import EpochSamples, epoch_length, list_epoch
@@ -15,6 +15,7 @@ from batchloom.sampling.hashing import key_of, keys_of
 from batchloom.sampling.layout import Layout
 
 Order = Callable[[Ints], Ints]
+_SortKeys = tuple[np.ndarray, np.ndarray]  # of the listed blocks: within a stratum, and of the stratum
 
 
 def stored_order(positions: Ints) -> Ints:
@@ -75,7 +76,8 @@ def _block_order(layout: Layout, blocks: Blocks, shuffle: Shuffle, seed: int, ep
     if shuffle.sweeps:  # a lane stays in its stretch from epoch to epoch, since only there can its rank seek
         shift %= ceil_div(length, shuffle.lanes)
     places_at: Order = partial(shuffled_places, stream, length, shuffle.lanes, shift)
-    if shuffle.braids:
+    # Sweeps are in file order, so neighbouring lanes would hold alike samples. Those of a braid stay far apart.
+    if shuffle.braids and not shuffle.sweeps:
         places_at = _braided(stream, length, shuffle, shift)
     return _chained(_chained(places_at, samples.samples_at), blocks.samples_at)
 
@@ -101,17 +103,33 @@ def _split_blocks(stream: Ints, length: int, cuts: Ints) -> Ints:
 def _block_stream(samples: EpochSamples, length: int, shuffle: Shuffle, key: int) -> Ints:
     """The blocks in this epoch's order, as the table that `shuffled_places` takes."""
     listed = samples.with_repeats()
-    # Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted.
-    places = edges_of(samples.counts[listed])[:-1]
-    strata = places * min(shuffle.lanes, shuffle.sweeps or shuffle.lanes) // length
-    # The blocks of a sweep share a key, so the sort keeps them in order.
-    shuffled = places * shuffle.sweeps // length if shuffle.sweeps else np.arange(len(listed))
-    stratum_keys = strata if shuffle.sweeps else keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
-    block_keys = keys_of(key_of(key, frozen.BLOCK_ORDER), shuffled)
-    numbers = np.lexsort((block_keys, stratum_keys))
+    sort_keys = _sweep_keys if shuffle.sweeps else _block_keys
+    numbers = np.lexsort(sort_keys(samples, listed, length, shuffle, key))
     entries = listed[numbers]
-    del listed, places, strata, shuffled, stratum_keys, block_keys  # there may be millions
+    del listed  # there may be millions
 
     starts = edges_of(samples.counts[entries])[:-1]
     row_keys = keys_of(key_of(key, frozen.ROWS_IN_BLOCK), numbers).view(np.int64)
     return np.column_stack([starts, samples.firsts[entries], samples.sizes[entries], row_keys])
+
+
+def _block_keys(samples: EpochSamples, listed: Ints, length: int, shuffle: Shuffle, key: int) -> _SortKeys:
+    """Each lane draws from one stretch of the data, so that a batch spans it all even if it is sorted."""
+    strata = edges_of(samples.counts[listed])[:-1] * shuffle.lanes // length
+    block_keys = keys_of(key_of(key, frozen.BLOCK_ORDER), np.arange(len(listed)))
+    return block_keys, keys_of(key_of(key, frozen.STRATUM_ORDER), strata)
+
+
+def _sweep_keys(samples: EpochSamples, listed: Ints, length: int, shuffle: Shuffle, key: int) -> _SortKeys:
+    """Likewise, but the stretches stay in file order, and so do the blocks of a sweep, which share a key."""
+    # A block's repeats fall to one lane, or several lanes would read the same rows side by side.
+    places = edges_of(samples.counts * samples.repeats.repeat(samples.part_sizes))[listed]
+    strata = places * shuffle.lanes // length
+
+    # Sweeps begin anywhere, or the lanes would keep in step through files that are each sorted.
+    lane_length = ceil_div(length, shuffle.lanes)
+    cut_lanes = np.arange(shuffle.lanes).repeat(ceil_div(shuffle.sweeps, shuffle.lanes) - 1)
+    cut_keys = keys_of(key_of(key, frozen.STRATUM_ORDER), np.arange(len(cut_lanes)))
+    cuts = cut_lanes * length // shuffle.lanes + ints(cut_keys % np.uint64(lane_length))
+    sweeps = strata + np.searchsorted(np.sort(cuts), places)
+    return keys_of(key_of(key, frozen.BLOCK_ORDER), sweeps), strata

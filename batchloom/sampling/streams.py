@@ -79,7 +79,7 @@ def lanes_and_sweeps(
     while lanes > 1 and lanes * _FEWEST_POINTS_FOR_A_LANE > points:
         lanes = min(frozen.FEW_LANES, lanes // 2)
 
-    seeks = (points + segments) // _POINTS_FOR_A_SEEK
-    sweeps_in_a_lane = seeks // lanes - 1  # each lane also begins with a seek
-    # With one each, shuffling the sweeps would only number the lanes anew.
-    return lanes, lanes * sweeps_in_a_lane if sweeps_in_a_lane > 1 else 1
+    seeks_in_a_lane = (points + segments) // _POINTS_FOR_A_SEEK // lanes
+    # Each lane also begins with a seek. But two sweeps are worth theirs: with one, all lanes keep in step.
+    sweeps_in_a_lane = max(seeks_in_a_lane - 1, min(2, seeks_in_a_lane))
+    return lanes, lanes * max(1, sweeps_in_a_lane)
