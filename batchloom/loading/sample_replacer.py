@@ -17,7 +17,7 @@ from batchloom.transforms.decoding import UndecodableImage
 
 log = logging.getLogger("batchloom")
 
-_MOST_SUBSTITUTES = 64  # that are tried for one sample. If all those are damaged, so is most of the data
+_MOST_SUBSTITUTES = 64  # that are tried for each sound one. If all those are damaged, so is most of the data
 
 MakeBatches = Callable[[Job, Any], Iterable[Any]]  # from a job and the values of its requests to its batches
 
@@ -58,7 +58,7 @@ class SampleReplacer:
                 break
             except DataError as error:
                 errors = self._find_damage(attempt, job.rows, error)
-                if not errors or substitutes_tried[list(errors)].max() >= _MOST_SUBSTITUTES:
+                if not errors or _is_hopeless(substitutes_tried, list(errors)):
                     raise
 
             for offset, sample_error in errors.items():
@@ -127,3 +127,10 @@ class SampleReplacer:
             ) from error
         self._cache.store.count(replaced=1)
         log.warning("Sample %d is replaced by sample %d. %s", replacement.damaged, replacement.substitute, error)
+
+
+def _is_hopeless(substitutes_tried: Ints, still_damaged: list[int]) -> bool:
+    """Counted over the whole batch, since one bad byte in a long stream spoils every sample and every substitute."""
+    tried_in_vain = substitutes_tried[still_damaged]
+    sound = np.count_nonzero(substitutes_tried) - np.count_nonzero(tried_in_vain)
+    return bool(tried_in_vain.sum() >= _MOST_SUBSTITUTES * (sound + 1))
