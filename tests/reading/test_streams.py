@@ -132,6 +132,35 @@ def test_ranks_decode_only_their_share_once_they_have_scanned(large, ranks):
     assert sum(costs) < 1.3
 
 
+def first_batches(dataset, **options):
+    return epoch(loader_of(dataset, max_batches=20, **options))[0].reshape(-1, 256)
+
+
+@pytest.mark.parametrize(("rank", "ranks"), [(0, 5), (4, 5), (5, 11)])
+def test_each_of_many_ranks_mixes_rows_from_all_over_a_stream(large, rank, ranks):
+    for batch in first_batches(NPZDataset(large), rank=rank, world_size=ranks):
+        assert len(set(batch * 16 // ROWS)) >= 8
+
+
+@pytest.mark.parametrize("source", [{"weight": 24}, {"weight": 8.5}, {"share": 1}], ids=str)
+def test_repeats_of_a_stream_are_not_read_side_by_side(large, source):
+    options = {"epoch_samples": 12 * ROWS} if "share" in source else {}
+    assert classes_in_a_batch(first_batches(NPZDataset({"path": large, **source}), **options).ravel()) == 10
+
+
+def test_lanes_do_not_keep_in_step_through_runs_that_are_each_sorted(large):
+    runs = 24  # as many as lanes
+    batches = first_batches(NPZDataset(large), memory_limit="24MiB")
+    assert np.median([len(set(batch * runs * 10 // ROWS % 10)) for batch in batches]) >= 6
+
+
+def test_the_order_of_a_stream_never_changes(large):
+    orders = [
+        first_batches(NPZDataset(large), memory_limit="24MiB", lanes=lanes)[-1, :5].tolist() for lanes in ("auto", 40)
+    ]
+    assert orders == [[46190, 46958, 50019, 53176, 56500], [40295, 42246, 43824, 45473, 47114]]
+
+
 def test_a_resumed_or_pickled_loader_goes_on_with_the_same_batches(large):
     loader = loader_of(NPZDataset(large))
     batches = iter(loader)
@@ -161,6 +190,17 @@ def test_state_from_when_a_member_was_one_block_ends_its_epoch_in_that_order(tmp
     assert samples[:: len(samples) // 6].tolist() == RELEASED_SAMPLES
     assert classes_in_a_batch(samples) == 1
     assert classes_in_a_batch(epoch(loader)[0]) == 10
+
+
+@pytest.mark.parametrize("ranks", [1, 5])
+def test_block_size_and_lanes_give_the_order_from_when_a_member_was_one_block(tmp_path, ranks):
+    dataset = in_shards(tmp_path)
+    samples = np.empty(ROWS, int)
+    for rank in range(ranks):
+        loader = loader_of(dataset, block_size=6554, lanes=1, rank=rank, world_size=ranks, global_batch_size=256)
+        samples[rank::ranks] = epoch(loader)[0]
+    rest = samples[RELEASED_STATE["position"] :]
+    assert rest[:: len(rest) // 6].tolist() == RELEASED_SAMPLES
 
 
 def test_windows_that_overlap_blocks_are_decoded_about_once(large):
@@ -276,6 +316,22 @@ def test_damage_is_found_before_any_row_of_the_member_is_used(large, tmp_path, o
         next(iter(loader))
     assert words in str(error.value)
     assert loader.stats()["bytes_decoded"] < 1.1 * X_BYTES
+
+
+def test_max_damaged_gives_up_at_once_where_every_substitute_is_damaged_too(large, tmp_path):
+    class Counting(NPZDataset):
+        requests = 0
+
+        def request(self, samples, rng):
+            Counting.requests += 1
+            return super().request(samples, rng)
+
+    path = tmp_path / "damaged.npz"
+    path.write_bytes(large.read_bytes())
+    flip_bits(path, crc_offset(path))
+    with pytest.raises(DataError, match="CRC does not match"):
+        next(iter(loader_of(Counting(path), max_damaged=1000, num_threads=0)))
+    assert Counting.requests < 8 * 256
 
 
 def filtered(path, values, chunks, filters):
