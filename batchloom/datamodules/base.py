@@ -55,7 +55,7 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
         split_by: What a fraction is made of: "row", whole groups with "group", whole files with "file", or all rows
             that share a value of a field with {"field": name}.
         storage_options: Passed to fsspec, for sources that have URLs.
-        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
+        cache_dir: A local folder that keeps scans and fetched bytes, for all ranks of a node and for later runs.
         cache_limit: The most that `cache_dir` holds: bytes, or a string like "200GiB". By default, half the free space.
         cache_decoded: Keep decoded rows in `cache_dir` too. They then read and shuffle as uncompressed rows do.
 

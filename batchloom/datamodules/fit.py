@@ -13,7 +13,8 @@ from batchloom.datamodules.trained_position import TrainedPosition
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.loader import BaseLoader
 from batchloom.loading.progress import Progress
-from batchloom.loading.state import FORMAT_KEY, is_state, restore_state
+from batchloom.loading.state import is_state, restore_state
+from batchloom.released import is_of_one_pass
 
 # The name of a DataModule's own loader. Each other loader is named by its index among the training loaders.
 _MODULE_LOADER = "train"
@@ -218,9 +219,9 @@ class Fit:
         self.track(as_combined_loader(self.trainer, loaders))
         if not self.positions:
             return
-        if state is not None and state[FORMAT_KEY] != 1:
+        if state is not None and not is_of_one_pass(state):
             self._resume({next(iter(self.positions)): state, **state.get("others", {})}, counters)
-        else:  # version 1 has only the DataModule's own loader
+        else:
             states = self._lightnings_copies(counters)
             states.pop(_MODULE_LOADER, None)
             self._resume(states if state is None else states | {_MODULE_LOADER: state}, counters)
@@ -248,7 +249,7 @@ class Fit:
             has_begun = any(leaders_state.get(key) for key in ("position", "cycle", "finished"))
             epoch += (counters.last_started_epoch if has_begun else counters.epoch) - leaders_state.get("epoch", epoch)
 
-        cycles_known = leaders_state is not None and leaders_state[FORMAT_KEY] != 1
+        cycles_known = leaders_state is not None and not is_of_one_pass(leaders_state)
         steps = self._steps_in_epoch(cursors, counters, cycles_known)
         if steps is None:  # that epoch is over
             epoch += 1

@@ -25,7 +25,7 @@ from batchloom.loading.adapters import adapted
 from batchloom.loading.open_data import OpenData
 from batchloom.loading.options import OPTION_NAMES, Options
 from batchloom.loading.snapshot import Spec, dataset_spec
-from batchloom.old_defaults import using_old_defaults
+from batchloom.released import using_old_defaults
 from batchloom.sampling.hashing import digest
 from batchloom.storage.settings import using_storage
 from batchloom.storage.urls import is_url

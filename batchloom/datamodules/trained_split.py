@@ -17,6 +17,7 @@ from batchloom.loading.file_order import FileOrder
 from batchloom.loading.measuring import KnownStatistics
 from batchloom.loading.snapshot import Derived
 from batchloom.loading.state import is_state
+from batchloom.released import old_trained_split, old_training_fields
 from batchloom.sampling.hashing import digest
 
 # In a DataModule's state, beside the keys of its loader's state.
@@ -67,9 +68,7 @@ class TrainedSplit:
         """The one in a DataModule's state, or None if that is empty."""
         if SPLIT_KEY in state:
             return cls(**state[SPLIT_KEY])
-        if is_state(state):
-            return cls(old_defaults=True, loader_state={key: state.get(key) for key in ("data", "files")})
-        return cls(old_defaults=True, loader_state={}) if STATISTICS_KEY in state else None
+        return cls(**old_trained_split(state)) if is_state(state) or STATISTICS_KEY in state else None
 
     def state_dict(self) -> dict[str, Any]:
         return {SPLIT_KEY: asdict(self)}
@@ -159,8 +158,8 @@ class TrainedSplitMixin(SplitsMixin):
         """Take up all of a checkpoint but its position. It may come early, to have the files opened as in training."""
         state = _find_module_state(checkpoint)
         self._load_training(state)
-        if self._trained is not None and not self._trained.fields:  # where `batchloom train` used to keep them
-            self._trained.fields = checkpoint.get("batchloom_run", {}).get("training_fields") or {}
+        if self._trained is not None and not self._trained.fields:
+            self._trained.fields = old_training_fields(checkpoint)
 
     def _use_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
         """Call it before `setup`, if that must succeed before a fit loads the checkpoint."""

@@ -8,7 +8,7 @@ from batchloom.datasets.base import Dataset
 from batchloom.datasets.patches import hold_out_sections
 from batchloom.datasets.provenance import without_held_out_copies
 from batchloom.errors import check_choice
-from batchloom.old_defaults import old_defaults
+from batchloom.released import old_defaults
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import hold_out
 

@@ -11,9 +11,9 @@ from batchloom.datasets.base import Dataset, LaidOutDataset, StoredSteps
 from batchloom.datasets.wrappers import Subset, TorchDataset
 from batchloom.formats.array import Array
 from batchloom.formats.table import identity_code, repeated_among
-from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, Ranges, ints
 from batchloom.reading.field import Field
+from batchloom.released import old_defaults
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.storage.files import File

@@ -3,6 +3,7 @@
 import ast
 import copy
 import io
+import os
 import struct
 import threading
 import warnings
@@ -27,6 +28,10 @@ _MAX_PREFIX_BYTES = _VERSION_STOP + 4  # all before the text, from version 2 on
 _DEFAULT_NAME = "data"
 
 _warnings_lock = threading.Lock()  # two threads in `catch_warnings` could leave all warnings ignored
+if hasattr(os, "register_at_fork"):  # a child would wait for ever for a thread that it lacks
+    os.register_at_fork(
+        before=_warnings_lock.acquire, after_in_parent=_warnings_lock.release, after_in_child=_warnings_lock.release
+    )
 
 
 class NPYHeader(NamedTuple):

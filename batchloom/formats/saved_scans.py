@@ -31,7 +31,7 @@ from batchloom.formats.records import (
     value_of,
     write_pieces,
 )
-from batchloom.old_defaults import old_defaults
+from batchloom.released import old_defaults
 from batchloom.sizes import GIB, MIB
 from batchloom.storage.disk_cache import DiskCache, cache_of
 from batchloom.storage.files import File, RemoteFile, SeenFiles, noting_files, unless_being_written

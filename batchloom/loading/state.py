@@ -18,9 +18,9 @@ from typing import Any
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
+from batchloom.released import FORMAT_KEY, upgraded_state
 from batchloom.sampling.blocks import Shuffle
 
-FORMAT_KEY = "batchloom_format"
 FORMAT = 3
 
 # For each key of `BatchSource.order_identity`, what to tell the user if its value differs.
@@ -107,11 +107,8 @@ def _in_current_format(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if not is_state(state):
         raise ValueError("this is not state that batchloom saved")
 
+    state = upgraded_state(state)
     version = state[FORMAT_KEY]
-    if version == 1:  # all cycles had the order of the first, and the order of the files was not saved
-        return {**state, FORMAT_KEY: FORMAT, "cycle": 0, "files": {}}
-    if version == 2:  # no shuffle had braids or sweeps, which is what one without those keys still means
-        return {**state, FORMAT_KEY: FORMAT}
     if version != FORMAT:
         raise ValueError(
             f"the state has format version {version!r}, newer than the {FORMAT} that this batchloom "

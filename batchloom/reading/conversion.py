@@ -12,8 +12,8 @@ from batchloom.formats.array import Array, Name, Packing, TimeAxis
 from batchloom.formats.table import ArrayTable
 from batchloom.kernel.program import Stage
 from batchloom.kernel.values import applied, unpack
-from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, grouped, ints
+from batchloom.released import old_defaults
 from batchloom.sizes import KIB
 from batchloom.storage.files import Unreadable
 

@@ -24,13 +24,13 @@ from batchloom.datasets.arrays.steps import Reach, SamplePositions, WindowOption
 from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps, fixed_draws
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
-from batchloom.datasets.released import released_digests
 from batchloom.datasets.sources import mixture_of, parse_source
 from batchloom.errors import MissingField, check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
 from batchloom.ranges import Ints, distinct, range_of
 from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
+from batchloom.released import released_digests
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.runs import Runs

@@ -19,8 +19,8 @@ from batchloom.formats.conventions.opening import open_array, variables_among
 from batchloom.formats.conventions.sparse import is_scipy_file
 from batchloom.formats.dtypes import as_numeric, as_text, check_deliverable, native
 from batchloom.formats.hdf5.library import H5PY_FAULTS
-from batchloom.old_defaults import old_defaults
 from batchloom.progress_bars import with_progress
+from batchloom.released import old_defaults
 from batchloom.sampling.frozen import naturally_sorted
 from batchloom.storage.files import File, Unreadable
 

@@ -7,8 +7,8 @@ import numpy as np
 from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.steps import SamplePositions
 from batchloom.datasets.patches import MOST_COLOURS, PatchOptions
-from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints
+from batchloom.released import old_defaults
 
 MAX_VOLUMES = 2**26  # each takes a few numbers in memory
 

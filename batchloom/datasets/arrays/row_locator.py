@@ -9,8 +9,8 @@ from batchloom.datasets.arrays.catalog import Axes, Catalog
 from batchloom.datasets.arrays.steps import Timeline
 from batchloom.datasets.base import Location
 from batchloom.formats.table import ArrayTable, in_order_of_appearance, repeated_among
-from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, ints, range_of
+from batchloom.released import old_defaults
 
 
 class TrajectoryLocation(Location):

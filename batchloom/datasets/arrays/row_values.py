@@ -15,10 +15,10 @@ from batchloom.datasets.collation import is_ragged
 from batchloom.datasets.conditions import Condition, UnfitCondition
 from batchloom.errors import DataError
 from batchloom.formats.dtypes import as_text
-from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, range_of, run_starts
 from batchloom.reading.conversion import MISSING_CODE
 from batchloom.reading.direct import piece_edges
+from batchloom.released import old_defaults
 from batchloom.sampling.runs import Runs
 from batchloom.storage.store import Store
 

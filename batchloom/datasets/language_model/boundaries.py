@@ -13,12 +13,12 @@ from batchloom.datasets.language_model.shards import TokenShard
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.tokens import IndexedTokens
-from batchloom.old_defaults import old_defaults
 from batchloom.progress_bars import LateBar
 from batchloom.ranges import Ints, distinct, edges_of, ints, range_of
 from batchloom.reading import engine
 from batchloom.reading.direct import row_lengths, scan
 from batchloom.reading.field import Field
+from batchloom.released import old_defaults
 from batchloom.storage.store import Store
 
 log = logging.getLogger("lightning.pytorch.batchloom")

@@ -25,9 +25,9 @@ from batchloom.datasets.language_model.token_ids import IdValidator, TokenIdSpac
 from batchloom.datasets.language_model.windows import TokenWindows
 from batchloom.datasets.provenance import without_held_out_copies
 from batchloom.formats.dtypes import element_of
-from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints
 from batchloom.reading.field import Field, Request
+from batchloom.released import old_defaults
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Chunking, Layout

@@ -16,9 +16,9 @@ from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.boundaries import ExampleIndex
 from batchloom.datasets.language_model.corpus import HeldOut, split_by_file
 from batchloom.errors import DataError
-from batchloom.old_defaults import old_defaults
 from batchloom.ranges import Ints, Ranges, ceil_div, distinct, edges_of, ints, range_of, spread
 from batchloom.reading.field import Field, Request
+from batchloom.released import old_defaults
 from batchloom.sampling.frozen import held_count
 from batchloom.sampling.layout import Chunking
 from batchloom.sampling.packing import Packs, pack

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.errors import check_choice, check_integer
-from batchloom.old_defaults import old_defaults
+from batchloom.released import old_defaults
 
 
 @dataclass(frozen=True)

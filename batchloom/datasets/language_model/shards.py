@@ -25,8 +25,8 @@ from batchloom.formats.dtypes import element_of
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.formats.tokens import TextArray, is_container, open_tokens
 from batchloom.formats.views import FlattenedArray
-from batchloom.old_defaults import old_defaults
 from batchloom.reading.decoded import DECODED_COPIES, open_for_reading
+from batchloom.released import old_defaults
 
 _SPLITS = ("train", "val", "test")
 _INTEGER_KINDS = "iu"  # of NumPy's dtypes

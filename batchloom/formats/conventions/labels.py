@@ -17,7 +17,7 @@ from batchloom.formats.dtypes import as_text
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.views import TableColumn
-from batchloom.old_defaults import old_defaults
+from batchloom.released import old_defaults
 
 _ANNDATA_MATRIX = re.compile(r"(?P<root>(.*/)?)(X|layers/[^/]+)")
 

@@ -11,7 +11,7 @@ from batchloom.formats.container import Container
 from batchloom.formats.conventions.metadata import Attributes
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.views import UnsignedView
-from batchloom.old_defaults import old_defaults
+from batchloom.released import old_defaults
 
 # A variable that shares a dimension's name without being its coordinate is stored under this prefix.
 SHADOWED_PREFIX = "_nc4_non_coord_"

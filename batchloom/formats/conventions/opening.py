@@ -9,7 +9,7 @@ from batchloom.formats.container import Container
 from batchloom.formats.conventions import labels, matlab, netcdf, sparse
 from batchloom.formats.conventions.metadata import Attributes
 from batchloom.formats.views import as_numbers
-from batchloom.old_defaults import old_defaults
+from batchloom.released import old_defaults
 
 
 def open_array(container: Container, path: str, decode: bool | None = None) -> Array:
