@@ -107,12 +107,13 @@ class Loader(BaseLoader):
         return iterator
 
     def _begin_pass(self, source: BatchSource, iterator: Any) -> EpochPass:
-        position = self._trained_position()
-        if position is not None:
+        hooks = self._hooks()
+        if hooks is not None and (position := hooks.position_of(self)) is not None:
+            if hooks.is_installed:  # the Tuner's trials change lengths, and end early anyway
+                position.warn_of_new_length(source)
             return position.begin_pass(source, iterator)
 
         epoch_pass = self._progress.begin_pass(source)
-        hooks = self._hooks()
         if hooks is not None and hooks.trainer.predicting:
             epoch_pass.samples = deque()
             self._prediction = epoch_pass

@@ -110,7 +110,6 @@ class TrainedPosition:
             return EpochPass(Cursor(epoch=self.trainer.current_epoch), source)
 
         self.enter_epoch()
-        self._warn_of_new_length(source)
         epoch_iterator = lightning_internals.epoch_iterator(self.trainer)
         is_same_iteration = self._epoch_iterator is not None and self._epoch_iterator() is epoch_iterator
         if is_same_iteration and self._passes[-1].cursor().finished:
@@ -152,7 +151,7 @@ class TrainedPosition:
             start = replace(start, cycle=0)
         self._passes.append(EpochPass(carry_over(start, last.source, source), source))
 
-    def _warn_of_new_length(self, source: BatchSource) -> None:
+    def warn_of_new_length(self, source: BatchSource) -> None:
         length = source.steps_from(Cursor())
         if self.known_length is not None and self.known_length != (math.inf if length is None else length):
             source.data.warn_once(

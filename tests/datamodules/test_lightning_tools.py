@@ -48,6 +48,7 @@ def test_lightning_cli(path, tmp_path, monkeypatch, subclass_mode):
     assert cli.model.trained == fit(flipping_data(path, seed=3), max_epochs=1).trained
 
 
+@pytest.mark.filterwarnings("error:.*still counts on")
 def test_the_tuner_tries_and_sets_the_global_batch_size(path, tmp_path):
     trainer = quiet_trainer(max_epochs=1, default_root_dir=tmp_path)
     model = Recorder()

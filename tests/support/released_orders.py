@@ -18,6 +18,8 @@ from batchloom import HDF5DataModule, LanguageModelDataModule, Loader
 
 GZIP = {"compression": "gzip"}
 TIGHT = {"memory_limit": "2MiB"}
+# From CHANGELOG.md, for the cases in which the releases warned of a poor shuffle and the default is now another.
+UPGRADE_STEPS = {"deflated archives": {"block_size": 911, "lanes": 4}}
 
 
 def rows(shape=(12_000, 20, 20), dtype="u1", files=1, **storage):
@@ -151,13 +153,15 @@ def observe(name, folder, saved_state=None):
     kind, write, source, options = CASES[name]
     write(folder)
     shared = {"global_batch_size": 300, "seed": 11, "return_index": True}
+    if saved_state:
+        shared |= UPGRADE_STEPS.get(name, {})
     data = kind(train={"path": str(folder), **source}, **options, **shared)
     loader = data.train_dataloader()
     shared |= {key: options[key] for key in LOADER_OPTIONS if key in options}
     # The releases had these lanes on any ranks. Where three ranks do not divide them, they must now be asked for.
     lanes = saved_state["shuffle"]["lanes"] if saved_state and saved_state["shuffle"] else 0
     pinned = {"lanes": lanes} if lanes % 3 else {}
-    on_rank = Loader(loader.dataset, rank=1, world_size=3, **shared, **pinned)
+    on_rank = Loader(loader.dataset, rank=1, world_size=3, **shared | pinned)
     seen = {"two epochs": digest([*loader, *loader]), "rank 1 of 3": digest(on_rank)}
     if "val" in options:
         seen["validation"] = digest(data.val_dataloader())
