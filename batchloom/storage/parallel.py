@@ -1,7 +1,6 @@
 """Mapping a function over files on threads, so that their waits for storage overlap."""
 
 import contextvars
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -10,9 +9,6 @@ from typing import TypeVar
 
 from batchloom.storage.urls import Url
 from batchloom.threads import Call, ThreadPool
-
-if sys.platform == "linux":
-    import resource
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -92,9 +88,11 @@ class WaitWatch:
 
 def _wait_count() -> int | None:
     """How often this thread has had to wait, where the system says."""
-    if sys.platform != "linux":
+    try:
+        from resource import RUSAGE_THREAD, getrusage
+    except ImportError:  # only Linux has it
         return None
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw or None  # some sandboxes always give 0
+    return getrusage(RUSAGE_THREAD).ru_nvcsw or None  # some sandboxes always give 0
 
 
 def _idle_clock() -> float:
