@@ -44,6 +44,7 @@ def with_albumentations():
 
 
 @pytest.mark.parametrize("make", [with_pillow, with_torchvision, with_albumentations])
+@pytest.mark.usefixtures("start_method")
 def test_reproducible_on_any_number_of_workers(tmp_path, make):
     dataset = HDF5Dataset(write_h5(tmp_path / "a.h5", x=np.array([IMAGE] * 12)))
     options = {"transform": Scale("x", 2), "seed": 3}

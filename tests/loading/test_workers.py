@@ -26,7 +26,10 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate, get_wor
 from batchloom import HDF5DataModule, HDF5Dataset, Loader
 from batchloom.sampling.draws import Draws
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*returned `None`")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*returned `None`"),
+    pytest.mark.usefixtures("start_method"),
+]
 
 ROWS = 600
 WIDTH = 200  # so that a batch is too large for the pipe

@@ -61,7 +61,8 @@ def run_python(*arguments, cwd=None, status=0):
 
 @pytest.fixture
 def start_method(request):
+    """Without a parameter it is fork, which closures need and which is not the default from Python 3.14 on."""
     before = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method(request.param, force=True)
+    multiprocessing.set_start_method(getattr(request, "param", "fork"), force=True)
     yield
     multiprocessing.set_start_method(before, force=True)
