@@ -217,7 +217,8 @@ def test_the_advice_on_a_poor_shuffle_is_a_larger_limit_that_works(folder, ranks
 def test_a_rank_keeps_its_stretch_of_a_long_stream_from_epoch_to_epoch(tmp_path):
     values = np.arange(2**18, dtype="i4").repeat(128).reshape(-1, 128)
     np.savez_compressed(tmp_path / "a.npz", x=values)
-    loader = loader_of(NPZDataset(tmp_path / "a.npz"), 2, 5, memory_limit="32MiB", batch_size=1024)
+    # Without threads, whose timing would add seeks of its own.
+    loader = loader_of(NPZDataset(tmp_path / "a.npz"), 2, 5, memory_limit="32MiB", batch_size=1024, num_threads=0)
     first = indices(loader)
     for _ in range(3):
         decoded_before = loader.stats()["bytes_decoded"]
