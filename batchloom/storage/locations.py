@@ -66,6 +66,11 @@ def appended(path: str, text: str) -> str:
     return path.appended(text) if isinstance(path, Url) else path + text
 
 
+def join(folder: str, name: str) -> str:
+    """The path or URL of `name`, which may have several parts, inside a folder."""
+    return folder.child(name) if isinstance(folder, Url) else os.path.join(folder, name)
+
+
 def list_folder(folder: str) -> Sequence[str]:
     """The paths or URLs of a folder's entries, in no order."""
     if isinstance(folder, Url):

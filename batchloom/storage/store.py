@@ -2,18 +2,21 @@
 
 import contextlib
 import io
+import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, BinaryIO, Self, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.kernel.tables import Bytes
 from batchloom.lru import LRUCache
+from batchloom.ranges import Ints, edges_of
 from batchloom.sizes import MIB
+from batchloom.storage.failures import ObjectNotFound
 from batchloom.storage.fetching import Fetcher, split_into_requests
 from batchloom.storage.files import File, RemoteFile, Unreadable, cannot_open, check_each
 from batchloom.storage.handle import Handle, handle_of, open_file_limit
@@ -24,6 +27,7 @@ from batchloom.storage.metadata_cache import (
     cache_for_stream,
     shared_metadata_cache,
 )
+from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.retries import count_nothing, retry
 from batchloom.storage.seek_points import SeekPoints
 from batchloom.storage.streams import RemoteStream, RetryingFile
@@ -37,6 +41,11 @@ _MAX_HANDLES = 512
 _DESCRIPTORS_PER_HANDLE = 16  # of the process's limit: a mapped file takes two, and several loaders run at once
 _MAX_LIBRARY_OBJECTS = 64
 _LIBRARY_OBJECT_BYTES = 1 * MIB  # about what the HDF5 library spends on each open file
+
+
+class Contents(NamedTuple):
+    data: Bytes
+    file: File  # the version that the bytes came from, with its whole size
 
 
 def peek(path: str, offset: int, size: int) -> bytes:
@@ -101,6 +110,32 @@ class Store:
             self._read_remote(file, offset, out)
         else:
             self.with_retries(lambda: self._read_local(file, offset, out), file)
+
+    def read_ranges(self, files: Sequence[File], numbers: Ints, offsets: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
+        """Read ranges of `files[numbers]`, side by side if that helps. Returns a buffer, and where each is in it."""
+        edges = edges_of(sizes)
+        buffer = np.empty(edges[-1], np.uint8)
+
+        def read(index: int) -> None:
+            self.read_into(files[numbers[index]], int(offsets[index]), buffer[edges[index] : edges[index + 1]])
+
+        parallel_map_if_slow(read, range(len(sizes)))
+        return buffer, edges[:-1]
+
+    def read_objects(self, paths: Sequence[str], last: int | None = None) -> list[Contents | None]:
+        """Whole files or their `last` bytes, side by side and in one request each. None only for "not found"."""
+
+        def read(path: str) -> Contents | None:
+            try:
+                if not isinstance(path, Url) and not os.path.lexists(path):
+                    return None
+                file = File.at(path)
+            except ObjectNotFound:
+                return None
+            size = file.size if last is None else min(last, file.size)
+            return Contents(self.read(file, file.size - size, size), file)
+
+        return parallel_map_if_slow(read, paths)
 
     def stream(self, file: File) -> BinaryIO:
         """A file object, for a library such as `zipfile`. The caller closes it."""
