@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from batchloom.datamodules.arrays import ArrayDataModule as ArrayDataModule
     from batchloom.datamodules.arrays import HDF5DataModule as HDF5DataModule
     from batchloom.datamodules.arrays import NPZDataModule as NPZDataModule
     from batchloom.datamodules.base import DataModule as DataModule
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from batchloom.datamodules.monitor import DataMonitor as DataMonitor
     from batchloom.datamodules.speech import SpeechDataModule as SpeechDataModule
     from batchloom.datamodules.streaming import StreamingDataset as StreamingDataset
+    from batchloom.datasets.arrays import ArrayDataset as ArrayDataset
     from batchloom.datasets.arrays import HDF5Dataset as HDF5Dataset
     from batchloom.datasets.arrays import NPZDataset as NPZDataset
     from batchloom.datasets.arrays.opening import open_field as open_field
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 # Names load on first use: Hydra imports this package to find its configs, and torch is slow.
 _HOMES = {
+    "ArrayDataModule": "datamodules.arrays",
+    "ArrayDataset": "datasets.arrays",
     "ClickHistoryDataModule": "datamodules.clicks",
     "ClickHistoryDataset": "datasets.clicks",
     "DALIDataModule": "datamodules.dali",

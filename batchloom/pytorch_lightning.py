@@ -19,6 +19,7 @@ from batchloom.datamodules import arrays, base, clicks, dali, language_model, mo
 from batchloom.results import writer
 
 __all__ = [
+    "ArrayDataModule",
     "ClickHistoryDataModule",
     "DALIDataModule",
     "DataModule",
@@ -60,6 +61,10 @@ class DataModule(base.DataModule, _DataHooks):  # type: ignore[misc]
 class DALIDataModule(dali.DALIDataModule, _DataHooks):  # type: ignore[misc]
     __doc__ = dali.DALIDataModule.__doc__
     _package = _PACKAGE
+
+
+class ArrayDataModule(arrays.ArrayDataModule, DataModule):  # type: ignore[misc]
+    __doc__ = str(arrays.ArrayDataModule.__doc__)
 
 
 class HDF5DataModule(arrays.HDF5DataModule, DataModule):  # type: ignore[misc]

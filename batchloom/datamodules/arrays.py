@@ -1,4 +1,4 @@
-"""DataModules over arrays in HDF5, NPZ and NPY files."""
+"""DataModules over named arrays, in any format."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
@@ -17,8 +17,8 @@ from batchloom.errors import DataError, check_choice, listed
 # The middle of the docstrings of the classes below. LightningCLI takes its help from them.
 _ARGUMENTS_DOC = """
     Each of `train`, `val`, `test` and `predict` is a source: a path, folder, glob, list file, list, or mapping with
-    `path` or `join`. It also takes the arguments of `DataModule`, and the options that all DataModules share with
-    `Loader`.
+    `path`, `join` or `arrays`. It also takes the arguments of `DataModule`, and the options that all DataModules share
+    with `Loader`.
 
     Args:
         fields: Array paths, or a mapping of batch key to path, list of paths or options such as `steps` and
@@ -41,8 +41,15 @@ _ARGUMENTS_DOC = """
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ArrayDataModule(DataModule):
-    __doc__ = f"""What `HDF5DataModule` and `NPZDataModule` share, which is everything but the class of their datasets.
-    {_ARGUMENTS_DOC}"""
+    __doc__ = f"""Serves named arrays to Lightning, read in place. Each file's format is told from its content.
+    {_ARGUMENTS_DOC}
+    Example:
+        >>> from batchloom import ArrayDataModule
+        >>> from batchloom.demos import digits
+        >>> data = ArrayDataModule(digits.path(), val=0.1, fields=["x", "y"], batch_size=64)
+        >>> next(iter(data.train_dataloader()))["x"].shape
+        torch.Size([64, 8, 8])
+    """
 
     fields: list[str] | dict[str, Any] | None = None
     row_axis: int | None = 0
@@ -59,7 +66,7 @@ class ArrayDataModule(DataModule):
     eval_patch_stride: list[int] | int | None = None
     patch_jitter: bool = False
 
-    _dataset_class: ClassVar[type[ArrayDataset]]
+    _dataset_class: ClassVar[type[ArrayDataset]] = ArrayDataset
     _follows_training = False  # whether a split with files of its own has taken codes or coordinates from `train`
 
     @property

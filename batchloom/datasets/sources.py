@@ -119,7 +119,7 @@ class _SourceParser:
     def _find_files(self, path: str) -> list[str]:
         if not isinstance(path, Url):
             path = with_split_name(path, self._split)
-        return find_files(path, self._is_data, self._folder)
+        return find_files(path, self._is_data, self._folder, ranked=True)
 
     def _parse_list(self, items: list[Any], parent: Source) -> list[Source]:
         if all(isinstance(item, str) for item in items):

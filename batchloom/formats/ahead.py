@@ -10,6 +10,7 @@ from batchloom.formats.detection import container_of, format_of
 from batchloom.formats.hdf5.dry_run import prefetch_mounted, prefetch_remote
 from batchloom.progress_bars import with_progress
 from batchloom.storage.files import File, RemoteFile, Unreadable
+from batchloom.storage.locations import is_folder
 from batchloom.storage.metadata_cache import MetadataCache, shared_metadata_cache
 from batchloom.storage.parallel import map_until_slow
 from batchloom.storage.retries import OutOfAttempts
@@ -48,6 +49,8 @@ def _prefetch(path: str | None, fields: Collection[str]) -> MetadataCache | None
 
     cache = None
     try:
+        if is_folder(path):
+            return None
         file = File.at(path)
         if isinstance(file, RemoteFile):
             cache = shared_metadata_cache(file)

@@ -10,9 +10,11 @@ To add a format:
 Datasets, URLs, `inspect` and `check` then work with it. `npy.py` is a small example.
 """
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -22,9 +24,32 @@ from batchloom.errors import MissingField, listed
 from batchloom.formats.array import Array, Box, field_error
 from batchloom.formats.views import TableColumn
 from batchloom.storage.files import File, Unreadable
+from batchloom.storage.locations import join
 from batchloom.storage.store import Store
 
 _MOST_TABLES = 256  # whose descriptions an open file keeps
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Folder(File):
+    """What a container has for its file if the data is a folder or a URL prefix. It has no bytes, and no version."""
+
+    @classmethod
+    def of(cls, path: str) -> "Folder":
+        if not os.path.isdir(path):
+            return cls(path, size=0, mtime_ns=0, inode=0, distant=True)
+        local = File.at(path)
+        return cls(local.path, size=0, mtime_ns=0, inode=local.inode, distant=local.distant, device=local.device)
+
+    @property
+    def identity(self) -> Hashable:
+        return ((self.device, self.inode) if self.inode else self.path.rstrip("/")), 0, 0
+
+    def child(self, name: str) -> str:
+        return join(self.path, name)
+
+    def check(self, *arguments: Any, **options: Any) -> None:
+        """Each file in it is checked when it is read."""
 
 
 class Container(ABC):

@@ -1,17 +1,19 @@
-"""The list of formats, and opening a file with the right one. The first bytes decide, since names prove nothing."""
+"""The list of formats, and opening a file or folder with the right one. Content decides, since names prove nothing."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from batchloom.errors import DataError
 from batchloom.formats import npy
 from batchloom.formats.array import field_error
-from batchloom.formats.container import Container
+from batchloom.formats.container import Container, Folder
 from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
 from batchloom.formats.npz import NPZContainer
-from batchloom.storage.files import File, Unreadable
-from batchloom.storage.locations import suffix_of
-from batchloom.storage.paths import FileSearch, KnownFormats
+from batchloom.storage.files import File, Unreadable, note_unknown_files
+from batchloom.storage.locations import is_file, is_folder, join, suffix_of
+from batchloom.storage.parallel import parallel_map_if_slow
+from batchloom.storage.paths import FileSearch, KnownFormats, data_and_namesakes
 from batchloom.storage.store import Store, peek
 from batchloom.storage.urls import Url
 
@@ -24,11 +26,25 @@ _ZIP_HEAD_BYTES = 1024  # where the name of an archive's first member is looked 
 
 
 class FileFormat(NamedTuple):
-    """How to recognise the files of a format, and how to open them."""
+    """How to recognise the files or folders of a format, and how to open them.
 
-    magics: tuple[bytes, ...]  # a file starts with one of these
-    open: Callable[[File], Container]  # usually the `Container` subclass itself
-    suffixes: tuple[str, ...] = ()  # optional. A file with one counts as data without a look at its first bytes
+    Attributes:
+        magics: A file starts with one of these.
+        open: Usually the `Container` subclass itself. For a folder it gets a `Folder`.
+        suffixes: A file with one counts as data without a look at its first bytes.
+        claims: A closer look at a file that has one of the magics. Without magics, at one that no format's match.
+        markers: A folder that has a file with one of these names is of this format. It is never listed.
+        claims_folder: A look at a folder that holds no other data.
+        rank: Of the data in one folder or glob, only the lowest rank counts. The rest is taken for side files.
+    """
+
+    magics: tuple[bytes, ...]
+    open: Callable[[File], Container]
+    suffixes: tuple[str, ...] = ()
+    claims: Callable[[str], bool] | None = None
+    markers: tuple[str, ...] = ()
+    claims_folder: Callable[[str], bool] | None = None
+    rank: int = 0
 
 
 def _open_hdf5(file: File) -> Container:
@@ -57,6 +73,9 @@ _LOOKALIKES = {
 
 def container_of(path: str) -> Container:
     """Open a file with the reader of its format, or raise `DataError`. The caller closes the container."""
+    if is_folder(path):
+        note_unknown_files()  # a folder has no version by which a saved scan could tell a change
+        return _open(path, Folder.of(path))
     file = File.at(path)
     if not file.remote:
         return _open(path, file)
@@ -66,7 +85,9 @@ def container_of(path: str) -> Container:
 
 
 def format_of(path: str) -> str | None:
-    """The file's key in `FORMATS`, or None if it has none of these formats."""
+    """The key in `FORMATS` of a file or folder, or None if it has none of these formats."""
+    if is_folder(path):
+        return _format_by_marker(path) or _format_that_claims(path)
     if not isinstance(path, Url):
         return _format_by_magic(path) or _format_after_user_block(path)
 
@@ -97,10 +118,45 @@ def is_array_file(path: str) -> bool:
     return name is not None
 
 
-def find_files(source: str, is_data: Callable[[str], bool] = is_array_file, folder: str = "") -> list[str]:
-    """The data files that a path, URL, folder, glob or list file names, in order. See `FileSearch`."""
-    formats = KnownFormats(_format_names(), DATA_SUFFIXES, _why_no_list)
+def find_files(
+    source: str, is_data: Callable[[str], bool] = is_array_file, folder: str = "", ranked: bool = False
+) -> list[str]:
+    """The data that a path, URL, folder, glob or list file names, in order. See `FileSearch`, and `FileFormat.rank`."""
+    formats = KnownFormats(
+        names=_format_names(),
+        suffixes=DATA_SUFFIXES,
+        why_no_list=_why_no_list,
+        in_marked=_in_marked,
+        choose=_of_lowest_rank if ranked else lambda files, _: files,
+        claims_folder=lambda path: ranked and _format_that_claims(path) is not None,
+    )
     return FileSearch(is_data, formats, folder).find(source)
+
+
+def _in_marked(folder: str) -> list[str]:
+    return [folder] if _format_by_marker(folder) else []
+
+
+def _of_lowest_rank(files: list[str], folders: list[str]) -> list[str]:
+    rank_of = {suffix: _rank(path) for suffix, path in {suffix_of(path): path for path in files}.items()}
+    lowest = min(rank_of.values(), default=math.inf)
+    if lowest > 0 and (stores := _stores_among(folders)) and _rank(stores[0]) < lowest:
+        return stores
+    return [path for path in files if rank_of[suffix_of(path)] == lowest]
+
+
+def _stores_among(folders: list[str]) -> list[str]:
+    """Those with markers, and those named like them: a damaged store must be an error, and not be skipped."""
+    likely = folders[:1] + [folder for folder in folders if _format_by_suffix(folder)]
+    if not any(map(_format_by_marker, likely)):  # each look is several requests, and classes of images are many
+        return []
+    are_marked = parallel_map_if_slow(_format_by_marker, folders)
+    return data_and_namesakes(folders, list(map(bool, are_marked)))
+
+
+def _rank(path: str) -> int:
+    name = _format_by_suffix(path) or format_of(path)
+    return 0 if name is None else FORMATS[name].rank
 
 
 def _why_no_list(path: str) -> str | None:
@@ -131,6 +187,8 @@ def _open(path: str, file: File) -> Container:
 
 
 def _describe_unknown(path: str) -> str:
+    if is_folder(path):
+        return "a folder with no metadata of a format that can be read. Copy or write it again"
     description = lookalike(path)
     if description is not None:
         return description
@@ -141,10 +199,31 @@ def _describe_unknown(path: str) -> str:
 
 def _format_by_magic(path: str) -> str | None:
     head = peek(path, 0, _HEAD_BYTES)
-    for name, file_format in FORMATS.items():
-        if head.startswith(file_format.magics):
+    names = [name for name, known in FORMATS.items() if head.startswith(known.magics)]
+    if len(names) > 1 and (named := _format_by_suffix(path)) in names:
+        return named
+    names = names or [name for name, known in FORMATS.items() if known.claims and not known.magics]
+    for name in sorted(names, key=lambda name: FORMATS[name].claims is None):
+        claims = FORMATS[name].claims
+        if claims is None or claims(path):
             return name
     return None
+
+
+def _format_by_suffix(path: str) -> str | None:
+    suffix = suffix_of(path)
+    return next((name for name, known in FORMATS.items() if suffix in known.suffixes), None)
+
+
+def _format_by_marker(folder: str) -> str | None:
+    for name, known in FORMATS.items():
+        if any(is_file(join(folder, marker)) for marker in known.markers):
+            return name
+    return None
+
+
+def _format_that_claims(folder: str) -> str | None:
+    return next((name for name, known in FORMATS.items() if known.claims_folder and known.claims_folder(folder)), None)
 
 
 def _format_after_user_block(path: str) -> str | None:

@@ -36,6 +36,7 @@ from batchloom.sizes import GIB, MIB
 from batchloom.storage.disk_cache import DiskCache, cache_of
 from batchloom.storage.files import File, RemoteFile, SeenFiles, noting_files, unless_being_written
 from batchloom.storage.handle import open_file_limit
+from batchloom.storage.locations import is_folder
 from batchloom.storage.locks import try_lock, unlock
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.retries import OutOfAttempts
@@ -107,7 +108,7 @@ def _entry_for(paths: Sequence[str], options: Any) -> "_SavedScan | None":
         return None  # a change to the code of a user's own format would go unnoticed
     cache = cache_of(settings) or cache_of(StorageSettings({}, _user_cache_folder() or None, _USER_CACHE_BYTES))
     try:
-        if cache is None or _are_few(paths):
+        if cache is None or is_folder(paths[0]) or _are_few(paths):
             return None
         first = File.at(paths[0])
         return _SavedScan(cache, cache.path_of(first, _digest(paths, options), "index"), paths)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from batchloom.errors import DataError
 from batchloom.sampling.frozen import naturally_sorted
-from batchloom.storage.failures import ObjectNotFound
+from batchloom.storage.failures import AccessDenied, ObjectNotFound
 from batchloom.storage.list_files import ListLine, read_list_file
 from batchloom.storage.locations import (
     glob_local,
@@ -22,7 +22,7 @@ from batchloom.storage.locations import (
     suffix_of,
 )
 from batchloom.storage.parallel import parallel_map_if_slow
-from batchloom.storage.urls import Url
+from batchloom.storage.urls import FOLDER, Url
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
 
@@ -33,6 +33,9 @@ class KnownFormats(NamedTuple):
     names: str  # for messages, such as "HDF5, NPZ or NPY"
     suffixes: Collection[str]
     why_no_list: Callable[[str], str | None]  # for a file that is known to be neither: what it is, and the remedy
+    in_marked: Callable[[str], list[str]]  # the data in a folder that a file in it gives away, as in a Zarr store
+    choose: Callable[[list[str], list[str]], list[str]]  # the data among the data files and folders that lie together
+    claims_folder: Callable[[str], bool]  # whether a folder that has none of that is itself the data
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,14 @@ class FileSearch:
     def find(self, source: str) -> list[str]:
         """The files of a data file, a folder, a glob or a list file, which is a path or a URL."""
         path = located(source, self.folder)
-        if is_folder(path):
+        try:
+            names_folder = is_folder(path)
+        except (ObjectNotFound, AccessDenied):  # a server that lists nothing knows no folders
+            if isinstance(path, Url) and (found := self.formats.in_marked(path)):
+                path.info = FOLDER
+                return found
+            raise
+        if names_folder:
             return self._in_folder(path)
         names_one_file = not has_wildcard(path) if isinstance(path, Url) else os.path.isfile(path)
         if names_one_file:
@@ -60,10 +70,12 @@ class FileSearch:
         return replace(self, depth=self.depth + 1)
 
     def _in_folder(self, folder: str) -> list[str]:
-        files = self._data_among(self._sorted_without_clutter(list_folder(folder)))
-        if not files:
-            raise DataError(f"{folder}: the folder holds no data files. For subfolders, use a glob with `**`.")
-        return files
+        files = self.formats.in_marked(folder) or self._data_among(self._sorted_without_clutter(list_folder(folder)))
+        if files:
+            return files
+        if self.formats.claims_folder(folder):
+            return [folder]
+        raise DataError(f"{folder}: the folder holds no data files. For subfolders, use a glob with `**`.")
 
     def _in_glob(self, pattern: str) -> list[str]:
         matches = self._sorted_without_clutter(
@@ -89,7 +101,8 @@ class FileSearch:
         verdicts = parallel_map_if_slow(is_data_if_file, paths)
         files = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict is not None]
         are_data = [verdict for verdict in verdicts if verdict is not None]
-        return _data_and_namesakes(files, are_data)
+        others = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict is None]
+        return self.formats.choose(data_and_namesakes(files, are_data), list(filter(_is_listed_folder, others)))
 
     def _sorted_without_clutter(self, paths: Iterable[str]) -> list[str]:
         """In natural order. URLs are ordered as the same names would be on a disk, where they are not quoted."""
@@ -152,7 +165,7 @@ def _may_be_file(path: str) -> bool:
     return os.path.isfile(path) or not os.path.exists(path)
 
 
-def _data_and_namesakes(files: list[str], are_data: list[bool]) -> list[str]:
+def data_and_namesakes(files: list[str], are_data: list[bool]) -> list[str]:
     """The data files, and those named like them: a damaged shard must be an error, and not be skipped."""
     data_files = set(compress(files, are_data))
     if len(data_files) == len(files):

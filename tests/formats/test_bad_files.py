@@ -35,7 +35,7 @@ LOOKALIKES = {
     "empty": lambda path: path.touch(),
     "gzip": lambda path: path.write_bytes(b"\x1f\x8b\x08" + bytes(40)),
     "ZIP archive": write_zip,
-    "not an HDF5, NPZ or NPY file": lambda path: path.write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(4000)),
+    "not an HDF5, NPZ": lambda path: path.write_bytes(b"\x89XYZ\r\n\x1a\n" + bytes(4000)),
 }
 
 
