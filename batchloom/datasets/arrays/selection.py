@@ -144,10 +144,15 @@ class _AxisRead(NamedTuple):
     remaining_item: Any
 
 
-def resolve_selection(index: Index, array: Array, axes: list[int], read_whole: bool = False) -> Selection:
-    """Plan an index for an array whose steps have these `axes`. With `read_whole`, all of each step is read."""
+def resolve_selection(
+    index: Index, array: Array, axes: list[int], read_whole: bool = False, clips: bool = False
+) -> Selection:
+    """Plan an index for an array whose steps have these `axes`.
+
+    With `read_whole`, all of each step is read. With `clips`, a slice may reach past the end of an axis.
+    """
     step_shape = tuple(array.shape[axis] for axis in axes)
-    result_shape = _checked_result_shape(index, step_shape, array)
+    result_shape = _checked_result_shape(index, step_shape, array, clips)
     items = _expanded(index, len(step_shape))
 
     piece: list[range] = []
@@ -179,7 +184,7 @@ def resolve_selection(index: Index, array: Array, axes: list[int], read_whole: b
     return Selection([tuple(piece)], tuple(remaining), result_shape, flat_indices=element_numbers[tuple(remaining)])
 
 
-def _checked_result_shape(index: Index, step_shape: tuple[int, ...], array: Array) -> tuple[int, ...]:
+def _checked_result_shape(index: Index, step_shape: tuple[int, ...], array: Array, clips: bool) -> tuple[int, ...]:
     try:
         result_shape = np.broadcast_to(False, step_shape)[index].shape
     except IndexError as error:
@@ -188,8 +193,11 @@ def _checked_result_shape(index: Index, step_shape: tuple[int, ...], array: Arra
     # NumPy would cut such a slice short without a word.
     items_by_axis = [item for item in _expanded(index, len(step_shape)) if item is not None]
     for item, length in zip(items_by_axis, step_shape, strict=True):
-        if isinstance(item, slice) and reaches_outside(item, length):
-            raise array.error(f"`select` reaches out of range for its steps of shape {step_shape}. Change `select`")
+        if isinstance(item, slice) and reaches_outside(item, length) and not clips:
+            raise array.error(
+                f"`select` reaches out of range for its steps of shape {step_shape}. "
+                "Change `select`, or set `ragged` if samples may be shorter"
+            )
 
     if not math.prod(result_shape):
         raise array.error(f"`select` leaves nothing of its steps of shape {step_shape}. Change `select`")
