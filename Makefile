@@ -1,7 +1,13 @@
-# Each target creates .venv and installs what it needs. For another torch: make train TORCH=torch==2.14.1
-PYTHON ?= python3
-TORCH ?= torch==2.13.0
+# Each target creates .venv and installs what it needs. For another torch or Python, which later calls then keep:
+#   make train TORCH=torch==2.14.1 PYTHON=python3.13
+LAST_PYTHON := $(shell cat .venv/.python 2>/dev/null || echo python3)
+LAST_TORCH := $(shell cat .venv/.torch 2>/dev/null || echo torch==2.13.0)
+PYTHON ?= $(LAST_PYTHON)
+TORCH ?= $(LAST_TORCH)
 BIN := .venv/bin
+# pip shows its progress on a terminal only.
+INSTALL := $(BIN)/python -m pip install $$(test -t 1 || echo --quiet --progress-bar=off)
+WHICH_PYTHON := -c 'import sys; print(sys.base_prefix, sys.version)'
 ROUNDS ?= 3000
 # Processes that run tests side by side. With 0 they run in pytest's own.
 WORKERS ?= 2
@@ -40,12 +46,24 @@ gpu: .venv/.test
 fuzz: .venv/.test
 	NUMBA_BOUNDSCHECK=1 PYTHONPATH=tests $(BIN)/python -m support.kernel_fuzzing $(ROUNDS)
 
+ifneq ($(PYTHON) $(TORCH),$(LAST_PYTHON) $(LAST_TORCH))
+.PHONY: .venv/.base
+endif
+
+# Another name for the same Python keeps .venv.
 .venv/.base: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
-	$(BIN)/python -m pip install --quiet --editable .
-	touch $@
+	@test -x $(BIN)/python && test '$(PYTHON)' = '$(LAST_PYTHON)' \
+		|| $(BIN)/python $(WHICH_PYTHON) 2>/dev/null | grep -qxF "$$($(PYTHON) $(WHICH_PYTHON))" \
+		|| { echo 'Creating .venv with $(PYTHON)'; $(PYTHON) -c '' && rm -rf .venv && $(PYTHON) -m venv .venv; }
+	@rm -f $@ && echo '$(PYTHON)' > .venv/.python && echo '$(LAST_TORCH)' > .venv/.torch
+	@echo 'Installing $(TORCH) into .venv. The first time, this downloads a few GB and takes some minutes.'
+	@$(INSTALL) '$(TORCH)'
+	@echo '$(TORCH)' > .venv/.torch
+	@echo 'Installing batchloom and its dependencies'
+	@$(INSTALL) --editable .
+	@touch $@
 
 .venv/.test .venv/.lint .venv/.docs .venv/.dali: .venv/.%: .venv/.base
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	touch $@
+	@echo 'Installing the extra "$*"'
+	@$(INSTALL) --editable '.[$*]'
+	@touch $@

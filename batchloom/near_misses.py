@@ -1,9 +1,79 @@
-"""Refusing to assign a misspelt option, which would otherwise become an attribute that nothing reads."""
+"""Naming the option that was meant, where one is misspelt in a call or in an assignment."""
 
 import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable
 from types import CodeType
+from typing import TYPE_CHECKING, Any
 
 _SIMILARITY = 0.8  # "batchsize" is 0.95 like "batch_size", and "train_set" 0.71 like "train"
+_LOOSE_SIMILARITY = 0.7  # for a name that is wrong in any case
+
+# Names that people bring from torch's DataLoader and from other DataModules: each with an option of ours
+# that the advice presumes, and the advice.
+_FOREIGN_OPTIONS = {
+    "pin_memory": ("device", "Remove it: batches that go to a GPU are pinned anyway"),
+    "pin_memory_device": ("device", "Set `device` instead"),
+    "persistent_workers": ("num_workers", "Remove it: workers always stay between epochs"),
+    "worker_init_fn": ("num_workers", "Remove it: the random generators are seeded for each sample"),
+    "in_order": ("shuffle", "Remove it: batches always come in order"),
+    "prefetch_factor": ("prefetch", "Set `prefetch`, the most batches that are made ahead"),
+    "generator": ("seed", "Set `seed` instead"),
+    "sampler": ("shuffle", "Ranks get their shares without one. For another order, set `shuffle` or `balance`"),
+    "batch_sampler": ("bucket", "For batches of similar lengths, set `bucket`"),
+    "data_dir": ("train", "Give the files as `train`, `val` and `test`"),
+    "path": ("train", "Give the files as `train`, `val` and `test`"),
+    "batch_size": ("source", "It is an option of the Loader and the DataModules"),
+    "shuffle": ("source", "It is an option of the Loader and the DataModules"),
+    "transform": ("source", "It is an option of the Loader and the DataModules"),
+}
+
+
+class UnknownOption(TypeError, ValueError):
+    """Python raises the first for an unknown keyword, and batchloom the second for any bad option."""
+
+
+class KnownKeywords:
+    """A base class whose subclasses answer an unknown keyword with the one that was meant."""
+
+    if not TYPE_CHECKING:  # or type checkers would take this for the constructor
+
+        def __new__(cls, *arguments, **keywords):
+            known = _keywords_of(cls.__init__)
+            for name in keywords if known is not None else ():
+                if name not in known:
+                    raise UnknownOption(f"{cls.__name__} has no option {name!r}. {advice_for(name, known)}")
+            return super().__new__(cls)
+
+
+@functools.lru_cache(maxsize=64)
+def _keywords_of(constructor: Callable[..., Any]) -> dict[str, Any] | None:
+    """The constructor's parameters by name, or None if it takes any keyword."""
+    _, *parameters = inspect.signature(constructor, follow_wrapped=False).parameters.values()
+    if constructor is object.__init__:
+        return {}
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return {parameter.name: parameter for parameter in parameters}
+
+
+def advice_for(name: str, options: Collection[str]) -> str:
+    """What to do about a name that is none of these options, as a sentence or two."""
+    if advice := foreign_advice(name, options):
+        return advice
+    meant = nearest(name, options)
+    return f"Did you mean {meant!r}?" if meant else f"The options are: {', '.join(sorted(options)) or 'none'}."
+
+
+def foreign_advice(name: str, options: Collection[str]) -> str | None:
+    """For a name that other libraries have: which of these options takes its place."""
+    replacement, advice = _FOREIGN_OPTIONS.get(name, (None, ""))
+    return f"{advice}." if replacement in options else None
+
+
+def nearest(name: str, names: Iterable[str], similarity: float = _LOOSE_SIMILARITY) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), list(names), 1, similarity)), None)
 
 
 def check_spelling(owner: object, name: str) -> None:
@@ -11,9 +81,9 @@ def check_spelling(owner: object, name: str) -> None:
     if name.startswith("_") or name in vars(owner) or any(name in vars(cls) for cls in type(owner).__mro__):
         return
     options = getattr(owner, "__dataclass_fields__", {})
-    nearest = [] if name in options else difflib.get_close_matches(name.lower(), options, 1, _SIMILARITY)
-    if nearest and not _is_named_by_class(type(owner), name):
-        raise AttributeError(f"{type(owner).__name__} has no option {name!r}. Did you mean `{nearest[0]}`?")
+    meant = None if name in options else nearest(name, options, _SIMILARITY)
+    if meant and not _is_named_by_class(type(owner), name):
+        raise AttributeError(f"{type(owner).__name__} has no option {name!r}. Did you mean `{meant}`?")
 
 
 def _is_named_by_class(owner: type, name: str) -> bool:

@@ -12,11 +12,13 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, InstantiationException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from batchloom.cli.search_path import with_search_path
 from batchloom.cli.secret_overrides import hide_secrets
 from batchloom.errors import DataError
+from batchloom.near_misses import foreign_advice, nearest
 from batchloom.storage.saved_configs import redact_hydra_files
 from batchloom.storage.secrets import redact_lines
 
@@ -137,7 +139,10 @@ def _message_for_user(error: BaseException) -> str | None:
         )
 
     if isinstance(error, HydraException) and str(error).startswith("Could not override"):
-        return f"{error}\nIf it is misspelt: `--cfg job` lists the options that exist."
+        advice = _advice_for_override(str(error).split("'")[1], getattr(error.__cause__, "parent_node", None))
+        if advice is None:
+            return f"{error}\nIf it is misspelt: `--cfg job` lists the options that exist."
+        return f"{str(error).splitlines()[0]} {advice}"
 
     user_errors = (DataError, ValueError, ImportError, OSError, HydraException, OmegaConfBaseException)
     # Lightning's error is matched by name, so that a mistake in an override need not wait for Lightning to load.
@@ -145,3 +150,21 @@ def _message_for_user(error: BaseException) -> str | None:
         message, _, _ = str(error).partition("\nConfig search path:")
         return message.replace("\t", "  ").strip()
     return None
+
+
+def _advice_for_override(key: str, node: Any) -> str | None:
+    """For an override of a key that the config lacks. `node` is the part of the config where the search ended."""
+    if not isinstance(node, DictConfig):
+        return None
+    group, _, name = key.rpartition(".")
+    config: Any = OmegaConf.to_container(node._get_root())
+    config.pop("hydra", None)
+    keys = [*config, *(f"{top}.{key}" for top, part in config.items() if isinstance(part, dict) for key in part)]
+
+    if group == "datamodule" and (advice := foreign_advice(name, config.get(group) or ())):
+        return advice
+    elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
+    siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == group]
+    sibling = nearest(name, siblings)
+    meant = elsewhere[0] if elsewhere else sibling and key.removesuffix(name) + sibling
+    return meant and f"Did you mean {meant!r}? To add a new key instead, write +{key}=..."

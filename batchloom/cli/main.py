@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from batchloom import startup
 from batchloom.cli.text import printable
 from batchloom.errors import DataError
+from batchloom.near_misses import nearest
 
 # Each is a module in `commands/`. Only the one that is run gets imported.
 COMMANDS = {
@@ -23,6 +25,7 @@ COMMANDS = {
     "predict": "write a checkpoint's predictions to an HDF5 file",
 }
 _HYDRA_COMMANDS = {"train", "evaluate", "predict"}  # Hydra parses their arguments
+_COMMANDS_WITHOUT_TORCH = {"inspect", "check", "tokenize"}
 _USER_ERRORS = (DataError, ValueError, ImportError, OSError)
 
 _EXIT_USER_ERROR = 2  # as for argparse; 1 is for `check` to say that it found faults
@@ -63,13 +66,20 @@ class _OneLineErrorParser(argparse.ArgumentParser):
     """An argument parser that reports a mistake in one line, without the usage text."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(_EXIT_USER_ERROR, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+        _, _, unknown = message.partition("unrecognized arguments: ")
+        if meant := nearest(unknown.replace("=", " ").partition(" ")[0], self._option_string_actions):
+            message += f". Did you mean {meant}?"
+        ending = "" if message.endswith("?") else f". See `{self.prog} --help`."
+        self.exit(_EXIT_USER_ERROR, f"{self.prog}: {printable(message)}{ending}\n")
 
 
 def _run_command(arguments: list[str]) -> int:
     name = _parse_command_name(arguments[0] if arguments else "--help")
-    command = import_module(f"batchloom.cli.commands.{name}")
     arguments = arguments[1:]
+    asks_for_help = "-h" in arguments or "--help" in arguments
+    if name in _COMMANDS_WITHOUT_TORCH or asks_for_help:
+        startup.do_without_torch()
+    command = import_module(f"batchloom.cli.commands.{name}")
 
     if name not in _HYDRA_COMMANDS:
         parser = _OneLineErrorParser(
@@ -79,7 +89,7 @@ def _run_command(arguments: list[str]) -> int:
         return command.run(parser.parse_intermixed_args(arguments))
 
     # Hydra's own help needs a config to show, and omits the groups that come through `hydra.searchpath`.
-    if "-h" in arguments or "--help" in arguments:
+    if asks_for_help:
         print(command.help_text(arguments) if hasattr(command, "help_text") else command.__doc__, end="")
         return 0
     return command.run(arguments)
@@ -95,6 +105,8 @@ def _parse_command_name(first_argument: str) -> str:
         epilog="`batchloom COMMAND --help` describes a command.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    if first_argument not in COMMANDS and (meant := nearest(first_argument, COMMANDS)):
+        parser.error(f"there is no command {first_argument!r}. Did you mean {meant!r}?")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     parser.add_argument("--version", action="version", version=_version() if first_argument == "--version" else "")

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
-from batchloom.config_values import launch_folder
+from batchloom.config_values import launch_folder, plain
+from batchloom.datamodules.descriptions import describe_split, describe_transformed
 from batchloom.datamodules.fit import GENERATORS_KEY, Fit
 from batchloom.datamodules.hparams import restore_arguments, saveable_arguments
 from batchloom.datamodules.lightning_internals import current_run
 from batchloom.datamodules.loader import Loader
-from batchloom.datamodules.module_loader import ModuleLoader, describe_split
+from batchloom.datamodules.module_loader import ModuleLoader
 from batchloom.datamodules.open_splits import OpenSplits
 from batchloom.datamodules.ranks import SplitReport, check_ranks_agree, is_fitting, is_running
 from batchloom.datamodules.splits import SPLITS, UNNAMED
@@ -34,6 +35,7 @@ from batchloom.loading.state import restore_state
 from batchloom.near_misses import check_spelling
 from batchloom.opaque import hide_fields
 from batchloom.storage.saved_configs import redact_cli_config, redact_hydra_files
+from batchloom.storage.secrets import redact
 from batchloom.transforms.chain import Chain
 
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -282,9 +284,14 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
 
     def _log_splits(self, splits: list[str]) -> None:
         descriptions = []
+        outcomes: dict[str, str] = {}  # of the transforms, each with the first split that has it
         for split in splits:
             for name, dataset in self._datasets_of(split).items():
                 descriptions.append(describe_split(split, name, dataset))
+                outcomes.setdefault(
+                    describe_transformed(dataset, self._make_loader(split, name)._source().config), split
+                )
+        descriptions += [f"in {split} the model gets {outcome}" for outcome, split in outcomes.items() if outcome]
 
         is_first_rank = self.trainer is None or self.trainer.is_global_zero
         if descriptions and is_first_rank:
@@ -446,6 +453,18 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _loaders=weakref.WeakSet())
+
+    def __repr__(self) -> str:
+        """The splits as they were given, or what they hold once they are open. This opens no file."""
+        parts = []
+        for split in filter(self._has, SPLITS) if "_open_splits" in vars(self) else ():
+            if self._open_splits.is_current(split, self._spec_of(split)):
+                parts += [describe_split(split, name, data.original) for name, data in self._open_splits[split].items()]
+            else:
+                value = getattr(self, split)
+                shown = type(value).__name__ if self._holds_dataset(split) and self._has_own_source(split) else None
+                parts.append(f"{split}={shown or repr(redact(plain(value))):.200}")
+        return f"{type(self).__name__}({'; '.join(parts)})"
 
     def __str__(self) -> str:
         """The splits, their fields and the settings that were chosen. This opens the files, if `setup` has not."""

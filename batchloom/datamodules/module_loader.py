@@ -1,4 +1,4 @@
-"""The Loader that a DataModule hands out, and descriptions of it for people."""
+"""The Loader that a DataModule hands out."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from batchloom.datamodules.lightning_internals import loaders_of_run
 from batchloom.datamodules.loader import Loader
 from batchloom.datamodules.ranks import context_of_trainer, is_fitting, with_device_of
-from batchloom.datasets.base import Dataset
 from batchloom.errors import listed
 from batchloom.loading.batch_source import BatchSource
 from batchloom.loading.cursor import Cursor
@@ -16,14 +15,6 @@ from batchloom.loading.options import OPTION_NAMES, plain_option
 from batchloom.loading.run_config import TrainerContext
 from batchloom.loading.snapshot import Derived, Spec
 from batchloom.sizes import format_bytes
-
-
-def describe_split(split: str, name: str, dataset: Any) -> str:
-    """A phrase such as "train has 1,000 samples of ...", for logs and `print`."""
-    title = f"{split} {name!r}" if name else split
-    count = f"{len(dataset):,} samples" if hasattr(dataset, "__len__") else "a stream"
-    shapes = dataset.sample_shapes() if isinstance(dataset, Dataset) else ""
-    return f"{title} has {count} of {shapes}" if shapes else f"{title} has {count}"
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

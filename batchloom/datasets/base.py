@@ -11,16 +11,18 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from types import GenericAlias, MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from batchloom import startup
 from batchloom.datasets.collation import Samples, checked_samples, one_sample
 from batchloom.datasets.indexing import IndexingCache, indexing_limit
 from batchloom.datasets.layout_inference import inferred_layout
 from batchloom.datasets.patches import Patches
 from batchloom.errors import listed
+from batchloom.near_misses import KnownKeywords
 from batchloom.ranges import Ints, ints
 from batchloom.reading.access import AccessPattern
 from batchloom.reading.cache import Cache
@@ -31,6 +33,13 @@ from batchloom.sampling.hashing import digest
 from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits
+
+if TYPE_CHECKING or startup.needs_torch():
+    from torch.utils.data import Dataset as _MapStyle
+else:
+
+    class _MapStyle:
+        __class_getitem__ = classmethod(GenericAlias)
 
 
 class Location(NamedTuple):
@@ -61,7 +70,7 @@ class Values(dict[str, np.ndarray]):
         return self._cache.read_directly({"rows": request})["rows"]
 
 
-class Dataset(ABC):
+class Dataset(KnownKeywords, _MapStyle[dict[str, Any]], ABC):
     """The base class of all datasets. Subclass it where the options of `HDF5Dataset` cannot say what a sample is.
 
     A subclass writes `__len__` and `request`, which names the stored rows that some samples need. It may also write
@@ -212,10 +221,21 @@ class Dataset(ABC):
 
     # Use without a Loader.
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """One sample, as a dict of NumPy values. A negative index counts from the end."""
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> dict[str, Any]:
+        """One sample, as a dict of NumPy values. A negative index counts from the end.
+
+        A slice, a list of indices or a mask gives several: under each key one array, or a list if they differ in shape.
+        """
         read = self.__getitems__ if _overrides(self, "__getitems__") else self._read_by_index
-        return read([index])[0]
+        if isinstance(index, int | np.integer):
+            return read([index])[0]
+
+        indices = self._indices_in(index)
+        if indices.ndim == 0:
+            return read([indices.item()])[0]
+        if not len(indices):
+            return {key: values[:0] for key, values in _stacked(read([0])).items()}
+        return _stacked(read(indices.tolist()))
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Many samples in one read. torch's DataLoader calls this for each batch."""
@@ -236,6 +256,13 @@ class Dataset(ABC):
 
         assembled = read_samples(self, samples, fixed_draws(samples), cache)
         return [one_sample(assembled, position) for position in range(len(samples))]
+
+    def __add__(self, other: Any) -> Any:
+        """torch's ConcatDataset, which reads sample by sample. One dataset with a list of sources is far faster."""
+        for dataset in (self, other):
+            if isinstance(dataset, Dataset):
+                dataset._check_needs_no_order()
+        return super().__add__(other)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """All samples, in order of their numbers."""
@@ -295,13 +322,27 @@ class Dataset(ABC):
         options = self._training_options()
         if options:
             raise ValueError(
-                f"torch's DataLoader and Subset take samples by their index, and so would ignore {listed(options)} of "
-                f"this {type(self).__name__}. Use StreamingDataset(dataset), or give the dataset to batchloom's Loader."
+                f"torch's DataLoader, Subset and ConcatDataset take samples by their index, and so would ignore "
+                f"{listed(options)} of this {type(self).__name__}. Use StreamingDataset(dataset), or give the dataset "
+                "to batchloom's Loader."
             )
 
     def _access_by_index(self) -> AccessPattern:
         """What a cache is told when the samples are asked for in no known order."""
         return AccessPattern(indexing_limit(self._fields()), len(self), self._probe)
+
+    def _indices_in(self, index: Any) -> np.ndarray:
+        if isinstance(index, slice):
+            return np.arange(*index.indices(len(self)))
+        indices = np.asarray(index)
+        if indices.dtype == bool and indices.shape == (len(self),):
+            return np.flatnonzero(indices)
+        if isinstance(index, tuple) or indices.ndim > 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise TypeError(
+                f"{index!r:.100} is no index of rows. Give a number, a slice, a list of numbers or a mask of all rows, "
+                "and then the key, as in dataset[:5]['x']."
+            )
+        return indices
 
     def _checked(self, indices: Sequence[int]) -> Ints:
         """The sample numbers for Python indices, which may be negative. Raises IndexError for one out of range."""
@@ -362,6 +403,15 @@ def read_samples(dataset: Dataset, samples: Ints, rng: Draws, cache: Cache | Ind
 def fixed_draws(samples: Ints, training: bool = False) -> Draws:
     """The `rng` for samples that are read outside any epoch. Its draws follow from their numbers alone."""
     return Draws(seed=0, epoch=0, positions=samples, training=training)
+
+
+def _stacked(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    stacked: dict[str, Any] = {}
+    for key, first in samples[0].items():
+        values = [sample[key] for sample in samples]
+        is_array = isinstance(first, np.ndarray | np.number | np.bool_)
+        stacked[key] = np.stack(values) if is_array and len({value.shape for value in values}) == 1 else values
+    return stacked
 
 
 def _overrides(dataset: Dataset, method: str) -> bool:

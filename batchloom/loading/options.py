@@ -8,7 +8,7 @@ from typing import Any
 from batchloom.config_values import plain
 from batchloom.errors import check_choice, check_integer
 from batchloom.loading.devices import check_device
-from batchloom.near_misses import check_spelling
+from batchloom.near_misses import KnownKeywords, check_spelling
 from batchloom.sampling.sampler import check_lanes
 from batchloom.sizes import parse_bytes
 from batchloom.transforms.chain import Chain
@@ -17,7 +17,7 @@ _METHODS_OF_TRANSFORMS_AND_DATASETS = ("__call__", "__getitem__", "__iter__")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Options:
+class Options(KnownKeywords):
     """The options that say how batches are made. The Loader and every DataModule take them as keywords.
 
     Args:
@@ -40,6 +40,7 @@ class Options:
         sample_transform: A function of one sample. The global random generators are seeded for each call.
         eval_sample_transform: If set, it replaces `sample_transform` in evaluation.
         collate_fn: A function that makes a batch from a list of samples.
+        eval_collate_fn: If set, it replaces `collate_fn` in evaluation.
         num_workers: The processes for your own dataset, `sample_transform` and `collate_fn`. 0 runs them in this one.
             They stay between epochs, and start anew if anything has changed that their code refers to.
         backend: What runs the built-in transforms: "torch", "dali", or "auto" for DALI where batches go to a GPU and
@@ -75,6 +76,7 @@ class Options:
     sample_transform: Any = None
     eval_sample_transform: Any = None
     collate_fn: Any = None
+    eval_collate_fn: Any = None
     num_workers: int = 0
     backend: str = "auto"
     device: str = "auto"
@@ -115,7 +117,7 @@ class Options:
         check_device(self.device)
         parse_bytes(self.memory_limit)  # raises if it is no size
         _check_timeout(self.timeout)
-        for name in ("sample_transform", "eval_sample_transform", "collate_fn"):
+        for name in ("sample_transform", "eval_sample_transform", "collate_fn", "eval_collate_fn"):
             _check_function(name, getattr(self, name))
         _check_tuple_keys(self.as_tuple)
         for transform in (self.transform, self.eval_transform):

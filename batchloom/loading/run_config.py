@@ -1,6 +1,6 @@
 """A loader's options, resolved for its rank and its training loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,7 +31,7 @@ class TrainerContext:
 class RunConfig:
     """All that a `BatchSource` is set up with, apart from the data. Defaults and "auto" values are filled in."""
 
-    options: Options  # a private copy, whose `transform` is the one that this loader applies
+    options: Options  # a private copy, whose `transform` and `collate_fn` are those that this loader applies
     trainer_context: TrainerContext
     destination: Destination
     training: bool
@@ -50,6 +50,8 @@ class RunConfig:
     def resolve(
         cls, options: Options, trainer_context: TrainerContext, training: bool, rank: int, world_size: int
     ) -> "RunConfig":
+        if not training and options.eval_collate_fn is not None:
+            options = replace(options, collate_fn=options.eval_collate_fn)
         threads = options.num_threads
         if threads is None:
             threads = default_threads(trainer_context.ranks_on_node)

@@ -40,7 +40,7 @@ def test_help_inspect_and_check_import_no_torch(tmp_path):
         *((f"{command} a.h5 row_axis=last", "row_axis") for command in ("inspect", "check", "bench", "preview")),
         ("inspekt a.h5", "inspect"),
         ("inspect", "SOURCE"),
-        ("inspect a.h5 --jsno", "--jsno"),
+        ("inspect a.h5 --jsno", "--json?"),
         ("inspect a.h5 memory_limit=lots", "memory_limit"),
         ("inspect a.h5 fields=x,y", "[a,b]"),
         ("inspect a.h5 fields=[x", "syntax"),
@@ -59,7 +59,12 @@ def test_help_inspect_and_check_import_no_torch(tmp_path):
         ("preview a.h5 transform={_target_:batchloom.transforms.RandomFlip,field:z}", "'z'"),
         ("preview a.h5 transform={_target_:batchloom.transforms.Flip}", "Flip"),
         ("preview datamodule=absent", "datamodule/absent"),
-        ("preview datamodule.batchsize=3", "batchsize"),
+        ("preview datamodule.batchsize=3", "'datamodule.batch_size'?"),
+        ("preview batch_size=3", "'datamodule.batch_size'?"),
+        ("preview trainer.max_epoch=3", "'trainer.max_epochs'?"),
+        ("preview trainer.profiler=simple", "+trainer.profiler"),
+        ("preview datamodule.pin_memory=false", "Remove it"),
+        ("preview +datamodule.batchsize=3", "'batch_size'?"),
     ],
 )
 def test_a_mistake_is_one_message(run, tmp_path, line, words):

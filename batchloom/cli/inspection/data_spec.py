@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
 import inspect
 import os
 import re
@@ -16,6 +15,7 @@ import batchloom
 from batchloom.conf import CONFIG_FOLDER
 from batchloom.datasets.base import Dataset
 from batchloom.errors import listed
+from batchloom.near_misses import advice_for
 from batchloom.storage.secrets import redact
 from batchloom.storage.settings import using_storage
 
@@ -146,9 +146,7 @@ def check_option_names(options: dict[str, Any], kinds: Sequence[str]) -> None:
         if name in known:
             continue
         for_kind = f" for {kinds[0]}" if len(kinds) == 1 else ""
-        similar = difflib.get_close_matches(name, known, n=1)
-        advice = f"Did you mean {similar[0]!r}?" if similar else f"There are {listed(known, len(known))}."
-        raise ValueError(f"There is no option {name!r}{for_kind}. {advice}")
+        raise ValueError(f"There is no option {name!r}{for_kind}. {advice_for(name, known)}")
 
 
 def open_dataset(kind: str, source: Any, options: dict[str, Any], split: str = "train") -> Dataset:

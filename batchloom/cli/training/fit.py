@@ -14,6 +14,7 @@ from batchloom.cli.training.run import (
     keep_earlier_checkpoint,
     keep_earlier_metrics,
     log_final_metrics,
+    make_trainer,
     prepare_data,
     save_configs,
     set_up_run,
@@ -43,7 +44,7 @@ def fit_and_test(config: DictConfig) -> None:
     ckpt_path, checkpoint = _checkpoint_to_resume(config.ckpt_path, last_path)
     save_configs(config, takes_over=True)
     _lift_default_epoch_limit(config.trainer)
-    trainer = instantiate(config.trainer, callbacks=callbacks)
+    trainer = make_trainer(config, callbacks)
     if ckpt_path is not None:
         check_strategy_reads(trainer, ckpt_path)
 
@@ -72,7 +73,6 @@ def fit_and_test(config: DictConfig) -> None:
             trainer.test(model, datamodule=datamodule, verbose=False)
         metrics |= trainer.callback_metrics
 
-    metrics.pop("train/batch_loss", None)
     log_final_metrics(trainer, metrics)
     if trainer.is_global_zero:
         log.info("Metrics and checkpoints are in %s", trainer.default_root_dir)

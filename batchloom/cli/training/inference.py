@@ -13,6 +13,7 @@ from batchloom.cli.training.run import (
     is_overridden,
     keep_earlier_metrics,
     log_final_metrics,
+    make_trainer,
     prepare_data,
     save_configs,
     set_up_run,
@@ -44,7 +45,7 @@ def evaluate(config: DictConfig, saved: SavedRun) -> None:
     model = _build_model(config, saved, datamodule)
 
     explainer = _MismatchExplainer(saved.sample_shapes)
-    trainer = instantiate(config.trainer, callbacks=[*callbacks, explainer], enable_checkpointing=False)
+    trainer = make_trainer(config, [*callbacks, explainer], enable_checkpointing=False)
     check_strategy_reads(trainer, saved.checkpoint_path)
     keep_earlier_metrics(trainer)
 
@@ -79,7 +80,7 @@ def predict(config: DictConfig, saved: SavedRun) -> None:
 
     explainer = _MismatchExplainer(saved.sample_shapes)
     callbacks += [explainer, writer]
-    trainer = instantiate(config.trainer, callbacks=callbacks, enable_checkpointing=False, logger=False)
+    trainer = make_trainer(config, callbacks, enable_checkpointing=False, logger=False)
     check_strategy_reads(trainer, saved.checkpoint_path)
     with exit_on_sigterm(trainer), explainer.explaining_errors(datamodule, "predict"):
         trainer.predict(

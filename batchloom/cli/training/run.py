@@ -6,6 +6,8 @@ In a run's folder, nothing that an earlier run left is ever replaced.
 import itertools
 import logging
 import os
+import sys
+import time
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
@@ -22,6 +25,8 @@ from batchloom.errors import check_integer
 from batchloom.loading.once_logger import log
 from batchloom.storage.saved_configs import write_without_secrets
 from batchloom.storage.secrets import secret_keys
+
+_SECONDS_BETWEEN_LINES = 60
 
 # Lightning's warnings that are no concern of the user's here.
 _NEEDLESS_WARNINGS = (
@@ -43,6 +48,36 @@ def set_up_run(config: DictConfig) -> list[Callback]:
     return [instantiate(callback) for callback in config.callbacks.values() if callback is not None]
 
 
+def make_trainer(config: DictConfig, callbacks: list[Callback], **arguments: Any) -> Trainer:
+    """The config's Trainer. Unless a progress bar is asked for, it draws none into a file or a pipe."""
+    is_open = config.trainer.get("enable_progress_bar", True) is None
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if is_open and not has_bar and not sys.stdout.isatty():
+        arguments["enable_progress_bar"] = False
+        callbacks = [*callbacks, _ProgressLines()]
+    trainer: Trainer = instantiate(config.trainer, callbacks=callbacks, **arguments)
+    return trainer
+
+
+class _ProgressLines(Callback):
+    """Logs how far training is, now and then."""
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self._last_line = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.is_global_zero and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            # Not `callback_metrics`, which may wait for the other ranks.
+            log.info("Epoch %d, step %d", trainer.current_epoch, trainer.global_step)
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        summary = _summary(trainer.callback_metrics)
+        if trainer.is_global_zero:
+            self._last_line = time.monotonic()
+            log.info("Epoch %d, step %d: %s", trainer.current_epoch, trainer.global_step, summary)
+
+
 def is_overridden(key: str) -> bool:
     """Whether the command line sets this key of the config, or one inside it."""
     for override in HydraConfig.get().overrides.task:
@@ -59,8 +94,11 @@ def prepare_data(config: DictConfig) -> None:
 
 def log_final_metrics(trainer: Trainer, metrics: Mapping[str, Any]) -> None:
     if trainer.is_global_zero:
-        summary = ", ".join(f"{name} {float(value):.4g}" for name, value in metrics.items())
-        log.info("Finished: %s", summary)
+        log.info("Finished: %s", _summary(metrics))
+
+
+def _summary(metrics: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {float(value):.4g}" for name, value in metrics.items() if name != "train/batch_loss")
 
 
 def check_no_checkpoint(last_path: str | None) -> None:

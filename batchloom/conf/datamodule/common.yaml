@@ -18,6 +18,7 @@ eval_transform: null
 sample_transform: null
 eval_sample_transform: null
 collate_fn: null
+eval_collate_fn: null
 num_workers: 0
 backend: auto
 device: auto

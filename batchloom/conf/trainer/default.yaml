@@ -24,7 +24,7 @@ fast_dev_run: false
 overfit_batches: 0
 deterministic: null
 
-enable_progress_bar: true
+enable_progress_bar: null  # a bar on a terminal, and plain lines in a log file
 enable_model_summary: true
 log_every_n_steps: 50
 default_root_dir: ${hydra:runtime.output_dir}
