@@ -288,9 +288,8 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
         for split in splits:
             for name, dataset in self._datasets_of(split).items():
                 descriptions.append(describe_split(split, name, dataset))
-                outcomes.setdefault(
-                    describe_transformed(dataset, self._make_loader(split, name)._source().config), split
-                )
+                config = self._make_loader(split, name)._source().config
+                outcomes.setdefault(describe_transformed(dataset, config), split)
         descriptions += [f"in {split} the model gets {outcome}" for outcome, split in outcomes.items() if outcome]
 
         is_first_rank = self.trainer is None or self.trainer.is_global_zero

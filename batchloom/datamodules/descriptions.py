@@ -11,7 +11,7 @@ from batchloom.datasets.base import Dataset, fixed_draws
 from batchloom.datasets.wrappers import without_subsets
 from batchloom.loading.run_config import RunConfig
 from batchloom.transforms import DecodeImage
-from batchloom.transforms.base import Key, Transform, UnfitSample
+from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.chain import Chain, name_of
 from batchloom.transforms.ops import TensorSpec, dtype_name
 
@@ -66,7 +66,7 @@ def _outcome(dataset: Any, key: Key, steps: list[Transform], training: bool) -> 
         for step in steps:
             operations = step.plan(key, spec, fixed_draws(np.arange(2), training))
             spec = operations[-1].after if operations else spec
-    except (UnfitSample, ValueError):  # the first batch reports it, with the sample
+    except Exception:  # the first batch reports a misfit, and a checkpoint may yet bring the statistics
         return ""
     lengths = [str(one) if one == other else "?" for one, other in spec.shapes.T]
     return f"{key!r} {dtype_name(spec.dtype)} ({', '.join(lengths)}{',' * (len(lengths) == 1)})"

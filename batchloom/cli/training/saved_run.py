@@ -166,6 +166,12 @@ def sample_shapes_of(batch: Any) -> SampleShapes:
     for key, value in batch.items():
         if value is not None and type(key) in (str, int):
             shapes[key] = list(value.shape[1:]) if isinstance(value, torch.Tensor) else None
+
+    # What is padded to the longest sample of its batch has no shape of its own.
+    padded = [key for key in shapes if f"{key}_lengths" in shapes or f"{key}_shapes" in shapes]
+    if "attention_mask" in shapes:
+        padded += [key for key, shape in shapes.items() if shape == shapes["attention_mask"]]
+    shapes.update(dict.fromkeys(padded))
     return shapes
 
 

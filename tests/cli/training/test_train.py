@@ -140,7 +140,7 @@ def test_multirun(launcher):
     ("overrides", "words"),
     [
         pytest.param(["datamodule.batchsize=3"], "datamodule.batchsize", id="misspelt_option"),
-        pytest.param(["+datamodule.batchsize=3"], "unexpected keyword argument 'batchsize'", id="added_option"),
+        pytest.param(["+datamodule.batchsize=3"], "Did you mean 'batch_size'?", id="added_option"),
         pytest.param(["datamodule=hdf"], "Could not find 'datamodule/hdf'", id="unknown_group_member"),
         pytest.param(["datamodule.train=d/{split}.h5"], "two levels of quotes", id="unquoted_braces"),
         pytest.param(["datamodule.train=${nowhere}"], "nowhere", id="unknown_interpolation"),
