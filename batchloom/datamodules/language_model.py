@@ -1,5 +1,6 @@
 """The DataModule over token files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.splits import SPLITS
+from batchloom.datasets.language_model.batches import sample_text
 from batchloom.datasets.language_model.corpus import Corpus, HeldOut
 from batchloom.datasets.language_model.dataset import LanguageModelDataset
 from batchloom.datasets.language_model.finding import find_token_files
@@ -65,6 +67,7 @@ class LanguageModelDataModule(DataModule):
             examples instead. "auto" is the one that `batchloom tokenize` stored.
         examples: "pad" makes each whole example a sample, and "pack" as many as fit `seq_len + 1` tokens.
         overlong: What becomes of a longer example: "error", "truncate" or "drop".
+        pad_token_id: The id that fills a sample after its examples.
         cu_seqlens: Add the boundaries of the flattened batch, for attention kernels that take them.
 
     Example:
@@ -92,6 +95,7 @@ class LanguageModelDataModule(DataModule):
     eos_token_id: int | Literal["auto"] | None = None
     examples: Literal["pad", "pack"] | None = None
     overlong: Literal["error", "truncate", "drop"] = "error"
+    pad_token_id: int = 0
     cu_seqlens: bool = False
 
     _is_constructed = False  # until it is, reading `vocab_size` must not open a file
@@ -114,6 +118,14 @@ class LanguageModelDataModule(DataModule):
             ValueError: The files have no vocabulary, or `ids` has more than one axis.
         """
         return self._shared_ids().decode(ids, self._id_shift())
+
+    def as_text(self, sample: Mapping[str, Any]) -> str:
+        """The text of a sample, without padding. Where a mask applies, what is learnt stands between « and ».
+
+        Raises:
+            ValueError: The files have no vocabulary.
+        """
+        return sample_text(sample, self.decode)
 
     def _check_data_options(self) -> None:
         super()._check_data_options()

@@ -104,11 +104,14 @@ class LanguageModel(OneCycleModel):
         print(f"\nA sample of generated text:\n{_printable(text)}\n")
 
     def _decode(self, ids: Tensor) -> str:
-        """The text of these ids, or the ids themselves if the data has no vocabulary."""
+        """The text of these ids, or else the ids themselves with the reason."""
+        numbers = " ".join(map(str, ids.tolist()))
         try:
             return self.trainer.datamodule.decode(ids)  # type: ignore[attr-defined]
-        except (AttributeError, ValueError, ImportError):
-            return " ".join(map(str, ids.tolist()))
+        except AttributeError:
+            return f"{numbers}\nThese are ids, as no DataModule gives their vocabulary."
+        except (ValueError, ImportError) as error:
+            return f"{numbers}\nThese are ids. {error}"
 
 
 def _printable(text: str) -> str:

@@ -21,4 +21,5 @@ batch_format: shifted
 eos_token_id: null
 examples: null
 overlong: error
+pad_token_id: 0
 cu_seqlens: false

@@ -11,6 +11,8 @@ Two examples, `a b c` and `d e`, packed with seq_len=5, in the format "hf"::
     document_ids     0    0  0    1   1   -1
 """
 
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,6 @@ from batchloom.kernel.values import applied, convert
 from batchloom.ranges import Ints, edges_of, spread
 
 IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over
-PADDING_ID = 0  # any id will do, as it is neither attended to nor learnt
 _PADDING_DOCUMENT = -1
 
 
@@ -63,20 +64,20 @@ def _positions_in_documents(tokens: np.ndarray, eos: int) -> Ints:
     return np.subtract(columns, document_starts, out=document_starts)
 
 
-def padded_samples(tokens: np.ndarray, weights: np.ndarray, is_real: np.ndarray, batch_format: str) -> Samples:
+def padded_samples(tokens: np.ndarray, weights: np.ndarray, is_real: np.ndarray, options: TokenOptions) -> Samples:
     """The samples for one padded example each. `weights` weigh the loss, and are 0 wherever `is_real` is false."""
-    if batch_format == "hf":
+    if options.batch_format == "hf":
         return _in_hf_format(tokens, weights) | {"attention_mask": is_real.astype(np.int64)}
 
     if tokens.shape[1] == 1:  # a lone token has no target, and a batch needs a column
         one_more_column = ((0, 0), (0, 1))
-        tokens = np.pad(tokens, one_more_column)
+        tokens = np.pad(tokens, one_more_column, constant_values=options.pad_token_id)
         weights = np.pad(weights, one_more_column)
         is_real = np.pad(is_real, one_more_column)
 
     has_target = is_real[:, 1:]
     samples = _in_shifted_format(tokens, weights)
-    samples["inputs"][~has_target] = PADDING_ID
+    samples["inputs"][~has_target] = options.pad_token_id
     return samples | {"attention_mask": has_target.astype(np.int64)}
 
 
@@ -118,6 +119,39 @@ def _position_and_document_ids(contents: SampleContents, width: int) -> tuple[In
     position_ids = np.arange(row_count * width) - example_starts.repeat(lengths)
     document_ids = numbers_in_row.repeat(lengths)
     return position_ids.reshape(-1, width), document_ids.reshape(-1, width)
+
+
+def sample_text(sample: Mapping[str, Any], decode: Callable[[Ints], str]) -> str:
+    """The text of a sample without its padding. Unless all of it is learnt, what is learnt stands between « and »."""
+    ids, is_learnt = _real_tokens({key: np.asarray(value) for key, value in sample.items()})
+    text = decode(ids)
+    if is_learnt[1:].all():
+        return text
+
+    # The text of a token may depend on those before it, so each run is measured from the start.
+    changes = np.flatnonzero(np.diff(is_learnt, prepend=False, append=False))
+    cuts = [0, *(len(decode(ids[:change])) for change in changes), len(text)]
+    runs = [text[start:stop] for start, stop in pairwise(cuts)]
+    return "".join(f"«{run}»" if number % 2 else run for number, run in enumerate(runs))
+
+
+def _real_tokens(sample: Samples) -> tuple[Ints, np.ndarray]:
+    """The ids of one sample of either format, without padding, and which of them are learnt."""
+    if "input_ids" in sample:
+        ids = sample["input_ids"]
+        is_learnt = sample["labels"] != IGNORED_LABEL
+    else:
+        ids = np.append(sample["inputs"][:1], sample["targets"])
+        is_learnt = np.append(False, sample.get("mask", np.ones(len(ids) - 1)) != 0)
+
+    count = len(ids)
+    if "attention_mask" in sample:
+        count -= int((sample["attention_mask"] == 0).sum())
+    elif "document_ids" in sample and _PADDING_DOCUMENT in sample["document_ids"]:
+        count = int((sample["document_ids"] != _PADDING_DOCUMENT).sum())
+    elif "document_ids" in sample and "inputs" in sample and not is_learnt[-1]:
+        count -= 1  # nothing says whether the last target is padding
+    return ids[:count], is_learnt[:count]
 
 
 def finish_batch(batch: dict[str, Any], trim: bool, cu_seqlens: bool) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import numpy as np
 from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.batches import (
-    PADDING_ID,
     finish_batch,
     packed_samples,
     padded_samples,
+    sample_text,
     widened,
     window_samples,
 )
@@ -63,6 +63,7 @@ class LanguageModelDataset(LaidOutDataset):
             examples instead. "auto" is the one that `batchloom tokenize` stored.
         examples: "pad" makes each whole example a sample, and "pack" as many as fit `seq_len + 1` tokens.
         overlong: What becomes of a longer example: "error", "truncate" or "drop".
+        pad_token_id: The id that fills a sample after its examples.
         cu_seqlens: Add the boundaries of the flattened batch, for attention kernels that take them.
         epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
         split: What `{split}` stands for.
@@ -104,6 +105,7 @@ class LanguageModelDataset(LaidOutDataset):
         eos_token_id: int | Literal["auto"] | None = None,
         examples: Literal["pad", "pack"] | None = None,
         overlong: Literal["error", "truncate", "drop"] = "error",
+        pad_token_id: int = 0,
         cu_seqlens: bool = False,
         epoch_samples: int | None = None,
         split: str = "train",
@@ -126,6 +128,7 @@ class LanguageModelDataset(LaidOutDataset):
             eos_token_id=eos_token_id,
             examples=examples,
             overlong=overlong,
+            pad_token_id=pad_token_id,
             cu_seqlens=cu_seqlens,
         )
         with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
@@ -180,8 +183,9 @@ class LanguageModelDataset(LaidOutDataset):
             self._eos = self._id_space.stored_eos() - self._shift
         else:
             self._eos = options.eos_token_id
-        if vocab_size and self._eos is not None and self._eos >= vocab_size:
-            raise ValueError(f"eos_token_id={self._eos} is outside vocab_size={vocab_size}.")
+        for name, token in (("eos_token_id", self._eos), ("pad_token_id", options.pad_token_id)):
+            if vocab_size and token is not None and token >= vocab_size:
+                raise ValueError(f"{name}={token} is outside vocab_size={vocab_size}. Change it, or set `vocab_size`.")
 
         if not one_based:
             self._corpus.warn_if_one_based()
@@ -274,6 +278,14 @@ class LanguageModelDataset(LaidOutDataset):
         """
         return self._id_space.decode(ids, self._shift)
 
+    def as_text(self, sample: Mapping[str, Any]) -> str:
+        """The text of a sample, without padding. Where a mask applies, what is learnt stands between « and ».
+
+        Raises:
+            ValueError: If the files have no vocabulary.
+        """
+        return sample_text(sample, self.decode)
+
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
         """Request the tokens of these samples, and their mask if there is one."""
         if self._examples is not None:
@@ -316,7 +328,7 @@ class LanguageModelDataset(LaidOutDataset):
 
     def _assemble_examples(self, examples: ExampleSamples, values: Samples, samples: Ints) -> Samples:
         contents = examples.contents(samples)
-        padding = {"tokens": PADDING_ID + self._shift, "mask": 0}
+        padding = {"tokens": self._options.pad_token_id + self._shift, "mask": 0}
         rows, is_real = examples.padded_rows(values, contents, padding)
         tokens = rows["tokens"]
 
@@ -331,7 +343,7 @@ class LanguageModelDataset(LaidOutDataset):
             tokens = tokens - self._shift
         weights = rows.get("mask", is_real)
         if examples.packs is None:
-            return padded_samples(tokens, weights, is_real, self._options.batch_format)
+            return padded_samples(tokens, weights, is_real, self._options)
         return packed_samples(tokens, weights, contents, self._options.batch_format)
 
     def _allowed_ids(self) -> dict[Hashable, range]:

@@ -256,14 +256,20 @@ class ExampleSamples:
             is_in_piece = _prefix_mask(piece_sizes, width=_PIECE_TOKENS)
             real_values = {key: pieces[is_in_piece] for key, pieces in values.items()}
         else:  # each sample is a row already
-            rows = {key: np.where(is_real, runs, runs.dtype.type(padding[key])) for key, runs in values.items()}
+            rows = {key: np.where(is_real, runs, _fitting(padding[key], runs.dtype)) for key, runs in values.items()}
             return rows, is_real
 
         rows = {}
         for key, flat_values in real_values.items():
-            rows[key] = np.full(is_real.shape, padding[key], flat_values.dtype)
+            rows[key] = np.full(is_real.shape, _fitting(padding[key], flat_values.dtype))
             rows[key][is_real] = flat_values
         return rows, is_real
+
+
+def _fitting(padding: int, dtype: np.dtype) -> np.ndarray:
+    """The padding in this type, or in int64 if it does not fit."""
+    fits = dtype.kind not in "iu" or padding <= np.iinfo(dtype).max
+    return np.array([padding], dtype if fits else np.int64)
 
 
 def _prefix_mask(counts: Ints, width: int | None = None) -> np.ndarray:

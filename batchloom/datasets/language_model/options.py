@@ -27,6 +27,7 @@ class TokenOptions:
     eos_token_id: int | str | None
     examples: str | None = None
     overlong: str = "error"
+    pad_token_id: int = 0
     cu_seqlens: bool = False
 
     def __post_init__(self) -> None:
@@ -52,6 +53,7 @@ class TokenOptions:
     def _check_examples(self) -> None:
         check_choice("examples", self.examples, (None, "pad", "pack"))
         check_choice("overlong", self.overlong, ("error", "truncate", "drop"))
+        check_integer("pad_token_id", self.pad_token_id, least=0)
         check_choice("cu_seqlens", self.cu_seqlens, (False, True))
         if self.examples is None and self.overlong != "error":
             raise ValueError(f"overlong={self.overlong!r} is for whole examples. Set `examples` to 'pad' or 'pack'.")

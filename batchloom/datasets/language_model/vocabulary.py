@@ -1,5 +1,6 @@
 """What a token file says of its ids, in its attributes or in a JSON file beside it."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -58,9 +59,13 @@ class Vocabulary:
 
         indices = [stored_id - first_id for stored_id in stored_ids]
         if self.tokenizer_json:
-            tokenizer = import_tokenizers().Tokenizer.from_str(self.tokenizer_json)
-            return tokenizer.decode(indices, skip_special_tokens=False)
+            return _tokenizer_from(self.tokenizer_json).decode(indices, skip_special_tokens=False)
         return b"".join(self.tokens[index] for index in indices).decode(errors="replace")
+
+
+@functools.lru_cache(maxsize=1)
+def _tokenizer_from(tokenizer_json: str) -> Any:
+    return import_tokenizers().Tokenizer.from_str(tokenizer_json)
 
 
 def import_tokenizers() -> Any:
@@ -68,7 +73,7 @@ def import_tokenizers() -> Any:
     try:
         import tokenizers
     except ImportError:
-        raise ImportError("Hugging Face tokenizers need `pip install tokenizers huggingface-hub`.") from None
+        raise ImportError("A Hugging Face tokenizer needs the extra: `pip install '.[tokenizers]'`.") from None
     return tokenizers
 
 

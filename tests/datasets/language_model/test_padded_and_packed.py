@@ -330,3 +330,30 @@ def test_mistakes_name_their_remedy(tmp_path):
         list(Loader(dataset_of(arguments, "pack", vocab_size=219)))
     with pytest.raises(DataError, match=r"rows differ in length\. Set `examples`"):
         dataset_of(variable(tmp_path), None)
+
+
+@pytest.mark.parametrize(("batch_format", "key"), [("hf", "input_ids"), ("shifted", "inputs")])
+@pytest.mark.parametrize("mode", MODES)
+def test_padding_has_its_id_even_beyond_the_stored_type(tmp_path, mode, batch_format, key):
+    options = stream(tmp_path) | {"examples": mode, "batch_format": batch_format, "pad_token_id": 70_000}
+    (batch,) = Loader(LanguageModelDataset(**options), batch_size=200)
+    is_padding = batch["attention_mask"] == 0 if mode == "pad" else batch["document_ids"] == -1
+    assert is_padding.any()
+    assert torch.equal(batch[key] == 70_000, is_padding)
+    with pytest.raises(ValueError, match="pad_token_id=70000 is outside vocab_size=300"):
+        LanguageModelDataset(**options, vocab_size=300)
+
+
+@pytest.mark.parametrize("batch_format", ["hf", "shifted"])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sample_as_text_marks_what_is_learnt(tmp_path, mode, batch_format):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"q": "Où? ", "a": "Là."}, {"q": "2? ", "a": "2"}])
+    assert main(["tokenize", source, "--prompt-key", "q", "--response-key", "a", "--tokenizer", "bytes"]) == 0
+    data = LanguageModelDataModule(tmp_path / "a.h5", examples=mode, batch_format=batch_format, batch_size=2)
+    (batch,) = data.train_dataloader()
+    rows = [
+        {key: values[row] for key, values in batch.items() if np.ndim(values) == 2}
+        for row in range(2 if mode == "pad" else 1)
+    ]
+    texts = sorted(map(data.as_text, rows), reverse=True)
+    assert "".join(texts) == "Où? «Là.<|endoftext|>»2? «2<|endoftext|>»"
