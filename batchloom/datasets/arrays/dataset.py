@@ -1,4 +1,4 @@
-"""`HDF5Dataset` and `NPZDataset`, and the class that implements both."""
+"""`ArrayDataset`, and its other names `HDF5Dataset` and `NPZDataset`."""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -74,7 +74,54 @@ class _UnitRuns(NamedTuple):
 
 
 class ArrayDataset(LaidOutDataset):
-    """The samples of named arrays in any supported format. `HDF5Dataset` documents the arguments."""
+    """The rows, windows or patches of arrays in any supported format.
+
+    Give it to a `Loader`, or index it: `dataset[i]` is a dict of NumPy values. It holds no open file until it is read,
+    and can be pickled. Each file's format is told from its content, so a source may mix formats.
+
+    Args:
+        source: A path, folder, glob, list file, list of sources, or mapping with `path` or `join`.
+        fields: Array paths, or a mapping of batch key to path, list of paths or options such as `steps` and
+            `select`. By default, every top-level array.
+        row_axis: The axis of the samples. None makes each file or match of `*` one sample.
+        ragged: Allows samples that differ in shape. "pad" pads each batch to its largest, and "list" gives lists.
+        ragged_fields: Keys to pad or list even where their shapes agree, so that batches match another source's.
+        window: Makes a sample of this many consecutive steps.
+        stride: The steps from one sample to the next, with `window` or a field's `steps`.
+        window_axis: The axis of the steps. If it is not `row_axis`, each row is a trajectory of steps.
+        window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
+        epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
+        decode: False leaves netCDF's packing, fill values and time units unapplied.
+        align: False reads files as stored, without comparing their coordinates, dimensions, times, genes and names.
+        patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
+        patch_stride: The distance from one patch to the next along each axis. By default, `patch`.
+        patch_jitter: In training, move each patch by up to half a stride each way.
+        split: What `{split}` stands for in paths.
+        storage_options: For fsspec, where the source has URLs.
+        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
+        cache_limit: The most that folder holds: bytes, or a string like "200GiB". By default, half the free space.
+        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
+        role: A DataModule sets it, to say what the split is for.
+
+    Raises:
+        DataError: If a file is damaged, lacks a field, or has fields that do not line up.
+        ValueError: If an option is not valid.
+
+    Example:
+        >>> import h5py
+        >>> import numpy as np
+        >>> from batchloom import ArrayDataset
+        >>> with h5py.File("signals.h5", "w") as file:
+        ...     file["signal"] = np.arange(12, dtype="float32").reshape(6, 2)
+        ...     file["label"] = np.arange(6)
+        >>> with ArrayDataset("signals.h5", fields={"x": "signal", "y": "label"}) as dataset:
+        ...     print(dataset)
+        ...     print(dataset[1]["x"])
+        ArrayDataset(6 samples: 'x' float32 (2,), 'y' int64 ())
+        [2. 3.]
+        >>> ArrayDataset("signals.h5", fields=["signal"], window=4)
+        ArrayDataset(3 samples: 'signal' float32 (4, 2))
+    """
 
     def __init__(
         self,
@@ -449,60 +496,23 @@ class ArrayDataset(LaidOutDataset):
 
 
 class HDF5Dataset(ArrayDataset):
-    """The rows, windows or patches of arrays in HDF5 files, which include netCDF-4, AnnData and MATLAB v7.3.
+    """An `ArrayDataset` under the name of HDF5, which includes netCDF-4, AnnData and MATLAB v7.3.
 
-    Give it to a `Loader`, or index it: `dataset[i]` is a dict of NumPy values. It holds no open file until it is read,
-    and can be pickled. Each file's format is told from its content, so a source may also have NPZ and NPY files.
-
-    Args:
-        source: A path, folder, glob, list file, list of sources, or mapping with `path` or `join`.
-        fields: Array paths, or a mapping of batch key to path, list of paths or options such as `steps` and
-            `select`. By default, every top-level array.
-        row_axis: The axis of the samples. None makes each file or match of `*` one sample.
-        ragged: Allows samples that differ in shape. "pad" pads each batch to its largest, and "list" gives lists.
-        ragged_fields: Keys to pad or list even where their shapes agree, so that batches match another source's.
-        window: Makes a sample of this many consecutive steps.
-        stride: The steps from one sample to the next, with `window` or a field's `steps`.
-        window_axis: The axis of the steps. If it is not `row_axis`, each row is a trajectory of steps.
-        window_pad: "edge" starts a window at every stride, repeats the last step, and adds `window_mask`.
-        epoch_samples: The length of a training epoch, where sources have a `share`. By default, all their samples.
-        decode: False leaves netCDF's packing, fill values and time units unapplied.
-        align: False reads files as stored, without comparing their coordinates, dimensions, times, genes and names.
-        patch: Cuts each sample into boxes of this shape over its last axes, and adds `patch_origin`.
-        patch_stride: The distance from one patch to the next along each axis. By default, `patch`.
-        patch_jitter: In training, move each patch by up to half a stride each way.
-        split: What `{split}` stands for in paths.
-        storage_options: For fsspec, where the source has URLs.
-        cache_dir: A local folder that keeps indexes and fetched bytes, for all ranks of a node and for later runs.
-        cache_limit: The most that folder holds: bytes, or a string like "200GiB". By default, half the free space.
-        cache_decoded: Keep decoded rows there too. They then read and shuffle as uncompressed rows do.
-        role: A DataModule sets it, to say what the split is for.
-
-    Raises:
-        DataError: If a file is damaged, lacks a field, or has fields that do not line up.
-        ValueError: If an option is not valid.
+    It takes the same arguments, and reads the same sources.
 
     Example:
-        >>> import h5py
-        >>> import numpy as np
         >>> from batchloom import HDF5Dataset
-        >>> with h5py.File("signals.h5", "w") as file:
-        ...     file["signal"] = np.arange(12, dtype="float32").reshape(6, 2)
-        ...     file["label"] = np.arange(6)
-        >>> with HDF5Dataset("signals.h5", fields={"x": "signal", "y": "label"}) as dataset:
-        ...     print(dataset)
-        ...     print(dataset[1]["x"])
-        HDF5Dataset(6 samples: 'x' float32 (2,), 'y' int64 ())
-        [2. 3.]
-        >>> HDF5Dataset("signals.h5", fields=["signal"], window=4)
-        HDF5Dataset(3 samples: 'signal' float32 (4, 2))
+        >>> from batchloom.demos import digits
+        >>> with HDF5Dataset(digits.path(), fields=["x", "y"]) as dataset:
+        ...     dataset[0]["x"].shape
+        (8, 8)
     """
 
 
 class NPZDataset(ArrayDataset):
-    """The rows, windows or patches of arrays in NumPy's NPZ and NPY files, compressed or not.
+    """An `ArrayDataset` under the name of NumPy's NPZ and NPY files, compressed or not.
 
-    It takes the arguments of `HDF5Dataset`, and behaves the same in every way.
+    It takes the same arguments, and reads the same sources.
 
     Example:
         >>> import numpy as np

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.datasets.arrays.field_draft import FieldDraft
+from batchloom.datasets.arrays.field_specs import FieldSpec
 from batchloom.datasets.arrays.steps import FieldSteps, Reach, SamplePositions, WantedRows
 from batchloom.datasets.collation import Samples
 from batchloom.formats import dtypes
@@ -39,6 +40,8 @@ class SampleField:
         self.spec = draft.spec
         self.per_step = draft.per_step
         self.steps = draft.steps
+        # Of one step of one path, before `select`.
+        self.stored_shape = tuple(size for axis, size in enumerate(draft.first_array.shape) if axis not in draft.axes)
         self._static_edges = draft.static_edges
         self._patch_axes = list(draft.patch_lengths)
         self._channels_last = draft.channels_last
@@ -374,11 +377,18 @@ class Gaps(NamedTuple):
     stack_axis: int | None = None  # the axis of a sample along which several paths are stacked
     cut_axes: tuple[int, ...] = ()  # the axes of a sample that patches cut
     shape: tuple[int, ...] | None = None  # of a sample, if that is known
+    spec: FieldSpec | None = None
+    stored_shape: tuple[int, ...] = ()  # of one step of one path, before `select`
 
 
 def gaps_of(field: SampleField) -> Gaps:
     gaps = Gaps(
-        fill_values=_fill_values_of(field), stack_axis=field.stack_axis, cut_axes=field.cut_axes, shape=field.shape
+        fill_values=_fill_values_of(field),
+        stack_axis=field.stack_axis,
+        cut_axes=field.cut_axes,
+        shape=field.shape,
+        spec=field.spec,
+        stored_shape=field.stored_shape,
     )
     steps = field.steps
     if steps is None:
