@@ -14,8 +14,11 @@ from batchloom.datasets.patches import PatchOptions, checked_patch
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError, check_choice, listed
 
-# The middle of the docstrings of the classes below. LightningCLI takes its help from them.
-_ARGUMENTS_DOC = """
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ArrayDataModule(DataModule):
+    """Serves named arrays to Lightning, read in place. Each file's format is told from its content.
+
     Each of `train`, `val`, `test` and `predict` is a source: a path, folder, glob, list file, list, or mapping with
     `path`, `join` or `arrays`. It also takes the arguments of `DataModule`, and the options that all DataModules share
     with `Loader`.
@@ -36,13 +39,7 @@ _ARGUMENTS_DOC = """
         patch_stride: The distance from one patch to the next along each axis. By default, `patch`.
         eval_patch_stride: Replaces `patch_stride` in evaluation. By default that, but at most `patch`.
         patch_jitter: In training, move each patch by up to half a stride each way.
-"""
 
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class ArrayDataModule(DataModule):
-    __doc__ = f"""Serves named arrays to Lightning, read in place. Each file's format is told from its content.
-    {_ARGUMENTS_DOC}
     Example:
         >>> from batchloom import ArrayDataModule
         >>> from batchloom.demos import digits
@@ -189,9 +186,12 @@ class ArrayDataModule(DataModule):
         return whole if isinstance(whole, ArrayDataset) else None
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class HDF5DataModule(ArrayDataModule):
-    __doc__ = f"""Serves the arrays of HDF5 files to Lightning, read in place.
-    {_ARGUMENTS_DOC}
+    """Serves the arrays of HDF5 files to Lightning, read in place.
+
+    It takes the arguments of `ArrayDataModule`, and reads the same sources.
+
     Example:
         >>> from batchloom import HDF5DataModule
         >>> from batchloom.demos import digits
@@ -204,9 +204,12 @@ class HDF5DataModule(ArrayDataModule):
     _dataset_class = HDF5Dataset
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class NPZDataModule(ArrayDataModule):
-    __doc__ = f"""Serves the arrays of NPZ and NPY files to Lightning, read in place.
-    {_ARGUMENTS_DOC}
+    """Serves the arrays of NPZ and NPY files to Lightning, read in place.
+
+    It takes the arguments of `ArrayDataModule`, and reads the same sources.
+
     Example:
         >>> import numpy as np
         >>> from batchloom import NPZDataModule

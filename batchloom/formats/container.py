@@ -74,6 +74,7 @@ class Container(ABC):
 
     Attributes:
         format: The name of the format, as `inspect` shows it.
+        has_one_array: Whether it is one array that has no name, and so answers to any.
         file: The file, with its `path` and `size`.
         store: Reads the file's bytes.
         stand_in: Gives the array to read in place of a stored one. `cache_decoded` sets it to give a decoded copy.
@@ -81,6 +82,7 @@ class Container(ABC):
     """
 
     format: str
+    has_one_array = False
     read: Callable[[Array, Box, Store], np.ndarray]
 
     def __init__(self, file: File) -> None:

@@ -9,6 +9,7 @@ from batchloom.formats import npy
 from batchloom.formats.array import field_error
 from batchloom.formats.container import Container, Folder
 from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
+from batchloom.formats.lookalikes import GIT_LFS_MAGIC, ZIP_MAGICS, lookalike, text_lookalike  # noqa: F401
 from batchloom.formats.npz import NPZContainer
 from batchloom.storage.files import File, Unreadable, note_unknown_files
 from batchloom.storage.locations import is_file, is_folder, join, suffix_of
@@ -16,8 +17,6 @@ from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.paths import FileSearch, KnownFormats, data_and_namesakes
 from batchloom.storage.store import Store, peek
 from batchloom.storage.urls import Url
-
-GIT_LFS_MAGIC = b"version https://git-lfs"
 
 _HEAD_BYTES = 32  # no magic may be longer
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -55,20 +54,10 @@ def _open_hdf5(file: File) -> Container:
 # their suffix.
 FORMATS = {
     "HDF5": FileFormat((_HDF5_MAGIC,), _open_hdf5, (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")),
-    "NPZ": FileFormat((b"PK\3\4", b"PK\5\6"), NPZContainer, (".npz",)),  # the second magic is an empty archive
+    "NPZ": FileFormat(ZIP_MAGICS, NPZContainer, (".npz",)),
     "NPY": FileFormat((npy.MAGIC,), npy.NPYContainer, (".npy",)),
 }
 DATA_SUFFIXES = frozenset(suffix for file_format in FORMATS.values() for suffix in file_format.suffixes)
-
-# Files that are often taken for one of those, by their magics.
-_LOOKALIKES = {
-    (GIT_LFS_MAGIC,): "a Git LFS pointer, not the data. Run `git lfs pull`",
-    (b"MATLAB 5.0",): "a MATLAB file older than v7.3, which is not HDF5. Save it with `save(..., '-v7.3')`",
-    (b"CDF\1", b"CDF\2", b"CDF\5"): "a netCDF-3 file, which is not HDF5. Convert it with `nccopy -k nc4`",
-    (b"\x0e\x03\x13\x01",): "an HDF4 file, not HDF5. Convert it with `h4toh5`",
-    (b"\x1f\x8b",): "compressed with gzip as a whole. Unpack it with `gunzip`",
-    (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"): "a pickle, which is never loaded. Save it as HDF5 or NPZ",
-}
 
 
 def container_of(path: str) -> Container:
@@ -125,7 +114,8 @@ def find_files(
     formats = KnownFormats(
         names=_format_names(),
         suffixes=DATA_SUFFIXES,
-        why_no_list=_why_no_list,
+        describe=lookalike,
+        describe_text=text_lookalike,
         in_marked=_in_marked,
         choose=_of_lowest_rank if ranked else lambda files, _: files,
         claims_folder=lambda path: ranked and _format_that_claims(path) is not None,
@@ -159,27 +149,12 @@ def _rank(path: str) -> int:
     return 0 if name is None else FORMATS[name].rank
 
 
-def _why_no_list(path: str) -> str | None:
-    if format_of(path) == "NPZ":
-        return "a ZIP archive with no NPY arrays. Unpack it"
-    return lookalike(path)
-
-
-def lookalike(path: str) -> str | None:
-    """For a file that is often taken for a format that we read: what it is, and the remedy. It follows "it is "."""
-    head = peek(path, 0, _HEAD_BYTES)
-    if not head:
-        return "empty. Copy or write it again"
-    for magics, description in _LOOKALIKES.items():
-        if head.startswith(magics):
-            return description
-    return None
-
-
 def _open(path: str, file: File) -> Container:
     name = format_of(path)
     if name is None:
         raise DataError(f"{path}: it is {_describe_unknown(path)}.")
+    if not getattr(FORMATS[name].open, "__module__", "").startswith("batchloom."):
+        note_unknown_files()  # a saved scan would not notice a change to the code of a user's own format
     try:
         return FORMATS[name].open(file)
     except Unreadable as error:
@@ -192,9 +167,7 @@ def _describe_unknown(path: str) -> str:
     description = lookalike(path)
     if description is not None:
         return description
-    if suffix_of(path) == ".mat":
-        return "not HDF5: a MATLAB file older than v7.3, perhaps. Save it with `save(..., '-v7.3')`"
-    return f"not an {_format_names()} file. Check the path"
+    return f"not an {_format_names()} file. Copy it again, or convert it to one of those"
 
 
 def _format_by_magic(path: str) -> str | None:

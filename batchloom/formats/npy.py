@@ -87,6 +87,7 @@ class NPYContainer(Container):
     """An NPY file. Its one array has no name in the file, so it answers to any."""
 
     format = "NPY"
+    has_one_array = True
 
     def children(self, group: str) -> list[str]:
         return [] if group else [_DEFAULT_NAME]

@@ -1,6 +1,5 @@
 """NPZ archives. Stored members are plain bytes, the kernel inflates deflated ones, and `zipfile` reads the rest."""
 
-import lzma
 import math
 import struct
 import time
@@ -21,9 +20,14 @@ from batchloom.sizes import MIB
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
 
+try:
+    from lzma import LZMAError
+except ImportError:  # Python can be built without it, and `zipfile` then refuses such a member
+    LZMAError = RuntimeError  # type: ignore[assignment, misc]
+
 # What `zipfile` and its codecs raise for a damaged archive.
 ZIP_FAULTS = (
-    zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error,
+    zipfile.BadZipFile, zlib.error, LZMAError, struct.error,
     OSError, EOFError, ValueError, RuntimeError, OverflowError,
 )  # fmt: skip
 

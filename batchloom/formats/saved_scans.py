@@ -21,7 +21,6 @@ import h5py
 import numpy as np
 
 from batchloom.errors import DataError
-from batchloom.formats.detection import FORMATS
 from batchloom.formats.records import (
     NO_STAND_INS,
     StandIns,
@@ -104,11 +103,9 @@ def _user_cache_folder() -> str:
 
 def _entry_for(paths: Sequence[str], options: Any) -> "_SavedScan | None":
     settings = current_settings()
-    if not all(getattr(known.open, "__module__", "").startswith("batchloom.") for known in FORMATS.values()):
-        return None  # a change to the code of a user's own format would go unnoticed
     cache = cache_of(settings) or cache_of(StorageSettings({}, _user_cache_folder() or None, _USER_CACHE_BYTES))
     try:
-        if cache is None or is_folder(paths[0]) or _are_few(paths):
+        if cache is None or _are_few(paths):
             return None
         first = File.at(paths[0])
         return _SavedScan(cache, cache.path_of(first, _digest(paths, options), "index"), paths)
@@ -119,7 +116,9 @@ def _entry_for(paths: Sequence[str], options: Any) -> "_SavedScan | None":
 
 
 def _are_few(paths: Sequence[str]) -> bool:
-    return len(paths) < _FEW_FILES and sum(File.at(path).size for path in paths) < _FEW_BYTES
+    if len(paths) >= _FEW_FILES or any(map(is_folder, paths)):
+        return False
+    return sum(File.at(path).size for path in paths) < _FEW_BYTES
 
 
 def _digest(paths: Sequence[str], options: Any) -> str:

@@ -155,8 +155,8 @@ class Conversion:
             promoted = dtypes.common(shared, dtype)
             if promoted is None:
                 raise array.error(
-                    f"it decodes to {dtype} but {self._arrays[0].file.path} to {types[0]}, and no type holds both "
-                    "without loss. Store them alike, or set decode=False"
+                    f"it decodes to {dtype} but {self._arrays[0].name!r} in {self._arrays[0].file.path} to {types[0]}, "
+                    "and no type holds both without loss. Store them alike, or set decode=False"
                 )
             shared = promoted
         return shared

@@ -1,5 +1,6 @@
 """A field: stored arrays laid end to end and seen as one run of rows. And requests for those rows."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from batchloom.errors import DamagedRows
 from batchloom.formats import dtypes
 from batchloom.formats.array import MAX_BLOCK_BYTES, Array, Name
 from batchloom.formats.composed import targets_as_rows
@@ -313,8 +315,8 @@ class Field:
             promoted = dtypes.common(shared, array.dtype)
             if promoted is None:
                 raise array.error(
-                    f"it has type {array.dtype} but {first.file.path} has {first.dtype}, and no type holds "
-                    "both without loss. Store them alike"
+                    f"it has type {dtypes.describe(array.dtype)} but {first.name!r} in {first.file.path} has "
+                    f"{dtypes.describe(first.dtype)}, and no type holds both without loss. Store them alike"
                 )
             shared = promoted
         return shared
@@ -352,7 +354,8 @@ class Field:
                 number = int(range_of(self.edges, row))
                 array = self.arrays[number]
                 box = frozen.probed_box(array.shape, self.axes, row - int(self.edges[number]))
-                probed.append(engine.read(array, box, store).ravel())
+                with contextlib.suppress(DamagedRows):  # that is for the batch to report, or `max_damaged` to cover
+                    probed.append(engine.read(array, box, store).ravel())
         content = sum(map(dtypes.content_bytes, probed))
         return frozen.object_bytes(self.value_dtype.itemsize, content, sum(map(len, probed)))
 

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from typing import NamedTuple
 
 from batchloom.errors import DataError
 from batchloom.sampling.frozen import naturally_sorted
+from batchloom.storage.braces import expand_braces
 from batchloom.storage.failures import AccessDenied, ObjectNotFound
 from batchloom.storage.list_files import ListLine, read_list_file
 from batchloom.storage.locations import (
@@ -25,6 +26,7 @@ from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.urls import FOLDER, Url
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
+_FILES_DESCRIBED = 8  # of a folder without data, which are looked at to say what it holds instead
 
 
 class KnownFormats(NamedTuple):
@@ -32,7 +34,8 @@ class KnownFormats(NamedTuple):
 
     names: str  # for messages, such as "HDF5, NPZ or NPY"
     suffixes: Collection[str]
-    why_no_list: Callable[[str], str | None]  # for a file that is known to be neither: what it is, and the remedy
+    describe: Callable[[str], str | None]  # for a file that is known to be neither data nor a list: what it is
+    describe_text: Callable[[str], str | None]  # the same for one that may be a list, if it turns out not to be
     in_marked: Callable[[str], list[str]]  # the data in a folder that a file in it gives away, as in a Zarr store
     choose: Callable[[list[str], list[str]], list[str]]  # the data among the data files and folders that lie together
     claims_folder: Callable[[str], bool]  # whether a folder that has none of that is itself the data
@@ -50,6 +53,8 @@ class FileSearch:
     def find(self, source: str) -> list[str]:
         """The files of a data file, a folder, a glob or a list file, which is a path or a URL."""
         path = located(source, self.folder)
+        if "{" in source and not os.path.exists(path) and (names := expand_braces(source)) != [source]:
+            return _concatenated(parallel_map_if_slow(self.find, names))
         try:
             names_folder = is_folder(path)
         except (ObjectNotFound, AccessDenied):  # a server that lists nothing knows no folders
@@ -70,11 +75,16 @@ class FileSearch:
         return replace(self, depth=self.depth + 1)
 
     def _in_folder(self, folder: str) -> list[str]:
-        files = self.formats.in_marked(folder) or self._data_among(self._sorted_without_clutter(list_folder(folder)))
-        if files:
+        if files := self.formats.in_marked(folder):
+            return files
+        entries = self._sorted_without_clutter(list_folder(folder))
+        if files := self._data_among(entries):
             return files
         if self.formats.claims_folder(folder):
             return [folder]
+        for path in islice(filter(_may_be_file, entries), _FILES_DESCRIBED):
+            if description := self.formats.describe(path) or self.formats.describe_text(path):
+                raise DataError(f"{folder}: the folder holds no data files. {path} is {description}.")
         raise DataError(f"{folder}: the folder holds no data files. For subfolders, use a glob with `**`.")
 
     def _in_glob(self, pattern: str) -> list[str]:
@@ -118,17 +128,22 @@ class FileSearch:
         return name.lower().startswith("readme") and suffix_of(name) not in self.formats.suffixes
 
     def _in_list(self, path: str) -> list[str]:
-        description = self.formats.why_no_list(path)
+        description = self.formats.describe(path)
         if description is not None:
             raise DataError(f"{path}: it is {description}.")
         lines = read_list_file(path)
         if lines is None:
             names = self.formats.names
-            raise DataError(f"{path}: it is not an {names} file, nor a text list of files. Check the path.")
+            raise DataError(f"{path}: it is not an {names} file, nor a text list of files. Convert it to one of those.")
         if self.depth > _MAX_LIST_DEPTH:
             raise DataError(f"{path}: lists of files name each other in a loop. Name data files in it.")
 
         files_on_line = self._nested()._on_line
+        if lines and (description := self.formats.describe_text(path)):
+            try:
+                files_on_line(lines[0])
+            except DataError as error:
+                raise DataError(f"{path}: it is {description}. As a list of files it fails at {error}") from None
         if self.depth == 0:  # only the outermost list gets threads, or lists that name each other would multiply them
             files = _concatenated(parallel_map_if_slow(files_on_line, lines))
         else:

@@ -74,7 +74,7 @@ class FieldFinder:
         patterns = {name: field.pattern for name, field in fields.items() if field.pattern is not None}
         found: dict[str, list[FoundField]] = {name: [] for name in fields}
 
-        if container.format == "NPY" and not old_defaults():
+        if container.has_one_array and not old_defaults():
             _check_one_name(container, paths.values())
 
         matches = []
@@ -143,7 +143,7 @@ def _check_one_name(container: Container, paths: Collection[str]) -> None:
     names = list(dict.fromkeys(path.partition(".")[0] for path in paths))
     if len(names) > 1:
         raise DataError(
-            f"{container.file.path}: an NPY file holds one array, but `fields` names {listed(names)}. "
+            f"{container.file.path}: it holds one array, but `fields` names {listed(names)}. "
             "Give each field its own file, with `join`.",
             file=container.file.path,
         )
@@ -157,7 +157,7 @@ def _parse_path(container: Container, path: str) -> _FieldPath:
         path = owner.rstrip("/")
 
     # The array of an NPY file answers to any name, so finding it there says nothing.
-    has_wildcard = "*" in path and (container.format == "NPY" or container.kind(path) is None)
+    has_wildcard = "*" in path and (container.has_one_array or container.kind(path) is None)
     return _FieldPath(path, attribute, _pattern_of(path) if has_wildcard else None)
 
 

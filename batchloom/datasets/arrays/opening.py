@@ -1,13 +1,13 @@
 """`open_field`, with which users' own datasets open their arrays."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from batchloom.datasets.arrays.catalog import Axes
 from batchloom.datasets.arrays.row_choice import chosen_rows
 from batchloom.datasets.arrays.scanning import catalog_of
 from batchloom.datasets.sources import parse_source
-from batchloom.errors import check_integer
+from batchloom.errors import check_choice, check_integer
 from batchloom.formats.conventions.metadata import first_with_values
 from batchloom.reading.field import Field
 from batchloom.storage.settings import using_storage
@@ -18,6 +18,7 @@ def open_field(
     path: str,
     *,
     row_axis: int | None = 0,
+    ragged: Literal["pad", "list"] | None = None,
     decode: bool | None = None,
     align: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -33,6 +34,8 @@ def open_field(
         source: A path, folder, glob, list file or list of them.
         path: The array, as in `fields`: `table.column` and `*` work too.
         row_axis: The axis of the rows. None makes each file or match of `*` one row.
+        ragged: "pad" or "list" allows rows that differ in shape. Each is then an array of its own, in an array of
+            objects. The `ragged` of your dataset says what a batch makes of them.
         decode: False leaves netCDF's packing, fill values and time units unapplied.
         align: False reads files as stored, without comparing their coordinates, dimensions and genes.
         storage_options: For fsspec, where the source has URLs.
@@ -57,14 +60,15 @@ def open_field(
         (5, 8) float32
     """
     check_integer("row_axis", row_axis, least=None, optional=True)
+    check_choice("ragged", ragged, (None, "pad", "list"))
     if not isinstance(path, str):
         raise ValueError(f"path={path!r} is not valid. Give the path of one array.")
 
     axes = Axes(row_axis)
     with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
-        parsed_source = parse_source(source, "train", fields=[path], keys=("path", "groups"))
+        parsed_source = parse_source(source, "train", fields=[path], keys=("path", "arrays", "groups"))
         catalog = catalog_of(parsed_source, axes, "train", decode, align)
     chosen_rows(catalog)  # raises if there are none
 
     arrays = catalog.arrays(path)
-    return Field(arrays, axes.of(first_with_values(arrays.forms)).present)
+    return Field(arrays, axes.of(first_with_values(arrays.forms)).present, ragged=bool(ragged))
