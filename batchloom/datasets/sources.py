@@ -16,7 +16,19 @@ from batchloom.sampling.layout import Layout
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.urls import Url
 
-SOURCE_KEYS = ("path", "join", "weight", "share", "fields", "rows", "groups", "where", "concatenate")
+SOURCE_KEYS = (
+    "path",
+    "join",
+    "weight",
+    "share",
+    "fields",
+    "rows",
+    "groups",
+    "where",
+    "concatenate",
+    "episodes",
+    "table",
+)
 
 
 @dataclass
@@ -30,6 +42,7 @@ class Source:
     # Inherited by the nodes below.
     fields: Any = None
     groups: Any = None
+    table: Any = None
     weight: float = 1.0  # its own, times that of the nodes above
     weight_id: int | None = None  # the same for all nodes that have their weight from one mapping
 
@@ -38,6 +51,7 @@ class Source:
     rows: Any = None
     where: Any = None
     concatenate: bool = False
+    episodes: Any = None
 
     def leaves(self) -> Iterator["Source"]:
         """The leaves under this node, in the order of their rows."""
@@ -103,6 +117,7 @@ class _SourceParser:
 
     def parse(self, value: Any, parent: Source) -> Source:
         node = Source(fields=parent.fields, groups=parent.groups, weight=parent.weight, weight_id=parent.weight_id)
+        node.table = parent.table
         if isinstance(value, str) and value:
             node.files = self._find_files(value)
         elif isinstance(value, list) and value:
@@ -138,6 +153,8 @@ class _SourceParser:
             node.share = float(options["share"])
         node.fields = options.get("fields", node.fields)
         node.groups = options.get("groups", node.groups)
+        node.table = options.get("table", node.table)
+        node.episodes = options.get("episodes")
         node.rows = options.get("rows")
         node.where = options.get("where")
         node.concatenate = bool(options.get("concatenate"))

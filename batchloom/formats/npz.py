@@ -14,6 +14,7 @@ import numpy as np
 from batchloom.formats.array import Array, Box, ContiguousArray
 from batchloom.formats.chunks import in_one_piece
 from batchloom.formats.container import Container
+from batchloom.formats.lookalikes import lookalike
 from batchloom.formats.npy import NPYHeader, read_header
 from batchloom.kernel.tables import DecodeStep
 from batchloom.sizes import MIB
@@ -147,7 +148,7 @@ class NPZContainer(Container):
         self._members = {info.filename.removesuffix(".npy"): info for info in npy_infos}
         if self._zip.namelist() and not self._members:
             self.close()
-            raise Unreadable("it is a ZIP archive with no NPY arrays, so no NPZ file. Unpack or convert it")
+            raise Unreadable(f"it is {lookalike(file.path)}")
         self._groups = _groups_of(self._members)
 
     def close(self) -> None:

@@ -22,9 +22,9 @@ def write_netcdf3(path):
         file.createDimension("n", 3)
 
 
-def write_zip(path):
+def write_zip(path, member):
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("model/data.pkl", "")
+        archive.writestr(member, "")
 
 
 LOOKALIKES = {
@@ -34,7 +34,9 @@ LOOKALIKES = {
     "pickle": lambda path: path.write_bytes(pickle.dumps(ROWS)),
     "empty": lambda path: path.touch(),
     "gzip": lambda path: path.write_bytes(b"\x1f\x8b\x08" + bytes(40)),
-    "ZIP archive": write_zip,
+    "torch.save": lambda path: write_zip(path, "model/data.pkl"),
+    "ZIP archive": lambda path: write_zip(path, "notes.txt"),
+    "TIFF.*arrays": lambda path: path.write_bytes(b"II*\0" + bytes(40)),
     "not an HDF5, NPZ": lambda path: path.write_bytes(b"\x89XYZ\r\n\x1a\n" + bytes(4000)),
 }
 
@@ -45,6 +47,13 @@ def test_other_formats_are_named(tmp_path, name, what):
     LOOKALIKES[what](tmp_path / name)
     with pytest.raises(DataError, match=f"{name}: it is .*{what}"):
         HDF5Dataset(tmp_path / name)
+
+
+@pytest.mark.parametrize("source", ["rows.csv", "*.csv", "."])
+def test_a_text_table_is_named_however_it_is_reached(in_tmp_path, source):
+    (in_tmp_path / "rows.csv").write_text("x,y\n1,2\n")
+    with pytest.raises(DataError, match=r"rows\.csv:? (it )?is a table as text\. Save it as Parquet"):
+        HDF5Dataset(source)
 
 
 def test_matlab_4_file(tmp_path):

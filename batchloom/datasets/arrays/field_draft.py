@@ -25,9 +25,12 @@ class FieldDraft:
     Without `window`, the draft is of the key's plain rows, whatever steps it has in a dataset.
     """
 
-    def __init__(self, catalog: Catalog, key: str, axes: Axes, window: WindowOptions | None = None) -> None:
+    def __init__(
+        self, catalog: Catalog, key: str, axes: Axes, window: WindowOptions | None = None, ragged: bool = True
+    ) -> None:
         self.key = key
         self.spec = catalog.specs[key]
+        self._clips_slices = ragged or self.spec.pad_number is not None  # as a sample may be shorter than others
         self.static_edges = catalog.edges(key) if self.spec.static else None  # the rows that each array covers
 
         arrays_by_path = [catalog.arrays(name) for name in self.spec.catalog_names(key)]
@@ -77,7 +80,7 @@ class FieldDraft:
             axes = self._step_axes(array)
             shape = tuple(array.shape[axis] for axis in axes)
             if shape not in selection_by_shape:
-                selection_by_shape[shape] = resolve_selection(index, array, axes, read_whole)
+                selection_by_shape[shape] = resolve_selection(index, array, axes, read_whole, self._clips_slices)
                 self._adopt_selection(selection_by_shape[shape], array)
             views_by_array[number] = selection_by_shape[shape].views(array, axes)
 
