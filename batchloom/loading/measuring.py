@@ -246,5 +246,5 @@ def _spread_subset(dataset: Dataset, max_samples: int | None) -> Dataset:
     return Subset(dataset, Runs(starts, lengths), dataset.identity)
 
 
-def _as_text(values: list[float]) -> str:
-    return np.array2string(np.array(values), separator=", ", threshold=_MOST_CHANNELS_LOGGED)
+def _as_text(values: list[Any]) -> str:
+    return np.array2string(np.ravel(values), separator=", ", threshold=_MOST_CHANNELS_LOGGED)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
@@ -169,5 +170,5 @@ def _to_stored_units(targets: torch.Tensor, field: Key, steps: list[Any]) -> tor
         elif isinstance(step, Scale) and field in step.fields:
             targets = targets / step.factor
         elif isinstance(step, SubtractMean) and field in step.fields:
-            targets = targets + torch.tensor(step.for_axes(targets.ndim - 1))
+            targets = targets + torch.tensor(np.array(step.for_samples(field, targets.shape[1:])))
     return targets

@@ -45,7 +45,8 @@ class Backend:
             from batchloom.transforms.dali_backend import DALIBackend  # DALI is optional
 
             self._dali = DALIBackend(self._gpu is not None, threads)
-        if device is not None:  # before a Trainer is attached, the choice is not final
+        had_choice = (self._gpu is not None and steps) or self.name == "dali"
+        if had_choice and device is not None:  # before a Trainer is attached, the choice is not final
             self._log_choice(reason)
 
     def run(self, field_ops: FieldOps, is_last: bool, context: BatchContext) -> Any:

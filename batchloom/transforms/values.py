@@ -1,7 +1,7 @@
 """Transforms that change each value and move none."""
 
 import dataclasses
-import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from batchloom.config_values import launch_path
 from batchloom.errors import DataError, check_integer, listed
-from batchloom.reading.engine import open_container, read
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, is_channels_last
 from batchloom.transforms.ops import Convert, Op, TensorSpec, affine, dtype_name
+from batchloom.transforms.statistics.given import (
+    Ambiguous,
+    Origin,
+    absolute,
+    laid_over,
+    looks_like_path,
+    read_numbers,
+)
 
-Statistics = dict[Key, tuple[list[float], list[float]]]  # each field's means and standard deviations
+Statistics = dict[Key, tuple[list[Any], list[Any]]]  # each field's means and standard deviations
 
 _CAST_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _WIDER_THAN_FLOAT32 = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
@@ -30,6 +36,8 @@ class ChannelLayout(NamedTuple):
     cut_axes: tuple[int, ...] = ()  # along which patches run
     stack_axis: int | None = None  # along which each channel is a stored array of its own
     may_be_last: bool = False  # whether an image's channels are looked for at its end too
+    origin: Origin | None = None
+    moved_axes: tuple[int, ...] = ()  # along which a random transform has moved the values
 
     def axis(self, shape: Sequence[int], measured: bool) -> int:
         """The axis of a stack, or else the first of a step that no patch runs along."""
@@ -53,22 +61,94 @@ class ChannelLayout(NamedTuple):
 
 
 @dataclass(eq=False)
-class Normalize(Transform):
-    """Computes `(x - mean) / std` for each channel, as float32.
+class Centring(Transform):
+    """The base of the transforms that take numbers for each channel or pixel, which may lie in a file."""
+
+    def check(self) -> None:
+        self._read_from_files: dict[str, np.ndarray] = {}  # by argument
+        self._fitted: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # offset and factor, by key and kind of sample
+        # A loader's copy shares this dict with the original until `_note_channels`.
+        self._channels: dict[Key, ChannelLayout] = getattr(self, "_channels", {})
+
+    def _note_channels(self, layouts: dict[Key, ChannelLayout]) -> None:
+        """Tell a loader's copy of the transform where the channels of that loader's fields are."""
+        self._channels.update(layouts)  # the original still shares this dict, and needs them for `inverse`
+        self._channels = layouts
+        self._fitted = {}
+
+    def _layout(self, key: Key) -> ChannelLayout:
+        return self._channels.get(key, ChannelLayout())
+
+    def _check_numbers_or_path(self, argument: str, name_option: str, wanted: str) -> None:
+        value = getattr(self, argument)
+        if looks_like_path(value):
+            setattr(self, argument, absolute(value))  # read at first use, since `prepare_data` may yet write it
+        elif (numbers := _finite_numbers(value)) is not None:
+            setattr(self, argument, numbers.tolist() if numbers.ndim < 2 else numbers)
+        else:
+            raise self.invalid(argument, wanted)
+
+        name = getattr(self, name_option)
+        if not name or not all(isinstance(part, str) for part in (name if isinstance(name, list) else [name])):
+            raise self.invalid(name_option, "the name of an array, or a list of them to stack")
+
+    def _given(self, argument: str, name_option: str) -> np.ndarray:
+        """The numbers of an argument. A file is read once."""
+        value = getattr(self, argument)
+        if not isinstance(value, str):
+            return np.asarray(value, np.float64)
+        if argument not in self._read_from_files:
+            self._read_from_files[argument] = read_numbers(value, getattr(self, name_option), name_option)
+        return self._read_from_files[argument]
+
+    def _laid_over(
+        self, key: Key, shape: Sequence[int], argument: str, numbers: np.ndarray, axes: list[int], is_told: bool
+    ) -> np.ndarray | None:
+        """Only the numbers that are used must be finite."""
+        given = getattr(self, argument)
+        origin = None if given is None else self._layout(key).origin
+        try:
+            fitted = laid_over(numbers, shape, axes, origin, isinstance(given, str), is_told)
+        except Ambiguous:
+            raise ValueError(
+                f"{self} cannot tell which axes of {key!r} its `{argument}` of shape {numbers.shape} is for. Give it "
+                "an axis of length 1 for each that it does not vary along, as in (channels, 1, 1)."
+            ) from None
+        if fitted is not None and not np.isfinite(fitted).all():
+            raise DataError(f"{given}: its `{argument}` for {key!r} has NaN or infinity: it must hold finite numbers.")
+        return fitted
+
+    def _affine(self, key: Key, spec: TensorSpec, dtype: torch.dtype | None = None) -> list[Op]:
+        kind = key, spec.dtype, spec.ndim
+        fitted = self._fitted.get(kind)
+        if fitted is None or not all(_broadcasts_to_samples(numbers, spec).all() for numbers in fitted):
+            fitted = self._fitted[kind] = self._offset_and_factor(key, spec)
+        return [affine(spec, *fitted, dtype)]
+
+    @abstractmethod
+    def _offset_and_factor(self, key: Key, spec: TensorSpec) -> tuple[np.ndarray, np.ndarray]:
+        """Both broadcast over each sample, or else the field is refused."""
+
+
+@dataclass(eq=False)
+class Normalize(Centring):
+    """Computes `(x - mean) / std` for each channel or pixel, as float32.
 
     `mean` and `std` are in the units of the values: 0 to 255 for uint8. Without them, both are measured on the
     training split, after the transforms that come before this one.
 
     Args:
         field: A batch key, or a list of them.
-        mean: A number, one for each channel, or the path of a file that has them. An HDF5 or NPZ file has them in the
-            array `mean`, and an NPY file as its only array.
-        std: The standard deviations, given in the same ways. An HDF5 or NPZ file has them in the array `std`.
+        mean: A number, one for each channel, an array with one for each pixel, or the path or URL of a file that has
+            them. Numbers for all that is stored are picked as the field's `select` picks its values.
+        std: The standard deviations, given in the same ways.
         axis: The axis of the channels. By default the first that no `window`, `steps` or `patch` runs along, or the
             last of an image that is plainly channels-last. A step of two axes is measured as one channel. A field
-            that stacks arrays has them as its channels.
+            that stacks arrays has them as its channels. With a list, each place along those axes has its own numbers.
         max_samples: The most samples that are measured. None measures all.
         min_std: The least deviation to divide by, so that the noise of a nearly constant channel is not blown up.
+        mean_name: The array of the means in their file, or a list of them to stack. An NPY file needs none.
+        std_name: The same for the deviations. `stdev` and `stddev` are found too.
 
     Attributes:
         statistics: For each field, the lists of the means and the standard deviations, once they are measured.
@@ -91,37 +171,34 @@ class Normalize(Transform):
     mean: Any = None
     std: Any = None
     _: KW_ONLY
-    axis: int | None = None
+    axis: int | list[int] | None = None
     max_samples: int | None = 100_000
     min_std: float = 0.0
+    mean_name: str | list[str] = dataclasses.field(default="mean", repr=False)
+    std_name: str | list[str] = dataclasses.field(default="std", repr=False)
     statistics: Statistics = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def check(self) -> None:
-        check_integer("Normalize's axis", self.axis, least=None, optional=True)
+        super().check()
+        for axis in self.axes:
+            check_integer("Normalize's axis", axis, least=None)
         check_integer("Normalize's max_samples", self.max_samples, optional=True)
         if type(self.min_std) not in (int, float) or not 0 <= self.min_std < np.inf:
             raise self.invalid("min_std", "a number, 0 or more")
-
-        self._read_from_files: dict[str, list[float]] = {}  # under "mean" and "std"
-        # A loader's copy shares this dict with the original until `_note_channels`.
-        self._channels: dict[Key, ChannelLayout] = getattr(self, "_channels", {})
-        self._dtypes: dict[Key, torch.dtype] = getattr(self, "_dtypes", {})  # of the fields, and always shared
+        self._dtypes: dict[Key, torch.dtype] = getattr(self, "_dtypes", {})  # of the fields. Copies share it
 
         if self.mean is None and self.std is None:
             return
-        self.mean = self._checked_numbers_or_path("mean")
-        self.std = self._checked_numbers_or_path("std")
+        wanted = "a number, one for each channel or pixel, or a file; or neither mean nor std, to measure both"
+        self._check_numbers_or_path("mean", "mean_name", wanted)
+        self._check_numbers_or_path("std", "std_name", wanted)
         if not isinstance(self.std, str):
             self._check_std(self.std)
 
-    def _checked_numbers_or_path(self, argument: str) -> Any:
-        value = getattr(self, argument)
-        if _looks_like_path(value):
-            return str(launch_path(value))  # read at first use, since `prepare_data` may yet write it
-        numbers = _finite_numbers(value)
-        if numbers is None or numbers.ndim > 1:
-            raise self.invalid(argument, "a number, or one for each channel; or neither mean nor std, to measure both")
-        return numbers.tolist()
+    @property
+    def axes(self) -> list[int]:
+        """The axes in `axis`, as a list even if there is one or none."""
+        return self.axis if isinstance(self.axis, list) else [] if self.axis is None else [self.axis]
 
     def _check_std(self, std: Any) -> None:
         least = np.min(std)
@@ -129,27 +206,41 @@ class Normalize(Transform):
             raise self.invalid("std", "numbers above 0, or set `min_std`")
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
-        axis = self.channel_axis(key, spec)
-        mean, std = self._mean_and_std(key)
-        self._check_units(key, spec, mean, std)
+        ops = self._affine(key, spec, torch.float32)
         self._dtypes[key] = spec.dtype
+        return ops
 
-        channel_counts = spec.distinct_shapes[:, axis] if spec.ndim else np.ones(1, np.int64)
-        for argument, numbers in (("mean", mean), ("std", std)):
-            if len(numbers) == 1:
-                continue
-            mismatched = np.flatnonzero(channel_counts != len(numbers))
-            if len(mismatched):
-                sample = mismatched[0]
-                problem = (
-                    f"`{argument}` has {len(numbers)} values, but axis {axis} has {channel_counts[sample]} channels. "
-                    "Give one value, or one for each channel; if the channels are another axis, set `axis`"
-                )
-                raise self.unfit(key, spec, problem, sample)
+    def _offset_and_factor(self, key: Key, spec: TensorSpec) -> tuple[np.ndarray, np.ndarray]:
+        self._check_field(key, spec)
+        fitted = []
+        for argument in ("mean", "std"):
+            numbers = self._numbers_for(key, spec.shape(), argument)
+            fits = _broadcasts_to_samples(numbers, spec)
+            if numbers is None or not fits.all():
+                sample = int(fits.argmin())
+                raise self.unfit(key, spec, self._mismatch(key, spec.shape(sample), argument), sample)
+            moved = [axis for axis in self._layout(key).moved_axes if -spec.ndim <= axis < spec.ndim]
+            if self.mean is not None and numbers.squeeze().ndim > 1 and any(numbers.shape[axis] > 1 for axis in moved):
+                problem = f"`{argument}` is for each pixel, and they have moved. Put it before random crops and flips"
+                raise self.unfit(key, spec, problem)
+            fitted.append(numbers)
 
-        offset = _along_axis(mean, axis, spec.ndim)
-        factor = _along_axis(1 / std, axis, spec.ndim)
-        return [affine(spec, offset, factor, dtype=torch.float32)]
+        mean, std = fitted
+        self._check_units(key, spec, mean, std)
+        return mean, 1 / std
+
+    def _mismatch(self, key: Key, shape: Sequence[int], argument: str) -> str:
+        numbers = self._numbers(key, argument)
+        if numbers.squeeze().ndim > 1:
+            return (
+                f"`{argument}` has shape {numbers.shape}. Give one value for each channel, or an array of the shape "
+                "of a sample or a stored step; put it before crops and resizes"
+            )
+        axis = self._axes_of(key, shape)[0]
+        return (
+            f"`{argument}` has {numbers.size} values, but axis {axis} has {shape[axis] if shape else 1} channels. "
+            "Give one value, or one for each channel; if the channels are another axis, set `axis`"
+        )
 
     def inverse(self, tensor: torch.Tensor, field: Key | None = None) -> torch.Tensor:
         """Take normalized values, such as predictions, back to the units that the field had before.
@@ -171,41 +262,38 @@ class Normalize(Transform):
         if self.mean is None and key not in self.statistics:
             raise ValueError(f"{self} has measured nothing yet. Set up its DataModule, or load a checkpoint, first.")
 
-        sample_ndim = tensor.ndim - 1
-        axis = self._axis_of(key, tensor.shape[1:])
-        mean, std = self._mean_and_std(key)
-        channels = max(len(mean), len(std))
-        if channels > 1 and (sample_ndim < 1 or tensor.shape[1 + axis] != channels):
+        shape = tensor.shape[1:]
+        mean, std = (self._numbers_for(key, shape, argument) for argument in ("mean", "std"))
+        if mean is None or std is None:
+            channels = max(self._numbers(key, argument).size for argument in ("mean", "std"))
             raise ValueError(
                 f"{self} has {channels} channels for {key!r}, but the tensor has shape {tuple(tensor.shape)}. "
-                f"Give a batch whose samples have them on axis {axis}."
+                f"Give a batch whose samples have them on axis {', '.join(map(str, self._axes_of(key, shape)))}."
             )
 
         needs_float64 = self._dtypes.get(key) in _WIDER_THAN_FLOAT32 and not tensor.is_mps
         dtype = torch.promote_types(tensor.dtype, torch.float64 if needs_float64 else torch.float32)
-        factor = torch.tensor(_along_axis(std, axis, sample_ndim), dtype=dtype, device=tensor.device)
-        offset = torch.tensor(_along_axis(mean, axis, sample_ndim), dtype=dtype, device=tensor.device)
+        factor = torch.tensor(std.copy(), dtype=dtype, device=tensor.device)
+        offset = torch.tensor(mean.copy(), dtype=dtype, device=tensor.device)
         return tensor.to(dtype) * factor + offset
 
-    def channel_axis(self, key: Key, spec: TensorSpec) -> int:
-        """The axis of a sample that holds a field's channels. It refuses complex values and an axis out of range."""
+    def _check_field(self, key: Key, spec: TensorSpec) -> None:
         if spec.dtype.is_complex:
             raise self.unfit(key, spec, "it is for real numbers")
-        if self.axis is not None and not -spec.ndim <= self.axis < spec.ndim:
+        if not all(-spec.ndim <= axis < spec.ndim for axis in self.axes):
             raise self.unfit(key, spec, f"it has no axis={self.axis}. Leave out the batch axis")
-        return self._axis_of(key, spec.shape())
 
-    def _axis_of(self, key: Key, shape: Sequence[int]) -> int:
-        if self.axis is not None:
-            return self.axis % max(1, len(shape))
-        return self._channels.get(key, ChannelLayout()).axis(shape, measured=self.mean is None)
+    def _axes_of(self, key: Key, shape: Sequence[int]) -> list[int]:
+        given = sorted({axis % max(1, len(shape)) for axis in self.axes})
+        return given or [self._layout(key).axis(shape, measured=self.mean is None)]
 
-    def _measured_axis(self, key: Key, spec: TensorSpec, ragged: bool) -> int | None:
-        """The axis of a sample that has its channels, or None if all its values are measured together."""
-        axis = self.channel_axis(key, spec)
+    def _measured_axes(self, key: Key, spec: TensorSpec, ragged: bool) -> list[int]:
+        """The axes of a sample along which each place is measured apart."""
+        self._check_field(key, spec)
         if self.axis is not None:
-            return axis
-        return self._channels.get(key, ChannelLayout()).measured_axis(spec.shape(), ragged)
+            return self._axes_of(key, spec.shape()) if self.axes else []
+        axis = self._layout(key).measured_axis(spec.shape(), ragged)
+        return [] if axis is None else [axis]
 
     def _check_units(self, key: Key, spec: TensorSpec, mean: np.ndarray, std: np.ndarray) -> None:
         """Published means and deviations are mostly for pixels from 0 to 1."""
@@ -218,33 +306,20 @@ class Normalize(Transform):
             )
             raise self.unfit(key, spec, problem)
 
-    def _note_channels(self, layouts: dict[Key, ChannelLayout]) -> None:
-        """Tell a loader's copy of the transform where the channels of that loader's fields are."""
-        self._channels.update(layouts)  # the original still shares this dict, and needs them for `inverse`
-        self._channels = layouts
-
-    def _mean_and_std(self, key: Key) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers for a field, whether measured or given, with `min_std` applied."""
+    def _numbers(self, key: Key, argument: str) -> np.ndarray:
+        """`mean` or `std` for a field, as measured or given."""
         if self.mean is None:
-            mean, std = self.statistics[key]
-        else:
-            mean = self._numbers_of("mean")
-            std = self._numbers_of("std")
-        return np.array(mean, ndmin=1), np.maximum(np.array(std, ndmin=1), self.min_std)
+            return np.array(self.statistics[key][argument == "std"])
+        return self._given(argument, f"{argument}_name")
 
-    def _numbers_of(self, argument: str) -> Any:
-        """The value of `mean` or `std`. If that is a path, the numbers in the file, which is read once."""
-        value = getattr(self, argument)
-        if not isinstance(value, str):
-            return value
-        if argument not in self._read_from_files:
-            numbers = _read_numbers(value, argument).squeeze()  # they are often stored with axes to broadcast along
-            if numbers.ndim > 1:
-                raise DataError(f"{value}: {argument!r} has shape {numbers.shape}. {self} needs one number a channel.")
-            if argument == "std":
-                self._check_std(numbers)
-            self._read_from_files[argument] = numbers.tolist()
-        return self._read_from_files[argument]
+    def _numbers_for(self, key: Key, shape: Sequence[int], argument: str) -> np.ndarray | None:
+        """The same with the axes of a sample, and with `min_std` applied. None if they do not fit it."""
+        axes = self._axes_of(key, shape)
+        numbers = self._laid_over(key, shape, argument, self._numbers(key, argument), axes, bool(self.axes))
+        if numbers is None or argument == "mean":
+            return numbers
+        self._check_std(numbers)
+        return np.asarray(np.maximum(numbers, self.min_std))
 
 
 @dataclass(eq=False)
@@ -276,14 +351,14 @@ class Scale(Transform):
 
 
 @dataclass(eq=False)
-class SubtractMean(Transform):
+class SubtractMean(Centring):
     """Subtracts a mean from each sample. Integers become float32, and floats keep their type.
 
     Args:
         field: A batch key, or a list of them.
         mean: A number, one for each channel on the first axis, or an array of a sample's shape. It may also be the
-            path of an HDF5, NPZ or NPY file that holds them.
-        name: The array in that HDF5 or NPZ file.
+            path or URL of a file that holds them. They follow `select` as those of `Normalize` do.
+        name: The array in that file. An NPY file needs none.
 
     Example:
         >>> import numpy as np
@@ -300,40 +375,34 @@ class SubtractMean(Transform):
     name: str = "mean"
 
     def check(self) -> None:
-        self._values: np.ndarray | None = None
+        super().check()
         if isinstance(self.mean, str):
-            self.mean = str(launch_path(self.mean))  # read at first use, since `prepare_data` may yet write it
-            return
-        self._values = _finite_numbers(self.mean)
-        if self._values is None:
-            raise self.invalid("mean", "finite numbers, or the path of a file")
-        self.mean = self._values.tolist() if self._values.ndim < 2 else self._values
+            self.mean = absolute(self.mean)
+        self._check_numbers_or_path("mean", "name", "finite numbers, or the path of a file")
 
     def values(self) -> np.ndarray:
         """The mean as float64, in the shape that it was given in. A file is read at the first call."""
-        if self._values is None:
-            self._values = _read_numbers(self.mean, self.name)
-        return self._values
+        return self._given("mean", "name")
 
-    def for_axes(self, ndim: int) -> np.ndarray:
-        """The mean, shaped to broadcast over a sample of `ndim` axes."""
+    def for_samples(self, key: Key, shape: Sequence[int]) -> np.ndarray | None:
+        """The mean with the axes of a field's sample, or None if it does not fit that."""
         mean = self.values()
-        while mean.ndim > ndim and mean.shape[0] == 1:  # Caffe stores it as a batch of one
-            mean = mean[0]
-        if mean.ndim == 1 and ndim:
-            mean = _along_axis(mean, 0, ndim)
-        return np.array(mean, ndmin=ndim)
+        axes = [0] if mean.ndim == 1 else list(range(len(shape)))
+        return self._laid_over(key, shape, "mean", mean, axes, is_told=False)
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:
-        mean = self.for_axes(spec.ndim)
+        return self._affine(key, spec)
+
+    def _offset_and_factor(self, key: Key, spec: TensorSpec) -> tuple[np.ndarray, np.ndarray]:
+        mean = self.for_samples(key, spec.shape())
         fits = _broadcasts_to_samples(mean, spec)
-        if not fits.all():
+        if mean is None or not fits.all():
             problem = (
                 f"the mean has shape {self.values().shape}. Give one number, one for each channel, or an array "
                 "of a sample's shape; subtract a mean image before cropping"
             )
             raise self.unfit(key, spec, problem, int(fits.argmin()))
-        return [affine(spec, offset=mean, factor=1)]
+        return mean, np.ones([1] * spec.ndim)
 
 
 @dataclass(eq=False)
@@ -388,33 +457,9 @@ def _finite_numbers(value: Any) -> np.ndarray | None:
     return numbers.astype(np.float64)
 
 
-def _looks_like_path(value: Any) -> bool:
-    """Whether it is a string whose suffix starts with a letter: "mean.npy", but not a quoted "0.5"."""
-    if not isinstance(value, str):
-        return False
-    suffix = os.path.splitext(value)[1].removeprefix(".")
-    return suffix[:1].isalpha()
-
-
-def _read_numbers(path: str, name: str) -> np.ndarray:
-    """The array `name` of an HDF5 or NPZ file, or the only array of an NPY file, as float64."""
-    with open_container(path) as container:
-        array_name = next(container.walk()) if container.format == "NPY" else name
-        array = container.array(array_name)
-        numbers = _finite_numbers(read(array, array.whole, container.store))
-    if numbers is None:
-        raise DataError(f"{path}: field {name!r} is no mean or deviation: it must hold finite numbers.")
-    return numbers
-
-
-def _along_axis(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
-    """Reshape a vector to lie along `axis` of a sample of `ndim` axes, and to broadcast over the others."""
-    return vector.reshape([-1 if other == axis else 1 for other in range(ndim)])
-
-
-def _broadcasts_to_samples(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+def _broadcasts_to_samples(array: np.ndarray | None, spec: TensorSpec) -> np.ndarray:
     """For each distinct shape, whether `array` has as many axes, each of the same length or of length 1."""
-    if array.ndim != spec.ndim:
+    if array is None or array.ndim != spec.ndim:
         return np.zeros(len(spec), bool)
     lengths = np.array(array.shape)
     return ((spec.distinct_shapes == lengths) | (lengths == 1)).all(axis=1)

@@ -5,9 +5,10 @@ from typing import Any
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.arrays.sample_field import Gaps
 from batchloom.datasets.wrappers import without_subsets
-from batchloom.transforms import DecodeImage, Normalize, Permute, Reshape
-from batchloom.transforms.base import Key
-from batchloom.transforms.values import ChannelLayout
+from batchloom.transforms import DecodeImage, Normalize, Permute, RandomFlip, Reshape
+from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.statistics.given import Origin
+from batchloom.transforms.values import Centring, ChannelLayout
 
 
 def gaps_of(dataset: Any, key: Key) -> Gaps:
@@ -25,16 +26,42 @@ def axis_after(transform: Any, key: Key, axis: int | None) -> int | None:
     if key not in transform.fields or axis >= len(transform.dims):
         return axis
     source_axes = [dim % len(transform.dims) for dim in transform.dims]
-    return source_axes.index(axis)
+    return source_axes.index(axis % len(source_axes))
 
 
 def set_channels(dataset: Any, transforms: list[Any]) -> None:
-    """Tell each `Normalize` where its fields have their channels. This changes it, so give a loader's own copies."""
+    """Tell each `Normalize` and `SubtractMean` how its fields lie. This changes it, so give a loader's own copies."""
     for index, transform in enumerate(transforms):
-        if isinstance(transform, Normalize):
+        if isinstance(transform, Centring):
             earlier = transforms[:index]
-            layouts = {key: _channels_of(dataset, key, earlier, transform._old_defaults) for key in transform.fields}
+            layouts = {}
+            for key in transform.fields:
+                layout = _channels_of(dataset, key, earlier, transform._old_defaults)
+                origin = _origin_of(gaps_of(dataset, key), key, earlier)
+                layouts[key] = layout._replace(origin=origin, moved_axes=_moved_axes(key, earlier))
             transform._note_channels(layouts)
+
+
+def _origin_of(gaps: Gaps, key: Key, earlier_transforms: list[Any]) -> Origin | None:
+    """None if the dataset does not know it, or if the stored values are image files."""
+    spec = gaps.spec
+    own = [step for step in earlier_transforms if not isinstance(step, Transform) or key in step.fields]
+    if spec is None or any(isinstance(step, DecodeImage) for step in own):
+        return None
+    permutes = tuple(step.dims for step in own if isinstance(step, Permute))
+    keeps_axes = all(isinstance(step, Transform) and not isinstance(step, Reshape) for step in own)
+    select = spec.select or ()
+    return Origin(gaps.stored_shape, select, len(spec.paths), spec.stack_axis, gaps.step_axis, permutes, keeps_axes)
+
+
+def _moved_axes(key: Key, earlier_transforms: list[Any]) -> tuple[int, ...]:
+    """The axes along which values differ in place from one sample to the next."""
+    axes: list[Any] = []
+    for step in earlier_transforms:
+        axes = [axis_after(step, key, axis) for axis in axes]
+        if isinstance(step, Transform) and step.random and key in step.fields:
+            axes += step.axes if isinstance(step, RandomFlip) else [-2, -1]
+    return tuple(axes)
 
 
 def measures_other_axes(dataset: Any, transforms: list[Any]) -> bool:

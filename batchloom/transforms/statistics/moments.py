@@ -23,15 +23,15 @@ class Moments:
     """The count, the mean and the sum of squared deviations of each channel's finite values."""
 
     def __init__(self, values: np.ndarray) -> None:
-        """`values` has a row for each channel."""
+        """The last axis of `values` runs over those of one channel."""
         is_finite = np.isfinite(values)
         values = np.where(is_finite, values, 0).astype(np.float64)
-        self.count = is_finite.sum(axis=1)
-        self.mean = values.sum(axis=1) / np.maximum(1, self.count)
+        self.count = is_finite.sum(axis=-1)
+        self.mean = values.sum(axis=-1) / np.maximum(1, self.count)
 
-        deviations = values - self.mean[:, None]
+        deviations = values - self.mean[..., None]
         deviations[~is_finite] = 0
-        self.squared_deviations = np.square(deviations).sum(axis=1)
+        self.squared_deviations = np.square(deviations).sum(axis=-1)
 
     def add(self, other: "Moments") -> None:
         """Take in the moments of more values by Chan's update, which keeps a small spread beside a large mean."""
@@ -44,7 +44,7 @@ class Moments:
         self.mean = self.mean + mean_difference * other_share
         self.count = total_count
 
-    def mean_and_std(self) -> tuple[list[float], list[float]]:
+    def mean_and_std(self) -> tuple[list[Any], list[Any]]:
         """A constant channel gets a deviation of 1, so that it can be divided by."""
         std = np.sqrt(self.squared_deviations / np.maximum(1, self.count))
         is_constant = std <= _ROUNDING_ERROR * np.abs(self.mean)
@@ -62,9 +62,9 @@ def batch_moments(normalize: Normalize, batch: Any, context: BatchContext) -> Ba
         field = start_field_ops(fields, key, normalize, context)
         with locating_errors(key, context):
             is_ragged = field.ragged is not None or inner_lengths(fields, key) is not None
-            axis = normalize._measured_axis(key, field.spec, is_ragged)
+            axes = normalize._measured_axes(key, field.spec, is_ragged)
         assert not isinstance(field.values, StoredRows)  # only a job has those
-        moments[key] = [Moments(_by_channel(part, axis)) for part in _parts_of(field.values)]
+        moments[key] = [Moments(_by_channel(part, axes)) for part in _parts_of(field.values)]
     return moments
 
 
@@ -76,15 +76,15 @@ def _parts_of(values: torch.Tensor | list[torch.Tensor]) -> Iterable[torch.Tenso
     return values.split(samples_at_a_time)
 
 
-def _by_channel(samples: torch.Tensor, axis: int | None) -> np.ndarray:
-    """The values of a batch, with a row for each channel."""
+def _by_channel(samples: torch.Tensor, axes: list[int]) -> np.ndarray:
+    """The values of a batch, with a row for each place along these axes of a sample."""
     if samples.dtype == torch.bfloat16:  # which NumPy lacks
         samples = samples.float()
     values = samples.numpy(force=True)
-    if axis is None:
+    if not axes:
         return values.reshape(1, -1)
-    channels_first = np.moveaxis(values, axis + 1, 0)
-    return channels_first.reshape(len(channels_first), -1)
+    channels_first = np.moveaxis(values, [axis + 1 for axis in axes], range(len(axes)))
+    return channels_first.reshape(*channels_first.shape[: len(axes)], -1)
 
 
 def combine_moments(normalize: Normalize, batches: Iterable[BatchMoments]) -> Statistics:
@@ -102,8 +102,8 @@ def combine_moments(normalize: Normalize, batches: Iterable[BatchMoments]) -> St
 
 
 def _check_same_channels(normalize: Normalize, key: Key, total: Moments, part: Moments) -> None:
-    if len(part.count) != len(total.count):
+    if part.count.shape != total.count.shape:
         raise DataError(
-            f"{normalize} measures each channel, but samples of {key!r} have {len(total.count)} and "
-            f"{len(part.count)}. Set `axis` to the axis of the channels."
+            f"{normalize} measures each channel, but samples of {key!r} have {total.count.size} and "
+            f"{part.count.size}. Set `axis` to the axis of the channels."
         )
