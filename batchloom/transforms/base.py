@@ -48,7 +48,7 @@ import numpy as np
 
 from batchloom.config_values import plain
 from batchloom.datasets.patches import MOST_COLOURS
-from batchloom.near_misses import check_spelling
+from batchloom.near_misses import KnownKeywords, check_spelling
 from batchloom.opaque import hide_fields
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.ops import Op, TensorSpec, dtype_name
@@ -73,7 +73,7 @@ class UnfitSample(Exception):
 
 
 @dataclass(eq=False)
-class Transform(ABC):
+class Transform(KnownKeywords, ABC):
     """A built-in transform. It checks a field and plans the operations on it, which a back end then runs.
 
     Args:

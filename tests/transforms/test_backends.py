@@ -89,8 +89,8 @@ def fit(path, backend, accelerator="cpu", ckpt_path=None, max_steps=-1, **option
 def test_fit_and_resume_in_mid_epoch(path, tmp_path, lines, backend, accelerator):
     whole, trainer = fit(path, backend, accelerator)
     chosen = {"cpu": "torch", "cuda": "dali"}[accelerator] if backend == "auto" else backend
-    (line,) = lines()
-    assert f"the {chosen} back end" in line.getMessage()
+    had_choice = chosen == "dali" or accelerator == "cuda"
+    assert [f"the {chosen} back end" in line.getMessage() for line in lines()] == [True] * had_choice
     assert trainer.train_dataloader.stats()["backend"] == chosen
     assert [len(batch["y"]) for batch in whole.batches] == [8, 8, 8, 8, 8, 3] * 2
     on_torch, _ = fit(path, "torch")

@@ -89,9 +89,9 @@ def test_other_names_and_channels_that_are_not_used():
     write_h5("stats.h5", avg=[1, np.nan, 3, 4], stdev=[2.0, 0, 2, 2])
     normalize = Normalize("x", "stats.h5", "stats.h5", mean_name="avg")
     np.testing.assert_allclose(loaded(normalize, select="::2"), (X[:, ::2] - [[[1]], [[3]]]) / 2, atol=1e-6)
-    with pytest.raises(DataError, match="stats.h5: its `mean` for 'x' has NaN"):
+    with pytest.raises(DataError, match=r"stats\.h5: its `mean` for 'x' has NaN"):
         loaded(normalize)
-    with pytest.raises(DataError, match="no array 'mean'. Set `mean_name` to one of 'avg', 'stdev'"):
+    with pytest.raises(DataError, match=r"no array 'mean'\. Set `mean_name` to one of 'avg', 'stdev'"):
         loaded(Normalize("x", "stats.h5", 1))
 
 
