@@ -15,6 +15,8 @@ from tqdm import tqdm
 
 from batchloom.cli.inspection.consistency import find_inconsistencies
 from batchloom.cli.inspection.data_spec import DataSpec, add_source_arguments, open_dataset, parse_data_spec
+from batchloom.cli.inspection.file_names import split_folders
+from batchloom.cli.inspection.guessing import has_known_layout, ranked_guesses
 from batchloom.cli.inspection.scanner import ArrayScanner
 from batchloom.cli.inspection.survey import FileFault, Survey, survey_source, why_no_tensor
 from batchloom.cli.text import counted, printable
@@ -43,9 +45,10 @@ def run(args: argparse.Namespace) -> int:
     skipped = _remove_unusable_fields(survey)
 
     # First the metadata.
-    faults = [*survey.faults, *find_inconsistencies(spec, survey)]
+    is_known = not spec.names_fields and has_known_layout(survey)
+    faults = [*survey.faults, *find_inconsistencies(spec, survey, rows_line_up=not is_known)]
     if not faults:
-        faults = list(_dataset_faults(spec, survey))
+        faults = list(_dataset_faults(spec, survey, is_known))
     allowed_ids = {} if faults else _allowed_token_ids(spec, survey)
 
     # Then the values, file by file.
@@ -79,10 +82,12 @@ def _remove_unusable_fields(survey: Survey) -> dict[str, str]:
     return reasons
 
 
-def _dataset_faults(spec: DataSpec, survey: Survey) -> Iterator[FileFault]:
+def _dataset_faults(spec: DataSpec, survey: Survey, is_known: bool) -> Iterator[FileFault]:
     """What the dataset itself objects to. It is opened only if no guess is needed to tell which one is meant."""
     first_file = next(iter(survey.formats))
-    if survey.kind == "arrays" and not spec.names_fields:
+    if is_known:
+        spec = dataclasses.replace(spec, options=ranked_guesses(spec, survey)[0].as_options() | spec.options)
+    elif survey.kind == "arrays" and not spec.names_fields:
         if not survey.fields:
             yield FileFault(first_file, None, f"{first_file}: it has no array that torch can hold.")
         return
@@ -110,7 +115,7 @@ def _open_with_any_seq_len(spec: DataSpec, survey: Survey) -> Dataset:
     if survey.kind == "tokens" and "seq_len" not in options:
         seq_len = _SEQ_LEN_FOR_ANY_EXAMPLE if options.get("examples") else 1
         options = options | {"seq_len": seq_len}
-    return open_dataset(survey.kind, spec.source, options)
+    return open_dataset(survey.kind, split_folders(spec.source) or spec.source, options)
 
 
 def _scan(

@@ -1,6 +1,6 @@
 """List the fields of a source, say how each would be read and shuffled, and print a config to paste.
 
-Only metadata is read. `batchloom check` reads the values.
+Only metadata is read, and a few values that may be encoded images. `batchloom check` reads all values.
 
   batchloom inspect train.h5
   batchloom inspect 'shards/*.npz' --fields x,y memory_limit=4GiB
@@ -14,9 +14,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from batchloom.cli.inspection.config_text import as_yaml
 from batchloom.cli.inspection.data_spec import add_source_arguments, parse_data_spec
 from batchloom.cli.inspection.report import build_report
-from batchloom.cli.inspection.suggestion import as_yaml, suggest_config
+from batchloom.cli.inspection.suggestion import suggest_config
 from batchloom.cli.inspection.survey import survey_source
 from batchloom.cli.text import counted, format_table, printable
 from batchloom.errors import DataError

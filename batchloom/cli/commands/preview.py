@@ -1,5 +1,7 @@
 """Save a PNG of a batch as the model would get it, transforms included: images as a grid, vectors as curves.
 
+Tokens are also printed as text, with what is learnt between « and ».
+
 Give a source and options for its DataModule, or else the overrides of `batchloom train`.
 
   batchloom preview train.h5 -o batch.png
@@ -19,6 +21,8 @@ from batchloom.cli.text import counted, printable
 from batchloom.errors import check_integer, listed
 
 _DEFAULT_PANELS = 4
+_DEFAULT_SAMPLES = 16
+_DEFAULT_TEXTS = 4
 _MAX_SAMPLES = 256
 _SOFTWARE = "batchloom preview"  # in the metadata of each picture
 _MAX_KEYS_LISTED = 8
@@ -32,14 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keys", metavar="A,B", help=f"the batch's keys to draw (default: the first {_DEFAULT_PANELS})"
     )
-    parser.add_argument("--count", type=int, default=16, help="the most samples to draw (default: 16)")
+    parser.add_argument(
+        "--count", type=int, help=f"the most samples to show (default: {_DEFAULT_SAMPLES}, or {_DEFAULT_TEXTS} texts)"
+    )
     parser.add_argument("--split", choices=tuple(_STAGES), default="train")
     parser.add_argument("--config-dir", metavar="DIR", help="a folder of your own Hydra configs")
     parser.add_argument("--config-name", metavar="NAME", help="a config there: a whole app's, or a DataModule's")
 
 
 def run(args: argparse.Namespace) -> int:
-    check_integer("--count", args.count)
+    check_integer("--count", args.count, optional=True)
     output = Path(args.output).expanduser()
     if output.suffix.lower() != ".png" or not output.parent.is_dir():
         raise ValueError(f"--output {args.output} is not valid. Name a .png file in a folder that exists.")
@@ -50,9 +56,14 @@ def run(args: argparse.Namespace) -> int:
     from PIL.PngImagePlugin import PngInfo
 
     from batchloom.cli.inspection.drawing import can_draw, draw_batch
+    from batchloom.cli.inspection.images import decoded
 
     batch = _first_batch(datamodule, args.split)
-    samples_by_key = dict(_flatten(batch, key="", count=min(args.count, _MAX_SAMPLES)))
+    if hasattr(datamodule, "as_text"):
+        _print_texts(datamodule, batch, args.count or _DEFAULT_TEXTS)
+
+    samples_by_key = dict(_flatten(batch, key="", count=min(args.count or _DEFAULT_SAMPLES, _MAX_SAMPLES)))
+    samples_by_key = {key: decoded(samples) for key, samples in samples_by_key.items()}
     drawable = [key for key, samples in samples_by_key.items() if can_draw(samples)]
     if not drawable:
         raise ValueError(
@@ -72,6 +83,18 @@ def run(args: argparse.Namespace) -> int:
         message += f" --keys can also draw {listed(not_drawn, _MAX_KEYS_LISTED)}"
     print(printable(message))
     return 0
+
+
+def _print_texts(datamodule: Any, batch: Mapping[str, Any], count: int) -> None:
+    rows = {key: values[:count] for key, values in batch.items() if getattr(values, "ndim", 0) == 2}
+    for number, values in enumerate(zip(*rows.values(), strict=False)):
+        try:
+            text = datamodule.as_text(dict(zip(rows, values, strict=True)))
+        except (ValueError, ImportError) as error:
+            print(printable(f"The tokens cannot be shown as text. {error}"))
+            return
+        print(f"--- sample {number}", *map(printable, text.split("\n")), sep="\n")
+    print("--- Where a mask applies, what is learnt stands between « and ».")
 
 
 def _is_preview(path: Path) -> bool:

@@ -10,6 +10,7 @@ _MIN_GROUPS_IN_SERIES = 3
 _MIN_ARRAYS_IN_SERIES = 10
 
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "classes", "category", "gt", "truth", "celltype"}
+_MASK_WORDS = {"mask", "masks", "seg", "segmentation", "segmentations", "annotations"}
 _WEAK_LABEL_WORDS = {"type", "cluster", "clusters", "annotation", "leiden", "louvain", "condition"}
 _ID_WORDS = {"id", "ids", "idx", "index", "indices", "uid", "uuid", "barcode", "barcodes", "filename", "filenames"}
 _TEXT_ID_WORDS = {"name", "names", "key", "keys", "path", "paths"}  # these mean ids only in an array of text
@@ -38,6 +39,16 @@ def path_parts(path: str) -> list[str]:
 
 def is_label(path: str) -> bool:
     return not _LABEL_WORDS.isdisjoint(_words_of(path))
+
+
+def is_target(path: str) -> bool:
+    """Whether the name is that of what a model predicts: a label or a mask."""
+    return is_label(path) or not _MASK_WORDS.isdisjoint(_words_of(path))
+
+
+def is_plain_label(path: str) -> bool:
+    """Whether the name says nothing else, as `label` does and `big_label` does not."""
+    return is_label(path) and len(_words_of(path)) == 1
 
 
 def is_weak_label(path: str) -> bool:

@@ -14,8 +14,11 @@ from batchloom.formats.dtypes import common, describe
 _MAX_ROW_COUNTS_SHOWN = 12
 
 
-def find_inconsistencies(spec: DataSpec, survey: Survey) -> Iterator[FileFault]:
-    """Every missing array and every mismatch of shapes, dtypes or row counts. A dataset would stop at the first."""
+def find_inconsistencies(spec: DataSpec, survey: Survey, rows_line_up: bool) -> Iterator[FileFault]:
+    """Every missing array and every mismatch of shapes, dtypes or row counts. A dataset would stop at the first.
+
+    Without `rows_line_up`, the format says what a row of each array is, and only missing arrays are looked for.
+    """
     if survey.kind == "tokens":
         return
 
@@ -25,10 +28,11 @@ def find_inconsistencies(spec: DataSpec, survey: Survey) -> Iterator[FileFault]:
         for file in _files_that_lack(name, spec, survey):
             if (file, name) not in reported:
                 yield _field_fault(file, name, f"it is missing, but {arrays[0].file.path} has it")
-        if spec.names_fields or "*" not in name:
+        if rows_line_up and (spec.names_fields or "*" not in name):
             yield from _mismatched_arrays(arrays, spec.row_axis, ragged)
 
-    yield from _mismatched_row_counts(spec, survey)
+    if rows_line_up:
+        yield from _mismatched_row_counts(spec, survey)
 
 
 def _would_be_read(name: str, spec: DataSpec) -> bool:
@@ -44,7 +48,7 @@ def _is_linked(arrays: list[Array], survey: Survey) -> bool:
 def _files_that_lack(name: str, spec: DataSpec, survey: Survey) -> list[str]:
     """The files that should have this field, and do not."""
     arrays = survey.fields[name]
-    if _is_linked(arrays, survey):
+    if survey.joined or _is_linked(arrays, survey):
         return []
 
     files_with_field = {array.file.path for array in arrays}
@@ -99,10 +103,12 @@ def _row_counts(spec: DataSpec, survey: Survey) -> dict[tuple[str, str | None], 
             continue
 
         split = None if spec.names_fields else split_in(name)
-        for array in arrays:
+        partners = next(iter(survey.fields.values()))  # of joined files, those that are paired with the other fields'
+        for number, array in enumerate(arrays):
             axis = axis_in(array.shape, spec.row_axis)
+            partner = partners[number if len(partners) == len(arrays) else 0] if survey.joined else array
             if axis is not None:
-                counts[array.file.path, split][name] += array.shape[axis]
+                counts[partner.file.path, split][name] += array.shape[axis]
     return counts
 
 

@@ -21,9 +21,9 @@ def datamodule_from_spec(spec: DataSpec, survey: Survey) -> Any:
     """The DataModule of the config that `inspect` would print."""
     suggestion = suggest_config(spec, survey)
 
-    # Only the user's own options are instantiated, never names that come from files.
+    # Only the user's own options and our transforms are instantiated, never names that come from files.
     arguments = dict(suggestion.arguments)
-    for name, value in spec.options.items():
+    for name, value in ({"transform": arguments.get("transform")} | spec.options).items():
         if _has_target(value):
             with explaining_mistakes():
                 arguments[name] = instantiate({"value": value}, _convert_="all")["value"]

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from batchloom.cli.inspection.array_names import is_internal
+from batchloom.cli.inspection.config_text import as_yaml
 from batchloom.cli.inspection.data_spec import DataSpec
-from batchloom.cli.inspection.suggestion import DEFAULT_MEMORY_LIMIT, as_yaml, suggest_config
+from batchloom.cli.inspection.suggestion import DEFAULT_MEMORY_LIMIT, suggest_config
 from batchloom.cli.inspection.survey import Survey, axis_in, why_no_tensor
 from batchloom.cli.text import counted
 from batchloom.errors import DataError, check_choice, check_integer

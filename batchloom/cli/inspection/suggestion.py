@@ -1,17 +1,22 @@
-"""Suggesting a config for the files of a survey, and writing it as YAML. It is offered only once its dataset opens."""
+"""Suggesting a config for the files of a survey. It is offered only once its dataset opens."""
 
 import os
-import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import yaml
-
+from batchloom.cli.inspection.config_text import inline
 from batchloom.cli.inspection.data_spec import DATA_KINDS, DataSpec, open_dataset
+from batchloom.cli.inspection.file_names import files_by_split, short_source, split_folders
 from batchloom.cli.inspection.guessing import ranked_guesses
-from batchloom.cli.inspection.survey import Survey
+from batchloom.cli.inspection.guessing.by_shapes import other_axes
+from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess
+from batchloom.cli.inspection.images import decoding_transforms
+from batchloom.cli.inspection.survey import Survey, differ_in_kind
+from batchloom.cli.text import counted
 from batchloom.config_values import split_as_text
+from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.language_model.vocabulary import OFFSETS_SUFFIX
 from batchloom.errors import DataError, listed
@@ -23,8 +28,9 @@ DEFAULT_MEMORY_LIMIT = GIB  # that of the Loader
 
 _DEEPFILTERNET_GROUPS = ("speech/", "noise/", "rir/")
 _PACK_SIZES = (2**9, 2**11, 2**13, 2**15, 2**17)  # common context lengths; the first that holds all examples is taken
-_MAX_IDS_LISTED = 8
-_UNLIMITED_WIDTH = 2**31  # of a line of YAML
+_MAX_NAMES_LISTED = 8
+_MAX_CHOICES = 3
+_MAX_CHOICES_TRIED = 6  # each opens a dataset
 
 
 @dataclass
@@ -42,11 +48,13 @@ class ConfigSuggestion:
         return {"_target_": f"batchloom.{self.datamodule_class}", "_convert_": "all", **redact(self.arguments)}
 
 
-class _CandidateOptions(NamedTuple):
+class _Candidate(NamedTuple):
     """Options to try, and the notes to show if they open."""
 
     options: dict[str, Any]
     notes: list[str]
+    guess: FieldsGuess | None = None
+    episodes: dict[str, Any] | None = None
 
 
 def suggest_config(spec: DataSpec, survey: Survey) -> ConfigSuggestion:
@@ -56,28 +64,123 @@ def suggest_config(spec: DataSpec, survey: Survey) -> ConfigSuggestion:
         if fault.field is None or spec.names_fields:
             raise DataError(fault.message)
 
-    paths = _absolute_paths(spec.source)
-    source = paths[0] if len(paths) == 1 else paths
+    suggester = _Suggester(spec, survey)
     errors = []
-    for candidate in _candidates(spec, survey):
-        options = candidate.options | spec.options
-        notes = list(candidate.notes)
+    for number, candidate in enumerate(suggester.candidates):
         try:
-            dataset = open_dataset(survey.kind, source, options)
+            dataset = suggester.open(candidate)
         except DataError as error:
             errors.append(error)
             continue
-
-        other_splits = dict.fromkeys(_other_splits(survey, source, options), source)
-        arguments = {"train": source, **other_splits, **options}
-        _raise_memory_limit(dataset, arguments, notes)
-        return ConfigSuggestion(_datamodule_class(survey), arguments, dataset, notes)
+        return suggester.suggestion(candidate, dataset, suggester.candidates[number + 1 :])
 
     if errors:
         raise errors[0]
     if survey.faults and not survey.fields:
         raise DataError(survey.faults[0].message)
-    raise DataError(f"{redact(paths[0])}: no array with rows that torch can hold is in every file. Check the files.")
+    first_path = redact(_absolute_paths(spec.source)[0])
+    raise DataError(f"{first_path}: no array with rows that torch can hold is in every file. Check the files.")
+
+
+class _Suggester:
+    """Tries candidates on the files of a survey. They are guessed from the training files alone."""
+
+    def __init__(self, spec: DataSpec, survey: Survey) -> None:
+        self._spec = spec
+        self._survey = survey
+        self._files = {} if survey.kind == "clicks" else files_by_split(list(survey.formats))
+        self._training = survey.without(survey.formats.keys() - self._files.get("train", survey.formats))
+        self.candidates = list(_candidates(spec, self._training))
+
+    def open(self, candidate: _Candidate, split: str = "train") -> Dataset:
+        return open_dataset(self._survey.kind, self._source(candidate, split), self._options(candidate), split)
+
+    def suggestion(self, candidate: _Candidate, dataset: Dataset, later: list[_Candidate]) -> ConfigSuggestion:
+        notes = list(candidate.notes)
+        if candidate.guess is not None and candidate.guess.doubt:
+            notes += self._other_choices(candidate.guess, dataset, later)
+
+        arguments = {"train": self._source(candidate, "train")}
+        for split in self._other_splits(candidate):
+            try:
+                self.open(candidate, split)
+                arguments[split] = self._source(candidate, split)
+            except DataError as error:
+                notes += [f"`{split}` is left out. {error}"] if self._files else []
+        named = {path for paths in self._files.values() for path in paths}
+        if named and (unnamed := [os.path.basename(path) for path in self._survey.formats if path not in named]):
+            notes.append(f"These name no split, and are left out: {listed(unnamed, _MAX_NAMES_LISTED)}.")
+
+        arguments |= self._options(candidate)
+        _raise_memory_limit(dataset, arguments, notes)
+        may_decode = isinstance(dataset, ArrayDataset) and "transform" not in arguments
+        if may_decode and (transforms := decoding_transforms(dataset)):  # type: ignore[arg-type]
+            arguments["transform"] = transforms
+            notes.append("It holds encoded images, which the transforms decode and give one size.")
+        return ConfigSuggestion(_datamodule_class(self._survey), arguments, dataset, notes)
+
+    def _options(self, candidate: _Candidate) -> dict[str, Any]:
+        options = candidate.options | self._spec.options
+        if self._survey.joined:  # the source names them
+            del options["fields"]
+        return options
+
+    def _source(self, candidate: _Candidate, split: str) -> Any:
+        paths = self._files.get(split, self._survey.formats)
+        source: Any
+        if self._survey.joined and candidate.guess is not None:
+            fields = self._survey.without(self._survey.formats.keys() - paths).fields
+            pairs = zip(candidate.guess.keys, candidate.guess.fields, strict=True)
+            files = {key: [array.file.path for array in fields.get(field.path, ())] for key, field in pairs}
+            if not all(files.values()):
+                raise DataError(f"It has no file for {listed(key for key in files if not files[key])}.")
+            return {"join": {key: short_source(paths) for key, paths in files.items()}}
+
+        if self._files:
+            source = short_source(list(paths))
+        else:
+            source = _absolute_paths(split_folders(self._spec.source) or self._spec.source)
+            source = source[0] if len(source) == 1 else source
+        return {"path": source, "episodes": candidate.episodes} if candidate.episodes else source
+
+    def _other_splits(self, candidate: _Candidate) -> list[str]:
+        """Those of `val` and `test` that have files of their own, or arrays of their own in the same files."""
+        options = self._options(candidate)
+        fields = self._survey.fields
+        if self._files:
+            splits = list(self._files)[1:]
+        elif self._survey.kind == "tokens":
+            has_array_per_split = "train" in fields and not options.get("field")
+            splits = [split for split in ("val", "test") if has_array_per_split and split in fields]
+        else:
+            splits = ["val", "test"] if "{split}" in str(options.get("fields")).replace("{{split}}", "") else []
+        return [split for split in splits if split not in options]
+
+    def _other_choices(self, guess: FieldsGuess, dataset: Dataset, later: list[_Candidate]) -> list[str]:
+        """Lines with other things that a sample may be, and the options for each."""
+        paths = {field.path for field in guess.fields}
+        guesses = [] if "row_axis" in self._spec.options else list(other_axes(guess))
+        # A part of the same fields is no other kind of sample.
+        guesses += [c.guess for c in later if c.guess and not {field.path for field in c.guess.fields} < paths]
+
+        lines = {dataset.sample_shapes(): ""}
+        for other in guesses[:_MAX_CHOICES_TRIED]:
+            candidate = _Candidate(other.as_options(), [], other)
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    opened = self.open(candidate)
+            except (DataError, ValueError):
+                continue
+            options = {"row_axis": 0} | candidate.options
+            if options["fields"] == guess.as_options()["fields"]:
+                del options["fields"]
+            elif self._survey.joined:
+                continue
+            settings = ", ".join(f"{name}: {inline(value)}" for name, value in options.items())
+            shapes = opened.sample_shapes()
+            lines.setdefault(shapes, f"  {counted(len(opened), 'sample')} of {shapes}, with {settings}")
+        choices = list(lines.values())[1 : 1 + _MAX_CHOICES]
+        return ["Other likely choices:", *choices] if choices else []
 
 
 def _absolute_paths(source: str | list[str]) -> list[str]:
@@ -88,7 +191,7 @@ def _absolute_paths(source: str | list[str]) -> list[str]:
     ]
 
 
-def _candidates(spec: DataSpec, survey: Survey) -> Iterator[_CandidateOptions]:
+def _candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
     """The options to try besides the user's own, the likeliest first."""
     if survey.kind == "arrays" and not spec.names_fields:
         yield from _array_candidates(spec, survey)
@@ -98,20 +201,24 @@ def _candidates(spec: DataSpec, survey: Survey) -> Iterator[_CandidateOptions]:
     if survey.kind == "tokens" and holds_examples and "examples" not in spec.options:
         note = "It holds whole examples with a mask, as `batchloom tokenize` writes pairs and chats."
         for size in _PACK_SIZES:
-            yield _CandidateOptions({"examples": "pack", "seq_len": size - 1}, [note])
-    yield _CandidateOptions({}, [])
+            yield _Candidate({"examples": "pack", "seq_len": size - 1}, [note])
+    yield _Candidate({}, [])
 
 
-def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_CandidateOptions]:
+def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
+    mixed = [name for name, arrays in survey.fields.items() if differ_in_kind(arrays)]
     for guess in ranked_guesses(spec, survey):
         notes = [f"{guess.reason} This is unsure: {guess.doubt}." if guess.doubt else guess.reason]
         if guess.id_paths:
-            notes.append(f"These only tell samples apart, and are left out: {listed(guess.id_paths, _MAX_IDS_LISTED)}.")
+            ids = listed(guess.id_paths, _MAX_NAMES_LISTED)
+            notes.append(f"These only tell samples apart, and are left out: {ids}.")
+        if mixed:
+            notes.append(f"These are partly text and partly numbers, and are left out: {listed(mixed)}.")
         if all(name.startswith(_DEEPFILTERNET_GROUPS) for name in survey.fields):
             notes.append(
                 "If these are DeepFilterNet's recordings, use SpeechDataModule with their dataset.cfg instead."
             )
-        yield _CandidateOptions(guess.as_options(), notes)
+        yield _Candidate(guess.as_options(), notes, guess)
 
 
 def _raise_memory_limit(dataset: Dataset, arguments: dict[str, Any], notes: list[str]) -> None:
@@ -125,72 +232,8 @@ def _raise_memory_limit(dataset: Dataset, arguments: dict[str, Any], notes: list
         notes.append(f"memory_limit is raised, since one piece decodes to {format_bytes(largest_piece)}.")
 
 
-def _other_splits(survey: Survey, source: Any, options: dict[str, Any]) -> list[str]:
-    """Those of `val` and `test` that open from the same files as `train`."""
-    if survey.kind == "tokens":
-        has_array_per_split = "train" in survey.fields and not options.get("field")
-        candidates = [split for split in ("val", "test") if has_array_per_split and split in survey.fields]
-    elif "{split}" in str(options.get("fields")).replace("{{split}}", ""):
-        candidates = ["val", "test"]
-    else:
-        return []
-
-    splits: list[str] = []
-    for split in candidates:
-        try:
-            open_dataset(survey.kind, source, options, split)
-        except DataError:
-            continue
-        splits.append(split)
-    return splits
-
-
 def _datamodule_class(survey: Survey) -> str:
-    if survey.kind == "arrays" and "HDF5" not in survey.formats.values():
-        return "NPZDataModule"
+    formats = set(survey.formats.values())
+    if survey.kind == "arrays" and "HDF5" not in formats:
+        return "NPZDataModule" if formats <= {"NPZ", "NPY"} else "ArrayDataModule"
     return DATA_KINDS[survey.kind].datamodule_class
-
-
-def as_yaml(config: dict[str, Any]) -> str:
-    """The config in ASCII, safe to paste whatever names the files hold: each string is quoted, and not resolved."""
-    lines = []
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            lines.append(f"{key}:")
-            lines += [f"  {entry}" for entry in _entries(value)]
-        elif key.startswith("_"):  # `_target_` and `_convert_`, whose values are our own
-            lines.append(f"{key}: {value}")
-        else:
-            lines.append(f"{key}: {_inline(value)}")
-    return "\n".join(lines)
-
-
-def _entries(mapping: dict[Any, Any]) -> list[str]:
-    return [f"{_quoted(str(key))}: {_inline(value)}" for key, value in mapping.items()]
-
-
-def _inline(value: Any) -> str:
-    """The value on one line."""
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_inline, value)) + "]"
-    if isinstance(value, dict):
-        return "{" + ", ".join(_entries(value)) + "}"
-    if isinstance(value, str):
-        return _literal_string(value)
-    return yaml.safe_dump(value).split("\n")[0]
-
-
-def _literal_string(text: str) -> str:
-    """YAML that `instantiate` turns into exactly this text, even if it holds `${` or is Hydra's missing value.
-
-    Escaping is not enough, since `instantiate` resolves a value more than once. So such a text is written as a call
-    that joins harmless pieces.
-    """
-    pieces = list(text) if text == "???" else re.split(r"(?<=\$)(?=\{)", text)
-    if len(pieces) == 1:
-        return _quoted(text)
-    return f'{{_target_: builtins.str.join, _args_: ["", {_inline(pieces)}]}}'
-
-
-def _quoted(text: str) -> str:
-    return yaml.safe_dump(text, default_style='"', width=_UNLIMITED_WIDTH).rstrip("\n")

@@ -1,7 +1,7 @@
 """What the files of a source hold. Unlike a dataset, a survey notes each fault and goes on."""
 
 import dataclasses
-from collections.abc import Sized
+from collections.abc import Collection, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from batchloom.cli.inspection.array_names import series_patterns, split_in
 from batchloom.cli.inspection.data_spec import DataSpec, check_option_names
+from batchloom.cli.inspection.file_names import fields_of_files, split_folders
 from batchloom.datasets.arrays.field_finder import FieldFinder
 from batchloom.datasets.arrays.field_specs import parse_fields
 from batchloom.datasets.clicks.shards import ARRAYS as CLICK_ARRAYS
@@ -22,7 +23,7 @@ from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.conventions.matlab import holds_references
 from batchloom.formats.detection import is_array_file
-from batchloom.formats.dtypes import check_deliverable, numeric
+from batchloom.formats.dtypes import check_deliverable, is_text, numeric
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES, TextArray, is_container, open_tokens
 from batchloom.progress_bars import with_progress
@@ -55,6 +56,13 @@ class Survey:
     formats: dict[str, str]  # by the path of each file that opened
     fields: ArraysByField
     faults: list[FileFault]
+    joined: bool = False  # whether each field has files of its own, after which it is named
+
+    def without(self, paths: Collection[str]) -> "Survey":
+        """The survey of the other files."""
+        formats = {path: name for path, name in self.formats.items() if path not in paths}
+        fields = {name: [a for a in arrays if a.file.path not in paths] for name, arrays in self.fields.items()}
+        return dataclasses.replace(self, formats=formats, fields={name: kept for name, kept in fields.items() if kept})
 
 
 @dataclass
@@ -82,8 +90,13 @@ def survey_source(spec: DataSpec) -> Survey:
         files = [file for file in files if _is_click_shard(file) or file.path.endswith(SHARD_ENDING)]
 
     formats = {file.path: file.format for file in files}
+    keys = {}
+    if kind == "arrays" and not spec.names_fields and all(len(file.arrays) == 1 for file in files):
+        keys = fields_of_files({file.path: file.arrays[0][1] for file in files})
+    for file in files if keys else ():
+        file.arrays = [(keys[file.path], file.arrays[0][1])]
     fields = _group_into_fields(files, find_series=not spec.names_fields)
-    return Survey(kind, formats, fields, faults)
+    return Survey(kind, formats, fields, faults, joined=bool(keys))
 
 
 def why_no_tensor(array: Array) -> str | None:
@@ -95,6 +108,11 @@ def why_no_tensor(array: Array) -> str | None:
     except Unreadable as error:
         return str(error)
     return None
+
+
+def differ_in_kind(arrays: list[Array]) -> bool:
+    """Whether some are text and others numbers, as where a missing value is stored as "None"."""
+    return len({is_text(array.dtype) for array in arrays if array.nbytes}) > 1
 
 
 def axis_in(shape: Sized, axis: Any) -> int | None:
@@ -136,7 +154,7 @@ def _find_paths(spec: DataSpec) -> tuple[list[str], bool]:
         return _token_paths(spec), True
 
     try:
-        paths = _paths_in(parse_source(spec.source, "train"))
+        paths = _paths_in(parse_source(split_folders(spec.source) or spec.source, "train"))
     except DataError as error:
         # A source without array files may still have token files. If it has none, the first error is the one to show.
         try:
@@ -152,7 +170,7 @@ def _find_paths(spec: DataSpec) -> tuple[list[str], bool]:
 
 
 def _token_paths(spec: DataSpec) -> list[str]:
-    return _paths_in(find_token_files(spec.source, "train"))
+    return _paths_in(find_token_files(split_folders(spec.source) or spec.source, "train"))
 
 
 def _paths_in(source: Source) -> list[str]:

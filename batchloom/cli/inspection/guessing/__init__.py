@@ -6,7 +6,7 @@ from batchloom.cli.inspection.array_names import is_internal
 from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.guessing import by_format, by_groups, by_shapes
 from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess
-from batchloom.cli.inspection.survey import ArraysByField, Survey, why_no_tensor
+from batchloom.cli.inspection.survey import ArraysByField, Survey, differ_in_kind, why_no_tensor
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
@@ -20,39 +20,49 @@ def ranked_guesses(spec: DataSpec, survey: Survey) -> list[FieldsGuess]:
 
     The first file is taken to show the format of all. If the user gave a `row_axis`, only row counts are used.
     """
-    if not survey.formats:
-        return []
+    if not survey.formats or survey.joined:
+        return list(by_shapes.guess_from_row_counts(survey.fields, spec.row_axis))
 
-    first_file = next(iter(survey.formats))
-    with open_container(first_file) as container:
-        usable = {name: arrays for name, arrays in survey.fields.items() if _is_usable(container, name, arrays[0])}
+    with open_container(next(iter(survey.formats))) as container:
+        usable = _usable_fields(container, survey)
         in_every_file = {name: arrays for name, arrays in usable.items() if _file_count(arrays) >= len(survey.formats)}
 
         guesses: list[FieldsGuess] = []
         if "row_axis" not in spec.options and container.format != "NPY":
-            guesses += _guess_from_structure(container, usable, in_every_file)
+            guesses += _guess_from_format(container, usable)
+            guesses += by_groups.guess_from_groups(container, usable)
+            guesses += by_shapes.guess_graph(in_every_file)
+            guesses += by_format.guess_pytables(container, in_every_file)
+            guesses += by_shapes.guess_from_label_length(in_every_file)
         guesses += by_shapes.guess_from_row_counts(in_every_file, spec.row_axis)
         return [by_format.split_tables(container, guess) for guess in guesses]
 
 
-def _is_usable(container: Container, name: str, array: Array) -> bool:
-    return not (is_internal(name) or why_no_tensor(array) or is_placeholder(Attributes(container, name)))
+def has_known_layout(survey: Survey) -> bool:
+    """Whether conventions such as netCDF's say which arrays line up, so that the others need not."""
+    if not survey.formats or survey.joined or survey.kind != "arrays":
+        return False
+    with open_container(next(iter(survey.formats))) as container:
+        usable = _usable_fields(container, survey)
+        return any(_guess_from_format(container, usable)) or any(by_shapes.guess_graph(usable))
+
+
+def _usable_fields(container: Container, survey: Survey) -> ArraysByField:
+    return {name: arrays for name, arrays in survey.fields.items() if _is_usable(container, name, arrays)}
+
+
+def _is_usable(container: Container, name: str, arrays: list[Array]) -> bool:
+    is_unfit = why_no_tensor(arrays[0]) or differ_in_kind(arrays)
+    return not (is_internal(name) or is_unfit or is_placeholder(Attributes(container, name)))
 
 
 def _file_count(arrays: list[Array]) -> int:
     return len({array.file.path for array in arrays})
 
 
-def _guess_from_structure(
-    container: Container, usable: ArraysByField, in_every_file: ArraysByField
-) -> Iterator[FieldsGuess]:
+def _guess_from_format(container: Container, usable: ArraysByField) -> Iterator[FieldsGuess]:
     for guess_format in by_format.FORMAT_GUESSERS:
         try:
             yield from guess_format(container, usable)
         except DataError:  # the survey has noted the fault, and another guess may do without that array
             continue
-
-    yield from by_groups.guess_from_groups(container, usable)
-    yield from by_shapes.guess_graph(in_every_file)
-    yield from by_format.guess_pytables(container, in_every_file)
-    yield from by_shapes.guess_from_label_length(in_every_file)

@@ -11,6 +11,7 @@ from batchloom.cli.inspection.survey import ArraysByField, axis_in, row_shape
 from batchloom.formats.array import Array
 
 _MAX_GUESSES = 20  # trying a guess opens a dataset
+_VOLUME_AXES = 3
 
 
 def value_count(arrays: list[Array]) -> int:
@@ -71,6 +72,15 @@ def guess_graph(fields: ArraysByField) -> Iterator[FieldsGuess]:
         yield FieldsGuess(guess.fields, reason, options=guess.options)
 
 
+def other_axes(guess: FieldsGuess) -> Iterator[FieldsGuess]:
+    """The same fields with each array as one sample, with the samples on the last axis, and on the first."""
+    axis_counts = {len(field.array.shape) if field.array else 0 for field in guess.fields}
+    if min(axis_counts) > 1:
+        yield guess.along(None)
+        yield guess.along(-1)
+    yield guess.along(0)
+
+
 def line_up_at_either_end(arrays: Mapping[str, Array], sizes: Mapping[str, int]) -> list[GuessedField]:
     """The largest array, with the others that share the length of its first axis, or else of its last.
 
@@ -110,6 +120,9 @@ def _guess_of_lined_up(fields: ArraysByField, names: list[str], row_axis: Any) -
     if _has_input_and_label(fields, names):
         evidence = "These arrays have a row for each label."
         doubt = ""
+        labels = [fields[name][0].shape for name in names if is_label(name)]
+        if row_axis is not None and all(len(shape) == _VOLUME_AXES for shape in labels):
+            doubt = "the labels may be those of one volume. Then set row_axis=null, and `patch`"
     elif len(names) == 1:
         evidence = "No other array lines up with this one."
         doubt = "nothing says which axis has the samples. If it is another, set row_axis"
@@ -129,8 +142,12 @@ def _may_be_training_data(name: str) -> bool:
 
 
 def _has_input_and_label(fields: ArraysByField, names: list[str]) -> bool:
-    has_input = any(not is_label(name) and len(fields[name][0].shape) > 1 for name in names)
+    has_input = any(not is_label(name) and _has_long_rows(fields[name][0]) for name in names)
     return has_input and any(map(is_label, names))
+
+
+def _has_long_rows(array: Array) -> bool:
+    return len(array.shape) > 1 or array.dtype.hasobject
 
 
 def _paths_for_all_splits(names: list[str], all_names: Collection[str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from batchloom.cli.inspection.array_names import is_id, is_label, is_weak_label, path_parts
+from batchloom.cli.inspection.array_names import is_id, is_label, is_plain_label, is_target, is_weak_label, path_parts
 from batchloom.config_values import split_as_text
 from batchloom.formats.array import Array
 from batchloom.formats.dtypes import is_text
@@ -21,7 +21,7 @@ class GuessedField(NamedTuple):
     """One field of a guess."""
 
     path: str
-    size: int  # of all its values, in any one unit; the largest field is taken to be the input
+    size: int  # of all its values, in any one unit; the largest that is no label is taken to be the input
     row_axis: int | None = 0
     array: Array | None = None  # the first of its arrays, if it has any
 
@@ -36,14 +36,19 @@ class GuessedField(NamedTuple):
         return self.array is not None and self.array.meaning.names is not None
 
     @property
+    def has_one_value(self) -> bool:
+        """Whether it has one number or text for each sample. A value of varying length, such as a file, is more."""
+        if self.array is None or (self.array.dtype.hasobject and not is_text(self.array.dtype)):
+            return self.size == 0
+        long_axes = [length for length in self.array.shape if length > 1]
+        return len(long_axes) <= (0 if self.row_axis is None else 1)
+
+    @property
     def holds_ids(self) -> bool:
         """Whether it only tells samples apart: it has one number or text for each, and a name that says so."""
         if self.array is None or self.is_categorical:
             return False
-        long_axes = [length for length in self.array.shape if length > 1]
-        row_axis_count = 0 if self.row_axis is None else 1
-        has_one_value_per_sample = len(long_axes) <= row_axis_count
-        return has_one_value_per_sample and is_id(self.path, holds_text=is_text(self.array.dtype))
+        return self.has_one_value and is_id(self.path, holds_text=is_text(self.array.dtype))
 
 
 class FieldsGuess:
@@ -64,16 +69,26 @@ class FieldsGuess:
         self.doubt = doubt
         self.options = options or {}
 
-        model_input = max(fields, key=lambda field: (not field.holds_ids, field.size))
+        model_input = max(fields, key=_input_rank)
         others = [field for field in fields if field is not model_input]
         self.id_paths = [field.path for field in others if field.holds_ids]
         others = [field for field in others if field.path not in self.id_paths]
         self.fields = [model_input, *sorted(others, key=_label_rank)]
 
+    @property
+    def keys(self) -> list[str]:
+        """The batch key of each field."""
+        return _batch_keys([field.path for field in self.fields])
+
+    def along(self, row_axis: int | None) -> "FieldsGuess":
+        """The guess that the same fields have their samples along another axis."""
+        fields = [field._replace(row_axis=row_axis) for field in self.fields]
+        return FieldsGuess(fields, self.reason, self.doubt, self.options)
+
     def as_options(self) -> dict[str, Any]:
         """The guess as options for a DataModule."""
         paths = [field.config_path for field in self.fields]
-        keys = _batch_keys([field.path for field in self.fields])
+        keys = self.keys
         field_specs: dict[str, Any] = dict(zip(keys, paths, strict=True))
 
         row_axes = {field.row_axis for field in self.fields}
@@ -90,10 +105,18 @@ class FieldsGuess:
         return options | self.options
 
 
+def _input_rank(field: GuessedField) -> tuple[int, ...]:
+    """A sort key that puts the likeliest input last."""
+    is_input = not is_target(field.path)
+    return not field.holds_ids, not field.has_one_value, is_input, field.size
+
+
 def _label_rank(field: GuessedField) -> tuple[bool, ...]:
     """A sort key that puts the likeliest label first."""
     return (
+        not is_plain_label(field.path),
         not is_label(field.path),
+        not is_target(field.path),
         not is_weak_label(field.path),
         is_id(field.path),
         not field.is_categorical,
