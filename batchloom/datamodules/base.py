@@ -146,6 +146,9 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
                 self._adopt_tuned_batch_size(value)
         super().__setattr__(name, value)
 
+    def _data_options(self) -> dict[str, Any]:
+        return super()._data_options() | self._arguments("ragged")  # an option of the loaders that datasets take too
+
     def _adopt_tuned_batch_size(self, size: int) -> None:
         """Set the options that would override the `batch_size` that Lightning's Tuner is trying.
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, fields, is_dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from batchloom.config_values import plain
 from batchloom.errors import check_choice, check_integer
@@ -41,8 +41,9 @@ class Options(KnownKeywords):
         eval_sample_transform: If set, it replaces `sample_transform` in evaluation.
         collate_fn: A function that makes a batch from a list of samples.
         eval_collate_fn: If set, it replaces `collate_fn` in evaluation.
-        num_workers: The processes for your own dataset, `sample_transform` and `collate_fn`. 0 runs them in this one.
-            They stay between epochs, and start anew if anything has changed that their code refers to.
+        ragged: Allows samples that differ in shape: "pad" pads each batch to its largest, and "list" gives lists.
+        num_workers: The processes for your own dataset, `sample_transform`, `collate_fn` and `PerSample`. 0 runs them
+            in this one. They stay between epochs, and start anew if anything has changed that their code refers to.
         backend: What runs the built-in transforms: "torch", "dali", or "auto" for DALI where batches go to a GPU and
             it can run them all.
         device: Where batches go: a device like "cuda:0", "cpu" for pinned host batches, or "auto" for the device of a
@@ -77,6 +78,7 @@ class Options(KnownKeywords):
     eval_sample_transform: Any = None
     collate_fn: Any = None
     eval_collate_fn: Any = None
+    ragged: Literal["pad", "list"] | None = None
     num_workers: int = 0
     backend: str = "auto"
     device: str = "auto"
@@ -112,6 +114,7 @@ class Options(KnownKeywords):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("shuffle", self.shuffle, ("auto", "global", "blocks", True, False))
         check_lanes(self.lanes)
+        check_choice("ragged", self.ragged, (None, "pad", "list"))
         check_choice("backend", self.backend, ("auto", "torch", "dali"))
 
         check_device(self.device)

@@ -19,6 +19,7 @@ sample_transform: null
 eval_sample_transform: null
 collate_fn: null
 eval_collate_fn: null
+ragged: null
 num_workers: 0
 backend: auto
 device: auto
