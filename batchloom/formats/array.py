@@ -9,8 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from batchloom.errors import DamagedRows, DataError
-from batchloom.formats.chunks import ChunkIndex, ChunkStorage, in_one_piece
+from batchloom.formats.chunks import ChunkIndex, ChunkStorage, KeyedChunks, in_one_piece
 from batchloom.formats.dtypes import leaves, native
+from batchloom.formats.texts import Texts
 from batchloom.sizes import GIB, format_bytes
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
@@ -111,21 +112,27 @@ class Array:
     Attributes:
         dtype: The type of the values that a read gives: `stored` in this machine's byte order.
         method: How the array is read and why, in the words that `inspect` shows.
+        compression: The names of its codecs, such as "shuffle+zstd".
         encoded: Whether reading takes more than copying bytes. The cache then tries to decode each chunk only once.
         storage: Where the bytes lie. None if only a library knows how to read them.
         meaning: What the file says that the stored numbers stand for.
         address: Where its description lies in the file, in a format whose links give an array several names.
         has_scales: Whether it has HDF5's dimension scales, as netCDF's variables do, or is one.
         borrowed_rows: The rows that are those of other arrays, as in a virtual array.
+        row_names: What errors call each row, if the file names them.
+        truncation: Why rows after the last are lost, if they are. Only `max_damaged` lets a run start then.
     """
 
     method: str
+    compression = ""
     encoded = True
     storage: ChunkStorage | None = None
     meaning = Meaning()
     address: Hashable = None
     has_scales = False
     borrowed_rows: tuple[BorrowedRows, ...] = ()
+    row_names: Texts | None = None
+    truncation = ""
 
     def __init__(
         self, file: File, name: str, shape: tuple[int, ...], stored: np.dtype, chunks: tuple[int, ...]
@@ -212,7 +219,7 @@ class Array:
     def place(self) -> Place:
         """Only for an array that has a `form`."""
         storage = self.storage
-        assert storage is not None
+        assert storage is not None and not isinstance(storage.index, KeyedChunks)
         address = self.address if isinstance(self.address, int) else None
         return Place(self.file, self.name, address, storage.offset, storage.size, storage.index)
 

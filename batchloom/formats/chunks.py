@@ -1,14 +1,17 @@
 """Where the bytes of an array lie, and how they are encoded: all that a read plan is made from."""
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.kernel.tables import DecodeStep, codec_of
+from batchloom.kernel.tables import Bytes, DecodeStep, codec_of
 from batchloom.ranges import Ints, ceil_div
 from batchloom.storage.files import File
+from batchloom.storage.store import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +23,41 @@ class ChunkIndex:
     skipped: np.ndarray | None  # bit i is set where filter i was not applied; None if no chunk skips any
     files: Sequence[File] = ()  # empty if all chunks lie in the array's own file
     file_of: Ints | None = None  # otherwise, the number of each chunk's file among those
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.sizes.shape
+
+
+class FoundChunks(NamedTuple):
+    """Chunk `numbers[i]` is `sizes[i]` bytes at `offsets[i]` of `sources[source_of[i]]`. Size 0 means absent."""
+
+    numbers: Ints
+    sources: Sequence[File] | Sequence[Bytes]
+    source_of: Ints
+    offsets: Ints
+    sizes: Ints
+
+
+class DamagedChunk(Exception):
+    def __init__(self, number: int, cause: object) -> None:
+        super().__init__(number, cause)
+        self.number = number
+        self.cause = cause
+
+
+class KeyedChunks(ABC):
+    """Stands for a `ChunkIndex` where chunks are found by name, and only when they are read. They count in C order."""
+
+    grid: tuple[int, ...]
+
+    @abstractmethod
+    def find(self, numbers: Ints, store: Store) -> Iterator[FoundChunks]:
+        """Each of these distinct chunks, a few megabytes at a time. Raises `DamagedChunk`. Safe from any thread."""
+
+    @abstractmethod
+    def name(self, number: int) -> str:
+        """What an error calls a chunk."""
 
 
 @dataclass(slots=True)  # never changed, but a frozen one takes five times as long to make
@@ -37,7 +75,7 @@ class ChunkStorage:
     record_bytes: int  # the size of a stored element; for a column, that of its table's
     offset: int = 0  # where a single chunk lies in the file,
     size: int = 0  # and its stored size
-    index: ChunkIndex | None = None  # the same for each of several chunks
+    index: ChunkIndex | KeyedChunks | None = None  # the same for each of several chunks
     filters: tuple[DecodeStep, ...] = ()  # in the order that the writer applied them
     decoded_bytes: int = 0  # the size of a chunk once its filters are undone; 0 if it has none
     start: int = 0

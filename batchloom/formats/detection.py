@@ -11,6 +11,8 @@ from batchloom.formats.container import Container, Folder
 from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
 from batchloom.formats.lookalikes import GIT_LFS_MAGIC, ZIP_MAGICS, lookalike, text_lookalike  # noqa: F401
 from batchloom.formats.npz import NPZContainer
+from batchloom.formats.zarr.container import ZarrContainer
+from batchloom.formats.zarr.keys import MARKERS, is_zipped_store
 from batchloom.storage.files import File, Unreadable, note_unknown_files
 from batchloom.storage.locations import is_file, is_folder, join, suffix_of
 from batchloom.storage.parallel import parallel_map_if_slow
@@ -56,6 +58,7 @@ FORMATS = {
     "HDF5": FileFormat((_HDF5_MAGIC,), _open_hdf5, (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")),
     "NPZ": FileFormat(ZIP_MAGICS, NPZContainer, (".npz",)),
     "NPY": FileFormat((npy.MAGIC,), npy.NPYContainer, (".npy",)),
+    "Zarr": FileFormat((b"PK\3\4",), ZarrContainer, (".zarr",), is_zipped_store, MARKERS, rank=1),
 }
 DATA_SUFFIXES = frozenset(suffix for file_format in FORMATS.values() for suffix in file_format.suffixes)
 

@@ -227,7 +227,8 @@ class TableBuilder:
 
 def chunk_files(array: Array) -> Sequence[File]:
     """The files of an array's chunks, if they have files of their own."""
-    return () if array.storage is None or array.storage.index is None else array.storage.index.files
+    index = array.storage and array.storage.index
+    return index.files if isinstance(index, ChunkIndex) else ()
 
 
 class ByForm(Generic[T]):

@@ -7,7 +7,7 @@ A step reads `size` bytes at `source`, fills `room` bytes at `target`, and gives
 import numpy as np
 
 from batchloom.kernel.jit import helper, inlined
-from batchloom.kernel.libraries import BLOSC, CRC32, DEFLATE, LZ4, ZLIB, ZSTD
+from batchloom.kernel.libraries import BLOSC, CRC32, DEFLATE, GZIP, LZ4, ZLIB, ZSTD
 from batchloom.kernel.memory import (
     big_endian_32,
     big_endian_64,
@@ -32,10 +32,15 @@ _BLOSCLZ_FAR = 8191  # a distance beyond this has two more bytes
 _BLOSC_HEADER_BYTES = 16
 _BLOSC_SMALLEST_BLOCK_LIMIT = 2**16  # a tiny chunk may name a block that is larger than itself
 _FLETCHER_WORDS_AT_A_TIME = 2**16  # the sums stay far below 64 bits
+_CASTAGNOLI = 0x82F63B78  # the polynomial of CRC-32C, reflected
 
 
 def zlib(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     return decompress(workspace, ZLIB, source, size, target, room)
+
+
+def gzip(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
+    return decompress(workspace, GZIP, source, size, target, room)
 
 
 def zstd(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
@@ -44,6 +49,15 @@ def zstd(workspace: int, source: int, size: int, target: int, room: int, width: 
 
 def lz4_block(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
     return decompress(workspace, LZ4, source, size, target, room)
+
+
+def sized_lz4(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
+    """Zarr's LZ4: the decoded size, then one block."""
+    if size < 4:
+        return BAD_STREAM
+    if int32_at(source) != room:
+        return WRONG_SIZE
+    return decompress(workspace, LZ4, source + 4, size - 4, target, room)
 
 
 def deflate(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
@@ -234,3 +248,33 @@ def fletcher32(workspace: int, source: int, size: int, target: int, room: int, w
         sum_of_totals += total
     checksum = _folded(sum_of_totals) << 16 | _folded(total)
     return length if checksum == int32_at(source + length) & _LOW_32 else BAD_CHECKSUM
+
+
+def _crc32c_table() -> np.ndarray:
+    """Row i has the remainder of each byte that i zero bytes follow."""
+    remainders = np.arange(256, dtype=np.uint32)
+    rows = []
+    for _ in range(8):
+        for _ in range(8):
+            remainders = (remainders >> 1) ^ ((remainders & 1) * np.uint32(_CASTAGNOLI))
+        rows.append(remainders)
+    return np.array(rows)
+
+
+_CRC32C_TABLE = _crc32c_table()
+
+
+def crc32c(workspace: int, source: int, size: int, target: int, room: int, width: int) -> int:
+    """The last four bytes are the CRC-32C of the others. The result stays in place."""
+    if size <= CHECKSUM_BYTES:
+        return WRONG_SIZE
+    length = size - CHECKSUM_BYTES
+    crc = _LOW_32
+    for number in range(length >> 3):
+        word = read(source, number, np.int64) ^ crc
+        crc = 0
+        for place in range(8):
+            crc ^= _CRC32C_TABLE[7 - place, (word >> 8 * place) & 255]
+    for at in range(length & ~7, length):
+        crc = (crc >> 8) ^ _CRC32C_TABLE[0, (crc ^ byte_at(source + at)) & 255]
+    return length if crc ^ _LOW_32 == int32_at(source + length) & _LOW_32 else BAD_CHECKSUM

@@ -16,8 +16,8 @@ import deflate
 from batchloom.kernel.tables import BAD_STREAM, NEEDS_BLOSC2, WRONG_SIZE, Bytes, DecodeStep
 
 # Their numbers in a workspace.
-READ, CLOCK, ZLIB, DEFLATE, CRC32, ZSTD, LZ4, BLOSC, BLOSC2 = range(9)
-FUNCTION_COUNT = 9
+READ, CLOCK, ZLIB, DEFLATE, GZIP, CRC32, ZSTD, LZ4, BLOSC, BLOSC2 = range(10)
+FUNCTION_COUNT = 10
 
 
 class Function(NamedTuple):
@@ -95,12 +95,14 @@ _LIBDEFLATE = "deflate._deflate"
 _INFLATER = "libdeflate_alloc_decompressor", "libdeflate_free_decompressor"
 _zlib = functools.partial(_inflate, deflate.zlib_decompress)
 _deflate = functools.partial(_inflate, deflate.deflate_decompress)
+_gzip = functools.partial(_inflate, deflate.gzip_decompress)
 
 FUNCTIONS = {
     READ: Function("reads", None, "pread"),
     CLOCK: Function("reads", None, "clock_gettime"),
     ZLIB: Function("zlib", _LIBDEFLATE, "libdeflate_zlib_decompress", _zlib, _INFLATER),
     DEFLATE: Function("zlib", _LIBDEFLATE, "libdeflate_deflate_decompress", _deflate, _INFLATER),
+    GZIP: Function("zlib", _LIBDEFLATE, "libdeflate_gzip_decompress", _gzip, _INFLATER),
     CRC32: Function("zlib", _LIBDEFLATE, "libdeflate_crc32"),
     ZSTD: Function("zstd", "numcodecs.zstd", "ZSTD_decompressDCtx", _zstd, ("ZSTD_createDCtx", "ZSTD_freeDCtx")),
     LZ4: Function("lz4", "numcodecs.lz4", "LZ4_decompress_safe", _lz4),
@@ -111,8 +113,10 @@ FOR_READING = (READ, CLOCK)
 FOR_STEPS = {
     DecodeStep.ZLIB: (ZLIB,),
     DecodeStep.DEFLATE: (DEFLATE, CRC32),
+    DecodeStep.GZIP: (GZIP,),
     DecodeStep.ZSTD: (ZSTD,),
     DecodeStep.LZ4: (LZ4,),
+    DecodeStep.SIZED_LZ4: (LZ4,),
     DecodeStep.LZ4_BLOCK: (LZ4,),
     DecodeStep.BLOSC: (BLOSC,),
     DecodeStep.BLOSC2: (ZLIB, ZSTD, LZ4),

@@ -47,15 +47,19 @@ _STEPS = {
     DecodeStep.BITSHUFFLE: bitshuffle.plain,
     DecodeStep.BITSHUFFLE_LZ4: bitshuffle.with_lz4,
     DecodeStep.BITSHUFFLE_ZSTD: bitshuffle.with_zstd,
+    DecodeStep.GZIP: codecs.gzip,
+    DecodeStep.SIZED_LZ4: codecs.sized_lz4,
+    DecodeStep.CRC32C: codecs.crc32c,
     DecodeStep.LZ4_BLOCK: codecs.lz4_block,
     DecodeStep.BLOSCLZ: codecs.blosclz,
     DecodeStep.BIT_PLANES: shuffles.bit_planes,
 }
 _BLOCKWISE = {DecodeStep.BLOSC2, DecodeStep.BITSHUFFLE, DecodeStep.BITSHUFFLE_LZ4, DecodeStep.BITSHUFFLE_ZSTD}
-_LAST_FILTER = int(DecodeStep.BITSHUFFLE_ZSTD)
+_LAST_FILTER = int(DecodeStep.CRC32C)
 _SHUFFLE = int(DecodeStep.SHUFFLE)
 _BITSHUFFLE = int(DecodeStep.BITSHUFFLE)
 _FLETCHER32 = int(DecodeStep.FLETCHER32)
+_CRC32C = int(DecodeStep.CRC32C)
 
 _JOINED_READ_BYTES = 256 * KIB  # neighbours are read together up to this size, which stays in the CPU's cache
 _DIRECT_READ_BYTES = 4 * KIB  # from here on, a read of its own costs less than a second copy
@@ -229,6 +233,11 @@ def _same_chunk(row: int, other: int) -> bool:
 
 
 @helper
+def _is_checksum(step: int) -> bool:
+    return (step == _FLETCHER32) | (step == _CRC32C)
+
+
+@helper
 def _decode(workspace: int, row: int, data: int, destination: int) -> int:
     """Undo the steps of an entry's codec, lowest byte first, and give the address of the result.
 
@@ -247,7 +256,7 @@ def _decode(workspace: int, row: int, data: int, destination: int) -> int:
         room = entry.decoded_size
         later = codec
         while later != 0:
-            room += CHECKSUM_BYTES * (later & 255 == _FLETCHER32)
+            room += CHECKSUM_BYTES * _is_checksum(later & 255)
             later >>= 8
         out = state.other_spare if data == state.spare else state.spare
         if codec == 0:
@@ -257,7 +266,7 @@ def _decode(workspace: int, row: int, data: int, destination: int) -> int:
         size = undo(workspace, step, data, size, out, room, entry.element_size)
         if size < 0:
             return size
-        data = data if step == _FLETCHER32 else out
+        data = data if _is_checksum(step) else out
     state.bytes_decoded += size
     return data if size == entry.decoded_size else WRONG_SIZE
 

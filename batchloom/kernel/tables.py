@@ -78,15 +78,19 @@ class DecodeStep(IntEnum):
     BITSHUFFLE = 10
     BITSHUFFLE_LZ4 = 11
     BITSHUFFLE_ZSTD = 12
+    GZIP = 13
+    SIZED_LZ4 = 14
+    CRC32C = 15
     # Parts of the steps above, for one block of a chunk.
-    LZ4_BLOCK = 13
-    BLOSCLZ = 14
-    BIT_PLANES = 15
+    LZ4_BLOCK = 16
+    BLOSCLZ = 17
+    BIT_PLANES = 18
 
 
 MAX_STEPS = 7  # a byte each, in a signed 64-bit number
 CHECKSUM_BYTES = 4
-COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.BITSHUFFLE, DecodeStep.FLETCHER32}
+CHECKSUMS = frozenset({DecodeStep.FLETCHER32, DecodeStep.CRC32C})
+COMPRESSORS = frozenset(DecodeStep) - {DecodeStep.SHUFFLE, DecodeStep.BITSHUFFLE} - CHECKSUMS
 
 
 def codec_of(steps: Iterable[DecodeStep]) -> int:

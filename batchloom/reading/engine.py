@@ -15,6 +15,7 @@ from batchloom.kernel.tables import SOURCE_STRIDES, Bytes, PlanColumn
 from batchloom.ranges import ints
 from batchloom.reading.heap import Heap
 from batchloom.reading.inflated import run_streamed, streamed_entries, streamed_parts
+from batchloom.reading.keyed import found_plans, keys_of
 from batchloom.reading.loads import Load
 from batchloom.reading.plan import Boxes, Planner, ReadPlan
 from batchloom.storage.handle import maps_allowed
@@ -28,6 +29,16 @@ def as_bytes(values: np.ndarray) -> Bytes:
 
 def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     """Carry out a plan. Safe from any thread."""
+    if not plan.planner.any_keyed:
+        _load_located(plan, targets, store)
+        return
+    is_keyed = plan.entries[:, PlanColumn.SOURCE] < 0
+    for found in found_plans(plan.select(is_keyed), store):
+        _load_located(found, targets, store)
+    _load_located(plan.select(~is_keyed), targets, store)
+
+
+def _load_located(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     written = plan.entries[:, PlanColumn.SIZE] > 0
     if not written.all():
         _fill(plan.select(~written), targets)
@@ -35,7 +46,7 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     if not len(plan.entries):
         return
     plan = plan.in_file_order()
-    streamed = streamed_entries(plan, store)
+    streamed = None if isinstance(plan.sources[0], np.ndarray) else streamed_entries(plan, store)
     if streamed is not None:
         for part in streamed_parts(plan.select(streamed)):
             run_streamed(_load_of(part, targets, store), part)
@@ -46,13 +57,17 @@ def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
 
 def _load_of(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> Load:
     files = plan.entries[:, PlanColumn.SOURCE].copy()  # a load numbers them anew
+    planner = plan.planner
+    chunks = plan.chunks
 
     def locate(entry: int) -> tuple[Array, range]:
         number = int(plan.arrays[entry])
         offset = int(plan.entries[entry, PlanColumn.OFFSET])
-        return plan.planner.arrays[number], plan.planner.rows_at(number, offset, plan.planner.files[files[entry]])
+        chunk = planner.chunk_at(number, offset, files[entry]) if chunks is None else chunks[entry]
+        return planner.arrays[number], planner.rows_of_chunk(number, chunk)
 
-    return Load(plan.entries, plan.planner.files, targets, store, locate, plan.through_map)
+    chunk_name = None if chunks is None else lambda entry: keys_of(plan, entry).name(int(chunks[entry]))
+    return Load(plan.entries, plan.sources, targets, store, locate, plan.through_map, chunk_name)
 
 
 def _fill(plan: ReadPlan, targets: Sequence[Bytes]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, LoadTotals, 
 from batchloom.ranges import Ints, distinct, run_starts, stretches
 from batchloom.sizes import MIB
 from batchloom.storage.fetching import coalesce_ranges
-from batchloom.storage.files import File, Unreadable
+from batchloom.storage.files import Unreadable
 from batchloom.storage.handle import Handle, MadeFile
 from batchloom.storage.parallel import IN_FLIGHT
 from batchloom.storage.store import Store
@@ -27,30 +28,36 @@ class Load:
     """Entries in file order, whose sources are numbers of `files`. Run it once, on any thread."""
 
     entries: Ints
-    files: Sequence[File]
+    files: Sequence[Any]  # each a `File`, or each bytes in memory
     targets: Sequence[Bytes]
     store: Store
     locate: Callable[[int], tuple[Array, range]]  # the array and the rows that an entry is for, to name in an error
     through_map: bool = False
+    chunk_name: Callable[[int], str] | None = None  # of an entry's chunk, if chunks have names
 
     def select(self, chosen: Ints) -> "Load":
         def locate(entry: int) -> tuple[Array, range]:
             return self.locate(chosen[entry])
 
-        return Load(self.entries[chosen], self.files, self.targets, self.store, locate, self.through_map)
+        name = self.chunk_name
+        chunk_name = None if name is None else lambda entry: name(chosen[entry])
+        return Load(self.entries[chosen], self.files, self.targets, self.store, locate, self.through_map, chunk_name)
 
     def error(self, entry: int, cause: Exception | str) -> DataError:
         """An error to raise. Only one that is caused by an `OSError` may call for another attempt."""
         array, rows = self.locate(entry)
         if isinstance(cause, EOFError):
-            return array.damage("the file ends inside it: it is truncated", rows)
+            cause = "the file ends inside it: it is truncated"
         if not isinstance(cause, OSError):
-            return array.damage(cause, rows)
+            return array.damage(cause if self.chunk_name is None else f"{self.chunk_name(entry)}: {cause}", rows)
         error = array.error(f"the data from row {rows[0]} to row {rows[-1]} cannot be read: {cause}", rows)
         error.__cause__ = cause
         return error
 
     def run(self) -> None:
+        if isinstance(self.files[0], np.ndarray):
+            self._decode(self.entries, self.files)
+            return
         sources = self.entries[:, PlanColumn.SOURCE]
         starts = [0] if sources[0] == sources[-1] else run_starts(sources).tolist()
         edges = [*starts, len(sources)]
@@ -127,9 +134,13 @@ class Load:
             in_memory[:, PlanColumn.OFFSET] = coalesced.buffer_offsets
             with store.fetcher.room_for(int(coalesced.sizes.sum())):
                 fetched = store.fetcher.fetch(self.files, coalesced)
-                try:
-                    with store.decoders:
-                        totals = load_entries(in_memory, [fetched], self.targets)
-                except LoadError as failure:
-                    raise self.error(first + failure.entry, failure.cause) from None
-            store.count(**totals._asdict())
+                self._decode(in_memory, [fetched], first)
+
+    def _decode(self, entries: Ints, buffers: Sequence[Bytes], first: int = 0) -> None:
+        """`entries` stand for the load's own from `first` on."""
+        try:
+            with self.store.decoders:
+                totals = load_entries(entries, buffers, self.targets)
+        except LoadError as failure:
+            raise self.error(first + failure.entry, failure.cause) from None
+        self.store.count(**totals._asdict())

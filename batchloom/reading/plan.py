@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.formats.array import Array
+from batchloom.formats.chunks import ChunkIndex, KeyedChunks
 from batchloom.formats.table import ArrayTable, ByForm, chunk_files
-from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, plan_width
+from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, Bytes, PlanColumn, plan_width
 from batchloom.ranges import Ints, ceil_div, edges_of, grouped, ints
 from batchloom.sizes import KIB, MIB
 from batchloom.storage.files import File
@@ -48,15 +49,21 @@ class _AxisGrid(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ReadPlan:
-    """`entries` has a row for each piece of a chunk, with the columns of `PlanColumn`. Size 0 means unwritten."""
+    """`entries` has a row for each piece of a chunk, with the columns of `PlanColumn`. Size 0 means unwritten.
+
+    The source of a keyed chunk is the complement of its number, until `found_plans` has found it.
+    """
 
     planner: "Planner"
     entries: Ints
     arrays: Ints  # the number of each entry's array
+    sources: Sequence[File] | Sequence[Bytes]
     through_map: bool = False
+    chunks: Ints | None = None  # the number of each entry's chunk, once keyed chunks have been found
 
     def select(self, chosen: np.ndarray) -> "ReadPlan":
-        return ReadPlan(self.planner, self.entries[chosen], self.arrays[chosen], self.through_map)
+        chunks = None if self.chunks is None else self.chunks[chosen]
+        return ReadPlan(self.planner, self.entries[chosen], self.arrays[chosen], self.sources, self.through_map, chunks)
 
     def in_file_order(self) -> "ReadPlan":
         """So that neighbours are read together, and all entries of a chunk share its decoding."""
@@ -64,7 +71,7 @@ class ReadPlan:
             return self
         files = self.entries[:, PlanColumn.SOURCE]
         offsets = self.entries[:, PlanColumn.OFFSET]
-        if len(self.planner.files) > 1:
+        if len(self.sources) > 1:
             return self.select(np.lexsort((offsets, files)))
         if (offsets[1:] >= offsets[:-1]).all():
             return self
@@ -82,7 +89,7 @@ def joined(plans: Sequence[ReadPlan]) -> ReadPlan:
     for start, plan in zip(edges.tolist(), plans, strict=False):
         entries[start : start + len(plan.entries), : plan.entries.shape[1]] = plan.entries
     arrays = np.concatenate([plan.arrays for plan in plans])
-    return ReadPlan(plans[0].planner, entries, arrays, any(plan.through_map for plan in plans))
+    return ReadPlan(plans[0].planner, entries, arrays, plans[0].sources, any(plan.through_map for plan in plans))
 
 
 class Planner:
@@ -110,6 +117,7 @@ class Planner:
         storages = [form.storage for form in forms if form.storage is not None]
         self._any_plain = any(not storage.filters for storage in storages)
         self._any_indexed = any(storage.index is not None for storage in storages)
+        self.any_keyed = any(isinstance(storage.index, KeyedChunks) for storage in storages)
         # The axes inside a table's record are never read apart from the record.
         strides = self._templates[:, SOURCE_STRIDES]
         self._between_records = strides >= self._templates[:, PlanColumn.ELEMENT_SIZE, None]
@@ -158,7 +166,7 @@ class Planner:
                 piece_steps = steps.take(box, axis=0)
                 entries[:, EXTENTS] = ceil_div(extents, piece_steps)
                 entries[:, SOURCE_STRIDES] *= piece_steps
-            yield ReadPlan(self, entries, arrays, through_map)
+            yield ReadPlan(self, entries, arrays, self.files, through_map)
 
     def _forms_of(self, arrays: Ints) -> Ints:
         return arrays if len(self.arrays) == 1 else self.arrays.form_of.take(arrays)
@@ -230,6 +238,9 @@ class Planner:
         storage = self.arrays[array].storage
         if storage is None or storage.index is None:
             return
+        if isinstance(storage.index, KeyedChunks):
+            entries[chosen, PlanColumn.SOURCE] = ~numbers
+            return
         entries[chosen, PlanColumn.OFFSET] = storage.index.offsets.take(numbers)
         entries[chosen, PlanColumn.SIZE] = storage.index.sizes.take(numbers)
         if storage.index.file_of is not None:
@@ -247,22 +258,29 @@ class Planner:
         forms = zip(firsts.tolist(), self.arrays.forms, strict=True)
         return {array: ints([numbers[file] for file in chunk_files(form)]) for array, form in forms}
 
-    def rows_at(self, number: int, offset: int, file: File) -> range:
-        """The rows, along the first axis of the boxes, of the chunk that holds this byte of a file."""
+    def rows_of_chunk(self, number: int, chunk: int) -> range:
+        """The rows, along the first axis of the boxes, that a chunk of this array has."""
         array = self.arrays[number]
         storage = array.storage
         axis = next((axis for axis in self.axes[number][:2] if axis is not None), None)
         if storage is None or axis is None:
             return range(1)
-        if storage.index is None or axis >= storage.index.sizes.ndim:
+        if storage.index is None or axis >= len(storage.index.grid):
             return range(array.shape[axis])
-        index = storage.index
-        holds_it = (index.offsets <= offset) & (offset < index.offsets + index.sizes)
-        if file in index.files:
-            holds_it &= index.file_of == index.files.index(file)
-        cell = np.argwhere(holds_it)[0]
+        cell = np.unravel_index(chunk, storage.index.grid)
         start = int(cell[axis]) * storage.tile[axis] - storage.origin[axis]
         return range(max(0, start), min(array.shape[axis], start + storage.tile[axis]))
+
+    def chunk_at(self, number: int, offset: int, source: int) -> int:
+        """The chunk of this array that holds a byte of one of the `files`."""
+        storage = self.arrays[number].storage
+        index = storage and storage.index
+        if not isinstance(index, ChunkIndex):
+            return 0
+        holds_it = (index.offsets <= offset) & (offset < index.offsets + index.sizes)
+        if self.files[source] in index.files:
+            holds_it &= index.file_of == index.files.index(self.files[source])
+        return int(holds_it.argmax())
 
 
 def _entry_template(array: Array, axes: Axes) -> list[int]:
@@ -287,7 +305,7 @@ def _axis_grids(array: Array, axes: Axes) -> list[_AxisGrid]:
     storage = array.storage
     if storage is None:
         return [_AxisGrid()] * len(axes)
-    cells = () if storage.index is None else storage.index.sizes.shape
+    cells = () if storage.index is None else storage.index.grid
     cells += (1,) * (len(array.shape) - len(cells))
     grids = []
     for axis in axes:

@@ -98,7 +98,7 @@ def _stored_arrays(array: Array, axes: tuple[int, ...]) -> list[tuple[Array, tup
 
 
 def _chunk_count(storage: ChunkStorage) -> int:
-    return 1 if storage.index is None else storage.index.sizes.size
+    return 1 if storage.index is None else math.prod(storage.index.grid)
 
 
 def is_one_long_stream(array: Array) -> bool:

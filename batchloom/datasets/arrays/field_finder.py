@@ -15,8 +15,7 @@ from batchloom.errors import DataError, MissingField, listed
 from batchloom.formats.array import field_error
 from batchloom.formats.container import Container
 from batchloom.formats.conventions.metadata import values_of
-from batchloom.formats.conventions.opening import open_array, variables_among
-from batchloom.formats.conventions.sparse import is_scipy_file
+from batchloom.formats.conventions.opening import open_array, own_fields, variables_among
 from batchloom.formats.dtypes import as_numeric, as_text, check_deliverable, native
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.progress_bars import with_progress
@@ -39,8 +38,8 @@ class _FieldPath(NamedTuple):
 
 def default_paths(container: Container) -> dict[str, str]:
     """The path for each batch key where `fields` is left out: every top-level array."""
-    if is_scipy_file(container):
-        return {"data": "/"}
+    if paths := own_fields(container):
+        return paths
 
     # A broken link is kept, to be reported: it may be an array whose file was left behind.
     names = [name for name in container.children("") if container.kind(name) == "array" or container.dangles(name)]

@@ -1,4 +1,4 @@
-"""What formats that are built on HDF5 and NPZ say about their arrays: netCDF, AnnData, 10x, SciPy and MATLAB.
+"""What formats that are built on HDF5, Zarr and NPZ say about their arrays: netCDF, AnnData, OME, SciPy and others.
 
 `opening.open_array` is the way in. It asks each convention in turn whether it knows the array.
 """

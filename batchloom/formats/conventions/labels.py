@@ -11,12 +11,13 @@ import numpy as np
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, Meaning, Name, TimeAxis
 from batchloom.formats.container import Container
-from batchloom.formats.conventions import netcdf
+from batchloom.formats.conventions import netcdf, zarr
 from batchloom.formats.conventions.metadata import Attributes, values_of
 from batchloom.formats.dtypes import as_text
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.views import TableColumn
+from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.released import old_defaults
 
 _ANNDATA_MATRIX = re.compile(r"(?P<root>(.*/)?)(X|layers/[^/]+)")
@@ -27,7 +28,7 @@ CodeNames = tuple[tuple[int, Name], ...]  # each code with its name, in order of
 class AxisLabels:
     """One axis of an array. All but its name is read when asked for, so the container must still be open."""
 
-    def __init__(self, container: HDF5Container, name: str, path: str, labelled: Array) -> None:
+    def __init__(self, container: Container, name: str, path: str, labelled: Array) -> None:
         self.name = name
         self._container = container
         self._path = path
@@ -51,7 +52,9 @@ class AxisLabels:
 class _Coordinate(AxisLabels):
     @cached_property
     def stored(self) -> np.ndarray:
-        return self._container.small_values(self._path)
+        if isinstance(self._container, HDF5Container):
+            return self._container.small_values(self._path)
+        return values_of(self._container.array(self._path), self._container)
 
     @cached_property
     def _attributes(self) -> Attributes:
@@ -70,9 +73,9 @@ class _Coordinate(AxisLabels):
         return " ".join(map(self._attributes.text, ("units", "calendar"))) if netcdf.is_time(self._attributes) else ""
 
     def values(self) -> np.ndarray | None:
-        if netcdf.is_placeholder(self._attributes) or self.stored.ndim != 1 or self.stored.dtype.kind not in "iufSO":
+        if netcdf.is_placeholder(self._attributes) or self.stored.ndim != 1 or self.stored.dtype.kind not in "iufSUO":
             return None
-        if self.stored.dtype.kind in "SO":
+        if self.stored.dtype.kind in "SUO":
             return _as_texts(self.stored)
 
         scale = netcdf.one_number(self._labelled, self._attributes, "scale_factor", default=1.0)
@@ -82,26 +85,50 @@ class _Coordinate(AxisLabels):
         return self.stored if (scale, offset) == (1, 0) else self.stored * np.float64(scale) + offset
 
 
+class _BareDimension(AxisLabels):
+    """One that has only a name."""
+
+    stored = np.zeros(0)
+
+    def values(self) -> None:
+        return None
+
+
+def dimensions_of(container: Container, path: str) -> list[tuple[str, str | None] | None]:
+    """For each axis of a stored array, its dimension's name and the path of its coordinate. Empty if it has none."""
+    path = path.strip("/")
+    if isinstance(container, ZarrContainer):
+        names = zarr.dimension_names(container, path)
+        return [None if name is None else (name, zarr.coordinate_path(container, path, name)) for name in names]
+    if not isinstance(container, HDF5Container):
+        return []
+    scales = container.dimensions(path)
+    if scales == [None] and Attributes(container, path).text("CLASS") == "DIMENSION_SCALE":
+        scales = [path]
+    return [None if scale is None else (posixpath.basename(scale), scale) for scale in scales] if any(scales) else []
+
+
 def labels_of(container: Container, array: Array, known: dict[str, AxisLabels]) -> list[AxisLabels | None]:
     """The labels of each axis, or an empty list if the file gives none.
 
     `known` has the coordinates that the container's other arrays have, by path. New ones are added.
     """
-    if not isinstance(container, HDF5Container):
+    if not isinstance(container, HDF5Container | ZarrContainer):
         return []
     path = array.name.strip("/")
-    if not array.has_scales:
+    dimensions = dimensions_of(container, path) if array.has_scales or isinstance(container, ZarrContainer) else []
+    if not dimensions:
         return _cells_and_genes(container, array, path) if len(array.shape) == 2 else []
 
-    scales = container.dimensions(path)
-    if len(scales) == 1 and scales[0] is None:  # it is a coordinate itself
-        scales = [path]
-    for scale in filter(None, scales):
-        known.setdefault(scale, _Coordinate(container, posixpath.basename(scale), scale, array))
-    return [None if scale is None else known[scale] for scale in scales]
+    def labels(name: str, coordinate: str | None) -> AxisLabels:
+        if coordinate is None:
+            return _BareDimension(container, name, "", array)
+        return known.setdefault(coordinate, _Coordinate(container, name, coordinate, array))
+
+    return [None if dimension is None else labels(*dimension) for dimension in dimensions]
 
 
-def _cells_and_genes(container: HDF5Container, array: Array, path: str) -> list[AxisLabels | None]:
+def _cells_and_genes(container: Container, array: Array, path: str) -> list[AxisLabels | None]:
     matrix = _ANNDATA_MATRIX.fullmatch(path)
     if matrix is not None:
         root = matrix["root"]
@@ -153,6 +180,8 @@ def names_of(container: Container, array: Array, path: str, attributes: Attribut
     if code_by_name is not None:
         return tuple(sorted((int(code), as_text(name)) for name, code in code_by_name.items()))
 
+    if container.has_one_array:  # which answers to any path
+        return None
     if "categories" in attributes:  # a reference to a list of the same name, in a group beside the column
         frame, column = posixpath.split(path)
         names_path = posixpath.join(frame, "__categories", column)

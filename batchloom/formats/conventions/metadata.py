@@ -7,8 +7,10 @@ import numpy as np
 
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
+from batchloom.formats.conventions.zarr import cf_attributes
 from batchloom.formats.dtypes import as_text
 from batchloom.formats.hdf5.library import H5PY_FAULTS
+from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.sizes import GIB, format_bytes
 
 _MAX_INDEX_BYTES = 16 * GIB  # the row pointers of two billion rows
@@ -20,7 +22,9 @@ class Attributes:
     def __init__(self, container: Container, path: str) -> None:
         self._file = container.file.path
         self._path = path
-        self._stored = container.attributes(path)
+        self._stored: Any = container.attributes(path)
+        if isinstance(container, ZarrContainer):
+            self._stored = cf_attributes(container, path)
         try:
             # Most arrays have none, and h5py counts them faster than it lists them.
             self.names: list[str] = list(self._stored) if len(self._stored) else []
@@ -44,7 +48,7 @@ class Attributes:
         """The value of an attribute that is one string. Empty if it is missing or anything else."""
         if name not in self.names:
             return ""
-        values = np.ravel(self.get(name))
+        values = np.ravel(np.array(self.get(name), object))  # JSON's lists may be ragged
         is_one_string = len(values) == 1 and isinstance(values[0], str | bytes)
         return as_text(values[0]) if is_one_string else ""
 

@@ -1,4 +1,4 @@
-"""netCDF-4's dimensions that have no variable, and the CF conventions for packed values, missing values and times."""
+"""The CF conventions for packed values, missing values and times, and netCDF-4's dimensions that have no variable."""
 
 import re
 from fractions import Fraction
@@ -27,6 +27,7 @@ _DEFAULT_FILLS = {
     "u8": 2**64 - 2,
     **dict.fromkeys(("f4", "f8"), 9.969209968386869e36),
 }
+_NOT_A_TIME = -(2**63)  # xarray stores NumPy's NaT as it is, and names no fill value
 
 _SECOND = 10**9
 _MINUTE = 60 * _SECOND
@@ -75,6 +76,8 @@ def with_cf_meaning(container: Container, array: Array, attributes: Attributes, 
     is_packed = any(name in attributes for name in _PACKING_ATTRIBUTES)
     unsigned = array.dtype.kind == "i" and attributes.text("_Unsigned").lower() == "true"
     time = time_axis_of(array, attributes)
+    if time is not None and array.dtype == np.int64:
+        missing += (_NOT_A_TIME,)
     default_fill: tuple[int | float, ...] = ()
     if not old_defaults():
         if array.dtype.kind != "f" and not is_packed and time is None:  # as floats, large ids would be rounded
@@ -111,11 +114,9 @@ def _default_fill(container: Container, array: Array, attributes: Attributes) ->
 
 def _numbers(value: object) -> list[int | float]:
     """The numbers in an attribute, which some writers give as text. Empty if it holds anything else."""
-    values = np.ravel(np.asarray(value))
-    if values.dtype.kind in "iuf":
-        return list(values.tolist())
     try:
-        return list(values.astype(np.float64).tolist())
+        values = np.ravel(np.asarray(value))
+        return list((values if values.dtype.kind in "iuf" else values.astype(np.float64)).tolist())
     except (TypeError, ValueError):
         return []
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.container import Container
-from batchloom.formats.conventions import labels, matlab, netcdf, sparse
+from batchloom.formats.conventions import labels, matlab, netcdf, nullable, sparse, zarr
 from batchloom.formats.conventions.metadata import Attributes
 from batchloom.formats.views import as_numbers
+from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.released import old_defaults
 
 
@@ -19,7 +20,7 @@ def open_array(container: Container, path: str, decode: bool | None = None) -> A
         raise field_error(container.file.path, path, f"it is {matlab.describe_object(attributes)}")
 
     if container.kind(path) != "array":
-        composite = _find_composite(container, path, attributes)
+        composite = _find_composite(container, path, attributes, decode)
         if composite is not None:
             return composite
     elif netcdf.is_placeholder(attributes):
@@ -38,7 +39,9 @@ def open_array(container: Container, path: str, decode: bool | None = None) -> A
     if empty is not None:
         return empty
 
-    names = labels.names_of(container, array, path, attributes) if array.dtype.kind in "iu" else None
+    names = array.meaning.names
+    if names is None and array.dtype.kind in "iu":
+        names = labels.names_of(container, array, path, attributes)
     if names is not None:
         array.meaning = replace(array.meaning, names=names)
     elif array.dtype.kind in "iuf":
@@ -48,11 +51,13 @@ def open_array(container: Container, path: str, decode: bool | None = None) -> A
     return array
 
 
-def _find_composite(container: Container, path: str, attributes: Attributes) -> Array | None:
+def _find_composite(container: Container, path: str, attributes: Attributes, decode: bool | None) -> Array | None:
     """The array that several stored ones make up together, if `path` names such a one."""
-    if attributes.text("encoding-type") == "nullable-string-array":  # AnnData stores a missing string as empty
-        return container.array(f"{path}/values")
-
+    if isinstance(container, ZarrContainer) and (level := zarr.finest_level(container, path)):
+        return open_array(container, level, decode)
+    column = nullable.find_nullable(container, path, attributes, decode)
+    if column is not None:
+        return column
     categorical = labels.find_categorical(container, path, attributes)
     if categorical is not None:
         return categorical
@@ -62,8 +67,19 @@ def _find_composite(container: Container, path: str, attributes: Attributes) -> 
     return matlab.find_in_structs(container, path)
 
 
+def own_fields(container: Container) -> dict[str, str]:
+    """The path for each batch key, where a file's convention has other defaults than its top-level arrays."""
+    if sparse.is_scipy_file(container):
+        return {"data": "/"}
+    if isinstance(container, ZarrContainer) and (level := zarr.finest_level(container, "")):
+        return {"image": level}
+    return {}
+
+
 def variables_among(container: Container, names: Iterable[str]) -> list[str]:
     """These top-level arrays as netCDF shows them: without mere dimensions, and under their own names."""
+    if isinstance(container, ZarrContainer):
+        return zarr.data_variables(container, list(names))
     stored_names = dict.fromkeys(names)
     dimensions = {name for name in stored_names if netcdf.is_placeholder(Attributes(container, name))}
     own_names = {netcdf.SHADOWED_PREFIX + name: name for name in dimensions}

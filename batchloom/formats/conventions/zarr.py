@@ -1,0 +1,85 @@
+"""How Zarr stores say what netCDF files say in other ways, as xarray writes them. And OME-Zarr's pyramids."""
+
+import base64
+import contextlib
+import posixpath
+import struct
+from typing import Any
+
+from batchloom.formats.zarr.container import ZarrContainer
+
+_DIMENSIONS = "_ARRAY_DIMENSIONS"  # xarray's attribute in version 2
+
+
+def cf_attributes(container: ZarrContainer, path: str) -> dict[str, Any]:
+    """The attributes, with `_FillValue` as netCDF has it. Only xarray takes Zarr's own fill value for a missing one."""
+    attributes = container.attributes(path)
+    fill = attributes.get("_FillValue")
+    document = container.document(path)
+    if document.get("zarr_format") == 2:
+        if _DIMENSIONS in attributes and _pyramid_above(container, path) is None:
+            fill = document.get("fill_value") if fill is None else fill
+    elif isinstance(fill, str):
+        with contextlib.suppress(ValueError, struct.error):
+            [fill] = struct.unpack("<d", base64.b64decode(fill, validate=True))
+    return attributes if fill is None else attributes | {"_FillValue": fill}
+
+
+def dimension_names(container: ZarrContainer, path: str) -> list[str | None]:
+    """The name of each axis of an array. Empty if the store names none."""
+    document = container.document(path)
+    names = document.get("dimension_names") or container.attributes(path).get(_DIMENSIONS)
+    if names is None:
+        axes = (_pyramid_above(container, path) or {}).get("axes")
+        names = [axis.get("name") if isinstance(axis, dict) else axis for axis in _as_list(axes)]
+    if len(_as_list(names)) != len(_as_list(document.get("shape"))):
+        return []
+    return [name if isinstance(name, str) and name else None for name in _as_list(names)]
+
+
+def coordinate_path(container: ZarrContainer, path: str, dimension: str) -> str | None:
+    """The array that labels a dimension of the one at `path`. A group inherits those of the groups above it."""
+    while path and not container.has_one_array:
+        path = posixpath.dirname(path)
+        candidate = posixpath.join(path, dimension)
+        if container.kind(candidate) == "array":
+            return candidate if dimension_names(container, candidate) == [dimension] else None
+    return None
+
+
+def data_variables(container: ZarrContainer, names: list[str]) -> list[str]:
+    """These top-level arrays without xarray's coordinates and scalars, unless that leaves none."""
+    dimensions = {name: dimension_names(container, name) for name in names}
+    if not any(dimensions.values()):
+        return names
+    listings = (container.attributes(name).get("coordinates") for name in ["", *names])
+    coordinates = {name for listing in listings if isinstance(listing, str) for name in listing.split()}
+    coordinates |= {name for name in names if dimensions[name] == [name]}
+    bounds = (container.attributes(name).get("bounds") for name in coordinates.intersection(names))
+    coordinates |= {name for name in bounds if isinstance(name, str)}
+    return [name for name in names if name not in coordinates and container.document(name).get("shape")] or names
+
+
+def finest_level(container: ZarrContainer, group: str) -> str | None:
+    """The path of the array with the full resolution, if the group is an OME-Zarr image or label."""
+    levels = _as_list((_pyramid(container, group) or {}).get("datasets"))
+    name = levels[0].get("path") if levels and isinstance(levels[0], dict) else None
+    path = posixpath.join(group.strip("/"), name) if isinstance(name, str) else None
+    return path if path and container.kind(path) == "array" else None
+
+
+def _pyramid(container: ZarrContainer, group: str) -> dict[str, Any] | None:
+    if container.has_one_array:
+        return None
+    attributes = container.attributes(group)
+    ome = attributes.get("ome")  # since version 0.5
+    pyramids = _as_list((ome if isinstance(ome, dict) else attributes).get("multiscales"))
+    return pyramids[0] if pyramids and isinstance(pyramids[0], dict) else None
+
+
+def _pyramid_above(container: ZarrContainer, path: str) -> dict[str, Any] | None:
+    return _pyramid(container, posixpath.dirname(path.strip("/")))
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -1,0 +1,312 @@
+"""Finding an array's chunks as they are read: each in an object of its own, or many in a shard with an index."""
+
+import math
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchloom.formats.chunks import DamagedChunk, FoundChunks, KeyedChunks, grid_shape
+from batchloom.formats.zarr.codecs import without_crc32c
+from batchloom.formats.zarr.keys import DamagedObject, Keys, Stored
+from batchloom.formats.zarr.metadata import Layout
+from batchloom.kernel.tables import CHECKSUM_BYTES, Bytes
+from batchloom.lru import LRUCache
+from batchloom.ranges import Ints, grouped, ints
+from batchloom.sizes import KIB, MIB
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.store import Store
+
+_MOST_WHOLE_BYTES = 8 * MIB  # a larger chunk is read in ranges, which takes a request for its size first
+_MOST_WHOLE_PLAIN_BYTES = 1 * MIB  # rows of a larger uncompressed chunk are worth reading alone
+_BYTES_AT_A_TIME = 16 * MIB
+_MOST_AT_A_TIME = 256  # objects
+_MOST_RECHECKED_AFAR = 256  # objects of an array, at the start of a pass. Each takes a request
+_LEAST_INDEX_ROOM = 32 * MIB
+_INDEX_ENTRY_BYTES = 16
+_ABSENT = -1  # both numbers of an entry, whose bits are all set
+_NO_BYTES = np.zeros(0, np.uint8)
+
+
+class ChunkCount(NamedTuple):
+    total: int
+    looked_at: int
+    absent: int  # of those looked at, as are the bytes
+    stored_bytes: int
+
+
+class _Opened(NamedTuple):
+    """An object, with the offset in `source` and the size of each of its chunks. An absent one has none."""
+
+    source: File | Bytes
+    places: Ints
+
+    def places_of(self, inner: Ints) -> Ints:
+        return self.places[inner] if len(self.places) else np.zeros((len(inner), 2), np.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return KIB + self.places.nbytes + getattr(self.source, "nbytes", 0)
+
+
+class ZarrChunks(KeyedChunks):
+    """The chunks of the array at `path` in a store. They lie in *objects*, which are counted in C order too.
+
+    Attributes:
+        metadata: The version of the file that describes the array.
+        are_read_whole: Whether any part of a chunk takes reading all of it.
+    """
+
+    def __init__(self, keys: Keys, path: str, layout: Layout, metadata: File, is_plain: bool) -> None:
+        self.keys = keys
+        self.metadata = metadata
+        self.grid = grid_shape(layout.shape, layout.chunk)
+        self._prefix = path and f"{path}/"
+        self._layout = layout
+        self._plain_bytes = layout.chunk_bytes if is_plain else None
+        sharding = layout.sharding
+        self._object_shape = layout.chunk if sharding is None else sharding.shape
+        self._object_grid = grid_shape(layout.shape, self._object_shape)
+        self._inner_grid = grid_shape(self._object_shape, layout.chunk)
+        most_bytes = _MOST_WHOLE_PLAIN_BYTES if is_plain else _MOST_WHOLE_BYTES
+        self.are_read_whole = sharding is None and layout.chunk_bytes <= most_bytes
+
+    def name(self, number: int) -> str:
+        objects, inner = self._objects_of(ints([number]))
+        [key] = self._keys_of(objects)
+        return f"chunk {key!r}" if self._layout.sharding is None else f"chunk {inner[0]} of the shard {key!r}"
+
+    def find(self, numbers: Ints, store: Store) -> Iterator[FoundChunks]:
+        known = _known_to(store)
+        if self.are_read_whole:
+            count = min(_MOST_AT_A_TIME, max(1, _BYTES_AT_A_TIME // self._layout.chunk_bytes))
+            for first in range(0, len(numbers), count):
+                yield self._read_whole(numbers[first : first + count], store)
+            return
+
+        objects, inner = self._objects_of(numbers)
+        groups = grouped(objects)
+        for first in range(0, len(groups), _MOST_AT_A_TIME):
+            batch = groups[first : first + _MOST_AT_A_TIME]
+            firsts = ints([same_object[0] for same_object in batch])
+            cache_keys = [(self, number) for number in objects[firsts].tolist()]
+            opened = known.opened.get_many(cache_keys)
+            missing = [index for index, one in enumerate(opened) if one is None]
+            for index, one in zip(missing, self._open(numbers[firsts[missing]], store), strict=True):
+                opened[index] = known.opened.setdefault(cache_keys[index], one)
+            yield from _found_in(opened, [numbers[same] for same in batch], [inner[same] for same in batch])
+
+    def count(self, store: Store, most: int | None = None) -> ChunkCount:
+        """Look at all objects, or at so many that are evenly spread."""
+        looked_at = absent = stored_bytes = 0
+        inner = np.arange(math.prod(self._inner_grid))
+        for objects in self._all_objects(most):
+            corners = _cells(objects, self._object_grid) * self._inner_grid
+            opened = self._open(_numbers(corners, self.grid), store, watched=False)
+            for corner, one in zip(corners.tolist(), opened, strict=True):
+                inside = tuple(slice(length - start) for start, length in zip(corner, self.grid, strict=True))
+                sizes = one.places_of(inner)[:, 1].reshape(self._inner_grid)[inside]
+                looked_at += sizes.size
+                absent += sizes.size - int(np.count_nonzero(sizes))
+                stored_bytes += int(sizes.sum())
+        return ChunkCount(math.prod(self.grid), looked_at, absent, stored_bytes)
+
+    def files(self, store: Store) -> Iterator[File]:
+        """All that have a say in the array's values, as they are now."""
+        yield File.at(self.metadata.path)
+        for objects in self._all_objects() if self.metadata is not self.keys.file else ():
+            stored = self.keys.get(self._keys_of(objects), store, last=1)
+            yield from (one.source for one in stored if one is not None and isinstance(one.source, File))
+
+    def stamps(self, objects: Ints, store: Store) -> Ints:
+        """A number for the version that each object has now."""
+        return _stamps_of(self.keys.get(self._keys_of(objects), store, last=1))
+
+    def key(self, object_number: int) -> str:
+        return self._keys_of(ints([object_number]))[0]
+
+    def _all_objects(self, most: int | None = None) -> Iterator[Ints]:
+        total = math.prod(self._object_grid)
+        count = total if most is None else min(total, most)
+        for first in range(0, count, _MOST_AT_A_TIME):
+            yield ints([index * total // count for index in range(first, min(count, first + _MOST_AT_A_TIME))])
+
+    def _objects_of(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The object of each chunk, and the chunk's number in it."""
+        if self._layout.sharding is None:
+            return numbers, np.zeros_like(numbers)
+        outer, inner = np.divmod(_cells(numbers, self.grid), ints(self._inner_grid))
+        return _numbers(outer, self._object_grid), _numbers(inner, self._inner_grid)
+
+    def _keys_of(self, objects: Ints) -> list[str]:
+        layout = self._layout
+        template = layout.separator.join([*layout.key_start, *["%d"] * len(self.grid)]) or "0"
+        return [self._prefix + template % tuple(cell) for cell in _cells(objects, self._object_grid).tolist()]
+
+    def _get(self, numbers: Ints, store: Store, last: int | None, watched: bool = True) -> list[Stored | None]:
+        """The objects that hold these chunks."""
+        objects, _ = self._objects_of(numbers)
+        keys = self._keys_of(objects)
+        try:
+            stored = self.keys.get(keys, store, last)
+        except DamagedObject as damage:
+            raise DamagedChunk(numbers[keys.index(damage.key)], damage.cause) from None
+        if watched and self.metadata is not self.keys.file:  # a zip is watched as a whole
+            _known_to(store).seen(self, store).add(objects, _stamps_of(stored))
+        if any(one is None for one in stored):
+            self.metadata.check()  # if the whole array has gone, that is no fill value
+
+        exact_size = self._plain_bytes if self._layout.sharding is None else None
+        for number, one in zip(numbers.tolist(), stored, strict=True):
+            if one is not None and not one.size:
+                raise DamagedChunk(number, "it is empty")
+            if one is not None and exact_size not in (None, one.size):
+                raise DamagedChunk(number, f"it has {one.size} bytes, and a chunk has {exact_size}")
+        return stored
+
+    def _read_whole(self, numbers: Ints, store: Store) -> FoundChunks:
+        buffers = [_NO_BYTES if one is None else one.data for one in self._get(numbers, store, last=None)]
+        sizes = ints(list(map(len, buffers)))
+        return FoundChunks(numbers, buffers, np.arange(len(numbers)), np.zeros_like(numbers), sizes)
+
+    def _open(self, numbers: Ints, store: Store, watched: bool = True) -> list[_Opened]:
+        """The objects that hold these chunks."""
+        if not len(numbers):
+            return []
+        sharding = self._layout.sharding
+        index_bytes = 0
+        if sharding is not None:
+            index_bytes = _INDEX_ENTRY_BYTES * math.prod(self._inner_grid) + CHECKSUM_BYTES * sharding.has_checksum
+        last = index_bytes if sharding is not None and not sharding.index_is_first else 1
+
+        opened = []
+        for number, one in zip(numbers.tolist(), self._get(numbers, store, last, watched), strict=True):
+            if one is None:
+                opened.append(_Opened(_NO_BYTES, ints([])))
+            elif sharding is None:
+                opened.append(_Opened(one.source, ints([[one.offset, one.size]])))
+            else:
+                try:
+                    opened.append(_Opened(one.source, self._places_in(one, index_bytes, store)))
+                except ValueError as error:
+                    raise DamagedChunk(number, f"the shard's index is broken: {error}") from None
+        return opened
+
+    def _places_in(self, shard: Stored, index_bytes: int, store: Store) -> Ints:
+        sharding = self._layout.sharding
+        assert sharding is not None
+        if shard.size < index_bytes:
+            raise ValueError(f"the shard has only {shard.size} bytes")
+        data = bytes_at(shard.source, shard.offset, index_bytes, store) if sharding.index_is_first else shard.data
+        if sharding.has_checksum:
+            data = without_crc32c(data)
+        order = sharding.index_order
+        index = data.view(sharding.index_type).reshape(*(self._inner_grid[axis] for axis in order), 2)
+        offsets, sizes = ints(index).transpose(*np.argsort(order), len(order)).reshape(-1, 2).T
+
+        is_absent = (offsets == _ABSENT) & (sizes == _ABSENT)
+        start = index_bytes * sharding.index_is_first
+        stop = start + shard.size - index_bytes
+        if not (is_absent | ((offsets >= start) & (sizes > 0) & (sizes <= stop) & (offsets <= stop - sizes))).all():
+            raise ValueError("it names bytes that are no chunk's")
+        if self._plain_bytes is not None and not (is_absent | (sizes == self._plain_bytes)).all():
+            raise ValueError(f"a chunk has another size than {self._plain_bytes} bytes")
+        return np.where(is_absent[:, None], 0, np.column_stack([shard.offset + offsets, sizes]))
+
+
+def bytes_at(source: File | Bytes, offset: int, size: int, store: Store) -> Bytes:
+    return store.read(source, offset, size) if isinstance(source, File) else source[offset : offset + size]
+
+
+def _cells(numbers: Ints, grid: tuple[int, ...]) -> Ints:
+    return np.column_stack(np.unravel_index(numbers, grid)) if grid else np.zeros((len(numbers), 0), np.int64)
+
+
+def _numbers(cells: Ints, grid: tuple[int, ...]) -> Ints:
+    return ints(cells) @ ints([math.prod(grid[axis + 1 :]) for axis in range(len(grid))])
+
+
+def _found_in(opened: list[Any], numbers: list[Ints], inner: list[Ints]) -> Iterator[FoundChunks]:
+    """Those in files, and then those in memory."""
+    for same_kind in grouped(ints([not isinstance(one.source, File) for one in opened])):
+        places = [opened[index].places_of(inner[index]) for index in same_kind]
+        offsets, sizes = np.concatenate(places).T
+        sources = [opened[index].source for index in same_kind]
+        source_of = np.arange(len(sources)).repeat(list(map(len, places)))
+        yield FoundChunks(np.concatenate([numbers[index] for index in same_kind]), sources, source_of, offsets, sizes)
+
+
+def _stamps_of(stored: list[Stored | None]) -> Ints:
+    return ints([0 if one is None else hash(_version_of(one.source)) for one in stored])
+
+
+def _version_of(file: Any) -> Hashable:
+    return file.size, file.mtime_ns, file.inode, getattr(file, "version", "")
+
+
+class _SeenObjects:
+    """The versions of the objects that a store has read of one array. It is watched as a file is, in 16 bytes each."""
+
+    def __init__(self, chunks: ZarrChunks) -> None:
+        self.path = chunks.keys.file.path
+        self.distant = False  # it makes its own requests side by side
+        self._chunks = chunks
+        self._lock = threading.Lock()
+        self._tables: list[Ints] = []  # a row for each read: the object and its stamp
+        self._rows = 0
+        self._merged_rows = 0
+
+    def add(self, objects: Ints, stamps: Ints) -> None:
+        with self._lock:
+            self._tables.append(np.column_stack([objects, stamps]))
+            self._rows += len(objects)
+            if self._rows > 2 * self._merged_rows + _MOST_AT_A_TIME:
+                self._merge()
+
+    def check(self, *arguments: Any, **options: Any) -> None:
+        with self._lock:
+            objects, stamps = self._merge().T
+        is_afar = self._chunks.keys.file.distant
+        step = max(1, len(objects) // _MOST_RECHECKED_AFAR) if is_afar else 1
+        objects, stamps = objects[::step], stamps[::step]
+        with Store() as store:
+            for first in range(0, len(objects), _MOST_AT_A_TIME):
+                part = slice(first, first + _MOST_AT_A_TIME)
+                self._refuse(objects[part][self._chunks.stamps(objects[part], store) != stamps[part]])
+
+    def _merge(self) -> Ints:
+        table = np.concatenate([np.zeros((0, 2), np.int64), *self._tables])
+        table = table[table[:, 0].argsort()]
+        repeats = np.flatnonzero(np.diff(table[:, 0]) == 0)
+        self._refuse(table[repeats, 0][table[repeats, 1] != table[repeats + 1, 1]])
+        self._tables = [np.delete(table, repeats, axis=0)]
+        self._rows = self._merged_rows = len(self._tables[0])
+        return self._tables[0]
+
+    def _refuse(self, changed: Ints) -> None:
+        if len(changed):
+            key = self._chunks.key(changed[0])
+            raise Unreadable(f"{key!r} was changed after it was read. Leave stores alone during a run")
+
+
+class _Known:
+    """What one `Store` has learnt of the arrays that it reads."""
+
+    def __init__(self, store: Store) -> None:
+        self.opened: LRUCache[_Opened] = LRUCache(max(_LEAST_INDEX_ROOM, store.scratch), lambda one: one.nbytes)
+        self._seen: dict[ZarrChunks, _SeenObjects] = {}
+
+    def seen(self, chunks: ZarrChunks, store: Store) -> _SeenObjects:
+        if chunks not in self._seen:
+            chunks.metadata.check()
+            store.watch(chunks.metadata, self._seen.setdefault(chunks, _SeenObjects(chunks)))  # type: ignore[arg-type]
+        return self._seen[chunks]
+
+
+_known: weakref.WeakKeyDictionary[Store, _Known] = weakref.WeakKeyDictionary()
+
+
+def _known_to(store: Store) -> _Known:
+    return _known.get(store) or _known.setdefault(store, _Known(store))
