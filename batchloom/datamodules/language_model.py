@@ -112,7 +112,7 @@ class LanguageModelDataModule(DataModule):
         self._is_constructed = True
 
     def decode(self, ids: Any) -> str:
-        """The text of one row of ids, by the vocabulary that is stored with the files.
+        """The text of one row of ids, or of the labels that are not -100, by the files' vocabulary.
 
         Raises:
             ValueError: The files have no vocabulary, or `ids` has more than one axis.

@@ -1,7 +1,10 @@
-"""Turning conversations into ids through a tokenizer's chat template, with a mask of the assistant's turns."""
+"""Turning chats into ids through a tokenizer's chat template, with a mask of the assistant's answers."""
 
+import contextlib
 import os
 import re
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,133 +15,265 @@ from batchloom.tokenizing.encoders import (
     HuggingFaceEncoder,
     TokenizedExample,
     common_prefix_length,
+    generation_stop_ids,
 )
-from batchloom.tokenizing.inputs import Record
+from batchloom.tokenizing.layouts import KNOWN_KEYS, SAID_KEYS, Chat, read_chat
+from batchloom.tokenizing.records import Record
+from batchloom.tokenizing.rendering import Failure, MarkedChat, Placed, Refusal, Rendering, Template
 
-TOOLS_KEY = "tools"
-# The tag with which a template itself marks what the assistant generates.
-_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
-# They replace a turn's content. There are two, in case the content itself starts or ends with one.
-_STAND_INS = ("\ue000", "\ue001")  # private-use characters, which no template trims or looks for
+_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython", "observation")
+_OPEN_TAG = re.compile(r"<[^<>\s]*$")  # as a prompt's <think> shares with an answer's <tool_call>
+_MOST_GAPS = 10_000  # that are remembered
 
-Message = dict[str, Any]
-CharacterRange = tuple[int, int]  # start and stop in the rendered text
+Range = tuple[int, int]  # start and stop in the rendered text
 
 
 class ChatEncoder:
-    """Encodes conversations. `name` is as for `HuggingFaceEncoder`.
+    """Encodes chats. `name` is as for `HuggingFaceEncoder`.
 
-    transformers renders the template, in Jinja's sandbox.
+    An answer is learnt from where its prompt ends, through the token that ends it. Both places lie in the gaps that the
+    template fills between the texts of messages, and are found by rendering the chat only so far. Each kind of gap is
+    measured once, so that a long chat is not rendered again for each of its turns.
     """
 
     def __init__(self, name: str, eos_token: str | None) -> None:
-        if name in BUILT_IN_TOKENIZERS:
-            raise ValueError(f"--messages-key needs a chat template, which {name!r} lacks. Set --tokenizer to a model.")
-        self._tokenizer = _load_chat_tokenizer(name)
-        if not self._tokenizer.chat_template:
+        tokenizer = None if name in BUILT_IN_TOKENIZERS else _load_chat_tokenizer(name)
+        if tokenizer is None or not tokenizer.chat_template:
             raise ValueError(
-                f"--messages-key needs a chat template, and --tokenizer {name!r} has none. Choose the model's "
+                f"--messages-key needs a chat template, and --tokenizer {name!r} has none. Choose a model's "
                 "instruction-tuned version, or use --prompt-key and --response-key."
             )
+        self._tokenizer = tokenizer
+        self._templates = {has_tools: Template(tokenizer, has_tools) for has_tools in (False, True)}
+        self.encoder = HuggingFaceEncoder(name, separate=True, eos_token=eos_token or tokenizer.eos_token)
+        self.encoder.adopt_added_tokens(tokenizer.backend_tokenizer)
 
-        if not eos_token:
-            eos_token = self._tokenizer.eos_token
-        self.encoder = HuggingFaceEncoder(name, separate=True, eos_token=eos_token)
-        self.encoder.adopt_added_tokens(self._tokenizer.backend_tokenizer)
-        self._end_of_turn = _special_token_pattern(self._tokenizer)
+        self._eos: str = tokenizer.convert_ids_to_tokens(self.encoder.eos)
+        stop_ids = [number for number in generation_stop_ids(name) if 0 <= number < len(tokenizer)]
+        self._stop_tokens = {self._eos, tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(stop_ids)} - {None}
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        longest_first = sorted(special | self._stop_tokens, key=len, reverse=True)
+        self._special_token = re.compile("|".join(map(re.escape, longest_first)))
+
+        self._checked_roles = {"user", "assistant"}
+        self._gap_cuts: dict[tuple[str, str], tuple[int, bool]] = {}
 
     def encode_record(self, record: Record, key: str) -> TokenizedExample | None:
-        """The conversation under `key`, or None if the assistant says nothing in it."""
-        from jinja2 import TemplateError
-
-        messages = _checked_messages(record, key)
-        assistant_turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-        if not any(messages[turn]["content"] or messages[turn].get("tool_calls") for turn in assistant_turns):
+        """The chat under `key`, or None if it has no answer to learn."""
+        chat = read_chat(record, key)
+        template = self._templates["tools" in chat.extras]
+        for name, message in zip(chat.names, chat.messages, strict=True):
+            if message["role"] not in _ROLES and not template.names(message["role"]):
+                raise record.error(
+                    f"{name} has the unknown role {message['role']!r}. Use one of {', '.join(_ROLES[:4])}"
+                )
+        if not any(chat.messages[turn].get(key) for turn in chat.learnt for key in (*SAID_KEYS, "tool_calls")):
             return None
-        try:
-            example = self._encode(record, messages, assistant_turns)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise DataError(f"{record.location}: the chat template refuses it ({error}). Check {key!r}.") from None
-        return example if example.mask.any() else None
 
-    def _encode(self, record: Record, messages: list[Message], assistant_turns: list[int]) -> TokenizedExample:
-        tools = record.values.get(TOOLS_KEY)
-        if not tools:
-            tools = None  # also for an empty list
-        text = self._render(messages, tools)
+        try:
+            text, answers = self._answers_in_any_form(chat, template)
+        except Refusal as refusal:
+            raise record.error(str(refusal)) from None
+        if not answers:
+            return None
         record.check_encodable(text)
 
-        if _GENERATION_TAG.search(self._tokenizer.get_chat_template(tools=tools)):
-            encoded = self._tokenizer.apply_chat_template(
-                messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
-            )
-            return TokenizedExample(np.array(encoded["input_ids"]), np.array(encoded["assistant_masks"], bool))
-
-        # The template does not mark the turns. So find the characters of each, and mask the tokens that overlap them.
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         token_starts, token_stops = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
         mask = np.zeros(len(token_starts), bool)
-        for turn in assistant_turns:
-            characters = self._range_after_prompt(messages, turn, tools, text)
-            if characters is None:
-                characters = self._range_of_content(messages, turn, tools, text)
-            start, stop = characters
-            mask |= (token_stops > start) & (token_starts < stop)
-        return TokenizedExample(np.array(encoded["input_ids"]), mask)
+        for start, stop in answers.values():
+            mask[token_stops.searchsorted(start, "right") : token_starts.searchsorted(stop)] = True
+        return TokenizedExample(np.array(encoded["input_ids"]), mask, self._notes(chat, template, text, answers))
 
-    def _render(self, messages: list[Message], tools: Any, add_prompt: bool = False) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=add_prompt
-        )
+    def _answers_in_any_form(self, chat: Chat, template: Template) -> tuple[str, dict[int, Range]]:
+        """Most templates take the arguments of a call as an object, but some as JSON text."""
+        refusals = []
+        has_calls = any("tool_calls" in message for message in chat.messages)
+        for arguments_as_text in (False, True) if has_calls else (False,):
+            try:
+                return self._answers(MarkedChat(chat, template, arguments_as_text), template)
+            except Refusal as refusal:
+                refusals.append(refusal)
+        raise min(refusals, key=lambda refusal: isinstance(refusal, Failure))  # the form that came further
 
-    def _range_after_prompt(self, messages: list[Message], turn: int, tools: Any, text: str) -> CharacterRange | None:
-        """The text that a turn adds to the prompt for it. None if the template rewrites turns, or has no prompt."""
-        if turn == 0:
-            return None
-        prompt = self._render(messages[:turn], tools, add_prompt=True)
-        through_turn = self._render(messages[: turn + 1], tools)
-        if not (through_turn.startswith(prompt) and text.startswith(through_turn)):
-            return None
-        template_has_prompt = prompt != self._render(messages[:turn], tools)
-        if not template_has_prompt and messages[turn]["content"]:
-            return None  # the role's name would be in the mask
-        return len(prompt), len(through_turn)
+    def _answers(self, marked: MarkedChat, template: Template) -> tuple[str, dict[int, Range]]:
+        """The text of a chat, and the range to learn for each turn that has one."""
+        chat = marked.chat
+        text, placed, generated = marked.whole
+        self._check_roles(chat, template, text)
+        self._check_no_control_tokens(marked.whole)
+        tagged = np.array(generated, np.int64).reshape(-1, 2)
 
-    def _range_of_content(self, messages: list[Message], turn: int, tools: Any, text: str) -> CharacterRange:
-        """The text that changes if a turn's content is replaced, and the special token that follows it."""
-        start = len(text)
-        stop = 0
-        for stand_in in _STAND_INS:
-            changed_messages = list(messages)
-            changed_messages[turn] = messages[turn] | {"content": stand_in}
-            changed_text = self._render(changed_messages, tools)
-            if changed_text == text:
+        answers = {}
+        for turn, (first, last) in _extents(placed, chat).items():
+            before = placed[first - 1] if first else None
+            gap_start = before.stop if before else 0
+            gap_stop = next((other.start for other in placed[last + 1 :] if other.piece.turn != turn), len(text))
+            marked.check_calls(turn, text[gap_start:gap_stop])
+            if turn not in chat.learnt:
                 continue
-            common_suffix_length = common_prefix_length(text[::-1], changed_text[::-1])
-            start = min(start, common_prefix_length(text, changed_text))
-            stop = max(stop, len(text) - common_suffix_length)
-        if not stop or messages[turn].get("tool_calls"):
-            raise ValueError(f"message {turn} cannot be found in its text; mark turns with {{% generation %}}")
 
-        end_of_turn = self._end_of_turn.match(text, max(start, stop))
-        if end_of_turn:
-            stop = end_of_turn.end()
-        return start, stop
+            start = self._answer_start(marked, turn, before, placed[first])
+            stop = self._answer_stop(marked, turn, placed[last], gap_stop)
+            if stop is None and turn == len(chat.messages) - 1:
+                text += self._eos
+                stop = len(text)
+            elif stop is None:
+                raise Refusal(
+                    f"the chat template puts no token that ends an answer after {chat.names[turn]}, so a model would "
+                    "not learn to stop. If the next turn's first token is meant to, name it with --eos-token"
+                )
+
+            own_tags = tagged[(tagged[:, 0] < placed[last].stop) & (tagged[:, 1] > placed[first].start)]
+            if len(own_tags):  # they have the last word, unless they leave out a text or the end
+                tags_start, tags_stop = max(gap_start, own_tags[0, 0]), min(gap_stop, own_tags[-1, 1])
+                start = tags_start if tags_start <= placed[first].start else start
+                stop = tags_stop if self._ends(text[placed[last].stop : tags_stop]) else stop
+            answers[turn] = (start, stop)
+        return text, answers
+
+    def _answer_start(self, marked: MarkedChat, turn: int, before: Placed | None, first: Placed) -> int:
+        gap_start = before.stop if before else 0
+        gap = marked.whole.text[gap_start : first.start]
+        key = ("start", gap)
+        if key not in self._gap_cuts:
+            prompt, header = marked.prompt_for(turn)
+            stops = [placed.stop for placed in prompt.placed if before and placed.piece is before.piece]
+            length = _cut_after_opening(gap, opening=prompt.text[stops[-1] if stops else 0 :], header=header)
+            if length is None:
+                raise _not_found(marked.chat, turn)
+            self._remember(key, length)
+        return gap_start + self._gap_cuts[key][0]
+
+    def _answer_stop(self, marked: MarkedChat, turn: int, last: Placed, gap_stop: int) -> int | None:
+        """None if no token ends the answer."""
+        gap = marked.whole.text[last.stop : gap_stop]
+        key = ("stop", gap)
+        if key not in self._gap_cuts:
+            through = marked.through(turn)
+            stops = [placed.stop for placed in through.placed if placed.piece is last.piece]
+            if not stops:
+                raise _not_found(marked.chat, turn)
+            self._remember(key, *self._cut_after_ending(gap, ending=through.text[stops[0] :]))
+        length, is_ended = self._gap_cuts[key]
+        return last.stop + length if is_ended else None
+
+    def _remember(self, key: tuple[str, str], length: int, is_ended: bool = True) -> None:
+        if len(self._gap_cuts) >= _MOST_GAPS:
+            self._gap_cuts.clear()
+        self._gap_cuts[key] = (length, is_ended)
+
+    def _cut_after_ending(self, gap: str, ending: str) -> tuple[int, bool]:
+        """How much of the gap after an answer is its own, and whether that ends it. A last answer has `ending`."""
+        tokens = list(self._special_token.finditer(gap))
+        length = common_prefix_length(gap, ending)
+        own = [token for token in tokens if token.end() <= length]
+        others = tokens[len(own) :]
+        if others:
+            length = min(length, others[0].start())
+
+        for token in own:
+            if token[0] in self._stop_tokens:
+                return length - len(gap[token.end() : length].lstrip()), True
+        if others and not gap[length : others[0].start()].strip():
+            # GLM stops at the next turn's first token. gpt-oss ends its last answer with another token than the rest.
+            ends_otherwise = not own and len(others) > 1 and self._special_token.search(ending)
+            if others[0][0] in self._stop_tokens or ends_otherwise:
+                return others[0].end(), True
+        return length, bool(own)
+
+    def _ends(self, text: str) -> bool:
+        return any(token in text for token in self._stop_tokens)
+
+    def _check_roles(self, chat: Chat, template: Template, text: str) -> None:
+        """Many templates take any role that they do not know for the user or for the assistant."""
+        for turn, message in enumerate(chat.messages):
+            if message["role"] in self._checked_roles:
+                continue
+            for other in ("user", "assistant"):
+                messages = [*chat.messages[:turn], message | {"role": other}, *chat.messages[turn + 1 :]]
+                try:
+                    is_same = template.render(replace(chat, messages=messages)) == text
+                except Failure:
+                    is_same = False
+                if is_same:
+                    raise Refusal(
+                        f"the chat template gives {chat.names[turn]} the role {other!r} in place of "
+                        f"{message['role']!r}. Change its role, or choose a tokenizer whose template knows it"
+                    )
+            self._checked_roles.add(message["role"])
+
+    def _check_no_control_tokens(self, whole: Rendering) -> None:
+        """In a text, a token with which the template builds turns would pass for the template's own."""
+        for start, stop, piece in whole.placed:
+            for token in set(self._special_token.findall(whole.text, start, stop)):
+                count_in_texts = sum(whole.text.count(token, other.start, other.stop) for other in whole.placed)
+                if token in self._stop_tokens or whole.text.count(token) > count_in_texts:
+                    raise Refusal(f"{piece.what} holds {token!r}, which would start or end a turn. Remove that token")
+
+    def _notes(self, chat: Chat, template: Template, text: str, answers: dict[int, Range]) -> set[str]:
+        """What a user should know of this chat, although it is learnt."""
+        unknown_keys = {key for message in chat.messages for key in message} - KNOWN_KEYS
+        notes = {
+            f"The chat template does not use {key!r} of a message" for key in unknown_keys if not template.names(key)
+        }
+        if chat.learnt - answers.keys():
+            notes.add("An empty answer is not learnt")
+        if any(text.rfind(chat.messages[turn]["content"], 0, stop) < 0 for turn, (_, stop) in answers.items()):
+            notes.add("The chat template trims white space from an answer")
+        last_answer = text[slice(*max(answers.values()))]
+        if not self._ends(last_answer):
+            token = self._special_token.findall(last_answer)[-1]
+            notes.add(f"An answer ends in {token!r}, at which the model's config does not stop generating")
+        return notes
 
 
-def _special_token_pattern(tokenizer: Any) -> re.Pattern[str]:
-    """A pattern for any special token after optional white space. Of several that match, it takes the longest."""
-    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    longest_first = sorted(tokens, key=len, reverse=True)
-    alternatives = "|".join(re.escape(token) for token in longest_first)
-    return re.compile(rf"\s*(?:{alternatives})")
+def _cut_after_opening(gap: str, opening: str, header: str) -> int | None:
+    """How much of the gap before an answer is its prompt's, which ends in `opening`, and that in `header`."""
+    length = common_prefix_length(gap, opening)
+    if length == len(opening):
+        return length
+    if length < len(opening) - len(header):  # the turn before it reads otherwise when it is the last
+        found = next((header[:stop] for stop in range(len(header), 0, -1) if header[:stop] in gap), None)
+        if found is None:
+            return None
+        length = gap.rindex(found) + len(found)
+    return len(_OPEN_TAG.sub("", gap[:length]))
+
+
+def _extents(placed: list[Placed], chat: Chat) -> dict[int, tuple[int, int]]:
+    """For each turn of the assistant that says something, which of `placed` are its first and its last."""
+    numbers_by_turn: dict[int, dict[int, int]] = defaultdict(dict)
+    for number, (_, _, piece) in enumerate(placed):
+        if piece.turn is not None and chat.messages[piece.turn]["role"] == "assistant":
+            numbers_by_turn[piece.turn].setdefault(id(piece), number)  # a result may repeat the name of its call
+
+    extents = {}
+    for turn, numbers in numbers_by_turn.items():
+        first, last = min(numbers.values()), max(numbers.values())
+        if any(piece.turn not in (turn, None) for _, _, piece in placed[first:last]):
+            raise _not_found(chat, turn)
+        extents[turn] = (first, last)
+    return extents
+
+
+def _not_found(chat: Chat, turn: int) -> Refusal:
+    return Refusal(
+        f"the chat template mixes {chat.names[turn]} with others. Split that message, or change the tokenizer"
+    )
+
+
+def has_chat_template(name: str) -> bool:
+    with contextlib.suppress(DataError):  # as for a lone tokenizer.json
+        return name not in BUILT_IN_TOKENIZERS and bool(_load_chat_tokenizer(name).chat_template)
+    return False
 
 
 def _load_chat_tokenizer(name: str) -> Any:
     try:
         from transformers import AutoTokenizer
     except ImportError:
-        raise ImportError("--messages-key needs `pip install transformers jinja2`.") from None
+        raise ImportError("Chats need `pip install transformers jinja2`.") from None
     path = os.path.expanduser(name)
     if os.path.isfile(path):
         path = os.path.dirname(os.path.abspath(path))
@@ -147,24 +282,3 @@ def _load_chat_tokenizer(name: str) -> Any:
     except Exception as error:  # its loaders and its HTTP client share no narrower base
         cause = str(error).strip().partition("\n")[0]
         raise DataError(f"--tokenizer {name!r}: transformers cannot load it for its chat template ({cause}).") from None
-
-
-def _checked_messages(record: Record, key: str) -> list[Message]:
-    """The messages under `key`. Each has a `role` and a `content`, which may be empty."""
-    stored_messages = record.value(key, "--messages-key")
-    if stored_messages is None:
-        return []
-    remedy = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
-    if not isinstance(stored_messages, list):
-        stored_type = type(stored_messages).__name__
-        raise DataError(f"{record.location}: {key!r} holds {stored_type}, not a list of messages. {remedy}.")
-
-    messages = []
-    for number, message in enumerate(stored_messages):
-        has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
-        if not has_role or not ("content" in message or "tool_calls" in message):
-            raise DataError(f"{record.location}: message {number} of {key!r} lacks 'role' or 'content'. {remedy}.")
-        # Parquet gives each message the keys of all, as nulls, and templates ask whether a key is there.
-        without_nulls = {name: value for name, value in message.items() if value is not None}
-        messages.append({"content": ""} | without_nulls)
-    return messages

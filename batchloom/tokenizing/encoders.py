@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class TokenizedExample(NamedTuple):
 
     ids: np.ndarray
     mask: np.ndarray  # true for the tokens to learn
+    notes: Collection[str] = ()  # sentences for the user, without their full stops
 
 
 class Encoder(ABC):
@@ -244,12 +245,19 @@ def _configured_eos_token(name: str, tokenizer: Any) -> str | None:
     return None
 
 
+def generation_stop_ids(name: str) -> list[int]:
+    """The ids at which the model of the tokenizer `name` stops generating, if its files say."""
+    path = _find_tokenizer_file(name, "generation_config.json")
+    value = None if path is None else _read_setting(path, "eos_token_id")
+    return [number for number in (value if isinstance(value, list) else [value]) if isinstance(number, int)]
+
+
 def _read_setting(path: str, key: str) -> Any:
     try:
         with open(path, "rb") as stream:
             return json.loads(decode_text(stream.read())).get(key)
     except (ValueError, AttributeError) as error:
-        raise DataError(f"{path}: it is not a JSON object ({error}). Repair it, or set --eos-token.") from None
+        raise DataError(f"{path}: it is not a JSON object ({error}). Repair or remove it.") from None
 
 
 def _download(name: str, file: str) -> str | None:

@@ -1,29 +1,26 @@
-"""Reading the input: text in any encoding, with any line ends and gzip, and the records of JSON Lines and Parquet."""
+"""Reading text in any encoding, with any line ends, and compressed or not."""
 
 import codecs
 import contextlib
-import gzip
+import importlib
 import io
 import json
 import os
-import zlib
-from collections.abc import Callable, Collection, Generator, Iterator
+import re
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, cast
 
-from batchloom.errors import DataError, listed
-from batchloom.formats.detection import GIT_LFS_MAGIC
-from batchloom.formats.tokens import PARQUET_MAGIC
-from batchloom.sizes import KIB, MIB, format_bytes
-from batchloom.storage.locations import suffix_of
-from batchloom.storage.store import peek
+from batchloom.errors import DataError
+from batchloom.formats.detection import GIT_LFS_MAGIC, format_of, lookalike
+from batchloom.sizes import KIB
 
 ProgressCallback = Callable[[int], object]  # called with how many more stored bytes were read
 
-_MAX_LINE_CHARACTERS = 256 * MIB  # a line is one document of JSON Lines, and is held in memory whole
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+
 _PIECE_BYTES = 64 * KIB  # read and decoded at a time
 _MAX_ZERO_SHARE = 1 / 8  # of the first piece. A stray zero is a character like any other, but many mean UTF-16
-_GZIP_MAGIC = b"\x1f\x8b"
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # the codecs that read a byte-order mark
 
 # Bytes that do not decode become this, which no text holds, so that an error can count the lines before them.
@@ -31,9 +28,13 @@ _UNDECODED = "\udfff"
 _MARK_UNDECODED = "batchloom-mark"
 codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
 
-PARQUET_SUFFIXES = frozenset({".parquet", ".pq"})
-_PARQUET_BATCH_ROWS = 256  # turned into Python objects at a time
-_PARQUET_BUFFER_BYTES = 2**20  # without one, pyarrow reads a whole row group's column at once
+# By the library that reads each. The second kind of Zstandard frame is one to skip, which pzstd starts with.
+_COMPRESSION_MAGICS = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "bz2": re.compile(rb"BZh\d1AY&SY"),
+    "lzma": re.compile(rb"\xfd7zXZ\0"),
+    "pyarrow": re.compile(rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18"),
+}
 
 
 def check_encoding(encoding: str) -> None:
@@ -68,136 +69,41 @@ def read_text(path: str, encoding: str, progress: ProgressCallback) -> Iterator[
             yield text
 
 
-def _read_lines(path: str, encoding: str, progress: ProgressCallback) -> Iterator[tuple[int, str]]:
-    """Each line without its line end, and with its number, from 1."""
-    number = 1
-    unfinished: list[str] = []  # the parts of the current line that earlier pieces held
-    unfinished_length = 0
-    for piece in read_text(path, encoding, progress):
-        *finished_parts, rest = piece.split("\n")
-        for last_part in finished_parts:
-            yield number, "".join([*unfinished, last_part])
-            number += 1
-            unfinished = []
-            unfinished_length = 0
-
-        unfinished.append(rest)
-        unfinished_length += len(rest)
-        if unfinished_length > _MAX_LINE_CHARACTERS:
-            limit = format_bytes(_MAX_LINE_CHARACTERS)
-            raise DataError(f"{path}, line {number}: it is over {limit}. Put one document on a line.")
-    yield number, "".join(unfinished)
-
-
 def _not_text(path: str, line: int, cause: str) -> DataError:
+    if os.path.isfile(path) and not path.lower().endswith(COMPRESSED_SUFFIXES):  # a pipe can be read only once
+        if name := format_of(path):
+            return DataError(f"{path}: it starts as {name} does, and is no text. Name text, JSON, Parquet or Arrow.")
+        if description := lookalike(path):
+            return DataError(f"{path}: it is no text, but {description.partition('. ')[0]}. Leave it out.")
     return DataError(f"{path}, line {line}: {cause}. Name its encoding, as in --encoding cp1252 or utf-16-le.")
 
 
 def _read_bytes(path: str, progress: ProgressCallback) -> Generator[bytes, None, None]:
-    """The blocks of a file or a pipe, decompressed if it is gzip."""
+    """The blocks of a file or a pipe, decompressed."""
     try:
         with open(path, "rb") as stored:
-            is_gzip = stored.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
-            stream: BinaryIO | gzip.GzipFile = gzip.GzipFile(fileobj=stored) if is_gzip else stored
+            stream = _decompressed(stored, head=stored.peek())
             reported = 0
             while data := stream.read(_PIECE_BYTES):
-                position = stored.tell() if is_gzip and stored.seekable() else reported + len(data)
+                position = stored.tell() if stored.seekable() else reported + len(data)
                 progress(position - reported)
                 reported = position
                 yield data
-    except (OSError, EOFError, zlib.error) as error:
+    except ImportError as error:
+        raise ImportError(f"{path}: unpacking it needs {error.name}. Install that, or unpack the file.") from None
+    except Exception as error:  # each decompressor has errors of its own
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise DataError(f"{path}: it cannot be read: {cause}.") from None
 
 
-class Record(NamedTuple):
-    """One line of JSON Lines, or one row of Parquet."""
-
-    location: str  # the file and the line or row, for messages
-    values: dict[str, Any]
-
-    def value(self, key: str, flag: str) -> Any:
-        """The value under `key`. `flag` is the option that named the key, for the error if there is none."""
-        if key not in self.values:
-            raise DataError(f"{self.location}: it has no {key!r}. Set {flag} to one of {listed(self.values)}.")
-        return self.values[key]
-
-    def text(self, key: str, flag: str) -> str:
-        """The string under `key`. Null counts as empty."""
-        text = self.value(key, flag)
-        if text is None:
-            return ""
-        if not isinstance(text, str):
-            raise DataError(f"{self.location}: {key!r} holds {type(text).__name__}, not text. Check {flag}.")
-        self.check_encodable(text)
-        return text
-
-    def check_encodable(self, text: str) -> None:
-        """Refuse text from this record that UTF-8 cannot hold, as JSON's escapes can make."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DataError(f"{self.location}: {text[error.start]!a} is half of a surrogate pair. Remove it.") from None
+def _decompressed(stored: BinaryIO, head: bytes) -> Any:
+    for name, magic in _COMPRESSION_MAGICS.items():
+        if magic.match(head):
+            library = importlib.import_module(name)
+            return library.CompressedInputStream(stored, "zstd") if name == "pyarrow" else library.open(stored)
+    return stored
 
 
-def is_parquet(path: str) -> bool:
-    if suffix_of(path) in PARQUET_SUFFIXES:
-        return True
-    # Look only into a regular file, since a pipe can be read only once.
-    return os.path.isfile(path) and peek(path, 0, len(PARQUET_MAGIC)) == PARQUET_MAGIC
-
-
-def read_records(
-    path: str, encoding: str, progress: ProgressCallback, keys: Collection[str], optional: Collection[str] = ()
-) -> Iterator[Record]:
-    """The records of a file of either kind. Of Parquet, only the columns in `keys` and `optional` are read."""
-    if is_parquet(path):
-        return _parquet_records(path, progress, keys, optional)
-    return _json_records(path, encoding, progress, keys)
-
-
-def _json_records(path: str, encoding: str, progress: ProgressCallback, keys: Collection[str]) -> Iterator[Record]:
-    for number, line in _read_lines(path, encoding, progress):
-        if not line.strip(" \t\x1a\ufeff"):
-            continue
-        location = f"{path}, line {number}"
-        try:
-            values = json.loads(line.lstrip("\ufeff"))  # files that were joined keep their byte-order marks
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise DataError(f"{location}: it is not JSON ({cause}). JSON Lines has one whole object a line.") from None
-        if not isinstance(values, dict):
-            example = json.dumps(dict.fromkeys(keys, "..."))
-            raise DataError(f"{location}: it is no JSON object. Write each line as {example}.")
-        yield Record(location, values)
-
-
-def _parquet_records(
-    path: str, progress: ProgressCallback, keys: Collection[str], optional: Collection[str]
-) -> Iterator[Record]:
-    try:
-        import pyarrow
-        from pyarrow.parquet import ParquetFile
-    except ImportError:
-        raise ImportError(f"{path}: reading Parquet needs `pip install pyarrow`.") from None
-
-    size = os.path.getsize(path)
-    row = 0
-    reported_bytes = 0
-    try:
-        with open(path, "rb") as stream, ParquetFile(stream, buffer_size=_PARQUET_BUFFER_BYTES) as table:
-            names = table.schema_arrow.names
-            missing = [key for key in keys if key not in names]
-            if missing:
-                raise DataError(f"{path}: it has no column {listed(missing)}. Choose from {listed(names)}.")
-
-            columns = [name for name in names if name in keys or name in optional]
-            for batch in table.iter_batches(_PARQUET_BATCH_ROWS, columns=columns):
-                for values in batch.to_pylist():
-                    yield Record(f"{path}, row {row}", values)
-                    row += 1
-                estimated_bytes = size * row // max(1, table.metadata.num_rows)
-                progress(estimated_bytes - reported_bytes)
-                reported_bytes = estimated_bytes
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DataError(f"{path}: it cannot be read as Parquet from row {row} on ({error}). Restore it.") from None
+def without_compression_suffix(path: str) -> str:
+    stem, suffix = os.path.splitext(path)
+    return stem if suffix.lower() in COMPRESSED_SUFFIXES else path

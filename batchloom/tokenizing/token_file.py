@@ -11,7 +11,6 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -24,22 +23,16 @@ from batchloom.errors import DataError
 from batchloom.formats.detection import find_files
 from batchloom.formats.tokens import JSON_SUFFIXES, TEXT_SUFFIXES
 from batchloom.storage.locations import suffix_of
-from batchloom.tokenizing.chats import TOOLS_KEY, ChatEncoder
+from batchloom.tokenizing.chats import ChatEncoder, has_chat_template
 from batchloom.tokenizing.encoders import Encoder, TokenizedExample, make_encoder
-from batchloom.tokenizing.inputs import (
-    PARQUET_SUFFIXES,
-    ProgressCallback,
-    Record,
-    check_encoding,
-    is_parquet,
-    read_records,
-    read_text,
-)
+from batchloom.tokenizing.inputs import ProgressCallback, check_encoding, read_text, without_compression_suffix
+from batchloom.tokenizing.layouts import ALPACA_KEYS, CHAT_KEYS, ExampleKeys, keys_in, read_pair
+from batchloom.tokenizing.records import TABLE_SUFFIXES, Record, first_record, read_records, table_format
 
 _SPOOL_DTYPE = np.dtype("<u4")  # of the ids in a spool
 _VALUES_PER_COPY = 2**20  # bounds the memory of copying a spool
 
-_INPUT_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | PARQUET_SUFFIXES
+_INPUT_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | set(TABLE_SUFFIXES)
 _CHARACTERS_PER_BATCH = 2**18  # short documents go to the tokenizer together, until they have this many
 
 _MASK_DTYPE = np.dtype("u1")
@@ -56,15 +49,15 @@ class TokenFileSummary(NamedTuple):
     eos_token_id: int | None
     examples: dict[str, int] | None = None  # the count in each split, if the file marks them
     longest: int = 0  # the tokens in the longest example
-    notes: Sequence[str] = ()  # sentences about what was left out
+    notes: Sequence[str] = ()  # sentences about what was left out or changed
 
 
 def text_files(sources: Sequence[str]) -> list[str]:
-    """The files to tokenize. A source is a file of any name, a glob, or a folder of text, JSON Lines and Parquet."""
+    """The files to tokenize. A source is a file of any name, a glob, or a folder of text, JSON and tables."""
     files = []
     for source in map(os.path.expanduser, sources):
         if os.path.isdir(source):
-            files += find_files(source, lambda path: _suffix_without_gz(path) in _INPUT_SUFFIXES)
+            files += find_files(source, lambda path: _inner_suffix(path) in _INPUT_SUFFIXES)
         elif os.path.exists(source) or not glob.has_magic(source):
             files.append(source)  # it may be a pipe
         else:
@@ -90,7 +83,7 @@ def write_tokens(
 ) -> TokenFileSummary:
     """Write a token file whose splits follow each other in the text. The arguments are the command's flags.
 
-    A text file is one document, and so is each record of JSON Lines or Parquet. Each ends in an id of its own, unless
+    A text file is one document, and so is each record of JSON or of a table. Each ends in an id of its own, unless
     the whole input is one text file and `eos_token` is not set.
     """
     _check_fractions(val, test)
@@ -124,15 +117,15 @@ def write_tokens(
     return TokenFileSummary(token_counts, vocab_size, encoder.eos)
 
 
-def _suffix_without_gz(path: str) -> str:
-    return suffix_of(path.lower().removesuffix(".gz"))
+def _inner_suffix(path: str) -> str:
+    return suffix_of(without_compression_suffix(path))
 
 
 def _record_key(file: str, key: str | None) -> str | None:
     """The key of the text in each record of a file, or None if the file is plain text."""
     if key:
         return key
-    has_records = _suffix_without_gz(file) in JSON_SUFFIXES or is_parquet(file)
+    has_records = _inner_suffix(file) in JSON_SUFFIXES or table_format(file)
     return "text" if has_records else None
 
 
@@ -179,23 +172,19 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-@dataclass(frozen=True)
-class ExampleKeys:
-    """The keys under which a record holds its example: either `prompt` and `response`, or `messages`."""
-
-    prompt: str | None = None
-    response: str | None = None
-    messages: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.messages is not None and (self.prompt, self.response) != (None, None):
-            raise ValueError("--messages-key reads chats, and --prompt-key and --response-key read pairs. Keep one.")
-        if self.messages is None and None in (self.prompt, self.response):
-            raise ValueError("--prompt-key and --response-key go together. Set both, or --messages-key for chats.")
-
-    @property
-    def names(self) -> list[str]:
-        return [key for key in (self.prompt, self.response, self.messages) if key is not None]
+def usual_keys(file: str, tokenizer: str, encoding: str, may_be_documents: bool) -> ExampleKeys | None:
+    """The keys of the pairs or chats in a file, if its first record has a usual layout."""
+    check_encoding(encoding)
+    has_records = _record_key(file, None) or not may_be_documents
+    record = first_record(file, encoding) if has_records and os.path.isfile(file) else None
+    if record is None or (may_be_documents and "text" in record.values):
+        return None
+    keys = keys_in(record)
+    if keys is None and "input_ids" in record.values and table_format(file):
+        raise DataError(f"{file}: it holds ids already. Give it to LanguageModelDataModule as it is.")
+    if keys == ExampleKeys(messages="instruction") and not has_chat_template(tokenizer):
+        return ExampleKeys("instruction", "output")
+    return keys
 
 
 def write_examples(
@@ -214,8 +203,10 @@ def write_examples(
     _check_fractions(val, test)
     check_encoding(encoding)
     encoder, encode_record = _make_record_encoder(tokenizer, keys, eos_token)
-    optional_keys = () if keys.messages is None else (TOOLS_KEY,)
-    skipped = _SkippedRecords(key=keys.response if keys.messages is None else keys.messages)
+    optional_keys = ALPACA_KEYS if keys.messages is None else CHAT_KEYS
+    nothing = f"an empty response in {keys.response!r}" if keys.messages is None else "no answer to learn"
+    skipped = _Tally()
+    noted = _Tally()
 
     with (
         tempfile.TemporaryFile(dir=output.parent) as tokens,
@@ -228,11 +219,14 @@ def write_examples(
                 for record in read_records(file, encoding, bar.update, keys.names, optional_keys):
                     example = encode_record(record)
                     if example is None:
-                        skipped.add(file, record)
+                        skipped.add([file], record)
                     else:
                         spool.add(example)
+                        noted.add(sorted(example.notes), record)
+        notes = [f"Skipped {count:,} with {nothing}. The first is {first}." for _, count, first in skipped]
+        notes += [f"{note}, in {count:,} of the examples. The first is {first}." for note, count, first in noted]
         if not spool.example_count:
-            raise DataError(" ".join([f"{files[0]}: there is no example to write.", *skipped.notes()]))
+            raise DataError(" ".join([f"{files[0]}: there is no example to write.", *notes]))
 
         example_counts = _split_counts(spool.example_count, val, test)
         vocab_size = encoder.vocabulary().size
@@ -246,7 +240,7 @@ def write_examples(
         eos_token_id=encoder.eos,
         examples=example_counts,
         longest=spool.longest,
-        notes=skipped.notes(),
+        notes=notes,
     )
 
 
@@ -262,8 +256,7 @@ def _make_record_encoder(tokenizer: str, keys: ExampleKeys, eos_token: str | Non
 
 def _encode_pair(record: Record, encoder: Encoder, prompt_key: str, response_key: str) -> TokenizedExample | None:
     """The prompt, the response and the end of the document. All but the prompt is to be learnt."""
-    prompt = record.text(prompt_key, "--prompt-key")
-    response = record.text(response_key, "--response-key")
+    prompt, response = read_pair(record, prompt_key, response_key)
     if not response:
         return None
     ids, prompt_length = encoder.encode_pair(prompt, response)
@@ -315,23 +308,20 @@ class _ExampleSpool:
         return token_counts
 
 
-class _SkippedRecords:
-    """Counts, for each file, the records that have nothing to learn under `key`."""
+class _Tally:
+    """Counts the records under each heading. Iterating gives each heading, its count and its first record's place."""
 
-    def __init__(self, key: str | None) -> None:
-        self._key = key
+    def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._first_locations: dict[str, str] = {}
 
-    def add(self, file: str, record: Record) -> None:
-        self._counts[file] += 1
-        self._first_locations.setdefault(file, record.location)
+    def add(self, headings: Iterable[str], record: Record) -> None:
+        for heading in headings:
+            self._counts[heading] += 1
+            self._first_locations.setdefault(heading, record.location)
 
-    def notes(self) -> list[str]:
-        return [
-            f"Skipped {count:,} with an empty response in {self._key!r}. The first is {self._first_locations[file]}."
-            for file, count in self._counts.items()
-        ]
+    def __iter__(self) -> Iterator[tuple[str, int, str]]:
+        return ((heading, count, self._first_locations[heading]) for heading, count in self._counts.items())
 
 
 def _check_fractions(val: float, test: float) -> None:

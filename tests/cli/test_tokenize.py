@@ -1,11 +1,17 @@
 """`batchloom tokenize` on text and JSON lines, with its own tokenizers and Hugging Face's."""
 
+import bz2
 import gzip
+import io
 import json
+import lzma
 import random
+import re
 
 import h5py
+import numcodecs
 import numpy as np
+import pyarrow
 import pytest
 import tokenizers
 from support import PUBLIC_DATA, needs_public_data
@@ -80,6 +86,7 @@ def test_many_characters_get_a_wider_type():
     assert tokenize(write("a.txt", text)) == list(range(300))
 
 
+zstd = numcodecs.Zstd().encode
 SAVED_AS = {
     "clean": (TEXT.encode(), []),
     "mark": (TEXT.encode("utf-8-sig"), []),
@@ -89,6 +96,9 @@ SAVED_AS = {
     "utf_32": (TEXT.encode("utf-32"), []),
     "named": (TEXT.encode("utf-16-be"), ["--encoding", "utf-16-be"]),
     "gzip": (gzip.compress(TEXT.encode()), []),
+    "zstd_frames": (zstd(TEXT[:50].encode()) + zstd(TEXT[50:].encode()), []),
+    "bzip2": (bz2.compress(TEXT.encode()), []),
+    "xz": (lzma.compress(TEXT.encode()), []),
 }
 
 
@@ -116,7 +126,39 @@ def test_documents_end_in_an_id_of_their_own():
     assert tokenize("*.txt", "--tokenizer", "bytes") == [97, 256, 98, 256]
 
 
+RECORDS = [{"text": f'é {n} "], {{\n', "n": [-1.5e30, None, True]} for n in range(300)]
+
+
+def arrow(new_writer):
+    table = pyarrow.Table.from_pylist([record | {"n": 0} for record in RECORDS])
+    stream = io.BytesIO()
+    with new_writer(stream, table.schema) as writer:
+        writer.write_table(table, max_chunksize=270)
+    return stream.getvalue()
+
+
+RECORD_FILES = {
+    "line.json": json.dumps(RECORDS),
+    "indented.JSON": json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-16"),
+    "objects.json": "".join(json.dumps(record, indent=2) for record in RECORDS),
+    "a.json.zst": zstd(json.dumps(RECORDS).encode()),
+    "stream.arrow": arrow(pyarrow.ipc.new_stream),
+    "file": arrow(pyarrow.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("name", RECORD_FILES)
+def test_records_of_every_kind(name):
+    ids = tokenize(write(name, RECORD_FILES[name]), "--tokenizer", "bytes")
+    assert ids == [id for record in RECORDS for id in (*record["text"].encode(), 256)]
+
+
 MISTAKES = {
+    "cut_zstd": ("a.txt.zst", zstd(TEXT.encode())[:-9], [], "a.txt.zst: it cannot be read"),
+    "cut_array": ("a.json", b'[{"text": "a"},\n{"text": "b"}', [], "line 2: its array has no end"),
+    "bad_item": ("a.json", b'[{"text": "a"}, {"text":\n b}]', [], r"line 1, item 1: it is not JSON \(.* line 2"),
+    "cut_arrow": ("a.arrow", RECORD_FILES["stream.arrow"][:-99], [], "cannot be read as Arrow from row 270"),
+    "binary": ("a.txt", b"\x89HDF\r\n\x1a\n", [], "starts as HDF5 does"),
     "latin_1": ("a.txt", b"one\r\ntwo\r\nthree\r\ncaf\xe9 au lait", [], "a.txt, line 4: it is not UTF-8.*--encoding"),
     "cut_character": ("a.txt", "a\né".encode()[:-1], [], "line 2: it is not UTF-8"),
     "cut_utf_16": ("a.txt", "\ufeffone\r\ntwo\rthree".encode("utf-16-be")[:-1], [], "line 3: it is not UTF-16"),
@@ -125,7 +167,7 @@ MISTAKES = {
     "empty": ("a.txt", b"", [], "no text"),
     "cut_gzip": ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], [], "a.txt.gz: it cannot be read"),
     "not_json": ("a.jsonl", b'{"text": "a"}\n{"text"\n', [], "line 2: it is not JSON"),
-    "no_object": ("a.jsonl", b"[1]", [], "line 1: it is no JSON object"),
+    "no_object": ("a.jsonl", b"[1]", [], "line 1, item 0: it is no JSON object"),
     "other_key": ("a.jsonl", b'{"body": "a"}', [], "--key to one of 'body'"),
     "no_text": ("a.jsonl", b'{"text": ["a"]}', [], "holds list, not text"),
     "surrogate": ("a.jsonl", b'{"text": "\\ud83d"}', [], "line 1.*surrogate"),
@@ -156,7 +198,8 @@ def test_fuzzed_json_lines_give_what_json_reads_or_one_message():
         data = bytearray(clean)
         data[rng.randrange(len(data))] = rng.randrange(256)
         if main(["tokenize", write("a.jsonl", data), "--tokenizer", "bytes", "--quiet", "--force"]) == 0:
-            texts = [json.loads(line)["text"].encode() for line in data.splitlines() if line.strip()]
+            records = json.loads(b"[" + re.sub(rb"}\s*{", b"},{", bytes(data).rstrip(b"\x1a")) + b"]")
+            texts = [record["text"].encode() for record in records]
             assert tokenize("a.jsonl", "--tokenizer", "bytes") == [id for text in texts for id in (*text, 256)]
             passed += 1
     assert 0 < passed < 100

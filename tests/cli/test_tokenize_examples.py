@@ -1,6 +1,5 @@
 """`batchloom tokenize` on pairs and chats, and the command that it prints."""
 
-import json
 import shlex
 from itertools import pairwise
 from pathlib import Path
@@ -99,6 +98,23 @@ def test_a_template_that_treats_the_last_turn_differently():
     assert tokenizer.decode(learnt(*example)) == "yes<|end|>"
 
 
+def test_the_usual_keys_need_no_flags_and_an_input_is_not_dropped():
+    alpaca = write_jsonl("a.jsonl", [{"instruction": "Add.", "input": "1 1", "output": "2"}])
+    expected = [([*b"Add.\n\n1 12", 256], [0] * 9 + [1, 1])]
+    assert tokenize(alpaca, "--tokenizer", "bytes") == expected
+    assert (
+        tokenize(alpaca, "--tokenizer", "bytes", "--prompt-key", "instruction", "--response-key", "output") == expected
+    )
+    pairs = write_parquet("a.parquet", [{"prompt": "a", "completion": "b"}])
+    assert tokenize(pairs, "--tokenizer", "bytes") == [([97, 98, 256], [0, 1, 1])]
+
+
+def test_a_key_that_is_given_twice_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["tokenize", write_jsonl("a.jsonl", PAIRS), *PAIR_KEYS, "--response-key", "q"])
+    assert "--response-key is given twice" in capsys.readouterr().err
+
+
 def test_empty_responses_are_counted(capsys):
     source = write_jsonl("a.jsonl", [PAIRS[0], {"q": "?", "a": ""}, {"q": "?", "a": None}])
     assert len(tokenize(source, *PAIR_KEYS)) == 1
@@ -114,13 +130,10 @@ MISTAKES = {
     "pairs_and_chats": ("", PAIR_KEYS + CHAT_KEYS, "Keep one"),
     "no_template": ("", [*CHAT_KEYS[:3], "plain"], "needs a chat template, and --tokenizer 'plain' has none"),
     "characters": ("", CHAT_KEYS[:2], "needs a chat template"),
-    "no_role": ('{"m": [{"from": "gpt", "value": "a"}]}', CHAT_KEYS, "line 1: message 0 of 'm' lacks 'role'"),
-    "no_list": ('{"m": "a"}', CHAT_KEYS, "line 1: 'm' holds str"),
-    "refused": (
-        json.dumps({"m": [{"role": "assistant", "content": 3}]}),
-        CHAT_KEYS,
-        "line 1: the chat template refuses",
-    ),
+    "no_role": ('{"m": [{"who": "gpt", "value": "a"}]}', CHAT_KEYS, "line 1: message 0 of 'm' lacks 'role'"),
+    "no_list": ('{"m": "a"}', CHAT_KEYS, "'m' holds str"),
+    "no_pair": ('{"instruction": "a", "output": "b", "history": [["c", "d"]]}', [], "no place for its 'history'"),
+    "chat_as_pair": ('{"q": [{"role": "user"}], "a": "b"}', PAIR_KEYS, "For a chat, set --messages-key"),
     "not_parquet": ("PAR1\x15", PAIR_KEYS, "a.jsonl: it cannot be read as Parquet"),
 }
 

@@ -6,9 +6,10 @@ import torch
 import transformers
 from support import write_h5
 from support.commands import logged, train
-from support.language import save_tokenizer, write_jsonl
+from support.language import UNMARKED, save_tokenizer, write_jsonl
 
-from batchloom import LanguageModelDataModule
+from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset
+from batchloom.demos import finetune
 from batchloom.models.causal_lm import CausalLM
 
 SHARED = {"vocab_size": 300, "bos_token_id": 0, "eos_token_id": 0}
@@ -69,3 +70,15 @@ def test_the_experiment_goes_from_json_lines_to_a_model(tmp_path, in_tmp_path):
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
     written = exported.generate(torch.tensor([tokenizer.encode("7? say")]), max_new_tokens=5)
     assert tokenizer.decode(written[0]) == "7? say yes<|end|>"
+
+
+def test_the_experiment_finds_chats_and_its_errors_name_overrides(in_tmp_path):
+    chats = write_jsonl("a.jsonl", [{"messages": [{"role": "assistant", "content": "yes"}]}])
+    save_tokenizer("chat", UNMARKED)
+    finetune.write("a.h5", chats, "chat")
+    dataset = LanguageModelDataset("a.h5", examples="pad", batch_format="hf")
+    assert dataset.decode(dataset[0]["labels"]) == "yes<|end|>"
+    with pytest.raises(ValueError, match=r"^prepare\.messages_key needs a chat template[^-]*instruction-tuned[^-]*$"):
+        finetune.write("a.h5", chats, "bytes")
+    with pytest.raises(DataError, match=r"Set prepare\.prompt_key to one of 'messages'"):
+        finetune.write("a.h5", chats, "chat", response_key="a")

@@ -1,9 +1,9 @@
-"""Turn text, JSON Lines or Parquet into a token file with `train`, `val` and `test` splits and its vocabulary.
+"""Turn text, JSON, Parquet or Arrow into a token file with `train`, `val` and `test` splits and its vocabulary.
 
 batchloom tokenize input.txt
 batchloom tokenize 'pages/*.jsonl.gz' -o pages.h5 --tokenizer distilbert/distilgpt2 --val 0.01 --test 0
-batchloom tokenize pairs.jsonl --tokenizer distilbert/distilgpt2 --prompt-key prompt --response-key response
-batchloom tokenize chats.parquet --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --messages-key messages
+batchloom tokenize pairs.jsonl --tokenizer distilbert/distilgpt2 --prompt-key question --response-key answer
+batchloom tokenize chats.parquet --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
@@ -13,7 +13,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from batchloom.cli.text import printable
 
@@ -23,10 +23,25 @@ if TYPE_CHECKING:
 _DEFAULT_SEQ_LEN = 128  # of the config `language_model`
 _MISLEADING_SUFFIXES = (".npy", ".npz", ".bin")
 _PATH_THAT_NEEDS_NO_QUOTES = re.compile(r"[A-Za-z0-9_./-]*\.(h5|hdf5)")
+_KEY_FLAGS = {
+    "--key": "the key of each document (default: `text`, or else the usual keys of pairs and chats)",
+    "--prompt-key": "with --response-key: write whole examples, and mask their prompts",
+    "--response-key": "the key of the text to learn, which follows the prompt directly",
+    "--messages-key": "write chats by the tokenizer's template, to learn the assistant's turns",
+}
+
+
+class _StoreOnce(argparse.Action):
+    """argparse would keep the last of several values, and drop the text under the others."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        if getattr(args, self.dest) not in (None, value):
+            parser.error(f"{flag} is given twice, and only one key is read. Keep one")
+        setattr(args, self.dest, value)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("text", nargs="+", help="files, globs or folders of text, JSON Lines or Parquet")
+    parser.add_argument("text", nargs="+", help="files, globs or folders of text, JSON, Parquet or Arrow")
     parser.add_argument("-o", "--output", help="the HDF5 file to write (default: a lone input's name with .h5)")
     parser.add_argument(
         "--tokenizer",
@@ -36,12 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--val", type=float, default=0.1, help="the fraction for validation (default: 0.1)")
     parser.add_argument("--test", type=float, default=0.1, help="the fraction for testing (default: 0.1)")
     parser.add_argument("--encoding", default="utf-8", help="of text with no byte-order mark (default: utf-8)")
-    parser.add_argument("--key", help="the key of each document (default: `text`, in JSON Lines and Parquet files)")
-    parser.add_argument("--prompt-key", help="with --response-key: write whole examples, and mask their prompts")
-    parser.add_argument("--response-key", help="the key of the text to learn, which follows the prompt directly")
-    parser.add_argument(
-        "--messages-key", help="write chats by the tokenizer's template, to learn the assistant's turns"
-    )
+    for flag, meaning in _KEY_FLAGS.items():
+        parser.add_argument(flag, action=_StoreOnce, help=meaning)
     parser.add_argument("--eos-token", help="the tokenizer's token that ends each document (default: from its config)")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
@@ -49,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from batchloom.storage.writing import atomically
-    from batchloom.tokenizing import ExampleKeys, text_files, write_examples, write_tokens
+    from batchloom.tokenizing import ExampleKeys, text_files, usual_keys, write_examples, write_tokens
 
     example_keys = None
     if args.prompt_key is not None or args.response_key is not None or args.messages_key is not None:
@@ -58,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("--key reads plain documents, not pairs or chats. Leave it out.")
     files = text_files(args.text)
     output = _output_path(args, files)
+    if example_keys is None and args.key is None:
+        example_keys = usual_keys(files[0], args.tokenizer, args.encoding, may_be_documents=True)
 
     options = {name: getattr(args, name) for name in ("val", "test", "encoding", "eos_token", "quiet")}
     with atomically(output) as temporary:
@@ -75,12 +88,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _output_path(args: argparse.Namespace, files: list[str]) -> Path:
     """The file to write. It is never an input, and replaces another file only with `--force`."""
+    from batchloom.tokenizing.inputs import without_compression_suffix
+
     if args.output is None and (len(files) > 1 or not os.path.isfile(files[0])):
         raise ValueError("Name the token file to write, with -o tokens.h5.")
     if args.output:
         output = Path(args.output).expanduser()
     else:
-        output = Path(files[0].removesuffix(".gz")).with_suffix(".h5").expanduser()
+        output = Path(without_compression_suffix(files[0])).with_suffix(".h5").expanduser()
 
     if output.suffix.lower() in _MISLEADING_SUFFIXES:
         raise ValueError(f"The token file is HDF5, so {output.name} would mislead. Name it {output.stem}.h5.")

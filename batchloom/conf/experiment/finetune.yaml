@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tunes `model.name` on the responses in prepare.source=FILE. For chats, add prepare.messages_key=messages.
+# Fine-tunes `model.name` on the responses in prepare.source=FILE. It holds pairs or chats.
 defaults:
   - override /datamodule: language_model
   - override /model: causal_lm
@@ -9,9 +9,11 @@ prepare:
   target: ${data_dir}/finetune.h5
   source: null
   tokenizer: ${model.name}
-  prompt_key: prompt
-  response_key: response
+  prompt_key: null  # without any keys, the first example says which they are
+  response_key: null
   messages_key: null
+  eos_token: null
+  encoding: utf-8
 
 datamodule:
   train: ${prepare.target}

@@ -271,7 +271,7 @@ class LanguageModelDataset(LaidOutDataset):
         return self._id_space.size(self._shift)
 
     def decode(self, ids: Any) -> str:
-        """The text of one row of ids, by the files' vocabulary.
+        """The text of one row of ids, or of the labels that are not -100, by the files' vocabulary.
 
         Raises:
             ValueError: If the files have no vocabulary, or it lacks one of the ids.

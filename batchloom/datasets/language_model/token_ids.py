@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from batchloom.datasets.language_model.batches import IGNORED_LABEL
 from batchloom.datasets.language_model.corpus import Corpus
 from batchloom.datasets.language_model.vocabulary import widest_vocabulary
 from batchloom.errors import DataError
@@ -73,13 +74,13 @@ class TokenIdSpace:
         return self._largest_id + 1 - shift
 
     def decode(self, ids: Any, shift: int) -> str:
-        """The text of one row of a batch's ids, which may be a tensor, an array or a list."""
+        """The text of one row of a batch's ids or labels, which may be a tensor, an array or a list."""
         if self.vocabulary is None or self.vocabulary.first_id is None:
             raise ValueError(f"{self._arrays[0].file.path} has no vocabulary. Decode with the tokenizer that wrote it.")
         values = ints(ids.tolist() if hasattr(ids, "tolist") else ids)
         if values.ndim > 1:
             raise ValueError(f"`decode` takes one row of ids, not the shape {values.shape}.")
-        stored_ids = values.reshape(-1) + shift
+        stored_ids = values[values != IGNORED_LABEL] + shift
         return self.vocabulary.decode(stored_ids.tolist())
 
     def _scan(self, stop_at_zero: bool) -> None:
