@@ -50,8 +50,8 @@ def test_other_formats_are_named(tmp_path, name, what):
 
 
 @pytest.mark.parametrize("source", ["rows.csv", "*.csv", "."])
-def test_a_text_table_is_named_however_it_is_reached(in_tmp_path, source):
-    (in_tmp_path / "rows.csv").write_text("x,y\n1,2\n")
+def test_a_text_table_is_named_however_it_is_reached(in_tmp_path, tmp_path, source):
+    (tmp_path / "rows.csv").write_text("x,y\n1,2\n")
     with pytest.raises(DataError, match=r"rows\.csv:? (it )?is a table as text\. Save it as Parquet"):
         HDF5Dataset(source)
 
