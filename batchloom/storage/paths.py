@@ -39,6 +39,7 @@ class KnownFormats(NamedTuple):
     in_marked: Callable[[str], list[str]]  # the data in a folder that a file in it gives away, as in a Zarr store
     choose: Callable[[list[str], list[str]], list[str]]  # the data among the data files and folders that lie together
     claims_folder: Callable[[str], bool]  # whether a folder that has none of that is itself the data
+    member_suffixes: tuple[str, ...] = ()  # of the files that make up such a folder, and are no data by themselves
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class FileSearch:
     def _in_folder(self, folder: str) -> list[str]:
         if files := self.formats.in_marked(folder):
             return files
-        entries = self._sorted_without_clutter(list_folder(folder))
+        # A million images are neither sorted nor looked into.
+        others = (path for path in list_folder(folder) if not path.lower().endswith(self.formats.member_suffixes))
+        entries = self._sorted_without_clutter(others)
         if files := self._data_among(entries):
             return files
         if self.formats.claims_folder(folder):
