@@ -121,6 +121,14 @@ def access_of(dataset: Dataset, sampler: Sampler, shuffle: Shuffle) -> AccessPat
     )
 
 
+def refuse_truncated_files(plan: MemoryPlan) -> None:
+    """A shuffle might come to the last row of such a file only after hours, or never."""
+    for group in plan.groups:
+        for array in group.main.arrays.forms:
+            if array.base.truncation:
+                raise array.error(f"{array.base.truncation}, or set `max_damaged` to train on the samples before it")
+
+
 def decoding_warning(dataset: Dataset, sampler: Sampler, plan: MemoryPlan) -> str | None:
     """A warning if an epoch decodes far more than it needs. Each remedy in it has been tried on the same estimate."""
     excess = excess_decoding(plan.groups, plan.access)

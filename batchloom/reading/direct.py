@@ -13,7 +13,7 @@ from batchloom.formats.array import Array
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import densified
 from batchloom.kernel.program import addresses_of
-from batchloom.ranges import Ints, distinct, grouped, ints, range_of
+from batchloom.ranges import Ints, distinct, ints, range_of
 from batchloom.reading.engine import as_bytes
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
@@ -98,22 +98,14 @@ def _converted(request: Request, held: np.ndarray) -> np.ndarray:
 
 def _from_heap(request: Request, references: np.ndarray, heap: Heap) -> np.ndarray:
     field = request.field
-    values = np.empty(references.shape, field.dtype)
-    if not values.size:
-        return values
+    if not references.size:
+        return np.empty(references.shape, field.dtype)
     # One by one, since a run may go on from one array into the next.
-    rows = _rows_of(request)
-    references = references.reshape(len(rows), -1)
+    rows = _rows_of(request).repeat(math.prod(field.row_shape))
     parts = range_of(field.edges, rows)
-    for same_part in grouped(parts):
-        part = parts[same_part[0]]
-        array = field.arrays[part]
-        assert isinstance(array, VariableArray)
-        own_rows = (rows[same_part] - field.edges[part]).repeat(references.shape[1])
-        found = heap.values(array, references[same_part].reshape(-1), own_rows, 1)
-        dtypes.cast_rows(found, array.dtype, field.read_dtype)
-        values.reshape(references.shape)[same_part] = found.reshape(len(same_part), -1)
-    return values
+    own_rows = rows - field.edges[parts]
+    values = heap.values_across(field.arrays, parts, references.reshape(-1), own_rows, field.read_dtype)
+    return values.reshape(references.shape)
 
 
 def _rows_of(request: Request) -> Ints:

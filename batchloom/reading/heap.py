@@ -1,20 +1,25 @@
-"""Reading variable-length values from HDF5's global heap, without the library and its lock.
+"""Fetching variable-length values: the files of a folder or a shard, and the objects of HDF5's global heap.
 
-An array of such values stores a reference for each: the address of a collection, a number in it, and a length.
+An array of such values stores a reference for each. In HDF5 that is the address of a collection, a number in it, and a
+length, which are followed here without the library and its lock.
 """
 
 import sys
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
+from batchloom.formats.dtypes import cast_rows
 from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNATURE, VariableArray, objects_in
+from batchloom.formats.members import MemberArray
 from batchloom.kernel.tables import PlanColumn
 from batchloom.lru import LRUCache
-from batchloom.ranges import Ints, edges_of, ints, spread, stretches
+from batchloom.ranges import Ints, edges_of, grouped, ints, spread, stretches
 from batchloom.reading.loads import Load
 from batchloom.sizes import MIB
 from batchloom.storage.files import Unreadable
@@ -41,8 +46,34 @@ class Heap:
 
     def values(self, array: VariableArray, references: np.ndarray, rows: Ints, length: int) -> np.ndarray:
         """The value of each reference, as objects. An error blames the `length` rows from its entry in `rows`."""
+        if isinstance(array, MemberArray):
+            return self._members([array], np.zeros(len(references), np.int64), references)
         stored = _HeapLookup(self, array, references, rows, length).run()
         return np.fromiter(map(array.value_maker(), stored), object, len(stored))
+
+    def values_across(
+        self, arrays: Sequence[Array], parts: Ints, references: np.ndarray, rows: Ints, dtype: np.dtype
+    ) -> np.ndarray:
+        """As `values`, where reference i is of `arrays[parts[i]]`. Rows of numbers get the element of `dtype`."""
+        values = np.empty(len(references), dtype)
+        numbers, owners = np.unique(parts, return_inverse=True)
+        touched = [cast(VariableArray, arrays[number]) for number in numbers.tolist()]
+        kinds = {type(array) for array in touched}
+        together = len(kinds) == 1 and issubclass(*kinds, MemberArray)  # so that the waits for all shards overlap
+        if together:
+            values[:] = self._members(cast(list[MemberArray], touched), owners, references)
+        for array, own in zip(touched, grouped(owners), strict=True):
+            found = values[own] if together else self.values(array, references[own], rows[own], 1)
+            cast_rows(found, array.dtype, dtype)
+            values[own] = found
+        return values
+
+    def _members(self, arrays: Sequence[MemberArray], owners: Ints, references: np.ndarray) -> np.ndarray:
+        """The arrays are of one class."""
+        rows = ints(references["object"])
+        fetched = type(arrays[0]).fetch(arrays, owners, rows, self.store)
+        wanted = zip(owners.tolist(), rows.tolist(), fetched, strict=True)
+        return np.fromiter((arrays[owner].value(row, data) for owner, row, data in wanted), object, len(rows))
 
 
 def _cached_bytes(value: object) -> int:
