@@ -18,6 +18,7 @@ from batchloom.reading.memory_plan import MemoryPlan, plan_memory
 from batchloom.sampling.blocks import Shuffle
 from batchloom.sampling.sampler import Sampler
 from batchloom.sizes import format_bytes, parse_bytes
+from batchloom.transforms.pixel_cache import PixelCache, pixel_cache_of
 
 _TOLERATED_DECODING = 2.5  # times the bytes that the samples need; every other row of a chunk costs 2
 _LIMIT_GROWTH = 1.5  # from one limit that advice tries to the next
@@ -38,6 +39,7 @@ class CacheSlot:
         self._key: object = None  # all that the plan was made for
         self._plan: MemoryPlan | None = None
         self._cache: Cache | None = None
+        self._pixels: PixelCache | None = None
         self._used_at = 0
         self._split = weakref.WeakSet([self])
 
@@ -65,6 +67,12 @@ class CacheSlot:
             self._cache = Cache(plan)
         self._used_at = next(_passes)
         return self._cache
+
+    def pixels_for(self, plan: MemoryPlan) -> PixelCache | None:
+        """Where `DecodeImage` keeps pixels, if the dataset was opened with `cache_decoded`."""
+        if self._pixels is None or self._pixels.pid != os.getpid():
+            self._pixels = pixel_cache_of([field for group in plan.groups for field in group.fields])
+        return self._pixels
 
     def held_by_others(self) -> int:
         """The bytes that the split's other caches keep for their next pass."""
@@ -98,6 +106,7 @@ class CacheSlot:
         self._key = None
         self._plan = None
         self._cache = None
+        self._pixels = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return CacheSlot, ()

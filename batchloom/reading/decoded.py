@@ -1,11 +1,12 @@
 """`cache_decoded`: a plain copy in `cache_dir` stands in for an encoded array. Nothing is decoded until it is read."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from batchloom.formats.array import Array, ContiguousArray
 from batchloom.formats.container import Container
 from batchloom.formats.records import StandIns
+from batchloom.formats.table import ArrayTable
 from batchloom.reading import engine
 from batchloom.reading.decoded_file import DecodedEntry, DecodedFile
 from batchloom.sizes import format_bytes
@@ -79,6 +80,15 @@ def open_for_reading(path: str) -> Container:
     container = engine.open_container(path)
     container.stand_in = decoded_copy
     return container
+
+
+def note_pixel_cache(fields: Iterable[ArrayTable]) -> None:
+    """Which arrays hold images is known only to a loader's transforms, so all are told where pixels would go."""
+    settings = current_settings()
+    if settings.cache_decoded:
+        for arrays in fields:
+            for array in arrays.forms:
+                array.base.pixel_cache = cache_of(settings)
 
 
 def decoded_copy(array: Array) -> Array:

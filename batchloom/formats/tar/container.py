@@ -194,6 +194,11 @@ class StackedMembers(Array):
             index = ChunkIndex(offsets, sizes, None)
             self.storage = ChunkStorage(tile, strides, (0,) * len(tile), stored.itemsize, index=index)
 
+    def as_variable(self) -> Array:
+        """For a field whose members differ in shape in other shards."""
+        self.members.truncation = self.truncation
+        return self.members
+
     def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
         rows = np.arange(box[0].start, box[0].stop)
         for number, data in enumerate(NPYMembers.fetch([self.members], np.zeros_like(rows), rows, store)):
