@@ -9,8 +9,10 @@ from batchloom.formats import npy
 from batchloom.formats.array import field_error
 from batchloom.formats.container import Container, Folder
 from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
+from batchloom.formats.images import ImageFolderContainer, holds_images
 from batchloom.formats.lookalikes import GIT_LFS_MAGIC, ZIP_MAGICS, lookalike, text_lookalike  # noqa: F401
 from batchloom.formats.npz import NPZContainer
+from batchloom.formats.tar.container import TarContainer, is_tar
 from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.formats.zarr.keys import MARKERS, is_zipped_store
 from batchloom.storage.files import File, Unreadable, note_unknown_files
@@ -59,6 +61,8 @@ FORMATS = {
     "NPZ": FileFormat(ZIP_MAGICS, NPZContainer, (".npz",)),
     "NPY": FileFormat((npy.MAGIC,), npy.NPYContainer, (".npy",)),
     "Zarr": FileFormat((b"PK\3\4",), ZarrContainer, (".zarr",), is_zipped_store, MARKERS, rank=1),
+    "tar": FileFormat((), TarContainer, (".tar",), claims=is_tar, rank=2),
+    "image folder": FileFormat((), ImageFolderContainer, claims_folder=holds_images),
 }
 DATA_SUFFIXES = frozenset(suffix for file_format in FORMATS.values() for suffix in file_format.suffixes)
 
