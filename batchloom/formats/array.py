@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from batchloom.errors import DamagedRows, DataError
-from batchloom.formats.chunks import ChunkIndex, ChunkStorage, KeyedChunks, in_one_piece
+from batchloom.formats.chunks import ChunkCount, ChunkIndex, ChunkStorage, KeyedChunks, in_one_piece
 from batchloom.formats.dtypes import leaves, native
 from batchloom.formats.texts import Texts
 from batchloom.sizes import GIB, format_bytes
@@ -251,6 +251,10 @@ class Array:
 
     def verify(self, store: Store) -> None:
         """Raise `DataError` if a checksum that ordinary reads skip does not match."""
+
+    def count_chunks(self, store: Store, most: int | None = None) -> ChunkCount | None:
+        """In a format whose chunks may be absent without a trace, look at all of their files, or at `most` of them."""
+        return None
 
     # For views to override
 

@@ -29,6 +29,13 @@ class ChunkIndex:
         return self.sizes.shape
 
 
+class ChunkCount(NamedTuple):
+    total: int
+    looked_at: int
+    absent: int  # of those looked at, as are the bytes
+    stored_bytes: int
+
+
 class FoundChunks(NamedTuple):
     """Chunk `numbers[i]` is `sizes[i]` bytes at `offsets[i]` of `sources[source_of[i]]`. Size 0 means absent."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from batchloom.formats.array import Array, field_error
+from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.container import Container
 from batchloom.formats.conventions import labels, matlab, netcdf, nullable, sparse, zarr
 from batchloom.formats.conventions.metadata import Attributes
@@ -53,8 +54,11 @@ def open_array(container: Container, path: str, decode: bool | None = None) -> A
 
 def _find_composite(container: Container, path: str, attributes: Attributes, decode: bool | None) -> Array | None:
     """The array that several stored ones make up together, if `path` names such a one."""
-    if isinstance(container, ZarrContainer) and (level := zarr.finest_level(container, path)):
-        return open_array(container, level, decode)
+    if isinstance(container, ZarrContainer):
+        if level := zarr.finest_level(container, path):
+            return open_array(container, level, decode)
+        if path == "is_missing" and container.kind("dates") == "array":
+            return InMemoryArray(container.file, path, zarr.missing_dates(container, container.array("dates")))
     column = nullable.find_nullable(container, path, attributes, decode)
     if column is not None:
         return column

@@ -1,4 +1,4 @@
-"""How Zarr stores say what netCDF files say in other ways, as xarray writes them. And OME-Zarr's pyramids."""
+"""How Zarr stores say what netCDF files say in other ways, as xarray writes them. And OME-Zarr and anemoi."""
 
 import base64
 import contextlib
@@ -6,6 +6,9 @@ import posixpath
 import struct
 from typing import Any
 
+import numpy as np
+
+from batchloom.formats.array import Array
 from batchloom.formats.zarr.container import ZarrContainer
 
 _DIMENSIONS = "_ARRAY_DIMENSIONS"  # xarray's attribute in version 2
@@ -66,6 +69,18 @@ def finest_level(container: ZarrContainer, group: str) -> str | None:
     name = levels[0].get("path") if levels and isinstance(levels[0], dict) else None
     path = posixpath.join(group.strip("/"), name) if isinstance(name, str) else None
     return path if path and container.kind(path) == "array" else None
+
+
+def missing_dates(container: ZarrContainer, dates: Array) -> np.ndarray:
+    """For each of an anemoi store's dates, whether its attribute `missing_dates` lists it."""
+    if dates.dtype.kind != "M":
+        raise dates.error(f"it holds {dates.dtype}, and an anemoi store has datetime64. Leave out `is_missing`")
+    listing = container.attributes("").get("missing_dates") or []
+    try:
+        missing = np.array(listing, "datetime64[s]")
+    except (TypeError, ValueError) as error:
+        raise dates.error(f"the attribute 'missing_dates' is no list of dates ({error}). Correct it") from None
+    return np.isin(container.read(dates, dates.whole, container.store), missing)
 
 
 def _pyramid(container: ZarrContainer, group: str) -> dict[str, Any] | None:

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 import numpy as np
 
 from batchloom.formats.array import Array, Box
-from batchloom.formats.chunks import ChunkStorage, DamagedChunk, strides_of
+from batchloom.formats.chunks import ChunkCount, ChunkStorage, DamagedChunk, strides_of
 from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.zarr import codecs
-from batchloom.formats.zarr.chunks import ChunkCount, ZarrChunks, bytes_at
+from batchloom.formats.zarr.chunks import ZarrChunks, bytes_at
 from batchloom.formats.zarr.keys import Keys
 from batchloom.formats.zarr.metadata import Layout
 from batchloom.kernel.tables import Bytes
@@ -67,7 +67,6 @@ class ZarrArray(Array):
             return list(self._chunks.files(store))
 
     def count_chunks(self, store: Store, most: int | None = None) -> ChunkCount:
-        """It looks at every chunk or shard, or at `most` of them."""
         with self.naming_errors():
             try:
                 return self._chunks.count(store, most)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom.formats.chunks import DamagedChunk, FoundChunks, KeyedChunks, grid_shape
+from batchloom.formats.chunks import ChunkCount, DamagedChunk, FoundChunks, KeyedChunks, grid_shape
 from batchloom.formats.zarr.codecs import without_crc32c
 from batchloom.formats.zarr.keys import DamagedObject, Keys, Stored
 from batchloom.formats.zarr.metadata import Layout
@@ -28,13 +28,6 @@ _LEAST_INDEX_ROOM = 32 * MIB
 _INDEX_ENTRY_BYTES = 16
 _ABSENT = -1  # both numbers of an entry, whose bits are all set
 _NO_BYTES = np.zeros(0, np.uint8)
-
-
-class ChunkCount(NamedTuple):
-    total: int
-    looked_at: int
-    absent: int  # of those looked at, as are the bytes
-    stored_bytes: int
 
 
 class _Opened(NamedTuple):
