@@ -9,7 +9,7 @@ from batchloom.formats import npy
 from batchloom.formats.array import field_error
 from batchloom.formats.container import Container, Folder
 from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
-from batchloom.formats.images import ImageFolderContainer, holds_images
+from batchloom.formats.images import IMAGE_SUFFIXES, ImageFolderContainer, holds_images
 from batchloom.formats.lookalikes import GIT_LFS_MAGIC, ZIP_MAGICS, lookalike, text_lookalike  # noqa: F401
 from batchloom.formats.npz import NPZContainer
 from batchloom.formats.tar.container import TarContainer, is_tar
@@ -126,6 +126,7 @@ def find_files(
         in_marked=_in_marked,
         choose=_of_lowest_rank if ranked else lambda files, _: files,
         claims_folder=lambda path: ranked and _format_that_claims(path) is not None,
+        member_suffixes=IMAGE_SUFFIXES if ranked else (),
     )
     return FileSearch(is_data, formats, folder).find(source)
 
