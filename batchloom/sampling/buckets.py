@@ -28,8 +28,8 @@ class Buckets:
     def __post_init__(self) -> None:
         if self.layout.length_of is None:
             raise ValueError(
-                f"bucket={self.steps} sorts samples that differ in length, and these do not. It is for "
-                "examples='pad' and ragged='pad'. Unset it."
+                f"bucket={self.steps} sorts samples by a length that is known before they are read, and this dataset "
+                "has none. It is for examples='pad', and for ragged='pad'. Unset it."
             )
 
     def order(self, plain: Order, length: int, step_size: int, period: int, seed: int, epoch: int) -> Order:

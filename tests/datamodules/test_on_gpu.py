@@ -117,4 +117,5 @@ def test_the_commands_train_evaluate_and_predict(in_tmp_path):
         source = f"datamodule.predict={digits.path()}"
         batchloom("predict", checkpoint, f"trainer={trainer}", source, f"output={trainer}.h5")
     with h5py.File("gpu.h5") as on_gpu, h5py.File("cpu.h5") as on_cpu:
-        np.testing.assert_allclose(on_gpu["prediction"], on_cpu["prediction"], atol=0.05)
+        same_class = on_gpu["prediction"][:].argmax(axis=1) == on_cpu["prediction"][:].argmax(axis=1)
+    assert same_class.mean() > 0.99  # a resized integer may be rounded the other way

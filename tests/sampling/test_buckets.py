@@ -61,7 +61,7 @@ def test_a_resume_finishes_the_epoch_in_its_order(path, ranks, batch_size):
 
 
 def test_samples_of_one_length_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="bucket=4 sorts samples that differ in length"):
+    with pytest.raises(ValueError, match="bucket=4 sorts samples by a length"):
         Loader(HDF5Dataset(numbered_h5(tmp_path / "a.h5", 9)), bucket=4)
 
 
