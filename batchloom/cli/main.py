@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -119,9 +120,17 @@ def _version() -> str:
     return f"batchloom {version('batchloom')}"
 
 
-def _printable_message(error: Exception) -> str:
-    if isinstance(error, DataError):
-        return printable(str(error))  # a line break in it is part of a name from a file
+def _in_hydras_syntax(message: str) -> str:
+    """The message with remedies that were worded for Python as they are typed here."""
+    message = re.sub(r"\b([Ss]et \w+)=None\b", r"\1=null", message)
+    message = re.sub(r"\bTrainer\((\w+=[^)]*)\)", r"++trainer.\1", message)
+    return f"{message} For None, write null." if "='None' is not valid" in message else message
 
-    lines = str(error).expandtabs(2).split("\n")  # Hydra's messages have several lines
+
+def _printable_message(error: Exception) -> str:
+    message = _in_hydras_syntax(str(error))
+    if isinstance(error, DataError):
+        return printable(message)  # a line break in it is part of a name from a file
+
+    lines = message.expandtabs(2).split("\n")  # Hydra's messages have several lines
     return "\n".join(map(printable, lines))

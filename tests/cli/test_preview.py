@@ -52,3 +52,16 @@ def test_preview_takes_configs(run, tmp_path):
     assert "'x' of 5 samples" in run("preview", "--config-dir", "conf", "datamodule=mine").out
     alone = run("preview", "--config-dir", "conf/datamodule", "--config-name", "mine", "+batch_size=2")
     assert "of 2 samples" in alone.out
+
+
+@pytest.mark.parametrize("options", [[], ["transform=null"]], ids=["transformed", "as_stored"])
+def test_preview_draws_encoded_images_as_pictures(run, options):
+    Image.new("RGB", (9, 9), RED).save("red.png")
+    run("preview", write_h5("a.h5", x=[np.fromfile("red.png", "u1")]), *options)
+    assert len(columns_of(RED)) > 100
+
+
+def test_preview_prints_tokens_as_text_and_marks_what_is_learnt(run, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"q": "Which\\u001b colour?", "a": "Teal."}\n' * 20)
+    run("tokenize", "a.jsonl", "--tokenizer", "bytes", "--prompt-key", "q", "--response-key", "a")
+    assert "Which\\x1b colour?«Teal." in run("preview", "a.h5").out

@@ -9,10 +9,10 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 import batchloom
-from batchloom.cli.hydra_app import explaining_mistakes
 from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.suggestion import suggest_config
 from batchloom.cli.inspection.survey import Survey
+from batchloom.cli.mistakes import explaining_mistakes
 from batchloom.cli.search_path import TRAIN_CONFIG, offering_train_config, search_path_override
 from batchloom.conf import CONFIG_FOLDER
 

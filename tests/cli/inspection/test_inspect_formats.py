@@ -1,5 +1,9 @@
 """`inspect` recognises what a file is: its config is instantiated, and the batches are checked."""
 
+import io
+import re
+from pathlib import Path
+
 import anndata
 import h5py
 import netCDF4
@@ -9,7 +13,9 @@ import pytest
 import scipy.sparse
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
-from support import PUBLIC_DATA, needs_public_data, write_h5
+from PIL import Image
+from support import PUBLIC_DATA, joined, needs_public_data, write_h5
+from support.commands import suggested_datamodule
 from support.matlab import matlab_file, write_array, write_cells
 
 from batchloom.cli.main import main
@@ -99,6 +105,7 @@ def test_netcdf(inspected, dimension):
     assert repr(dimension) in notes
     assert batch["t2m"][3].tolist() == ([3] * 12 if dimension == "time" else list(range(12)))
     assert ("unsure" in notes) == (dimension != "time")
+    assert main(["check", "a.nc"]) == 0
 
 
 @pytest.mark.parametrize(
@@ -184,3 +191,48 @@ def test_a_table_is_split_to_leave_out_its_ids(inspected):
 )
 def test_public_files(inspected, file, expected):
     assert shapes(inspected(PUBLIC_DATA / "public" / file)[0])[:2] == expected
+
+
+def test_the_input_comes_before_larger_labels_and_a_volume_is_offered(inspected):
+    masks = dict.fromkeys(["big_label", "label"], np.zeros((4, 8, 8), "i8"))
+    batch, notes = inspected(write_h5("a.h5", raw=np.zeros((4, 8, 8), "u1"), **masks))
+    assert list(batch) == ["raw", "label", "big_label"]
+    assert re.search(r"unsure.*\nOther likely choices:\n  1 sample of 'raw' uint8 \(4, 8, 8\).*row_axis: null", notes)
+
+
+def test_a_field_that_is_text_in_some_groups_is_left_out(run):
+    groups = {f"m{n}/pos": np.zeros((3 + n, 3)) for n in range(6)} | {f"m{n}/energy": float(n) for n in range(6)}
+    write_h5("a.h5", **groups, **{f"m{n}/stress": np.eye(3) if n % 2 else "None" for n in range(6)})
+    assert "left out: 'm*/stress'" in run("inspect", "a.h5").out
+    assert sorted(joined(suggested_datamodule(run, "a.h5").train_dataloader(), "energy")) == list(range(6))
+
+
+@pytest.mark.parametrize("name", ["{key}_{split}_{shard}.npy", "{split}/{key}{shard}.npy"])
+def test_files_of_fields_are_joined_and_those_of_splits_kept_apart(run, name):
+    for split, first in {"train": 0, "valid": 100}.items():
+        for shard in range(2):
+            rows = first + np.arange(4) + 4 * shard
+            for key, values in {"X": np.outer(rows, np.ones(3)), "y": rows}.items():
+                path = Path("data", name.format(key=key, split=split, shard=shard))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                np.save(path, values)
+    data = suggested_datamodule(run, "data", "shuffle=false")
+    for loader, first in ((data.train_dataloader(), 0), (data.val_dataloader(), 100)):
+        assert joined(loader, "X")[:, 0].tolist() == joined(loader, "y").tolist() == list(range(first, first + 8))
+
+    assert run("check", "data").status == 0
+    np.save(path, rows[1:])
+    assert "differ in rows" in run("check", "data").out
+
+
+@pytest.mark.parametrize(("growth", "side"), [(0, 20), (4, 224)])
+def test_encoded_images_are_decoded(inspected, growth, side):
+    with h5py.File("a.h5", "w") as file:
+        rows = file.create_dataset("x", (4,), h5py.vlen_dtype("u1"))
+        for row in range(4):
+            Image.new("RGB", (20, 20 + row * growth), "red").save(encoded := io.BytesIO(), "PNG")
+            rows[row] = np.frombuffer(encoded.getvalue(), "u1")
+        file["y"] = np.arange(4)
+    batch, _ = inspected("a.h5")
+    assert shapes(batch) == [("x", (4, 3, side, side)), ("y", (4,))]
+    assert batch["x"][0, :, 0, 0].tolist() == [255, 0, 0]

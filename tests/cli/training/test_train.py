@@ -141,6 +141,10 @@ def test_multirun(launcher):
     [
         pytest.param(["datamodule.batchsize=3"], "datamodule.batchsize", id="misspelt_option"),
         pytest.param(["+datamodule.batchsize=3"], "Did you mean 'batch_size'?", id="added_option"),
+        pytest.param(["+model.hiden=3"], "Classifier.for_data has no option 'hiden'", id="added_to_the_model"),
+        pytest.param(["+trainer.max_epoch=3"], "Did you mean 'trainer.max_epochs'?", id="added_to_the_trainer"),
+        pytest.param(["datamodule=hdf5"], "write datamodule.train.", id="remedy_as_an_override"),
+        pytest.param(["datamodule.seed=None"], "write null", id="pythons_none"),
         pytest.param(["datamodule=hdf"], "Could not find 'datamodule/hdf'", id="unknown_group_member"),
         pytest.param(["datamodule.train=d/{split}.h5"], "two levels of quotes", id="unquoted_braces"),
         pytest.param(["datamodule.train=${nowhere}"], "nowhere", id="unknown_interpolation"),
