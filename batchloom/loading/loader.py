@@ -134,7 +134,7 @@ class BaseLoader(Options):
     def _batches_of(self, source: BatchSource, epoch_pass: EpochPass) -> Batches:
         """The batches of a pass: read, put through both stages, and on their device."""
         batches = source.batches(epoch_pass, self._totals)
-        batches = source.batch_stage.deliver(batches, source.runs_users_code)
+        batches = source.batch_stage.deliver(batches, source.runs_users_code, source.data.workers)
         if not source.runs_users_code:
             return batches
         default_dtype = self._default_dtype if source.config.trainer_context.steps_change_dtype else None

@@ -40,6 +40,7 @@ _MOST_CHANNELS_LOGGED = 8  # with more, the log line shows only the first few an
 _READING_OPTIONS = (
     "sample_transform",
     "collate_fn",
+    "ragged",
     "num_workers",
     "num_threads",
     "memory_limit",
@@ -85,7 +86,9 @@ class Measurer:
         data = OpenData(_spread_subset(dataset, normalize.max_samples))
         source = IndexedSource(data, config, self.log_once, measuring=True)
         source.batch_stage.reduce = partial(batch_moments, normalize)
+        source.sample_stage.maker.precedes_transforms = True
         batches = source.batches(EpochPass(Cursor()), totals=Counter())
+        batches = source.batch_stage.deliver(batches, source.runs_users_code, data.workers)
         try:
             with contextlib.closing(batches):
                 statistics = combine_moments(normalize, (moments for moments, _ in batches))

@@ -105,7 +105,7 @@ class Transform(KnownKeywords, ABC):
             raise self.invalid("field", "a batch key, or a list of different ones")
         self.check()
 
-    def check(self) -> None:  # noqa: B027 - not every transform has arguments
+    def check(self) -> None:
         """Refuse bad arguments with `invalid`. Tuples and Hydra's containers have become lists and dicts by now.
 
         It runs when the transform is made, and again on the copy that each loader takes. So it must accept whatever

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from itertools import groupby, takewhile
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +13,16 @@ from batchloom.datasets.collation import is_numeric, is_ragged
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.batches import batch_as_dict, rebuild_batch
 from batchloom.transforms.decoding import DecodeImage
+from batchloom.transforms.per_sample import PerSample, albumentations_classes
 from batchloom.transforms.planning import (
     BatchContext,
     FieldOps,
-    check_stackable,
     locating_errors,
     note_padding_of_new_keys,
     plan,
+    settled,
     store_result,
 )
 
@@ -67,63 +69,74 @@ class Rng:
         return torch.from_numpy(self._draws.normal(mean, std)).float()
 
 
-class _StepGroup(NamedTuple):
-    """Consecutive steps of a chain that are all built in, or all functions of the user's."""
+Kind = Literal["built in", "per sample", "function"]
 
-    built_in: bool
+
+class StepGroup(NamedTuple):
+    """Consecutive steps of a chain that are of one kind."""
+
+    kind: Kind
     positions: list[int]
 
 
 class Chain:
-    """The `transform` option as a list of steps, which can be called on a batch from any thread.
+    """The `transform` option as a list of steps, in groups that can be run on a batch from any thread.
 
     Consecutive built-in transforms are planned together, so that the back end passes over each field once.
 
     Attributes:
         steps: The built-in transforms and the user's functions, in order.
+        active: The same, without each `PerSample` that an evaluation passes over.
+        head: If there is a `PerSample`, the group of the leading built-in transforms.
+        middle: The groups after those, up to the last `PerSample`.
+        tail: All other groups.
         on_absent: If set, a field that a batch lacks is no error. It is passed over, and reported to this function.
     """
 
-    def __init__(self, transforms: Any) -> None:
-        self.steps = _checked_steps(transforms)
+    def __init__(self, transforms: Any, training: bool = True) -> None:
+        self.steps = steps = _checked_steps(transforms)
         self.on_absent: Callable[[Transform, Key], None] | None = None
 
-        is_built_in = [isinstance(step, Transform) for step in self.steps]
-        groups = groupby(range(len(self.steps)), key=lambda position: is_built_in[position])
-        self._groups = [_StepGroup(built_in, list(positions)) for built_in, positions in groups]
-        self._takes_rng = [_takes_rng(step) for step in self.steps]
+        positions = [
+            at for at, step in enumerate(steps) if training or not isinstance(step, PerSample) or step.evaluate
+        ]
+        self.active = [steps[at] for at in positions]
+        groups = [StepGroup(kind, list(run)) for kind, run in groupby(positions, lambda at: _kind_of(steps[at]))]
+        stop = max((number + 1 for number, group in enumerate(groups) if group.kind == "per sample"), default=0)
+        start = int(stop > 0 and groups[0].kind == "built in")
+        self.head, self.middle, self.tail = groups[:start], groups[start:stop], groups[stop:]
+        self._groups = groups
+        self._takes_rng = [_takes_rng(step) for step in steps]
 
         # The keys of the leading built-in transforms, each with the first of them that names it.
         self._job_keys: dict[Any, Transform] = {}
-        for step in takewhile(lambda step: isinstance(step, Transform), self.steps):
+        for step in takewhile(lambda step: isinstance(step, Transform), self.active):
             self._job_keys = dict.fromkeys(step.fields, step) | self._job_keys
 
     @property
     def has_users_code(self) -> bool:
-        return not all(group.built_in for group in self._groups)
+        return any(group.kind != "built in" for group in self._groups)
 
-    @property
-    def functions_without_rng(self) -> list[Any]:
-        """The users' functions that cannot tell training from evaluation."""
-        steps = zip(self.steps, self._takes_rng, strict=True)
-        return [step for step, takes_rng in steps if not (takes_rng or isinstance(step, Transform))]
+    def functions_without_rng(self, groups: list[StepGroup]) -> list[Any]:
+        """The users' functions of whole batches in these groups that cannot tell training from evaluation."""
+        positions = [at for group in groups if group.kind == "function" for at in group.positions]
+        return [self.steps[at] for at in positions if not self._takes_rng[at]]
 
-    def __call__(self, batch: Any, context: BatchContext, run_ops: RunOps) -> Any:
-        for group in self._groups_left(context.job_transformed):
-            if group.built_in:
-                batch = self._run_built_ins(group.positions, batch, context, run_ops)
-            else:
+    def run(self, groups: list[StepGroup], batch: Any, context: BatchContext, run_ops: RunOps) -> Any:
+        """Run some groups, of which none is per sample. The result may still have `Mixed` fields."""
+        for group in groups:
+            if group.kind == "function":
+                batch = settled(batch, context)
                 earlier_keys = list(batch) if context.padded and isinstance(batch, dict) else None
                 batch = self._run_functions(group.positions, batch, context.draws.child("transform"))
                 if earlier_keys is not None and group is not self._groups[-1]:
                     note_padding_of_new_keys(batch, earlier_keys, context)
+            elif not (context.job_transformed and group is self._groups[0]):
+                batch = self._run_built_ins(group, batch, context, run_ops)
         return batch
 
     def has_steps_left(self, job_transformed: bool) -> bool:
-        return bool(self._groups_left(job_transformed))
-
-    def _groups_left(self, job_transformed: bool) -> list[_StepGroup]:
-        return self._groups[1:] if job_transformed else self._groups
+        return len(self._groups) > job_transformed
 
     def run_on_job(self, samples: Mapping[str, Any], context: BatchContext, run_ops: RunOps) -> dict[str, Any] | None:
         """Run the leading built-in transforms once for all of a job's samples, before those are collated.
@@ -166,20 +179,17 @@ class Chain:
         draws = context.draws.child("transform")
         return [(self._without_absent_fields(self.steps[at], fields), draws.child(at)) for at in positions]
 
-    def _run_built_ins(self, positions: list[int], batch: Any, context: BatchContext, run_ops: RunOps) -> Any:
-        fields = batch_as_dict(batch, self.steps[positions[0]])
-        planned = plan(self._steps_and_draws(positions, fields, context), fields, context)
-        for field_ops in planned:
-            check_stackable(field_ops, context)
-
-        ends_chain = positions[-1] == len(self.steps) - 1
+    def _run_built_ins(self, group: StepGroup, batch: Any, context: BatchContext, run_ops: RunOps) -> Any:
+        fields = batch_as_dict(batch, self.steps[group.positions[0]])
+        planned = plan(self._steps_and_draws(group.positions, fields, context), fields, context)
+        ends_chain = group is self._groups[-1]
         for field_ops in planned:
             # A list of samples may have to be stacked, even if no operation changes them.
             if field_ops.ops or isinstance(field_ops.values, list):
                 with locating_errors(field_ops.key, context):
                     values = run_ops(field_ops, ends_chain, context)
                     store_result(fields, field_ops, values, context)
-        return _rebuild_batch(fields, like=batch)
+        return rebuild_batch(fields, like=batch)
 
     def _without_absent_fields(self, step: Transform, fields: dict[Any, Any]) -> Transform:
         """The step itself, or under `on_absent` a copy that names only the fields that the batch has."""
@@ -208,29 +218,13 @@ def _suits_job(values: Any, step: Transform) -> bool:
 
 def name_of(step: Any) -> str:
     """What messages call a built-in transform, a function or a callable object."""
-    if isinstance(step, Transform):
+    if isinstance(step, Transform | PerSample):
         return str(step)
     return getattr(step, "__name__", type(step).__name__)
 
 
-def batch_as_dict(batch: Any, step: Transform) -> dict[Any, Any]:
-    """A new dict of a batch's fields, for `step` to work on. The keys of a tuple's fields are their positions."""
-    if isinstance(batch, Mapping):
-        return dict(batch)
-    if isinstance(batch, list | tuple):
-        return dict(enumerate(batch))
-    raise ValueError(f"{step} needs batches that are dicts or tuples, but they are {type(batch).__name__}.")
-
-
-def _rebuild_batch(fields: dict[Any, Any], like: Any) -> Any:
-    """Undo `batch_as_dict`."""
-    if isinstance(like, Mapping):
-        return fields
-    if hasattr(like, "_make"):  # a named tuple
-        return like._make(fields.values())
-    if isinstance(like, tuple):
-        return tuple(fields.values())
-    return list(fields.values())
+def _kind_of(step: Any) -> Kind:
+    return "built in" if isinstance(step, Transform) else "per sample" if isinstance(step, PerSample) else "function"
 
 
 def _checked_steps(transforms: Any) -> list[Any]:
@@ -238,16 +232,18 @@ def _checked_steps(transforms: Any) -> list[Any]:
         return []
     steps = transforms if isinstance(transforms, list) else [transforms]
     for step in steps:
-        if isinstance(step, type) or not (isinstance(step, Transform) or callable(step)):
+        if isinstance(step, type) or not (isinstance(step, Transform | PerSample) or callable(step)):
             raise ValueError(
                 f"{step!r} is not a transform. Give one like RandomFlip('x'), a function of a batch, or a list."
             )
+        if isinstance(step, albumentations_classes()):
+            raise ValueError(f"{name_of(step)} takes one image, and not a batch. Put it in PerSample(..., field).")
     return steps
 
 
 def _takes_rng(step: Any) -> bool:
     """Whether a step is a function whose second positional parameter is required, or is named `rng`."""
-    if isinstance(step, Transform):
+    if isinstance(step, Transform | PerSample):
         return False
     function = getattr(step, "forward", step)  # a torch module's own signature is (*args, **kwargs)
     try:

@@ -20,6 +20,7 @@ from batchloom.ranges import Ints
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
+from batchloom.transforms.batches import Mixed, fields_of, rebuild_batch
 from batchloom.transforms.decoding import DecodeImage, UndecodableImage, are_byte_rows, as_byte_rows, with_image_files
 from batchloom.transforms.ops import Decode, Op, TensorSpec
 
@@ -57,7 +58,7 @@ class FieldOps:
     @property
     def stacked(self) -> bool:
         """Whether a back end is to give one tensor, and not a list. Samples of one shape need no copy to be padded."""
-        return self.ragged is None or (self.ragged == "pad" and self.spec.uniform)
+        return self.ragged != "list" and self.spec.uniform
 
 
 def plan(steps: Sequence[tuple[Transform, Draws]], batch: dict[Any, Any], context: BatchContext) -> list[FieldOps]:
@@ -102,7 +103,7 @@ def start_field_ops(batch: dict[Any, Any], key: Key, step: Transform, context: B
         ragged = "pad"
         values = _unpadded_samples(values, batch, key)
     elif isinstance(values, list | tuple):
-        ragged = "list"
+        ragged = values.ragged if isinstance(values, Mixed) else "list"
         values = list(values)
     return FieldOps(key, values, _spec_of(values, key, step), ragged)
 
@@ -172,19 +173,6 @@ def _check_aligned(step: Transform, fields: list[FieldOps], context: BatchContex
             )
 
 
-def check_stackable(field_ops: FieldOps, context: BatchContext) -> None:
-    """Refuse results that differ in shape, unless they are to be padded or listed."""
-    spec = field_ops.spec
-    if field_ops.ragged is not None or spec.uniform:
-        return
-    differs = (spec.shapes != spec.shapes[0]).any(axis=1)
-    sample = int(differs.argmax())
-    raise DataError(
-        f"{context.locate(sample)}: {field_ops.key!r} has shape {spec.shape(sample)} after {field_ops.causes[-1]}, "
-        f"but {context.locate(0)} has {spec.shape()}. Crop or resize to one size, or set `ragged`."
-    )
-
-
 @contextmanager
 def locating_errors(key: Key, context: BatchContext) -> Iterator[None]:
     """Turn an `UnfitSample` into an error that says where the sample is stored."""
@@ -202,10 +190,48 @@ def locating_errors(key: Key, context: BatchContext) -> Iterator[None]:
 def store_result(batch: dict[Any, Any], field_ops: FieldOps, values: Values, context: BatchContext) -> None:
     """Put a field's result in the batch. `values` is one tensor if `field_ops.stacked`, and else a list."""
     _drop_old_lengths(batch, field_ops, context)
-    if field_ops.ragged == "pad":
-        _store_padded(batch, field_ops, values, context)
+    key, ragged = field_ops.key, field_ops.ragged
+    if ragged == "pad" and isinstance(key, str):
+        _store_padded(batch, key, values, field_ops.spec.shapes, context)
+    elif ragged == "pad" or (ragged is None and not field_ops.stacked):  # a tuple has no place for the lengths
+        batch[key] = Mixed(values, ragged, f" after {field_ops.causes[-1]}" if field_ops.causes else "")
     else:
-        batch[field_ops.key] = values
+        batch[key] = values
+
+
+def settled(batch: Any, context: BatchContext) -> Any:
+    """The batch as users get it: each `Mixed` field is padded, listed or refused."""
+    if isinstance(batch, Mixed):
+        return settled([batch], context)[0]
+    values = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
+    if Mixed not in map(type, values):
+        return batch
+
+    fields = fields_of(batch) or {}
+    for key, samples in [item for item in fields.items() if isinstance(item[1], Mixed)]:
+        shapes = np.array([sample.shape for sample in samples], np.int64)
+        if samples.ragged == "list":
+            fields[key] = list(samples)
+        elif samples.ragged == "pad" and isinstance(key, str):
+            _store_padded(fields, key, samples, shapes, context)
+        elif samples.ragged == "pad" or not (differs := (shapes != shapes[0]).any(axis=1)).any():
+            fields[key] = _padded(samples, shapes, 0)
+        else:
+            other = int(differs.argmax())
+            raise DataError(
+                f"{context.locate(other)}: {key!r} has shape {tuple(samples[other].shape)}{samples.cause}, but "
+                f"{context.locate(0)} has {tuple(samples[0].shape)}. Crop or resize to one size, or set `ragged` to "
+                "'pad' or 'list', or give a `collate_fn`."
+            )
+    return rebuild_batch(fields, like=batch)
+
+
+def remove_padding(batch: dict[Any, Any], key: Key, context: BatchContext) -> None:
+    """Put a padded field's samples back as they were, to be padded again in the end."""
+    if _is_padded(batch, key, context):
+        batch[key] = Mixed(_unpadded_samples(batch[key], batch, key), "pad")
+        del batch[f"{key}_lengths"]
+        batch.pop(f"{key}_shapes", None)
 
 
 def _drop_old_lengths(batch: dict[Any, Any], field_ops: FieldOps, context: BatchContext) -> None:
@@ -220,17 +246,15 @@ def _drop_old_lengths(batch: dict[Any, Any], field_ops: FieldOps, context: Batch
         del batch[f"{key}_lengths"]
 
 
-def _store_padded(batch: dict[Any, Any], field_ops: FieldOps, samples: Values, context: BatchContext) -> None:
-    key = field_ops.key
-    shapes = field_ops.spec.shapes
-    if field_ops.stacked:
+def _store_padded(batch: dict[Any, Any], key: str, samples: Values, shapes: Ints, context: BatchContext) -> None:
+    if isinstance(samples, torch.Tensor):
         batch[key] = samples
     else:
         batch[key] = _padded(samples, shapes, context.pad_values.get(key, 0))
     batch[f"{key}_lengths"] = torch.tensor(shapes[:, 0], device="cpu")
-    if field_ops.spec.ndim > 1:
+    if shapes.shape[1] > 1:
         batch[f"{key}_shapes"] = torch.tensor(shapes, device="cpu")
-    context.padded = {*context.padded, str(key)}
+    context.padded = {*context.padded, key}
 
 
 def _padded(samples: Values, shapes: Ints, pad_value: float) -> torch.Tensor:

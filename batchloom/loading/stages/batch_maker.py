@@ -4,22 +4,21 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data._utils import collate as torch_collate
 
-from batchloom.datasets.collation import Samples, each_sample, is_numeric, padded
-from batchloom.loading.batch_format import as_tensors, bytes_of, is_strided
-from batchloom.loading.stages.mailbox import MOST_COPIED_BYTES
+from batchloom.datasets.collation import Samples, each_sample, padded
+from batchloom.loading.batch_format import as_tensors, bytes_of
+from batchloom.loading.stages.collating import array_keys, collate, collate_column
 from batchloom.loading.stages.seeding import (
     bind_to_global_rngs,
     global_rng_snapshot,
     own_generator_states,
     seed_global_rngs,
 )
+from batchloom.sampling.draws import Draws
+from batchloom.transforms.planning import BatchContext, settled
 
 SeedRngs = Callable[[int], None]
 
@@ -63,6 +62,7 @@ class BatchMaker:
         fetches_batches: Whether that is done through its `__getitems__`.
         ragged: How fields whose samples differ in shape are batched: "pad" or "list".
         pad_values: What each field is padded with, where that is not 0.
+        precedes_transforms: Whether samples that differ in shape are left for those to crop or pad.
     """
 
     dataset: Any
@@ -71,11 +71,12 @@ class BatchMaker:
     collate_fn: Callable[[list[Any]], Any] | None
     ragged: str | None
     pad_values: Mapping[str, float]
+    precedes_transforms: bool
     _rngs_bound_in_pid: int | None = field(default=None, init=False)
 
     def inputs(self) -> list[Any]:
         """All that the batches depend on, besides their tasks."""
-        return [self.dataset, self.fetches_batches, self.transform, self.collate_fn, self.ragged, self.pad_values]
+        return [value for name, value in vars(self).items() if not name.startswith("_")]
 
     def make(self, task: SampleTask, seed_rngs: SeedRngs = seed_global_rngs) -> MadeBatch:
         """The global RNGs are seeded for each sample, so its draws do not depend on where it is made."""
@@ -85,7 +86,7 @@ class BatchMaker:
 
         started = time.perf_counter()
         items = task.samples if isinstance(task.samples, list) else each_sample(task.samples)
-        batch = self._collate(self._samples(items, task, seed_rngs), items[0], task.ragged)
+        batch = self._collate(self._samples(items, task, seed_rngs), items[0], task)
         return MadeBatch(batch, bytes_of(batch), time.perf_counter() - started)
 
     def _samples(self, items: list[Any], task: SampleTask, seed_rngs: SeedRngs) -> Any:
@@ -119,22 +120,39 @@ class BatchMaker:
                 "each index. Return a list of them, or use `transform`, which gets whole batches."
             )
 
-    def _collate(self, samples: Any, stored_sample: Any, ragged_keys: list[str]) -> Any:
+    def _collate(self, samples: Any, stored_sample: Any, task: SampleTask) -> Any:
         if self.collate_fn is not None:
             return self.collate_fn(samples)
-        if not ragged_keys or not isinstance(samples[0], dict):
-            return default_collate(samples)
+        if isinstance(task.samples, list):
+            # Nothing says which fields of a user's dataset may differ. So all count, and every batch has the same keys.
+            ways = dict.fromkeys(array_keys(samples[0]), self.ragged) if self.ragged else {}
+            batch = collate(samples, self.ragged, ways)
+        elif (task.ragged or self.ragged) and isinstance(samples[0], dict):
+            batch = self._collate_ragged(samples, stored_sample, task)
+        else:
+            batch = collate(samples, self.ragged, {})
 
+        if self.precedes_transforms:
+            return batch
+        draws = Draws(0, task.epoch, np.zeros(0, np.int64), training=False)
+        return settled(batch, BatchContext(draws, pad_values=self.pad_values))
+
+    def _collate_ragged(self, samples: list[Any], stored_sample: Any, task: SampleTask) -> dict[str, Any]:
+        assert isinstance(task.samples, dict)
         batch: dict[str, Any] = {}
         for key in samples[0]:
             values = [sample[key] for sample in samples]
             # Values that kept the axes that they were read with are still ragged; decoded images, say, are not.
-            if key not in ragged_keys or getattr(values[0], "ndim", None) != np.ndim(stored_sample[key]):
-                batch[key] = default_collate(values)
+            if key in task.ragged and getattr(values[0], "ndim", None) == np.ndim(stored_sample[key]):
+                arrays = [np.array(value) for value in values]
+                columns = {key: arrays} if self.ragged == "list" else padded(key, arrays, self.pad_values.get(key, 0))
+                batch |= as_tensors(columns)
                 continue
-            arrays = [np.array(value) for value in values]
-            columns = {key: arrays} if self.ragged == "list" else padded(key, arrays, self.pad_values.get(key, 0))
-            batch |= as_tensors(columns)
+            # Rows that were filtered get their lengths even in a batch where those happen to agree.
+            before = task.samples[key].shape[1:] if key in task.samples else ()
+            after = getattr(values[0], "shape", ())
+            is_filtered = self.ragged == "pad" and before and after != before and after[1:] == before[1:]
+            batch[key] = collate_column(key, values, self.ragged, "pad" if is_filtered else None)
         return batch
 
 
@@ -147,48 +165,3 @@ def _without_draws(transform: Callable[[Any], Any], sample: Any) -> Any:
             "`eval_sample_transform` to a function without them, or to the same one if that is meant."
         )
     return sample
-
-
-def default_collate(samples: Any) -> Any:
-    """torch's `default_collate`, with any functions that users have registered for it.
-
-    It is quicker, ignores torch's default device, and takes NumPy's wider unsigned numbers, which torch refuses.
-    """
-    functions: dict[Any, Any] = {np.unsignedinteger: _collate_unsigned}
-    for kind, function in torch_collate.default_collate_fn_map.items():
-        functions[kind] = _IN_PLACE_OF_TORCHS.get(function, function)
-    return torch_collate.collate(samples, collate_fn_map=functions)
-
-
-def _collate_arrays(arrays: Any, *, collate_fn_map: Any) -> Any:
-    """torch would make a tensor of each array."""
-    kinds = {(type(array), getattr(array, "dtype", None), getattr(array, "shape", None)) for array in arrays}
-    if len(kinds) == 1 and type(arrays[0]) is np.ndarray and is_numeric(arrays[0]):
-        return torch.from_numpy(np.array(arrays))
-    with torch.device("cpu"):
-        return torch_collate.collate_numpy_array_fn(arrays, collate_fn_map=collate_fn_map)
-
-
-def _collate_tensors(tensors: Any, *, collate_fn_map: Any) -> Any:
-    """In a worker, torch would stack them into new shared memory, which costs more than a small batch's copy."""
-    if is_strided(tensors[0]) and tensors[0].nbytes * len(tensors) <= MOST_COPIED_BYTES:
-        return torch.stack(tensors)
-    return torch_collate.collate_tensor_fn(tensors, collate_fn_map=collate_fn_map)
-
-
-def _collate_unsigned(numbers: Any, *, collate_fn_map: Any) -> torch.Tensor:
-    values = np.array(numbers)
-    return torch.from_numpy(values.view(values.dtype.name))  # C's `unsigned long long` is another type to torch
-
-
-def _collate_numbers(numbers: Any, *, collate_fn_map: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return torch.tensor(numbers, dtype=dtype, device="cpu")
-
-
-_IN_PLACE_OF_TORCHS: dict[Any, Any] = {
-    torch_collate.collate_numpy_array_fn: _collate_arrays,
-    torch_collate.collate_tensor_fn: _collate_tensors,
-    torch_collate.collate_numpy_scalar_fn: _collate_numbers,
-    torch_collate.collate_int_fn: _collate_numbers,
-    torch_collate.collate_float_fn: partial(_collate_numbers, dtype=torch.float64),
-}

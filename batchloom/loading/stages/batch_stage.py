@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,34 +10,26 @@ import numpy as np
 
 from batchloom.buffers import Buffers
 from batchloom.datasets.collation import Samples
-from batchloom.errors import listed
 from batchloom.loading.batch_format import Batches, as_arrays
 from batchloom.loading.default_dtype import DefaultDtypeCheck
 from batchloom.loading.devices import PinnedMemoryTransfer, finish_batches, transfer_for
 from batchloom.loading.once_logger import LogOnce
 from batchloom.loading.run_config import RunConfig
+from batchloom.loading.stages.per_sample import PerSampleStage, Postponed
 from batchloom.loading.stages.seeding import (
-    DrawDetector,
     bind_to_global_rngs,
     names_random_functions,
-    own_generator_states,
     preserved_global_rngs,
     seed_global_rngs,
+    watching_draws,
 )
+from batchloom.loading.stages.workers import WorkerSlot
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms.backends import Backend
 from batchloom.transforms.base import Key
-from batchloom.transforms.chain import Chain, name_of
+from batchloom.transforms.chain import Chain
 from batchloom.transforms.gpu import DeferredOps, using_gpu
-from batchloom.transforms.planning import BatchContext
-
-
-@dataclass(frozen=True)
-class _PostponedBatch:
-    """A batch that `prepare` has left for `deliver` to transform."""
-
-    batch: Any
-    context: BatchContext
+from batchloom.transforms.planning import BatchContext, settled
 
 
 class BatchStage:
@@ -46,30 +37,32 @@ class BatchStage:
 
     `transform_job` and `prepare` run wherever a batch is made, often on a reader thread. They transform it, and pin it
     if it is bound for a GPU. `deliver` runs on the thread that iterates, and brings batches to their device in order.
+    All from the first `PerSample` on is left for `deliver`.
 
     Attributes:
         reduce: If set, what it returns replaces each transformed batch. That is how statistics are measured.
-        seconds: The time spent on transforms so far, summed over threads.
     """
 
     def __init__(self, config: RunConfig, log_once: LogOnce) -> None:
         self._destination = config.destination
-        self._chain = Chain(config.options._transform_for(config.training))
+        self._chain = Chain(config.options._transform_for(config.training), config.training)
         if config.trainer_context.predicts:
             self._chain.on_absent = lambda step, key: log_once(f"{step} passes over {key!r}, which `predict` lacks.")
 
         self._backend = Backend(
-            config.options.backend, self._chain.steps, self._destination.device, config.threads, log_once
+            config.options.backend, self._chain.active, self._destination.device, config.threads, log_once
         )
         self.reduce: Callable[[Any, BatchContext], Any] | None = None
-        self.seconds = 0.0
+        self._per_sample = PerSampleStage(config, self._chain) if self._chain.middle else None
+        self._ragged = config.options.ragged
+        self._seconds = 0.0
 
         # A user's function must not run beside a step that changes the default dtype. Reading ahead goes on.
         self._transforms_in_caller = config.trainer_context.steps_change_dtype and self.runs_users_code
         self._dtype_check = DefaultDtypeCheck()
 
         # Nor may one that draws from the global generators, which the model shares. The first batch of a pass shows it.
-        self._draws = False
+        self._draws = self._per_sample is not None and any(group.kind == "function" for group in self._chain.tail)
         self._awaits_first_batch = False
         self._may_draw = config.may_draw
 
@@ -79,13 +72,18 @@ class BatchStage:
         return transfer_for(self._destination)
 
     @property
+    def seconds(self) -> float:
+        """The time spent on transforms so far, summed over threads and workers."""
+        return self._seconds + (0 if self._per_sample is None else self._per_sample.seconds)
+
+    @property
     def needed(self) -> bool:
         """Whether `prepare` has anything to do."""
         return self.has_transforms or self.transfer is not None
 
     @property
     def has_transforms(self) -> bool:
-        return bool(self._chain.steps) or self.reduce is not None
+        return bool(self._chain.active) or self.reduce is not None
 
     @property
     def runs_users_code(self) -> bool:
@@ -107,7 +105,7 @@ class BatchStage:
     def transforms_jobs_on_host(self) -> bool:
         """Whether the kernel may do all the transforms, a job at a time, with no GPU's memory involved."""
         return (
-            bool(self._chain.steps) and not self.runs_users_code and self.transfer is None and self.backend == "torch"
+            bool(self._chain.active) and not self.runs_users_code and self.transfer is None and self.backend == "torch"
         )
 
     @property
@@ -134,10 +132,14 @@ class BatchStage:
 
     def prepare(self, batch: Any, context: BatchContext) -> Any:
         """Transform and pin a batch. The result is only for `deliver`. Safe from any thread."""
+        context.ragged = context.ragged or self._ragged
+        if self._per_sample is not None:
+            with self._working():
+                return Postponed(self._chain.run(self._chain.head, batch, context, self._backend.run), context)
         if self._awaits_first_batch and not self._transforms_in_caller:  # the caller waits, so nothing else draws
             batch = self._transform_and_detect_draws(batch, context)
         elif self._transforms_in_caller or self._draws:
-            return _PostponedBatch(batch, context)
+            return Postponed(batch, context)
         else:
             self._dtype_check.warn_if_changed()
             batch = self._transform(batch, context)
@@ -145,29 +147,19 @@ class BatchStage:
         return batch
 
     def _transform_and_detect_draws(self, batch: Any, context: BatchContext) -> Any:
-        functions = self._chain.functions_without_rng
+        functions = self._chain.functions_without_rng(self._chain.tail)
         bind_to_global_rngs(*functions)
-        own_states = list(map(own_generator_states, functions))
-        detector = DrawDetector()
-        with preserved_global_rngs():
-            detector.seed(_seed_of(context))
+        with preserved_global_rngs(), watching_draws(_seed_of(context), functions, self._may_draw) as detector:
             batch = self._transform(batch, context)
             drew = detector.saw_draws()
-
-        if not self._may_draw and functions and (drew or own_states != list(map(own_generator_states, functions))):
-            raise ValueError(
-                f"`transform` draws random numbers in {listed(map(name_of, functions))}, and so would augment the data "
-                "of an evaluation. Set `eval_transform` to a list without that, or to the same one if that is meant."
-            )
         self._draws = self._draws or drew or any(map(names_random_functions, functions))
         self._awaits_first_batch = False
         return batch
 
     def _transform(self, batch: Any, context: BatchContext) -> Any:
         with self._working():
-            batch = self._chain(batch, context, self._backend.run)
-            if self.reduce is not None:
-                batch = self.reduce(batch, context)
+            batch = self._chain.run(self._chain.tail, batch, context, self._backend.run)
+            batch = (self.reduce or settled)(batch, context)
             return batch if self.transfer is None else self.transfer.pin(batch)
 
     @contextlib.contextmanager
@@ -175,10 +167,12 @@ class BatchStage:
         started = time.perf_counter()
         with contextlib.nullcontext() if self.transfer is None else using_gpu(self.transfer.device):
             yield
-        self.seconds += time.perf_counter() - started
+        self._seconds += time.perf_counter() - started
 
-    def deliver(self, batches: Batches, made_by_users_code: bool) -> Batches:
+    def deliver(self, batches: Batches, made_by_users_code: bool, worker_slot: WorkerSlot) -> Batches:
         """The prepared batches of a pass, on their device. Closing the result closes `batches`."""
+        if self._per_sample is not None:
+            batches = self._per_sample.run(batches, worker_slot)
         if self.runs_users_code:
             self._awaits_first_batch = True
             batches = self._transform_postponed(batches)
@@ -194,9 +188,9 @@ class BatchStage:
     def _transform_postponed(self, batches: Batches) -> Batches:
         with contextlib.closing(batches):
             for batch, sample_count in batches:
-                yield self._transform_now(batch) if isinstance(batch, _PostponedBatch) else batch, sample_count
+                yield self._transform_now(batch) if isinstance(batch, Postponed) else batch, sample_count
 
-    def _transform_now(self, postponed: _PostponedBatch) -> Any:
+    def _transform_now(self, postponed: Postponed) -> Any:
         if self._awaits_first_batch:
             return self._transform_and_detect_draws(postponed.batch, postponed.context)
         if not self._draws:

@@ -17,6 +17,7 @@ from batchloom.loading.run_config import RunConfig
 from batchloom.loading.stages.batch_maker import BatchMaker, MadeBatch, SampleTask
 from batchloom.loading.stages.seeding import DrawDetector, preserved_global_rngs
 from batchloom.loading.stages.workers import WorkerSlot
+from batchloom.transforms.chain import Chain
 
 _JOBS_AHEAD_EACH = 2  # for each thread or worker, unless `prefetch` is set
 
@@ -58,8 +59,10 @@ class SampleStage:
         self.dataset = dataset
         self.collate_fn = options.collate_fn
         self.needed = dataset is not None or transform is not None or self.collate_fn is not None
-        self._maker = BatchMaker(
-            dataset, fetches_batches(dataset), transform, self.collate_fn, ragged, pad_values or {}
+        has_transforms = bool(Chain(options._transform_for(config.training), config.training).active)
+        ragged = ragged or options.ragged
+        self.maker = BatchMaker(
+            dataset, fetches_batches(dataset), transform, self.collate_fn, ragged, pad_values or {}, has_transforms
         )
         is_unasked = not config.training and options.eval_sample_transform is None
         self._refuses_draws = is_unasked and transform is not None and not config.trainer_context.old_defaults
@@ -68,7 +71,7 @@ class SampleStage:
         self._workers = (options.num_workers or 0) if self.needed else 0
         self._worker_slot = worker_slot
         if not self._workers:
-            worker_slot.drop()
+            worker_slot.drop(BatchMaker)
 
         # A user's code may not be safe on threads, so it gets them only if `num_threads` asks for them. Nor may it
         # run beside a step that changes torch's default dtype.
@@ -145,7 +148,7 @@ class SampleStage:
     def _make(self, jobs: Iterator[list[SampleTask]], sizes: JobSizes | None) -> MadeBatches:
         if self._workers:
             window = partial(self._window, sizes)
-            return self._worker_slot.run(self._maker, jobs, workers=self._workers, window=window, timeout=self._timeout)
+            return self._worker_slot.run(self.maker, jobs, workers=self._workers, window=window, timeout=self._timeout)
         if self._threads:
             return self._make_on_threads(chain.from_iterable(jobs), sizes)
         return self._make_in_caller(chain.from_iterable(jobs))
@@ -153,7 +156,7 @@ class SampleStage:
     def _make_in_caller(self, tasks: Iterator[SampleTask]) -> MadeBatches:
         for task in tasks:
             with preserved_global_rngs():
-                made = self._maker.make(task)
+                made = self.maker.make(task)
             yield made
 
     def _make_on_threads(self, tasks: Iterator[SampleTask], sizes: JobSizes | None) -> MadeBatches:
@@ -164,12 +167,12 @@ class SampleStage:
             if drew:
                 yield from self._make_in_caller(tasks)
             else:
-                make_unseeded = partial(self._maker.make, seed_rngs=lambda seed: None)
+                make_unseeded = partial(self.maker.make, seed_rngs=lambda seed: None)
                 prefetcher: Prefetcher[SampleTask, MadeBatch] = Prefetcher(self._threads, self._timeout)
                 yield from prefetcher.run(tasks, make_unseeded, partial(self._window, sizes))
 
     def _make_and_detect_draws(self, task: SampleTask) -> tuple[MadeBatch, bool]:
         detector = DrawDetector()
         with preserved_global_rngs():
-            made = self._maker.make(task, detector.seed)
+            made = self.maker.make(task, detector.seed)
             return made, detector.saw_draws()

@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchloom.errors import listed
 from batchloom.loading.references import CONTAINERS, may_be_users, referents
+from batchloom.transforms.chain import name_of
+from batchloom.transforms.per_sample import albumentations_classes
 
 _WORD_BITS = 32  # NumPy's global RNG takes a seed as words of this size
 _WORD_MASK = 2**_WORD_BITS - 1
@@ -50,6 +53,12 @@ def seed_global_rngs(seed: int) -> None:
     numpy_words[:] = python_words
     numpy_state[_TWISTER_WORDS] = _TWISTER_WORDS  # its position: the words are still to be twisted
     np.random.set_bit_generator(bit_generator)  # type: ignore[attr-defined]  # drops a normal number left over
+
+
+def seed_apart(seed: int) -> None:
+    """The same, but so that Python's numbers are not also NumPy's."""
+    seed_global_rngs(seed)
+    random.seed(seed + 2**64)
 
 
 @functools.lru_cache(maxsize=1)
@@ -111,6 +120,20 @@ class DrawDetector:
         return self._drew_earlier or global_rng_snapshot() != self._after_seeding
 
 
+@contextlib.contextmanager
+def watching_draws(seed: int, functions: list[Any], may_draw: bool) -> Iterator[DrawDetector]:
+    """Seed the global RNGs for some functions of a whole batch. Unless they `may_draw`, refuse them if they do."""
+    own_states = None if may_draw else list(map(own_generator_states, functions))
+    detector = DrawDetector()
+    detector.seed(seed)
+    yield detector
+    if own_states and (detector.saw_draws() or own_states != list(map(own_generator_states, functions))):
+        raise ValueError(
+            f"`transform` draws random numbers in {listed(map(name_of, functions))}, and so would augment the data "
+            "of an evaluation. Set `eval_transform` to a list without that, or to the same one if that is meant."
+        )
+
+
 def global_rng_snapshot() -> tuple[Any, ...]:
     """The states of the global RNGs, in a form that `==` can compare."""
     numpy_state: Any = np.random.get_state()
@@ -126,13 +149,11 @@ def bind_to_global_rngs(*users_code: Any) -> None:
 
     Left alone, every worker would start from a copy of the same RNG, and so repeat the others' draws.
     """
-    albumentations: Any = sys.modules.get("albumentations")
-    compose_class = getattr(albumentations, "BaseCompose", None)
-    if not hasattr(compose_class, "set_random_state"):  # not imported, or so old that it uses the global RNGs
+    pipeline_classes = albumentations_classes()
+    if not pipeline_classes or not hasattr(pipeline_classes[0], "set_random_state"):  # an old one uses the global RNGs
         return
 
     numpy_rng = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
-    pipeline_classes = (albumentations.BaseCompose, albumentations.BasicTransform)
     for pipeline in _find_instances(users_code, pipeline_classes):
         pipeline.set_random_state(numpy_rng, _python_rng)
 

@@ -15,7 +15,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 import h5py
 import torch
@@ -24,13 +24,24 @@ from torch.utils.data._utils import worker as torch_worker
 
 from batchloom.buffers import Buffers
 from batchloom.loading.references import reachable_snapshot
-from batchloom.loading.stages.batch_maker import BatchMaker, MadeBatch, SampleTask
+from batchloom.loading.stages.batch_maker import MadeBatch
 from batchloom.loading.stages.mailbox import Mailbox
 from batchloom.loading.stages.seeding import global_rngs
 
 _REPORT_SECONDS = 0.04  # a worker sends what it has made at least so often, which keeps `timeout` about one batch
 _FINISH_SECONDS = 1  # for a worker to finish what a pass has left it, or to exit, before it is killed
 _WATCH_SECONDS = 1  # between the checks that a worker and its parent make that the other is alive
+
+Task = Any  # one batch to make. It pickles, and its `str` names the batch
+
+
+class Maker(Protocol):
+    """Code that makes batches. Each worker has a copy of it."""
+
+    def inputs(self) -> list[Any]:
+        """All that the batches depend on, besides their tasks."""
+
+    def make(self, task: Task) -> MadeBatch: ...
 
 
 class WorkerSlot:
@@ -41,12 +52,12 @@ class WorkerSlot:
     """
 
     def __init__(self) -> None:
-        self._idle: _Pool | None = None
+        self._idle: dict[type, _Pool] = {}  # by the kind of maker
 
     def run(
         self,
-        maker: BatchMaker,
-        jobs: Iterator[list[SampleTask]],
+        maker: Maker,
+        jobs: Iterator[list[Task]],
         *,
         workers: int,
         window: Callable[[], int],
@@ -59,32 +70,31 @@ class WorkerSlot:
                 worker.begin_pass()
             yield from _in_order(pool.workers, jobs, window, math.inf if timeout is None else timeout)
         finally:
-            if pool.end_pass() and self._idle is None:
-                self._idle = pool
+            if pool.end_pass() and type(maker) not in self._idle:
+                self._idle[type(maker)] = pool
             else:
                 pool.stop()
 
-    def _take(self, maker: BatchMaker, workers: int) -> "_Pool":
+    def _take(self, maker: Maker, workers: int) -> "_Pool":
         """The idle workers if they are up to date, or else new ones. A second pass at once finds none idle."""
         snapshot = _snapshot_for(maker, workers)
-        pool = self._idle
+        pool = self._idle.get(type(maker))
         if pool is not None and pool.snapshot == snapshot and pool.is_alive():
-            self._idle = None
-            return pool
-        self.drop()
+            return self._idle.pop(type(maker))
+        self.drop(type(maker))
         return _Pool(maker, workers, snapshot)
 
-    def drop(self) -> None:
-        """End the idle workers."""
-        pool, self._idle = self._idle, None
-        if pool is not None:
-            pool.stop()
+    def drop(self, kind: type | None = None) -> None:
+        """End the idle workers of one kind of maker, or all."""
+        for key in list(self._idle) if kind is None else [kind]:
+            if pool := self._idle.pop(key, None):
+                pool.stop()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WorkerSlot, ()
 
 
-def _snapshot_for(maker: BatchMaker, workers: int) -> Any:
+def _snapshot_for(maker: Maker, workers: int) -> Any:
     """A snapshot of all that new workers would start from. None if they should not outlive their pass."""
     open_files = h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)
     if any(file.get_intent() != h5py.h5f.ACC_RDONLY for file in open_files):
@@ -99,7 +109,7 @@ def _snapshot_for(maker: BatchMaker, workers: int) -> Any:
 class _Pool:
     """The workers of one split. They end at `stop`, when this object is dropped, or when the interpreter exits."""
 
-    def __init__(self, maker: BatchMaker, count: int, snapshot: Any) -> None:
+    def __init__(self, maker: Maker, count: int, snapshot: Any) -> None:
         self.snapshot = snapshot
         self.pid = os.getpid()
         self.workers: list[_Worker] = []
@@ -145,7 +155,7 @@ class _Worker:
     During a pass, one thread carries tasks to it and another its batches back, so that neither side waits.
     """
 
-    def __init__(self, maker: BatchMaker, number: int, count: int) -> None:
+    def __init__(self, maker: Maker, number: int, count: int) -> None:
         self._number = number
         self._couriers: list[threading.Thread] = []
         self._failed = False
@@ -159,7 +169,7 @@ class _Worker:
             _start(self.process)
 
     def _reset_queues(self) -> None:
-        self._unsent: SimpleQueue[list[SampleTask] | None] = SimpleQueue()
+        self._unsent: SimpleQueue[list[Task] | None] = SimpleQueue()
         self._awaited: SimpleQueue[int | Exception | None] = SimpleQueue()  # the number of tasks in each message
         self._received: SimpleQueue[MadeBatch | ExceptionWrapper | Exception] = SimpleQueue()
         self._cancelled = False
@@ -176,10 +186,10 @@ class _Worker:
         for thread in self._couriers:
             thread.start()
 
-    def submit(self, tasks: list[SampleTask]) -> None:
+    def submit(self, tasks: list[Task]) -> None:
         self._unsent.put(tasks)
 
-    def take(self, task: SampleTask, timeout: float) -> MadeBatch:
+    def take(self, task: Task, timeout: float) -> MadeBatch:
         """The batch for the oldest task."""
         result = self._next_result(timeout)
         if isinstance(result, MadeBatch):
@@ -294,10 +304,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def _in_order(
-    workers: list[_Worker], jobs: Iterator[list[SampleTask]], window: Callable[[], int], timeout: float
+    workers: list[_Worker], jobs: Iterator[list[Task]], window: Callable[[], int], timeout: float
 ) -> Iterator[MadeBatch]:
     count = len(workers)
-    pending: deque[SampleTask] = deque()
+    pending: deque[Task] = deque()
     taken = 0
     while True:
         while len(pending) < window() and (tasks := next(jobs, None)):
@@ -314,7 +324,7 @@ def _in_order(
 # In the worker process
 
 
-def _serve(maker: BatchMaker, number: int, count: int, tasks: Mailbox, results: Mailbox) -> None:
+def _serve(maker: Maker, number: int, count: int, tasks: Mailbox, results: Mailbox) -> None:
     _become_worker(maker, number, count)
     buffers = Buffers()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has closed the channels, or is gone
@@ -350,7 +360,7 @@ def _report(made: list[MadeBatch | ExceptionWrapper], results: Mailbox, number: 
             results.send([ExceptionWrapper(where=f"while DataLoader worker process {number} pickled a batch")])
 
 
-def _become_worker(maker: BatchMaker, number: int, count: int) -> None:
+def _become_worker(maker: Maker, number: int, count: int) -> None:
     """Set the process up as torch sets up a DataLoader's worker."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not a handler that the Trainer has installed

@@ -10,7 +10,7 @@ from batchloom.errors import DataError
 from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms import Normalize
 from batchloom.transforms.base import Key
-from batchloom.transforms.chain import batch_as_dict
+from batchloom.transforms.batches import batch_as_dict
 from batchloom.transforms.planning import BatchContext, inner_lengths, locating_errors, start_field_ops
 from batchloom.transforms.statistics.real_values import with_inner_padding_marked
 from batchloom.transforms.values import Statistics

@@ -1,0 +1,115 @@
+"""`PerSample`, which gives other libraries' transforms a place in the list."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.config_values import plain
+from batchloom.errors import check_choice, listed
+from batchloom.near_misses import KnownKeywords, check_spelling
+from batchloom.opaque import hide_fields
+from batchloom.transforms.base import Key
+from batchloom.transforms.batches import batch_as_dict, rebuild_batch
+
+
+@dataclass(eq=False)
+class PerSample(KnownKeywords):
+    """Runs a function on each sample, at its place in the list, with the global generators seeded for the sample.
+
+    It runs in the loader's `num_workers` processes, or without those in the thread that iterates.
+
+    Args:
+        function: It takes a sample, as a dict or tuple of tensors without any padding, and returns it.
+        field: If set, the function takes and returns only that field's tensor. The fields of a list get the same
+            seed. A transform of albumentations gets the field as its `image`, in HWC order.
+        evaluate: Whether it also runs in evaluation.
+
+    Example:
+        >>> import numpy as np
+        >>> import torch
+        >>> from batchloom import Loader, NPZDataset
+        >>> from batchloom.transforms import PerSample
+        >>> np.savez("zeros.npz", x=np.zeros((4, 3), np.float32))
+        >>> noise = PerSample(lambda x: x + torch.randn_like(x), "x")
+        >>> first, again = (next(iter(Loader(NPZDataset("zeros.npz"), transform=noise))) for _ in range(2))
+        >>> bool(first["x"].all()), torch.equal(first["x"], again["x"])
+        (True, True)
+    """
+
+    function: Callable[..., Any]
+    field: Key | list[Key] | None = None
+    evaluate: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_spelling(self, name)
+        super().__setattr__(name, value)
+
+    def __post_init__(self) -> None:
+        hide_fields(type(self))
+        self.field = plain(self.field)
+        if isinstance(self.function, type) or not callable(self.function):
+            raise ValueError(
+                f"PerSample's function={self.function!r:.200} is not valid. Give a function or a callable object "
+                "first, and then the field."
+            )
+        if self.field is not None and not (self.fields and all(type(key) in (str, int) for key in self.fields)):
+            raise ValueError(
+                f"PerSample's field={self.field!r:.200} is not valid. Give a batch key, or a list of them."
+            )
+        if self.field is None and _is_albumentations(self.function):
+            raise ValueError(f"{self} needs the `field` that holds the image.")
+        check_choice("PerSample's evaluate", self.evaluate, (False, True))
+
+    @property
+    def fields(self) -> list[Key]:
+        """The keys in `field`, as a list even if there is one or none."""
+        return self.field if isinstance(self.field, list) else [] if self.field is None else [self.field]
+
+    def apply(self, sample: Any, seed_rngs: Callable[[], None], may_lack_fields: bool) -> Any:
+        """The sample after the function."""
+        if self.field is None:
+            seed_rngs()
+            return self._call(sample)
+        fields = batch_as_dict(sample, self)
+        for key in self.fields:
+            if key in fields:
+                seed_rngs()
+                fields[key] = self._call(fields[key])
+            elif not may_lack_fields:
+                raise ValueError(f"{self} needs a value of {key!r} for each sample, but those have {listed(fields)}.")
+        return rebuild_batch(fields, like=sample)
+
+    def _call(self, value: Any) -> Any:
+        result = _as_image(self.function, value) if _is_albumentations(self.function) else self.function(value)
+        if result is None:
+            raise ValueError(f"{self} returned None. It must return the {'field' if self.fields else 'sample'}.")
+        return result
+
+    def __str__(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"PerSample({name})" if self.field is None else f"PerSample({name}, {self.field!r})"
+
+
+def albumentations_classes() -> tuple[type, ...]:
+    """Those of its pipelines and transforms, or none if the program has not imported it."""
+    albumentations = sys.modules.get("albumentations")
+    return tuple(filter(None, (getattr(albumentations, name, None) for name in ("BaseCompose", "BasicTransform"))))
+
+
+def _is_albumentations(function: Any) -> bool:
+    return isinstance(function, albumentations_classes())
+
+
+def _as_image(pipeline: Any, pixels: torch.Tensor) -> torch.Tensor:
+    """Its pipelines take HWC arrays by keyword. They give the same, unless they end by making a CHW tensor."""
+    image = pixels.movedim(0, -1) if pixels.ndim == 3 else pixels
+    result = pipeline(image=np.ascontiguousarray(image.numpy()))["image"]
+    if isinstance(result, torch.Tensor):
+        return result
+    if pixels.ndim == 3:
+        result = np.atleast_3d(result).transpose(2, 0, 1)
+    return torch.from_numpy(np.ascontiguousarray(result))
