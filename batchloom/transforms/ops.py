@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from batchloom.kernel.program import Numbers
 from batchloom.ranges import Ints
 
-ImageBytes = bytes | None  # a JPEG or PNG file, or None for a step that is only padding
+ImageBytes = bytes | None  # an image file, or None for a step that is only padding
 Frame = tuple[int, ImageBytes, bool]  # its sample, its file, and whether all decoders give the same pixels for that
 
 
@@ -100,6 +100,7 @@ class Decode(Op):
 
     mode: str
     frames: Sequence[Frame]  # of all samples, in C order
+    orients: bool = False  # whether images are turned as their EXIF data says
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,8 +21,9 @@ from batchloom.reading.stored_rows import StoredRows
 from batchloom.sampling.draws import Draws
 from batchloom.transforms.base import Key, Transform, UnfitSample
 from batchloom.transforms.batches import Mixed, fields_of, rebuild_batch
-from batchloom.transforms.decoding import DecodeImage, UndecodableImage, are_byte_rows, as_byte_rows, with_image_files
+from batchloom.transforms.decoding import DecodeImage, UndecodableImage, as_byte_rows, with_image_files
 from batchloom.transforms.ops import Decode, Op, TensorSpec
+from batchloom.transforms.pixel_cache import PixelCache
 
 Values = torch.Tensor | list[torch.Tensor]  # a list where samples may differ in shape
 
@@ -42,6 +43,7 @@ class BatchContext:
     buffers: Buffers | None = None  # where the memory of results comes from
     padded_like: Mapping[Any, Any] = field(default_factory=dict)  # keys that a function made, it seems of a padded key
     job_transformed: bool = False  # whether the leading built-in transforms have run, on the batch's whole job
+    pixels: PixelCache | None = None  # where decoded images are kept
 
 
 @dataclass
@@ -115,9 +117,9 @@ def _start_decoding(batch: dict[Any, Any], key: Key, values: Any, step: Transfor
         samples = list(map(as_byte_rows, samples))
         if _is_padded(batch, key, context):
             samples = _unpadded_samples(samples, batch, key)
-        if all(map(are_byte_rows, samples)) and len({sample.ndim for sample in samples}) == 1:
-            # The lengths of the files say nothing of the sizes of their images.
-            return FieldOps(key, [], with_image_files(samples, batch.get(f"{key}_mask")), context.ragged)
+        spec = with_image_files(samples, batch.get(f"{key}_mask"), context.pixels)
+        if spec is not None:  # the lengths of the files say nothing of the sizes of their images
+            return FieldOps(key, [], spec, context.ragged)
     return FieldOps(key, values, _spec_of(values, key, step), context.ragged)  # which the step will refuse
 
 

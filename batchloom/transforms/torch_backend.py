@@ -1,6 +1,5 @@
 """The torch back end. On the host, the kernel takes each sample through all operations. A GPU gets torch's calls."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -8,20 +7,18 @@ import numpy as np
 import torch
 
 from batchloom.buffers import Buffers
-from batchloom.kernel.memory import address
-from batchloom.kernel.program import Numbers, addresses_of, evenly_spaced, scratch_for
-from batchloom.ranges import Ints, edges_of, ints
+from batchloom.kernel.program import Numbers, addresses_of, evenly_spaced
+from batchloom.ranges import Ints, ints
 from batchloom.reading.stored_rows import StoredRows
-from batchloom.sizes import KIB, MIB
+from batchloom.sizes import MIB
 from batchloom.threads import ThreadPool
 from batchloom.transforms import gpu
-from batchloom.transforms.decoding import decode_into
+from batchloom.transforms.decoding import Decoder
 from batchloom.transforms.folding import contiguous_strides, fold
 from batchloom.transforms.ops import Decode, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
 
 _VALUES_PER_THREAD = 2 * MIB  # less work than this does not pay for starting a thread
-_DECODED_AT_A_TIME = 512 * KIB  # which are still in the CPU's cache for the next step
 _KERNEL_DTYPES = {
     *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
     *(torch.int8, torch.int16, torch.int32, torch.int64),
@@ -139,25 +136,11 @@ def _decoding(decode: Decode, ops: Sequence[Op], targets: Ints) -> Work:
     *leading, channels, height, width = decode.after.lengths
     *leading_strides, row, column, channel = contiguous_strides([*leading, height, width, channels], 1)
     program = fold(decode.after, ops, [*leading_strides, channel, row, column])
-    frame_counts = decode.before.shapes[:, :-1].prod(axis=1)
-    first_frames = edges_of(frame_counts).tolist()
-    frame_offsets = edges_of(decode.after.shapes[:, -3:].prod(axis=1).repeat(frame_counts))
-    starts = frame_offsets[first_frames]
-    offsets = frame_offsets.tolist()
-    pieces = (starts // _DECODED_AT_A_TIME).tolist()
-    sources = np.empty_like(targets)
+    decoder = Decoder(decode)
 
     def work(samples: range) -> None:
-        for _, group in itertools.groupby(samples, pieces.__getitem__):
-            piece = list(group)
-            first, stop = piece[0], piece[-1] + 1
-            frames = range(first_frames[first], first_frames[stop])
-            origin = offsets[frames.start]
-            pixels = scratch_for("images", offsets[frames.stop] - origin)
-            for frame in frames:
-                decode_into(pixels[offsets[frame] - origin : offsets[frame + 1] - origin], decode, decode.frames[frame])
-            sources[first:stop] = starts[first:stop] + (address(pixels) - origin)
-            program.run(sources, targets, range(first, stop))
+        for piece in decoder.pieces(samples):
+            program.run(decoder.addresses, targets, piece)
 
     return work
 
