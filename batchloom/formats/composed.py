@@ -1,15 +1,17 @@
-"""Arrays whose values are put together from other arrays, or are already in memory."""
+"""Arrays whose values are put together from other arrays or from uneven chunks, or are already in memory."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import h5py
 import numpy as np
 
 from batchloom.formats.array import Array, Box, values_in
 from batchloom.formats.dtypes import assign_by_name, is_text
+from batchloom.ranges import Ints
 from batchloom.storage.files import File
+from batchloom.storage.store import Store
 
 Read = Callable[[Array, Box], np.ndarray]  # gives the values in a box of any array
 
@@ -20,6 +22,46 @@ class ComposedArray(Array, ABC):
     @abstractmethod
     def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
         """Fill `out`, which may be strided or of a wider type, from what `read` gives. Safe from any thread."""
+
+
+class UnevenArray(Array, ABC):
+    """An array whose chunks are runs of whole rows, of any lengths, as Parquet's row groups are.
+
+    Attributes:
+        edges: The first row of each chunk, then the number of rows. `chunks` has the longest.
+        content_bytes: About the size of its variable-length values. It spares decoding some, and orders depend on it.
+    """
+
+    content_bytes = 0
+
+    def __init__(self, file: File, name: str, edges: Ints, row_shape: tuple[int, ...], stored: np.dtype) -> None:
+        chunks = (int(np.diff(edges).max(initial=1)), *(max(1, length) for length in row_shape))
+        super().__init__(file, name, (int(edges[-1]), *row_shape), stored, chunks)
+        self.edges = edges
+
+    @abstractmethod
+    def read_chunk(self, chunk: int, box: Box, store: Store, out: np.ndarray) -> None:
+        """As `read_with_library`, for a box in one chunk. Its rows are counted from the first of that."""
+
+    def chunks_of(self, start: int, stop: int) -> Iterator[tuple[int, range]]:
+        """Each chunk that has some of these rows, and which."""
+        for chunk in range(self.edges.searchsorted(start, "right") - 1, self.edges.searchsorted(stop)):
+            rows = range(max(start, self.edges.item(chunk)), min(stop, self.edges.item(chunk + 1)))
+            if rows:
+                yield chunk, rows
+
+    def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
+        start = box[0].start
+        for chunk, rows in self.chunks_of(start, box[0].stop):
+            first = self.edges.item(chunk)
+            in_chunk = (slice(rows.start - first, rows.stop - first), *box[1:])
+            self.read_chunk(chunk, in_chunk, store, out[rows.start - start : rows.stop - start])
+
+
+def with_uneven_rows(array: Array, axes: Sequence[int | None]) -> UnevenArray | None:
+    """The array or its base, if its uneven chunks cut the rows that these axes number."""
+    base = array.base
+    return base if isinstance(base, UnevenArray) and tuple(axes) == (0,) and array.shape[0] == base.shape[0] else None
 
 
 class InMemoryArray(ComposedArray):

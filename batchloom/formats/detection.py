@@ -7,6 +7,8 @@ from typing import NamedTuple
 from batchloom.errors import DataError
 from batchloom.formats import npy
 from batchloom.formats.array import field_error
+from batchloom.formats.arrow import ipc, parquet
+from batchloom.formats.arrow.container import ArrowContainer, ParquetContainer, saved_files
 from batchloom.formats.container import Container, Folder
 from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
 from batchloom.formats.images import IMAGE_SUFFIXES, ImageFolderContainer, holds_images
@@ -63,6 +65,8 @@ FORMATS = {
     "Zarr": FileFormat((b"PK\3\4",), ZarrContainer, (".zarr",), is_zipped_store, MARKERS, rank=1),
     "tar": FileFormat((), TarContainer, (".tar",), claims=is_tar, rank=2),
     "image folder": FileFormat((), ImageFolderContainer, claims_folder=holds_images),
+    "Parquet": FileFormat((parquet.MAGIC,), ParquetContainer, (".parquet",), rank=3),
+    "Arrow": FileFormat((ipc.FILE_MAGIC, ipc.STREAM_MAGIC), ArrowContainer, (".arrow",), ipc.is_ipc, rank=3),
 }
 DATA_SUFFIXES = frozenset(suffix for file_format in FORMATS.values() for suffix in file_format.suffixes)
 
@@ -132,7 +136,7 @@ def find_files(
 
 
 def _in_marked(folder: str) -> list[str]:
-    return [folder] if _format_by_marker(folder) else []
+    return [folder] if _format_by_marker(folder) else saved_files(folder)
 
 
 def _of_lowest_rank(files: list[str], folders: list[str]) -> list[str]:

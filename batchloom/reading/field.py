@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 from batchloom.errors import DamagedRows
 from batchloom.formats import dtypes
 from batchloom.formats.array import MAX_BLOCK_BYTES, Array, Name
-from batchloom.formats.composed import targets_as_rows
+from batchloom.formats.composed import UnevenArray, targets_as_rows, with_uneven_rows
 from batchloom.formats.hdf5.variable import VariableArray
 from batchloom.formats.sparse import SparseRows, has_sparse_rows
 from batchloom.formats.table import ArrayTable
 from batchloom.formats.views import FlattenedArray
-from batchloom.ranges import Ints, Ranges, ceil_div, edges_of, ints, range_of, spread
+from batchloom.ranges import Ints, Ranges, ceil_div, distinct, edges_of, ints, range_of, run_starts, spread
 from batchloom.reading import engine
 from batchloom.reading.conversion import Conversion
 from batchloom.reading.plan import Planner
@@ -348,6 +348,10 @@ class Field:
         """What one value takes in memory. For variable-length values, a few rows are read to estimate it."""
         if not self.read_dtype.hasobject or not len(self):
             return self.read_dtype.itemsize
+        bases = [array.base for array in self.arrays.forms if isinstance(array.base, UnevenArray)]
+        if len(bases) == len(self.arrays):  # each probed row would cost a whole chunk
+            content = sum(base.content_bytes for base in bases)
+            return frozen.object_bytes(self.value_dtype.itemsize, content, sum(math.prod(base.shape) for base in bases))
         probed = []
         with Store() as store:
             for row in frozen.probed_rows(len(self)):
@@ -363,16 +367,19 @@ class Field:
         """Set `segments` and `grain`: in segment i, each `grain[i]` rows decode together."""
         segments: list[int] = []
         segment_counts = []
-        grains = []
+        grains: list[int] = []
         self.least_bytes = 0  # the most that one row forces us to decode
         self.coarsest = self.arrays[0]  # the array where that is so
         for array in self.arrays.forms:
             lengths = [array.shape[axis] for axis in self.axes]
             sides = [max(1, min(array.chunks[axis], array.shape[axis])) for axis in self.axes]
             rows, grain = frozen.segments_of(lengths, sides)
+            own_grains = [grain] * len(rows)
+            if uneven := with_uneven_rows(array, self.axes):
+                rows, own_grains = _uneven_segments(uneven.edges)
             segments += rows
             segment_counts.append(len(rows))
-            grains.append(grain)
+            grains += own_grains
             least = max(math.prod(sides) * self.row_bytes, math.prod(array.chunks) * array.stored.itemsize)
             if self.sparse:
                 least = math.prod(sides) * self._counted_row_bytes
@@ -385,13 +392,14 @@ class Field:
                 f"{format_bytes(MAX_BLOCK_BYTES)} is supported. Check `row_axis`"
             )
         form_of = self.arrays.form_of
-        if len(segments) == len(grains):  # each array is one segment
+        if len(segments) == len(segment_counts):  # each array is one segment
             self.segments = self.edges
             self.grain = ints(grains)[form_of]
             return
         counts = ints(segment_counts)[form_of]
-        self.segments = edges_of(ints(segments)[spread(edges_of(segment_counts)[form_of], counts)])
-        self.grain = ints(grains)[form_of].repeat(counts)
+        numbers = spread(edges_of(segment_counts)[form_of], counts)
+        self.segments = edges_of(ints(segments)[numbers])
+        self.grain = ints(grains)[numbers]
 
     def _choose_parts(self) -> None:
         """Set what is read and held. Of variable-length values in a heap, that is only their references."""
@@ -423,6 +431,16 @@ class Field:
         if not self.held_dtype.hasobject:
             self.held_row_bytes = math.prod(self.held_shape) * self.held_dtype.itemsize
             self.held_bytes = len(self) * self.held_row_bytes
+
+
+def _uneven_segments(chunk_edges: Ints) -> tuple[list[int], list[int]]:
+    """The rows and the grain of each run of chunks that have one length."""
+    edges = distinct(chunk_edges)
+    if len(edges) == 1:
+        return [0], [1]
+    lengths = np.diff(edges)
+    firsts = run_starts(lengths)
+    return np.diff(edges[firsts], append=edges[-1]).tolist(), lengths[firsts].tolist()
 
 
 def distinct_fields(fields: Iterable[Field]) -> list[Field]:

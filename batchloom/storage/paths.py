@@ -26,6 +26,7 @@ from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.urls import FOLDER, Url
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
+_BY_PRODUCT = re.compile(r"_(common_)?metadata|cache-[0-9a-f]{16}.*\.arrow")
 _FILES_DESCRIBED = 8  # of a folder without data, which are looked at to say what it holds instead
 
 
@@ -125,8 +126,8 @@ class FileSearch:
         return [by_name[folder + name] for name in names if not self._is_clutter(os.path.basename(name))]
 
     def _is_clutter(self, name: str) -> bool:
-        """Whether a file is hidden or a README."""
-        if name.startswith("."):
+        """Whether a file is hidden, a README, or what Dask, Spark or `datasets` leave beside the data."""
+        if name.startswith(".") or _BY_PRODUCT.fullmatch(name):
             return True
         return name.lower().startswith("readme") and suffix_of(name) not in self.formats.suffixes
 

@@ -17,6 +17,7 @@ from batchloom.datasets.arrays.joining import FileAligner, NotedTimes, paired_by
 from batchloom.datasets.sources import Source
 from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
+from batchloom.formats.array import Array
 from batchloom.formats.container import Container
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.progress_bars import with_progress
@@ -156,6 +157,7 @@ class _CatalogScan:
                     self._aligner.check_joined_rows()
                 leaf_stops[id(leaf)] = self._catalog.rows
         self._builder.finish()
+        _make_uneven_lists_variable(self._catalog)
         self._aligner.check_times()
         if not self._catalog.align:
             _forget_unshared_names(self._catalog)
@@ -290,6 +292,26 @@ class _CatalogScan:
             if path in spec.paths:
                 return FieldSpec((path,), static=spec.static, row_axis=spec.row_axis)
         return FieldSpec((path,))
+
+
+def _make_uneven_lists_variable(catalog: Catalog) -> None:
+    """The lists in one file may have one length by chance. They are an axis only if that holds in all files."""
+    for name, column in catalog.fields.items():
+        forms = [] if column.is_attribute else catalog.arrays(name).forms
+        if len({(array.shape[1:], array.dtype.hasobject) for array in forms if array.nbytes}) < 2:
+            continue
+        variable = list(map(_as_variable, forms))
+        if variable != forms:
+            catalog.fields[name] = replace(column, values=catalog.arrays(name).with_forms(variable))
+
+
+def _as_variable(array: Array) -> Array:
+    stored: Any = DECODED_COPIES.array_of(array.file) or array
+    if not hasattr(stored, "as_variable"):
+        return array
+    variable = stored.as_variable()
+    variable.meaning = array.meaning
+    return variable
 
 
 def _forget_unshared_names(catalog: Catalog) -> None:
