@@ -22,7 +22,7 @@ from batchloom.formats.container import Container
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.progress_bars import with_progress
 from batchloom.ranges import ints
-from batchloom.reading.decoded import DECODED_COPIES, open_for_reading
+from batchloom.reading.decoded import DECODED_COPIES, note_pixel_cache, open_for_reading
 from batchloom.storage.files import File, SeenFiles, note_files, noting_files
 from batchloom.storage.forked import forked_map, process_count
 from batchloom.storage.parallel import WaitWatch
@@ -52,6 +52,7 @@ def catalog_of(
             leaf.join = paired_by_name(leaf.join) if leaf.join else leaf.join
     catalog = Catalog(source, axes, split, decode, align, dict(labels or {}))
     _CatalogScan(catalog, only=()).run()
+    note_pixel_cache(catalog.arrays(name) for name, column in catalog.fields.items() if not column.is_attribute)
     _warn_of_repeated_files(source)
     return catalog
 
