@@ -13,6 +13,7 @@ from batchloom.models.classifier_data import (
     check_evaluation_splits,
     find_classes,
     has_category_codes,
+    names_of_codes,
     read_first_batches,
 )
 from batchloom.models.supervised import Supervised
@@ -43,6 +44,7 @@ class Classifier(Supervised):
         lr: The peak of the one-cycle learning rate.
         weight_decay: AdamW's weight decay.
         missing: A label that stands for no class. Its samples count in neither loss nor accuracy.
+        class_names: What each of `classes` stands for, where they are codes, as of a folder's subfolders.
 
     Example:
         >>> import torch
@@ -69,6 +71,7 @@ class Classifier(Supervised):
         lr: float = 0.005,
         weight_decay: float = 0.05,
         missing: int | None = None,
+        class_names: Sequence[Any] | None = None,
     ) -> None:
         super().__init__(
             shape,
@@ -81,6 +84,7 @@ class Classifier(Supervised):
         )
         self.save_hyperparameters()
         self.classes = list(classes)
+        self.class_names = list(class_names or classes)
         self.label_key = label_key
         self.missing = missing
 
@@ -113,9 +117,12 @@ class Classifier(Supervised):
         first = read_first_batches(data, input_key, label_key)
         check_evaluation_splits(data, first)
 
-        if has_category_codes(data, first.label_key):
+        are_codes = has_category_codes(data, first.label_key)
+        if are_codes:
             options.setdefault("missing", MISSING_CODE)
         classes = find_classes(data, first.label_key, options.get("missing"))
+        if are_codes:
+            options.setdefault("class_names", names_of_codes(data, first.label_key, classes))
 
         model = cls(first.input_shape, classes, first.input_key, first.label_key, **options)
         model._measure_inputs(first.inputs)

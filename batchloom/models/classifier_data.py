@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ import torch
 from batchloom.datamodules.base import DataModule
 from batchloom.datamodules.loader import Loader
 from batchloom.datasets.arrays import ArrayDataset
+from batchloom.datasets.provenance import whole_of
 from batchloom.datasets.wrappers import Subset
-from batchloom.errors import DataError, listed
+from batchloom.errors import DamagedRows, DataError, listed
+from batchloom.formats.members import Names
+from batchloom.ranges import Ints
 from batchloom.sizes import MIB
 from batchloom.storage.store import Store
 from batchloom.transforms.base import Key
@@ -45,9 +49,10 @@ def read_first_batches(data: DataModule, input_key: Key | None, label_key: Key |
     """Read enough training batches to measure scales. A key that is None is chosen from the batch's keys."""
     input_batches: list[torch.Tensor] = []
     label_batches = []
+    names = _keys_of_names(data)
     with contextlib.closing(iter(data.train_dataloader())) as batches:  # type: ignore[type-var]
         for batch in batches:
-            input_key, label_key = _choose_keys(batch, input_key, label_key)
+            input_key, label_key = _choose_keys(batch, input_key, label_key, names)
             inputs = batch[input_key]
             if not is_real_tensor(inputs):
                 raise DataError(
@@ -116,24 +121,33 @@ def _check_keys_exist(keys: list[Key], input_key: Key | None, label_key: Key | N
             raise ValueError(f"model.{option}={key!r} is not among the batch's keys: {listed(keys)}.")
 
 
-def _choose_keys(batch: Any, input_key: Key | None, label_key: Key | None) -> tuple[Key, Key]:
+def _keys_of_names(data: DataModule) -> set[Key]:
+    """The keys under which a folder or a shard names its samples."""
+    datasets = map(whole_of, data._datasets_of("train").values())
+    fields = [item for one in datasets if isinstance(one, ArrayDataset) for item in one._main_fields.items()]
+    return {key for key, field in fields if isinstance(field.arrays[0], Names)}
+
+
+def _choose_keys(batch: Any, input_key: Key | None, label_key: Key | None, names: set[Key]) -> tuple[Key, Key]:
     """The keys of the input and the label. One that is None becomes "x" or "y", or else the first unused field."""
     keys = _keys_of(batch)
     _check_keys_exist(keys, input_key, label_key)
+    if names:  # a shard's texts and metadata would come first by their suffixes
+        keys.sort(key=lambda key: not _value_count(batch[key]))
 
     if input_key is None and "x" in keys and label_key != "x":
         input_key = "x"
     if label_key is None and "y" in keys and input_key != "y":
         label_key = "y"
 
-    excluded = {input_key, label_key} | _keys_added_by_loader(keys)
+    excluded = {input_key, label_key} | _keys_added_by_loader(keys) | names
     candidates = [key for key in keys if key not in excluded]
     undecided_count = [input_key, label_key].count(None)
     if len(candidates) < undecided_count:
-        raise DataError(
-            f"The model needs an input and a label, but batches have {listed(keys)}. "
-            "Name both, as in 'datamodule.fields={x:images,y:labels}'."
-        )
+        remedy = "Name both, as in 'datamodule.fields={x:images,y:labels}'"
+        if names:
+            remedy = "Put images into a subfolder for each class, or give a shard's samples a `cls` member"
+        raise DataError(f"The model needs an input and a label, but batches have {listed(keys)}. {remedy}.")
 
     if input_key is None and label_key is None:
         # HDF5 lists fields by name, so `labels` comes before `pixels`. The input is the one with more values.
@@ -147,7 +161,7 @@ def _choose_keys(batch: Any, input_key: Key | None, label_key: Key | None) -> tu
 
 def _keys_added_by_loader(keys: list[Key]) -> set[Key]:
     """The keys that batchloom may add to a batch beside the fields of the file."""
-    added: set[Key] = {"index", "window_mask"}
+    added: set[Key] = {"index", "window_mask", "replaced"}
     for key in keys:
         added.add(f"{key}_lengths")
         added.add(f"{key}_shapes")
@@ -171,6 +185,15 @@ def has_category_codes(data: DataModule, key: Key) -> bool:
     field = field_of(data, key)
     categorical_fields = getattr(data, "categories", {})
     return field in categorical_fields and not _may_be_transformed(data, field)
+
+
+def names_of_codes(data: DataModule, key: Key, codes: list[int]) -> list[Any]:
+    """What some codes of a categorical field stand for. A split may have classes beyond those of `train`."""
+    datasets = [whole_of(one) for split in ("train", "val", "test") for one in data._datasets_of(split).values()]
+    names: dict[int, Any] = {}
+    for dataset in reversed(datasets):
+        names |= enumerate(getattr(dataset, "categories", {}).get(field_of(data, key), ()))
+    return [code if names.get(code) is None else names[code] for code in codes]
 
 
 def find_classes(data: DataModule, key: Key, missing: int | None = None) -> list[Any]:
@@ -203,11 +226,23 @@ def _read_labels(data: DataModule, dataset: Any, key: Key) -> Iterator[Any]:
             stop = min(start + _LABELS_PER_READ, len(dataset))
             indices = dataset.index_of(np.arange(start, stop))
             with Store() as store:
-                yield parent._values_of(field, indices, store)
+                yield from _sound_values(partial(parent._values_of, field, store=store), indices, data.max_damaged)
     else:
         with _single_pass_loader(data, dataset) as loader:
             for batch in loader:
                 yield batch[key]
+
+
+def _sound_values(read: Callable[[Ints], np.ndarray], indices: Ints, max_damaged: int) -> Iterator[np.ndarray]:
+    """If damage is allowed, it is left to the loaders, which count it."""
+    try:
+        yield read(indices)
+    except DamagedRows:
+        if not max_damaged:
+            raise
+        if len(indices) > 1:
+            for half in np.array_split(indices, 2):
+                yield from _sound_values(read, half, max_damaged)
 
 
 def _may_be_transformed(data: DataModule, field: Key) -> bool:
