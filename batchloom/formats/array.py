@@ -13,6 +13,7 @@ from batchloom.formats.chunks import ChunkCount, ChunkIndex, ChunkStorage, Keyed
 from batchloom.formats.dtypes import leaves, native
 from batchloom.formats.texts import Texts
 from batchloom.sizes import GIB, format_bytes
+from batchloom.storage.disk_cache import DiskCache
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
 
@@ -121,6 +122,7 @@ class Array:
         borrowed_rows: The rows that are those of other arrays, as in a virtual array.
         row_names: What errors call each row, if the file names them.
         truncation: Why rows after the last are lost, if they are. Only `max_damaged` lets a run start then.
+        pixel_cache: Where `cache_decoded` keeps the pixels of any images in it.
     """
 
     method: str
@@ -133,6 +135,7 @@ class Array:
     borrowed_rows: tuple[BorrowedRows, ...] = ()
     row_names: Texts | None = None
     truncation = ""
+    pixel_cache: DiskCache | None = None
 
     def __init__(
         self, file: File, name: str, shape: tuple[int, ...], stored: np.dtype, chunks: tuple[int, ...]

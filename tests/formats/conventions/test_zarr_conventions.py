@@ -77,7 +77,7 @@ def test_dimensions_in_another_order_are_refused(tmp_path):
     paths = [tmp_path / "a.zarr", tmp_path / "b.zarr"]
     for path, dimensions in zip(paths, [("time", "y", "x"), ("time", "x", "y")], strict=True):
         saved(xarray.Dataset({"v": (dimensions, np.ones((2, 3, 3)))}), path, 3)
-    with pytest.raises(DataError, match="b.zarr: field 'v': .*dimensions"):
+    with pytest.raises(DataError, match=r"b.zarr: field 'v': .*dimensions"):
         ArrayDataset(tmp_path)
 
 
