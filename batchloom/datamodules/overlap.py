@@ -1,11 +1,13 @@
 """Refusing splits with sources of their own that share rows, or values of the field of `split_by`."""
 
+import contextlib
 from typing import Any
 
 from batchloom.datasets.arrays import ArrayDataset
+from batchloom.datasets.fractions import is_users_own, values_in_samples
 from batchloom.datasets.provenance import read_the_same, shared_array, whole_of
 from batchloom.datasets.speech.dataset import SpeechDataset
-from batchloom.errors import DataError, listed
+from batchloom.errors import DataError, MissingField, listed
 
 _MOST_VALUES_LISTED = 5
 
@@ -27,24 +29,32 @@ def check_disjoint(split: str, dataset: Any, other_split: str, other: Any, unit_
             "Leave them out of one, by its glob or with `rows`, or hold out a fraction"
         )
 
-    if unit_field is not None and isinstance(dataset, ArrayDataset) and isinstance(other, ArrayDataset):
+    if unit_field is not None and dataset is not other:
         _check_units(dataset, other, unit_field, both)
 
 
-def _check_units(dataset: ArrayDataset, other: ArrayDataset, name: str, both: str) -> None:
-    own, others = dataset._runs_of_unit_field(name), other._runs_of_unit_field(name)
-    if own is None or others is None:
-        return
-    other_values = set(others.values)
-    shared = [value for value in own.values if value in other_values]
+def _check_units(dataset: Any, other: Any, name: str, both: str) -> None:
+    other_values = set(_unit_values(other, name))
+    shared = [value for value in dict.fromkeys(_unit_values(dataset, name)) if value in other_values]
     if shared:
-        file = dataset.locate(0).file
+        file = dataset.locate(0).file if isinstance(dataset, ArrayDataset) else None
+        remedy = "Leave them out of one with `where`" if file else "Leave them out of one"
         raise DataError(
-            f"{file}: `split_by` keeps each value of {name!r} in one split, but {listed(shared, _MOST_VALUES_LISTED)} "
-            f"are in both {both}. Leave them out of one with `where`, or change `split_by`.",
+            f"{file or type(dataset).__name__}: `split_by` keeps each value of {name!r} in one split, but "
+            f"{listed(shared, _MOST_VALUES_LISTED)} are in both {both}. {remedy}, or change `split_by`.",
             file=file,
             field=name,
         )
+
+
+def _unit_values(dataset: Any, name: str) -> list[Any]:
+    """Empty where the data lacks the field, as new data may."""
+    with contextlib.suppress(MissingField):
+        if isinstance(dataset, ArrayDataset):
+            return dataset._units.fields.runs(name).values
+        if is_users_own(dataset):
+            return values_in_samples(dataset, name)
+    return []
 
 
 def _check_speech(dataset: SpeechDataset, other: SpeechDataset, both: str) -> None:

@@ -6,11 +6,13 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
 from batchloom.errors import listed
+from batchloom.released import old_defaults
 
 _ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
     "<=": operator.le,
@@ -35,6 +37,10 @@ _CONDITION = re.compile(
 )
 _LISTED_VALUE = re.compile(_VALUE)
 _LEAST_NANOSECONDS = 10**13  # a smaller number would be within hours of 1970, so it is meant in the stored units
+_MISSING_TIME = np.iinfo(np.int64).min
+_DATE = re.compile(
+    r"(?P<year>\d{4})[-/](?P<month>\d\d?)(?:[-/](?P<day>\d\d?)(?:[T ](?P<hour>\d\d?)(?P<rest>[:Z+-].*)?)?)?", re.ASCII
+)
 _CONNECTIVE = re.compile(r"\s(and|or)\s")
 
 
@@ -50,10 +56,13 @@ class Condition:
     name: str  # the field's key or path
     test: str  # "<", "<=", ">", ">=", "in", "not in" or "is finite"
     operands: tuple[str, ...] = ()
+    on_times: bool = False  # then the least int64 is a missing time, which is no time's equal, earlier or later
 
     def holds(self, values: np.ndarray) -> np.ndarray:
         """Whether it holds for each row. The values are numbers or `str`."""
         values = values.reshape(len(values), -1)
+        if self.on_times and self.test != "not in":
+            return replace(self, on_times=False).holds(values) & (values != _MISSING_TIME).all(axis=1)
         if self.test == "is finite":
             if values.dtype.kind not in "biufc":
                 raise UnfitCondition("it holds no numbers")
@@ -64,7 +73,7 @@ class Condition:
         operands = [_parse_number(operand) for operand in self.operands] if is_numeric else self.operands
         if self.test in _ORDERINGS:
             if not is_numeric:
-                raise UnfitCondition("it holds text, which has no order. Use ==, !=, in or not in")
+                column, operands = _as_dates(column), [_parse_date(operands[0])]
             compare = _ORDERINGS[self.test]
             return compare(column, operands[0])
 
@@ -88,16 +97,22 @@ class Condition:
 
     def check_names(self, names: Sequence[Any]) -> None:
         """Refuse operands that are none of the categories. With `!=`, a misspelt one would leave nothing out."""
-        if not all(isinstance(name, str | None) for name in names):
+        if self.test in _ORDERINGS or not all(isinstance(name, str | None) for name in names):
             return
         known = set(names)
         unknown = [operand for operand in self.operands if operand not in known]
         if unknown:
             raise UnfitCondition(f"it has no category {listed(unknown)}. Its categories: {listed(names)}")
 
-    def for_times(self) -> "Condition":
-        """The same condition on nanoseconds since 1970."""
-        return replace(self, operands=tuple(map(_as_nanoseconds, self.operands)))
+    def for_times(self, dtype: np.dtype, is_decoded: bool) -> "Condition":
+        """The same condition on the counts of a datetime64 type. `is_decoded` says that the file stores others."""
+        for text in self.operands if not old_defaults() else ():
+            is_year = re.fullmatch(r"[12]\d{3}", text) and np.datetime_data(dtype)[0] not in "YMWD"
+            if is_year or (is_decoded and _is_number(text) and 0 < abs(float(text)) < _LEAST_NANOSECONDS):
+                as_stored = ", or set decode=False to compare stored numbers" if is_decoded else ""
+                raise UnfitCondition(f"it holds times. Give a date like 2020-01-31{as_stored}")
+        counts = tuple(text if _is_number(text) else _count_of(text, dtype) for text in self.operands)
+        return replace(self, operands=counts, on_times=not old_defaults())
 
 
 def parse_where(where: Any) -> list[Condition]:
@@ -159,13 +174,41 @@ def _is_among(column: np.ndarray, operands: Sequence[Any]) -> np.ndarray:
     return np.isin(integers, np.array(possible, integers.dtype))
 
 
-def _as_nanoseconds(text: str) -> str:
-    with contextlib.suppress(ValueError):
-        if re.match(r"\d{4}-\d", text):
-            return str(np.datetime64(text, "ns").astype(np.int64))
-        if not 0 < abs(float(text)) < _LEAST_NANOSECONDS:
-            return text
-    raise UnfitCondition("it holds times. Give a date like 2020-01-31, or set decode=False to compare stored numbers")
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _parse_date(text: Any) -> np.datetime64:
+    """From ISO 8601, also with `/` or without leading zeros. A time without an offset is taken as the data has it."""
+    match = _DATE.fullmatch(text)
+    with contextlib.suppress(ValueError, OverflowError):
+        if match:
+            day = f"{match['year']}-{int(match['month']):02}-{int(match['day'] or 1):02}"
+            date = datetime.fromisoformat(f"{day}T{match['hour'] or 0:0>2}{match['rest'] or ''}")
+            return np.datetime64(date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date, "us")
+    raise UnfitCondition(f"{text!r} is no date like 2020-01-31 or 2020-01-31T06:00, with the year first")
+
+
+def _as_dates(texts: np.ndarray) -> np.ndarray:
+    """Text has an order only if it is dates. An empty one is missing."""
+    names, numbers = np.unique(texts, return_inverse=True)
+    try:
+        return np.array([_parse_date(name) if name else "NaT" for name in names.tolist()], "datetime64[us]")[numbers]
+    except UnfitCondition as problem:
+        raise UnfitCondition(f"it holds text, which has no order, since {problem}. Use ==, !=, in or not in") from None
+
+
+def _count_of(text: str, dtype: np.dtype) -> str:
+    """A date in the unit of a datetime64 type. One that lies between two counts gets a half."""
+    date = _parse_date(text)
+    if np.datetime_data(dtype)[0] == "ns":  # in Python's integers, since it may lie outside the range of int64
+        return str(1000 * int(date.astype(np.int64)))
+    count = date.astype(dtype)
+    return str(int(count.astype(np.int64)) + (0 if count == date else 0.5))
 
 
 def _parse_number(text: str) -> float:

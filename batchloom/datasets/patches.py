@@ -74,7 +74,7 @@ class Patches:
         self.shape = options.shape
         self.volume_shapes = volume_shapes  # by volume and axis
         self._stride = ints(options.stride)
-        self._last_origins = volume_shapes - self.shape
+        self._last_origins = np.maximum(0, volume_shapes - self.shape)  # a smaller volume is padded
         self.grid_shapes = ceil_div(self._last_origins, self._stride) + 1
         self.edges = edges_of(self.grid_shapes.prod(axis=1))  # the first patch of each volume, then the count of all
 

@@ -1,13 +1,15 @@
 """Fields that are attributes: one value for each file or group, repeated for its rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from batchloom.datasets.arrays.catalog import Catalog, Column
 from batchloom.datasets.collation import is_numeric, is_ragged
 from batchloom.formats.dtypes import common
-from batchloom.ranges import Ints, range_of
+from batchloom.ranges import Ints, ints, range_of
+from batchloom.reading.conversion import MISSING_CODE
 
 _MAX_EXACT_INTEGER = 2**53  # float64 holds every integer up to this
 
@@ -18,6 +20,7 @@ class AttributeField:
     def __init__(self, catalog: Catalog, key: str, may_be_ragged: bool, always_ragged: bool = False) -> None:
         self._row_edges = catalog.edges(key)
         self._values = _stack(catalog.fields[key], may_be_ragged, always_ragged)
+        self.categories: list[Any] | None = catalog.fields[key].categories
 
         self.ragged = is_ragged(self._values)
         first = self._values[0] if self.ragged else self._values[0, ...]
@@ -27,6 +30,15 @@ class AttributeField:
     def at(self, rows: Ints) -> np.ndarray:
         """The value for each of these rows."""
         return self._values[range_of(self._row_edges, rows)]
+
+    def continue_categories(self, known: Sequence[Any]) -> None:
+        """Give each of these categories its index in the list as its code. Any others follow them."""
+        assert self.categories is not None
+        known_names = set(known)
+        categories = [*known, *(name for name in self.categories if name not in known_names)]
+        codes = {name: code for code, name in enumerate(categories)}
+        self._values = ints([*(codes[name] for name in self.categories), MISSING_CODE])[self._values]
+        self.categories = categories
 
 
 def _stack(attributes: Column, may_be_ragged: bool, always_ragged: bool) -> np.ndarray:

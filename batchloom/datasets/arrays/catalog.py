@@ -4,13 +4,13 @@
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from batchloom.datasets.arrays.field_specs import FieldSpec
+from batchloom.datasets.arrays.field_specs import FieldSpec, uses_steps
 from batchloom.datasets.sources import Source
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, field_error
@@ -48,6 +48,7 @@ class Column:
     names: Texts
     edges: Ints  # the first row that each part covers, then the number of rows
     values: ArrayTable | Sequence[np.ndarray] | np.ndarray  # attributes are stacked if they have one type and shape
+    categories: list[str] | None = None  # the names of its codes, if it is a table's column of text
 
     def __len__(self) -> int:
         return len(self.path_of)
@@ -196,9 +197,29 @@ class Catalog:
         first = self._leaf_numbers[id(leaves[0])]
         return range(self.leaf_edges[first], self.leaf_edges[first + len(leaves)])
 
+    def finest(self) -> Column:
+        """The field that is divided into the most files and groups."""
+        columns = [column for column in self.fields.values() if not column.is_attribute]
+        return max(columns, key=lambda column: (len(column), bool(column.groups.data)))
+
+    def parts_of(self, source: Source) -> list[int]:
+        """The parts of `finest` that have rows of a node."""
+        rows = self.rows_of(source)
+        edges = self.finest().edges
+        first, stop = edges.searchsorted([rows.start, rows.stop]).tolist()
+        return (first + np.flatnonzero(np.diff(edges[first : stop + 1]))).tolist()
+
+    def extra_rows(self, name: str) -> Ints:
+        """For each part of a field, the rows that it has beyond those of the shortest array beside it."""
+        column = self.fields[name]
+        spec = self.specs.get(name) or self.specs[name.rpartition(" (")[0]]  # see `catalog_names`
+        if column.is_attribute or spec.static:
+            return np.zeros(len(column), np.int64)
+        return self.arrays(name).column(self.axes.for_field(spec).row_count) - np.diff(column.edges)
+
     def emptied(self) -> "Catalog":
-        """A copy without the fields, which is cheap to keep and still serves `catalog_of_fields`."""
-        return Catalog(self.source, self.axes, self.split, self.decode, self.align, self.labels)
+        """A copy that knows only where its rows lie, which is cheap to keep and still serves `catalog_of_fields`."""
+        return replace(self, specs={}, fields={"": self.finest()})
 
     @cached_property
     def _leaf_numbers(self) -> dict[int, int]:
@@ -218,6 +239,8 @@ class CatalogBuilder:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._columns: dict[str, _ColumnBuilder] = {}
+        all_fields = {id(leaf.fields): leaf.fields for leaf in catalog.source.leaves()}
+        self._may_be_uneven = catalog.axes.step is None and uses_steps(*all_fields.values())  # see `overhangs.py`
 
     def add(self, specs: Mapping[str, FieldSpec], found: FoundFields) -> None:
         """Append the rows of one file, or of one set of joined files."""
@@ -232,6 +255,9 @@ class CatalogBuilder:
         # The field that is divided into the most arrays sets the rows, and the others are checked against it.
         with_rows = _count_rows(found, spec_by_name, self._catalog.axes)
         reference = max(with_rows.values(), key=lambda counted: len(counted.parts))
+        if self._may_be_uneven:
+            with_rows = _cut_to_shortest(with_rows, len(reference.parts))
+            reference = max(with_rows.values(), key=lambda counted: len(counted.parts))
         counts = {}
         for name, parts in found.items():
             if name not in with_rows:
@@ -302,6 +328,13 @@ def _count_rows(found: FoundFields, spec_by_name: Mapping[str, FieldSpec], axes:
     if not with_rows:
         raise ValueError(f"`fields` needs at least one array, but {listed(found)} are all attributes or static.")
     return with_rows
+
+
+def _cut_to_shortest(with_rows: dict[str, _CountedParts], part_count: int) -> dict[str, _CountedParts]:
+    """Of the fields with so many arrays, each array counts only the rows that all beside it have."""
+    peers = {name: counted for name, counted in with_rows.items() if len(counted.parts) == part_count}
+    shortest = list(map(min, zip(*(counted.counts for counted in peers.values()), strict=True)))
+    return with_rows | {name: counted._replace(counts=shortest) for name, counted in peers.items()}
 
 
 def _rows_covered(name: str, parts: list[FoundField], reference: _CountedParts) -> list[int]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -14,26 +14,27 @@ from batchloom.datasets.arrays.episodes import SplitRole, find_samples, pad_late
 from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.field_specs import uses_steps
 from batchloom.datasets.arrays.layouts import patch_layout, row_layout
-from batchloom.datasets.arrays.patching import cut_fields
+from batchloom.datasets.arrays.lookup import FieldLookup
+from batchloom.datasets.arrays.overhangs import Overhang
+from batchloom.datasets.arrays.patching import cut_fields, pad_small_volumes
 from batchloom.datasets.arrays.row_choice import chosen_rows
 from batchloom.datasets.arrays.row_locator import RowLocator
-from batchloom.datasets.arrays.row_values import MAX_BALANCED, RowValues, as_labels, classes_of, read_labels
+from batchloom.datasets.arrays.row_values import MAX_BALANCED, as_labels, classes_of, read_labels
 from batchloom.datasets.arrays.sample_field import Gaps, OpenedFields, SampleField, gaps_of
-from batchloom.datasets.arrays.scanning import catalog_of, catalog_of_fields
 from batchloom.datasets.arrays.steps import Reach, SamplePositions, WindowOptions, overall_reach
+from batchloom.datasets.arrays.units import UnitFields, Units
 from batchloom.datasets.base import LaidOutDataset, Location, StoredSteps, fixed_draws
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.sources import mixture_of, parse_source
-from batchloom.errors import MissingField, check_choice, check_integer, listed
+from batchloom.errors import DataError, check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
-from batchloom.ranges import Ints, distinct, range_of
+from batchloom.ranges import Ints, range_of
 from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
 from batchloom.released import released_digests
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.hashing import digest
-from batchloom.sampling.runs import Runs
 from batchloom.sampling.splits import SplitUnits
 from batchloom.storage.settings import using_storage
 from batchloom.storage.store import Store
@@ -63,14 +64,6 @@ def check_array_options(
             "`stride`, `window_axis` and `window_pad` describe windows. Set `window` too; "
             "the first two also go with a field's `steps`."
         )
-
-
-class _UnitRuns(NamedTuple):
-    """The runs of rows in which a field has one value."""
-
-    row_edges: Ints
-    owners: Ints  # for each run, the index of its value in `values`
-    values: list[Any]
 
 
 class ArrayDataset(LaidOutDataset):
@@ -123,6 +116,8 @@ class ArrayDataset(LaidOutDataset):
         ArrayDataset(3 samples: 'signal' float32 (4, 2))
     """
 
+    _small_volume: DataError | None = None  # what to raise in training, where no volume is padded to a patch
+
     def __init__(
         self,
         source: Any,
@@ -149,6 +144,7 @@ class ArrayDataset(LaidOutDataset):
         role: SplitRole | None = None,
     ) -> None:
         # Check the options.
+        trains = role is not None and split == "train"
         role = role or SplitRole()
         if ragged_fields and not ragged:
             raise ValueError("`ragged_fields` needs `ragged`. Set it to 'pad' or 'list'.")
@@ -174,11 +170,12 @@ class ArrayDataset(LaidOutDataset):
         with using_storage(storage_options, cache_dir, cache_limit, cache_decoded):
             parsed_source = parse_source(source, split, fields)
             mixture = mixture_of(parsed_source)
-            catalog = catalog_of(parsed_source, axes, split, decode, align, role.labels)
-        self._empty_catalog = catalog.emptied()
-        self._chosen_rows = chosen_rows(catalog)
+            self._lookup = FieldLookup(parsed_source, axes, split, decode, align, role.labels)
+        catalog = self._lookup.catalog
+        self._chosen_rows = chosen_rows(catalog, self._lookup)
+        unit_fields = UnitFields(self._lookup, self._chosen_rows)
+        unit_runs = unit_fields.runs_if_present(role.unit_field) if self._window.takes_steps else None
         self._prepare_catalog(catalog)
-        self._unit_runs: dict[str, _UnitRuns] = {}  # by the name of their field
         if role.predicts and has_steps:
             pad_later_targets(catalog, self._window.length)
 
@@ -186,22 +183,28 @@ class ArrayDataset(LaidOutDataset):
         axes = catalog.distinct_axes()
         self._keys = list(catalog.specs)
         self.pad_values = {key: spec.pad_number for key, spec in catalog.specs.items() if spec.pad_number is not None}
-        drafts = [FieldDraft(catalog, key, axes, self._window) for key in catalog.array_keys()]
+        drafts = [FieldDraft(catalog, key, axes, self._window, bool(ragged)) for key in catalog.array_keys()]
         self._attribute_fields = self._read_attributes(catalog, ragged_fields)
         per_step = [draft for draft in drafts if draft.per_step]
-        unit_runs = self._runs_of_unit_field(role.unit_field) if self._window.takes_steps else None
         unit_edges = None if unit_runs is None else unit_runs.row_edges
-        self._timeline, self._sample_steps = find_samples(
-            catalog, axes, drafts, self._chosen_rows, self._window, unit_edges, needs_all=role.predicts
+        self._timeline, self._sample_steps, overhangs, episode_edges = find_samples(
+            self._lookup, axes, drafts, self._chosen_rows, self._window, unit_edges, needs_all=role.predicts
         )
+        self._lookup.forget_fields()
         self._locator = RowLocator(catalog, [draft.key for draft in per_step], axes, self._timeline)
 
         patches = None
         if patch_options is not None:
+            if overhangs:
+                raise ValueError(f"`patch` needs arrays of equal length, but {listed(overhangs)} have more steps.")
             volumes = SamplePositions(self._timeline, self._sample_steps.values())
             patches = Patches(cut_fields(drafts, volumes, patch_options), patch_options)
+            self._small_volume = pad_small_volumes(drafts, volumes, patches)
+            if self._small_volume is not None and trains:
+                raise self._small_volume
 
-        self._sample_fields = self._open_fields(drafts, ragged_fields)
+        self._sample_fields = self._open_fields(drafts, ragged_fields, overhangs)
+        self._units = Units(unit_fields, self._locator, self._timeline, self._sample_steps, self._reach, episode_edges)
         self._main_fields = {key: field.stack.main for key, field in self._sample_fields.items()}
         self._check_added_keys(has_patches=patches is not None)
 
@@ -222,6 +225,8 @@ class ArrayDataset(LaidOutDataset):
 
     def request(self, samples: Ints, rng: Draws) -> dict[str, Request]:
         """Name the stored rows that these samples need. See `Dataset.request`."""
+        if self._small_volume is not None and rng.training:
+            raise copy.copy(self._small_volume)
         positions = self._positions(samples, rng)
         requests: dict[str, Request] = {}
         for field in self._sample_fields.values():
@@ -265,8 +270,9 @@ class ArrayDataset(LaidOutDataset):
 
     @property
     def categories(self) -> dict[str, list[Any]]:
-        """For each field of categoricals or enums, the names that its codes index. The code -1 means missing."""
-        return {key: field.categories for key, field in self._main_fields.items() if field.categories is not None}
+        """For each categorical, enum or column of text, the names that its codes index. The code -1 means missing."""
+        fields: dict[str, Field | AttributeField] = {**self._main_fields, **self._attribute_fields}
+        return {key: field.categories for key, field in fields.items() if field.categories is not None}
 
     def locate(self, index: int) -> Location:
         """The `file`, `group` and `row` of a sample, by the number that `return_index` gives.
@@ -300,7 +306,7 @@ class ArrayDataset(LaidOutDataset):
         return list(dict.fromkeys(stored))
 
     def _stored_steps(self) -> StoredSteps:
-        per_step = [field for field in self._sample_fields.values() if field.per_step]
+        per_step = [field for field in self._sample_fields.values() if field.per_step and not field.overhang]
         stored = dict.fromkeys(stored for field in per_step for stored in field.stack.by_request.values())
         return StoredSteps(list(stored), self._timeline.episodes if self._window.takes_steps else self._chosen_rows)
 
@@ -311,7 +317,7 @@ class ArrayDataset(LaidOutDataset):
     @property
     def _labels(self) -> dict[str, Any]:
         """The coordinates and genes of its fields, as plain values."""
-        return self._empty_catalog.labels
+        return self._lookup.catalog.labels
 
     def _gaps(self, key: str) -> Gaps:
         """What in the samples of this key is padding or fill values."""
@@ -327,68 +333,7 @@ class ArrayDataset(LaidOutDataset):
 
     def units(self, split_by: Any) -> SplitUnits:
         """The sets of samples that `split_by` keeps together: "group", "file", or a mapping that names a `field`."""
-        row_edges, owners = self._rows_of_units(split_by)
-        sample_edges = self._samples_before(row_edges)
-        has_samples = np.diff(sample_edges) > 0
-        _, unit_numbers = np.unique(owners[has_samples], return_inverse=True)
-        return SplitUnits(distinct(sample_edges), unit_numbers)
-
-    def _rows_of_units(self, split_by: Any) -> tuple[Ints, Ints]:
-        """The edges of runs of rows, and the number of the unit that each run belongs to."""
-        if isinstance(split_by, Mapping):
-            return self._runs_of_equal_value(split_by["field"])[:2]
-        return self._locator.owners(split_by)
-
-    def _runs_of_equal_value(self, name: str) -> _UnitRuns:
-        if name not in self._unit_runs:
-            catalog = catalog_of_fields(self._empty_catalog, self._empty_catalog.source, [name])
-            values, classes = RowValues(catalog, name).classes(self._chosen_rows)
-            run_starts = np.flatnonzero(np.diff(classes, prepend=-1))
-            row_edges = np.append(self._chosen_rows.at(run_starts), self._chosen_rows.stops[-1])
-            self._unit_runs[name] = _UnitRuns(row_edges, classes[run_starts], values)
-        return self._unit_runs[name]
-
-    def _runs_of_unit_field(self, name: str | None) -> _UnitRuns | None:
-        """None where the files lack the field, as new data may."""
-        try:
-            return None if name is None else self._runs_of_equal_value(name)
-        except MissingField:
-            return None
-
-    def _within_their_units(self, parts: dict[str, Runs], split_by: Any) -> dict[str, Runs]:
-        """The samples of each split, less those whose steps reach into a unit that is not that split's."""
-        if self._reach.length == 1:
-            return parts
-        row_edges, owners = self._rows_of_units(split_by)
-        sample_edges = self._samples_before(row_edges)
-        step_edges = self._timeline.first_step(row_edges)
-
-        is_own = {}
-        for split in parts.keys() - {"train"}:
-            has_samples = np.diff(parts[split].below(sample_edges)) > 0
-            is_own[split] = np.isin(owners, owners[has_samples])
-        is_own["train"] = ~np.logical_or.reduce(list(is_own.values()))
-
-        kept = {}
-        for split, samples in parts.items():
-            foreign = ~is_own[split]
-            inside = samples.without(*self._samples_reading(step_edges[:-1][foreign], step_edges[1:][foreign]))
-            if not len(inside):
-                raise ValueError(
-                    f"Every sample of `{split}` reaches into another split. Change `split_by`, or shorten them."
-                )
-            kept[split] = inside if len(inside) < len(samples) else samples
-        return kept
-
-    def _samples_reading(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-        """The ranges of the samples that may take a step from these ranges of steps, which are in order."""
-        episodes = self._timeline.episodes
-        firsts = episodes.below(starts)
-        pieces = episodes.select(Runs(firsts, episodes.below(stops) - firsts))
-        episode_starts, episode_stops = self._timeline.episode_bounds(pieces.firsts)
-        earliest = np.maximum(episode_starts, pieces.firsts - self._reach.last)
-        past_latest = np.minimum(episode_stops, pieces.stops - self._reach.first)
-        return self._sample_steps.below(earliest), self._sample_steps.below(past_latest)
+        return self._units.of(split_by)
 
     def _for_evaluation(self) -> Self:
         """A copy that cuts the same volumes on the grid of evaluation."""
@@ -409,7 +354,8 @@ class ArrayDataset(LaidOutDataset):
     def _continue_categories(self, known: Mapping[str, list[Any]]) -> None:
         """Give each key's categories the codes that they have in another dataset, whose `categories` are `known`."""
         for key in known.keys() & self.categories.keys():
-            self._sample_fields[key].stack.continue_categories(known[key])
+            field = self._attribute_fields.get(key) or self._sample_fields[key].stack
+            field.continue_categories(known[key])
 
     def _balance(self, key: str) -> None:
         """Draw each value of this field equally often in training. A window counts by its first step."""
@@ -442,13 +388,14 @@ class ArrayDataset(LaidOutDataset):
             attributes[key] = AttributeField(catalog, key, may_be_ragged, always_ragged=key in ragged_fields)
         return attributes
 
-    def _open_fields(self, drafts: Sequence[FieldDraft], ragged_fields: Collection[str]) -> dict[str, SampleField]:
+    def _open_fields(
+        self, drafts: Sequence[FieldDraft], ragged_fields: Collection[str], overhangs: Mapping[str, Overhang]
+    ) -> dict[str, SampleField]:
         opened: OpenedFields = {}
         fields = {}
         for draft in drafts:
-            fields[draft.key] = SampleField(
-                draft, may_be_ragged=bool(self.ragged), always_ragged=draft.key in ragged_fields, opened=opened
-            )
+            always_ragged = draft.key in ragged_fields
+            fields[draft.key] = SampleField(draft, bool(self.ragged), always_ragged, opened, overhangs.get(draft.key))
         return fields
 
     def _check_added_keys(self, has_patches: bool) -> None:

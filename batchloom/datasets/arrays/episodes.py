@@ -1,21 +1,26 @@
 """Finding the episodes of a dataset, and the steps in them at which there are samples."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchloom.datasets.arrays.catalog import Axes, Catalog
+from batchloom.datasets.arrays.episode_ends import check_none_are_crossed, episode_edges
 from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.field_specs import FieldSpec
-from batchloom.datasets.arrays.steps import Reach, Timeline, WindowOptions, overall_reach
+from batchloom.datasets.arrays.lookup import FieldLookup
+from batchloom.datasets.arrays.overhangs import Overhang, overhangs_of, trajectory_lengths
+from batchloom.datasets.arrays.steps import FieldSteps, Reach, Timeline, WindowOptions, overall_reach
 from batchloom.datasets.sources import Source
 from batchloom.errors import DataError, listed
-from batchloom.ranges import Ints, range_of
+from batchloom.ranges import Ints, distinct
 from batchloom.reading.field import check_trajectories
+from batchloom.released import old_defaults
 from batchloom.sampling.runs import Runs
 
 
@@ -78,43 +83,66 @@ def _holds_floats(catalog: Catalog, key: str) -> bool:
     return array.dtype.kind in "fc" if packing is None else packing.time is None
 
 
+class Sampling(NamedTuple):
+    """Which samples a dataset has."""
+
+    timeline: Timeline
+    steps: Runs  # that of each sample
+    overhangs: dict[str, Overhang]
+    episode_edges: Ints | None  # the steps between whole episodes, if a source has `episodes`
+
+
 def find_samples(
-    catalog: Catalog,
+    lookup: FieldLookup,
     axes: Axes,
     drafts: Sequence[FieldDraft],
     chosen_rows: Runs,
     window: WindowOptions,
     unit_edges: Ints | None,
     needs_all: bool,
-) -> tuple[Timeline, Runs]:
-    """The dataset's timeline, and the step of each sample on it.
+) -> Sampling:
+    """There is a sample at every `stride`-th step from which all fields without padding stay inside the episode.
 
-    There is a sample at every `stride`-th step from which all fields without padding stay inside the episode.
     Episodes also end at the rows `unit_edges`. With `needs_all`, one that is too short for a sample is an error.
     """
-    if not window.takes_steps:
-        return Timeline(), chosen_rows
-
+    catalog = lookup.catalog
     per_step = [draft for draft in drafts if draft.per_step]
     if not per_step:
         array = drafts[0].first_array
         raise array.error(f"its shape {array.shape} has no axis {axes.step} for steps. Check `window_axis`")
-    timeline = _timeline_of(catalog, axes, per_step, chosen_rows)
-    if unit_edges is not None:
-        timeline.end_episodes_at(unit_edges)
-
-    unpadded = [draft for draft in per_step if draft.steps is None or draft.steps.pad is None]
-    reach = overall_reach(draft.steps.reach for draft in unpadded if draft.steps is not None)
-    episodes = timeline.episodes
-    _check_lengths(episodes.counts, reach.length, catalog.source, window, [draft.key for draft in unpadded], needs_all)
-
-    sample_counts = (episodes.counts - reach.length) // window.stride + 1
-    return timeline, Runs(episodes.firsts - reach.first, sample_counts, window.stride)
-
-
-def _timeline_of(catalog: Catalog, axes: Axes, per_step: Sequence[FieldDraft], chosen_rows: Runs) -> Timeline:
     timeline = Timeline() if axes.step is None else Timeline(_steps_per_row(catalog, per_step))
+    overhangs = overhangs_of(catalog, per_step, timeline.row_edges)
+    marked = episode_edges(lookup, axes, timeline)
+    if not window.takes_steps and marked is None:
+        return Sampling(Timeline(), chosen_rows, overhangs, None)
 
+    array_ends = _array_ends(catalog, axes, per_step, timeline)
+    edges = None if marked is None else distinct(np.concatenate([marked, timeline.first_step(array_ends)]))
+    if not window.takes_steps:
+        return Sampling(Timeline(), chosen_rows, overhangs, edges)
+
+    timeline.cut_episodes(chosen_rows, array_ends)
+    for ends in (marked, None if unit_edges is None else timeline.first_step(unit_edges)):
+        if ends is not None:
+            timeline.end_episodes_at(ends)
+    _check_overhangs(per_step, overhangs, timeline.concatenates, edges)
+    takes_several = overall_reach(draft.steps.reach for draft in per_step if draft.steps).length > 1
+    if takes_several and axes.step is None and not old_defaults():
+        check_none_are_crossed(catalog, timeline.episodes)
+
+    unpadded = {draft.key: draft.steps for draft in per_step if draft.steps is None or draft.steps.pad is None}
+    reach = overall_reach(steps.reach for steps in unpadded.values() if steps is not None)
+    episodes = timeline.episodes
+    lengths = episodes.counts
+    if overhangs:
+        lengths = lengths + reach.last - _steps_kept_free(episodes.stops, unpadded, overhangs)
+    _check_lengths(lengths, reach.length, catalog.source, window, list(unpadded), needs_all)
+
+    sample_counts = (lengths - reach.length) // window.stride + 1
+    return Sampling(timeline, Runs(episodes.firsts - reach.first, sample_counts, window.stride), overhangs, edges)
+
+
+def _array_ends(catalog: Catalog, axes: Axes, per_step: Sequence[FieldDraft], timeline: Timeline) -> Ints:
     row_ranges = [catalog.rows_of(source) for source in catalog.source.concatenating()]
     concatenated = Runs([rows.start for rows in row_ranges], [len(rows) for rows in row_ranges])
     if len(concatenated) and axes.step is not None and axes.row is not None:
@@ -122,36 +150,41 @@ def _timeline_of(catalog: Catalog, axes: Axes, per_step: Sequence[FieldDraft], c
             "concatenate=True makes one episode of a source's files, but here each row is an episode of its own. "
             "Set `window_axis` to `row_axis`, or `row_axis` to None."
         )
-
-    array_edges = np.concatenate([catalog.edges(draft.key) for draft in per_step])
-    timeline.cut_episodes(chosen_rows, array_edges, concatenated)
-    return timeline
+    return timeline.array_ends(np.concatenate([catalog.edges(draft.key) for draft in per_step]), concatenated)
 
 
 def _steps_per_row(catalog: Catalog, drafts: Sequence[FieldDraft]) -> Ints:
-    """The length of each trajectory, on which all these fields must agree."""
-    first = drafts[0]
-    check_trajectories(first.first_array, catalog.rows)
-    expected = _trajectory_lengths(catalog, first, first.key)
+    """The length of each trajectory, in the field where it is shortest."""
+    check_trajectories(drafts[0].first_array, catalog.rows)
+    lengths = (
+        trajectory_lengths(catalog, draft, name) for draft in drafts for name in draft.spec.catalog_names(draft.key)
+    )
+    return functools.reduce(np.minimum, lengths)
 
+
+def _check_overhangs(
+    drafts: Sequence[FieldDraft], overhangs: Mapping[str, Overhang], concatenates: bool, episode_edges: Ints | None
+) -> None:
+    """Refuse arrays whose further steps may lie elsewhere than at their very end."""
     for draft in drafts:
-        for name in draft.spec.catalog_names(draft.key):
-            lengths = _trajectory_lengths(catalog, draft, name)
-            differing = np.flatnonzero(lengths != expected)
-            if len(differing):
-                row = differing[0]
-                raise catalog.fields[name].error(
-                    int(range_of(catalog.edges(name), row)),
-                    f"it has {lengths[row]} steps along window_axis but {first.key!r} has "
-                    f"{expected[row]}. Set `fields` to arrays with equal numbers of steps",
-                )
-    return expected
+        overhang = overhangs.get(draft.key)
+        if overhang is None:
+            continue
+        has_several = episode_edges is not None and len(episode_edges) > len(distinct(overhang.edges))
+        if concatenates or (has_several and overhang.extra > 1):
+            raise draft.first_array.error(
+                f"it has {overhang.extra} more steps than other fields, which goes only with an array for each "
+                f"episode. Remove `{'concatenate' if concatenates else 'episodes'}`, or store them with equal lengths"
+            )
 
 
-def _trajectory_lengths(catalog: Catalog, draft: FieldDraft, name: str) -> Ints:
-    step_axis = draft.catalog_axes[-1]
-    length_by_array = catalog.arrays(name).column(lambda array: array.shape[step_axis])
-    return length_by_array.repeat(np.diff(catalog.edges(name)))
+def _steps_kept_free(stops: Ints, unpadded: Mapping[str, FieldSteps | None], overhangs: Mapping[str, Overhang]) -> Ints:
+    """For each episode, how many of its last steps have no sample."""
+    free = np.zeros_like(stops)
+    for key, steps in unpadded.items():
+        if steps is not None:
+            free = np.maximum(free, steps.reach.last - (overhangs[key].past(stops) if key in overhangs else 0))
+    return free
 
 
 def _check_lengths(

@@ -33,7 +33,8 @@ def row_layout(fields: Sequence[SampleField], sample_steps: Runs, has_steps: boo
     else:
         chunkings = tuple(stored.chunking(reach) for stored in stored_fields)
 
-    padded = [stored for stored in stored_fields if ragged or _is_padded(stored)]
+    aligned = [stored for field in per_step if not field.overhang for stored in field.stack.by_request.values()]
+    padded = [stored for stored in aligned if ragged or _is_padded(stored)]
     return Layout(
         sample_steps,
         chunkings,
@@ -46,6 +47,7 @@ def row_layout(fields: Sequence[SampleField], sample_steps: Runs, has_steps: boo
 def _stepped_chunkings(fields: Sequence[SampleField], stride: int) -> tuple[Chunking, ...]:
     """The chunking of each stored field, with the offsets that all keys together take of it."""
     offsets_by_stored: dict[Field, list[Ints]] = {}
+    overhangs = {stored: field.overhang for field in fields for stored in field.stack.by_request.values()}
     for field in fields:
         offsets = ints([0]) if field.steps is None else field.steps.offsets
         for stored in field.stack.by_request.values():
@@ -58,6 +60,8 @@ def _stepped_chunkings(fields: Sequence[SampleField], stride: int) -> tuple[Chun
         samples_share_rows = len(distinct(offsets % stride)) < len(offsets)
         longest_run = int(Runs.of(offsets - offsets[0]).counts.max())
         chunking = stored.chunking(longest_run)
+        if overhang := overhangs[stored]:
+            chunking = overhang.chunking(chunking)
         shared = stored.encoded and samples_share_rows
         chunkings.append(SteppedChunking(**vars(chunking), offsets=offsets, shared=shared))
     return tuple(chunkings)

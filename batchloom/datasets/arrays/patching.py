@@ -1,12 +1,16 @@
 """Fitting patches to a dataset's fields: which of them are cut, and the shapes of the volumes."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.steps import SamplePositions
-from batchloom.datasets.patches import MOST_COLOURS, PatchOptions
+from batchloom.datasets.patches import MOST_COLOURS, Patches, PatchOptions
+from batchloom.errors import DataError
+from batchloom.formats.array import Array, Box
+from batchloom.formats.composed import ComposedArray, Read
+from batchloom.formats.table import ArrayTable
 from batchloom.ranges import Ints
 from batchloom.released import old_defaults
 
@@ -25,13 +29,9 @@ def cut_fields(drafts: Sequence[FieldDraft], volumes: SamplePositions, options: 
     largest = max(shapes_by_draft, key=lambda draft: _element_count(shapes_by_draft[draft]))
     volume_shapes = shapes_by_draft[largest]
 
-    too_small = np.flatnonzero((volume_shapes < options.shape).any(axis=1))
-    if len(too_small):
-        volume = too_small[0]
-        raise largest.array_at(volumes, volume).error(
-            f"patch={list(options.shape)} is larger than its volume of shape {tuple(volume_shapes[volume].tolist())}. "
-            "Make `patch` smaller, or leave this volume out"
-        )
+    empty = np.flatnonzero((volume_shapes == 0).any(axis=1))
+    if len(empty):
+        raise largest.array_at(volumes, empty[0]).error("it is empty, so it has no patch. Leave this volume out")
 
     # A field that matches in no volume, such as a label, comes whole with each patch.
     for draft in shapes_by_draft:
@@ -51,6 +51,60 @@ def cut_fields(drafts: Sequence[FieldDraft], volumes: SamplePositions, options: 
                 "one out of `fields`"
             )
     return volume_shapes
+
+
+def pad_small_volumes(drafts: Sequence[FieldDraft], volumes: SamplePositions, patches: Patches) -> DataError | None:
+    """Have the fields pad each volume that is smaller than a patch. If there is one, returns the error for training."""
+    small = np.flatnonzero((patches.volume_shapes < patches.shape).any(axis=1))
+    if not len(small):
+        return None
+    cut = [draft for draft in drafts if draft.patch_lengths]
+    shape = tuple(patches.volume_shapes[small[0]].tolist())
+    array = cut[0].array_at(volumes, small[0])
+    for draft in cut:
+        for pieces in draft.views:
+            pieces[:] = [ArrayTable.of(_padded(view, draft) for view in piece) for piece in pieces]
+    return array.error(
+        f"patch={list(patches.shape)} is larger than its volume of shape {shape}, and only evaluation pads volumes. "
+        "Make `patch` smaller, or leave this volume out of training"
+    )
+
+
+def _padded(array: Array, draft: FieldDraft) -> Array:
+    shape = list(array.shape)
+    step_axes = [axis for axis in range(len(shape)) if axis not in draft.axes]
+    for axis, length in draft.patch_lengths.items() if array.nbytes else ():
+        shape[step_axes[axis]] = max(length, shape[step_axes[axis]])
+    if tuple(shape) == array.shape:
+        return array
+    is_as_stored = array.meaning.packing is None
+    return _PaddedArray(array, tuple(shape), (draft.spec.pad_number or 0) if is_as_stored else 0)
+
+
+class _PaddedArray(ComposedArray):
+    """An array with further elements at the ends of its axes."""
+
+    def __init__(self, stored: Array, shape: tuple[int, ...], fill: float) -> None:
+        super().__init__(stored.file, stored.name, shape, stored.dtype, stored.chunks)
+        self.method = f"padded; {stored.method}"
+        self.encoded = stored.encoded
+        self.meaning = stored.meaning
+        self._stored = stored
+        self._fill = fill
+
+    @property
+    def key(self) -> Hashable:
+        return self._stored.key, self.shape, self._fill
+
+    @property
+    def identity(self) -> Hashable:
+        return self._stored.identity
+
+    def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
+        out[...] = self._fill
+        real = tuple(slice(side.start, min(side.stop, end)) for side, end in zip(box, self._stored.shape, strict=True))
+        if all(side.start < side.stop for side in real):
+            out[tuple(slice(side.stop - side.start) for side in real)] = read(self._stored, real)
 
 
 def _is_another_volume(draft: FieldDraft, shapes: Ints, options: PatchOptions) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.datasets.arrays.catalog import Catalog
-from batchloom.datasets.arrays.row_values import RowValues
-from batchloom.datasets.arrays.scanning import catalog_of_fields
+from batchloom.datasets.arrays.lookup import FieldLookup
 from batchloom.datasets.arrays.selection import parse_slice, reaches_outside
 from batchloom.datasets.conditions import parse_where
 from batchloom.datasets.sources import Source
@@ -16,37 +15,39 @@ from batchloom.errors import DataError
 from batchloom.sampling.runs import Runs
 
 
-def chosen_rows(catalog: Catalog) -> Runs:
-    """The rows that are left after every `rows` and `where`, in file order. Raises if there are none."""
-    chosen = _chosen_in(catalog.source, catalog).merged()
+def chosen_rows(catalog: Catalog, lookup: FieldLookup | None = None) -> Runs:
+    """The rows that are left after every `rows` and `where`, in file order. Raises if there are none.
+
+    Only `where` needs the `lookup`.
+    """
+    chosen = _chosen_in(catalog.source, catalog, lookup).merged()
     if not len(chosen):
         raise DataError(f"{catalog.source}: there are no rows to read. Check the files, `rows` and `groups`.")
     return chosen
 
 
-def _chosen_in(source: Source, catalog: Catalog) -> Runs:
+def _chosen_in(source: Source, catalog: Catalog, lookup: FieldLookup | None) -> Runs:
     """A node's `rows` counts among the rows that its children choose, and its `where` comes after that."""
     if source.children:
-        chosen = Runs.joined([_chosen_in(child, catalog) for child in source.children])
+        chosen = Runs.joined([_chosen_in(child, catalog, lookup) for child in source.children])
     else:
         rows = catalog.rows_of(source)
         chosen = Runs([rows.start], [len(rows)])
 
     if source.rows is not None:
         chosen = chosen.select(_parse_rows(source.rows, len(chosen), source))
-    return _apply_where(chosen, source, catalog)
+    return chosen if lookup is None else _apply_where(chosen, source, lookup)
 
 
-def _apply_where(chosen: Runs, source: Source, catalog: Catalog) -> Runs:
+def _apply_where(chosen: Runs, source: Source, lookup: FieldLookup) -> Runs:
     conditions = parse_where(source.where)
     if not (conditions and len(chosen)):
         return chosen
 
-    tested_fields = catalog_of_fields(catalog, source, [condition.name for condition in conditions])
-    first_row = catalog.rows_of(source).start
+    tested_fields = lookup.values(source, [condition.name for condition in conditions])
+    first_row = lookup.catalog.rows_of(source).start
     rows = chosen.values()
-    for condition in conditions:
-        values = RowValues(tested_fields, condition.name)
+    for condition, values in zip(conditions, tested_fields, strict=True):
         holds = values.mask(condition)
         rows = rows[holds[rows - first_row]]
         if not len(rows):

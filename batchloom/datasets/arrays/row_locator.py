@@ -49,16 +49,20 @@ class RowLocator:
         location.step = step_in_row
         return location
 
+    @property
+    def has_groups(self) -> bool:
+        return bool(self._column.groups.data)
+
     def owners(self, split_by: str) -> tuple[Ints, Ints]:
         """The edges of runs of rows, and the number of the "file" or "group" that each run belongs to."""
         if split_by != "group":
             return self._array_edges, self._units(self._files())
-        if self._column.groups.data:
+        if self.has_groups:
             return self._array_edges, self._units(self._files() * len(self._column) + _numbered(self._column.groups))
 
         # Without a `*`, each trajectory is a group.
         if self._timeline.row_edges is None:
-            raise ValueError("split_by='group' needs a `*` in `fields`, or windows along trajectories.")
+            raise ValueError("split_by='group' needs a `*` in `fields`, `episodes`, or windows along trajectories.")
         edges = np.arange(len(self._timeline.row_edges))
         return edges, edges[:-1]
 

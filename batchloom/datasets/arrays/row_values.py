@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from batchloom.datasets.arrays.attributes import AttributeField
-from batchloom.datasets.arrays.catalog import Catalog
+from batchloom.datasets.arrays.catalog import Axes, Catalog
 from batchloom.datasets.arrays.field_draft import FieldDraft
+from batchloom.datasets.arrays.overhangs import Overhang
 from batchloom.datasets.arrays.sample_field import SampleField
 from batchloom.datasets.arrays.steps import SamplePositions, Timeline
 from batchloom.datasets.collation import is_ragged
 from batchloom.datasets.conditions import Condition, UnfitCondition
 from batchloom.errors import DataError
 from batchloom.formats.dtypes import as_text
-from batchloom.ranges import Ints, range_of, run_starts
+from batchloom.ranges import Ints, distinct, range_of, run_starts
 from batchloom.reading.conversion import MISSING_CODE
 from batchloom.reading.direct import piece_edges
 from batchloom.released import old_defaults
@@ -28,22 +29,28 @@ MAX_BALANCED = 2**30  # each sample's class is kept in memory
 
 
 class RowValues:
-    """The values of one field of a catalog from `catalog_of_fields`."""
+    """The values of one field of a catalog, for each row, or for each step where `axes` have steps."""
 
-    def __init__(self, catalog: Catalog, key: str) -> None:
+    def __init__(self, catalog: Catalog, key: str, axes: Axes) -> None:
         self._row_count = catalog.rows
         self._column = catalog.fields[key]
-        self._categories: Sequence[Any] | None = None
-        self._holds_times = False
+        self._categories: Sequence[Any] | None = self._column.categories
+        self._time_unit = ""
         self._field: SampleField | AttributeField
         if self._column.is_attribute:
             self._field = AttributeField(catalog, key, may_be_ragged=True)
-        else:
-            draft = FieldDraft(catalog, key, catalog.axes)
-            self._field = SampleField(draft, may_be_ragged=True, always_ragged=False, opened={})
-            self._categories = self._field.stack.main.categories
-            packing = draft.first_array.meaning.packing
-            self._holds_times = packing is not None and packing.time is not None
+            return
+
+        extra = catalog.extra_rows(key)
+        if (extra != extra[0]).any():
+            raise self.error("its arrays are longer than the `fields` by differing numbers of rows. Name another")
+        overhang = Overhang(self._column.edges, int(extra[0])) if extra[0] else None
+        draft = FieldDraft(catalog, key, axes)
+        self._field = SampleField(draft, may_be_ragged=True, always_ragged=False, opened={}, overhang=overhang)
+        self._categories = self._field.stack.main.categories
+        meaning = draft.first_array.meaning
+        is_decoded_time = meaning.packing is not None and meaning.packing.time is not None
+        self._time_unit = "datetime64[ns]" if is_decoded_time else meaning.time_unit
 
     def error(self, cause: object) -> DataError:
         """An error that names the field and its first file."""
@@ -54,9 +61,9 @@ class RowValues:
         try:
             if self._categories is not None and not old_defaults():
                 condition.check_names(self._categories)
-            if self._holds_times and not old_defaults():
-                condition = condition.for_times()
-            return np.concatenate([self._mask_of_piece(condition, values) for values in self._pieces()])
+            if self._time_unit.startswith("datetime64") and not self._field.dtype.names:
+                condition = self._for_times(condition)
+            return np.concatenate([self._mask_of_piece(condition, values) for values in self.pieces()])
         except UnfitCondition as problem:
             raise self.error(f"where={condition.text!r} does not suit it: {problem}") from None
 
@@ -64,7 +71,7 @@ class RowValues:
         """The distinct values of the chosen rows, and for each row the index of its own. Codes become their names."""
         chosen_values = []
         first_row = 0
-        for values in self._pieces():
+        for values in self.pieces():
             if is_ragged(values) or values.size != len(values):
                 raise self.error("`split_by` needs one value for each row. Name another field")
             start, stop = chosen_rows.below([first_row, first_row + len(values)])
@@ -78,6 +85,13 @@ class RowValues:
         names = dict(enumerate(self._categories))
         return [names.get(code) for code in distinct.tolist()], classes
 
+    def _for_times(self, condition: Condition) -> Condition:
+        assert isinstance(self._field, SampleField)
+        meanings = [array.meaning for array in self._field.stack.main.arrays.forms]
+        if len({meaning.time_unit for meaning in meanings}) > 1:
+            raise UnfitCondition("its files count time in different units. Store them alike")
+        return condition.for_times(np.dtype(self._time_unit), is_decoded=not meanings[0].time_unit)
+
     def _mask_of_piece(self, condition: Condition, values: np.ndarray) -> np.ndarray:
         if is_ragged(values):
             if condition.test != "is finite":
@@ -88,7 +102,7 @@ class RowValues:
             return condition.holds_for_codes(values, self._categories)
         return condition.holds(values)
 
-    def _pieces(self) -> Iterator[np.ndarray]:
+    def pieces(self) -> Iterator[np.ndarray]:
         """The values of all rows in turn, as numbers or `str`."""
         with Store() as store:
             for start, stop in itertools.pairwise(self._piece_edges().tolist()):
@@ -104,7 +118,8 @@ class RowValues:
         field = self._field
         if isinstance(field, AttributeField) or field.spec.static:
             return np.append(np.arange(0, self._row_count, _PIECE_ROWS), self._row_count)
-        return piece_edges(field.stack.main, field.sample_bytes)
+        edges = piece_edges(field.stack.main, field.sample_bytes)
+        return edges if field.overhang is None else distinct(np.minimum(edges, self._row_count))
 
     def _read(self, rows: Ints, store: Store) -> np.ndarray:
         if isinstance(self._field, AttributeField):

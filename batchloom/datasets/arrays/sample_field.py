@@ -8,6 +8,7 @@ import numpy as np
 
 from batchloom.datasets.arrays.field_draft import FieldDraft
 from batchloom.datasets.arrays.field_specs import FieldSpec
+from batchloom.datasets.arrays.overhangs import Overhang
 from batchloom.datasets.arrays.steps import FieldSteps, Reach, SamplePositions, WantedRows
 from batchloom.datasets.collation import Samples
 from batchloom.formats import dtypes
@@ -33,12 +34,21 @@ class SampleField:
         may_be_ragged: Whether its rows may differ in shape.
         always_ragged: Whether to treat its rows as ragged even where their shapes agree.
         opened: The stored fields of the dataset's other keys. Its own are added.
+        overhang: The steps that its arrays have beyond those of the others.
     """
 
-    def __init__(self, draft: FieldDraft, may_be_ragged: bool, always_ragged: bool, opened: OpenedFields) -> None:
+    def __init__(
+        self,
+        draft: FieldDraft,
+        may_be_ragged: bool,
+        always_ragged: bool,
+        opened: OpenedFields,
+        overhang: Overhang | None = None,
+    ) -> None:
+        self.overhang = overhang
         self.key = draft.key
         self.spec = draft.spec
-        self.per_step = draft.per_step
+        self.per_step = draft.per_step or overhang is not None
         self.steps = draft.steps
         # Of one step of one path, before `select`.
         self.stored_shape = tuple(size for axis, size in enumerate(draft.first_array.shape) if axis not in draft.axes)
@@ -54,7 +64,8 @@ class SampleField:
         has_mask = self.steps is not None and self.spec.pad is not None
         self.mask_key = f"{self.key}_mask" if has_mask else None  # the key that says which steps are real
         # The usual key, whose short way is felt by `dataset[i]`.
-        self._is_one_row = self.stack.is_plain and self.steps is None and self._static_edges is None and not self.is_cut
+        is_rearranged = self.steps or self._static_edges is not None or self.is_cut or overhang
+        self._is_one_row = self.stack.is_plain and not is_rearranged
 
     @property
     def is_cut(self) -> bool:
@@ -124,7 +135,7 @@ class SampleField:
         if self.mask_key is None:
             return {self.key: self._move_step_axis(by_step, steps)}
 
-        is_real = positions.in_episode(steps.offsets)
+        is_real = self._own(positions).in_episode(steps.offsets)
         if steps.pad != "edge":  # the nearest real step, which "edge" asks for, is what was read
             self._fill_padding(by_step, ~is_real)
         mask = is_real[:, 0] if steps.axis is None else is_real
@@ -145,9 +156,13 @@ class SampleField:
     def _wanted_rows(self, positions: SamplePositions) -> WantedRows:
         if self._static_edges is not None:  # each of its arrays is one row
             return WantedRows(range_of(self._static_edges, positions.rows))
+        positions = self._own(positions)
         if self.steps is not None:
             return self.steps.wanted_rows(positions, allow_runs=not self._patch_axes)
         return WantedRows(positions.steps if self.per_step else positions.rows)
+
+    def _own(self, positions: SamplePositions) -> SamplePositions:
+        return positions if self.overhang is None else self.overhang.positions(positions)
 
     def _patch_corners(self, positions: SamplePositions, starts: Ints) -> Ints:
         """For each requested row, the index in it at which the patch starts."""

@@ -1,5 +1,6 @@
 """Steps: their numbering through all files, their episodes, and which of them a sample takes of a field."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,29 +30,27 @@ class Timeline:
     def row_of(self, steps: Ints) -> Ints:
         return steps if self.row_edges is None else range_of(self.row_edges, steps)
 
-    def cut_episodes(self, chosen_rows: Runs, array_edges: Ints, concatenated: Runs) -> None:
-        """End an episode at each gap in the chosen rows, and with each array or trajectory.
-
-        Inside a run of the rows `concatenated`, only gaps end an episode.
-        """
-        rows = chosen_rows.without_steps()
-        ends = array_edges if self.row_edges is None else rows.values()
-
+    def array_ends(self, array_edges: Ints, concatenated: Runs) -> Ints:
+        """The rows at which arrays or trajectories start or stop, except inside a run of the rows `concatenated`."""
+        ends = array_edges if self.row_edges is None else np.arange(len(self.row_edges))
         self.concatenates = len(concatenated) > 0
-        if self.concatenates:
-            run = np.maximum(0, range_of(concatenated.firsts, ends))
-            is_inside = (ends > concatenated.firsts[run]) & (ends < concatenated.stops[run])
-            ends = ends[~is_inside]
+        if not self.concatenates:
+            return ends
+        run = np.maximum(0, range_of(concatenated.firsts, ends))
+        is_inside = (ends > concatenated.firsts[run]) & (ends < concatenated.stops[run])
+        return ends[~is_inside]
 
-        rows = rows.split_at(ends)
+    def cut_episodes(self, chosen_rows: Runs, array_ends: Ints) -> None:
+        """End an episode at each gap in the chosen rows, and at each of these rows."""
+        rows = chosen_rows.without_steps().split_at(array_ends)
         starts = self.first_step(rows.firsts)
         stops = self.first_step(rows.stops)
         self.episodes = Runs(starts, stops - starts)
 
-    def end_episodes_at(self, rows: Ints) -> None:
-        """Also start an episode at each of these rows."""
-        episodes = self.episodes.split_at(self.first_step(rows))
-        self.has_further_ends = len(episodes.firsts) > len(self.episodes.firsts)
+    def end_episodes_at(self, steps: Ints) -> None:
+        """Also start an episode at each of these steps."""
+        episodes = self.episodes.split_at(steps)
+        self.has_further_ends |= len(episodes.firsts) > len(self.episodes.firsts)
         self.episodes = episodes
 
     def episode_bounds(self, steps: Ints) -> tuple[Ints, Ints]:
@@ -69,6 +68,11 @@ class SamplePositions:
         self.steps = steps
         self.origins = origins  # of their patches
         self.rows = timeline.row_of(steps)
+
+    def with_steps(self, steps: Ints) -> "SamplePositions":
+        positions = copy.copy(self)
+        positions.steps = steps
+        return positions
 
     @cached_property
     def episode_bounds(self) -> tuple[Ints, Ints]:
