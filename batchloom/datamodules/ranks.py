@@ -1,7 +1,8 @@
 """What loaders need to know of a Trainer or Fabric, and the checks that keep its ranks from waiting for each other."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,6 +74,31 @@ def length_of(loader: Any, limit: float = 1.0) -> float:
     return min(length, limit) if isinstance(limit, int) else int(length * limit)
 
 
+# Acting together
+
+
+def all_gather(trainer: Any, value: Any) -> list[Any]:
+    """Each rank's `value`, in the order of the ranks. All ranks must call this."""
+    if trainer.world_size == 1 or not is_distributed():  # as on a TPU
+        return [trainer.strategy.broadcast(value, src=rank) for rank in range(trainer.world_size)]
+    values: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+@contextlib.contextmanager
+def on_all_ranks(trainer: Any, task: str, kind: type[Exception]) -> Iterator[None]:
+    """A block that ends when all ranks have run it. If it fails on one, the others raise `kind`, so that none hangs."""
+    try:
+        yield
+    except Exception as error:
+        all_gather(trainer, str(error))
+        raise
+    for rank, message in enumerate(all_gather(trainer, None)):
+        if message is not None:
+            raise kind(f"Rank {rank} cannot {task}: {message}")
+
+
 # Equal steps
 
 
@@ -85,7 +111,7 @@ def check_equal_steps(trainer: Any, split: str, get_loaders: Callable[[], Any], 
 
     loaders = as_combined_loader(trainer, get_loaders() or []).flattened
     own_steps = [length_of(loader, limit) for loader in loaders if isinstance(loader, BaseLoader)]
-    for steps in zip(*_all_gather(own_steps), strict=True):
+    for steps in zip(*all_gather(trainer, own_steps), strict=True):
         if math.inf in steps:
             raise ValueError(
                 f"`{split}` has no length, so the ranks may take uneven steps, which a sharded model cannot. "
@@ -143,28 +169,11 @@ class SplitReport:
 
 def check_ranks_agree(trainer: Any, open_splits: Callable[[], list[SplitReport]]) -> None:
     """Call `open_splits` on every rank. If it fails on one or the reports differ, raise on all, so that none hangs."""
-    if trainer.world_size == 1 or not is_distributed():
-        open_splits()
-        return
-
-    try:
+    with on_all_ranks(trainer, "read the data", DataError):
         own_reports = open_splits()
-    except Exception as error:
-        _all_gather(str(error))
-        raise
-
-    reports_by_rank = _all_gather(own_reports)
-    for rank, reports in enumerate(reports_by_rank):
-        if isinstance(reports, str):  # the message of that rank's error
-            raise DataError(f"Rank {rank} cannot read the data: {reports}")
-    for rank, reports in enumerate(reports_by_rank):
+    reports_by_rank = all_gather(trainer, own_reports)
+    for rank, reports in enumerate(reports_by_rank[1:], start=1):
         _check_same_as_first_rank(rank, reports, reports_by_rank[0])
-
-
-def _all_gather(value: Any) -> list[Any]:
-    values: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
-    return values
 
 
 def _check_same_as_first_rank(rank: int, reports: list[SplitReport], first_reports: list[SplitReport]) -> None:

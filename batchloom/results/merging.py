@@ -8,6 +8,7 @@ import numpy as np
 
 from batchloom.datasets.base import Dataset
 from batchloom.ranges import Ints
+from batchloom.results.sources import SOURCE_GROUP, write_sources
 from batchloom.results.spool import OutputSpec, Spool, SpoolManifest
 from batchloom.results.volumes import PatchGrids, VolumeWriter, has_patch_shape
 
@@ -42,9 +43,12 @@ def merge_spools(group: h5py.Group, spools: list[Spool], dataset: Dataset | None
             writers[key] = RowWriter(group, key, spec, sample_count, shapes_given=f"{key}_shapes" in manifest.specs)
 
     # A row for each patch is of little use unless the file also says where each patch lies.
+    has_rows = any(isinstance(writer, RowWriter) for writer in writers.values())
     location_writer = None
-    if grids is not None and any(isinstance(writer, RowWriter) for writer in writers.values()):
+    if grids is not None and has_rows:
         location_writer = _PatchLocationWriter(group, grids, sample_count, taken_keys=writers)
+    if dataset is not None and has_rows and SOURCE_GROUP not in group:
+        write_sources(group, dataset)
 
     for spool in spools:
         for samples, outputs in spool:

@@ -28,9 +28,15 @@ def to_arrays(outputs: Any, sample_count: int | None) -> Outputs:
     if not isinstance(outputs, Mapping):
         outputs = {DEFAULT_KEY: outputs}
     flattened = list(_flatten(outputs))
-    arrays = {key: _to_array(key, value) for key, value in flattened}
-    if len(arrays) < len(flattened):
+    if len(dict(flattened)) < len(flattened):
         raise ValueError(f"predict_step gave two keys of one name: {listed(key for key, _ in flattened)}. Rename one.")
+    arrays: Outputs = {}
+    for key, value in flattened:
+        if _is_list_of_arrays(value):
+            arrays[key], shapes = _padded(key, [_to_array(key, sample) for sample in value])
+            arrays.setdefault(f"{key}_shapes", shapes)
+        else:
+            arrays[key] = _to_array(key, value)
     if not arrays:
         raise ValueError("predict_step returned an empty dict, so there is nothing to write.")
 
@@ -53,6 +59,27 @@ def _flatten(outputs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", value
 
 
+def _is_list_of_arrays(value: Any) -> bool:
+    """As a batch has ragged samples. A tuple is more likely several outputs."""
+    return (
+        isinstance(value, list) and bool(value) and all(isinstance(item, torch.Tensor | np.ndarray) for item in value)
+    )
+
+
+def _padded(key: str, samples: list[np.ndarray]) -> tuple[np.ndarray, Ints]:
+    """The samples in one array, padded with zeros, and the shape of each."""
+    if len({(sample.dtype, sample.ndim) for sample in samples}) > 1:
+        raise ValueError(
+            f"predict_step gave {key!r} as a list of tensors with different types or numbers of axes. "
+            "A list must have one tensor for each sample. Return several outputs as a dict."
+        )
+    shapes = np.array([sample.shape for sample in samples], np.int64)
+    padded = np.zeros((len(samples), *shapes.max(axis=0)), samples[0].dtype)
+    for number, sample in enumerate(samples):
+        padded[number, *map(slice, sample.shape)] = sample
+    return padded, shapes
+
+
 def _to_array(key: str, value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         # Under tensor parallelism, it may be a DTensor that is spread over the ranks, or the promise of a collective.
@@ -71,7 +98,7 @@ def _to_array(key: str, value: Any) -> np.ndarray:
 
     raise ValueError(
         f"PredictionWriter cannot write {key!r}, a {type(value).__name__}. "
-        "Have predict_step return a tensor, or a dict of tensors, arrays and lists of strings."
+        "Have predict_step return a tensor, or a dict of tensors, arrays and lists of those or of strings."
     )
 
 

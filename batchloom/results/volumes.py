@@ -17,6 +17,7 @@ import h5py
 import numpy as np
 
 from batchloom.ranges import Ints
+from batchloom.results.sources import source_attributes
 from batchloom.results.spool import OutputSpec
 from batchloom.sizes import MIB
 from batchloom.transforms import Permute
@@ -102,6 +103,9 @@ class PatchGrids:
         """The number of each sample's volume, and the origin of its patch in that volume."""
         return self._dataset.patches.locate(self._dataset.index_of(samples))
 
+    def source_of(self, sample: int) -> dict[str, Any]:
+        return source_attributes(self._dataset, sample)
+
     def shape_of(self, volume: int) -> tuple[int, ...]:
         return tuple(self._dataset.patches.volume_shapes[volume].tolist())
 
@@ -170,8 +174,8 @@ class VolumeWriter:
     def write(self, samples: Ints, values: np.ndarray) -> None:
         """Add one batch of patches to their volumes."""
         numbers, origins = self._grids.locate(samples)
-        for number, origin, patch in zip(numbers.tolist(), origins.tolist(), values, strict=True):
-            volume = self._open_volume(number)
+        for sample, number, origin, patch in zip(samples, numbers.tolist(), origins.tolist(), values, strict=True):
+            volume = self._open_volume(number, sample)
             if self._averages:
                 self._add_share(volume, origin, patch)
             else:
@@ -189,11 +193,13 @@ class VolumeWriter:
         box = [axis.core(start) for axis, start in zip(volume.axes, origin, strict=True)]
         volume.values[..., *box] = _part_in_box(patch, origin, box)
 
-    def _open_volume(self, number: int) -> _OutputVolume:
+    def _open_volume(self, number: int, sample: int) -> _OutputVolume:
         """Patches come volume by volume, so only one is kept open, with its cache of chunks."""
         if self._current_volume is None or self._current_volume.number != number:
             shape = (*self._leading_shape, *self._grids.shape_of(number))
             values = self._group.require_dataset(str(number), shape, self._dtype, chunks=self._chunk_shape(shape))
+            if not values.attrs:
+                values.attrs.update(self._grids.source_of(sample))
             self._current_volume = _OutputVolume(number, values, self._grids.axes_of(number))
         return self._current_volume
 

@@ -22,6 +22,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from batchloom.config_values import launch_path
 from batchloom.datamodules.lightning_internals import recorded_indices
 from batchloom.datamodules.loader import Loader
+from batchloom.datamodules.ranks import all_gather, on_all_ranks
 from batchloom.datasets.base import Dataset
 from batchloom.loading.once_logger import log
 from batchloom.ranges import Ints, ints
@@ -33,6 +34,7 @@ from batchloom.storage.urls import is_url
 from batchloom.transforms.chain import Chain
 
 FORMAT = 1  # the version of the output's layout, stored in its attribute `batchloom_format`
+_TASK = "write the predictions"
 _CHUNK_CACHE_BYTES = 16 * MIB  # for the chunks that neighbouring patches share
 
 
@@ -46,8 +48,8 @@ class PredictionWriter(Callback):
     """Writes what `predict_step` returns to one HDF5 file, in the order of the source, from any number of ranks.
 
     A tensor is stored as `prediction`, and a dict under its keys. Predictions for patches are blended into whole
-    volumes, stored as `<key>/<number of the volume>`. With several loaders, each has a group. The file appears only
-    when it is complete.
+    volumes, stored as `<key>/<number of the volume>`. With several loaders, each has a group. `source/file`,
+    `source/group` and `source/row` say where each sample came from. The file appears only when it is complete.
 
     Call `trainer.predict(..., return_predictions=False)`, or Lightning also keeps all predictions in memory.
 
@@ -99,13 +101,13 @@ class PredictionWriter(Callback):
         folder_name = trainer.strategy.broadcast(f".{self.path.name}.{uuid.uuid4().hex}.part")
         self._work_folder = self.path.with_name(folder_name)
 
-        with _on_all_ranks(trainer):
+        with on_all_ranks(trainer, _TASK, ValueError):
             for loader, batch_limit in zip(self._loaders, trainer.num_predict_batches, strict=True):
                 _check_gives_every_sample(loader, batch_limit)
             if trainer.is_global_zero:
                 self._work_folder.mkdir(parents=True)
 
-        with _on_all_ranks(trainer):
+        with on_all_ranks(trainer, _TASK, ValueError):
             _check_folder_is_shared(self._work_folder, trainer.global_rank)
 
         self._spools = [Spool(self._spool_path(index, trainer.global_rank)) for index in range(len(self._loaders))]
@@ -138,14 +140,14 @@ class PredictionWriter(Callback):
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         """Merge the predictions of all ranks into the file. All ranks wait until it is written."""
-        with _on_all_ranks(trainer), self._naming_the_output():
+        with on_all_ranks(trainer, _TASK, ValueError), self._naming_the_output():
             for spool in self._spools:
                 spool.finish()
 
         self._keeps_parts = True  # they are all of the work now
-        with _on_all_ranks(trainer), self._naming_the_output():
+        with on_all_ranks(trainer, _TASK, ValueError), self._naming_the_output():
             if trainer.is_global_zero:
-                self._write_file(self._distinct_ranks)
+                self._write_file(self._distinct_ranks, _classes_of(pl_module))
         self._keeps_parts = False
         self._clean_up()
 
@@ -160,7 +162,7 @@ class PredictionWriter(Callback):
             remedy = "Make room on that disk, or choose another"
             raise OSError(f"{self.path} cannot be written: {error.strerror or error}. {remedy}.{kept}") from error
 
-    def _write_file(self, ranks: list[int]) -> None:
+    def _write_file(self, ranks: list[int], classes: np.ndarray | None) -> None:
         assert self._work_folder is not None
         temporary = self._work_folder / "unfinished"
         try:
@@ -170,6 +172,8 @@ class PredictionWriter(Callback):
                         group = self._group_for_loader(file, dataloader_idx)
                         spools = [Spool.open_finished(self._spool_path(dataloader_idx, rank)) for rank in ranks]
                         merge_spools(group, spools, _batchloom_dataset(loader), stream.check)
+                    if classes is not None and "classes" not in file:
+                        file["classes"] = classes
                     file.attrs["batchloom_format"] = FORMAT
                 stream.check()
                 os.fsync(stream.fileno())
@@ -284,7 +288,7 @@ def _ranks_with_distinct_samples(trainer: Any) -> list[int]:
     if trainer.distributed_sampler_kwargs:
         shard = trainer.distributed_sampler_kwargs.get("rank", shard)
 
-    shard_of_rank = _gather_from_ranks(trainer, shard)
+    shard_of_rank = all_gather(trainer, shard)
     return [shard_of_rank.index(shard) for shard in sorted(set(shard_of_rank))]
 
 
@@ -328,21 +332,13 @@ def _sample_numbers(loader: Any, batch_idx: int) -> Ints | None:
     return ints(indices_by_batch[batch_idx]) if indices_by_batch else None
 
 
-def _gather_from_ranks(trainer: Any, value: Any) -> list[Any]:
-    """Each rank's `value`, in the order of the ranks. All ranks must call this."""
-    return [trainer.strategy.broadcast(value, src=rank) for rank in range(trainer.world_size)]
-
-
-@contextlib.contextmanager
-def _on_all_ranks(trainer: Any) -> Iterator[None]:
-    """A block that ends when all ranks have run it. If it fails on one rank, all raise, so that none hangs."""
+def _classes_of(model: Any) -> np.ndarray | None:
+    """A classifier's name or label for each of its outputs."""
+    classes = getattr(model, "class_names", None) or getattr(model, "classes", None)
+    if not isinstance(classes, list | tuple):
+        return None
     try:
-        yield
-    except Exception as error:
-        _gather_from_ranks(trainer, str(error))
-        raise
-
-    messages = _gather_from_ranks(trainer, None)
-    for rank, message in enumerate(messages):
-        if message is not None:
-            raise ValueError(f"Rank {rank} cannot write the predictions: {message}")
+        (values,) = to_arrays(classes, sample_count=None).values()
+    except ValueError:  # a user's model may mean anything by that name
+        return None
+    return values.astype(h5py.string_dtype()) if values.dtype.kind == "S" else values

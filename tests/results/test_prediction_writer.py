@@ -44,7 +44,7 @@ def read(path="out.h5"):
     with h5py.File(path) as file:
         assert file.attrs["batchloom_format"] == 1
         file.visititems(lambda name, item: found.update({name: item[...]} if isinstance(item, h5py.Dataset) else {}))
-    return found
+    return {name: values for name, values in found.items() if "source/" not in name}
 
 
 def written(model, data, **options):
@@ -289,3 +289,45 @@ def test_patches_cover_their_volume_the_right_way_round():
         written(model, HDF5DataModule(**options, eval_patch_stride=8, transform=Permute("x", [2, 0, 1])))
     found = written(model, HDF5DataModule(**options, transform=Permute("x", [2, 0, 1])))
     np.testing.assert_allclose(found["prediction/0"], image.transpose(2, 0, 1), rtol=1e-6)
+
+
+def test_the_file_says_where_each_row_came_from_and_names_the_classes(path):
+    write_h5("a.h5", **{"one/x": X[:3], "zwölf/x": X[3:5]})
+    write_h5("b.h5", **{"one/x": X[5:9]})
+    model = Predicts()
+    model.classes = ["cat", "Bär", "dog"]
+    source = {"path": ["a.h5", "b.h5"], "rows": [1, 4, 7]}
+    written(model, HDF5DataModule(predict=source, fields={"x": "*/x"}, batch_size=2))
+    with h5py.File("out.h5") as file:
+        assert list(file["source/file"].asstr()) == [os.path.abspath(name) for name in ("a.h5", "a.h5", "b.h5")]
+        assert list(file["source/group"].asstr()) == ["one", "zwölf", "one"]
+        assert list(file["source/row"]) == [1, 1, 2]
+        assert list(file["classes"].asstr()) == model.classes
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_small_volumes_are_padded_and_come_back_in_their_own_shape(path, compression):
+    volumes = [X[:2], X[:9].T, X[:4], X[:1, :1]]
+    with h5py.File("volumes.h5", "w") as file:
+        for number, volume in enumerate(volumes):
+            file.create_dataset(f"v{number}/x", data=volume, compression=compression)
+    options = {"fields": {"x": {"path": "*/x", "pad": -1}}, "row_axis": None, "patch": [4, 2]}
+    data = HDF5DataModule(predict="volumes.h5", **options)
+    first = next(iter(data.predict_dataloader()))["x"][0]
+    np.testing.assert_array_equal(first, np.pad(X[:2, :2], [(0, 2), (0, 0)], constant_values=-1))
+
+    written(Predicts(), data)
+    with h5py.File("out.h5") as file:
+        for number, volume in enumerate(volumes):
+            stored = file[f"prediction/{number}"]
+            np.testing.assert_allclose(stored[:], 2 * volume, rtol=1e-6)
+            source = {"file": os.path.abspath("volumes.h5"), "group": f"v{number}", "row": 0}
+            assert dict(stored.attrs) == {f"source/{key}": value for key, value in source.items()}
+
+
+def test_a_list_of_tensors_keeps_the_shape_of_each(path):
+    model = Predicts(lambda batch: [torch.ones(y % 5, 2) for y in batch["y"]])
+    found = written(model, HDF5DataModule(predict=path, batch_size=4))
+    lengths = np.arange(len(X)) % 5
+    assert found["prediction_shapes"].tolist() == [[length, 2] for length in lengths]
+    np.testing.assert_array_equal(found["prediction"][..., 0], np.arange(4) < lengths[:, None])

@@ -9,7 +9,7 @@ import pytest
 from support import joined, numbered_h5, values_of, write_h5
 from support.cases import seeds
 
-from batchloom import HDF5DataModule, Loader, NPZDataModule
+from batchloom import DataError, DataModule, HDF5DataModule, Loader, NPZDataModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shorter than window", "ignore:The shuffle is poor")
 
@@ -159,3 +159,14 @@ def test_balance_needs_a_class(tmp_path, key):
     path = write_h5(tmp_path / "a.h5", x=np.ones((2, 3)), fractions=[0.5, 1], nan=[0, np.nan])
     with pytest.raises(ValueError, match=f"balance='{key}'"):
         HDF5DataModule(train=path, balance=key).setup()
+
+
+@pytest.mark.parametrize("field", ["subject", "1"])
+def test_a_key_of_a_users_own_samples_is_kept_in_one_split(field):
+    pairs = [(row, f"s{row % 4}") for row in range(20)]
+    samples = pairs if field == "1" else [{0: row, "subject": subject} for row, subject in pairs]
+    data = DataModule(samples, val=0.25, split_by={"field": field}, batch_size=5)
+    (held,) = (batch[0] for batch in data.val_dataloader())
+    assert len(set((held % 4).tolist())) == 1
+    with pytest.raises(DataError, match="'s0' are in both"):
+        DataModule(samples[:4], val=samples[4:5], split_by={"field": field}).setup("fit")

@@ -164,7 +164,7 @@ def check_none_are_crossed(catalog: Catalog, episodes: Runs) -> None:
 
     marks: dict[str, list[str]] = {}
     with open_container(column.file(part)) as container:
-        for kind, path in _usual_arrays(container, posixpath.dirname(column.names[part].strip("/"))):
+        for kind, path in usual_arrays(container, posixpath.dirname(column.names[part].strip("/"))):
             ends = column.edges[part] + _likely_ends(container, kind, path, int(lengths[part]))
             if len(episodes.split_at(ends).firsts) > len(episodes.firsts):
                 marks.setdefault(kind, []).append(path)
@@ -179,7 +179,7 @@ def check_none_are_crossed(catalog: Catalog, episodes: Runs) -> None:
         )
 
 
-def _usual_arrays(container: Container, group: str) -> Iterator[tuple[str, str]]:
+def usual_arrays(container: Container, group: str) -> Iterator[tuple[str, str]]:
     """At the top, and beside the fields."""
     if container.format == "NPY":  # its array answers to any name
         return

@@ -1,14 +1,16 @@
 """Where the rows of a dataset lie: in which file, group and trajectory."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 
 from batchloom.datasets.arrays.catalog import Axes, Catalog
 from batchloom.datasets.arrays.steps import Timeline
 from batchloom.datasets.base import Location
-from batchloom.formats.table import ArrayTable, in_order_of_appearance, repeated_among
+from batchloom.formats.array import Array
+from batchloom.formats.table import in_order_of_appearance, repeated_among
+from batchloom.formats.texts import Texts
 from batchloom.ranges import Ints, ints, range_of
 from batchloom.released import old_defaults
 
@@ -19,12 +21,29 @@ class TrajectoryLocation(Location):
     step: int
 
 
+class NamedLocation(Location):
+    """The location of a row that has a name, such as an image's. It still unpacks to three values."""
+
+    name: str
+
+
+class NamedCodes(NamedTuple):
+    """A text for each sample: `names[code]`."""
+
+    names: Sequence[str] | Texts
+    codes: Ints
+
+
+Locations = dict[str, Ints | NamedCodes]  # by the parts of a `Location`
+
+
 class RowLocator:
     """Finds the file and group of rows. Of the fields in `keys`, it goes by the one with the most arrays."""
 
     def __init__(self, catalog: Catalog, keys: Sequence[str], axes: Axes, timeline: Timeline) -> None:
         key = max(keys, key=lambda key: len(catalog.fields[key]))
         self._column = catalog.fields[key]
+        self._arrays = catalog.arrays(key)
         peers = [catalog.arrays(other) for other in keys if np.array_equal(catalog.edges(other), catalog.edges(key))]
         self._largest = max(peers, key=lambda arrays: arrays.total(lambda array: array.nbytes))
         self._follows_links = not old_defaults()
@@ -34,20 +53,46 @@ class RowLocator:
 
     def locate(self, step: Ints) -> Location:
         """The location of a step, which is given as an array of one."""
-        row = self._timeline.row_of(step)
-        array = int(range_of(self._array_edges, row)[0])
-        file = self._column.file(array)
-        group = self._column.groups[array] or None
-        row_in_array = int(row[0] - self._array_edges[array])
-        step_in_row = int(step[0] - self._timeline.first_step(row)[0])
+        parts, rows, steps = self._places(step)
+        part, row = int(parts[0]), int(rows[0])
+        place = self._column.file(part), self._column.groups[part] or None, row
+        if steps is not None:
+            location = TrajectoryLocation(*place)
+            location.step = int(steps[0])
+            return location
+        names = self._row_names(self._arrays[part])
+        if names is None:
+            return Location(*place)
+        named = NamedLocation(*place)
+        named.name = names[row]
+        return named
 
+    def locate_all(self, steps: Ints) -> Locations:
+        """The same for many steps, as columns."""
+        parts, rows, steps_in_rows = self._places(steps)
+        locations: Locations = {
+            "file": NamedCodes(self._column.paths, self._column.path_of[parts]),
+            "group": NamedCodes(self._column.groups, parts),
+            "row": rows,
+        }
+        if steps_in_rows is not None:
+            locations["step"] = steps_in_rows
+        elif all(self._row_names(form) is not None for form in self._arrays.forms):
+            names = [name for array in self._arrays for name in self._row_names(array) or ()]
+            locations["name"] = NamedCodes(names, self._array_edges[parts] + rows)
+        return locations
+
+    def _places(self, steps: Ints) -> tuple[Ints, Ints, Ints | None]:
+        """The array of each step and its row there, and where rows are trajectories its step in that."""
+        rows = self._timeline.row_of(steps)
+        parts = range_of(self._array_edges, rows)
+        steps_in_rows = steps - self._timeline.first_step(rows)
         if self._axes.row is None:  # the array is one row, so only the step says anything
-            return Location(file, group, step_in_row)
-        if self._axes.step is None:
-            return Location(file, group, row_in_array)
-        location = TrajectoryLocation(file, group, row_in_array)
-        location.step = step_in_row
-        return location
+            return parts, steps_in_rows, None
+        return parts, rows - self._array_edges[parts], None if self._axes.step is None else steps_in_rows
+
+    def _row_names(self, array: Array) -> Sequence[str] | None:
+        return array.base.row_names if self._axes.row == 0 else None
 
     @property
     def has_groups(self) -> bool:
@@ -71,7 +116,7 @@ class RowLocator:
         column = self._column
         if not self._follows_links:
             return ints(column.path_of)
-        arrays = cast(ArrayTable, column.values)
+        arrays = self._arrays
         pairs, pair_of = in_order_of_appearance(ints(column.path_of) * len(arrays.files) + arrays.file_of)
         names = []
         for pair in pairs.tolist():

@@ -172,3 +172,30 @@ def test_a_malformed_condition(path, where):
 def test_a_malformed_field(path, options):
     with pytest.raises(ValueError, match=r"fields\['x'\]"):
         HDF5Dataset(path, {"x": {"path": "a", **options}})
+
+
+def test_a_slice_is_clipped_only_where_samples_may_differ(tmp_path):
+    path = write_h5(tmp_path / "bags.h5", a=np.arange(3), b=np.arange(9))
+    fields = {"x": {"path": "*", "select": "1:5"}}
+    bags = HDF5Dataset(path, fields, row_axis=None, ragged="list")
+    assert [bag["x"].tolist() for bag in bags] == [[1, 2], [1, 2, 3, 4]]
+    with pytest.raises(DataError, match="reaches out of range"):
+        HDF5Dataset(path, fields, row_axis=None)
+
+
+@pytest.mark.parametrize("unit", ["ns", "s", "D", "text"])
+@pytest.mark.parametrize(
+    ("where", "rows"),
+    [
+        ("t < 2020-01-02", [0, 1]),
+        ("t >= 2020/1/1 06:00", [3]),
+        ("t <= 2020-01-01T01:00+01:00", [0, 1]),
+        ("t > 1500-01", [0, 1, 3]),
+    ],
+)
+def test_times_are_compared_with_dates_and_a_missing_one_with_none(tmp_path, unit, where, rows):
+    texts = np.array(["2019-12-31", "2020-01-01", "", "2020-01-02"])
+    np.savez(tmp_path / "a.npz", x=np.arange(4), t=texts if unit == "text" else texts.astype(f"datetime64[{unit}]"))
+    assert [sample["x"] for sample in HDF5Dataset({"path": tmp_path / "a.npz", "where": where}, ["x"])] == rows
+    with pytest.raises(DataError, match="year first"):
+        HDF5Dataset({"path": tmp_path / "a.npz", "where": "t < 01/02/2020"}, ["x"])

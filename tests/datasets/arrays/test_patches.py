@@ -95,4 +95,6 @@ def test_flips_along_several_axes_keep_fields_aligned(load):
 def test_a_patch_that_does_not_fit(tmp_path, patch, row_axis, remedy):
     path = write_h5(tmp_path / "a.h5", raw=np.zeros((9, 10)))
     with pytest.raises(DataError, match=f"a.h5: field 'raw'.*{remedy}"):
-        HDF5Dataset(path, patch=patch, row_axis=row_axis)
+        HDF5DataModule(path, patch=patch, row_axis=row_axis).setup("fit")
+    with pytest.raises(DataError, match=remedy):
+        next(iter(Loader(HDF5Dataset(path, patch=patch, row_axis=row_axis))))
