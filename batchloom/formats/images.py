@@ -1,7 +1,8 @@
 """A folder of images, in subfolders by class or not, as the arrays `image`, `label` and `name`."""
 
+import contextlib
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, Self
@@ -141,11 +142,22 @@ def _has_image_below(folder: str, lineage: tuple[Hashable, ...]) -> bool:
     identity = _identity(folder)
     if identity in lineage:
         return False
-    entries = list_folder(folder)
-    if any(_is_image(os.path.basename(entry)) for entry in entries):
-        return True
-    shown = (entry for entry in entries if not _is_clutter(os.path.basename(entry)))
-    return any(_has_image_below(entry, (*lineage, identity)) for entry in shown if is_folder(entry))
+    others = []
+    for entry in _entries_of(folder):
+        if _is_image(os.path.basename(entry)):
+            return True
+        if not _is_clutter(os.path.basename(entry)):
+            others.append(entry)
+    return any(_has_image_below(entry, (*lineage, identity)) for entry in others if is_folder(entry))
+
+
+def _entries_of(folder: str) -> Iterator[str]:
+    """A local folder is read only as far as it is iterated."""
+    if is_url(folder):
+        yield from list_folder(folder)
+        return
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        yield from (entry.path for entry in entries)
 
 
 def _images_in(folder: str) -> _Images:
