@@ -16,8 +16,8 @@ from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.dtypes import cast_rows
 from batchloom.formats.hdf5.variable import COLLECTION_HEADER, COLLECTION_SIGNATURE, VariableArray, objects_in
-from batchloom.formats.members import MemberArray
-from batchloom.kernel.tables import PlanColumn
+from batchloom.formats.members import MemberArray, Names
+from batchloom.kernel.tables import Bytes, PlanColumn
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, edges_of, grouped, ints, spread, stretches
 from batchloom.reading.loads import Load
@@ -28,13 +28,15 @@ from batchloom.storage.store import Store
 _READ_AT_A_TIME = 2 * MIB  # bounds the memory that a job needs beside its values
 _ENTRY_BYTES = 256  # what Python spends on each entry of a cache
 _TABLES_SHARE = 4  # one part in so many of the room is for tables, which are far smaller than their collections
+_MISPLACED = "a variable-length value is not where its reference says"
 
 
 class Heap:
     """The values of references, with a cache. Safe from any thread.
 
-    Values lie in collections, uncompressed, and only a walk through a collection shows where. A collection is read
-    whole for that walk, and kept while there is room. After that, its values are read one by one.
+    HDF5's values lie in collections, uncompressed, and only a walk through a collection shows where. A collection is
+    read whole for that walk, and kept while there is room. After that, its values are read one by one. Members of
+    folders and shards are kept only if they came across a network.
     """
 
     def __init__(self, store: Store, room: int) -> None:
@@ -42,7 +44,7 @@ class Heap:
         self.store = store
         # Both are keyed by file and address. A table has the start and the size of each object of a collection.
         self.tables: LRUCache[Ints] = LRUCache(table_room, _cached_bytes)
-        self.collections: LRUCache[bytes] = LRUCache(room - table_room, _cached_bytes)
+        self.collections: LRUCache[list[bytes]] = LRUCache(room - table_room, _cached_bytes)
 
     def values(self, array: VariableArray, references: np.ndarray, rows: Ints, length: int) -> np.ndarray:
         """The value of each reference, as objects. An error blames the `length` rows from its entry in `rows`."""
@@ -71,13 +73,28 @@ class Heap:
     def _members(self, arrays: Sequence[MemberArray], owners: Ints, references: np.ndarray) -> np.ndarray:
         """The arrays are of one class."""
         rows = ints(references["object"])
-        fetched = type(arrays[0]).fetch(arrays, owners, rows, self.store)
+        crosses_network = any(array.file.distant for array in arrays) and not isinstance(arrays[0], Names)
+        fetched = self._kept_or_fetched(arrays, owners, rows) if crosses_network else self._fetch(arrays, owners, rows)
         wanted = zip(owners.tolist(), rows.tolist(), fetched, strict=True)
         return np.fromiter((arrays[owner].value(row, data) for owner, row, data in wanted), object, len(rows))
 
+    def _fetch(self, arrays: Sequence[MemberArray], owners: Ints, rows: Ints) -> list[Bytes]:
+        return type(arrays[0]).fetch(arrays, owners, rows, self.store)
+
+    def _kept_or_fetched(self, arrays: Sequence[MemberArray], owners: Ints, rows: Ints) -> list[Bytes]:
+        """Each member is kept as a collection of one."""
+        keys = [(arrays[owner].key, row) for owner, row in zip(owners.tolist(), rows.tolist(), strict=True)]
+        kept = {key: objects for key, objects in zip(keys, self.collections.get_many(keys), strict=True) if objects}
+        absent = [number for number, key in enumerate(keys) if key not in kept]
+        if absent:
+            for number, data in zip(absent, self._fetch(arrays, owners[absent], rows[absent]), strict=True):
+                kept[keys[number]] = self.collections.setdefault(keys[number], [data.tobytes()])
+        return [np.frombuffer(kept[key][0], np.uint8) for key in keys]
+
 
 def _cached_bytes(value: object) -> int:
-    return sys.getsizeof(value) + _ENTRY_BYTES
+    items = sum(map(sys.getsizeof, value)) if isinstance(value, list) else 0
+    return sys.getsizeof(value) + items + _ENTRY_BYTES
 
 
 class _HeapLookup:
@@ -106,14 +123,13 @@ class _HeapLookup:
 
     def run(self) -> list[bytes]:
         """The stored bytes of each reference."""
-        tables = self.heap.tables.get_many(self.cache_keys)
-        contents = self.heap.collections.get_many(self.cache_keys)
-        known = [number for number, table in enumerate(tables) if table is not None]
-        unknown = [number for number, table in enumerate(tables) if table is None]
-
-        known_tables = [table for table in tables if table is not None]
-        self._take_values(known, known_tables, [contents[number] for number in known])
-        self._walk_collections(ints(unknown))
+        kept = self.heap.collections.get_many(self.cache_keys)
+        self._take_values(np.arange(len(kept)), kept)
+        absent = [number for number, objects in enumerate(kept) if objects is None]
+        known = self.heap.tables.get_many([self.cache_keys[number] for number in absent])
+        tables = dict(zip(absent, known, strict=True))
+        self._read_values({number: table for number, table in tables.items() if table is not None})
+        self._walk_collections(ints([number for number, table in tables.items() if table is None]))
         return self.stored
 
     def _walk_collections(self, collections: Ints) -> None:
@@ -124,10 +140,10 @@ class _HeapLookup:
         blamed = self.by_collection[self.edges[collections]]
         sizes = self._collection_sizes(addresses, blamed)
         for start, stop in stretches(sizes, _READ_AT_A_TIME):
-            numbers = collections[start:stop].tolist()
+            numbers = collections[start:stop]
             contents = self._read(addresses[start:stop], sizes[start:stop], blamed[start:stop])
-            tables = list(map(self._cache_collection, numbers, contents, blamed[start:stop]))
-            self._take_values(numbers, tables, [*contents])
+            objects = map(self._cache_collection, numbers.tolist(), contents, blamed[start:stop])
+            self._take_values(numbers, list(objects))
 
     def _collection_sizes(self, addresses: Ints, blamed: Ints) -> Ints:
         header_sizes = np.full(len(addresses), COLLECTION_HEADER.itemsize)
@@ -138,41 +154,46 @@ class _HeapLookup:
         self._require(sizes <= self.file.size, blamed)
         return sizes
 
-    def _cache_collection(self, number: int, content: bytes, blamed: int) -> Ints:
-        """Returns its table."""
+    def _cache_collection(self, number: int, content: bytes, blamed: int) -> list[bytes]:
+        """Returns its objects."""
         try:
             table = objects_in(memoryview(content))
         except Unreadable as error:
             raise self._damage(ints([blamed]), 0, error) from None
+        objects = [content[start : start + size] if size > 0 else b"" for start, size in table.tolist()]
         self.heap.tables.setdefault(self.cache_keys[number], table)
-        self.heap.collections.setdefault(self.cache_keys[number], content)
-        return table
+        self.heap.collections.setdefault(self.cache_keys[number], objects)
+        return objects
 
-    def _take_values(self, collections: list[int], tables: list[Ints], contents: list[bytes | None]) -> None:
-        """Get the values that lie in these collections: from their contents, or else from the file."""
-        if not collections:
-            return
+    def _references_in(self, collections: Ints) -> tuple[Ints, Ints]:
+        """Those that point into these collections, and for each the index of its own among them."""
         counts = np.diff(self.edges)[collections]
-        references = self.by_collection[spread(self.edges[collections], counts)]
-        owners = np.arange(len(collections)).repeat(counts)  # each reference's index in the three lists
+        return self.by_collection[spread(self.edges[collections], counts)], np.arange(len(collections)).repeat(counts)
 
-        table_edges = edges_of([len(table) for table in tables])
+    def _take_values(self, collections: Ints, contents: Sequence[list[bytes] | None]) -> None:
+        """Get the values in those of the collections whose objects are in memory."""
+        references, owners = self._references_in(collections)
+        columns = references, owners, self.object_numbers[references], self.sizes[references]
+        for reference, owner, number, size in zip(*(column.tolist() for column in columns), strict=True):
+            objects = contents[owner]
+            if objects is not None:
+                if number >= len(objects) or len(objects[number]) != size:
+                    raise self._damage(ints([reference]), 0, _MISPLACED)
+                self.stored[reference] = objects[number]
+
+    def _read_values(self, tables: dict[int, Ints]) -> None:
+        """Get the values in some collections from the file, by the table of each."""
+        if not tables:
+            return
+        collections = ints(list(tables))
+        references, owners = self._references_in(collections)
+        table_edges = edges_of([len(table) for table in tables.values()])
         object_numbers = self.object_numbers[references]
         self._require(object_numbers < np.diff(table_edges)[owners], references)
-        starts, sizes = np.concatenate(tables)[table_edges[owners] + object_numbers].T
+        starts, sizes = np.concatenate(list(tables.values()))[table_edges[owners] + object_numbers].T
         self._require(sizes == self.sizes[references], references)
-
-        in_memory = np.array([content is not None for content in contents])[owners]
-        slices = np.column_stack([references, owners, starts, starts + sizes])
-        for reference, owner, start, stop in slices[in_memory].tolist():
-            content = contents[owner]
-            assert content is not None
-            self.stored[reference] = content[start:stop]
-
-        on_disk = ~in_memory
-        offsets = self.addresses[collections][owners] + starts
-        values = self._read(offsets[on_disk], sizes[on_disk], references[on_disk])
-        for reference, value in zip(references[on_disk].tolist(), values, strict=True):
+        values = self._read(self.addresses[collections][owners] + starts, sizes, references)
+        for reference, value in zip(references.tolist(), values, strict=True):
             self.stored[reference] = value
 
     def _read(self, offsets: Ints, sizes: Ints, blamed: Ints) -> list[bytes]:
@@ -203,5 +224,4 @@ class _HeapLookup:
 
     def _require(self, sound: np.ndarray, references: Ints) -> None:
         if not sound.all():
-            cause = "a variable-length value is not where its reference says"
-            raise self._damage(references, int(sound.argmin()), cause)
+            raise self._damage(references, int(sound.argmin()), _MISPLACED)

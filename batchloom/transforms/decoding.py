@@ -98,7 +98,7 @@ class DecodeImage(Transform):
 
         frame_counts = spec.shapes[:, :-1].prod(axis=1)
         samples = np.arange(len(spec)).repeat(frame_counts)  # of each file
-        found = itertools.chain.from_iterable(map(self._read_header, spec.files, samples.tolist()))
+        found = itertools.chain.from_iterable(self._headers_of(spec.files, samples.tolist()))
         headers = np.fromiter(found, np.int64).reshape(-1, 3)
         sizes = _common_sizes(headers[:, :2], samples, edges_of(frame_counts))
 
@@ -114,12 +114,19 @@ class DecodeImage(Transform):
         frames = list(zip(samples.tolist(), spec.files, headers[:, 2].astype(bool).tolist(), strict=True))
         return [Decode(spec, after, self.mode, frames, self.apply_exif_orientation)]
 
-    def _read_header(self, file: ImageBytes, sample: int) -> _Header:
-        if file is None:
-            return 0, 0, False
-        header = _header_of_usual_jpeg(file, self.mode, self.apply_exif_orientation)
-        if header is not None:
-            return header
+    def _headers_of(self, files: Sequence[ImageBytes], samples: list[int]) -> Iterator[_Header]:
+        """The frames of a camera have the same header. Parsing it gives up the GIL, for which threads then queue."""
+        start = b""
+        header = None
+        for file, sample in zip(files, samples, strict=True):
+            if file is None:
+                yield 0, 0, False
+                continue
+            if not (start and file.startswith(start) and file.endswith(_JPEG_END)):
+                header, start = _header_of_usual_jpeg(file, self.mode, self.apply_exif_orientation)
+            yield header or self._header_from_pillow(file, sample)
+
+    def _header_from_pillow(self, file: bytes, sample: int) -> _Header:
         with _open_image(file, sample) as image:
             orientation = _orientation(image) if self.apply_exif_orientation else 1
             if orientation > 1:
@@ -236,17 +243,20 @@ def _is_whole_jpeg(file: bytes) -> bool:
     return file.startswith(_JPEG_START) and file.endswith(_JPEG_END)
 
 
-def _header_of_usual_jpeg(file: bytes, mode: str, orients: bool) -> _Header | None:
+def _header_of_usual_jpeg(file: bytes, mode: str, orients: bool) -> tuple[_Header | None, bytes]:
+    """None for any other file. It comes with the bytes that it follows from, if those are few."""
     if not _is_whole_jpeg(file):
-        return None
-    # The frames of a camera have the same header. Parsing it gives up the GIL, for which threads then queue.
+        return None, b""
     scan = file.find(_JPEG_SCAN, 0, _LONGEST_SHARED_HEADER)
-    shared = _shared_jpeg_header(file[: scan + _JPEG_SCAN_HEADER_BYTES]) if scan > 0 else None
-    if orients and (shared is None or file.find(_JPEG_METADATA, 0, scan) >= 0):
-        return None
+    start = file[: scan + _JPEG_SCAN_HEADER_BYTES]
+    shared = _shared_jpeg_header(start) if scan > 0 else None
+    if orients and (shared is None or _JPEG_METADATA in start):
+        return None, b""
     height, width, space = shared or _jpeg_header(file) or (0, 0, "")
     is_too_large = Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS
-    return None if is_too_large or space not in _PORTABLE_JPEG_SPACES[mode] else (height, width, True)
+    if is_too_large or space not in _PORTABLE_JPEG_SPACES[mode]:
+        return None, b""
+    return (height, width, True), start if shared else b""
 
 
 def _jpeg_header(start: bytes) -> tuple[int, int, str] | None:
@@ -359,9 +369,8 @@ class Decoder:
         options = ord(self._op.mode[0]) << 1 | self._op.orients
         keys = {frame: key_of(file, options) for frame in frames if (file := self._op.frames[frame][1]) is not None}
         sizes = [self._offsets[frame + 1] - self._offsets[frame] for frame in keys]
-        return dict(
-            zip(keys, zip(keys.values(), self._cache.find(list(keys.values()), sizes), strict=True), strict=True)
-        )
+        found = self._cache.find(list(keys.values()), sizes)
+        return {frame: (key, pixels) for (frame, key), pixels in zip(keys.items(), found, strict=True)}
 
     def _decode_into(self, out: Bytes, frame: Frame) -> None:
         sample, file, is_portable = frame
