@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.errors import DamagedRows
 from batchloom.formats import dtypes
 from batchloom.formats.array import Array, Box
+from batchloom.formats.composed import with_uneven_rows
 from batchloom.ranges import ints
 from batchloom.reading import engine
 from batchloom.reading.field import Field
@@ -51,8 +53,13 @@ def read(reads: Sequence[Read], store: Store) -> None:
     for pieces in _sharing_chunks(reads[0].field, reads[0].boxes, store):
         tables: dict[str, np.ndarray] = {}
         for each in reads:
-            if each.out.size:
+            if not each.out.size:
+                continue
+            try:
                 _read_pieces(each, pieces, store, tables)
+            except DamagedRows:  # that may be a row between the pieces, such as one with a null
+                for piece in pieces:
+                    _read_pieces(each, [piece], store, tables)
 
 
 def _read_by_plans(reads: Sequence[Read], store: Store) -> None:
@@ -73,10 +80,15 @@ def _sharing_chunks(field: Field, boxes: Boxes, store: Store) -> Iterator[list[_
     """The boxes cut into pieces, and grouped so that each group is read in one go."""
     leading = field.leading_axes
     grids = {part: _grid(field, part, store) for part in set(boxes.arrays.tolist())}
+    unevens = {part: with_uneven_rows(field.parts[part].array, field.planner.axes[part][:leading]) for part in grids}
     pieces = []
     for number, (part, corner, extents) in enumerate(zip(*(column.tolist() for column in boxes[:3]), strict=True)):
         chunks, sides = grids[part]
-        for along_axes in product(*map(_cut, corner, extents, chunks, sides)):
+        cuts: list[Any] = list(map(_cut, corner, extents, chunks, sides))
+        if uneven := unevens[part]:
+            in_chunks = uneven.chunks_of(corner[0], corner[0] + extents[0])
+            cuts = [[(chunk, chunk, chunk, rows) for chunk, rows in in_chunks]]
+        for along_axes in product(*cuts):
             cell, first_chunk, last_chunk, rows = zip(*along_axes, strict=True)
             pieces.append(_Piece((part, corner[leading:], cell), first_chunk, last_chunk, number, rows))
 
