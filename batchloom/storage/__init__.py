@@ -1,1 +1,1 @@
-"""The only code that touches the bytes of files, local or remote. Start with `store.py`."""
+"""The only code that touches the bytes of files, local or remote. Start with `protocol.py` and `store.py`."""

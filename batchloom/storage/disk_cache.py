@@ -3,7 +3,7 @@
     <cache_dir>/batchloom-1/usage                          the bytes in use, and the lock for changing that
     <cache_dir>/batchloom-1/<source>/<version>-<part>.<kind>
 
-An entry's kind is `pages` (storage/pages.py), `index` (formats/saved_scans.py) or
+An entry's kind is `pages` or `object` (storage/cached.py), `index` (formats/saved_scans.py) or
 `rows` (reading/decoded_file.py).
 
 Any number of processes use the folder at once, and any may be killed. So every entry carries checksums, and one that
@@ -23,22 +23,26 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import parse_qsl
 
+from batchloom.lru import LRUCache
 from batchloom.storage import locks
-from batchloom.storage.files import File, RemoteFile
 from batchloom.storage.settings import StorageSettings
 from batchloom.storage.urls import Url, split_query
 from batchloom.storage.writing import atomically
 
+if TYPE_CHECKING:
+    from batchloom.storage.files import File
+
 FORMAT_VERSION = 1
 
 _SOURCE_NAME = re.compile(r"[0-9a-f]{32}")
-_ENTRY_NAME = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]+\.(pages|index|rows)(\.[0-9a-f]{32}\.part)?")
+_ENTRY_NAME = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]+\.(pages|object|index|rows)(\.[0-9a-f]{32}\.part)?")
 _USAGE_RECORD = struct.Struct("<qq")  # the bytes in use, then their complement as a check
 _STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
+_REMEMBERED_FILES = 2**16
 _FOLDER_ATTEMPTS = 3  # an eviction removes a folder that is empty
 _EVICTED_SHARE = 0.1  # so much of the limit is freed at a time, since finding the oldest entries takes a scan of all
 _ABANDONED_SECONDS = 3600  # an unfinished entry that has not grown for so long has lost its writer
@@ -48,7 +52,8 @@ _SIGNING_PARAMETER = re.compile(
     r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|s[etpv]|sk.*",
     re.IGNORECASE,
 )
-_ENDPOINT_OPTIONS = ("endpoint_url", "host", "port", "account_name")  # they decide which store a URL leads to
+# These decide which store a URL leads to.
+_ENDPOINT_OPTIONS = ("endpoint_url", "endpoint", "host", "port", "account_name", "account_host")
 
 
 class _DiskCacheEntry(NamedTuple):
@@ -83,7 +88,7 @@ class DiskCache:
         self.folder = folder
         self._root = os.path.join(folder, f"batchloom-{FORMAT_VERSION}")
         self._limit = limit
-        self._path_prefixes: dict[tuple[File, int], str] = {}
+        self._path_prefixes: LRUCache[str] = LRUCache(_REMEMBERED_FILES)
         self._warnings_given: set[str] = set()
 
     def __reduce__(self) -> tuple[object, tuple[str, int | None]]:
@@ -99,24 +104,33 @@ class DiskCache:
         with self._locked_usage_file() as usage_file:
             return shutil.disk_usage(self._root).free + self._used_bytes(usage_file)
 
-    def can_cache(self, file: File) -> bool:
+    def can_cache(self, file: "File") -> bool:
         """Whether a change of this file could be noticed, so that it is safe to cache. Warns once if not."""
-        if isinstance(file, RemoteFile) and not file.version:
-            self.warn(f"{file.path.origin} gives no ETag or date to show a change, so its files are not cached.")
-            return False
-        return True
+        return not file.remote or self.can_keep(file.path, file.version)
 
-    def path_of(self, file: File, part: str, kind: str) -> str:
+    def can_keep(self, url: Any, version: str) -> bool:
+        if not version:
+            self.warn(f"{url.origin} gives no ETag or date to show a change, so its files are not cached.")
+        return bool(version)
+
+    def path_of(self, file: "File", part: str, kind: str) -> str:
         """The path of an entry for this version of a file. The first call removes the entries of other versions."""
-        key = file, file.ctime_ns
-        if key not in self._path_prefixes:
-            source, version = _source_and_version_names(file)
+
+        def path_prefix() -> str:
+            source = source_name(file.path)
+            version = digest(source, file.size, file.mtime_ns, file.ctime_ns, file.inode, file.version)
             source_folder = os.path.join(self._root, source)
             for entry in _entries_in(source_folder):
                 if version not in os.path.basename(entry.path):
                     self.remove(entry.path)
-            self._path_prefixes[key] = os.path.join(source_folder, version)
-        return f"{self._path_prefixes[key]}-{part}.{kind}"
+            return os.path.join(source_folder, version)
+
+        return f"{self._path_prefixes.get_or_create((file, file.ctime_ns), path_prefix)}-{part}.{kind}"
+
+    def object_path(self, url: Url, part: str) -> str:
+        """The path of an entry that names its own version. There may be millions, so they share 256 folders."""
+        source = source_name(url)
+        return os.path.join(self._root, source[:2] * 16, f"{source}-{part}.object")
 
     def open(self, path: str) -> int:
         """Open an entry for reading and writing, creating it if need be. The caller closes the descriptor."""
@@ -130,6 +144,10 @@ class DiskCache:
     def open_for_locks(self, path: str) -> int:
         """A descriptor that stands for an entry in `locks`. On Windows, a lock on the entry would keep readers out."""
         return self.open(os.path.join(self._root, "lock") if sys.platform == "win32" else path)
+
+    def open_fetch_locks(self) -> int:
+        """A descriptor whose ranges stand for what is being fetched."""
+        return self.open(os.path.join(self._root, "fetching"))
 
     @contextlib.contextmanager
     def writing(self, path: str, size: int) -> Iterator[str]:
@@ -226,24 +244,18 @@ class DiskCache:
         return used
 
 
-def _source_and_version_names(file: File) -> tuple[str, str]:
-    """The name that all versions of a file share in the cache, and the name of this version."""
-    if isinstance(file, RemoteFile):
-        source = _source_name_of(file.path)
-        return source, digest(source, file.size, file.version)
-    source = digest(file.path)
-    return source, digest(source, file.size, file.mtime_ns, file.ctime_ns, file.inode)
-
-
-def _source_name_of(url: Url) -> str:
-    query = split_query(url.address)[1].removeprefix("?")
+def source_name(path: str) -> str:
+    """The name that all versions of a file share in the cache."""
+    if not isinstance(path, Url):
+        return digest(path)
+    query = split_query(path.address)[1].removeprefix("?")
     parameters = parse_qsl(query, keep_blank_values=True)
     lasting_parameters = [(name, value) for name, value in parameters if not _SIGNING_PARAMETER.fullmatch(name)]
 
-    options = url.options
+    options = path.options
     options |= options.get("client_kwargs") or {}
     endpoint = [options.get(name) for name in _ENDPOINT_OPTIONS]
-    return digest(str(url), lasting_parameters, endpoint)
+    return digest(str(path), lasting_parameters, endpoint)
 
 
 def _entries_in(folder: str) -> list[_DiskCacheEntry]:

@@ -3,7 +3,9 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -11,12 +13,10 @@ import numpy as np
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, edges_of
 from batchloom.sizes import KIB
-from batchloom.storage import requests
-from batchloom.storage.disk_cache import cache_of
-from batchloom.storage.files import File, RemoteFile
-from batchloom.storage.pages import ENTRY_BYTES, read_through
+from batchloom.storage.cached import ENTRY_BYTES
+from batchloom.storage.files import File, storage_of
 from batchloom.storage.parallel import IN_FLIGHT
-from batchloom.storage.retries import Count
+from batchloom.storage.protocol import Count, Range
 from batchloom.threads import ThreadPool
 
 Item = TypeVar("Item")
@@ -26,14 +26,6 @@ Item = TypeVar("Item")
 _FREE_GAP_BYTES = 4 * KIB
 _MAX_GAP_BYTES = 256 * KIB
 _RANGE_TO_GAP_RATIO = 4  # between those, both ranges must be so many times the gap, which bounds the waste
-
-
-class RangeRequest(NamedTuple):
-    """One request: the bytes of `file` from `start` on, to fill `out`."""
-
-    file: RemoteFile
-    start: int
-    out: Bytes
 
 
 class CoalescedRanges(NamedTuple):
@@ -71,33 +63,33 @@ def coalesce_ranges(files: Ints, offsets: Ints, sizes: Ints) -> CoalescedRanges:
     return CoalescedRanges(files[starts_a_stretch], stretch_starts, stretch_sizes, buffer_offsets)
 
 
-def split_into_requests(file: RemoteFile, start: int, out: Bytes) -> Iterator[RangeRequest]:
-    """Cut a range where the disk cache's entries meet. That also spreads a long one over several connections."""
-    done = 0
-    while done < len(out):
-        offset = start + done
-        left_in_entry = ENTRY_BYTES - offset % ENTRY_BYTES
-        size = min(len(out) - done, left_in_entry)
-        yield RangeRequest(file, offset, out[done : done + size])
-        done += size
+def read_ranges(ranges: Iterable[Range], count: Count) -> None:
+    """Fill ranges of any files, each through its own storage."""
+    by_storage = defaultdict(list)
+    for file, start, out in ranges:
+        # Cut where the disk cache's entries meet. That also spreads a long range over several connections.
+        cuts = [0, *range(ENTRY_BYTES - start % ENTRY_BYTES, len(out), ENTRY_BYTES), len(out)]
+        parts = [Range(file, start + first, out[first:stop]) for first, stop in pairwise(cuts) if stop > first]
+        by_storage[storage_of(file.path)] += parts
+
+    started = time.perf_counter()
+    for storage, parts in by_storage.items():
+        storage.read_ranges(parts, count)
+    count(read_seconds=time.perf_counter() - started)
 
 
-def fetch_range(request: RangeRequest, count: Count) -> None:
-    """Carry out a request in the calling thread, through the disk cache if there is one."""
-    file, start, out = request
-
-    def download(offset: int, buffer: memoryview) -> None:
-        requests.read_into(file.path, offset, buffer, file.info, count)
-
-    cache = cache_of(file.path.settings)
-    if cache is not None and cache.can_cache(file):
-        read_through(cache, file, start, out.data, download, count)
-    else:
-        download(start, out.data)
+def read_coalesced(files: Sequence[File], ranges: CoalescedRanges, count: Count) -> Bytes:
+    """Read the stretches end to end into a new buffer. `ranges.files` are indices into `files`."""
+    edges = edges_of(ranges.sizes).tolist()
+    buffer = np.empty(edges[-1], np.uint8)
+    view = buffer.data
+    stretches = zip(ranges.files.tolist(), ranges.starts.tolist(), pairwise(edges), strict=True)
+    read_ranges((Range(files[number], start, view[first:stop]) for number, start, (first, stop) in stretches), count)
+    return buffer
 
 
 class Fetcher:
-    """Owns the threads that wait for storage, and bounds the fetched bytes that wait to be decoded."""
+    """Owns the threads that wait for network mounts, and bounds the fetched bytes that wait to be decoded."""
 
     def __init__(self, max_bytes: int, count: Count) -> None:
         self._max_bytes = max_bytes
@@ -127,26 +119,7 @@ class Fetcher:
                 self._freed.notify_all()
 
     def fetch(self, files: Sequence[File], ranges: CoalescedRanges) -> Bytes:
-        """Fetch the stretches end to end into a new buffer. `ranges.files` are indices into `files`."""
-        edges = edges_of(ranges.sizes).tolist()
-        buffer = np.empty(edges[-1], np.uint8)
-
-        range_requests: list[RangeRequest] = []
-        stretches = zip(ranges.files.tolist(), ranges.starts.tolist(), strict=True)
-        for index, (file_number, start) in enumerate(stretches):
-            file = files[file_number]
-            assert isinstance(file, RemoteFile)
-            out = buffer[edges[index] : edges[index + 1]]
-            range_requests += split_into_requests(file, start, out)
-
-        self.fetch_all(range_requests)
-        return buffer
-
-    def fetch_all(self, range_requests: Sequence[RangeRequest]) -> None:
-        """Carry out the requests in parallel."""
-        started = time.perf_counter()
-        self.for_each(lambda request: fetch_range(request, self._count), range_requests)
-        self._count(read_seconds=time.perf_counter() - started)
+        return read_coalesced(files, ranges, self._count)
 
     def for_each(self, function: Callable[[Item], None], items: Sequence[Item]) -> None:
         """Call `function` on all items in parallel. It must not call this again: the threads could deadlock."""

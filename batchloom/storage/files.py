@@ -1,7 +1,6 @@
 """`File`, which names one version of a local or remote file, and the checks that it has not changed."""
 
 import contextlib
-import functools
 import io
 import os
 import sys
@@ -11,28 +10,26 @@ from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
 from batchloom.errors import DataError
-from batchloom.storage import requests
-from batchloom.storage.failures import ObjectChanged, ObjectNotFound
-from batchloom.storage.locations import is_file
+from batchloom.storage.cached import cached_storage
+from batchloom.storage.failures import AccessDenied, ObjectChanged, ObjectNotFound
+from batchloom.storage.failures import Unreadable as Unreadable
+from batchloom.storage.local import LOCAL, stat_from
 from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
-from batchloom.storage.retries import Count, count_nothing, is_transient, retry
-from batchloom.storage.urls import ObjectInfo, Url
+from batchloom.storage.protocol import Count, Stat, Storage, count_nothing
+from batchloom.storage.remote import REMOTE
+from batchloom.storage.urls import Url
 
 if sys.platform != "win32":
     import fcntl
 
 Result = TypeVar("Result")
 
-_NETWORK_TYPES = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "panfs", "afs", "9p", "fuse.")
-_DEVICE_COLUMN = 2  # in a line of mountinfo, as `major:minor`
 
-
-class Unreadable(Exception):
-    """Some bytes cannot be read. A caller that knows the file and the field turns this into a `DataError`.
-
-    The message continues "<file>: field 'x': ", so it starts in lower case, gives the cause and then the remedy, and
-    has no full stop at its end: "it is truncated. Copy or write it again".
-    """
+def storage_of(path: str) -> Storage:
+    """The storage that holds a path or a `Url`."""
+    if not isinstance(path, Url):
+        return LOCAL
+    return REMOTE if path.settings.cache_dir is None else cached_storage(path.settings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +48,7 @@ class File:
     device: int = field(default=0, compare=False, repr=False)  # it differs from node to node
     # Unlike `mtime_ns`, no program can set it back. But a new link changes it too, which is harmless during a run.
     ctime_ns: int = field(default=0, compare=False, repr=False)
+    version: str = field(default="", kw_only=True)  # a store's ETag or the like, if it gives one
 
     remote: ClassVar[bool] = False  # whether it has a URL, and so no descriptor
 
@@ -60,13 +58,7 @@ class File:
     @staticmethod
     def at(path: str) -> "File":
         """The current version of the file at a path or `Url`. Raises `DataError` if there is none."""
-        if isinstance(path, Url):
-            return _noted(RemoteFile.of(path))
-        try:
-            stat = stat_of(path)
-        except OSError as error:
-            raise cannot_open(path, error) from None
-        return _noted(_local_file(os.path.abspath(path), stat))
+        return _noted(file_of(path, storage_of(path).stat(path)))
 
     @property
     def identity(self) -> Hashable:
@@ -79,45 +71,33 @@ class File:
 
     def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
         """Raise `Unreadable` if the file at the path, or the one open as `descriptor`, is another version."""
-        try:
-            # A stale descriptor stays stale, so that case is not retried: its owner has to open the file again.
-            stat = stat_of(self.path, count) if descriptor is None else os.stat(descriptor)
-        except FileNotFoundError:
-            change = "deleted"
+        if descriptor is None:
+            storage_of(self.path).check(self, count)
         else:
-            if (stat.st_size, stat.st_mtime_ns, stat.st_ino) == (self.size, self.mtime_ns, self.inode):
-                return
-            change = "truncated" if stat.st_size < self.size else "changed or replaced"
-        raise Unreadable(f"the file was {change} after it was opened. Leave files alone during a run")
+            LOCAL.check(self, count, descriptor)
+
+    def confirm_reads(self) -> None:
+        """As `check`, after a library has read the file."""
+        self.check()
 
 
 @dataclass(frozen=True, slots=True)
 class RemoteFile(File):
     """One version of an object behind a URL."""
 
-    path: Url
-    version: str = ""
-
     remote: ClassVar[bool] = True
+    of = File.at
 
-    @classmethod
-    def of(cls, url: Url) -> "RemoteFile":
-        info = requests.cached_info(url)
-        if info.is_folder:
-            raise DataError(f"{url}: it is a folder. Name a file.", file=str(url))
-        return cls(url, info.size, mtime_ns=0, inode=0, distant=True, version=info.version)
-
-    @property
-    def info(self) -> ObjectInfo:
-        return ObjectInfo(self.size, self.version)
-
-    def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
-        requests.check_unchanged(self.path, self.info, count)
+    def confirm_reads(self) -> None:
+        """Each reply has shown its version."""
 
 
-def _local_file(path: str, stat: os.stat_result) -> File:
-    distant = is_network_device(stat.st_dev)
-    return File(path, stat.st_size, stat.st_mtime_ns, stat.st_ino, distant, stat.st_dev, stat.st_ctime_ns)
+def file_of(path: str, stat: Stat) -> File:
+    if not isinstance(path, Url):
+        return File(os.path.abspath(path), *stat[:6])
+    if stat.is_folder:
+        raise DataError(f"{path}: it is a folder. Name a file.", file=str(path))
+    return RemoteFile(path, *stat[:6], version=stat.version)
 
 
 def unless_being_written(path: str) -> File:
@@ -130,9 +110,9 @@ def unless_being_written(path: str) -> File:
     except BlockingIOError:
         raise
     except OSError:  # the file system has no locks
-        return _local_file(path, os.fstat(descriptor))
+        return file_of(path, stat_from(os.fstat(descriptor)))
     else:
-        return _local_file(path, os.fstat(descriptor))
+        return file_of(path, stat_from(os.fstat(descriptor)))
     finally:
         os.close(descriptor)
 
@@ -179,6 +159,15 @@ def note_unknown_files() -> None:
     note_files(SeenFiles(are_all=False))
 
 
+def is_file(path: str) -> bool:
+    if not isinstance(path, Url):
+        return os.path.isfile(path)
+    try:
+        return not REMOTE.stat(path).is_folder
+    except (ObjectNotFound, AccessDenied):  # a login that may not list is refused access to an absent object
+        return False
+
+
 def optional_file(path: str) -> File | None:
     """As `File.at`, but None if there is no such file."""
     if is_file(path):
@@ -192,21 +181,6 @@ def _noted(file: File) -> File:
     if seen is not None:
         seen.add(file)
     return file
-
-
-def cannot_open(path: str, error: OSError) -> DataError:
-    return DataError(f"{path}: cannot be opened: {error.strerror}. Check the path.", file=path)
-
-
-def stat_of(path: str, count: Count = count_nothing) -> os.stat_result:
-    """`os.stat` with retries."""
-    try:
-        return os.stat(path)
-    except OSError as error:
-        if not is_transient(error):
-            raise
-    count(retries=1)
-    return retry(lambda: os.stat(path), path, count)
 
 
 def check_each(check: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
@@ -228,27 +202,3 @@ def _has_changed(file: File) -> bool:
     except (Unreadable, OSError, ObjectNotFound, ObjectChanged):
         return True
     return False
-
-
-@functools.cache
-def is_network_device(device: int, table: str = "/proc/self/mountinfo") -> bool:
-    """Whether a file's `st_dev` belongs to a network file system. False where the system does not say."""
-    try:
-        with open(table, encoding="utf-8", errors="replace") as lines:
-            mounts = [line.split() for line in lines]
-    except OSError:
-        return False
-
-    device_number = f"{os.major(device)}:{os.minor(device)}"
-    for columns in mounts:
-        if columns[_DEVICE_COLUMN] == device_number:
-            file_system_type = columns[columns.index("-") + 1]  # a dash ends the optional columns
-            if _is_network_type(file_system_type):
-                return True
-    return False
-
-
-def _is_network_type(file_system_type: str) -> bool:
-    if "overlay" in file_system_type:  # such as fuse.fuse-overlayfs, which is local
-        return False
-    return file_system_type == "fuse" or file_system_type.startswith(_NETWORK_TYPES)

@@ -1,15 +1,17 @@
 """`Listing`: the files of a local or remote folder, as columns."""
 
-import os
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
-from batchloom.errors import DataError
-from batchloom.ranges import Ints, ints
-from batchloom.storage.files import File, is_network_device
-from batchloom.storage.locations import join, list_folder
-from batchloom.storage.urls import ObjectInfo, Url
+from batchloom.ranges import Ints
+from batchloom.storage.files import File, file_of, storage_of
+from batchloom.storage.locations import join
+from batchloom.storage.protocol import Stat
+
+_ENTRIES_AT_A_TIME = 2**14  # as Python objects, which take several times the memory of columns
+_NUMBER_TYPES = ("i8", "i8", "u8", "?", "u8", "i8")  # of the fields of a `Stat` before its `version`
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,51 +20,38 @@ class Listing:
 
     folder: str
     names: list[str]  # of the files
-    sizes: Ints  # -1 where the listing does not say, as on a web server's index page
-    versions: np.ndarray  # a row for each file, which changes when the file does
+    versions: np.ndarray  # a record for each file, with the fields of a `Stat`
     folders: list[str]  # the names of the subfolders
+
+    @property
+    def sizes(self) -> Ints:
+        """-1 where the listing does not say, as on a web server's index page."""
+        return self.versions["size"]
 
     def path(self, index: int) -> str:
         return join(self.folder, self.names[index])
 
     def file(self, index: int) -> File:
         """The file as it was listed. It makes a request only where the size is unknown."""
-        path = self.path(index)
-        size = int(self.sizes[index])
-        if size < 0:
-            return File.at(path)
-        if isinstance(path, Url):
-            path.info = ObjectInfo(size, self.versions[index].decode())
-            return File.at(path)
-        mtime_ns, ctime_ns, inode, device = self.versions[index].tolist()
-        return File(path, size, mtime_ns, inode % 2**64, is_network_device(device), device, ctime_ns)
+        record = self.versions[index].item()
+        stat = Stat._make([*record[:-1], record[-1].decode(), False])
+        return File.at(self.path(index)) if stat.size < 0 else file_of(self.path(index), stat)
 
 
 def list_files(folder: str, recursive: bool = False) -> Listing:
-    """List a folder, or with `recursive` all below it. Links are followed."""
-    names, sizes, versions, folders = [], [], [], []
-    pending = [""]
-    for prefix in pending:
-        if isinstance(folder, Url):
-            for child in list_folder(folder.child(prefix)):
-                if child.is_known_folder:
-                    folders.append(prefix + child.name)
-                    pending += [f"{folders[-1]}/"] * recursive
-                else:
-                    names.append(prefix + child.name)
-                    sizes.append(child.info.size if child.info else -1)
-                    versions.append(child.info.version.encode() if child.info else b"")
-            continue
-        try:
-            for entry in os.scandir(os.path.join(folder, prefix)):
-                if entry.is_dir():
-                    folders.append(prefix + entry.name)
-                    pending += [f"{folders[-1]}/"] * recursive
-                else:
-                    stat = entry.stat()
-                    names.append(prefix + entry.name)
-                    sizes.append(stat.st_size)
-                    versions.append((stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino, stat.st_dev))
-        except OSError as error:
-            raise DataError(f"{error.filename}: cannot be opened: {error.strerror}. Check the folder.") from None
-    return Listing(folder, names, ints(sizes), np.array(versions), folders)
+    """List a folder, or with `recursive` all below it. Links are followed. Raises `NoListing` if a store cannot."""
+    names, folders = [], []
+    records = [_records([])]
+    entries = iter(storage_of(folder).entries(folder, recursive))
+    while some := list(islice(entries, _ENTRIES_AT_A_TIME)):
+        folders += [name for name, stat in some if stat.is_folder]
+        names += [name for name, stat in some if not stat.is_folder]
+        records.append(_records([stat for _, stat in some if not stat.is_folder]))
+    return Listing(folder, names, np.concatenate(records), folders)
+
+
+def _records(stats: list[Stat]) -> np.ndarray:
+    versions = [stat.version.encode() for stat in stats]
+    types = [*_NUMBER_TYPES, f"S{max([1, *map(len, versions)])}"]
+    rows = [(*stat[:6], version) for stat, version in zip(stats, versions, strict=True)]
+    return np.array(rows, list(zip(Stat._fields, types, strict=False)))

@@ -9,8 +9,8 @@ import os
 from collections.abc import Sequence
 
 from batchloom.errors import DataError
-from batchloom.storage import requests
-from batchloom.storage.failures import AccessDenied, ObjectNotFound
+from batchloom.storage.files import is_file as is_file
+from batchloom.storage.files import storage_of
 from batchloom.storage.parallel import parallel_map
 from batchloom.storage.urls import Url, is_url, is_web
 
@@ -26,25 +26,14 @@ def located(text: str, folder: str = "") -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
 
 
-def is_file(path: str) -> bool:
-    if not isinstance(path, Url):
-        return os.path.isfile(path)
-    try:
-        return not requests.cached_info(path).is_folder
-    except (ObjectNotFound, AccessDenied):  # a login that may not list is refused access to an absent object
-        return False
-
-
 def is_folder(path: str) -> bool:
     if not isinstance(path, Url):
         return os.path.isdir(path)
-    if has_wildcard(path):
-        return False
-    return path.endswith("/") or requests.cached_info(path).is_folder
+    return not has_wildcard(path) and storage_of(path).stat(path).is_folder
 
 
 def size_of(path: str) -> int:
-    return requests.cached_info(path).size if isinstance(path, Url) else os.path.getsize(path)
+    return storage_of(path).stat(path).size
 
 
 def suffix_of(path: str) -> str:
@@ -103,9 +92,9 @@ def has_wildcard(url: Url) -> bool:
 def _list_remote_folder(folder: Url) -> list[Url]:
     """The entries of a folder, each with as much `info` as the listing gives."""
     children = []
-    for name, info in requests.children(folder).items():
+    for name, stat in storage_of(folder).entries(folder, recursive=False):
         child = folder.child(name)
-        child.info = info
+        child.info = stat if stat.size >= 0 else None
         children.append(child)
     return children
 

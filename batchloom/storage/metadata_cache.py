@@ -8,9 +8,9 @@ import numpy as np
 
 from batchloom.ranges import ceil_div, ints
 from batchloom.sizes import KIB, MIB
-from batchloom.storage.fetching import Fetcher, coalesce_ranges, fetch_range, split_into_requests
-from batchloom.storage.files import File, RemoteFile
-from batchloom.storage.retries import Count
+from batchloom.storage.fetching import Fetcher, coalesce_ranges, read_ranges
+from batchloom.storage.files import File
+from batchloom.storage.protocol import Count, Range
 
 ByteRange = tuple[int, int]  # offset and size
 
@@ -35,7 +35,7 @@ class MetadataCache:
     When it outgrows `capacity` bytes, it is emptied.
     """
 
-    def __init__(self, file: RemoteFile, capacity: int = _CAPACITY_FOR_OPENING) -> None:
+    def __init__(self, file: File, capacity: int = _CAPACITY_FOR_OPENING) -> None:
         self.file = file
         self._max_blocks = capacity // _BLOCK_BYTES
         self._blocks: dict[int, bytes] = {}
@@ -56,7 +56,7 @@ class MetadataCache:
         return all(number in self._blocks for number in self._block_numbers(offset, size))
 
     def read(self, offset: int, size: int, count: Count) -> bytes:
-        """Up to `size` bytes. Any request is made by the calling thread, which may hold h5py's lock."""
+        """Up to `size` bytes. The calling thread may hold h5py's lock."""
         size = min(size, self.file.size - offset)
         if size <= 0:
             return b""
@@ -115,8 +115,7 @@ class MetadataCache:
 
     def _fetch(self, offset: int, size: int, count: Count) -> bytes:
         buffer = np.empty(size, np.uint8)
-        for request in split_into_requests(self.file, offset, buffer):
-            fetch_range(request, count)
+        read_ranges([Range(self.file, offset, buffer.data)], count)
         return buffer.tobytes()
 
     def _block_numbers(self, offset: int, size: int) -> range:
@@ -134,13 +133,13 @@ _shared_caches: weakref.WeakValueDictionary[File, MetadataCache] = weakref.WeakV
 _shared_caches_lock = threading.Lock()
 
 
-def shared_metadata_cache(file: RemoteFile) -> MetadataCache:
+def shared_metadata_cache(file: File) -> MetadataCache:
     """The cache that everyone who is opening this file shares. It lives as long as someone holds a reference."""
     with _shared_caches_lock:
         return _shared_caches.setdefault(file, MetadataCache(file))
 
 
-def cache_for_stream(file: RemoteFile) -> MetadataCache:
+def cache_for_stream(file: File) -> MetadataCache:
     """The shared cache while the file is being opened. Later a library streams data, and gets a small one."""
     shared = _shared_caches.get(file)
     if shared is not None:

@@ -13,8 +13,7 @@ from batchloom.threads import Call, ThreadPool
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# How many requests wait at once. At 30 ms each that is a thousand a second, about what one Python process can make.
-IN_FLIGHT = 32
+IN_FLIGHT = 32  # how many threads wait for storage at once
 _SLOW_WAIT_SECONDS = 0.0005  # far above a local disk's cache, and about a round trip to a file server
 _SLOW_FILES_IN_A_ROW = 3  # a single wait may only be a busy machine
 _ITEMS_BETWEEN_LOOKS = 16

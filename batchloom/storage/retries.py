@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from batchloom.errors import DataError, StorageUnavailable
+from batchloom.storage.protocol import Count, count_nothing
 
 Result = TypeVar("Result")
-Count = Callable[..., None]  # adds to the counters behind `stats()`, as in `count(requests=1)`. See `Store.count`
 
 log = logging.getLogger("batchloom")
 
@@ -30,10 +30,6 @@ class TransientFailure(Exception):
 
 class OutOfAttempts(StorageUnavailable):
     """A failure seemed transient, but outlasted all attempts."""
-
-
-def count_nothing(**amounts: float) -> None:
-    """The `Count` for work that belongs to no loader."""
 
 
 def is_transient(error: BaseException) -> bool:
@@ -68,16 +64,17 @@ def retry(
         except Exception as error:
             if isinstance(error, StorageUnavailable) or not is_transient(error):
                 raise
-            if attempt >= MAX_ATTEMPTS or time.monotonic() - started > _MAX_TOTAL_SECONDS:
-                raise _out_of_attempts(error, path, attempt) from None
-            log.debug("%s: %s. Trying again.", path, str(error))
-
+            pause = pause_after(error, path, attempt, started)
         count(retries=1)
-        time.sleep(_pause_after(attempt))
+        time.sleep(pause)
         attempt += 1
 
 
-def _pause_after(attempt: int) -> float:
+def pause_after(failure: Exception, path: str, attempt: int, started: float) -> float:
+    """The seconds to wait after a transient failure. Raises `OutOfAttempts` if it was the last."""
+    if attempt >= MAX_ATTEMPTS or time.monotonic() - started > _MAX_TOTAL_SECONDS:
+        raise _out_of_attempts(failure, path, attempt) from None
+    log.debug("%s: %s. Trying again.", path, str(failure))
     longest = FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)
     return _jitter_rng.uniform(longest / 2, longest)  # ranks that failed together should not come back together
 

@@ -22,7 +22,7 @@ from batchloom.sampling.streams import DECODER_BYTES
 from batchloom.sizes import KIB, MIB
 from batchloom.storage.files import File
 from batchloom.storage.inflating import DamagedStream, Decoder, ReadBytes, StoredBytes, Stream, check_fletcher32
-from batchloom.storage.retries import Count
+from batchloom.storage.protocol import Count
 
 GAP_BYTES = 32 * KIB  # decoding so much costs less than changing to another decoder
 

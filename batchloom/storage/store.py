@@ -2,11 +2,11 @@
 
 import contextlib
 import io
-import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -14,12 +14,12 @@ import numpy as np
 from batchloom.errors import DataError
 from batchloom.kernel.tables import Bytes
 from batchloom.lru import LRUCache
-from batchloom.ranges import Ints, edges_of
+from batchloom.ranges import Ints, ints
 from batchloom.sizes import MIB
-from batchloom.storage.failures import ObjectNotFound
-from batchloom.storage.fetching import Fetcher, split_into_requests
-from batchloom.storage.files import File, RemoteFile, Unreadable, cannot_open, check_each
+from batchloom.storage.fetching import Fetcher, coalesce_ranges, read_coalesced, read_ranges
+from batchloom.storage.files import File, Unreadable, check_each, file_of, storage_of
 from batchloom.storage.handle import Handle, handle_of, open_file_limit
+from batchloom.storage.local import cannot_open
 from batchloom.storage.metadata_cache import (
     LARGE_READ_BYTES,
     ByteRange,
@@ -27,8 +27,8 @@ from batchloom.storage.metadata_cache import (
     cache_for_stream,
     shared_metadata_cache,
 )
-from batchloom.storage.parallel import parallel_map_if_slow
-from batchloom.storage.retries import count_nothing, retry
+from batchloom.storage.protocol import Range, count_nothing
+from batchloom.storage.retries import retry
 from batchloom.storage.seek_points import SeekPoints
 from batchloom.storage.streams import RemoteStream, RetryingFile
 from batchloom.storage.urls import Url
@@ -51,7 +51,7 @@ class Contents(NamedTuple):
 def peek(path: str, offset: int, size: int) -> bytes:
     """Read up to `size` bytes without a `Store`, from a file that is not yet known to hold data."""
     if isinstance(path, Url):
-        cache = shared_metadata_cache(RemoteFile.of(path))
+        cache = shared_metadata_cache(File.at(path))
         return cache.read(offset, size, count_nothing)
 
     def read() -> bytes:
@@ -72,7 +72,7 @@ class Store:
         scratch: The bytes that one decode may allocate beside its output. It also bounds the fetched bytes that wait
             to be decoded.
         count: Adds to the `totals`, as in `store.count(bytes_read=n)`.
-        fetcher: The threads that wait for distant files.
+        fetcher: The threads that wait for network mounts.
         seek_points: Where decoding can go on in long deflated streams. They outlast `close`.
         decoders: A context to enter while decoding fetched bytes. See `limit_decoders`.
     """
@@ -106,51 +106,53 @@ class Store:
     def read_into(self, file: File, offset: int, out: Bytes) -> None:
         """Like `read`, to fill an existing array."""
         _check_bounds(file, offset, len(out))
-        if isinstance(file, RemoteFile):
+        if file.remote:
             self._read_remote(file, offset, out)
         else:
             self.with_retries(lambda: self._read_local(file, offset, out), file)
 
     def read_ranges(self, files: Sequence[File], numbers: Ints, offsets: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
-        """Read ranges of `files[numbers]`, side by side if that helps. Returns a buffer, and where each is in it."""
-        edges = edges_of(sizes)
-        buffer = np.empty(edges[-1], np.uint8)
+        """Read ranges of `files[numbers]`, neighbours together. Returns a buffer, and where each range is in it."""
+        if not len(sizes):
+            return np.empty(0, np.uint8), sizes
+        used, numbers = np.unique(numbers, return_inverse=True)
+        files = [files[number] for number in used.tolist()]
+        is_outside = (offsets < 0) | (sizes < 0) | (offsets + sizes > ints([file.size for file in files])[numbers])
+        for index in np.flatnonzero(is_outside)[:1]:
+            _check_bounds(files[numbers[index]], offsets[index], sizes[index])
 
-        def read(index: int) -> None:
-            self.read_into(files[numbers[index]], int(offsets[index]), buffer[edges[index] : edges[index + 1]])
-
-        parallel_map_if_slow(read, range(len(sizes)))
-        return buffer, edges[:-1]
+        order = np.lexsort((offsets, numbers))
+        coalesced = coalesce_ranges(numbers[order], offsets[order], sizes[order])
+        buffer = read_coalesced(files, coalesced, self.count)
+        self.count(bytes_read=int(sizes.sum()))
+        return buffer, coalesced.buffer_offsets[order.argsort()]
 
     def read_objects(self, paths: Sequence[str], last: int | None = None) -> list[Contents | None]:
         """Whole files or their `last` bytes, side by side and in one request each. None only for "not found"."""
-
-        def read(path: str) -> Contents | None:
-            try:
-                if not isinstance(path, Url) and not os.path.lexists(path):
-                    return None
-                file = File.at(path)
-            except ObjectNotFound:
-                return None
-            size = file.size if last is None else min(last, file.size)
-            return Contents(self.read(file, file.size - size, size), file)
-
-        return parallel_map_if_slow(read, paths)
+        started = time.perf_counter()
+        contents: list[Contents | None] = []
+        for storage, run in groupby(paths, storage_of):
+            together = list(run)
+            for path, found in zip(together, storage.read_objects(together, last, self.count), strict=True):
+                contents.append(found and Contents(np.frombuffer(found[0], np.uint8), file_of(path, found[1])))
+        read_bytes = sum(len(found.data) for found in contents if found)
+        self.count(bytes_read=read_bytes, read_seconds=time.perf_counter() - started)
+        return contents
 
     def stream(self, file: File) -> BinaryIO:
         """A file object, for a library such as `zipfile`. The caller closes it."""
         self.watch(file)
-        if isinstance(file, RemoteFile):
+        if file.remote:
             return RemoteStream(cache_for_stream(file), self.count)  # type: ignore[return-value]
         raw = retry(lambda: RetryingFile(file, self.count), file.path, self.count)
         return io.BufferedReader(raw)
 
-    def _read_remote(self, file: RemoteFile, offset: int, out: Bytes) -> None:
+    def _read_remote(self, file: File, offset: int, out: Bytes) -> None:
         self.watch(file)
         if file in self._metadata_caches and len(out) < LARGE_READ_BYTES:
             out.data[:] = self._metadata_caches[file].read(offset, len(out), self.count)
-        elif len(out):
-            self.fetcher.fetch_all(list(split_into_requests(file, offset, out)))
+        else:
+            read_ranges([Range(file, offset, out.data)], self.count)
         self.count(bytes_read=len(out))
 
     def _read_local(self, file: File, offset: int, out: Bytes) -> None:
@@ -206,7 +208,7 @@ class Store:
 
     def cache_metadata(self, file: File) -> None:
         """Until `close`, serve small reads of a remote file from a `MetadataCache`. It does nothing for others."""
-        if isinstance(file, RemoteFile):
+        if file.remote:
             self._metadata_caches[file] = shared_metadata_cache(file)
 
     def prefetch_metadata(self, file: File, ranges: Iterable[ByteRange]) -> None:

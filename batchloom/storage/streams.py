@@ -6,7 +6,8 @@ from typing import Any
 
 from batchloom.storage.files import File
 from batchloom.storage.metadata_cache import MetadataCache
-from batchloom.storage.retries import Count, is_transient, retry
+from batchloom.storage.protocol import Count
+from batchloom.storage.retries import is_transient, retry
 
 
 class RetryingFile(io.FileIO):

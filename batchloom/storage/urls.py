@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, unquote
 
+from batchloom.storage.protocol import FOLDER as FOLDER
+from batchloom.storage.protocol import Stat
 from batchloom.storage.settings import StorageSettings, current_settings
 
 _HIDDEN = "<hidden>"
@@ -18,18 +20,10 @@ _HOST_AFTER_LOGIN = re.compile(r"@([\w.-]+(?::\d+)?|\[[\w:]+\](?::\d+)?)(?=[/?]|
 _UNSAFE_IN_LOGIN = re.compile(r"""[/?#@\s'"\[\]\\]|\$(?=\{)""")
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]+://[^\s'\"]+")
 _SCHEMES_WITHOUT_LOGIN = ("abfs", "abfss", "az", "wasb", "wasbs", "oci")  # these write `container@account`
+_OTHER_SPELLINGS = {
+    "https": "http", "s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "ssh": "sftp", "arrow_hdfs": "hdfs",
+}  # fmt: skip
 _MIN_SECRET_LENGTH = 4  # hiding shorter values would blank out parts of ordinary words
-
-
-class ObjectInfo(NamedTuple):
-    """What a store says about the object at a URL."""
-
-    size: int
-    version: str  # an ETag or the like; empty where the store gives none
-    is_folder: bool = False
-
-
-FOLDER = ObjectInfo(0, "", is_folder=True)
 
 
 def is_url(text: str) -> bool:
@@ -38,6 +32,12 @@ def is_url(text: str) -> bool:
 
 def scheme_of(address: str) -> str:
     return address.partition(":")[0].lower()
+
+
+def protocol_of(address: str) -> str:
+    """The scheme, in one spelling for all that lead to the same file system."""
+    scheme = scheme_of(address)
+    return _OTHER_SPELLINGS.get(scheme, scheme)
 
 
 def is_web(address: str) -> bool:
@@ -72,7 +72,7 @@ def secrets_of(address: str) -> tuple[str, str]:
 
 def with_escaped_login(address: str) -> str:
     """The address with `%` escapes in a password that was typed with `/`, `?`, `#` or the like."""
-    user = _USER.search(address)
+    user = _USER.search(address) if "@" in address else None
     if user is None or scheme_of(address) in _SCHEMES_WITHOUT_LOGIN:
         return address
     start = user.end()
@@ -112,7 +112,7 @@ class Url(str):
 
     address: str
     settings: StorageSettings
-    info: ObjectInfo | None
+    info: Stat | None
 
     def __new__(cls, address: str, settings: StorageSettings | None = None) -> Self:
         url = super().__new__(cls, without_secrets(address))
@@ -185,16 +185,16 @@ class Url(str):
     def options(self) -> dict[str, Any]:
         """A copy of the `storage_options` for this URL, which users may give by protocol: `{"s3": {...}}`."""
         options = self.settings.storage_options
-        if "::" in self and not is_web(self):  # fsspec shares them out among the links of a chain
+        if not options or not all(map(_is_for_a_protocol, options.items())):
             return dict(options)
 
-        from fsspec import available_protocols  # slow to import
+        def options_for(link: str) -> dict[str, Any]:
+            spellings = [key for key in options if protocol_of(key) == protocol_of(link)]
+            return dict(options.get(scheme_of(link), options[spellings[0]]) if spellings else {})
 
-        protocols = available_protocols()
-        by_protocol = all(key in protocols and isinstance(value, Mapping) for key, value in options.items())
-        if by_protocol:
-            return dict(options.get(scheme_of(self), {}))
-        return dict(options)
+        if "::" in self and not is_web(self):  # fsspec shares them out among the links of a chain
+            return {scheme_of(link): options_for(link) for link in self.split("::")}
+        return options_for(self)
 
     def scrub(self, message: str) -> str:
         """A library's message, without any secret that it may have copied from the address or the options."""
@@ -226,6 +226,13 @@ class Url(str):
     def _with_path(self, path: str) -> "Url":
         parts = self._parts()
         return Url(parts.prefix + path + parts.suffix, self.settings)
+
+
+def _is_for_a_protocol(option: tuple[str, Any]) -> bool:
+    import fsspec  # slow to import
+
+    key, value = option
+    return isinstance(value, Mapping) and (protocol_of(key) in fsspec.available_protocols() or key in fsspec.registry)
 
 
 def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:

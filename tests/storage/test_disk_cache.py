@@ -15,7 +15,7 @@ from support.storage import SECRET, assert_every_row_once, noisy_h5
 
 from batchloom import HDF5Dataset, Loader
 from batchloom.formats import saved_scans
-from batchloom.storage import pages
+from batchloom.storage import cached
 
 
 @pytest.fixture
@@ -125,12 +125,13 @@ def test_the_least_recently_used_makes_way_and_other_files_stay(server, served, 
 def test_a_full_disk_only_warns(server, served, cache, monkeypatch):
     x = noisy_h5(served / "a.h5")
 
-    def write_half(self, data, offset):
-        os.pwrite(self._descriptor, data[: len(data) // 2], offset)
+    def write_half(stream, writes):
+        offset, data = writes[0]
+        os.pwrite(stream.fileno(), data[: len(data) // 2], offset)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left on device"):
-        patch.setattr(pages._Pages, "_write", write_half)
+        patch.setattr(cached, "_write", write_half)
         assert_every_row_once(Loader(HDF5Dataset(f"{server.url}/a.h5", cache_dir=cache)), x)
     assert_every_row_once(Loader(HDF5Dataset(f"{server.url}/a.h5", cache_dir=cache)), x)
 
@@ -138,15 +139,16 @@ def test_a_full_disk_only_warns(server, served, cache, monkeypatch):
 KILLED = """
 import os, signal, sys
 from batchloom import HDF5Dataset, Loader
-from batchloom.storage.pages import _Pages
+from batchloom.storage import cached
 
-def write_half(self, data, offset, write=_Pages._write):
+def write_half(stream, writes, write=cached._write):
+    offset, data = writes[0]
     if len(data) > 100_000:
-        write(self, data[: len(data) // 2], offset)
+        write(stream, [(offset, data[: len(data) // 2])])
         os.kill(os.getpid(), signal.SIGKILL)
-    write(self, data, offset)
+    write(stream, writes)
 
-_Pages._write = write_half
+cached._write = write_half
 list(Loader(HDF5Dataset(sys.argv[1], cache_dir=sys.argv[2])))
 """
 

@@ -11,15 +11,15 @@ from support.storage import assert_every_row_once, assert_same_batches, noisy_h5
 from support.waiting import Rendezvous
 
 from batchloom import DataError, HDF5Dataset, Loader, NPZDataset
-from batchloom.storage import files, store
-from batchloom.storage.files import is_network_device
+from batchloom.storage import files, local, store
+from batchloom.storage.local import is_network_device
 
 pytestmark = [pytest.mark.usefixtures("short_pauses"), pytest.mark.filterwarnings("ignore:The shuffle is poor")]
 
 
 @pytest.fixture
 def network_mount(monkeypatch):
-    monkeypatch.setattr(files, "is_network_device", lambda device: True)
+    monkeypatch.setattr(local, "is_network_device", lambda device: True)
 
 
 def failing(function, number, every):
@@ -102,7 +102,7 @@ def test_small_files_are_opened_read_and_checked_side_by_side(tmp_path, monkeypa
     monkeypatch.setattr(os, "preadv", reading.before(os.preadv))
     assert sorted(joined(list(loader), "x")[:, 0]) == list(range(200))
     checking = Rendezvous()
-    monkeypatch.setattr(files, "stat_of", checking.before(files.stat_of))
+    monkeypatch.setattr(local, "stat_of", checking.before(local.stat_of))
     list(loader)
     assert opening.met
     assert reading.met

@@ -99,9 +99,12 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.gives_versions:
             headers["ETag"] = f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"'
             headers["Last-Modified"] = self.date_time_string(stat.st_mtime)
-        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "") if self.server.serves_ranges else None
-        start = int(asked[1]) if asked else 0
-        stop = min(stat.st_size, int(asked[2]) + 1) if asked and asked[2] else stat.st_size
+        asked = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "") if self.server.serves_ranges else None
+        start, stop = 0, stat.st_size
+        if asked and asked[1]:
+            start, stop = int(asked[1]), min(stop, int(asked[2] or stop) + 1)
+        elif asked:
+            start = max(0, stop - int(asked[2]))
         if asked and start >= stop:
             self._reply(416, headers=headers)
             return

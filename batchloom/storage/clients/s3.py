@@ -1,58 +1,131 @@
-"""The client for S3, through s3fs."""
+"""The client for S3. s3fs and botocore find the endpoint and sign, and no more: their requests take far more CPU."""
 
+import os
+import ssl
+import time
 from typing import Any
+from urllib.parse import quote, unquote_plus, urlencode
 
-from fsspec.asyn import sync
+from botocore.awsrequest import AWSRequest
+from botocore.httpsession import get_cert_path
 from s3fs import S3FileSystem
+from yarl import URL
 
-from batchloom.storage.clients.base import FsspecClient, append_reply, info_from_details, size_from_content_range
-from batchloom.storage.parallel import IN_FLIGHT
-from batchloom.storage.urls import ObjectInfo, Url
+from batchloom.lru import LRUCache
+from batchloom.storage.clients.bucket import BucketClient, proxy_for
+from batchloom.storage.clients.web import Headers, Reply, Target, bare_etag
+from batchloom.storage.failures import Refusal
+from batchloom.storage.protocol import FOLDER, Entry, Stat
+from batchloom.storage.urls import Url, split_query
 
-_BOTOCORE_CONFIG = {
-    "max_pool_connections": 2 * IN_FLIGHT,  # the default is ten
-    # botocore and s3fs each make five attempts, which would multiply with ours and go uncounted.
-    "retries": {"total_max_attempts": 1},
-}
+_ANY_KEY = "key"
+_SIGNATURE_SECONDS = 30  # S3 accepts one for 15 minutes, but temporary credentials may end sooner
+_KEPT_SIGNATURES = 4096
 
 
-class S3Client(FsspecClient):
-    """Reads with `get_object`, because s3fs's `cat_file` does not say which version of an object it read."""
+class _AboutToSign(Exception):
+    """Stops a request of botocore's, and holds it and its signer."""
 
-    def __init__(self, url: Url) -> None:
-        options = url.options
-        options["config_kwargs"] = _BOTOCORE_CONFIG | dict(options.get("config_kwargs") or {})
-        options.setdefault("version_aware", "?versionId=" in url.address)
-        options.update(skip_instance_cache=True, use_listings_cache=False)
-        self._fs = S3FileSystem(**options)
-        self._fs.retries = 1
 
-    def children(self, url: Url) -> dict[str, ObjectInfo | None]:
-        return super().children(Url(url.address.rstrip("/"), url.settings))
+class S3Client(BucketClient):
+    _region = ""  # once S3 has said that the bucket is elsewhere
 
-    def read(self, url: Url, start: int, out: memoryview, expected: ObjectInfo) -> tuple[int, ObjectInfo]:
-        return sync(self._fs.loop, self._read, url, start, out, expected)
+    async def connect(self, url: Url) -> None:
+        options = url.options | {"skip_instance_cache": True, "cache_regions": False}
+        client_options = dict(options.get("client_kwargs") or {})
+        if self._region:
+            client_options["region_name"] = self._region
+        file_system = S3FileSystem(**options | {"client_kwargs": client_options})
+        client = await file_system.set_session()
 
-    async def _read(self, url: Url, start: int, out: memoryview, expected: ObjectInfo) -> tuple[int, ObjectInfo]:
-        _, path = self._file_system_and_path(url)
-        bucket, key, version_id = self._fs.split_path(path)
-        arguments = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{start + len(out) - 1}", **self._fs.req_kw}
-        if version_id:
-            arguments["VersionId"] = version_id
+        known = client.meta.service_model.operation_model("GetObject").input_shape.members
+        extras = {name: value for name, value in file_system.s3_additional_kwargs.items() if name in known}
+        bucket, _, _ = file_system.split_path(url.path)
+        model, self._signer = await _unsent_request(client, Bucket=bucket, Key=_ANY_KEY, **extras, **file_system.req_kw)
+        self._s3fs = file_system  # it closes the client when it goes
+        self._signed_region = client.meta.region_name
+        self._root = model.url.partition("?")[0].removesuffix(_ANY_KEY)
+        self._context = model.context
+        self._amz_headers = {name: value for name, value in model.headers.items() if _is_passed_on(name)}
+        self._signatures: LRUCache[Target] = LRUCache(_KEPT_SIGNATURES)
 
-        reply = await self._fs._call_s3("get_object", **arguments)  # the coroutine behind `call_s3`
-        try:
-            size = size_from_content_range(reply.get("ContentRange"), start)
-            actual = ObjectInfo(size, reply.get("ETag", ""))
-            if actual != expected:
-                return 0, actual
-            data = await reply["Body"].read()
-            return append_reply(data, out, filled=0), actual
-        finally:
-            reply["Body"].close()
+        root = URL(self._root)
+        config = client.meta.config
+        verify = client_options.get("verify")
+        if verify is None:
+            bundle = file_system.session.get_config_variable("ca_bundle")
+            verify = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
+        proxy = proxy_for(root) if config.proxies is None else config.proxies.get(root.scheme)
+        await self.open_session({"ssl": root.scheme != "https" or _tls(verify, config.client_cert), "proxy": proxy})
 
-    def _listed_info(self, entry: dict[str, Any]) -> ObjectInfo:
-        return info_from_details(entry)
+    def key_of(self, url: Url) -> str:
+        return self._s3fs.split_path(url.path)[1]
 
-    def _file_system_and_path(self, url: Url) -> tuple[Any, str]:
-        return self._fs, url.address.partition("://")[2]
+    async def target(self, url: Url) -> Target:
+        # A signature does not cover the range, so it serves many requests.
+        key = url, time.monotonic() // _SIGNATURE_SECONDS
+        (kept,) = self._signatures.get_many([key])
+        if kept is not None:
+            return kept
+        address = self._root + quote(self.key_of(url), safe="/~") + split_query(url.address)[1]
+        return self._signatures.setdefault(key, await self._signed("GetObject", address, self._amz_headers))
+
+    def is_redirect(self, reply: Reply) -> bool:
+        return False  # a request is signed for one host
+
+    def new_login_may_help(self, refusal: Refusal) -> bool:
+        if refusal.region not in ("", self._signed_region) and refusal.status in (301, 302, 307, 400):
+            self._region = refusal.region
+            return True
+        return bool(self._region and refusal.region) or super().new_login_may_help(refusal)
+
+    async def keys(self, folder: Url, prefix: str, recursive: bool, token: str, most: int) -> tuple[list[Entry], str]:
+        query = {"list-type": 2, "prefix": prefix, "encoding-type": "url", "max-keys": most if most == 1 else ""}
+        query |= {"delimiter": "" if recursive else "/", "continuation-token": token}
+        text = urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
+        headers = {name: value for name, value in self._amz_headers.items() if "encryption" not in name}
+        bucket = self._root.rstrip("/") if URL(self._root).path != "/" else self._root
+        page = await self.xml_answer(await self._signed("ListObjectsV2", f"{bucket}?{text}", headers))
+
+        decode = unquote_plus if page.findtext("EncodingType") == "url" else str
+        entries = [(decode(item.findtext("Prefix", "")), FOLDER) for item in page.findall("CommonPrefixes")]
+        for item in page.findall("Contents"):
+            stat = Stat(int(item.findtext("Size", "-1")), version=bare_etag(item.findtext("ETag", "")))
+            entries.append((decode(item.findtext("Key", "")), stat))
+        return entries, page.findtext("NextContinuationToken", "") if page.findtext("IsTruncated") == "true" else ""
+
+    async def _signed(self, operation: str, address: str, headers: Headers) -> Target:
+        request = AWSRequest("GET", address, headers)
+        request.context = dict(self._context)
+        await self._signer.sign(operation, request)  # it also renews credentials that say when they end
+        return Target(URL(request.url, encoded=True), dict(request.headers.items()))
+
+
+async def _unsent_request(client: Any, **arguments: Any) -> tuple[Any, Any]:
+    """The request that botocore would make for an object, with all its settings applied, and its signer."""
+
+    def stop(request: Any, request_signer: Any, **others: Any) -> None:
+        raise _AboutToSign(request, request_signer)
+
+    client.meta.events.register("before-sign.s3.GetObject", stop)
+    try:
+        await client.get_object(**arguments)
+    except _AboutToSign as stopped:
+        return stopped.args[0], stopped.args[1]
+    finally:
+        client.meta.events.unregister("before-sign.s3.GetObject", stop)
+    raise AssertionError("botocore has sent a request without its event before signing")
+
+
+def _is_passed_on(header: str) -> bool:
+    """Such as who pays, and the key for an encrypted object."""
+    return header.lower().startswith("x-amz-") and "checksum" not in header.lower()
+
+
+def _tls(verify: bool | str, certificate: str | tuple[str, str] | None) -> ssl.SSLContext | bool:
+    if not verify:
+        return False
+    context = ssl.create_default_context(cafile=get_cert_path(verify))
+    if certificate:
+        context.load_cert_chain(*([certificate] if isinstance(certificate, str) else certificate))
+    return context

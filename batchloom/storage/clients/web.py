@@ -1,142 +1,291 @@
-"""The client for HTTP and HTTPS, through aiohttp."""
+"""The client for HTTP and HTTPS, through aiohttp. The clients of cloud stores add only addresses, logins and listings.
 
-import contextlib
-from collections.abc import AsyncIterator
+fsspec's own calls would accept a whole file in reply to a range, and report a refused login as a missing file.
+"""
+
+import asyncio
+import base64
+import functools
+from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import aiohttp
-import yarl
-from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
 
+from batchloom.lru import LRUCache
 from batchloom.sizes import MIB
-from batchloom.storage.clients.base import NO_RANGES, FsspecClient, append_reply, size_from_content_range
-from batchloom.storage.failures import HTTPStatusError, PermanentFailure
-from batchloom.storage.urls import FOLDER, ObjectInfo, Url, split_query
+from batchloom.storage.clients.base import NO_RANGES, Client, append_reply, counting, require_full
+from batchloom.storage.clients.replies import refusal_in
+from batchloom.storage.failures import NoListing, PermanentFailure, Refusal, require_version
+from batchloom.storage.protocol import FOLDER, UNKNOWN_FILE, Entry, Found, Stat
+from batchloom.storage.retries import TransientFailure
+from batchloom.storage.urls import Url, split_query
+
+Reply = aiohttp.ClientResponse
+Headers = dict[str, str]
 
 _SESSION_OPTIONS = {
     "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),  # aiohttp's default is five minutes
     "read_bufsize": 1 * MIB,  # with less, aiohttp pauses and resumes the socket after each read
 }
-_NO_LISTING_STATUSES = (
-    HTTPStatus.FORBIDDEN,
-    HTTPStatus.NOT_FOUND,
-    HTTPStatus.METHOD_NOT_ALLOWED,
-    HTTPStatus.NOT_IMPLEMENTED,
-)
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 10
+_KEPT_REDIRECTS = 2**14
+_SLOW_DOWN = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_NO_LISTING = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
+_LOGIN_HEADERS = ("authorization", "cookie", "proxy-authorization", "x-amz-")
 
 
-class WebClient(FsspecClient):
-    """Uses fsspec's session, but makes its own requests.
+@dataclass
+class Target:
+    """Where a request for an object goes, and the headers that let it in."""
 
-    fsspec's calls would accept a whole file in reply to a range, and report a refused login as a missing file.
-    """
+    address: URL
+    headers: Headers
+    version: str = ""  # if a redirect has named the version that it leads to
+    renewing: asyncio.Lock | None = field(default=None, repr=False)  # only the end of a redirect has one
 
-    def __init__(self, url: Url) -> None:
-        options = url.options
-        options["client_kwargs"] = _SESSION_OPTIONS | dict(options.get("client_kwargs") or {})
-        options["skip_instance_cache"] = True
-        self._fs = HTTPFileSystem(**options)
 
-    def info(self, url: Url) -> ObjectInfo:
-        return sync(self._fs.loop, self._info, url)
+class WebClient(Client):
+    serves_suffixes = True  # ranges that count from the end
 
-    def read(self, url: Url, start: int, out: memoryview, expected: ObjectInfo) -> tuple[int, ObjectInfo]:
-        return sync(self._fs.loop, self._read, url, start, out, expected)
+    def __init__(self) -> None:
+        super().__init__()
+        self._redirects: LRUCache[Target] = LRUCache(_KEPT_REDIRECTS)
+        self._session: aiohttp.ClientSession | None = None
 
-    def children(self, url: Url) -> dict[str, ObjectInfo | None]:
-        folder = url if url.endswith("/") else url.appended("/")
-        address, html = sync(self._fs.loop, self._index_page, folder)
-        return _children_in_page(address, html)
+    # What differs between stores
 
-    async def _info(self, url: Url) -> ObjectInfo:
-        # Not HEAD: a signed URL allows only GET, and this shows at once whether ranges are served.
-        async with self._get_range(url, 0, 1) as reply:
-            if reply.ok and reply.content_type == "text/html" and reply.url.path.endswith("/"):
+    async def connect(self, url: Url) -> None:
+        await self.open_session(url.options)
+
+    async def target(self, url: Url) -> Target:
+        address = _parsed(url.address, self._file_system.encoded)
+        if address.raw_user is not None:
+            login = base64.b64encode(f"{address.user}:{address.password or ''}".encode()).decode()
+            return Target(address.with_user(None), self._headers | {"Authorization": f"Basic {login}"})
+        return Target(address, self._headers)
+
+    def pin(self, target: Target, version: str) -> Target:
+        """A target that the store refuses if the object has another version. Web servers compare too strictly."""
+        return target
+
+    def version_in(self, reply: Reply) -> str:
+        return bare_etag(reply.headers.get("ETag", "")) or reply.headers.get("Last-Modified", "")
+
+    def is_redirect(self, reply: Reply) -> bool:
+        return reply.status in _REDIRECTS and "Location" in reply.headers
+
+    async def stat(self, url: Url) -> Stat:
+        # A folder's URL ends in a slash, but so do some download links.
+        has_slash = url.endswith("/")
+        try:
+            return await self.stat_object(url)
+        except (Refusal, PermanentFailure) as error:
+            if has_slash and not (isinstance(error, Refusal) and error.is_transient):
                 return FOLDER
-            info = _info_from_reply(reply, 0)
+            raise
+
+    async def page(self, folder: Url, recursive: bool, token: str) -> tuple[list[Entry], str]:
+        reply, _ = await self.follow(await self.target(folder if folder.endswith("/") else folder.appended("/")), {})
+        async with reply:
+            if reply.status in _NO_LISTING or (reply.ok and reply.content_type != "text/html"):
+                cause = f"the server does not list it (HTTP status {reply.status})"
+                raise PermanentFailure(f"{cause}. Name the files, or a list file that does", NoListing)
+            if reply.status != HTTPStatus.OK:
+                raise await refusal_in(reply)
+            return list(_children_in_page(str(reply.url), await reply.text(errors="replace")).items()), ""
+
+    # Objects
+
+    async def stat_object(self, url: Url) -> Stat:
+        # Not HEAD: a signed URL allows only GET, a refusal has no words, and this shows whether ranges are served.
+        self._redirects.pop(url)  # it may lead to an older version
+        reply, version = await self._get(url, {"Range": "bytes=0-0"})
+        async with reply:
+            is_page = reply.content_type == "text/html" or reply.content_length == 0
+            if reply.ok and is_page and (url.endswith("/") or reply.url.path.endswith("/")):
+                return FOLDER
+            size = await _size_in(reply, start=0)
             await reply.read()  # so that the connection can be used again
-            return info
+            return Stat(size, version=version)
 
-    async def _read(self, url: Url, start: int, out: memoryview, expected: ObjectInfo) -> tuple[int, ObjectInfo]:
-        stop = start + len(out)
-        async with self._get_range(url, start, stop) as reply:
-            asked_for_all = start == 0 and stop == reply.content_length
-            if reply.status == HTTPStatus.OK and asked_for_all:
-                actual = ObjectInfo(stop, _version_of(reply))
-            else:
-                actual = _info_from_reply(reply, start)
-            if actual != expected:
-                return 0, actual
-
+    async def read(self, url: Url, start: int, out: memoryview, expected: Stat) -> None:
+        reply, version = await self._get(url, {"Range": f"bytes={start}-{start + len(out) - 1}"}, expected.version)
+        async with reply:
+            if reply.status == HTTPStatus.PRECONDITION_FAILED:
+                require_version(expected, None)
+            is_all = reply.status == HTTPStatus.OK and start == 0 and len(out) == reply.content_length
+            require_version(expected, Stat(len(out) if is_all else await _size_in(reply, start), version=version))
             filled = 0
             async for data, _ in reply.content.iter_chunks():  # any other way of reading copies the bytes again
                 filled = append_reply(data, out, filled)
-            return filled, actual
+            require_full(out, filled)
 
-    async def _index_page(self, folder: Url) -> tuple[str, str]:
-        """The address of a folder's page after any redirects, and its HTML."""
-        async with self._get(folder, {}) as reply:
-            if reply.status in _NO_LISTING_STATUSES or (reply.ok and reply.content_type != "text/html"):
-                raise PermanentFailure("the server does not list it. Name the files, or a list file that does")
-            if not reply.ok:
-                raise HTTPStatusError(reply.status)
-            return str(reply.url), await reply.text(errors="replace")
+    async def read_object(self, url: Url, last: int | None) -> Found:
+        try:
+            if last is None or self.serves_suffixes:
+                found = await self._read_end(url, last)
+                if found is not None:
+                    return found
+            return await self.read_after_stat(url, last)
+        except Refusal as refusal:
+            if refusal.is_absence:
+                return None
+            raise
 
-    def _get_range(self, url: Url, start: int, stop: int) -> Any:
-        return self._get(url, {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"})
+    async def _read_end(self, url: Url, last: int | None) -> Found:
+        """None if the server does not know what to make of `last`."""
+        reply, version = await self._get(url, {} if last is None else {"Range": f"bytes=-{last}"})
+        async with reply:
+            is_all = reply.status == HTTPStatus.OK
+            if last is not None and is_all and not 0 <= int(reply.headers.get("Content-Length", -1)) <= last:
+                self.serves_suffixes = False
+                return None
+            if last is not None and reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return None
+            size = 0 if is_all else await _size_in(reply, start=-(last or 0))
+            data = await reply.read()
+            counting.get()(bytes_fetched=len(data))
+            if not is_all and len(data) != min(size, last or size):
+                raise TransientFailure("the reply holds other bytes than were asked for")
+            is_unpacked = reply.headers.get("Content-Encoding", "identity") != "identity"  # the version is not of these
+            return data, Stat(len(data) if is_all else size, version="" if is_unpacked else version)
 
-    @contextlib.asynccontextmanager
-    async def _get(self, url: Url, headers: dict[str, str]) -> AsyncIterator[Any]:
-        options = dict(self._fs.kwargs)
-        options["headers"] = dict(options.get("headers") or {}) | headers
+    # Requests
 
-        # A signed URL is valid only as it is spelled, so yarl must not quote it again.
-        _, query = split_query(url.address)
-        target = yarl.URL(url.address, encoded="%" in query or self._fs.encoded)
+    async def open_session(self, options: dict[str, Any]) -> None:
+        """`options` are those of fsspec's `HTTPFileSystem`. The session outlasts logins."""
+        if self._session is not None:
+            return
+        client_options = _SESSION_OPTIONS | dict(options.get("client_kwargs") or {})
+        if "get_client" not in options and "connector" not in client_options:
+            client_options["connector"] = aiohttp.TCPConnector(limit=0)  # `slots` is the limit
 
-        session = await self._fs.set_session()
-        async with session.get(target, **options) as reply:
-            yield reply
+        # The login is kept out of the session, which would send it wherever a redirect leads.
+        self._headers = dict(client_options.pop("headers", None) or {}) | dict(options.pop("headers", None) or {})
+        auth = options.pop("auth", None) or client_options.pop("auth", None)
+        if auth is not None:
+            self._headers["Authorization"] = auth.encode()
+        self._query = options.pop("params", None)
+
+        self._file_system = HTTPFileSystem(**options | {"client_kwargs": client_options, "skip_instance_cache": True})
+        middlewares = (*client_options.get("middlewares", ()), _counted)
+        self._request_options = self._file_system.kwargs | {"allow_redirects": False, "middlewares": middlewares}
+        self._session = await self._file_system.set_session()
+
+    async def _get(self, url: Url, headers: Headers, pinned: str = "") -> tuple[Reply, str]:
+        """A reply for an object, and the version that it is of. A redirect is kept until its end refuses."""
+        (kept,) = self._redirects.get_many([url])
+        if kept is None or kept.renewing is None:
+            return await self._get_anew(url, headers, pinned)
+        try:
+            reply = await self._send(kept, headers)
+        except Exception:
+            self._redirects.pop(url)
+            raise
+        version = kept.version or self.version_in(reply)
+        if reply.status in _SLOW_DOWN or (reply.status < HTTPStatus.MULTIPLE_CHOICES and pinned in ("", version)):
+            return reply, version
+        reply.release()
+        async with kept.renewing:  # all requests in flight are refused together, and one asks for them all
+            (newer,) = self._redirects.get_many([url])
+            if newer is kept or newer is None:
+                return await self._get_anew(url, headers, pinned)
+        return await self._get(url, headers, pinned)
+
+    async def _get_anew(self, url: Url, headers: Headers, pinned: str) -> tuple[Reply, str]:
+        first = await self.target(url)
+        reply, last = await self.follow(self.pin(first, pinned) if pinned else first, headers)
+        self._redirects.pop(url)
+        if last.renewing and reply.ok and "Range" in headers:
+            self._redirects.setdefault(url, last)
+        return reply, last.version or self.version_in(reply)
+
+    async def follow(self, target: Target, headers: Headers) -> tuple[Reply, Target]:
+        """The reply at the end of any redirects, and where that is."""
+        if self._query:
+            target = Target(target.address.extend_query(self._query), target.headers)
+        for _ in range(_MAX_REDIRECTS):
+            reply = await self._send(target, headers)
+            if not self.is_redirect(reply):
+                return reply, target
+            reply.release()
+            target = _redirected(target, reply)
+        raise PermanentFailure("it redirects in a loop. Check the URL, and that it needs no login in a browser")
+
+    async def _send(self, target: Target, headers: Headers) -> Reply:
+        assert self._session is not None
+        all_headers = {**target.headers, "Accept-Encoding": "identity", **headers}
+        return await self._session.get(target.address, headers=all_headers, **self._request_options)
 
 
-def _info_from_reply(reply: Any, start: int) -> ObjectInfo:
-    """The object's size and version, from the reply to a request for a range that begins at `start`."""
+def _counted(request: Any, send: Any) -> Any:
+    """As a middleware it also sees the attempt that aiohttp adds when a kept connection was closed."""
+    counting.get()(requests=1)
+    return send(request)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(address: str, is_encoded: bool = False) -> URL:
+    """A signed URL is valid only as it is spelled, so yarl must not quote it again."""
+    _, query = split_query(address)
+    return URL(address, encoded=is_encoded or "%" in query)
+
+
+def _redirected(target: Target, reply: Reply) -> Target:
+    old = target.address
+    location = reply.headers["Location"]
+    new = old.join(URL(location, encoded=location.isascii() and " " not in location))
+    is_upgrade = (old.host, old.port, new.port, new.scheme) == (new.host, 80, 443, "https")
+    headers = target.headers
+    if new.origin() != old.origin() and not is_upgrade:
+        headers = {name: value for name, value in headers.items() if not name.lower().startswith(_LOGIN_HEADERS)}
+    version = target.version or bare_etag(reply.headers.get("X-Linked-ETag", ""))  # as the Hugging Face Hub names it
+    return Target(new, headers, version, asyncio.Lock())
+
+
+def bare_etag(etag: str) -> str:
+    """Caches mark a tag as weak at will, and listings leave out its quotes."""
+    return etag.removeprefix("W/").strip('"')
+
+
+async def _size_in(reply: Reply, start: int) -> int:
+    """The object's size, from the reply to a request for a range from `start` on, which may count from the end."""
     is_empty = reply.status == HTTPStatus.OK and reply.content_length == 0
+    byte_range, _, size = reply.headers.get("Content-Range", "").partition("/")
     if is_empty or reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-        return ObjectInfo(0, _version_of(reply))  # the object is empty, or shorter than it was
-    if not reply.ok:
-        raise HTTPStatusError(reply.status)
-    if reply.status != HTTPStatus.PARTIAL_CONTENT:
-        raise PermanentFailure(NO_RANGES)
+        return int(size) if size.isdigit() else 0  # the object is empty, or shorter than it was
+    if reply.status >= HTTPStatus.MULTIPLE_CHOICES:
+        raise await refusal_in(reply)
     if reply.headers.get("Content-Encoding", "identity") != "identity":
-        raise PermanentFailure(
-            "the server compresses it, so that ranges mean nothing. Serve it without Content-Encoding"
-        )
-    size = size_from_content_range(reply.headers.get("Content-Range"), start)
-    return ObjectInfo(size, _version_of(reply))
+        raise PermanentFailure("the server compresses it, so ranges mean nothing. Serve it without Content-Encoding")
+    if reply.status != HTTPStatus.PARTIAL_CONTENT and reply.content_type == "text/html":
+        raise PermanentFailure("it is a web page, such as a login or a preview. Use the file's own download link")
+    if reply.status != HTTPStatus.PARTIAL_CONTENT or not size.isdigit():
+        raise PermanentFailure(NO_RANGES)
+    if not byte_range.startswith(f"bytes {start if start >= 0 else max(0, int(size) + start)}-"):
+        raise TransientFailure("the reply holds other bytes than were asked for")
+    return int(size)
 
 
-def _version_of(reply: Any) -> str:
-    return reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
-
-
-def _children_in_page(address: str, html: str) -> dict[str, ObjectInfo | None]:
+def _children_in_page(address: str, html: str) -> dict[str, Stat]:
     """The files and folders that an index page links to, if they lie directly in the page's own folder."""
     parser = _LinkParser()
     parser.feed(html)
     page = urlsplit(address)
     page_folder = unquote(page.path).rstrip("/")
 
-    children: dict[str, ObjectInfo | None] = {}
+    children: dict[str, Stat] = {}
     for target in parser.targets:
         link = urlsplit(urljoin(address, target))
         link_folder, _, name = unquote(link.path).rstrip("/").rpartition("/")
         if name and link.netloc == page.netloc and link_folder == page_folder:
-            children[name] = FOLDER if link.path.endswith("/") else None
+            children[name] = FOLDER if link.path.endswith("/") else UNKNOWN_FILE
     return children
 
 
