@@ -94,7 +94,7 @@ class WebClient(Client):
         reply, _ = await self.follow(await self.target(folder if folder.endswith("/") else folder.appended("/")), {})
         async with reply:
             if reply.status in _NO_LISTING or (reply.ok and reply.content_type != "text/html"):
-                cause = f"the server does not list it (HTTP status {reply.status})"
+                cause = f"the server answers with HTTP status {reply.status}, and does not list it"
                 raise PermanentFailure(f"{cause}. Name the files, or a list file that does", NoListing)
             if reply.status != HTTPStatus.OK:
                 raise await refusal_in(reply)
