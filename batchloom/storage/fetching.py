@@ -16,7 +16,7 @@ from batchloom.sizes import KIB
 from batchloom.storage.cached import ENTRY_BYTES
 from batchloom.storage.files import File, storage_of
 from batchloom.storage.parallel import IN_FLIGHT
-from batchloom.storage.protocol import Count, Range
+from batchloom.storage.protocol import Count, Range, Storage
 from batchloom.threads import ThreadPool
 
 Item = TypeVar("Item")
@@ -65,7 +65,7 @@ def coalesce_ranges(files: Ints, offsets: Ints, sizes: Ints) -> CoalescedRanges:
 
 def read_ranges(ranges: Iterable[Range], count: Count) -> None:
     """Fill ranges of any files, each through its own storage."""
-    by_storage = defaultdict(list)
+    by_storage: dict[Storage, list[Range]] = defaultdict(list)
     for file, start, out in ranges:
         # Cut where the disk cache's entries meet. That also spreads a long range over several connections.
         cuts = [0, *range(ENTRY_BYTES - start % ENTRY_BYTES, len(out), ENTRY_BYTES), len(out)]

@@ -40,7 +40,7 @@ class LocalStorage:
         raise Unreadable(f"the file was {change} after it was opened. Leave files alone during a run")
 
     def entries(self, folder: str, recursive: bool) -> Iterator[Entry]:
-        pending = [("", (os.path.realpath(folder),))]  # with the real paths of the folders that lead to each
+        pending = [("", [os.path.realpath(folder)])]  # with the real paths of the folders that lead to each
         for prefix, parents in pending:
             path = os.path.join(folder, prefix)
             try:
@@ -50,7 +50,7 @@ class LocalStorage:
             for name, stat in children:
                 yield prefix + name, stat
                 if recursive and stat.is_folder and (real := os.path.realpath(path + name)) not in parents:
-                    pending.append((f"{prefix}{name}/", (*parents, real)))
+                    pending.append((f"{prefix}{name}/", [*parents, real]))
 
     def read_ranges(self, ranges: Sequence[Range], count: Count) -> None:
         def read(parts: list[Range]) -> None:

@@ -64,8 +64,9 @@ def list_folder(folder: str) -> Sequence[str]:
     """The paths or URLs of a folder's entries, in no order."""
     if isinstance(folder, Url):
         return _list_remote_folder(folder)
+    prefix = os.path.join(folder, "")
     try:
-        return [os.path.join(folder, name) for name in os.listdir(folder)]
+        return [prefix + name for name in os.listdir(folder)]
     except OSError as error:
         raise DataError(f"{folder}: cannot be opened: {error.strerror}. Check the folder.") from None
 

@@ -86,6 +86,8 @@ def refusal(source, match, **options):
 def test_bad_input_is_refused_at_once_with_the_remedy(server, served):
     noisy_h5(served / "a.h5")
     url = f"{server.url}/a.h5"
+    asked = []
+    server.before_reply = asked.append
     assert refusal(f"{url}x?sig={SECRET}", "a.h5x: there is no such object. Check the URL").file == f"{url}x"
     server.password = "other"
     refusal(f"{url}?sig={SECRET}", r"access is refused \(HTTP status 403\). Check the credentials")
@@ -95,15 +97,17 @@ def test_bad_input_is_refused_at_once_with_the_remedy(server, served):
     refusal(f"{server.url}/*.h5", "does not list it. Name the files")
     server.serves_ranges = False
     refusal(url, "does not serve byte ranges")
-    assert server.requests == 5
+    assert sum("/a.h5" in path and path.count("/") == 1 for path in asked) == 4  # the others look for a Zarr store
 
 
 def test_bad_input_on_s3(bucket, server):
     refusal("s3://bucket/absent.h5", "s3://bucket/absent.h5: there is no such object", storage_options=bucket.options)
     refusal("s3://absent/*.h5", "s3://absent: there is no such object", storage_options=bucket.options)
     server.fault = lambda number: 403
+    asked = []
+    server.before_reply = asked.append
     refusal("s3://bucket/a.h5", "access is refused", storage_options=bucket.options | {"endpoint_url": server.url})
-    assert server.requests == 1
+    assert asked.count("/bucket/a.h5") == 1
 
 
 def test_nobody_listens(short_pauses):

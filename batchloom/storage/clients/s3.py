@@ -31,11 +31,12 @@ class S3Client(BucketClient):
     _region = ""  # once S3 has said that the bucket is elsewhere
 
     async def connect(self, url: Url) -> None:
-        options = url.options | {"skip_instance_cache": True, "cache_regions": False}
+        options = url.options
         client_options = dict(options.get("client_kwargs") or {})
         if self._region:
             client_options["region_name"] = self._region
-        file_system = S3FileSystem(**options | {"client_kwargs": client_options})
+        options.update(client_kwargs=client_options, skip_instance_cache=True, cache_regions=False)
+        file_system = S3FileSystem(**options)
         client = await file_system.set_session()
 
         known = client.meta.service_model.operation_model("GetObject").input_shape.members

@@ -28,7 +28,7 @@ from batchloom.storage.urls import Url, split_query
 Reply = aiohttp.ClientResponse
 Headers = dict[str, str]
 
-_SESSION_OPTIONS = {
+_SESSION_OPTIONS: dict[str, Any] = {
     "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),  # aiohttp's default is five minutes
     "read_bufsize": 1 * MIB,  # with less, aiohttp pauses and resumes the socket after each read
 }
