@@ -135,6 +135,16 @@ class Chain:
                 batch = self._run_built_ins(group, batch, context, run_ops)
         return batch
 
+    def middle_only(self) -> "Chain":
+        """A copy that can run only the middle, so that a worker needs no other step to pickle."""
+        chain = copy.copy(self)
+        positions = {at for group in self.middle for at in group.positions}
+        chain.steps = [step if at in positions else None for at, step in enumerate(self.steps)]
+        chain.active = []
+        chain._job_keys = {}
+        chain.on_absent = self.on_absent and _pass_over
+        return chain
+
     def has_steps_left(self, job_transformed: bool) -> bool:
         return len(self._groups) > job_transformed
 
@@ -201,6 +211,10 @@ class Chain:
         narrowed = copy.copy(step)
         narrowed.field = [key for key in step.fields if key in fields]
         return narrowed
+
+
+def _pass_over(step: Transform, key: Key) -> None:
+    """An `on_absent` that reports nothing."""
 
 
 def _is_numbers(values: Any) -> bool:

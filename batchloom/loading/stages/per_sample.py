@@ -43,8 +43,7 @@ class PerSampleStage:
     """
 
     def __init__(self, config: RunConfig, chain: Chain) -> None:
-        self._maker = _Maker(Chain(chain.steps, config.training))  # without `on_absent`, which does not pickle
-        self._maker.chain.on_absent = chain.on_absent and _pass_over
+        self._maker = _Maker(chain.middle_only())
         self._options = config.options
         self._may_draw = config.may_draw
         self.seconds = 0.0
@@ -112,7 +111,7 @@ class _Maker:
 
     def inputs(self) -> list[Any]:
         """All that the batches depend on, besides their tasks."""
-        return [[position, self.chain.steps[position]] for group in self.chain.middle for position in group.positions]
+        return self.chain.steps
 
     def make(self, task: _Task) -> MadeBatch:
         """Its `batch` comes with what the context now knows of padding."""
@@ -200,10 +199,6 @@ def _ways(fields: dict[Any, Any], sample: Any) -> dict[Any, str | None]:
         if is_list and getattr(value, "ndim", None) == getattr(column[0], "ndim", None):
             ways[key] = column.ragged if isinstance(column, Mixed) else "list"
     return ways
-
-
-def _pass_over(step: object, key: object) -> None:
-    """Stands for a chain's `on_absent`."""
 
 
 def _picklable(context: BatchContext) -> BatchContext:
