@@ -47,6 +47,8 @@ class PerSample(KnownKeywords):
     def __setattr__(self, name: str, value: Any) -> None:
         check_spelling(self, name)
         super().__setattr__(name, value)
+        if name == "function":
+            self._takes_image = isinstance(value, albumentations_classes())
 
     def __post_init__(self) -> None:
         hide_fields(type(self))
@@ -60,7 +62,7 @@ class PerSample(KnownKeywords):
             raise ValueError(
                 f"PerSample's field={self.field!r:.200} is not valid. Give a batch key, or a list of them."
             )
-        if self.field is None and _is_albumentations(self.function):
+        if self.field is None and self._takes_image:
             raise ValueError(f"{self} needs the `field` that holds the image.")
         check_choice("PerSample's evaluate", self.evaluate, (False, True))
 
@@ -84,7 +86,7 @@ class PerSample(KnownKeywords):
         return rebuild_batch(fields, like=sample)
 
     def _call(self, value: Any) -> Any:
-        result = _as_image(self.function, value) if _is_albumentations(self.function) else self.function(value)
+        result = _as_image(self.function, value) if self._takes_image else self.function(value)
         if result is None:
             raise ValueError(f"{self} returned None. It must return the {'field' if self.fields else 'sample'}.")
         return result
@@ -98,10 +100,6 @@ def albumentations_classes() -> tuple[type, ...]:
     """Those of its pipelines and transforms, or none if the program has not imported it."""
     albumentations = sys.modules.get("albumentations")
     return tuple(filter(None, (getattr(albumentations, name, None) for name in ("BaseCompose", "BasicTransform"))))
-
-
-def _is_albumentations(function: Any) -> bool:
-    return isinstance(function, albumentations_classes())
 
 
 def _as_image(pipeline: Any, pixels: torch.Tensor) -> torch.Tensor:
