@@ -25,7 +25,7 @@ from batchloom.loading.batch_format import (
     with_extras,
 )
 from batchloom.loading.batch_source import EpochPass
-from batchloom.loading.jobs import Job, JobSizes, jobs_of
+from batchloom.loading.jobs import Job, JobSizes, jobs_of, jobs_to_keep_ahead
 from batchloom.loading.prefetch import Load, Prefetcher
 from batchloom.loading.sample_replacer import SampleReplacer
 from batchloom.loading.stages.sample_stage import SampleJob
@@ -39,7 +39,6 @@ from batchloom.transforms.planning import BatchContext
 if TYPE_CHECKING:
     from batchloom.loading.indexed_source import IndexedSource
 
-_SPARE_JOBS = 2  # beyond one a thread, so that a thread finds a job while the oldest is still being built
 _MOST_JOBS_PLANNED = 1024  # enough to reach a block ahead in every lane
 _PLANNED_SAMPLE_BYTES = 1024  # of the limit for each sample that is planned ahead, which takes about a sixteenth of it
 _SPANS_A_THREAD = 2  # one that it is loading, and one to go on with
@@ -75,6 +74,7 @@ class IndexedPass:
         self._order = sampler.order(shuffle, config.seed, epoch)
         self._cache = cache = source.data.cache.cache_for(dataset, sampler, shuffle)
         plan = cache.plan
+        self._pixels = source.data.cache.pixels_for(plan)
         self._totals_before = cache.store.totals()
 
         self._transforms_jobs = not (sample_stage.needed or dataset.finishes_batches)
@@ -87,20 +87,24 @@ class IndexedPass:
 
         # A user's torch dataset has nothing to read: the sample stage fetches its samples.
         self._threads = config.threads if sample_stage.dataset is None else 0
-        self._jobs_ahead = self._threads + _SPARE_JOBS
         # Until `finish_batch` has run, samples may have the padding of other batches, which users' code must not see.
         shows_unfinished = sample_stage.needed and dataset.finishes_batches
         runs_on_demand = not config.threads and self._batch_stage.runs_users_code and not sample_stage.needed
         starts_slowly = any(group.starts_slowly for group in plan.groups)
         is_measured = sample_stage.needed or self._batch_stage.has_transforms or starts_slowly
+        joins_batches = dataset.read_together and not shows_unfinished and not runs_on_demand
+        jobs_read_files = plan.heap_bytes > 0 or any(group.policy == "direct" for group in plan.groups)
+        room = plan.batch_room(source.data.cache.held_by_others())
+        only_copies = joins_batches and not (is_measured or jobs_read_files)
+        self._jobs_ahead = jobs_to_keep_ahead(self._threads, room, only_copies)
         self._sizes = JobSizes(
             sampler,
             sample_bytes=dataset.layout.sample_bytes + plan.hidden_sample_bytes,
-            room=plan.batch_room(source.data.cache.held_by_others()),
+            room=room,
             threads=sample_stage.parallelism if sample_stage.needed else self._threads,
             jobs_ahead=self._jobs_ahead + sample_stage.jobs_ahead,
             prefetch=config.options.prefetch,
-            joins_batches=dataset.read_together and not shows_unfinished and not runs_on_demand,
+            joins_batches=joins_batches,
             folded=folded,
             cost=source.batch_cost if is_measured else None,
         )
@@ -328,6 +332,7 @@ class IndexedPass:
             pad_values=dataset.pad_values,
             buffers=self._batch_stage.pinned_buffers or self._cache.buffers,
             job_transformed=job_transformed,
+            pixels=self._pixels,
         )
 
 
@@ -337,9 +342,11 @@ def _describe_sample(dataset: Dataset, rows: Ints, sample: int) -> str:
         return f"sample {sample} of the batch"
     index = int(dataset.index_of(rows[sample : sample + 1])[0])
     try:
-        file, group, row = dataset.locate(index)
+        file, group, row = location = dataset.locate(index)
     except TypeError:  # its samples are not rows of files
         return f"sample {index}"
+    if hasattr(location, "name"):
+        return f"{file}, sample {location.name!r} (row {row})"
     if group:
         return f"{file}, group {group!r}, row {row}"
     return f"{file}, row {row}"

@@ -11,7 +11,7 @@ from batchloom.datasets.provenance import files_of
 from batchloom.loading.adapters import users_dataset
 from batchloom.loading.batch_format import Batches
 from batchloom.loading.batch_source import BatchSource, EpochPass
-from batchloom.loading.caching import decoding_warning
+from batchloom.loading.caching import decoding_warning, refuse_truncated_files
 from batchloom.loading.cursor import Cursor
 from batchloom.loading.file_order import FileOrder
 from batchloom.loading.indexed_pass import IndexedPass
@@ -56,6 +56,8 @@ class IndexedSource(BatchSource):
         self._running: list[IndexedPass] = []
 
         plan = data.cache.plan_for(self.dataset, self.sampler, self.sampler.shuffle)
+        if not options.max_damaged:
+            refuse_truncated_files(plan)
         for warning in (self.sampler.poor_shuffle_warning(), decoding_warning(self.dataset, self.sampler, plan)):
             if warning:
                 data.warn_once(warning)

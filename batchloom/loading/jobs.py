@@ -28,6 +28,9 @@ _JOBS_FOR_EACH_THREAD = 3
 _LEAST_JOB_BYTES = 2 * MIB
 _LEAST_JOB_SECONDS = 0.005
 
+_SPARE_JOBS = 2  # beyond one a thread, so that a thread finds a job while the oldest is still being built
+_LEAST_COPYING_THREADS = 2
+
 _MOST_GROWTH = 8  # a job is at most so many times what has been measured, which may not have been typical
 
 
@@ -176,6 +179,18 @@ class JobSizes:
         if not self._is_known():
             return 1
         return _power_of_two_up_to(int(_MOST_GROWTH * self.cost.batches))
+
+
+def jobs_to_keep_ahead(threads: int, room: int, only_copies: bool) -> int:
+    """How many jobs keep the threads busy.
+
+    Where jobs only copy rows that loads have decoded, a few of full size are faster than a small one for each thread,
+    since each holds the GIL for as long.
+    """
+    if only_copies:
+        full_jobs = room // _JOB_BYTES - 1  # one more is with the caller
+        threads = min(threads, max(_LEAST_COPYING_THREADS, full_jobs - _SPARE_JOBS))
+    return threads + _SPARE_JOBS
 
 
 def jobs_of(sampler: Sampler, order: Order, seed: int, epoch: int, position: int, sizes: JobSizes) -> Iterator[Job]:

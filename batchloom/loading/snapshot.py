@@ -16,6 +16,7 @@ import torch
 
 from batchloom.config_values import plain
 from batchloom.transforms.base import Transform
+from batchloom.transforms.per_sample import PerSample
 
 T = TypeVar("T")
 Spec = Mapping[str, Any]  # all that something is built from, by name
@@ -97,7 +98,7 @@ def _snapshot(value: Any) -> Any:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         content_hash = hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
         return value.dtype, value.shape, content_hash
-    if isinstance(value, Transform):
+    if isinstance(value, Transform | PerSample):
         arguments = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
         return ByIdentity(value), _snapshot(arguments)
 

@@ -55,8 +55,8 @@ def _samples_of_units(units: SplitUnits, turns: range, seed: int) -> Runs:
 
 def _too_small(fractions: Mapping[str, float], count: int, by_units: bool) -> ValueError:
     asked = " and ".join(f"{name}={share}" for name, share in fractions.items())
-    counted = "groups or files" if by_units else "samples"
-    remedy = "split_by='row'" if by_units else "smaller fractions"
+    counted = "groups, files or episodes" if by_units else "samples"
+    remedy = "smaller fractions, a source of its own for each split," if by_units else "smaller fractions"
     return ValueError(f"{asked} leaves nothing to train on among {count} {counted}. Use {remedy} or more data.")
 
 

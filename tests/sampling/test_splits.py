@@ -91,7 +91,7 @@ def test_split_seed_moves_the_split_and_val_leaves_test_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "split_by", "message"),
-    [(1, "row", "nothing to train on"), (9, "file", "among 1 groups or files"), (9, "group", r"needs a `\*`")],
+    [(1, "row", "nothing to train on"), (9, "file", "among 1 groups, files"), (9, "group", r"needs a `\*`")],
 )
 def test_splits_that_cannot_be_made(tmp_path, rows, split_by, message):
     with pytest.raises(ValueError, match=message):
