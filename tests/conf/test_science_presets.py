@@ -123,3 +123,30 @@ def test_ani1x(tmp_path):
     val = indices_compared(data.val_dataloader(), by_hand, compare)
     assert sorted(train + val) == list(range(len(by_hand)))
     assert {by_hand.samples[index][1] for index in val}.isdisjoint(by_hand.samples[index][1] for index in train)
+
+
+def test_diffusion_policy(tmp_path):
+    pytest.importorskip("zarr")
+    files.write_pusht(tmp_path, 0.05, side=8)
+    by_hand = files.PushT(tmp_path)
+
+    def compare(sample, expected):
+        for key, values in expected.items():
+            np.testing.assert_allclose(sample[key], values, rtol=1e-6, strict=True, err_msg=key)
+
+    data = datamodule("diffusion_policy", tmp_path, "datamodule.batch_size=4")
+    train = indices_compared(data.train_dataloader(), by_hand, compare)
+    val = indices_compared(data.val_dataloader(), by_hand, compare)
+    assert sorted(train + val) == list(range(len(by_hand)))
+    (held_out,) = {by_hand.samples[index][0] for index in val}
+    assert held_out not in {by_hand.samples[index][0] for index in train}
+
+
+def test_clam(tmp_path):
+    files.write_clam(tmp_path, 0.01, width=8)
+    data = datamodule("clam", tmp_path)
+    loaders = data.train_dataloader(), data.val_dataloader(), data.test_dataloader()
+    slides = [indices_compared(loader, files.Clam(tmp_path)) for loader in loaders]
+    assert sorted(itertools.chain(*slides)) == list(range(40))
+    assert [len({slide // 2 for slide in own}) for own in slides] == [16, 2, 2]
+    assert data.categories == {"y": ["normal_tissue", "tumor_tissue"]}

@@ -3,6 +3,7 @@
 `size` scales the number of samples. The benchmarks race the same Datasets.
 """
 
+import csv
 import io
 import os
 
@@ -251,3 +252,71 @@ class Ani1x(PerSample):
         atomic_numbers, energies = self.molecules[name]
         coordinates = self.array(path, f"{name}/coordinates")[row]
         return {"coordinates": coordinates, "atomic_numbers": atomic_numbers, "energy": energies[row]}
+
+
+def write_pusht(folder, size, side=96):
+    import numcodecs
+    import zarr
+
+    rng = np.random.default_rng(0)
+    ends = np.cumsum(rng.integers(8, 8 + max(8, 240 * size), max(5, int(20 * size))))
+    frames = np.full((ends[-1], side, side, 3), 255, "f4")  # a shape on a white table
+    for frame, (y, x) in zip(frames, rng.integers(0, side * 3 // 4, (len(frames), 2)), strict=True):
+        frame[y : y + side // 4, x : x + side // 4] = rng.integers(0, 255, 3)
+    arrays = {"img": frames, "state": rng.random((ends[-1], 5), "f4"), "action": rng.random((ends[-1], 2), "f4")}
+
+    store = zarr.open_group(folder / "pusht" / "pusht_cchi_v7_replay.zarr", mode="w", zarr_format=2)
+    blosc = numcodecs.Blosc("zstd", 5, numcodecs.Blosc.BITSHUFFLE)
+    for name, values in arrays.items():
+        store.create_array(f"data/{name}", data=values, chunks=(18, *values.shape[1:]), compressors=blosc)
+    store.create_array("meta/episode_ends", data=ends, compressors=None)
+
+
+class PushT(PerSample):
+    """With `in_memory`, it first decodes the whole store, as Diffusion Policy does where that fits."""
+
+    def __init__(self, folder, in_memory=True):
+        import zarr
+
+        super().__init__()
+        store = zarr.open_group(folder / "pusht" / "pusht_cchi_v7_replay.zarr", mode="r")
+        self.arrays = {name: array[:] if in_memory else array for name, array in store["data"].arrays()}
+        ends = store["meta/episode_ends"][:].tolist()
+        for first, end in zip([0, *ends], ends, strict=False):
+            self.samples += [(first, end, start) for start in range(first - 1, end - 16 + 7 + 1)]
+
+    def read(self, first, end, start):
+        steps = {}
+        for name, array in self.arrays.items():
+            real = array[max(first, start) : min(end, start + 16)]
+            padding = [(max(0, first - start), max(0, start + 16 - end))] + [(0, 0)] * (real.ndim - 1)
+            steps[name] = np.pad(real, padding, "edge") if any(padding[0]) else real
+        image = np.moveaxis(steps["img"], -1, 1) / 255
+        return {"image": image, "agent_pos": steps["state"][:, :2], "action": steps["action"]}
+
+
+def write_clam(folder, size, width=1024):
+    rng = np.random.default_rng(0)
+    (folder / "clam" / "h5_files").mkdir(parents=True)
+    rows = []
+    for slide in range(40):
+        tiles = int(size * rng.integers(1000, 9000))
+        arrays = {"features": rng.random((tiles, width), "f4"), "coords": rng.integers(0, 10**5, (tiles, 2))}
+        with h5py.File(folder / "clam" / "h5_files" / f"slide_{slide}.h5", "w") as file:
+            for name, values in arrays.items():
+                row_shape = values.shape[1:]
+                file.create_dataset(name, data=values, chunks=(32, *row_shape), maxshape=(None, *row_shape))
+        rows.append(f"patient_{slide // 2},slide_{slide},{'tumor' if slide % 8 < 2 else 'normal'}_tissue\n")
+    (folder / "clam" / "labels.csv").write_text("case_id,slide_id,label\n" + "".join(reversed(rows)))
+
+
+class Clam(PerSample):
+    def __init__(self, folder):
+        super().__init__()
+        with open(folder / "clam" / "labels.csv") as table:
+            for row in reversed(list(csv.DictReader(table))):
+                self.samples.append((folder / "clam" / "h5_files" / f"{row['slide_id']}.h5", row["label"]))
+
+    def read(self, path, label):
+        with h5py.File(path) as file:
+            return {"features": file["features"][:], "coords": file["coords"][:], "y": int(label == "tumor_tissue")}
