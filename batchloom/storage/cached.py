@@ -78,6 +78,9 @@ class CachedStorage(RemoteStorage):
     def read_objects(self, paths: Sequence[Url], last: int | None, count: Count) -> list[Found]:
         download = super().read_objects
 
+        if last is not None and last <= 1:  # a question for the current version
+            return download(paths, last, count)
+
         def load(entry: _Object) -> bool:
             return entry.load() and entry.key in self._current
 

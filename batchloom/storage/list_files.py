@@ -14,7 +14,7 @@ from batchloom.errors import DataError
 from batchloom.sizes import MIB
 from batchloom.storage.locations import glob_local, size_of
 from batchloom.storage.store import peek
-from batchloom.storage.urls import Url, is_url, is_web
+from batchloom.storage.urls import Url, is_url, is_web, protocol_of
 
 # A file beyond these limits is taken for something other than a list.
 _MAX_LIST_BYTES = 256 * MIB
@@ -165,10 +165,9 @@ def lines_of(path: str, text: str) -> list[ListLine]:
 
 def _may_share_login(url: Url, list_url: Url) -> bool:
     """Whether `url` leads to the list's own server. Outside HTTP, every bucket of the same protocol does."""
-    if url.origin == list_url.origin:
-        return True
-    same_protocol = url.partition(":")[0] == list_url.partition(":")[0]
-    return same_protocol and not is_web(url)
+    if is_web(url):
+        return url.origin.lower() == list_url.origin.lower()
+    return protocol_of(url) == protocol_of(list_url)
 
 
 def _spellings(name: str) -> Iterator[str]:

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from stat import S_ISDIR
+from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 from batchloom.errors import DataError
 from batchloom.storage.failures import ObjectNotFound, Unreadable
 from batchloom.storage.parallel import parallel_map_if_slow
-from batchloom.storage.protocol import FOLDER, UNKNOWN_FILE, Count, Entry, Found, Range, Stat, count_nothing
+from batchloom.storage.protocol import FOLDER, UNKNOWN_FILE, Count, Entry, Found, Kind, Range, Stat, count_nothing
 from batchloom.storage.retries import is_transient, retry
 
 _NETWORK_TYPES = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "panfs", "afs", "9p", "fuse.")
@@ -26,6 +26,13 @@ class LocalStorage:
             return stat_from(stat_of(path))
         except OSError as error:
             raise cannot_open(path, error) from None
+
+    def kind_of(self, path: str) -> Kind:
+        try:
+            mode = os.stat(path).st_mode
+        except OSError:
+            return "file"
+        return "file" if S_ISREG(mode) else "folder" if S_ISDIR(mode) else "other"
 
     def check(self, file: Any, count: Count, descriptor: int | None = None) -> None:
         try:

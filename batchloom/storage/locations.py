@@ -6,12 +6,13 @@ fsspec's own `glob` is not used: it skips a folder that it fails to list.
 import fnmatch
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from batchloom.errors import DataError
 from batchloom.storage.files import is_file as is_file
 from batchloom.storage.files import storage_of
 from batchloom.storage.parallel import parallel_map
+from batchloom.storage.protocol import Kind
 from batchloom.storage.urls import Url, is_url, is_web
 
 
@@ -36,23 +37,33 @@ def size_of(path: str) -> int:
     return storage_of(path).stat(path).size
 
 
+def kind_of(path: str) -> Kind:
+    return storage_of(path).kind_of(path)
+
+
+def as_on_disk(path: str) -> str:
+    """A path, or the part of a URL that is one, without quoting."""
+    return path.path if isinstance(path, Url) else path
+
+
 def suffix_of(path: str) -> str:
     """The suffix with its dot, in lower case."""
-    _, suffix = os.path.splitext(path.path if isinstance(path, Url) else path)
+    _, suffix = os.path.splitext(as_on_disk(path))
     return suffix.lower()
+
+
+def edited(path: str, edit: Callable[[str], str]) -> str:
+    """A URL keeps its login, query and settings, and only its path is edited."""
+    return path.edited(edit) if isinstance(path, Url) else edit(path)
 
 
 def with_suffix(path: str, suffix: str) -> str:
     """The file beside this one that differs only in its suffix."""
-    if isinstance(path, Url):
-        return path.with_suffix(suffix)
-    stem, _ = os.path.splitext(path)
-    return stem + suffix
+    return edited(path, lambda text: os.path.splitext(text)[0] + suffix)
 
 
 def appended(path: str, text: str) -> str:
-    """The path with `text` added to its end. A URL keeps its query behind that."""
-    return path.appended(text) if isinstance(path, Url) else path + text
+    return edited(path, lambda start: start + text)
 
 
 def join(folder: str, name: str) -> str:

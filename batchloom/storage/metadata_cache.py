@@ -133,8 +133,10 @@ _shared_caches: weakref.WeakValueDictionary[File, MetadataCache] = weakref.WeakV
 _shared_caches_lock = threading.Lock()
 
 
-def shared_metadata_cache(file: File) -> MetadataCache:
-    """The cache that everyone who is opening this file shares. It lives as long as someone holds a reference."""
+def shared_metadata_cache(file: File) -> MetadataCache | None:
+    """The cache that everyone who is opening a remote file shares. It lives as long as someone holds a reference."""
+    if not file.remote:
+        return None
     with _shared_caches_lock:
         return _shared_caches.setdefault(file, MetadataCache(file))
 

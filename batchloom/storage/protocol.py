@@ -1,7 +1,7 @@
 """`Storage`: what a disk (local.py), a store behind URLs (remote.py) and `cache_dir` (cached.py) all do."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Count = Callable[..., None]  # adds to the counters behind `stats()`, as in `count(requests=1)`. See `Store.count`
 
@@ -22,6 +22,7 @@ class Stat(NamedTuple):
 FOLDER = Stat(0, is_folder=True)
 UNKNOWN_FILE = Stat(-1)
 
+Kind = Literal["file", "folder", "other"]
 Entry = tuple[str, Stat]  # the name is relative to the listed folder, with `/` between its parts
 Found = tuple[Any, Stat] | None  # a buffer and the version that it came from, or None for "not found"
 
@@ -42,6 +43,9 @@ class Storage(Protocol):
 
     def stat(self, path: Any) -> Stat:
         """Raises `ObjectNotFound` if nothing is there."""
+
+    def kind_of(self, path: Any) -> Kind:
+        """What a listed entry is, without a request. A broken link is a file, so that it is reported."""
 
     def check(self, file: Any, count: Count) -> None:
         """Raise `Unreadable` or `ObjectChanged` if the path now leads to another version."""

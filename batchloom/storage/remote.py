@@ -13,7 +13,7 @@ from batchloom.errors import StorageUnavailable
 from batchloom.lru import LRUCache
 from batchloom.storage.clients.base import Client, FsspecClient, counting
 from batchloom.storage.failures import Refusal, require_version, translate_error
-from batchloom.storage.protocol import FOLDER, Count, Entry, Found, Range, Stat, count_nothing
+from batchloom.storage.protocol import FOLDER, Count, Entry, Found, Kind, Range, Stat, count_nothing
 from batchloom.storage.retries import TransientFailure, log, pause_after
 from batchloom.storage.urls import Url, protocol_of
 
@@ -40,6 +40,9 @@ class RemoteStorage:
         if path.info is None:
             (path.info,) = _run([(path, lambda client, url: client.stat(url), ())], count_nothing)
         return path.info
+
+    def kind_of(self, path: Url) -> Kind:
+        return "folder" if path.is_known_folder else "file"
 
     def check(self, file: Any, count: Count) -> None:
         async def check(client: Client, url: Url) -> None:

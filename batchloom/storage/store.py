@@ -51,8 +51,7 @@ class Contents(NamedTuple):
 def peek(path: str, offset: int, size: int) -> bytes:
     """Read up to `size` bytes without a `Store`, from a file that is not yet known to hold data."""
     if isinstance(path, Url):
-        cache = shared_metadata_cache(File.at(path))
-        return cache.read(offset, size, count_nothing)
+        return cache_for_stream(File.at(path)).read(offset, size, count_nothing)
 
     def read() -> bytes:
         with open(path, "rb", buffering=0) as stream:
@@ -208,8 +207,8 @@ class Store:
 
     def cache_metadata(self, file: File) -> None:
         """Until `close`, serve small reads of a remote file from a `MetadataCache`. It does nothing for others."""
-        if file.remote:
-            self._metadata_caches[file] = shared_metadata_cache(file)
+        if (cache := shared_metadata_cache(file)) is not None:
+            self._metadata_caches[file] = cache
 
     def prefetch_metadata(self, file: File, ranges: Iterable[ByteRange]) -> None:
         """After `cache_metadata`, fetch in parallel some ranges that are about to be read one after another."""

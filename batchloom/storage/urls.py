@@ -1,8 +1,7 @@
 """URLs that are safe to show: as text they have no login and no query."""
 
-import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -173,13 +172,9 @@ class Url(str):
                 path = f"{path}/{quoted}" if path else quoted
         return self._with_path(path)
 
-    def with_suffix(self, suffix: str) -> "Url":
-        stem, _ = posixpath.splitext(self._parts().path)
-        return self._with_path(stem + suffix)
-
-    def appended(self, text: str) -> "Url":
-        """The URL with `text` added to its path, before any query."""
-        return self._with_path(self._parts().path + text)
+    def edited(self, edit: Callable[[str], str]) -> "Url":
+        """The URL with another path, before any query."""
+        return self._with_path(edit(self._parts().path))
 
     @property
     def options(self) -> dict[str, Any]:

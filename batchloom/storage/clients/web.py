@@ -91,7 +91,7 @@ class WebClient(Client):
             raise
 
     async def page(self, folder: Url, recursive: bool, token: str) -> tuple[list[Entry], str]:
-        reply, _ = await self.follow(await self.target(folder if folder.endswith("/") else folder.appended("/")), {})
+        reply, _ = await self.follow(await self.target(folder.edited(lambda path: path.rstrip("/") + "/")), {})
         async with reply:
             if reply.status in _NO_LISTING or (reply.ok and reply.content_type != "text/html"):
                 cause = f"the server answers with HTTP status {reply.status}, and does not list it"
