@@ -218,7 +218,11 @@ class FlatValues(_LeafArray):
         super().__init__(groups, leaf, edges_of(counts), (), element)
 
     def read_chunk(self, chunk: int, box: Box, store: Store, out: np.ndarray) -> None:
-        values = self._rows(chunk, slice(None), store).values
-        if len(values) != self.edges[chunk + 1] - self.edges[chunk]:
+        out[...] = self.group(chunk, store).values[box]
+
+    def group(self, chunk: int, store: Store) -> Unfolded:
+        """All rows of a group."""
+        rows = self._rows(chunk, slice(None), store)
+        if len(rows.values) != self.edges[chunk + 1] - self.edges[chunk]:
             raise self.damage("its lists do not hold as many values as its metadata says", self._rows_of(chunk))
-        out[...] = values[box]
+        return rows

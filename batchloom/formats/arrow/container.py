@@ -76,7 +76,7 @@ class ArrowContainer(Container):
             array.meaning = Meaning(names=tuple(enumerate(names)))
         return array
 
-    def flat(self, path: str) -> Array:
+    def flat(self, path: str) -> columns.FlatValues:
         """The numbers of a column of lists, end to end."""
         lengths = self.lengths(path)
         leaf, _, element = self._columns[path]
@@ -94,6 +94,11 @@ class ArrowContainer(Container):
             if len(widths) != 1 or columns.is_bytes(element) or _dtype_of(element).kind not in "biuf":
                 raise Unreadable(f"its rows are not lists of numbers. The file has {listed(self._listed)}")
         return lengths
+
+    def least(self, path: str) -> Any:
+        """The least value in a column, if the metadata says. Otherwise None."""
+        with self.lengths(path).naming_errors(), self._readable():
+            return self._groups.least(self._columns[path].leaf, self.store)
 
     def _array(self, path: str) -> Array:
         leaf, widths, element = self._columns[path]

@@ -50,6 +50,10 @@ class RowGroups(ABC):
     def sizes(self, leaf: Leaf, store: Store) -> LeafSizes:
         """It decodes nothing."""
 
+    def least(self, leaf: Leaf, store: Store) -> Any:
+        """The leaf's least value, or None if only decoding would tell."""
+        return None
+
     def first_rows(self, count: int, leaf: Leaf, store: Store) -> Iterator[Any]:
         """As `decoded`, for at least so many rows from the start, in pieces."""
         for group in range(int(self.edges[:-1].searchsorted(count))):

@@ -65,6 +65,13 @@ class ParquetGroups(RowGroups):
                 encoded_bytes=sum(chunk.total_uncompressed_size for chunk in chunks),
             )
 
+    def least(self, leaf: Leaf, store: Store) -> Any:
+        metadata = _metadata_of(self.file, store)
+        with decoding():
+            each = [metadata.row_group(group).column(leaf.number).statistics for group in range(len(self.edges) - 1)]
+            are_known = all(statistics is not None and statistics.has_min_max for statistics in each)
+            return min((statistics.min for statistics in each), default=None) if are_known else None
+
     def _opened(self, reader: StoreReader, leaf: Leaf, store: Store, buffer_size: int = 0) -> tuple[Any, str]:
         """A reader for one thread, and its name for the leaf."""
         import pyarrow.parquet
