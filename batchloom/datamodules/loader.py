@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from batchloom.datamodules import lightning_internals
 from batchloom.datamodules.ranks import context_of_fabric, context_of_trainer, is_running
@@ -21,6 +21,11 @@ from batchloom.ranges import Ints
 if TYPE_CHECKING:
     from batchloom.datamodules.trained_position import TrainedPosition
     from batchloom.datamodules.trainer_hooks import TrainerHooks
+
+_HOW_TO_RESUME = (
+    "To resume in mid-epoch, use its `state_dict` and `load_state_dict`, or `loader.skip_batches(count)` in place of "
+    "accelerate's `skip_first_batches`. Under the Hugging Face Trainer, return that from `get_resumed_dataloader`."
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -124,6 +129,11 @@ class Loader(BaseLoader):
         assert self._prediction is not None
         return self._prediction.samples_of(batch)
 
+    @property
+    def epoch(self) -> int:
+        hooks = self._hooks()
+        return super().epoch if hooks is None or hooks.position_of(self) is None else hooks.trainer.current_epoch
+
     def set_epoch(self, epoch: int) -> None:
         position = self._trained_position()
         if position is None:
@@ -191,5 +201,11 @@ class Loader(BaseLoader):
     def sampler(self) -> DistributedSampler[Any]:
         """Tells Fabric that the data is sharded already. Without Fabric it is absent, for `overfit_batches` to work."""
         if self._fabrics_context is None:
-            raise AttributeError("A batchloom Loader has no `sampler`. Call its own `set_epoch`.")
+            raise AttributeError(f"A batchloom Loader has no `sampler`. Call its own `set_epoch`. {_HOW_TO_RESUME}")
         return DistributedSampler([], num_replicas=1, rank=0)  # type: ignore[arg-type]
+
+    @property
+    def pin_memory_device(self) -> str:
+        """Only code that copies a DataLoader asks for it. With an iterable, accelerate's asks for no `sampler`."""
+        error = ValueError if isinstance(self.dataset, IterableDataset) else AttributeError
+        raise error(f"A batchloom Loader cannot be rebuilt as torch's DataLoader. {_HOW_TO_RESUME}")

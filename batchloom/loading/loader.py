@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -109,6 +110,12 @@ class BaseLoader(Options):
         asked_at = time.perf_counter()
         source = self._source()
         epoch_pass = begin_pass(source)
+        skipped, self._progress.skipped = self._progress.skipped, 0
+        if skipped and isinstance(source, IndexedSource):
+            start = epoch_pass.start
+            position = source.sampler.position_after(start.position, skipped)
+            epoch_pass.start = replace(start, position=position, finished=skipped >= source.steps_from(start))
+            skipped = 0
         batches = self._batches_of(source, epoch_pass)
 
         batch_count = source.steps_from(epoch_pass.start)
@@ -117,6 +124,7 @@ class BaseLoader(Options):
         totals = self._totals
 
         with contextlib.closing(batches):
+            epoch_pass.delivered = sum(1 for _ in islice(batches, skipped))  # a stream must be read to get there
             for batch, sample_count in batches:
                 if tuple_keys is not None:
                     batch = as_tuple(batch, tuple_keys, may_lack_targets)
@@ -190,6 +198,23 @@ class BaseLoader(Options):
         return self._data if self.training else None
 
     # Epochs and state
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that a pass would be of, if it began now. After `load_state_dict`, a loop goes on from it."""
+        return self._progress.next_start().epoch
+
+    def skip_batches(self, count: int) -> Self:
+        """Leave out the first batches of the next pass, for a framework that resumes by counting them.
+
+        Only an iterable dataset has to read them. `set_epoch` may come before or after this.
+
+        Returns:
+            This loader.
+        """
+        check_integer("count", count, least=0)
+        self._progress.skipped = int(count)
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, and with it the order and the random draws.

@@ -21,6 +21,7 @@ class Progress:
     Attributes:
         latest: The latest pass, or one that only holds the cursor for the next.
         resumes: Whether state was loaded, and no pass has begun since.
+        skipped: The batches that the next pass leaves out at its start.
     """
 
     def __init__(self) -> None:
@@ -30,15 +31,16 @@ class Progress:
         """Stand at a cursor in the order of `source`. Unless it `resumes`, a pass has ended there."""
         self.latest = EpochPass(cursor, source)
         self.resumes = resumes
+        self.skipped = 0
         self._epoch_is_set = False
 
     def begin_pass(self, source: BatchSource) -> EpochPass:
-        start = carry_over(self._next_start(), self.latest.source, source)
+        start = carry_over(self.next_start(), self.latest.source, source)
         self.latest = EpochPass(start, source)
         self.resumes = False
         return self.latest
 
-    def _next_start(self) -> Cursor:
+    def next_start(self) -> Cursor:
         cursor = self.latest.cursor()
         if cursor.finished and not self._epoch_is_set:
             return cursor.next_epoch()
@@ -57,7 +59,7 @@ class Progress:
         if self.resumes and epoch == cursor.epoch:
             return
 
-        stream = cursor.stream if cursor.finished else self._next_start().stream
+        stream = cursor.stream if cursor.finished else self.next_start().stream
         self.latest = EpochPass(Cursor(epoch=epoch, stream=stream), self.latest.source)
         self.resumes = False
 

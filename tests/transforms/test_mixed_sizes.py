@@ -23,6 +23,7 @@ def only_batch(dataset, **options):
     return batch
 
 
+@pytest.mark.usefixtures("start_method")
 @pytest.mark.parametrize("ragged", [None, "pad"])
 @pytest.mark.parametrize(
     ("dataset", "key", "workers"),

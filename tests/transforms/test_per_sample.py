@@ -1,6 +1,5 @@
 """`PerSample`, and functions of whole batches that draw from the global generators."""
 
-import multiprocessing
 import os
 import random
 
@@ -15,6 +14,8 @@ from torch.testing import assert_close
 
 from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader, NPZDataset
 from batchloom.transforms import CenterCrop, Normalize, PerSample, RandomCrop, RandomFlip, Scale
+
+pytestmark = pytest.mark.usefixtures("start_method")
 
 
 @pytest.fixture
@@ -136,9 +137,8 @@ def test_evaluation_passes_it_over_unless_asked(path):
         list(HDF5DataModule(test=path, transform=steps).test_dataloader())
 
 
-@pytest.mark.parametrize(("start", "workers"), [("fork", 2), slow("spawn", 1)])
-def test_workers_run_it_and_stay_between_epochs(path, start, workers, monkeypatch):
-    monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context(start))
+@pytest.mark.parametrize(("start_method", "workers"), [("fork", 2), slow("spawn", 1)], indirect=["start_method"])
+def test_workers_run_it_and_stay_between_epochs(path, start_method, workers):
     with Loader(HDF5Dataset(path), batch_size=8, num_workers=workers, transform=PerSample(with_pid)) as loader:
         first, second = (set(joined(loader, "pid")) for _ in range(2))
     assert first == second

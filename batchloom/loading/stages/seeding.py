@@ -154,7 +154,7 @@ def bind_to_global_rngs(*users_code: Any) -> None:
         return
 
     numpy_rng = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
-    for pipeline in _find_instances(users_code, pipeline_classes):
+    for pipeline in find_instances(users_code, pipeline_classes):
         pipeline.set_random_state(numpy_rng, _python_rng)
 
 
@@ -162,7 +162,7 @@ def own_generator_states(function: Any) -> list[bytes]:
     """The state of each generator that a function refers to, apart from the global ones."""
     classes = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
     states = []
-    for generator in _find_instances([function], classes):
+    for generator in find_instances([function], classes):
         if isinstance(generator, torch.Generator):
             state = generator.get_state().numpy().tobytes()
         else:
@@ -174,11 +174,11 @@ def own_generator_states(function: Any) -> list[bytes]:
 
 def names_random_functions(function: Any) -> bool:
     """Whether its code, or the user's code that it calls, names something that draws, whether or not it always does."""
-    codes = _find_instances([function], (CodeType,))
+    codes = find_instances([function], (CodeType,))
     return any(_RANDOM_NAME.match(name) for code in codes for name in code.co_names)
 
 
-def _find_instances(roots: Iterable[Any], classes: tuple[type, ...]) -> Iterator[Any]:
+def find_instances(roots: Iterable[Any], classes: tuple[type, ...]) -> Iterator[Any]:
     """The instances of these classes that the roots refer to, directly or not, in a breadth-first search."""
     seen: dict[int, Any] = {}
     level = list(roots)
