@@ -1,27 +1,37 @@
-"""Checking that a `Dataset` of your own gives the same samples however it is loaded."""
+"""Checking that a `Dataset` or a file format of your own gives the right samples however it is loaded."""
 
+import contextlib
+import os
 import pickle
+import shutil
+import tempfile
+import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.base import Dataset, read_samples
 from batchloom.datasets.collation import collate_samples, one_sample
+from batchloom.datasets.provenance import shared_array
+from batchloom.errors import DataError
 from batchloom.loading.loader import BaseLoader
 from batchloom.reading.cache import Cache
 from batchloom.reading.memory_plan import plan_memory
 from batchloom.sampling.draws import Draws
 
-__all__ = ["check_dataset"]
+__all__ = ["check_dataset", "check_format"]
 
 _RANK_COUNT = 3  # the samples are also read as this many ranks would group them
 _GLOBAL_BATCH_SIZE = 2 * _RANK_COUNT
 _MAX_BATCHES = 64  # so that the check of a large dataset is quick too
 _THREAD_COUNT = 4
+_CUTS = 24  # lengths to which a file is cut short
 
 
 def check_dataset(dataset: Dataset) -> None:
@@ -178,6 +188,133 @@ def _check_pickle(dataset: Dataset, expected: list[Any]) -> None:
     else:
         vars(copy).update(copied_state)
     _require_same(expected, _make_loader(copy, num_threads=0), f"A copy gave other batches. {cause}")
+
+
+def check_format(source: Any, expected: Mapping[str, Any], *, urls: bool = True) -> None:
+    """Check that a small file or folder is read as all formats must be. Every built-in format passes this.
+
+    Its values must be right by index, shuffled, on threads and ranks, after a resume, in a pickled copy, as windows,
+    selections and patches, and behind a URL. Splits that share its rows must be noticed. A missing field, and a file
+    that is cut short or replaced, must raise `DataError`. Only copies of the data are ever changed.
+
+    Args:
+        source: The path of the data, or a mapping with `arrays`. Give it ten rows or more, in several chunks.
+        expected: For each field, all its rows as an array or a list, from another reader or as they were written.
+        urls: False, for a format that is read only from a disk.
+
+    Raises:
+        AssertionError: The format breaks the contract. The message says how.
+
+    Example:
+        >>> import numpy as np
+        >>> from batchloom.testing import check_format
+        >>> x = np.arange(120, dtype="float32").reshape(10, 3, 4)
+        >>> np.savez_compressed("data.npz", x=x)
+        >>> check_format("data.npz", {"x": x})
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The shuffle is poor|Each epoch decodes")
+        dataset = ArrayDataset(source, list(expected), ragged="list")
+        _check_rows(dataset, expected, "It gave other values")
+        for key, rows in expected.items():
+            _require_same([{key: row} for row in rows], _picked(dataset, key), "Indexing gave other values", "sample")
+            if isinstance(rows, np.ndarray) and rows.dtype.kind in "biufc":
+                _check_boxes(source, key, rows)
+        check_dataset(dataset)
+        _check_shared_rows(source, list(expected), len(dataset))
+        with _refused("A field that it lacks was not refused"):
+            ArrayDataset(source, [*expected, "no such field"])
+        if not isinstance(source, Mapping):
+            _check_copies(Path(source), expected, urls)
+
+
+def _picked(dataset: ArrayDataset, key: str) -> list[dict[str, Any]]:
+    with dataset:
+        return [{key: dataset[index][key]} for index in range(len(dataset))]
+
+
+def _check_rows(dataset: ArrayDataset, expected: Mapping[str, Any], cause: str) -> None:
+    """Each row once, in a shuffle of all rows and in one of blocks."""
+    wanted = [dict(zip(expected, row, strict=True)) for row in zip(*expected.values(), strict=True)]
+    for shuffle in ("global", "blocks"):
+        options: dict[str, Any] = {"shuffle": shuffle, "num_threads": _THREAD_COUNT, "drop_last": False}
+        found = []
+        for batch in BaseLoader(dataset, batch_size=7, return_index=True, **options):
+            for row, index in enumerate(batch["index"].tolist()):
+                found.append((index, {key: batch[key][row] for key in expected}))
+        found.sort(key=lambda pair: pair[0])
+        if [index for index, _ in found] != list(range(len(wanted))):
+            raise AssertionError(f"{cause}: {len(found)} rows, and not each of {len(wanted)} once.")
+        _require_same(wanted, [sample for _, sample in found], cause, "sample")
+
+
+def _check_boxes(source: Any, key: str, rows: np.ndarray) -> None:
+    """Samples that are not whole rows, and so cut through chunks."""
+    windows = np.stack([rows[start : start + 3] for start in range(0, len(rows) - 2, 2)])
+    windowed = ArrayDataset({"path": source, "episodes": False}, [key], window=3, stride=2)
+    _check_rows(windowed, {key: windows}, "Windows have other values")
+    if rows.ndim == 1 or rows.shape[1] < 2:
+        return
+    selected = ArrayDataset(source, {key: {"path": key, "select": slice(1, None, 2)}})
+    _check_rows(selected, {key: rows[:, 1::2]}, "`select` gave other values")
+    _check_rows(ArrayDataset(source, [key], row_axis=1), {key: rows.swapaxes(0, 1)}, "`row_axis` gave other values")
+    side = rows.shape[-1] - 1
+    if side:
+        patches = np.stack([row[..., start : start + side] for row in rows for start in (0, 1)])
+        _check_rows(ArrayDataset(source, [key], patch=[side], patch_stride=1), {key: patches}, "Patches differ")
+
+
+def _check_shared_rows(source: Any, fields: list[str], count: int) -> None:
+    first, overlapping, rest = (
+        ArrayDataset({"path": source, "rows": rows}, fields, ragged="list")
+        for rows in (slice(count // 2), slice(count // 2 - 1, None), slice(count // 2, None))
+    )
+    if shared_array(first, overlapping) is None or shared_array(first, rest) is not None:
+        raise AssertionError("Rows that two splits share are not told from others. Keep an array's `identity` fixed.")
+
+
+def _check_copies(path: Path, expected: Mapping[str, Any], urls: bool) -> None:
+    import fsspec
+
+    def opened(source: Any) -> ArrayDataset:
+        return ArrayDataset(source, list(expected), ragged="list")
+
+    if urls:
+        url = f"memory://{uuid.uuid4().hex}/{path.name}"
+        memory = fsspec.filesystem("memory")
+        memory.put(str(path), url, recursive=path.is_dir())
+        try:
+            _check_rows(opened(url), expected, "Behind a URL, it gave other values")
+        finally:
+            memory.rm(url, recursive=True)
+    if path.is_dir():
+        return
+
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copy(path, folder))
+        dataset = opened(copy)
+        os.replace(shutil.copy(path, Path(folder, "other")), copy)
+        with _refused("A file that was replaced during a run was not noticed. Read through the store"):
+            list(BaseLoader(dataset))
+
+        whole = path.read_bytes()
+        for size in sorted({*(len(whole) * part // _CUTS for part in range(1, _CUTS)), len(whole) - 1}):
+            copy = Path(folder, f"{size}-{path.name}")
+            copy.write_bytes(whole[:size])
+            try:  # it may lack only what is not needed
+                _check_rows(opened(copy), expected, f"Cut to {size} bytes, it was not refused")
+            except DataError as error:
+                if copy.name not in str(error):
+                    raise AssertionError(f"An error does not name the file: {error}") from error
+
+
+@contextlib.contextmanager
+def _refused(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        return
+    raise AssertionError(f"{cause}.")
 
 
 def _require_same(expected: list[Any], actual: Iterable[Any], cause: str, unit: str = "batch") -> None:

@@ -11,8 +11,15 @@ from batchloom.datasets.arrays import ArrayDataset, HDF5Dataset, NPZDataset, che
 from batchloom.datasets.arrays.episodes import SplitRole
 from batchloom.datasets.arrays.field_specs import parse_specs, uses_steps
 from batchloom.datasets.patches import PatchOptions, checked_patch
-from batchloom.datasets.sources import parse_source
+from batchloom.datasets.sources import parse_source, with_arrays_as
 from batchloom.errors import DataError, check_choice, listed
+from batchloom.formats.objects import NamedArrays, portable
+from batchloom.loading.snapshot import ByIdentity, Spec
+
+
+class _SameArray(ByIdentity):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SameArray, (portable(self.value),)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -107,9 +114,18 @@ class ArrayDataModule(DataModule):
             return self._arguments("patch", "patch_stride", "patch_jitter")
         return {"patch": evaluation_patch.shape, "patch_stride": evaluation_patch.stride}
 
-    def _files_named(self, source: Any, split: str) -> list[str]:
+    def _files_named(self, source: Any, split: str) -> list[str] | None:
         leaves = parse_source(source, split).leaves()
-        return [file for leaf in leaves for files in (leaf.files, *leaf.join.values()) for file in files]
+        named = [file for leaf in leaves for files in (leaf.files, *leaf.join.values()) for file in files]
+        return None if any(isinstance(file, NamedArrays) for file in named) else named
+
+    def _spec_of_sources(self, split: str) -> Spec:
+        """Users' arrays may be huge, so they are compared by identity."""
+        return with_arrays_as(_SameArray, super()._spec_of_sources(split))
+
+    def __getstate__(self) -> dict[str, Any]:
+        sources = {split: with_arrays_as(portable, getattr(self, split)) for split in SPLITS}
+        return super().__getstate__() | sources
 
     def _build(self, source: Any, split: str) -> ArrayDataset:
         dataset = self._open_dataset(source, split, labels={})

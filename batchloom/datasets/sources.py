@@ -11,14 +11,17 @@ from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.conditions import parse_where
 from batchloom.errors import check_choice, listed
 from batchloom.formats.detection import find_files, is_array_file
+from batchloom.formats.objects import NamedArrays
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.sampling.layout import Layout
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.urls import Url
 
+_DATA_KEYS = ("path", "join", "arrays")  # a mapping has one of them
 SOURCE_KEYS = (
     "path",
     "join",
+    "arrays",
     "weight",
     "share",
     "fields",
@@ -79,7 +82,20 @@ class Source:
 
 def is_source_mapping(value: object) -> bool:
     """Whether this is the mapping of one source, as opposed to a mapping from names to several."""
-    return isinstance(value, Mapping) and ("path" in value or "join" in value)
+    return isinstance(value, Mapping) and any(key in value for key in _DATA_KEYS)
+
+
+def with_arrays_as(change: Callable[[Any], Any], source: Any) -> Any:
+    """A source as the user wrote it, or several by name, with something else for each object in its `arrays`."""
+
+    def changed(value: Any, in_arrays: bool) -> Any:
+        if type(value) is dict:
+            return {key: changed(item, in_arrays or key == "arrays") for key, item in value.items()}
+        if in_arrays:
+            return value if value is None else change(value)
+        return [changed(item, False) for item in value] if type(value) is list else value
+
+    return changed(plain(source), False)
 
 
 def parse_source(
@@ -92,7 +108,7 @@ def parse_source(
     """Check a source as the user wrote it, and find its files.
 
     Args:
-        source: A path, folder, glob, list file, list of sources, or mapping with `path` or `join`.
+        source: A path, folder, glob, list file, list of sources, or mapping with `path`, `join` or `arrays`.
         split: What `{split}` stands for in paths.
         fields: The `fields` of those sources that have none of their own.
         keys: The keys that its mappings may have.
@@ -114,6 +130,7 @@ class _SourceParser:
         self._is_data = is_data
         self._folder = launch_folder()
         self._weight_ids = itertools.count()
+        self._array_ids = itertools.count()
 
     def parse(self, value: Any, parent: Source) -> Source:
         node = Source(fields=parent.fields, groups=parent.groups, weight=parent.weight, weight_id=parent.weight_id)
@@ -126,8 +143,8 @@ class _SourceParser:
             self._parse_mapping(value, node)
         else:
             raise ValueError(
-                f"{value!r} is not a source. Give a path, folder, glob, list file, list of sources, "
-                "or a mapping with `path`."
+                f"{value!r:.100} is not a source. Give a path, folder, glob, list file, list of sources, "
+                "or a mapping with `path`. An array goes into {'arrays': {'x': array}}."
             )
         return node
 
@@ -161,6 +178,8 @@ class _SourceParser:
 
         if "path" in options:
             node.children = [self.parse(options["path"], node)]
+        elif "arrays" in options:
+            node.files = [NamedArrays.of(f"arrays[{next(self._array_ids)}]", options["arrays"])]
         else:
             node.join = {key: self._joined_files(key, paths) for key, paths in options["join"].items()}
 
@@ -174,14 +193,14 @@ class _SourceParser:
 
 def _check_mapping(mapping: Mapping[str, Any], keys: Collection[str]) -> None:
     unknown = [key for key in mapping if key not in keys]
+    if unknown and "arrays" in keys and all(hasattr(mapping[key], "shape") for key in unknown):
+        raise ValueError(f"A source has the arrays {listed(unknown)} as keys. Give them as {{'arrays': {{...}}}}.")
     if unknown:
         raise ValueError(f"A source has the unknown key {listed(unknown)}. Its keys can be {listed(keys)}.")
 
-    has_path = mapping.get("path") is not None
-    has_join = mapping.get("join") is not None
-    if has_path == has_join:
-        raise ValueError(f"A source needs either `path` or `join`, but has {listed(mapping)}.")
-    if has_join and not (isinstance(mapping["join"], Mapping) and mapping["join"]):
+    if sum(mapping.get(key) is not None for key in _DATA_KEYS) != 1:
+        raise ValueError(f"A source needs either `path` or `join` or `arrays`, but has {listed(mapping)}.")
+    if mapping.get("join") is not None and not (isinstance(mapping["join"], Mapping) and mapping["join"]):
         raise ValueError("`join` must map each field to its files, as in {'x': 'images.h5', 'y': 'labels.npy'}.")
 
     parse_where(mapping.get("where"))  # so that a malformed one is refused before its files are opened

@@ -10,6 +10,7 @@ To add a format:
 Datasets, URLs, `inspect` and `check` then work with it. `npy.py` is a small example.
 """
 
+import copy
 import os
 import re
 from abc import ABC, abstractmethod
@@ -27,6 +28,7 @@ from batchloom.storage.files import File, Unreadable
 from batchloom.storage.locations import join
 from batchloom.storage.store import Store
 
+_DEFAULT_NAME = "data"  # of an array that has none in its file
 _MOST_TABLES = 256  # whose descriptions an open file keeps
 
 
@@ -200,6 +202,39 @@ class Container(ABC):
         if self.kind(path) == "group":
             return f"it is a group, not an array. It holds {listed(self.walk(path.strip('/')))}"
         return f"there is no such array. Set `fields` from those that exist: {listed(self.walk())}"
+
+
+class OneArrayContainer(Container):
+    """A file of one array, which has no name there, and so answers to any. A subclass implements `_only_array`."""
+
+    has_one_array = True
+
+    @abstractmethod
+    def _only_array(self) -> Array:
+        """Describe the array."""
+
+    def children(self, group: str) -> list[str]:
+        return [] if group else [_DEFAULT_NAME]
+
+    def kind(self, path: str) -> str | None:
+        return "array" if path else "group"
+
+    def array(self, path: str) -> Array:
+        array = super().array(path or _DEFAULT_NAME)
+        _, _, column = path.partition(".")
+        if column and array.dtype.names:
+            return column_of(array, column)
+        return array
+
+    def _array(self, path: str) -> Array:
+        array = copy.copy(self._description)
+        array.name = path
+        return array
+
+    @cached_property
+    def _description(self) -> Array:
+        """Only once, since a table's header is long, and each of its columns asks for it."""
+        return self._only_array()
 
 
 def column_of(table: Array, column: str) -> Array:

@@ -14,6 +14,7 @@ from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
 from batchloom.formats.images import IMAGE_SUFFIXES, ImageFolderContainer, holds_images
 from batchloom.formats.lookalikes import GIT_LFS_MAGIC, ZIP_MAGICS, lookalike, text_lookalike  # noqa: F401
 from batchloom.formats.npz import NPZContainer
+from batchloom.formats.objects import BLOSC2_MAGIC, Blosc2Container, NamedArrays, ObjectContainer
 from batchloom.formats.tar.container import TarContainer, is_tar
 from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.formats.zarr.keys import MARKERS, is_zipped_store
@@ -65,6 +66,7 @@ FORMATS = {
     "Zarr": FileFormat((b"PK\3\4",), ZarrContainer, (".zarr",), is_zipped_store, MARKERS, rank=1),
     "tar": FileFormat((), TarContainer, (".tar",), claims=is_tar, rank=2),
     "image folder": FileFormat((), ImageFolderContainer, claims_folder=holds_images),
+    "Blosc2": FileFormat((BLOSC2_MAGIC,), Blosc2Container, (".b2nd",), rank=1),
     "Parquet": FileFormat((parquet.MAGIC,), ParquetContainer, (".parquet",), rank=3),
     "Arrow": FileFormat((ipc.FILE_MAGIC, ipc.STREAM_MAGIC), ArrowContainer, (".arrow",), ipc.is_ipc, rank=3),
 }
@@ -73,6 +75,9 @@ DATA_SUFFIXES = frozenset(suffix for file_format in FORMATS.values() for suffix 
 
 def container_of(path: str) -> Container:
     """Open a file with the reader of its format, or raise `DataError`. The caller closes the container."""
+    if isinstance(path, NamedArrays):
+        note_unknown_files()
+        return ObjectContainer(path)
     if is_folder(path):
         note_unknown_files()  # a folder has no version by which a saved scan could tell a change
         return _open(path, Folder.of(path))

@@ -29,7 +29,6 @@ _BY_MAGIC = {
     (b"\x89PNG",): f"a PNG image. {_NAME_FOLDER}",
     (b"GIF87a", b"GIF89a"): f"a GIF image. {_NAME_FOLDER}",
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): f"a TIFF file. Open it with `tifffile.imread` or `memmap`, {_AS_ARRAYS}",
-    (b"\x9e\xa8b2frame",): f"a Blosc2 file. Open it with `blosc2.open`, {_AS_ARRAYS}",
     (b"SIMPLE  =",): f"a FITS file. Open it with astropy's `fits.getdata`, {_AS_ARRAYS}",
     (b"GRIB",): f"a GRIB file. Open it with xarray and cfgrib, {_AS_ARRAYS}",
     (b"root\0",): f"a ROOT file. {_AS_TABLE}",

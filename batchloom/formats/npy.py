@@ -1,21 +1,19 @@
 """NPY files, and the header that NPZ members share with them."""
 
 import ast
-import copy
 import io
 import os
 import struct
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from batchloom.formats.array import Array, ContiguousArray
-from batchloom.formats.container import Container, column_of
+from batchloom.formats.container import OneArrayContainer
 from batchloom.storage.files import Unreadable
 
 MAGIC = b"\x93NUMPY"
@@ -25,7 +23,6 @@ MAX_HEADER_BYTES = 2**18  # room for a table of several thousand columns
 _VERSION_STOP = len(MAGIC) + 2
 _LENGTH_FIELD_BY_VERSION = {b"\1\0": struct.Struct("<H"), b"\2\0": struct.Struct("<I"), b"\3\0": struct.Struct("<I")}
 _MAX_PREFIX_BYTES = _VERSION_STOP + 4  # all before the text, from version 2 on
-_DEFAULT_NAME = "data"
 
 _warnings_lock = threading.Lock()  # two threads in `catch_warnings` could leave all warnings ignored
 if hasattr(os, "register_at_fork"):  # a child would wait for ever for a thread that it lacks
@@ -83,33 +80,12 @@ def _parse_header(header: bytes, major_version: int) -> tuple[tuple[int, ...], b
     return reader(io.BytesIO(header[_VERSION_STOP:]), max_header_size=MAX_HEADER_BYTES)
 
 
-class NPYContainer(Container):
-    """An NPY file. Its one array has no name in the file, so it answers to any."""
+class NPYContainer(OneArrayContainer):
+    """An NPY file."""
 
     format = "NPY"
-    has_one_array = True
 
-    def children(self, group: str) -> list[str]:
-        return [] if group else [_DEFAULT_NAME]
-
-    def kind(self, path: str) -> str | None:
-        return "array" if path else "group"
-
-    def array(self, path: str) -> Array:
-        array = super().array(path or _DEFAULT_NAME)
-        _, _, column = path.partition(".")
-        if column and array.dtype.names:
-            return column_of(array, column)
-        return array
-
-    def _array(self, path: str) -> Array:
-        array = copy.copy(self._only_array)
-        array.name = path
-        return array
-
-    @cached_property
     def _only_array(self) -> Array:
-        """Only once, since a table's header is long, and each of its columns asks for it."""
         header = read_header(self._first_bytes)
         array = ContiguousArray(self.file, "", header.shape, header.dtype, offset=header.size, fortran=header.fortran)
 

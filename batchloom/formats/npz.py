@@ -149,7 +149,7 @@ class NPZContainer(Container):
         if self._zip.namelist() and not self._members:
             self.close()
             raise Unreadable(f"it is {lookalike(file.path)}")
-        self._groups = _groups_of(self._members)
+        self._groups = groups_of(self._members)
 
     def close(self) -> None:
         self._zip.close()
@@ -197,7 +197,7 @@ class NPZContainer(Container):
             return member.read(size)
 
 
-def _groups_of(member_paths: Iterable[str]) -> dict[str, dict[str, None]]:
+def groups_of(member_paths: Iterable[str]) -> dict[str, dict[str, None]]:
     """For the path of each group, the names in it. They are the keys of a dict, which keeps the archive's order."""
     groups: dict[str, dict[str, None]] = {"": {}}
     for path in member_paths:

@@ -29,7 +29,7 @@ from batchloom.reading.access import (
     widened_to_chunks,
 )
 from batchloom.reading.field import Field, FieldPart, distinct_fields
-from batchloom.reading.slabs import row_layout
+from batchloom.reading.slabs import row_layout, rows_in_memory
 from batchloom.reading.streams import seek_plan
 from batchloom.reading.volumes import VolumeField
 from batchloom.sampling.streams import decoder_room
@@ -82,9 +82,10 @@ def choose_policies(access: AccessPattern) -> list[CacheGroup]:
 
 def _choose_for_rows(groups: list[CacheGroup], access: AccessPattern) -> None:
     waiting = []
+    is_scattered = access.pattern == "scattered"
     for group in groups:
         group.may_map = _is_mappable(group)
-        if group.may_map and (group.total_bytes <= access.limit or access.pattern == "scattered"):
+        if _is_in_memory(group) or (group.may_map and (group.total_bytes <= access.limit or is_scattered)):
             group.policy = "mapped"
         elif not _is_read_in_large_pieces(group, access):
             waiting.append(group)
@@ -187,6 +188,10 @@ def seek_plan_of(groups: list[CacheGroup], access: AccessPattern) -> SeekPlan | 
 
 def _serves_several_batches(field: Field) -> bool:
     return field.grain.max() > 1 and not field.in_heap and not isinstance(field, VolumeField)
+
+
+def _is_in_memory(group: CacheGroup) -> bool:
+    return all(rows_in_memory(field, part) is not None for field in group.fields for part in range(len(field.parts)))
 
 
 def _is_mappable(group: CacheGroup) -> bool:

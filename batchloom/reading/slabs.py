@@ -16,6 +16,7 @@ import numpy as np
 from batchloom.errors import DataError, StorageUnavailable
 from batchloom.formats.array import Array
 from batchloom.formats.chunks import strides_of
+from batchloom.formats.objects import MemoryArray
 from batchloom.kernel.load import load
 from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, Bytes, PlanColumn, SpanColumn, plan_width
 from batchloom.ranges import Ints, distinct, edges_of, range_of, run_starts, spread
@@ -416,6 +417,26 @@ class _RowView(NamedTuple):
         handle.provide(self.offset + starts[is_here] * self.strides[0], sizes[is_here], store)
 
 
+class _MemoryView(NamedTuple):
+    rows: np.ndarray
+
+    def for_request(self, request: Request, store: Store) -> np.ndarray:
+        return self.rows
+
+
+def rows_in_memory(field: Field, part: int) -> np.ndarray | None:
+    """A part's rows, if they are in a user's array, each as one run of the bytes that a batch holds."""
+    array, axes = field.parts[part]
+    if not isinstance(array, MemoryArray) or field.held_dtype.hasobject:
+        return None
+    if array.values.dtype != field.held_dtype:  # not `stored`, since pickling may have changed its byte order
+        return None
+    rows = np.moveaxis(array.values, axes, range(len(axes))) if axes else array.values[None]
+    if len(axes) == 2:
+        return rows.reshape(-1, *field.held_shape) if rows.flags.c_contiguous else None
+    return rows if rows[:1].flags.c_contiguous and rows.strides[0] >= field.held_row_bytes else None
+
+
 class MappedRows:
     """Stands in for a slab whose spans, one for each of the field's arrays, are always loaded."""
 
@@ -429,8 +450,11 @@ class MappedRows:
         inner_strides = strides_of(field.held_shape, field.held_dtype.itemsize)
         self._edges = field.edges.tolist()
         self._open_parts: dict[int, tuple[Handle, np.ndarray]] = {}  # for `find_row`
-        self._views = []
+        self._views: list[_RowView | _MemoryView] = []
         for part, rows in enumerate(np.diff(field.edges).tolist()):
+            if (in_memory := rows_in_memory(field, part)) is not None:
+                self._views.append(_MemoryView(in_memory))
+                continue
             layout = row_layout(field, part)
             assert layout is not None
             offset, row_stride = layout
@@ -445,14 +469,16 @@ class MappedRows:
     def find_row(self, field: Field, row: int, store: Store) -> np.ndarray | None:
         """A view of one row of the field, on an axis of length one. None leaves a failure to the usual way."""
         part = bisect_right(self._edges, row) - 1
+        view = self._views[part]
+        if isinstance(view, _MemoryView):
+            return view.rows[row - self._edges[part], None]
         try:
             if part not in self._open_parts:
-                view = self._views[part]
                 handle = store.handle(view.array.file)
                 self._open_parts[part] = handle, view.of(handle.mapped(), field)
             handle, rows = self._open_parts[part]
             if handle.lacks_bytes():
-                self._views[part].provide(handle, field.rows([row]), store)
+                view.provide(handle, field.rows([row]), store)
             handle.check()  # touching the map of a file that has shrunk is fatal
         except (Unreadable, OSError):
             self._open_parts.pop(part, None)

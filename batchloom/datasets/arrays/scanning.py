@@ -27,7 +27,6 @@ from batchloom.storage.files import File, SeenFiles, note_files, noting_files
 from batchloom.storage.forked import forked_map, process_count
 from batchloom.storage.parallel import WaitWatch
 from batchloom.storage.settings import current_settings
-from batchloom.storage.urls import Url
 
 Specs = dict[str, FieldSpec]  # by batch key
 
@@ -201,10 +200,10 @@ class _CatalogScan:
                 yield from scanned.items
 
     def _may_fork(self, items: list[_ScanItem]) -> bool:
-        """Not for files across a network, nor where a file affects the next."""
+        """Not for URLs, arrays or network mounts, nor where a file affects the next."""
         if process_count() < 2 or current_settings().cache_decoded:
             return False
-        if any(file is None or isinstance(file, Url) or leaf.groups is not None for leaf, file in items):
+        if any(type(file) is not str or leaf.groups is not None for leaf, file in items):
             return False
         return not File.at(cast(str, items[0].file)).distant
 
