@@ -9,7 +9,7 @@ from batchloom.errors import DataError
 from batchloom.formats.detection import container_of, format_of
 from batchloom.formats.hdf5.dry_run import prefetch_mounted, prefetch_remote
 from batchloom.progress_bars import with_progress
-from batchloom.storage.files import File, RemoteFile, Unreadable
+from batchloom.storage.files import File, Unreadable
 from batchloom.storage.locations import is_folder
 from batchloom.storage.metadata_cache import MetadataCache, shared_metadata_cache
 from batchloom.storage.parallel import map_until_slow
@@ -52,8 +52,7 @@ def _prefetch(path: str | None, fields: Collection[str]) -> MetadataCache | None
         if is_folder(path):
             return None
         file = File.at(path)
-        if isinstance(file, RemoteFile):
-            cache = shared_metadata_cache(file)
+        cache = shared_metadata_cache(file)
         _read_metadata(file, cache, fields)
     except OutOfAttempts:  # the real opening would only wait as long again
         raise

@@ -26,6 +26,7 @@ from batchloom.formats.array import Array, Box, field_error
 from batchloom.formats.views import TableColumn
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.locations import join
+from batchloom.storage.metadata_cache import shared_metadata_cache
 from batchloom.storage.store import Store
 
 _DEFAULT_NAME = "data"  # of an array that has none in its file
@@ -89,14 +90,15 @@ class Container(ABC):
 
     def __init__(self, file: File) -> None:
         self.file = file
-        if file.remote:
-            self.store.cache_metadata(file)
+        self._metadata = shared_metadata_cache(file)  # which keeps it alive
         self.stand_in: Callable[[Array], Array] = lambda array: array
         self._tables: dict[str, Array] = {}
 
     @cached_property
     def store(self) -> Store:
-        return Store()
+        store = Store()
+        store.cache_metadata(self.file)
+        return store
 
     @abstractmethod
     def children(self, group: str) -> list[str]:
@@ -163,6 +165,7 @@ class Container(ABC):
                     stack += self._child_paths(path)[::-1]
 
     def close(self) -> None:
+        self._metadata = None
         if "store" in vars(self):
             self.store.close()
 

@@ -20,6 +20,7 @@ from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.formats.zarr.keys import MARKERS, is_zipped_store
 from batchloom.storage.files import File, Unreadable, note_unknown_files
 from batchloom.storage.locations import is_file, is_folder, join, suffix_of
+from batchloom.storage.metadata_cache import shared_metadata_cache
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.paths import FileSearch, KnownFormats, data_and_namesakes
 from batchloom.storage.store import Store, peek
@@ -82,11 +83,8 @@ def container_of(path: str) -> Container:
         note_unknown_files()  # a folder has no version by which a saved scan could tell a change
         return _open(path, Folder.of(path))
     file = File.at(path)
-    if not file.remote:
-        return _open(path, file)
-    with Store() as store:
-        store.cache_metadata(file)  # so that the container finds the first bytes still cached
-        return _open(path, file)
+    _kept = shared_metadata_cache(file)  # so that the container finds the first bytes still cached
+    return _open(path, file)
 
 
 def format_of(path: str) -> str | None:

@@ -122,8 +122,7 @@ class CompressedMember(Array):
                 remaining_bytes -= len(piece)
                 yield piece
 
-        if not self.file.remote:  # the version of a remote file was checked with each reply
-            self.file.check()
+        self.file.confirm_reads()
         if remaining_bytes:
             raise Unreadable("it ends early: it is damaged. Restore the file from a good copy")
         store.count(bytes_read=self.info.compress_size, decode_seconds=time.perf_counter() - started)

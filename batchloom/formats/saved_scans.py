@@ -33,7 +33,7 @@ from batchloom.formats.records import (
 from batchloom.released import old_defaults
 from batchloom.sizes import GIB, MIB
 from batchloom.storage.disk_cache import DiskCache, cache_of
-from batchloom.storage.files import File, RemoteFile, SeenFiles, noting_files, unless_being_written
+from batchloom.storage.files import File, SeenFiles, noting_files, unless_being_written
 from batchloom.storage.handle import open_file_limit
 from batchloom.storage.locations import is_folder
 from batchloom.storage.locks import try_lock, unlock
@@ -85,8 +85,8 @@ def scanned_once(
 
 def _shows_changes(file: File, since_ns: int) -> bool:
     """Whether any change after that time gives the file another version."""
-    if isinstance(file, RemoteFile):
-        return bool(file.version)
+    if file.version:
+        return True
     changed_ns = file.mtime_ns if sys.platform == "win32" else file.ctime_ns
     if changed_ns % _SECOND_NS:
         return True
@@ -214,8 +214,7 @@ class _SavedScan:
 def _versions_of(files: Sequence[File]) -> str:
     state = hashlib.blake2b()
     for file in files:
-        remote_version = getattr(file, "version", "")
-        state.update(f"{file.size} {file.mtime_ns} {file.ctime_ns} {file.inode} {remote_version!a}".encode())
+        state.update(f"{file.size} {file.mtime_ns} {file.ctime_ns} {file.inode} {file.version!a}".encode())
     return state.hexdigest()
 
 

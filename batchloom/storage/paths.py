@@ -14,16 +14,19 @@ from batchloom.storage.braces import expand_braces
 from batchloom.storage.failures import AccessDenied, ObjectNotFound
 from batchloom.storage.list_files import ListLine, read_list_file
 from batchloom.storage.locations import (
+    as_on_disk,
     glob_local,
     glob_remote,
     has_wildcard,
     is_folder,
+    kind_of,
     list_folder,
     located,
     suffix_of,
 )
 from batchloom.storage.parallel import parallel_map_if_slow
-from batchloom.storage.urls import FOLDER, Url
+from batchloom.storage.protocol import FOLDER
+from batchloom.storage.urls import Url
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
 _BY_PRODUCT = re.compile(r"_(common_)?metadata|cache-[0-9a-f]{16}.*\.arrow")
@@ -120,7 +123,7 @@ class FileSearch:
 
     def _sorted_without_clutter(self, paths: Iterable[str]) -> list[str]:
         """In natural order. URLs are ordered as the same names would be on a disk, where they are not quoted."""
-        by_name = {path.path if isinstance(path, Url) else path: path for path in paths}
+        by_name = {as_on_disk(path): path for path in paths}
         folder = os.path.commonprefix(list(by_name)).rpartition("/")[0]  # noqa: RUF071 - it has no say in the order
         names = naturally_sorted(name[len(folder) :] for name in by_name)
         return [by_name[folder + name] for name in names if not self._is_clutter(os.path.basename(name))]
@@ -173,15 +176,11 @@ def _concatenated(lists: Iterable[list[str]]) -> list[str]:
 
 
 def _is_listed_folder(path: str) -> bool:
-    """It makes no request, since a listing has said which of its entries are folders."""
-    return path.is_known_folder if isinstance(path, Url) else os.path.isdir(path)
+    return kind_of(path) == "folder"
 
 
 def _may_be_file(path: str) -> bool:
-    """A broken link counts, so that it is reported."""
-    if isinstance(path, Url):
-        return not path.is_known_folder
-    return os.path.isfile(path) or not os.path.exists(path)
+    return kind_of(path) == "file"
 
 
 def data_and_namesakes(files: list[str], are_data: list[bool]) -> list[str]:

@@ -206,10 +206,10 @@ class HDF5Container(Container):
                 raise self._damaged(path, error) from error
             if link is not None:  # its target may turn up
                 note_unknown_files()
-            elif "/" in path and not self.file.remote:  # it may turn up in a file that a group on the way links to
+            elif "/" in path:  # it may turn up in a file that a group on the way links to
                 self._open_object(path.rpartition("/")[0])
             return None
-        if path and not self.file.remote and file_path_of(h5_object) != self.file.path:
+        if path and file_path_of(h5_object) != self.file.path:
             self._note_link(path, h5_object)
         return h5_object
 
@@ -421,6 +421,9 @@ class RemoteHDF5Container(HDF5Container):
         if h5_object is not None and self._is_in_other_file(h5_object):
             raise field_error(self.file.path, path, _EXTERNAL_LINK)
         return h5_object
+
+    def _note_link(self, path: str, h5_object: Any) -> None:
+        """No link is followed."""
 
     def _why_no_array(self, path: str) -> str:
         if self._has_external_link_along(path):

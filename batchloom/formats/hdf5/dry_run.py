@@ -18,7 +18,7 @@ from batchloom.formats.hdf5.library import encode_path
 from batchloom.sizes import KIB
 from batchloom.storage.files import File
 from batchloom.storage.metadata_cache import ByteRange, MetadataCache
-from batchloom.storage.retries import count_nothing
+from batchloom.storage.protocol import count_nothing
 from batchloom.storage.settings import current_settings
 from batchloom.storage.store import Store, peek
 from batchloom.storage.streams import RandomAccessStream

@@ -19,7 +19,8 @@ from batchloom.formats.hdf5.library import (
     open_hdf5,
 )
 from batchloom.storage.files import File, Unreadable
-from batchloom.storage.retries import Count, retry
+from batchloom.storage.protocol import Count
+from batchloom.storage.retries import retry
 from batchloom.storage.store import Store
 
 
@@ -102,13 +103,11 @@ class H5pyArray(Array):
             return dataset[box[: self.dataset_axes]]
 
     def _check_unchanged(self) -> None:
-        if self.file.remote:  # its version is checked with each reply
-            return
-        self.file.check()
+        self.file.confirm_reads()
         other_files = {self.root_file, *self.sources} - {self.file}
         for source in other_files:  # HDF5 reads a vanished source as fill values
             try:
-                source.check()
+                source.confirm_reads()
             except Unreadable as error:
                 raise Unreadable(f"its source {source.path}: {error}") from None
 

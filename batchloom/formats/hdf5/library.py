@@ -13,10 +13,11 @@ from urllib.parse import quote, unquote
 import h5py
 
 from batchloom.sizes import MIB
-from batchloom.storage.files import RemoteFile, Unreadable
+from batchloom.storage.files import File, Unreadable
 from batchloom.storage.metadata_cache import MetadataCache, cache_for_stream
-from batchloom.storage.requests import wait_for_event_loop
-from batchloom.storage.retries import Count, count_nothing, retry
+from batchloom.storage.protocol import Count, count_nothing
+from batchloom.storage.remote import wait_for_event_loop
+from batchloom.storage.retries import retry
 from batchloom.storage.streams import RemoteStream
 from batchloom.storage.urls import Url
 
@@ -53,7 +54,7 @@ def open_hdf5(path: str, count: Count = count_nothing) -> h5py.File:
     """Open a local or remote file for reading, or raise `Unreadable`."""
     try:
         if isinstance(path, Url):
-            stream = _NamedStream(cache_for_stream(RemoteFile.of(path)), count)
+            stream = _NamedStream(cache_for_stream(File.at(path)), count)
             return h5py.File(stream, "r", rdcc_nbytes=_NO_CHUNK_CACHE)
         file = retry(lambda: _open_with_matching_flags(path), path, count)
     except H5PY_FAULTS as error:

@@ -142,11 +142,11 @@ def test_a_change_is_noticed_even_with_the_old_size_and_time(source, options):
 
 @pytest.mark.parametrize("clock", ["whole_seconds", "none"])
 def test_a_change_is_noticed_where_times_are_coarse(clock, monkeypatch):
-    def coarse(path, status, exact=files._local_file):
-        time_ns = 0 if clock == "none" else status.st_ctime_ns // 10**9 * 10**9
+    def coarse(path, status, exact=files.file_of):
+        time_ns = 0 if clock == "none" else status.ctime_ns // 10**9 * 10**9
         return replace(exact(path, status), ctime_ns=time_ns)
 
-    monkeypatch.setattr(files, "_local_file", coarse)
+    monkeypatch.setattr(files, "file_of", coarse)
     for value, dtype in enumerate(["i4", "f4"] * 3, start=1):
         write("a.h5", [value], dtype=dtype)
         os.utime("a.h5", ns=(0, 0))
