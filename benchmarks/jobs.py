@@ -9,6 +9,7 @@ extra, and DALI joins in where it is installed. `--gil` samples the GIL's share 
 import argparse
 import io
 import multiprocessing
+import tarfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -17,9 +18,12 @@ from typing import Any, NamedTuple
 import h5py
 import hdf5plugin
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zarr
 from PIL import Image
 
-from batchloom import HDF5Dataset, Loader
+from batchloom import ArrayDataset, Loader
 from batchloom.transforms import DecodeImage, Normalize, Permute, RandomCrop, RandomFlip, RandomResizedCrop
 from benchmarks import rivals
 from benchmarks.conditions import gil_share_of
@@ -29,16 +33,54 @@ from benchmarks.workloads import collages, fashion_mnist
 
 ROUNDS = 3
 ROUND_SECONDS = 1.5
+CLASSES = 10
+
+
+def write_hdf5(rows: Any, path: Path, **storage: Any) -> None:
+    with h5py.File(path, "w") as file:
+        if isinstance(rows, list):
+            file.create_dataset("x", (len(rows),), h5py.vlen_dtype(np.uint8))[:] = rows
+        else:
+            file.create_dataset("x", data=rows, **storage)
+        file["y"] = np.arange(len(rows))
+
+
+def write_folder(files: list[np.ndarray], path: Path) -> None:
+    for number, file in enumerate(files):
+        folder = path / f"class-{number % CLASSES}"
+        folder.mkdir(parents=True, exist_ok=True)
+        file.tofile(folder / f"{number}.jpg")
+
+
+def write_tar(files: list[np.ndarray], path: Path) -> None:
+    with tarfile.open(path, "w") as shard:
+        for number, file in enumerate(files):
+            for suffix, content in [("jpg", file.tobytes()), ("cls", str(number % CLASSES).encode())]:
+                header = tarfile.TarInfo(f"{number}.{suffix}")
+                header.size = len(content)
+                shard.addfile(header, io.BytesIO(content))
+
+
+def write_zarr(rows: np.ndarray, path: Path, zarr_format: Any, **storage: Any) -> None:
+    group = zarr.create_group(path, zarr_format=zarr_format)
+    group.create_array("x", data=rows, **storage)
+    group.create_array("y", data=np.arange(len(rows)))
+
+
+def write_parquet(rows: np.ndarray, path: Path) -> None:
+    x = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+    pq.write_table(pa.table({"x": x, "y": np.arange(len(rows))}), path, row_group_size=4096)
 
 
 class Job(NamedTuple):
-    """Rows of a field `x`, and the options with which batchloom does what the rivals do."""
+    """Rows of a field `x`, how they are stored, and the options with which batchloom does what the rivals do."""
 
     rows: Callable[[], Any]
     batch_size: int
     options: dict[str, Any]
     rivals: Callable[[Path, int], dict[str, Epoch]]
-    storage: dict[str, Any] | None = None
+    write: Callable[[Any, Path], None] = write_hdf5
+    dataset_options: dict[str, Any] | None = None
 
 
 def photographs(count: int, height: int, width: int) -> list[np.ndarray]:
@@ -77,7 +119,17 @@ def per_sample(rows: Callable[[], Any], batch_size: int, function: Callable[...,
 
 
 def compressed(codec: Any) -> Job:
-    return Job(detector_frames, 32, {"memory_limit": "128MiB"}, rivals.blocks, {"chunks": (4, 1, 224, 224), **codec})
+    write = partial(write_hdf5, chunks=(4, 1, 224, 224), **codec)
+    return Job(detector_frames, 32, {"memory_limit": "128MiB"}, rivals.blocks, write)
+
+
+def jpeg_crops(write: Callable[[Any, Path], None], **dataset_options: Any) -> Job:
+    """However batchloom's files are stored, the rivals have their bytes in memory."""
+    rows = partial(photographs, 1024, 375, 500)
+    options = {"transform": [DecodeImage("x"), RandomResizedCrop("x", rivals.SIDE), *FINISH]}
+    return Job(
+        rows, 64, options, lambda _, size: rivals.resized_crops(file_of("jpeg-224"), size), write, dataset_options
+    )
 
 
 FINISH = [RandomFlip("x"), Normalize("x", MEAN, STD)]
@@ -95,12 +147,10 @@ JOBS = {
         {"transform": [Permute("x", [2, 0, 1]), RandomResizedCrop("x", rivals.SIDE), *FINISH]},
         rivals.resized_crops,
     ),
-    "jpeg-224": Job(
-        partial(photographs, 1024, 375, 500),
-        64,
-        {"transform": [DecodeImage("x"), RandomResizedCrop("x", rivals.SIDE), *FINISH]},
-        rivals.resized_crops,
-    ),
+    "jpeg-224": jpeg_crops(write_hdf5),
+    "jpeg-folder": jpeg_crops(write_folder, fields={"x": "image", "y": "label"}),
+    "jpeg-tar": jpeg_crops(write_tar, fields={"x": "jpg", "y": "cls"}),
+    "jpeg-cached": jpeg_crops(write_hdf5, cache_dir=FOLDER / "cache", cache_decoded=True),
     "jpeg-frames": Job(partial(photographs, 8192, 120, 160), 128, {"transform": DecodeImage("x")}, rivals.decoding),
     "table-32": Job(table, 32, STANDARDIZE, rivals.standardizing),
     "table-1024": Job(table, 1024, STANDARDIZE, rivals.standardizing),
@@ -108,27 +158,44 @@ JOBS = {
     "python-heavy": per_sample(partial(collages, 4096, channels=3, side=112), 64, turned),
     "blosc2": compressed(hdf5plugin.Blosc2(cname="zstd", clevel=3)),
     "bitshuffle": compressed(hdf5plugin.Bitshuffle()),
+    "zarr-rows": Job(
+        lambda: np.tile(fashion_mnist()[0], (4, 1, 1)),
+        256,
+        {"memory_limit": "64MiB"},
+        rivals.zarr_blocks,
+        partial(write_zarr, zarr_format=3, chunks=(64, 28, 28), shards=(16384, 28, 28)),
+    ),
+    "zarr-fields": Job(
+        lambda: collages(1024, channels=8, side=112) / np.float32(255),
+        8,
+        {"memory_limit": "128MiB"},
+        rivals.zarr_blocks,
+        partial(write_zarr, zarr_format=2, chunks=(4, 8, 112, 112), compressors={"id": "blosc", "cname": "lz4"}),
+    ),
+    "parquet-rows": Job(
+        lambda: np.random.default_rng(0).standard_normal((400_000, 128), np.float32),
+        256,
+        {"memory_limit": "64MiB"},
+        rivals.row_groups,
+        write_parquet,
+    ),
 }
 
 
 def file_of(name: str) -> Path:
     """It is written on first use."""
-    path = FOLDER / f"job-{name}.h5"
+    path = FOLDER / f"job-{name}"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        rows = JOBS[name].rows()
-        with h5py.File(path.with_suffix(".partial"), "w") as file:
-            if isinstance(rows, list):
-                file.create_dataset("x", (len(rows),), h5py.vlen_dtype(np.uint8))[:] = rows
-            else:
-                file.create_dataset("x", data=rows, **JOBS[name].storage or {})
-            file["y"] = np.arange(len(rows))
+        JOBS[name].write(JOBS[name].rows(), path.with_suffix(".partial"))
         path.with_suffix(".partial").rename(path)
     return path
 
 
 def loader_of(name: str, **options: Any) -> Loader:
-    return Loader(HDF5Dataset(file_of(name)), batch_size=JOBS[name].batch_size, **JOBS[name].options | options)
+    job = JOBS[name]
+    dataset = ArrayDataset(file_of(name), **job.dataset_options or {})
+    return Loader(dataset, batch_size=job.batch_size, **job.options | options)
 
 
 def rate(epoch: Epoch) -> float:

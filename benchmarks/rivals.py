@@ -5,7 +5,7 @@ Each public function takes a file and a batch size, and gives its readers by nam
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,9 @@ from typing import Any
 import cv2
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import simplejpeg
+import tensorstore
 import torch
 from torch.utils.data import DataLoader
 
@@ -26,9 +28,12 @@ MEAN = [123.7, 116.3, 103.5]
 STD = [58.4, 57.1, 57.4]
 SIDE = 224
 PADDING = 4
+BATCHES_IN_A_BLOCK = 4
 FEATURES = 64
 FEATURE_MEANS = torch.linspace(60, 80, FEATURES)
 FEATURE_STDS = torch.linspace(80, 100, FEATURES)
+
+_POOL = ThreadPoolExecutor(core_count())
 
 
 def _loaded(path: Path) -> np.ndarray:
@@ -36,17 +41,30 @@ def _loaded(path: Path) -> np.ndarray:
         return file["x"][:]
 
 
+def _ahead(make: Callable[[Any], np.ndarray], tasks: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Each core does whole tasks, and runs two ahead."""
+    pending: deque[Future[np.ndarray]] = deque()
+    waiting = deque(tasks)
+    while waiting or pending:
+        while waiting and len(pending) <= 2 * core_count():
+            pending.append(_POOL.submit(make, waiting.popleft()))
+        yield torch.from_numpy(pending.popleft().result())
+
+
 def _threaded(make_batch: Callable[[np.ndarray], np.ndarray], count: int, batch_size: int) -> Epoch:
-    """Each core makes whole batches, and runs two ahead."""
-    pool = ThreadPoolExecutor(core_count())
+    return lambda: ({"x": batch} for batch in _ahead(make_batch, random_batches(count, batch_size)))
+
+
+def _by_blocks(read_block: Callable[[int], np.ndarray], block_count: int, batch_size: int) -> Epoch:
+    """Blocks come in a random order, and rows are shuffled only within one."""
+
+    def shuffled(block: int) -> np.ndarray:
+        rows = read_block(block)
+        return rows.take(np.random.permutation(len(rows)), axis=0)
 
     def epoch() -> Iterator[dict[str, torch.Tensor]]:
-        pending: deque[Future[np.ndarray]] = deque()
-        batches = deque(random_batches(count, batch_size))
-        while batches or pending:
-            while batches and len(pending) <= 2 * core_count():
-                pending.append(pool.submit(make_batch, batches.popleft()))
-            yield {"x": torch.from_numpy(pending.popleft().result())}
+        for rows in _ahead(shuffled, np.random.permutation(block_count).tolist()):
+            yield from ({"x": batch} for batch in rows.split(batch_size))
 
     return epoch
 
@@ -183,3 +201,24 @@ def blocks(path: Path, batch_size: int) -> dict[str, Epoch]:
     """These shuffle only within a few batches."""
     loader = _in_workers(BlockBatches([path], batch_size), batch_size=None)
     return {"h5py, by blocks in workers": lambda: loader, "h5py, by blocks": partial(BlockBatches, [path], batch_size)}
+
+
+def zarr_blocks(path: Path, batch_size: int) -> dict[str, Epoch]:
+    driver = "zarr3" if (path / "zarr.json").exists() else "zarr"
+    array = tensorstore.open({"driver": driver, "kvstore": (path / "x").as_uri()}).result()
+    block_rows = BATCHES_IN_A_BLOCK * batch_size
+
+    def read_block(block: int) -> np.ndarray:
+        return array[block * block_rows : (block + 1) * block_rows].read().result()
+
+    return {"tensorstore, by blocks": _by_blocks(read_block, array.shape[0] // block_rows, batch_size)}
+
+
+def row_groups(path: Path, batch_size: int) -> dict[str, Epoch]:
+    metadata = pq.read_metadata(path)
+
+    def read_block(block: int) -> np.ndarray:
+        table = pq.ParquetFile(path, metadata=metadata).read_row_group(block, use_threads=False)
+        return table["x"].chunk(0).values.to_numpy().reshape(len(table), -1)
+
+    return {"pyarrow, by row groups": _by_blocks(read_block, metadata.num_row_groups, batch_size)}
