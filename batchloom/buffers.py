@@ -63,3 +63,12 @@ def _give_back(owner: weakref.ref[deque[np.ndarray]], memory: np.ndarray) -> Non
     spare = owner()
     if spare is not None:
         spare.append(memory)
+
+
+class Unshared(np.ndarray):
+    """Memory that was filled for one job, and that no cache keeps. Views of it can go into a batch without a copy."""
+
+
+def is_unshared(view: np.ndarray) -> bool:
+    base = view.base
+    return isinstance(base, Unshared) or (isinstance(base, np.ndarray) and is_unshared(base))

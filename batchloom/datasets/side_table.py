@@ -100,8 +100,7 @@ class SideTable:
 
     def _parsed(self, column: str, texts: set[str]) -> dict[str, Any]:
         """The value of each text that is not empty."""
-        texts = texts - {""}
-        given = sorted(text for text in texts if text.lower() not in _NO_NUMBER)
+        given = sorted(text for text in texts - {""} if text.lower() not in _NO_NUMBER)
         if given and all(text.lower() in _BOOLEANS for text in given):
             return {text: _BOOLEANS[text.lower()] for text in given}
         if all(map(_INTEGER.fullmatch, given)):
@@ -116,24 +115,24 @@ class SideTable:
             return {text: float(text.replace(",", ".")) for text in given}
 
         self._check_text(column, given, set(numbers))
-        return {text: unicodedata.normalize("NFC", text) for text in texts}
+        return {text: _tidied(text) for text in texts if text}
 
     def _check_text(self, column: str, texts: list[str], numbers: set[str]) -> None:
         """Refuse what would pass for categories, but is hardly meant as such."""
         others = [text for text in texts if text not in numbers]
         are_amounts = len(numbers) > len(others) and any("." in text for text in numbers)
-        if others and (
-            are_amounts or all(_THOUSANDS.fullmatch(text) or _WITH_COMMA.fullmatch(text) for text in others)
-        ):
-            cause = f"its column {column!r} has {others[0]!r}, which is no plain number. Write numbers like 1234.5"
-            raise self.error(f"{cause}, and leave unknown ones empty", column)
+        have_separators = all(_THOUSANDS.fullmatch(text) or _WITH_COMMA.fullmatch(text) for text in others)
+        if others and (are_amounts or have_separators):
+            cause = f"its column {column!r} has {max(others, key=len)!r}, which is no plain number"
+            raise self.error(f"{cause}. Write numbers like 1234.5, and leave unknown ones empty", column)
 
         spellings: dict[str, str] = {}
         for text in texts:
             if _UNDECODED_BYTE.search(text):
                 raise self.error(f"its column {column!r} has {text!a}, which is not UTF-8. Save it as UTF-8", column)
-            other = spellings.setdefault(text.casefold(), text)
-            if other != text and len(text) > 2:  # Aa and AA are two genotypes
+            tidy = _tidied(text)
+            other = spellings.setdefault(unicodedata.normalize("NFKC", tidy).casefold().rstrip("."), tidy)
+            if other != tidy and len(tidy) > 2:  # Aa and AA are two genotypes
                 raise self.error(f"its column {column!r} has both {other!r} and {text!r}. Spell them alike", column)
 
     # Rows.
@@ -199,7 +198,9 @@ class SideTable:
         except UnicodeDecodeError:
             text = "\0"
         if "\0" in text:
-            raise self.error("it is neither CSV nor Parquet. Save the table as one of those, uncompressed")
+            raise self.error(
+                "it has bytes that no text has, so it is neither CSV nor Parquet. Save it as one, uncompressed"
+            )
 
         lines = io.StringIO(text).readlines()
         start, separator = self._find_header(lines)
@@ -223,8 +224,8 @@ class SideTable:
     def _rows(self, lines: list[str], start: int, separator: str) -> Iterator[list[str]]:
         """The header, and then each row that has something, with as many cells."""
         space_after_quote = re.compile(rf'(?<=") +(?=[{separator}\n])')
-        tidied = (space_after_quote.sub("", line) for line in lines[start:])
-        reader = csv.reader(tidied, delimiter=separator, skipinitialspace=True, strict=True)
+        trimmed = (space_after_quote.sub("", line) for line in lines[start:])
+        reader = csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
         header: list[str] = []
         try:
             for cells in reader:
@@ -256,6 +257,10 @@ def cells_of(tables: Sequence[SideTable], column: str) -> Cells:
             )
     codes = {name: code for code, name in enumerate(categories)}
     return Cells(np.array([codes.get(cell, -1) for cell in cells], np.int64), is_empty, categories)
+
+
+def _tidied(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _heading(text: str) -> str:

@@ -181,7 +181,7 @@ def check_none_are_crossed(catalog: Catalog, episodes: Runs) -> None:
 
 def usual_arrays(container: Container, group: str) -> Iterator[tuple[str, str]]:
     """At the top, and beside the fields."""
-    if container.format == "NPY":  # its array answers to any name
+    if container.has_one_array:  # its array answers to any name
         return
     for folder in dict.fromkeys(("", group)):
         for kind, names in _USUAL_NAMES.items():
