@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -125,6 +125,15 @@ class ImageFiles(MemberArray):
                 raise damaged_sample(array, array.row_names, row, cause)
             files.append(contents.data)
         return files
+
+
+@cache
+def pillow_formats() -> list[str]:
+    """Those that are decoded, as far as this build of Pillow has them. Some of its others would run a program."""
+    from PIL import Image  # slow to import
+
+    Image.init()
+    return [name for name in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF") if name in Image.OPEN]
 
 
 def image_folders(arrays_by_field: Iterable[Iterable[Array]]) -> set[str]:

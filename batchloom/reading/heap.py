@@ -60,9 +60,8 @@ class Heap:
         values = np.empty(len(references), dtype)
         numbers, owners = np.unique(parts, return_inverse=True)
         touched = [cast(VariableArray, arrays[number]) for number in numbers.tolist()]
-        kinds = {type(array) for array in touched}
-        together = len(kinds) == 1 and issubclass(*kinds, MemberArray)  # so that the waits for all shards overlap
-        if together:
+        together = isinstance(touched[0], MemberArray) and len(set(map(type, touched))) == 1
+        if together:  # so that the waits for all shards overlap
             values[:] = self._members(cast(list[MemberArray], touched), owners, references)
         for array, own in zip(touched, grouped(owners), strict=True):
             found = values[own] if together else self.values(array, references[own], rows[own], 1)

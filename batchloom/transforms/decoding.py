@@ -18,6 +18,7 @@ import simplejpeg
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from batchloom.formats.images import pillow_formats
 from batchloom.kernel.memory import address
 from batchloom.kernel.program import scratch_for
 from batchloom.kernel.tables import Bytes
@@ -28,7 +29,6 @@ from batchloom.transforms.base import Key, Transform, UnfitSample
 from batchloom.transforms.ops import Decode, Frame, ImageBytes, Op, TensorSpec
 from batchloom.transforms.pixel_cache import PixelCache, key_of
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # of Pillow's, some of which run programs
 _JPEG_END = b"\xff\xd9"
 _PNG_END = b"IEND\xaeB`\x82"
 _JPEG_START = b"\xff\xd8\xff"
@@ -286,7 +286,7 @@ def _common_sizes(sizes: Ints, samples: Ints, edges: Ints) -> Ints:
 def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
     """Open an image. Pillow's errors, also those inside the `with` block, become `UndecodableImage`."""
     try:
-        with Image.open(io.BytesIO(file), formats=_formats()) as image:
+        with Image.open(io.BytesIO(file), formats=pillow_formats()) as image:
             yield image
     except UnidentifiedImageError:
         raise UndecodableImage(
@@ -296,19 +296,12 @@ def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
         raise UndecodableImage(str(error).rstrip("."), sample) from error
 
 
-@functools.cache
-def _formats() -> list[str]:
-    """Those that this build of Pillow has."""
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
-
-
 def _orientation(image: Image.Image) -> int:
     """EXIF's number: 1 is upright, and from 5 on the sides are swapped."""
     if image.format == "TIFF":  # Pillow always turns those
         return 1
     try:
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method decodes the file
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # PNG's own would decode the file
     except (SyntaxError, ValueError, struct.error):  # viewers too show an image whose metadata is damaged
         return 1
     return int(orientation) if orientation in range(1, 9) else 1

@@ -83,7 +83,7 @@ class PixelCache:
 
     def _find(self, view: _View, key: bytes, size: int) -> Bytes | None:
         for slot in self._slots_of(key):
-            found, offset, checksum = _ENTRY.unpack(self._bytes(view, slot * _ENTRY.size, _ENTRY.size))
+            found, offset, checksum = _ENTRY.unpack(self._bytes(view, slot * _ENTRY.size, _ENTRY.size).data)
             if not offset:
                 break
             if found == key and offset + size <= view.version[0]:
@@ -198,4 +198,4 @@ def _seed_of(key: bytes) -> int:
 
 
 def _checksum(key: bytes, pixels: Bytes) -> int:
-    return xxhash.xxh3_64_intdigest(pixels, _seed_of(key))
+    return xxhash.xxh3_64_intdigest(pixels.data, _seed_of(key))

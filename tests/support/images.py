@@ -6,6 +6,8 @@ import tarfile
 import numpy as np
 from PIL import Image
 
+from batchloom import Loader
+
 
 def photo(seed, size=(24, 16), kind="JPEG", mode="RGB", **options):
     pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
@@ -36,3 +38,20 @@ def write_tar(path, members, mode="w", **options):
 def npy(values):
     np.save(out := io.BytesIO(), values)
     return out.getvalue()
+
+
+def assert_once_on_ranks_and_resumes(dataset, key):
+    """Three ranks give each sample's name once, also if all go on from a saved state in mid-epoch."""
+    seen = []
+    for rank in range(3):
+        options = {"batch_size": 2, "training": True, "seed": 5, "rank": rank, "world_size": 3}
+        loader = Loader(dataset, **options)
+        batches = iter(loader)
+        seen += next(batches)[key]
+        resumed = Loader(dataset, **options)
+        resumed.load_state_dict(loader.state_dict())
+        rest = [batch[key] for batch in resumed]
+        assert rest == [batch[key] for batch in batches]
+        seen += [name for names in rest for name in names]
+    assert sorted(seen) == sorted(dataset[at][key] for at in range(len(dataset)))
+    assert seen != sorted(seen)

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from support import joined
 from support.transforms import MEAN, STD, noise, pillow_resize, smooth
 
@@ -80,6 +80,30 @@ def test_imagenet_training_recipe_matches_torch(load, tmp_path):
     chain = [DecodeImage("x"), RandomResizedCrop("x", 80), RandomFlip("x"), Normalize("x", MEAN, STD)]
     expected = joined(list(Loader(dataset, transform=chain, shuffle=False, num_threads=0)), "x")
     np.testing.assert_allclose(joined(load(dataset, chain), "x"), expected, atol=5 / 50)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_exif_orientation_is_applied_on_request(load, tmp_path, kind):
+    files = []
+    for orientation in range(10):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        Image.fromarray(noise(5, 7, 3)).save(file := io.BytesIO(), kind, exif=exif)
+        files.append(file.getvalue())
+    dataset = write_images(tmp_path / "i.h5", files, ragged="list")
+    for applies in (False, True):
+        batches = load(dataset, DecodeImage("x", apply_exif_orientation=applies))
+        for got, data in zip([image for batch in batches for image in batch["x"]], files, strict=True):
+            picture = Image.open(io.BytesIO(data))
+            expected = ImageOps.exif_transpose(picture) if applies else picture
+            np.testing.assert_array_equal(got.permute(1, 2, 0), expected)
+
+
+def test_decode_other_formats(load, tmp_path):
+    kinds = [("WEBP", "RGBA"), ("BMP", "P"), ("GIF", "P"), ("TIFF", "CMYK"), ("TIFF", "I;16"), ("PPM", "L")]
+    files = [encode(smooth(8, 9, at), *kind) for at, kind in enumerate(kinds)]
+    batches = load(write_images(tmp_path / "i.h5", files), DecodeImage("x"))
+    np.testing.assert_array_equal(joined(batches, "x"), list(map(pillow_decode, files)))
 
 
 def test_decode_other_ways_of_storing_files(load):
@@ -172,6 +196,9 @@ def test_padding_of_ragged_rows_is_not_data(load, tmp_path):
 BAD_FILES = {
     "not_an_image": b"hello",
     "empty": b"",
+    "tiff_of_floats": encode(smooth(8, 9), "TIFF", "F"),
+    "tiff_cut_short": encode(smooth(8, 9), "TIFF")[:-40],
+    "webp_cut_short": encode(smooth(8, 9), "WEBP")[:-40],
     "jpeg_cut_short": FILES[0][:-150],
     "png_cut_short": FILES[3][:-400],
     "png_damaged": FILES[3][:200] + bytes(50) + FILES[3][250:],
