@@ -174,5 +174,5 @@ def assert_shown_in(output, shown_lines):
 
 
 def _loosened(text):
-    text = re.sub(r"\d+\.\d+|\d+(?=KiB)|(?<=accuracy )1\b", "NUMBER", text)
+    text = re.sub(r"\d+(\.\d+)?e-\d+|\d+\.\d+|\d+(?=KiB)|(?<=accuracy )1\b", "NUMBER", text)
     return re.sub(r" +", " ", text)
