@@ -86,7 +86,6 @@ class RemoteFile(File):
     """One version of an object behind a URL."""
 
     remote: ClassVar[bool] = True
-    of = File.at
 
     def confirm_reads(self) -> None:
         """Each reply has shown its version."""

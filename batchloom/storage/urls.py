@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, unquote
 
-from batchloom.storage.protocol import FOLDER as FOLDER
 from batchloom.storage.protocol import Stat
 from batchloom.storage.settings import StorageSettings, current_settings
 

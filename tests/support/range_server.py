@@ -14,11 +14,16 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 
+def etag_of(path):
+    stat = path.stat()
+    return f"{stat.st_mtime_ns:x}-{stat.st_size:x}"
+
+
 class RangeServer(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, folder, delay=0.0):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, folder, delay=0.0, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.folder = Path(folder)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.delay = delay
@@ -49,7 +54,7 @@ class RangeServer(ThreadingHTTPServer):
         self.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -93,11 +98,10 @@ class _Handler(BaseHTTPRequestHandler):
             page = "".join(f'<a href="{name}">{name}</a>' for name in ["../", "?C=N", *names])
             self._reply(200, page.encode(), {"Content-Type": "text/html"})
 
-    def _send_file(self, path, fault):
+    def _send_file(self, path, fault, **headers):
         stat = path.stat()
-        headers = {}
         if self.server.gives_versions:
-            headers["ETag"] = f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"'
+            headers["ETag"] = f'"{etag_of(path)}"'
             headers["Last-Modified"] = self.date_time_string(stat.st_mtime)
         asked = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "") if self.server.serves_ranges else None
         start, stop = 0, stat.st_size

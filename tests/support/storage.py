@@ -52,17 +52,24 @@ class Bucket:
         return f"s3://bucket/{prefix}"
 
 
+def hide_real_clouds(patch):
+    """No client gets to look for a real login, config or metadata service."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        patch.delenv(name)
+    patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+    patch.setenv("AWS_CONFIG_FILE", os.devnull)
+    patch.setenv("NO_GCE_CHECK", "true")
+    patch.setenv("no_proxy", "*")
+
+
 @pytest.fixture(scope="module")
 def bucket():
-    """moto's S3 server. No client gets to look for a real login, config or metadata service."""
+    """moto's S3 server."""
     from moto.server import ThreadedMotoServer
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            patch.delenv(name)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        hide_real_clouds(patch)
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
         moto.start()

@@ -111,7 +111,7 @@ class WebClient(Client):
             if reply.ok and is_page and (url.endswith("/") or reply.url.path.endswith("/")):
                 return FOLDER
             size = await _size_in(reply, start=0)
-            await reply.read()  # so that the connection can be used again
+            await reply.content.read(2)  # to its end, so that the connection can be used again
             return Stat(size, version=version)
 
     async def read(self, url: Url, start: int, out: memoryview, expected: Stat) -> None:
@@ -119,7 +119,7 @@ class WebClient(Client):
         async with reply:
             if reply.status == HTTPStatus.PRECONDITION_FAILED:
                 require_version(expected, None)
-            is_all = reply.status == HTTPStatus.OK and start == 0 and len(out) == reply.content_length
+            is_all = _is_whole(reply) and start == 0 and len(out) == reply.content_length
             require_version(expected, Stat(len(out) if is_all else await _size_in(reply, start), version=version))
             filled = 0
             async for data, _ in reply.content.iter_chunks():  # any other way of reading copies the bytes again
@@ -142,7 +142,7 @@ class WebClient(Client):
         """None if the server does not know what to make of `last`."""
         reply, version = await self._get(url, {} if last is None else {"Range": f"bytes=-{last}"})
         async with reply:
-            is_all = reply.status == HTTPStatus.OK
+            is_all = _is_whole(reply)
             if last is not None and is_all and not 0 <= int(reply.headers.get("Content-Length", -1)) <= last:
                 self.serves_suffixes = False
                 return None
@@ -254,9 +254,13 @@ def bare_etag(etag: str) -> str:
     return etag.removeprefix("W/").strip('"')
 
 
+def _is_whole(reply: Reply) -> bool:
+    return reply.status == HTTPStatus.OK and "Content-Range" not in reply.headers  # rclone sends ranges with status 200
+
+
 async def _size_in(reply: Reply, start: int) -> int:
     """The object's size, from the reply to a request for a range from `start` on, which may count from the end."""
-    is_empty = reply.status == HTTPStatus.OK and reply.content_length == 0
+    is_empty = _is_whole(reply) and reply.content_length == 0
     byte_range, _, size = reply.headers.get("Content-Range", "").partition("/")
     if is_empty or reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return int(size) if size.isdigit() else 0  # the object is empty, or shorter than it was
@@ -264,9 +268,9 @@ async def _size_in(reply: Reply, start: int) -> int:
         raise await refusal_in(reply)
     if reply.headers.get("Content-Encoding", "identity") != "identity":
         raise PermanentFailure("the server compresses it, so ranges mean nothing. Serve it without Content-Encoding")
-    if reply.status != HTTPStatus.PARTIAL_CONTENT and reply.content_type == "text/html":
+    if _is_whole(reply) and reply.content_type == "text/html":
         raise PermanentFailure("it is a web page, such as a login or a preview. Use the file's own download link")
-    if reply.status != HTTPStatus.PARTIAL_CONTENT or not size.isdigit():
+    if not size.isdigit():
         raise PermanentFailure(NO_RANGES)
     if not byte_range.startswith(f"bytes {start if start >= 0 else max(0, int(size) + start)}-"):
         raise TransientFailure("the reply holds other bytes than were asked for")

@@ -1,1 +1,0 @@
-from batchloom.storage.remote import wait_for_event_loop as wait_for_event_loop
