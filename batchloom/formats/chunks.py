@@ -57,6 +57,7 @@ class KeyedChunks(ABC):
     """Stands for a `ChunkIndex` where chunks are found by name, and only when they are read. They count in C order."""
 
     grid: tuple[int, ...]
+    are_read_whole: bool  # whether each is a file of its own, so that reading neighbours together saves nothing
 
     @abstractmethod
     def find(self, numbers: Ints, store: Store) -> Iterator[FoundChunks]:

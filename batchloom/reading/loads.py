@@ -56,7 +56,8 @@ class Load:
 
     def run(self) -> None:
         if isinstance(self.files[0], np.ndarray):
-            self._decode(self.entries, self.files)
+            totals = self._decode(self.entries, self.files)
+            self.store.count(**totals._replace(bytes_read=0)._asdict())  # whoever read them has counted that
             return
         sources = self.entries[:, PlanColumn.SOURCE]
         starts = [0] if sources[0] == sources[-1] else run_starts(sources).tolist()
@@ -134,13 +135,12 @@ class Load:
             in_memory[:, PlanColumn.OFFSET] = coalesced.buffer_offsets
             with store.fetcher.room_for(int(coalesced.sizes.sum())):
                 fetched = store.fetcher.fetch(self.files, coalesced)
-                self._decode(in_memory, [fetched], first)
+                store.count(**self._decode(in_memory, [fetched], first)._asdict())
 
-    def _decode(self, entries: Ints, buffers: Sequence[Bytes], first: int = 0) -> None:
+    def _decode(self, entries: Ints, buffers: Sequence[Bytes], first: int = 0) -> LoadTotals:
         """`entries` stand for the load's own from `first` on."""
         try:
             with self.store.decoders:
-                totals = load_entries(entries, buffers, self.targets)
+                return load_entries(entries, buffers, self.targets)
         except LoadError as failure:
             raise self.error(first + failure.entry, failure.cause) from None
-        self.store.count(**totals._asdict())

@@ -16,7 +16,7 @@ from batchloom.formats.zarr.metadata import Layout
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import ints
 from batchloom.sampling.frozen import plain_chunks
-from batchloom.storage.files import File
+from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
 
 
@@ -63,8 +63,10 @@ class ZarrArray(Array):
     @property
     def sources(self) -> list[File]:
         """The files of its metadata and of all chunks, by which a decoded copy tells that it is outdated."""
-        with Store() as store:
-            return list(self._chunks.files(store))
+        files = list(self._chunks.all_files())
+        if any(file.remote and not file.version for file in files):
+            raise Unreadable("the store gives no versions, so a decoded copy might be outdated. Unset `cache_decoded`")
+        return files
 
     def count_chunks(self, store: Store, most: int | None = None) -> ChunkCount:
         with self.naming_errors():

@@ -3,20 +3,22 @@
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchloom.formats.chunks import ChunkCount, DamagedChunk, FoundChunks, KeyedChunks, grid_shape
 from batchloom.formats.zarr.codecs import without_crc32c
-from batchloom.formats.zarr.keys import DamagedObject, Keys, Stored
+from batchloom.formats.zarr.keys import DamagedObject, FolderKeys, Keys, Stored
 from batchloom.formats.zarr.metadata import Layout
 from batchloom.kernel.tables import CHECKSUM_BYTES, Bytes
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, grouped, ints
 from batchloom.sizes import KIB, MIB
-from batchloom.storage.files import File, Unreadable
+from batchloom.storage.files import File, Unreadable, optional_file
+from batchloom.storage.locations import join
+from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.store import Store
 
 _MOST_WHOLE_BYTES = 8 * MIB  # a larger chunk is read in ranges, which takes a request for its size first
@@ -49,7 +51,6 @@ class ZarrChunks(KeyedChunks):
 
     Attributes:
         metadata: The version of the file that describes the array.
-        are_read_whole: Whether any part of a chunk takes reading all of it.
     """
 
     def __init__(self, keys: Keys, path: str, layout: Layout, metadata: File, is_plain: bool) -> None:
@@ -106,16 +107,16 @@ class ZarrChunks(KeyedChunks):
                 stored_bytes += int(sizes.sum())
         return ChunkCount(math.prod(self.grid), looked_at, absent, stored_bytes)
 
-    def files(self, store: Store) -> Iterator[File]:
-        """All that have a say in the array's values, as they are now."""
-        yield File.at(self.metadata.path)
-        for objects in self._all_objects() if self.metadata is not self.keys.file else ():
-            stored = self.keys.get(self._keys_of(objects), store, last=1)
-            yield from (one.source for one in stored if one is not None and isinstance(one.source, File))
+    def all_files(self) -> Iterator[File]:
+        """Those that have a say in the array's values."""
+        yield self.metadata
+        for objects in self._all_objects() if isinstance(self.keys, FolderKeys) else ():
+            yield from filter(None, self.files_now(objects))
 
-    def stamps(self, objects: Ints, store: Store) -> Ints:
-        """A number for the version that each object has now."""
-        return _stamps_of(self.keys.get(self._keys_of(objects), store, last=1))
+    def files_now(self, objects: Ints) -> list[File | None]:
+        """In a folder, the version that each object has now. No cache answers this."""
+        paths = [join(self.keys.file.path, key) for key in self._keys_of(objects)]
+        return parallel_map_if_slow(optional_file, paths)
 
     def key(self, object_number: int) -> str:
         return self._keys_of(ints([object_number]))[0]
@@ -146,8 +147,8 @@ class ZarrChunks(KeyedChunks):
             stored = self.keys.get(keys, store, last)
         except DamagedObject as damage:
             raise DamagedChunk(numbers[keys.index(damage.key)], damage.cause) from None
-        if watched and self.metadata is not self.keys.file:  # a zip is watched as a whole
-            _known_to(store).seen(self, store).add(objects, _stamps_of(stored))
+        if watched and isinstance(self.keys, FolderKeys):  # a zip is watched as a whole
+            _known_to(store).seen(self, store).add(objects, _stamps_of([one and one.source for one in stored]))
         if any(one is None for one in stored):
             self.metadata.check()  # if the whole array has gone, that is no fill value
 
@@ -231,12 +232,9 @@ def _found_in(opened: list[Any], numbers: list[Ints], inner: list[Ints]) -> Iter
         yield FoundChunks(np.concatenate([numbers[index] for index in same_kind]), sources, source_of, offsets, sizes)
 
 
-def _stamps_of(stored: list[Stored | None]) -> Ints:
-    return ints([0 if one is None else hash(_version_of(one.source)) for one in stored])
-
-
-def _version_of(file: Any) -> Hashable:
-    return file.size, file.mtime_ns, file.inode, getattr(file, "version", "")
+def _stamps_of(files: list[Any]) -> Ints:
+    """A number for the version of each file, or for its absence."""
+    return ints([0 if file is None else hash((file.size, file.mtime_ns, file.inode, file.version)) for file in files])
 
 
 class _SeenObjects:
@@ -264,10 +262,9 @@ class _SeenObjects:
         is_afar = self._chunks.keys.file.distant
         step = max(1, len(objects) // _MOST_RECHECKED_AFAR) if is_afar else 1
         objects, stamps = objects[::step], stamps[::step]
-        with Store() as store:
-            for first in range(0, len(objects), _MOST_AT_A_TIME):
-                part = slice(first, first + _MOST_AT_A_TIME)
-                self._refuse(objects[part][self._chunks.stamps(objects[part], store) != stamps[part]])
+        for first in range(0, len(objects), _MOST_AT_A_TIME):
+            part = slice(first, first + _MOST_AT_A_TIME)
+            self._refuse(objects[part][_stamps_of(self._chunks.files_now(objects[part])) != stamps[part]])
 
     def _merge(self) -> Ints:
         table = np.concatenate([np.zeros((0, 2), np.int64), *self._tables])
