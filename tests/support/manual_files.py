@@ -114,6 +114,9 @@ def write_labelled_arrays():
     shards = [write_h5(f"{shard}.h5", data=noise(10, 3, 32, 32), label=labels(10).astype("f4")) for shard in range(2)]
     Path("train.txt").write_text("\n".join(shards))
 
+    science_files.write_salt(folder("data"), 0.005)
+    write_cells_atlas()
+
 
 def write_signals():
     modulations = np.eye(24, dtype="i8").repeat(4, axis=0)
@@ -128,6 +131,7 @@ def write_signals():
 
 def write_episodes():
     science_files.write_aloha(folder("data"), 0.02)
+    science_files.write_pusht(folder("data"), 0.05, side=8)
     with h5py.File("demos.hdf5", "w") as file:
         for number in range(3):
             file[f"data/demo_{number}/obs/object"] = noise(20, 10)
@@ -174,6 +178,17 @@ def write_trials():
         write_cells(file, "X", [noise(50 + trial, 4, dtype="f8") for trial in range(30)], (30, 1))
 
 
+def write_ragged_samples():
+    science_files.write_ani1x(folder("data"), 0.04)
+    science_files.write_clam(folder("data"), 0.01, width=8)
+    write_trials()
+
+
+def write_forecasts():
+    science_files.write_era5(folder("data"), 0.03)
+    science_files.write_pdebench(folder("data"), 0.05)
+
+
 WRITERS = {
     "README": write_for_readme,
     "recipes/dali-pipelines": write_pets,
@@ -184,7 +199,7 @@ WRITERS = {
     "recipes/many-gpus": write_tables,
     "recipes/matlab": write_trials,
     "recipes/medical-images": write_medical_images,
-    "recipes/molecules": lambda: science_files.write_ani1x(folder("data"), 0.04),
+    "recipes/molecules": write_ragged_samples,
     "recipes/own-hydra-app": write_tables,
     "recipes/own-model": write_tables,
     "recipes/pre-training": write_documents,
@@ -198,5 +213,5 @@ WRITERS = {
     "recipes/speech": lambda: speech.write("data/speech"),
     "recipes/sweeps": write_tables,
     "recipes/transforms": write_images,
-    "recipes/weather": lambda: science_files.write_era5(folder("data"), 0.03),
+    "recipes/weather": write_forecasts,
 }
