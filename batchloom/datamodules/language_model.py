@@ -29,7 +29,7 @@ class _LazyVocabSize:
             return module._explicit_vocab_size
         if not module._is_constructed or not module._vocabulary_splits():
             return None
-        return module._shared_ids().size(module._id_shift())
+        return max(module._shared_ids().size(module._id_shift()), module.pad_token_id + 1)
 
     def __set__(self, module: "LanguageModelDataModule", size: int | None) -> None:
         module._explicit_vocab_size = size
@@ -52,14 +52,15 @@ class LanguageModelDataModule(DataModule):
 
     Args:
         seq_len: Tokens in `inputs`, and in `targets`. It may be assigned between epochs.
-        field: The array of tokens. By default `{split}`, else the file's only integer array.
+        field: The array of tokens. By default `{split}`, else the file's only integer array. In a table, `input_ids`.
         dtype: The type of the tokens in raw files that have no header.
         vocab_size: One more than the largest id. By default it comes from the files' metadata or vocabulary, or else
             from a scan of the tokens when the attribute is first read.
         offset: Tokens skipped at the start of each file, or "random" for another number each training epoch.
         one_based: Subtract 1 from each id. "auto" does so if no split holds a 0.
-        mask: Which tokens are learnt. By default, those in the mask that `batchloom tokenize` stored, if there is one.
-            True takes the array `<field>_mask`, a string names another array, and False learns all.
+        mask: Which tokens are learnt. By default, those in the mask that `batchloom tokenize` stored, or in a table's
+            `labels`, `completion_mask` and `assistant_masks`. True takes the array `<field>_mask`, a string names
+            another array, and False learns all.
         preinputs: Add the `seq_len` tokens before `inputs`.
         continuous: Row j of each batch goes on where row j of the last one ended.
         batch_format: "shifted" for `inputs` and `targets`, or "hf" for `input_ids` and `labels`.

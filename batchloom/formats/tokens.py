@@ -16,7 +16,6 @@ from batchloom.storage.store import Store
 RAW_SUFFIXES = frozenset({".bin", ".dat", ".raw"})
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md"})
 JSON_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
-PARQUET_MAGIC = b"PAR1\x15"  # with the first byte of a page's header
 
 _HEAD_BYTES = 4096  # how much of a file is examined to tell what it is
 _GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -49,7 +48,7 @@ class IndexedTokens(ContiguousArray):
 
 
 def is_container(path: str) -> bool:
-    """Whether a file of tokens is HDF5, NPZ or NPY, or claims to be. `open_tokens` is for all others."""
+    """Whether a file of tokens has a format of named arrays, or claims to. `open_tokens` is for all others."""
     if format_of(path) is not None:
         return True
     suffix = suffix_of(path)
@@ -57,7 +56,7 @@ def is_container(path: str) -> bool:
 
 
 def open_tokens(path: str, dtype: np.dtype | None) -> ContiguousArray:
-    """The tokens of a file that is no HDF5, NPZ or NPY. `dtype` serves only where nothing else gives the type."""
+    """The tokens of a file that is no container. `dtype` serves only where nothing else gives the type."""
     file = File.at(path)
     try:
         with Store() as store:
@@ -190,12 +189,8 @@ def _refuse_other_formats(file: File, head: bytes, store: Store) -> None:
     suffix = suffix_of(file.path)
     if suffix in JSON_SUFFIXES:
         raise Unreadable("it is JSON, not tokens. Make a token file of JSON Lines with `batchloom tokenize`")
-    if head.startswith(PARQUET_MAGIC):
-        raise Unreadable("it is Parquet, not a run of tokens. Make a token file of its text with `batchloom tokenize`")
 
     remedy = "Save its tokens as NPY or HDF5"
-    if head.startswith(b"ARROW1") or suffix == ".arrow":
-        raise Unreadable(f"it is an Arrow file, as Hugging Face `datasets` writes, which is not supported. {remedy}")
     if head[8:10] == b'{"' and b'"data_offsets"' in head:  # JSON, after eight bytes that give its length
         raise Unreadable(f"it is a safetensors file, which is not supported. {remedy}")
     if suffix == ".pbin":

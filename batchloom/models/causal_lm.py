@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchloom.config_values import launch_path
 from batchloom.datamodules.language_model import LanguageModelDataModule
-from batchloom.datasets.language_model.batches import IGNORED_LABEL
+from batchloom.datasets.language_model.vocabulary import IGNORED_LABEL
 from batchloom.models.base import OneCycleModel
 
 log = logging.getLogger("lightning.pytorch.batchloom")
@@ -184,5 +184,5 @@ def _import_transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise ImportError("Hugging Face models need batchloom's extra: `pip install '.[transformers]'`.") from None
+        raise ImportError("Hugging Face models need `pip install transformers jinja2`.") from None
     return transformers

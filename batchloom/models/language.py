@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from batchloom.datamodules.language_model import LanguageModelDataModule
-from batchloom.datasets.language_model.batches import IGNORED_LABEL
+from batchloom.datasets.language_model.vocabulary import IGNORED_LABEL
 from batchloom.errors import check_integer
 from batchloom.models.base import OneCycleModel
 

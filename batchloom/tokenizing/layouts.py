@@ -52,7 +52,7 @@ def keys_in(record: Record) -> ExampleKeys | None:
     for key in ("messages", "conversations", "conversation"):
         if key in record.values:
             return ExampleKeys(messages=key)
-    return ExampleKeys(messages="instruction") if _is_alpaca(record, "instruction") else None
+    return ExampleKeys(messages="instruction") if {"instruction", "output"} <= record.values.keys() else None
 
 
 def read_pair(record: Record, prompt_key: str, response_key: str) -> tuple[str, str]:
@@ -105,10 +105,6 @@ def read_chat(record: Record, key: str) -> Chat:
     return chat
 
 
-def _is_alpaca(record: Record, key: str) -> bool:
-    return key == "instruction" and key in record.values and "output" in record.values
-
-
 def _alpaca_prompt(record: Record) -> str:
     texts = [record.text(key, "that key") for key in ("instruction", "input") if key in record.values]
     return "\n\n".join(filter(None, texts))
@@ -116,10 +112,13 @@ def _alpaca_prompt(record: Record) -> str:
 
 def _stored_messages(record: Record, key: str) -> list[tuple[str, Any]]:
     """Each message, after its name."""
-    if not _is_alpaca(record, key):
-        stored = _list(record.value(key, "--messages-key"), key, f"a list of messages. {_LAYOUT}")
+    stored = record.value(key, "--messages-key")
+    if key != "instruction" or isinstance(stored, list):
+        stored = _list(stored, key, f"a list of messages. {_LAYOUT}")
         return [(f"message {number} of {key!r}", message) for number, message in enumerate(stored)]
 
+    if "output" not in record.values:
+        raise _Malformed("has an 'instruction' but no 'output'. Add it, or set --prompt-key and --response-key")
     messages = []
     for pair in _list(record.values.get("history"), "history", "a list. Write it as [[prompt, response]]"):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -160,10 +159,11 @@ def _message(stored: Any) -> tuple[Message, bool | None]:
         content = None
     calls += [{"type": "function", "function": function} for function in functions]
 
-    if content is None and not calls and message.keys() - KNOWN_KEYS:
+    role = "tool" if is_sharegpt and role == "observation" else _ROLES.get(role, role)
+    is_null = "content" in stored or "value" in stored or (role == "assistant" and message.keys() <= KNOWN_KEYS)
+    if content is None and not (calls or is_null):
         raise _Malformed(f"lacks 'content'. {_LAYOUT}")
 
-    role = "tool" if is_sharegpt and role == "observation" else _ROLES.get(role, role)
     if weight and role != "assistant":
         raise _Malformed(f"has a weight, but only the assistant's turns are learnt, and it is {role!r}. Set that to 0")
     others = {key: value for key, value in message.items() if key not in ("role", "tool_calls", "function_call")}

@@ -1,4 +1,4 @@
-# Token files: HDF5, NPZ, NPY, .bin or text. docs/reference/language-models.md explains the options.
+# Token files: HDF5, NPZ, NPY, Parquet, Arrow, .bin or text. docs/reference/language-models.md explains the options.
 defaults: [common, _self_]
 
 _target_: batchloom.LanguageModelDataModule

@@ -20,10 +20,10 @@ import numpy as np
 from batchloom.datasets.collation import Samples
 from batchloom.datasets.language_model.examples import SampleContents
 from batchloom.datasets.language_model.options import TokenOptions
+from batchloom.datasets.language_model.vocabulary import IGNORED_LABEL
 from batchloom.kernel.values import applied, convert
 from batchloom.ranges import Ints, edges_of, spread
 
-IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over
 _PADDING_DOCUMENT = -1
 
 

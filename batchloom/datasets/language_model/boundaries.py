@@ -81,6 +81,9 @@ class ExampleIndex:
         for number, shard in enumerate(self.corpus.shards if self.corpus.mask is not None else ()):
             first, stop = self.shard_edges[number : number + 2]
             examples = first + np.flatnonzero(is_asked[first:stop])
+            if shard.first_labels is not None:
+                has_label[first:stop] = shard.first_labels < lengths[first:stop]
+                continue
             if shard.offsets is not None:  # `batchloom tokenize` writes no whole example without a label
                 examples = examples[self.lengths[examples] > capacity]
             starts = self.starts[examples] - self.corpus.edges[number]
@@ -134,11 +137,13 @@ def _variable_row_lengths(shard: TokenShard, store: Store) -> Ints:
 
 
 def _example_edges(shard: TokenShard, eos: int | None, store: Store) -> Ints:
-    """Where the examples of a run of tokens start, and the last one stops: by its index, its offsets or `eos`."""
+    """Where the examples of a run of tokens start, and the last one stops: by its index, rows, offsets or `eos`."""
     tokens = shard.tokens
     if isinstance(tokens, IndexedTokens):
         with tokens.naming_errors():
             return tokens.index.document_edges(tokens.shape[0], store)
+    if shard.lengths is not None:
+        return edges_of(engine.read(shard.lengths, shard.lengths.whole, store))
     if shard.offsets is not None:
         return _read_offsets(shard.offsets, tokens.shape[0], store)
 

@@ -43,19 +43,20 @@ class LanguageModelDataset(LaidOutDataset):
 
     By default, sample i of a file is the `seq_len + 1` tokens from `offset + i * seq_len`. Its `inputs` are all but the
     last of them and its `targets` all but the first, both int64. No window crosses a file or a packed row. Opening
-    reads only metadata, unless `examples` or `one_based="auto"` has to look at the tokens.
+    reads only metadata, unless `examples`, a mask or `one_based="auto"` has to look at the tokens.
 
     Args:
-        source: HDF5, NPZ, NPY, `.bin` or text files: a path, folder, glob, list file, list, or a mapping
-            with `path` and `weight` or `share`.
+        source: HDF5, NPZ, NPY, Parquet, Arrow, `.bin` or text files: a path, folder, glob, list file, list, or a
+            mapping with `path` and `weight` or `share`.
         seq_len: Tokens in `inputs`, and in `targets`.
-        field: The array of tokens. By default `{split}`, else the file's only integer array.
+        field: The array of tokens. By default `{split}`, else the file's only integer array. In a table, `input_ids`.
         dtype: The type of the tokens in raw files that have no header.
         vocab_size: By default from the files' metadata or vocabulary, else from a scan when it is asked for.
         offset: Tokens passed over at the start of each file, or "random" for another number each epoch.
         one_based: Take 1 from each id. "auto" does so if no split holds a 0.
-        mask: Which tokens are learnt. By default, those in the mask that `batchloom tokenize` stored, if there is one.
-            True takes the array `<field>_mask`, a string names another array, and False learns all.
+        mask: Which tokens are learnt. By default, those in the mask that `batchloom tokenize` stored, or in a table's
+            `labels`, `completion_mask` and `assistant_masks`. True takes the array `<field>_mask`, a string names
+            another array, and False learns all.
         preinputs: Add the `seq_len` tokens before `inputs`.
         continuous: Row j of each batch goes on where row j of the last one ended.
         batch_format: "shifted" for `inputs` and `targets`, or "hf" for `input_ids` and `labels`.
@@ -268,7 +269,7 @@ class LanguageModelDataset(LaidOutDataset):
         """One more than the largest id. If it was neither given nor in the files' metadata, this reads them once."""
         if self._validator.vocab_size:
             return self._validator.vocab_size
-        return self._id_space.size(self._shift)
+        return max(self._id_space.size(self._shift), self._options.pad_token_id + 1)
 
     def decode(self, ids: Any) -> str:
         """The text of one row of ids, or of the labels that are not -100, by the files' vocabulary.

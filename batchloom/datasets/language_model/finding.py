@@ -1,5 +1,7 @@
 """Which files a source of tokens names. A text file can be a corpus, or a list of files."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -7,7 +9,8 @@ from typing import Any
 
 from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.sources import Source, parse_source
-from batchloom.formats.detection import DATA_SUFFIXES, is_array_file
+from batchloom.errors import DataError
+from batchloom.formats.detection import DATA_SUFFIXES, find_files, is_array_file
 from batchloom.formats.tokens import RAW_SUFFIXES, TEXT_SUFFIXES
 from batchloom.storage.list_files import decode_text, lines_of
 from batchloom.storage.locations import appended, is_file, located, suffix_of, with_suffix
@@ -15,6 +18,7 @@ from batchloom.storage.store import peek
 from batchloom.storage.urls import Url, is_url
 
 _TOKEN_SUFFIXES = DATA_SUFFIXES | RAW_SUFFIXES | {".idx"}
+_TABLE_SUFFIXES = (".parquet", ".arrow")
 
 # How much of a text file is looked at to tell a list of files from a corpus.
 _HEAD_BYTES = 8192
@@ -27,6 +31,7 @@ def find_token_files(source: Any, split: str) -> Source:
     """Parse a source of tokens. A Megatron pair, named by either file or by their prefix, becomes its `.bin`."""
     folder = launch_folder()
     named_paths: set[str] = set()
+    named_folders: dict[str, str] = {}  # by the folder, what names all of it
 
     def with_prefixes_completed(value: Any) -> Any:
         """The same source with `.bin` after each Megatron prefix. It also fills `named_paths`."""
@@ -37,16 +42,24 @@ def find_token_files(source: Any, split: str) -> Source:
         if isinstance(value, str):
             path = located(with_split_name(value, split), folder)
             named_paths.add(path)
+            named_folders[path.removesuffix("/*").rstrip("/")] = path
             if _is_megatron_prefix(path):
                 return appended(path if isinstance(path, Url) else value, ".bin")
         return value
+
+    @functools.cache
+    def names_tables(parent: str) -> bool:
+        """Text that the same folder or glob names is their README, or belongs to their tokenizer."""
+        with contextlib.suppress(DataError, KeyError):
+            return bool(find_files(named_folders[parent], lambda path: suffix_of(path) in _TABLE_SUFFIXES))
+        return False
 
     def is_data(path: str) -> bool:
         suffix = suffix_of(path)
         if suffix in _TOKEN_SUFFIXES or is_array_file(path):
             return True
         # A folder's other files, such as meta.pkl or a vocabulary, are no tokens.
-        may_be_data = suffix in TEXT_SUFFIXES or path in named_paths
+        may_be_data = path in named_paths or (suffix in TEXT_SUFFIXES and not names_tables(os.path.dirname(path)))
         return may_be_data and not _is_file_list(path, folder)
 
     completed = with_prefixes_completed(plain(source))

@@ -1,4 +1,4 @@
-"""Opening files of tokens: finding the tokens, the mask and the vocabulary of each. No token is read."""
+"""Opening files of tokens: finding the tokens, the mask and the vocabulary of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from batchloom.config_values import with_split_name
+from batchloom.datasets.language_model.tables import open_table
 from batchloom.datasets.language_model.vocabulary import (
     EOS_KEY,
     FORMAT_KEY,
@@ -20,11 +21,13 @@ from batchloom.datasets.language_model.vocabulary import (
 from batchloom.errors import DataError, listed
 from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array, field_error
+from batchloom.formats.arrow.container import ArrowContainer
 from batchloom.formats.container import Container
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.formats.tokens import TextArray, is_container, open_tokens
 from batchloom.formats.views import FlattenedArray
+from batchloom.ranges import Ints
 from batchloom.reading.decoded import DECODED_COPIES, open_for_reading
 from batchloom.released import old_defaults
 
@@ -42,6 +45,8 @@ class TokenShard:
     mask: Array | None = None  # shaped like `tokens`
     other_splits: Sequence[Array] = ()  # the tokens of the other splits in the same file
     offsets: Array | None = None  # of the examples that `batchloom tokenize` marked
+    lengths: Array | None = None  # of the rows of a table
+    first_labels: Ints | None = None  # for each of those, as `TableTokens` has them
     eos: int | None = None  # the id that `batchloom tokenize` ended documents with
 
     @property
@@ -87,6 +92,8 @@ def _open_shard(
     """Describe a file of any supported kind. The options are those of `LanguageModelDataset`."""
     if is_container(path):
         with open_for_reading(path) as container:
+            if isinstance(container, ArrowContainer):
+                return _shard_in_table(container, split, field, mask), read_vocabulary(path, {})
             shard = _shard_in_container(container, split, field, mask)
             attributes = container.attributes("")
             vocabulary = read_vocabulary(path, attributes)
@@ -99,6 +106,19 @@ def _open_shard(
         raise _no_mask_error(path)
     vocabulary = byte_vocabulary(path) if isinstance(tokens, TextArray) else read_vocabulary(path, {})
     return TokenShard(tokens, width=tokens.shape[0]), vocabulary
+
+
+def _shard_in_table(container: ArrowContainer, split: str, field: str | None, mask: bool | str | None) -> TokenShard:
+    if isinstance(mask, str):
+        mask = with_split_name(mask, split)
+    table = open_table(container, field and with_split_name(field, split), mask)
+    return TokenShard(
+        container.stand_in(table.tokens),
+        width=table.tokens.shape[0],
+        mask=table.mask and container.stand_in(table.mask),
+        lengths=table.lengths,
+        first_labels=table.first_labels,
+    )
 
 
 def _shard_in_container(container: Container, split: str, field: str | None, mask: bool | str | None) -> TokenShard:

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.datasets.language_model.batches import IGNORED_LABEL
 from batchloom.datasets.language_model.corpus import Corpus
-from batchloom.datasets.language_model.vocabulary import widest_vocabulary
+from batchloom.datasets.language_model.vocabulary import IGNORED_LABEL, widest_vocabulary
 from batchloom.errors import DataError
 from batchloom.progress_bars import LateBar
 from batchloom.ranges import ints

@@ -23,6 +23,7 @@ EOS_KEY = "eos_token_id"
 MASK_SUFFIX = "_mask"
 OFFSETS_SUFFIX = "_offsets"  # of the array that says where each example starts, and then where the last one ends
 
+IGNORED_LABEL = -100  # what torch's cross entropy, and so Hugging Face's models, pass over
 BYTE_TOKENS = tuple(bytes([value]) for value in range(256))
 
 _MAX_JSON_BYTES = 64 * MIB  # a larger JSON file beside the tokens is not taken for their vocabulary
@@ -73,7 +74,7 @@ def import_tokenizers() -> Any:
     try:
         import tokenizers
     except ImportError:
-        raise ImportError("A Hugging Face tokenizer needs the extra: `pip install '.[tokenizers]'`.") from None
+        raise ImportError("A Hugging Face tokenizer needs `pip install tokenizers huggingface-hub`.") from None
     return tokenizers
 
 
