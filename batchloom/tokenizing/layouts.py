@@ -15,9 +15,10 @@ SAID_KEYS = ("content", *REASONING_KEYS, "tool_plan", "refusal")  # the texts th
 KNOWN_KEYS = frozenset({"role", "name", *SAID_KEYS, "tool_calls", "tool_call_id"})
 
 # What a record may have beside its example.
-ALPACA_KEYS = ("input", "system", "history")
-CHAT_KEYS = (*ALPACA_KEYS, "output", "tools", "functions", "documents", "chat_template_kwargs", "weight")
+PAIR_KEYS = ("input", "system", "history", "weight", "label")
+CHAT_KEYS = (*PAIR_KEYS, "output", "prompt", "tools", "functions", "documents", "chat_template_kwargs")
 
+_WHOLE_CHAT_KEYS = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user", "function": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")  # as other trainers name it
@@ -47,24 +48,26 @@ class ExampleKeys:
 def keys_in(record: Record) -> ExampleKeys | None:
     """The keys of the usual layout that a record has, if it has one."""
     for response in ("response", "completion"):
-        if isinstance(record.values.get("prompt"), str) and response in record.values:
-            return ExampleKeys("prompt", response)
-    for key in ("messages", "conversations", "conversation"):
+        if "prompt" in record.values and response in record.values:
+            is_chat = isinstance(record.values[response], list)
+            return ExampleKeys(messages=response) if is_chat else ExampleKeys("prompt", response)
+    for key in _WHOLE_CHAT_KEYS:
         if key in record.values:
             return ExampleKeys(messages=key)
     return ExampleKeys(messages="instruction") if {"instruction", "output"} <= record.values.keys() else None
 
 
-def read_pair(record: Record, prompt_key: str, response_key: str) -> tuple[str, str]:
-    """The prompt and the response."""
+def read_pair(record: Record, prompt_key: str, response_key: str) -> tuple[str, str, list[str]]:
+    """The prompt, the response, and the keys that are left out although other trainers would heed them."""
     prompt = record.text(prompt_key, "--prompt-key")
     response = record.text(response_key, "--response-key")
+    others = [key for key in PAIR_KEYS if record.values.get(key) not in (None, "", [])]
     if (prompt_key, response_key) != ("instruction", "output"):
-        return prompt, response
+        return prompt, response, [key for key in others if key not in (prompt_key, response_key)]
     for key in ("system", "history"):
-        if record.values.get(key):
+        if key in others:
             raise record.error(f"a pair has no place for its {key!r}. Read it as a chat: --messages-key instruction")
-    return _alpaca_prompt(record), response
+    return _alpaca_prompt(record), response, [key for key in others if key != "input"]
 
 
 @dataclass
@@ -115,12 +118,18 @@ def _stored_messages(record: Record, key: str) -> list[tuple[str, Any]]:
     stored = record.value(key, "--messages-key")
     if key != "instruction" or isinstance(stored, list):
         stored = _list(stored, key, f"a list of messages. {_LAYOUT}")
-        return [(f"message {number} of {key!r}", message) for number, message in enumerate(stored)]
+        messages = [(f"message {number} of {key!r}", message) for number, message in enumerate(stored)]
+        prompt = record.values.get("prompt")
+        if key in _WHOLE_CHAT_KEYS or not isinstance(prompt, list) or stored[: len(prompt)] == prompt:
+            return messages
+        # TRL keeps the messages that are only context apart.
+        context = [message | {"weight": 0} for message in _objects(record.values, "prompt")]
+        return [(f"message {number} of 'prompt'", message) for number, message in enumerate(context)] + messages
 
     if "output" not in record.values:
         raise _Malformed("has an 'instruction' but no 'output'. Add it, or set --prompt-key and --response-key")
     messages = []
-    for pair in _list(record.values.get("history"), "history", "a list. Write it as [[prompt, response]]"):
+    for pair in _list(record.values.get("history") or None, "history", "a list. Write it as [[prompt, response]]"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise _Malformed("has a 'history' that is not made of pairs. Write it as [[prompt, response]]")
         messages.append(("'history'", {"role": "user", "content": pair[0]}))

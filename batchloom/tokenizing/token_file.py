@@ -26,7 +26,7 @@ from batchloom.storage.locations import suffix_of
 from batchloom.tokenizing.chats import ChatEncoder, has_chat_template
 from batchloom.tokenizing.encoders import Encoder, TokenizedExample, make_encoder
 from batchloom.tokenizing.inputs import ProgressCallback, check_encoding, read_text, without_compression_suffix
-from batchloom.tokenizing.layouts import ALPACA_KEYS, CHAT_KEYS, ExampleKeys, keys_in, read_pair
+from batchloom.tokenizing.layouts import CHAT_KEYS, PAIR_KEYS, ExampleKeys, keys_in, read_pair
 from batchloom.tokenizing.records import TABLE_SUFFIXES, Record, first_record, read_records, table_format
 
 _SPOOL_DTYPE = np.dtype("<u4")  # of the ids in a spool
@@ -203,7 +203,7 @@ def write_examples(
     _check_fractions(val, test)
     check_encoding(encoding)
     encoder, encode_record = _make_record_encoder(tokenizer, keys, eos_token)
-    optional_keys = ALPACA_KEYS if keys.messages is None else CHAT_KEYS
+    optional_keys = PAIR_KEYS if keys.messages is None else CHAT_KEYS
     nothing = f"an empty response in {keys.response!r}" if keys.messages is None else "no answer to learn"
     skipped = _Tally()
     noted = _Tally()
@@ -256,12 +256,13 @@ def _make_record_encoder(tokenizer: str, keys: ExampleKeys, eos_token: str | Non
 
 def _encode_pair(record: Record, encoder: Encoder, prompt_key: str, response_key: str) -> TokenizedExample | None:
     """The prompt, the response and the end of the document. All but the prompt is to be learnt."""
-    prompt, response = read_pair(record, prompt_key, response_key)
+    prompt, response, left_out = read_pair(record, prompt_key, response_key)
     if not response:
         return None
     ids, prompt_length = encoder.encode_pair(prompt, response)
     ids = np.concatenate([ids.astype(_SPOOL_DTYPE), np.array([encoder.eos], _SPOOL_DTYPE)])
-    return TokenizedExample(ids, mask=np.arange(len(ids)) >= prompt_length)
+    notes = [f"A pair has no place for {key!r}, which is left out" for key in left_out]
+    return TokenizedExample(ids, np.arange(len(ids)) >= prompt_length, notes)
 
 
 class _ExampleSpool:

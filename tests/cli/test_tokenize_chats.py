@@ -119,6 +119,11 @@ LEARNT = {
         },
         f"^system:S{CALLED}^tool:dry^assistant:«A$»",
     ),
+    "prompt_and_completion": (
+        template(),
+        {"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]},
+        "^user:Q^assistant:A$^user:R^assistant:«B$»",
+    ),
     "alpaca": (
         template(),
         {"instruction": "R", "input": "I", "output": "B", "system": "S", "history": [["Q", "A"]]},

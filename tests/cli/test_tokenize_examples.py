@@ -98,15 +98,16 @@ def test_a_template_that_treats_the_last_turn_differently():
     assert tokenizer.decode(learnt(*example)) == "yes<|end|>"
 
 
-def test_the_usual_keys_need_no_flags_and_an_input_is_not_dropped():
+def test_the_usual_keys_need_no_flags_and_an_input_is_not_dropped(capsys):
     alpaca = write_jsonl("a.jsonl", [{"instruction": "Add.", "input": "1 1", "output": "2"}])
     expected = [([*b"Add.\n\n1 12", 256], [0] * 9 + [1, 1])]
     assert tokenize(alpaca, "--tokenizer", "bytes") == expected
     assert (
         tokenize(alpaca, "--tokenizer", "bytes", "--prompt-key", "instruction", "--response-key", "output") == expected
     )
-    pairs = write_parquet("a.parquet", [{"prompt": "a", "completion": "b"}])
+    pairs = write_parquet("a.parquet", [{"prompt": "a", "completion": "b", "label": False}])
     assert tokenize(pairs, "--tokenizer", "bytes") == [([97, 98, 256], [0, 1, 1])]
+    assert capsys.readouterr().err.startswith("A pair has no place for 'label', which is left out")
 
 
 def test_a_key_that_is_given_twice_is_refused(capsys):
