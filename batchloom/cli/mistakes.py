@@ -41,8 +41,8 @@ def _message_for_user(error: BaseException) -> str | None:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         choices = [choice for choice in error.options if choice != "common"]
-        advice = f"Did you mean {meant!r}? " if (meant := nearest(name, choices)) else ""
-        return f"Could not find '{group}/{name}'. {advice}The choices are: {', '.join(choices)}."
+        guess = f"Did you mean {meant!r}? " if (meant := nearest(name, choices)) else ""
+        return f"Could not find '{group}/{name}'. {guess}The choices are: {', '.join(choices)}."
 
     if isinstance(error, OverrideParseException) and os.path.exists(error.override):
         return f"{error.override!r} is a path, not NAME=VALUE. `batchloom inspect` prints a config that reads its data."

@@ -195,7 +195,10 @@ class Dataset(KnownKeywords, _MapStyle[dict[str, Any]], ABC):
         Raises:
             ValueError: If the dataset can only be split by row.
         """
-        raise ValueError(f"split_by={split_by!r} does not apply to {type(self).__name__}. Use 'row'.")
+        raise ValueError(
+            f"split_by={split_by!r} does not apply to {type(self).__name__}. "
+            "Name a key of its samples, like {'field': 'subject'}, or use 'row' if they are independent."
+        )
 
     def sample_shapes(self) -> str:
         """The keys, types and shapes of a sample as one line of text, which `repr` shows. By default, empty."""

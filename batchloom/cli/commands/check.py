@@ -1,4 +1,4 @@
-"""Read every value of a source, and report damage, NaNs, bad token ids and files that disagree, by file and row.
+"""Read every value of a source, and report damage, NaNs, bad images or token ids and files that disagree.
 
 The exit status is 0 if all is well, 1 if there are faults, and 2 if the check could not start.
 
@@ -7,23 +7,33 @@ The exit status is 0 if all is well, 1 if there are faults, and 2 if the check c
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from tqdm import tqdm
 
 from batchloom.cli.inspection.consistency import find_inconsistencies
 from batchloom.cli.inspection.data_spec import DataSpec, add_source_arguments, open_dataset, parse_data_spec
 from batchloom.cli.inspection.file_names import split_folders
-from batchloom.cli.inspection.guessing import has_known_layout, ranked_guesses
+from batchloom.cli.inspection.guessing import known_guesses
 from batchloom.cli.inspection.scanner import ArrayScanner
-from batchloom.cli.inspection.survey import FileFault, Survey, survey_source, why_no_tensor
+from batchloom.cli.inspection.survey import (
+    FileFault,
+    Survey,
+    count_chunks,
+    describe_absent,
+    survey_source,
+    why_no_tensor,
+)
 from batchloom.cli.text import counted, printable
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.language_model import LanguageModelDataset
 from batchloom.errors import DataError, check_integer
 from batchloom.formats.array import Array
+from batchloom.formats.chunks import ChunkCount
 from batchloom.sizes import format_bytes
 
 _JSON_VERSION = 1
@@ -45,10 +55,10 @@ def run(args: argparse.Namespace) -> int:
     skipped = _remove_unusable_fields(survey)
 
     # First the metadata.
-    is_known = not spec.names_fields and has_known_layout(survey)
-    faults = [*survey.faults, *find_inconsistencies(spec, survey, rows_line_up=not is_known)]
+    layouts = [] if spec.names_fields else [guess.as_options() for guess in known_guesses(survey)]
+    faults = [*survey.faults, *find_inconsistencies(spec, survey, rows_line_up=not layouts)]
     if not faults:
-        faults = list(_dataset_faults(spec, survey, is_known))
+        faults = list(_dataset_faults(spec, survey, layouts))
     allowed_ids = {} if faults else _allowed_token_ids(spec, survey)
 
     # Then the values, file by file.
@@ -58,9 +68,12 @@ def run(args: argparse.Namespace) -> int:
     faults += _scan(arrays, allowed_ids, row_axis=spec.row_axis, allow_nan=args.allow_nan)
     faults.sort(key=lambda fault: file_numbers.get(fault.file, -1))
 
+    absent = _absent_chunks(survey)
     if args.json:
-        _print_json(arrays, faults, skipped)
+        _print_json(arrays, faults, skipped, absent)
     else:
+        for name, count in absent.items():
+            print(printable(describe_absent(name, count)))
         _print_text(arrays, faults, skipped, file_count=len(survey.formats))
     return 1 if faults else 0
 
@@ -82,22 +95,22 @@ def _remove_unusable_fields(survey: Survey) -> dict[str, str]:
     return reasons
 
 
-def _dataset_faults(spec: DataSpec, survey: Survey, is_known: bool) -> Iterator[FileFault]:
+def _dataset_faults(spec: DataSpec, survey: Survey, layouts: list[dict[str, Any]]) -> Iterator[FileFault]:
     """What the dataset itself objects to. It is opened only if no guess is needed to tell which one is meant."""
     first_file = next(iter(survey.formats))
-    if is_known:
-        spec = dataclasses.replace(spec, options=ranked_guesses(spec, survey)[0].as_options() | spec.options)
-    elif survey.kind == "arrays" and not spec.names_fields:
+    if survey.kind == "arrays" and not spec.names_fields and not layouts:
         if not survey.fields:
             yield FileFault(first_file, None, f"{first_file}: it has no array that torch can hold.")
         return
 
-    try:
-        _open_with_any_seq_len(spec, survey)
-    except DataError as error:
-        message = str(error)
-        named_files = (file for file in survey.formats if message.startswith(f"{file}:"))
-        yield FileFault(next(named_files, first_file), None, message)
+    for options in layouts or [{}]:
+        try:
+            _open_with_any_seq_len(dataclasses.replace(spec, options=options | spec.options), survey)
+            return
+        except DataError as error:
+            message = str(error)
+    named_files = (file for file in survey.formats if message.startswith(f"{file}:"))
+    yield FileFault(next(named_files, first_file), None, message)
 
 
 def _allowed_token_ids(spec: DataSpec, survey: Survey) -> dict[Hashable, range]:
@@ -112,10 +125,13 @@ def _allowed_token_ids(spec: DataSpec, survey: Survey) -> dict[Hashable, range]:
 def _open_with_any_seq_len(spec: DataSpec, survey: Survey) -> Dataset:
     """Unless the user gave a `seq_len`, tokens are not at fault for being too few for a window or too many for one."""
     options = spec.options
+    if survey.kind == "tokens" and survey.holds_tables:
+        options = {"examples": "pad"} | options
     if survey.kind == "tokens" and "seq_len" not in options:
         seq_len = _SEQ_LEN_FOR_ANY_EXAMPLE if options.get("examples") else 1
         options = options | {"seq_len": seq_len}
-    return open_dataset(survey.kind, split_folders(spec.source) or spec.source, options)
+    source = split_folders(spec.source) or spec.source
+    return open_dataset(survey.kind, {"path": source, **spec.source_keys} if spec.source_keys else source, options)
 
 
 def _scan(
@@ -137,16 +153,28 @@ def _scan(
     return faults
 
 
+def _absent_chunks(survey: Survey) -> dict[str, ChunkCount]:
+    """They are no fault, since Zarr leaves out chunks that hold only the fill value. But so does a broken-off copy."""
+    counts = {}
+    for name, arrays in survey.fields.items():
+        with contextlib.suppress(DataError):  # the scan has reported it
+            counts[name] = count_chunks(arrays)
+    return {name: count for name, count in counts.items() if count and count.absent}
+
+
 def _total_bytes(arrays: list[Array]) -> int:
     return sum(array.nbytes for array in arrays)
 
 
-def _print_json(arrays: list[Array], faults: list[FileFault], skipped: dict[str, str]) -> None:
+def _print_json(
+    arrays: list[Array], faults: list[FileFault], skipped: dict[str, str], absent: dict[str, ChunkCount]
+) -> None:
     findings = {
         "version": _JSON_VERSION,
         "bytes": _total_bytes(arrays),
         "faults": [dataclasses.asdict(fault) for fault in faults],
         "skipped": skipped,
+        "absent_chunks": {name: count.absent for name, count in absent.items()},
     }
     print(json.dumps(findings, indent=2))
 
@@ -159,4 +187,6 @@ def _print_text(arrays: list[Array], faults: list[FileFault], skipped: dict[str,
 
     extent = f"{counted(len(arrays), 'array')} of {counted(file_count, 'file')}"
     verdict = counted(len(faults), "fault") if faults else "all is well"
-    print(f"Read {format_bytes(_total_bytes(arrays))} in {extent}: {verdict}.")
+    if not any(array.dtype.hasobject for array in arrays):  # whose size the metadata does not tell
+        extent = f"{format_bytes(_total_bytes(arrays))} in {extent}"
+    print(f"Read {extent}: {verdict}.")

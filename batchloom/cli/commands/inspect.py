@@ -18,14 +18,16 @@ from batchloom.cli.inspection.config_text import as_yaml
 from batchloom.cli.inspection.data_spec import add_source_arguments, parse_data_spec
 from batchloom.cli.inspection.report import build_report
 from batchloom.cli.inspection.suggestion import suggest_config
-from batchloom.cli.inspection.survey import survey_source
+from batchloom.cli.inspection.survey import describe_absent, survey_source
 from batchloom.cli.text import counted, format_table, printable
 from batchloom.errors import DataError
+from batchloom.formats.chunks import ChunkCount
 from batchloom.sizes import format_bytes
 from batchloom.storage.urls import is_url
 
 _DEFAULT_MAX_LINES = 50  # of fields, and of problems
 _MAX_DTYPE_WIDTH = 40  # the dtype of a table lists all of its columns
+_NOUNS = {"Zarr": "Zarr store", "image folder": "image folder", "tar": "tar shard"}
 _COLUMN_TITLES = ["field", "shape", "dtype", "chunks", "compression", "size", "stored", "shuffle", "read path"]
 
 
@@ -75,6 +77,9 @@ def _format_report(report: dict[str, Any], max_lines: int | None) -> str:
         lines += _note_on_omitted(len(problems), max_lines)
 
     lines.append("")
+    for field in fields[:max_lines]:
+        if field["chunk_count"] and field["chunk_count"]["absent"]:
+            lines.append(printable(describe_absent(field["name"], ChunkCount(**field["chunk_count"]))))
     if report["config"]:
         shuffle = report["shuffle"]
         lines.append(printable(f"{counted(report['samples'], 'sample')} of {report['sample']}"))
@@ -94,9 +99,9 @@ def _note_on_omitted(count: int, max_lines: int | None) -> list[str]:
 def _describe_files(files: list[dict[str, Any]]) -> str:
     location = _common_location([file["path"] for file in files])
     counts = Counter(file["format"] for file in files)
-    formats = ", ".join(counted(count, f"{file_format} file") for file_format, count in counts.items())
-    total_bytes = sum(file["bytes"] for file in files)
-    return f"{location}: {formats}, {format_bytes(total_bytes)} on disk"
+    formats = ", ".join(counted(count, _NOUNS.get(name, f"{name} file")) for name, count in counts.items())
+    sizes = [file["bytes"] for file in files]
+    return f"{location}: {formats}" + ("" if None in sizes else f", {format_bytes(sum(sizes))} on disk")
 
 
 def _common_location(paths: list[str]) -> str:

@@ -10,12 +10,14 @@ _MIN_GROUPS_IN_SERIES = 3
 _MIN_ARRAYS_IN_SERIES = 10
 
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "classes", "category", "gt", "truth", "celltype"}
-_MASK_WORDS = {"mask", "masks", "seg", "segmentation", "segmentations", "annotations"}
+_LABEL_WORDS |= {"cls"}  # WebDataset's
+_TARGET_WORDS = {"mask", "masks", "seg", "segmentation", "segmentations", "annotations", "action", "actions", "next"}
 _WEAK_LABEL_WORDS = {"type", "cluster", "clusters", "annotation", "leiden", "louvain", "condition"}
 _ID_WORDS = {"id", "ids", "idx", "index", "indices", "uid", "uuid", "barcode", "barcodes", "filename", "filenames"}
 _TEXT_ID_WORDS = {"name", "names", "key", "keys", "path", "paths"}  # these mean ids only in an array of text
 
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
+_SEPARATOR = re.compile(r"[/@]|\.(?!(?:png|jpe?g|npy|txt|json|cls)$)")  # not before the suffix of a tar member
 _SPLIT_WORD = re.compile(r"(?<![A-Za-z])(train|val|test)(?![A-Za-z])")
 _INTERNAL = re.compile(r"(^|/)(#refs#|#subsystem#|__categories|_i_[^/]+|_p_[^/]+)(/|$)|^_types/")
 _EDGES = re.compile(r"(?i)(^|[/_.])(edges?|adj|adjacency|senders|receivers)([/_.]|$)")
@@ -34,7 +36,7 @@ def with_split(path: str, split: str) -> str:
 
 def path_parts(path: str) -> list[str]:
     """The names in a path: those of groups and arrays, of a table's `.column`, and of an `@attribute`."""
-    return re.split(r"[/.@]", path)
+    return _SEPARATOR.split(path)
 
 
 def is_label(path: str) -> bool:
@@ -42,8 +44,8 @@ def is_label(path: str) -> bool:
 
 
 def is_target(path: str) -> bool:
-    """Whether the name is that of what a model predicts: a label or a mask."""
-    return is_label(path) or not _MASK_WORDS.isdisjoint(_words_of(path))
+    """Whether the name is that of what a model predicts: a label, a mask, an action or a next state."""
+    return is_label(path) or not _TARGET_WORDS.isdisjoint(_words_of(path))
 
 
 def is_plain_label(path: str) -> bool:

@@ -20,6 +20,7 @@ from batchloom.storage.secrets import redact
 from batchloom.storage.settings import using_storage
 
 _HYDRA_OVERRIDE = re.compile(r"[+~]*[A-Za-z_][\w.@]*=|~\w")
+_SOURCE_KEYS = ("episodes", "table", "where", "groups", "concatenate")
 _CONFIG_KEYS_THAT_ARE_NO_OPTIONS = {"defaults", "_target_", "_convert_", "train"}
 
 
@@ -32,7 +33,7 @@ class DataKind(NamedTuple):
 
 
 DATA_KINDS = {
-    "arrays": DataKind("hdf5", "HDF5Dataset", "HDF5DataModule"),
+    "arrays": DataKind("hdf5", "ArrayDataset", "HDF5DataModule"),
     "tokens": DataKind("language_model", "LanguageModelDataset", "LanguageModelDataModule"),
     "clicks": DataKind("click_history", "ClickHistoryDataset", "ClickHistoryDataModule"),
 }
@@ -45,6 +46,7 @@ class DataSpec:
     source: str | list[str]
     kind: str | None  # a key of DATA_KINDS, or None to tell it from the files
     options: dict[str, Any]  # for the DataModule
+    source_keys: dict[str, Any]  # that go beside the `path` of each split
 
     @property
     def names_fields(self) -> bool:
@@ -89,9 +91,10 @@ def parse_data_spec(args: argparse.Namespace) -> DataSpec:
     if args.fields is not None:
         options["fields"] = _parse_fields_flag(args.fields)
 
+    source_keys = {key: options.pop(key) for key in _SOURCE_KEYS if key in options}
     kind = args.kind or _kind_implied_by(options)
     check_option_names(options, [kind] if kind else list(DATA_KINDS))
-    return DataSpec(sources[0] if len(sources) == 1 else sources, kind, options)
+    return DataSpec(sources[0] if len(sources) == 1 else sources, kind, options, source_keys)
 
 
 def _parse_option(word: str) -> tuple[str, Any]:

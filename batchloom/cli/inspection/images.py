@@ -1,5 +1,6 @@
 """Telling encoded images from other bytes, and the transforms that make batches of them."""
 
+import contextlib
 import io
 from itertools import takewhile
 from typing import Any
@@ -11,7 +12,8 @@ from batchloom.cli.inspection.array_names import is_target
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.errors import DataError
 
-_FILE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # those that `DecodeImage` takes
+_FAULTS = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
 _LEAST_FILE_BYTES = 64
 _SAMPLES_LOOKED_AT = 4
 _USUAL_SIDE = 224
@@ -23,12 +25,26 @@ def as_image(value: Any) -> Image.Image | None:
         value = value.encode("utf-8", "surrogateescape")
     elif isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1:
         value = value.tobytes()
-    if not isinstance(value, bytes) or not value.startswith(_FILE_STARTS):
+    if not isinstance(value, bytes):
         return None
+    Image.init()
     try:
-        return Image.open(io.BytesIO(value), formats=("JPEG", "PNG"))
-    except (OSError, Image.DecompressionBombError):
+        return Image.open(io.BytesIO(value), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except _FAULTS:
         return None
+
+
+def undecodable(values: np.ndarray, are_images: bool) -> np.ndarray:
+    """For each of these rows of bytes, whether it fails as an image. Unless `are_images`, most must be one for that."""
+    found = 0
+    fails = np.ones(len(values), bool)
+    for row, value in enumerate(values):
+        if image := as_image(value):
+            found += 1
+            with contextlib.suppress(*_FAULTS):
+                image.load()
+                fails[row] = False
+    return fails & (are_images or 2 * found > len(values))
 
 
 def decoded(samples: list[Any]) -> list[Any]:

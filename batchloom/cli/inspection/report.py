@@ -8,7 +8,7 @@ from batchloom.cli.inspection.array_names import is_internal
 from batchloom.cli.inspection.config_text import as_yaml
 from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.suggestion import DEFAULT_MEMORY_LIMIT, suggest_config
-from batchloom.cli.inspection.survey import Survey, axis_in, why_no_tensor
+from batchloom.cli.inspection.survey import FileFault, Survey, axis_in, count_chunks, why_no_tensor
 from batchloom.cli.text import counted
 from batchloom.errors import DataError, check_choice, check_integer
 from batchloom.formats.array import Array
@@ -28,9 +28,10 @@ from batchloom.sampling.layout import Layout
 from batchloom.sampling.runs import Runs
 from batchloom.sampling.sampler import Sampler, check_lanes
 from batchloom.sizes import format_bytes, parse_bytes
-from batchloom.storage.locations import size_of
+from batchloom.storage.locations import is_folder, size_of
 
 _JSON_VERSION = 1
+_MOST_CHUNKS_LOOKED_AT = 1000  # for each field; each may cost a request
 _ZIP_METHOD_NAMES = {zipfile.ZIP_DEFLATED: "deflate", zipfile.ZIP_BZIP2: "bzip2"}
 
 
@@ -39,7 +40,7 @@ class _StorageSummary(NamedTuple):
 
     chunks: tuple[int, ...] | None
     compression: str  # the names of its filters, or empty
-    nbytes: int
+    nbytes: int | None  # None if the metadata does not tell
 
 
 def build_report(spec: DataSpec, survey: Survey, include_internal: bool) -> dict[str, Any]:
@@ -51,15 +52,21 @@ def build_report(spec: DataSpec, survey: Survey, include_internal: bool) -> dict
     if not names:
         names = list(survey.fields)
 
-    files = [{"path": path, "format": survey.formats[path], "bytes": size_of(path)} for path in survey.formats]
+    files = [{"path": path, "format": survey.formats[path], "bytes": _file_size(path)} for path in survey.formats]
+    cuts = {array.file.path: array.base.truncation for arrays in survey.fields.values() for array in arrays}
+    faults = [*survey.faults, *(FileFault(path, None, f"{path}: {cut}.") for path, cut in cuts.items() if cut)]
     return {
         "version": _JSON_VERSION,
         "kind": survey.kind,
         "files": files,
         "fields": [_describe_field(name, spec, survey) for name in names],
-        "faults": [{"file": fault.file, "field": fault.field, "message": fault.message} for fault in survey.faults],
+        "faults": [{"file": fault.file, "field": fault.field, "message": fault.message} for fault in faults],
         **_describe_suggestion(spec, survey),
     }
+
+
+def _file_size(path: str) -> int | None:
+    return None if is_folder(path) else size_of(path)
 
 
 def _describe_suggestion(spec: DataSpec, survey: Survey) -> dict[str, Any]:
@@ -83,6 +90,7 @@ def _describe_field(name: str, spec: DataSpec, survey: Survey) -> dict[str, Any]
     arrays = survey.fields[name]
     row_axis = axis_in(arrays[0].shape, spec.row_axis)
     storages = [_summarize_storage(array) for array in arrays]
+    stored_sizes = [storage.nbytes for storage in storages]
     is_references = holds_references(arrays[0])
     obstacle = why_no_tensor(arrays[0])
 
@@ -96,6 +104,14 @@ def _describe_field(name: str, spec: DataSpec, survey: Survey) -> dict[str, Any]
 
     # Only reading tells the size of variable-length values.
     size_is_known = not any(array.dtype.hasobject for array in arrays)
+    stored_bytes = sum(filter(None, stored_sizes)) if size_is_known and None not in stored_sizes else None
+    count = None
+    try:
+        count = count_chunks(arrays, _MOST_CHUNKS_LOOKED_AT)
+    except DataError as error:
+        obstacle = str(error)
+    if count and count.looked_at:
+        stored_bytes = count.stored_bytes * count.total // count.looked_at
     return {
         "name": name,
         "arrays": len(arrays),
@@ -104,7 +120,8 @@ def _describe_field(name: str, spec: DataSpec, survey: Survey) -> dict[str, Any]
         "chunks": storages[0].chunks,
         "compression": _join_distinct(storage.compression for storage in storages) or None,
         "bytes": sum(array.nbytes for array in arrays) if size_is_known else None,
-        "stored_bytes": sum(storage.nbytes for storage in storages) if size_is_known else None,
+        "stored_bytes": stored_bytes,
+        "chunk_count": count and count._asdict(),
         "read_path": _join_distinct(map(_read_path, arrays)),
         "shuffle": shuffle,
         "obstacle": obstacle,
@@ -146,13 +163,13 @@ def _join_distinct(texts: Iterable[str]) -> str:
 def _summarize_storage(array: Array) -> _StorageSummary:
     if isinstance(array, TableColumn):
         table = _summarize_storage(array.outer)
-        column_bytes = table.nbytes * array.nbytes // max(1, array.outer.nbytes)  # its share of the table's
-        return table._replace(nbytes=column_bytes)
+        share = array.nbytes / max(1, array.outer.nbytes)
+        return table._replace(nbytes=table.nbytes and int(table.nbytes * share))
 
     if isinstance(array, SparseMatrix):
         data = _summarize_storage(array.data)
         indices = _summarize_storage(array.indices)
-        return _StorageSummary(None, data.compression, data.nbytes + indices.nbytes)
+        return _StorageSummary(None, data.compression, data.nbytes and data.nbytes + (indices.nbytes or 0))
 
     if isinstance(array, VariableArray):
         return _summarize_storage(array.references)
@@ -171,6 +188,10 @@ def _summarize_storage(array: Array) -> _StorageSummary:
         compression = _ZIP_METHOD_NAMES.get(array.info.compress_type, "LZMA")
         return _StorageSummary(None, compression, array.info.compress_size)
 
+    if array.storage is not None and array.storage.index is not None:
+        return _StorageSummary(array.storage.tile, array.compression, None)
+    if array.encoded:
+        return _StorageSummary(array.chunks, array.compression, None)
     return _StorageSummary(None, "", array.nbytes)
 
 

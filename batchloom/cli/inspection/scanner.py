@@ -10,11 +10,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from batchloom.cli.inspection.images import undecodable
 from batchloom.cli.inspection.survey import FileFault, axis_in
 from batchloom.cli.text import counted
-from batchloom.errors import DataError
+from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, Box
 from batchloom.formats.dtypes import element_of
+from batchloom.formats.images import ImageFiles
 from batchloom.ranges import ceil_div
 from batchloom.reading import engine
 from batchloom.reading.streams import is_one_long_stream
@@ -23,7 +25,7 @@ from batchloom.storage.store import Store
 
 # An array is read in pieces, each a box of whole chunks.
 _PIECE_BYTES = 8 * MIB
-_OBJECTS_PER_PIECE = 4096  # for variable-length values, whose size is unknown until they are read
+_OBJECTS_PER_PIECE = 512  # for variable-length values, whose size is unknown until they are read
 _MAX_HALVINGS_PER_PIECE = 256  # if all of a piece is damaged, narrowing it down finds nothing
 
 _MAX_THREADS = 8
@@ -36,7 +38,7 @@ class _BadRows(NamedTuple):
 
     first: int
     last: int  # included
-    read_error: str | None  # None for values that are not finite, or ids outside the vocabulary
+    read_error: str | None  # None for values that are not finite, broken images, or ids outside the vocabulary
 
 
 class ArrayScanner:
@@ -77,7 +79,9 @@ class ArrayScanner:
                 faults.append(FileFault(array.file.path, array.name, str(error)))
 
         if invalid:
-            if allowed_ids is None:
+            if allowed_ids is None and _holds_files(array):
+                faults.append(_rows_fault(array, invalid, "with no image that decodes", " Replace or remove them."))
+            elif allowed_ids is None:
                 faults.append(_rows_fault(array, invalid, "with NaN or infinity"))
             else:
                 remedy = " Check `vocab_size`, `one_based` and `dtype`."
@@ -122,6 +126,8 @@ class ArrayScanner:
             values_by_row = np.moveaxis(np.atleast_1d(values), axis, 0)
             if allowed_ids is not None:
                 bad_rows += _runs_of(_has_other_id(values_by_row, allowed_ids), first_row=rows.start)
+            elif _holds_files(array):
+                bad_rows += _runs_of(undecodable(values, isinstance(array, ImageFiles)), first_row=rows.start)
             elif not self._allow_nan:
                 bad_rows += _runs_of(_has_non_finite(values_by_row), first_row=rows.start)
         return bad_rows
@@ -179,6 +185,10 @@ def _cause_of(error: DataError, array: Array) -> str:
     return str(error).removeprefix(prefix)
 
 
+def _holds_files(array: Array) -> bool:
+    return len(array.shape) == 1 and element_of(array.dtype) == np.uint8
+
+
 def _has_non_finite(values: np.ndarray) -> np.ndarray:
     """For each row, whether it holds NaN or infinity."""
     if values.dtype.names:
@@ -215,6 +225,9 @@ def _rows_fault(array: Array, bad_rows: list[_BadRows], problem: str, detail: st
     shown = ", ".join(_format_range(first, last) for first, last in ranges[:_MAX_RANGES_SHOWN])
     if len(ranges) > _MAX_RANGES_SHOWN:
         shown += " and more"
+    if (names := getattr(array.base, "row_names", None)) is not None:
+        named = (names[row] for first, last in ranges for row in range(first, last + 1))
+        shown += f" ({listed(named, _MAX_RANGES_SHOWN)})"
 
     row_count = sum(last - first + 1 for first, last in ranges)
     error = array.error(f"{counted(row_count, 'row')} {problem}: {shown}")

@@ -1,6 +1,7 @@
 """Suggesting a config for the files of a survey. It is offered only once its dataset opens."""
 
 import os
+import shlex
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _DEEPFILTERNET_GROUPS = ("speech/", "noise/", "rir/")
 _PACK_SIZES = (2**9, 2**11, 2**13, 2**15, 2**17)  # common context lengths; the first that holds all examples is taken
 _MAX_NAMES_LISTED = 8
 _MAX_CHOICES = 3
+_LEAST_SHARE_OF_A_CHOICE = 0.1  # of the size of the input; smaller arrays are taken for metadata
 _MAX_CHOICES_TRIED = 6  # each opens a dataset
 
 
@@ -127,6 +129,7 @@ class _Suggester:
 
     def _source(self, candidate: _Candidate, split: str) -> Any:
         paths = self._files.get(split, self._survey.formats)
+        keys = ({"episodes": candidate.episodes} if candidate.episodes else {}) | self._spec.source_keys
         source: Any
         if self._survey.joined and candidate.guess is not None:
             fields = self._survey.without(self._survey.formats.keys() - paths).fields
@@ -134,14 +137,14 @@ class _Suggester:
             files = {key: [array.file.path for array in fields.get(field.path, ())] for key, field in pairs}
             if not all(files.values()):
                 raise DataError(f"It has no file for {listed(key for key in files if not files[key])}.")
-            return {"join": {key: short_source(paths) for key, paths in files.items()}}
+            return {"join": {key: short_source(paths) for key, paths in files.items()}, **keys}
 
         if self._files:
             source = short_source(list(paths))
         else:
             source = _absolute_paths(split_folders(self._spec.source) or self._spec.source)
             source = source[0] if len(source) == 1 else source
-        return {"path": source, "episodes": candidate.episodes} if candidate.episodes else source
+        return {"path": source, **keys} if keys else source
 
     def _other_splits(self, candidate: _Candidate) -> list[str]:
         """Those of `val` and `test` that have files of their own, or arrays of their own in the same files."""
@@ -160,12 +163,14 @@ class _Suggester:
         """Lines with other things that a sample may be, and the options for each."""
         paths = {field.path for field in guess.fields}
         guesses = [] if "row_axis" in self._spec.options else list(other_axes(guess))
-        # A part of the same fields is no other kind of sample.
-        guesses += [c.guess for c in later if c.guess and not {field.path for field in c.guess.fields} < paths]
+        for other in (candidate.guess for candidate in later if candidate.guess):
+            is_part = {field.path for field in other.fields} < paths
+            if not is_part and other.fields[0].size >= _LEAST_SHARE_OF_A_CHOICE * guess.fields[0].size:
+                guesses.append(other)
 
         lines = {dataset.sample_shapes(): ""}
         for other in guesses[:_MAX_CHOICES_TRIED]:
-            candidate = _Candidate(other.as_options(), [], other)
+            candidate = _Candidate(other.as_options(), [], other, other.episodes)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     opened = self.open(candidate)
@@ -194,15 +199,29 @@ def _absolute_paths(source: str | list[str]) -> list[str]:
 def _candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
     """The options to try besides the user's own, the likeliest first."""
     if survey.kind == "arrays" and not spec.names_fields:
+        _refuse_chats(survey)
         yield from _array_candidates(spec, survey)
         return
 
-    holds_examples = "train_mask" in survey.fields and "train" + OFFSETS_SUFFIX in survey.fields
-    if survey.kind == "tokens" and holds_examples and "examples" not in spec.options:
+    note = ""
+    if "train_mask" in survey.fields and "train" + OFFSETS_SUFFIX in survey.fields:
         note = "It holds whole examples with a mask, as `batchloom tokenize` writes pairs and chats."
+    elif survey.holds_tables:
+        note = "Each row of token ids is an example. To join the rows into one stream, remove `examples`."
+    if survey.kind == "tokens" and note and "examples" not in spec.options:
         for size in _PACK_SIZES:
             yield _Candidate({"examples": "pack", "seq_len": size - 1}, [note])
     yield _Candidate({}, [])
+
+
+def _refuse_chats(survey: Survey) -> None:
+    for name, arrays in survey.fields.items():
+        key, _, member = name.partition(".")
+        if member in ("role", "from"):
+            raise DataError(
+                f"{arrays[0].file.path}: it holds chats as text. Turn them into tokens with `batchloom tokenize FILE "
+                f"--tokenizer MODEL --messages-key {shlex.quote(key)}`."
+            )
 
 
 def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
@@ -212,12 +231,17 @@ def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
         if guess.id_paths:
             ids = listed(guess.id_paths, _MAX_NAMES_LISTED)
             notes.append(f"These only tell samples apart, and are left out: {ids}.")
+        if "text" in guess.keys:
+            notes.append("To train a language model on its text, first run `batchloom tokenize`.")
         if mixed:
             notes.append(f"These are partly text and partly numbers, and are left out: {listed(mixed)}.")
         if all(name.startswith(_DEEPFILTERNET_GROUPS) for name in survey.fields):
             notes.append(
                 "If these are DeepFilterNet's recordings, use SpeechDataModule with their dataset.cfg instead."
             )
+        if guess.episodes and "episodes" not in spec.source_keys:
+            note = "Its rows are steps of episodes. Windows will stay inside one, and fractions hold out whole ones."
+            yield _Candidate(guess.as_options(), [*notes, note], guess, guess.episodes)
         yield _Candidate(guess.as_options(), notes, guess)
 
 

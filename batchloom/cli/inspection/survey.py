@@ -10,6 +10,7 @@ import numpy as np
 from batchloom.cli.inspection.array_names import series_patterns, split_in
 from batchloom.cli.inspection.data_spec import DataSpec, check_option_names
 from batchloom.cli.inspection.file_names import fields_of_files, split_folders
+from batchloom.cli.text import counted
 from batchloom.datasets.arrays.field_finder import FieldFinder
 from batchloom.datasets.arrays.field_specs import parse_fields
 from batchloom.datasets.clicks.shards import ARRAYS as CLICK_ARRAYS
@@ -20,6 +21,7 @@ from batchloom.datasets.sources import Source, parse_source
 from batchloom.errors import DataError
 from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.array import Array
+from batchloom.formats.chunks import ChunkCount
 from batchloom.formats.container import Container
 from batchloom.formats.conventions.matlab import holds_references
 from batchloom.formats.detection import is_array_file
@@ -31,7 +33,9 @@ from batchloom.reading.engine import open_container
 from batchloom.sampling.frozen import naturally_sorted
 from batchloom.storage.files import Unreadable
 from batchloom.storage.locations import suffix_of
+from batchloom.storage.store import Store
 
+_TABLE_FORMATS = {"Parquet", "Arrow"}
 _TOKEN_ARRAY_NAMES = {"train", "tokens", "input_ids"}
 
 # The arrays of each field, in all files, by the field's path. A path with `*` stands for a series of arrays.
@@ -57,6 +61,10 @@ class Survey:
     fields: ArraysByField
     faults: list[FileFault]
     joined: bool = False  # whether each field has files of its own, after which it is named
+
+    @property
+    def holds_tables(self) -> bool:
+        return not _TABLE_FORMATS.isdisjoint(self.formats.values())
 
     def without(self, paths: Collection[str]) -> "Survey":
         """The survey of the other files."""
@@ -113,6 +121,19 @@ def why_no_tensor(array: Array) -> str | None:
 def differ_in_kind(arrays: list[Array]) -> bool:
     """Whether some are text and others numbers, as where a missing value is stored as "None"."""
     return len({is_text(array.dtype) for array in arrays if array.nbytes}) > 1
+
+
+def count_chunks(arrays: list[Array], most: int | None = None) -> ChunkCount | None:
+    """The sum over arrays whose chunks may be absent without a trace, with a look at about `most` chunks or shards."""
+    with Store() as store:
+        counts = [array.count_chunks(store, most and max(1, most // len(arrays))) for array in arrays]
+    found = [count for count in counts if count is not None]
+    return ChunkCount(*map(sum, zip(*found, strict=True))) if found else None
+
+
+def describe_absent(name: str, count: ChunkCount) -> str:
+    among = f"{count.total:,}" if count.looked_at == count.total else f"the {count.looked_at:,} that were looked at"
+    return f"Field {name!r} has {counted(count.absent, 'absent chunk')} among {among}, read as the fill value."
 
 
 def axis_in(shape: Sized, axis: Any) -> int | None:
@@ -217,6 +238,9 @@ def _open_arrays(container: Container, spec: DataSpec, faults: list[FileFault]) 
 
 def _holds_tokens(container: Container, arrays: list[tuple[str, Array]]) -> bool:
     """Judge by the arrays' names or by a vocabulary, since a run of integers alone may as well be labels."""
+    if container.format in _TABLE_FORMATS:
+        return any(name == "input_ids" for name, _ in arrays)
+
     only_integers_and_masks = all(array.dtype.kind in "iu" or name.endswith("_mask") for name, array in arrays)
     if not arrays or not only_integers_and_masks:
         return False

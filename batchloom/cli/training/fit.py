@@ -57,7 +57,7 @@ def fit_and_test(config: DictConfig) -> None:
     if config.model.get("_partial_"):  # it reads its sizes from the data
         model = model(datamodule)
 
-    trainer.callbacks.insert(0, RunRecorder(config))
+    trainer.callbacks.insert(0, RunRecorder(config))  # type: ignore[attr-defined]
     if ckpt_path is not None and last_path is not None:
         keep_earlier_checkpoint(last_path, ckpt_path)
     keep_earlier_metrics(trainer)

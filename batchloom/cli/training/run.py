@@ -55,8 +55,7 @@ def make_trainer(config: DictConfig, callbacks: list[Callback], **arguments: Any
     if is_open and not has_bar and not sys.stdout.isatty():
         arguments["enable_progress_bar"] = False
         callbacks = [*callbacks, _ProgressLines()]
-    trainer: Trainer = instantiate(config.trainer, callbacks=callbacks, **arguments)
-    return trainer
+    return instantiate(config.trainer, callbacks=callbacks, **arguments)
 
 
 class _ProgressLines(Callback):

@@ -1,12 +1,15 @@
 """Guessing which arrays of a file are its samples, when the command line does not say."""
 
+import posixpath
 from collections.abc import Iterator
+from typing import Any
 
 from batchloom.cli.inspection.array_names import is_internal
 from batchloom.cli.inspection.data_spec import DataSpec
 from batchloom.cli.inspection.guessing import by_format, by_groups, by_shapes
-from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess
+from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess, GuessedField
 from batchloom.cli.inspection.survey import ArraysByField, Survey, differ_in_kind, why_no_tensor
+from batchloom.datasets.arrays.episode_ends import usual_arrays
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
@@ -28,23 +31,39 @@ def ranked_guesses(spec: DataSpec, survey: Survey) -> list[FieldsGuess]:
         in_every_file = {name: arrays for name, arrays in usable.items() if _file_count(arrays) >= len(survey.formats)}
 
         guesses: list[FieldsGuess] = []
-        if "row_axis" not in spec.options and container.format != "NPY":
+        if "row_axis" not in spec.options and not container.has_one_array:
             guesses += _guess_from_format(container, usable)
             guesses += by_groups.guess_from_groups(container, usable)
             guesses += by_shapes.guess_graph(in_every_file)
             guesses += by_format.guess_pytables(container, in_every_file)
             guesses += by_shapes.guess_from_label_length(in_every_file)
         guesses += by_shapes.guess_from_row_counts(in_every_file, spec.row_axis)
-        return [by_format.split_tables(container, guess) for guess in guesses]
+        guesses = [by_format.split_tables(container, guess) for guess in guesses]
+        for guess in guesses:
+            guess.episodes = _episodes_beside(container, guess.fields[0])
+            guess.doubt = "" if guess.episodes else guess.doubt
+        return guesses
 
 
-def has_known_layout(survey: Survey) -> bool:
-    """Whether conventions such as netCDF's say which arrays line up, so that the others need not."""
+def known_guesses(survey: Survey) -> list[FieldsGuess]:
+    """Those where conventions such as netCDF's say which arrays line up, so that the others need not."""
     if not survey.formats or survey.joined or survey.kind != "arrays":
-        return False
+        return []
     with open_container(next(iter(survey.formats))) as container:
+        if container.has_one_array:
+            return []
         usable = _usable_fields(container, survey)
-        return any(_guess_from_format(container, usable)) or any(by_shapes.guess_graph(usable))
+        return [*_guess_from_format(container, usable), *by_shapes.guess_graph(usable)]
+
+
+def _episodes_beside(container: Container, field: GuessedField) -> dict[str, Any] | None:
+    if "*" in field.path or field.row_axis != 0:  # groups are episodes already
+        return None
+    found = list(usual_arrays(container, posixpath.dirname(field.path)))
+    if not found:
+        return None
+    kind, path = found[0]
+    return {kind: [path for other, path in found if other == kind] if kind == "done" else path}
 
 
 def _usable_fields(container: Container, survey: Survey) -> ArraysByField:

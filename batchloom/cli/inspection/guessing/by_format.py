@@ -1,10 +1,11 @@
-"""Guesses for the formats that are built on HDF5 and NPZ. Each `guess_*` function yields nothing for other files."""
+"""Guesses for formats that say what a sample is. Each `guess_*` function yields nothing for other files."""
 
 import math
 import posixpath
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from batchloom.cli.inspection.array_names import is_about_edges, is_id, is_internal, is_label
 from batchloom.cli.inspection.guessing.by_shapes import guess_from_row_counts, line_up_at_either_end
@@ -14,15 +15,24 @@ from batchloom.errors import DataError
 from batchloom.formats.array import Array
 from batchloom.formats.composed import ReferenceArray
 from batchloom.formats.container import Container
-from batchloom.formats.conventions import netcdf, sparse
+from batchloom.formats.conventions import netcdf, sparse, zarr
+from batchloom.formats.conventions.labels import dimensions_of
 from batchloom.formats.conventions.metadata import Attributes
 from batchloom.formats.conventions.opening import open_array
 from batchloom.formats.dtypes import is_text
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.sparse import SparseMatrix
+from batchloom.formats.zarr.container import ZarrContainer
 
 _MAX_NAMES_PROBED = 64  # top-level names, to tell whether MATLAB wrote a file
 _MAX_STRUCT_DEPTH = 8  # links can form loops
+
+_SAMPLES_BY_FORMAT = {
+    "image folder": "an image of the folder",
+    "tar": "the members of a WebDataset shard that share a name",
+    "Parquet": "a row of the table",
+    "Arrow": "a row of the table",
+}
 
 _SPARSE_INDPTR = re.compile(r"^([^*]+)[/_.]indptr$")  # the group is the path of the matrix
 _SAMPLE_DIMENSION = re.compile(r"(?i)(^|_)(time|t|date|samples?|obs|records?|examples?|index|batch)(_|$)")
@@ -120,20 +130,70 @@ def _names_of_parts(matrix_paths: Iterable[str]) -> set[str]:
     return {path + suffix for path in matrix_paths for suffix in suffixes}
 
 
-# netCDF-4
+# Formats of rows
+
+
+def guess_rows(container: Container, fields: ArraysByField) -> Iterator[FieldsGuess]:
+    """All columns. A table of single values is first offered with the numbers that are no label as one input."""
+    sample = _SAMPLES_BY_FORMAT.get(container.format)
+    if sample is None:
+        return
+    # Hugging Face's `image.bytes` also answers to `image`.
+    paths = [short if container.kind(short := name.removesuffix(".bytes")) else name for name in container.children("")]
+    columns = _as_fields(_open_usable(container, paths))
+    if columns:
+        guess = FieldsGuess(columns, f"A sample is {sample}.")
+        for kinds in ("biuf", "f"):  # no type holds both int64 and floats
+            numbers = [field for field in columns if field.array and field.array.dtype.kind in kinds]
+            yield from _with_stacked_input(guess, numbers)
+        yield guess
+
+
+def _with_stacked_input(guess: FieldsGuess, numbers: list[GuessedField]) -> Iterator[FieldsGuess]:
+    left_out = set(guess.id_paths)
+    stack = {field.path: field for field in numbers if field.path not in left_out and not is_label(field.path)}
+    others = {key: field for key, field in zip(guess.keys, guess.fields, strict=True) if field.path not in stack}
+    has_label = any(is_label(field.path) for field in others.values())
+    if has_label and len(stack) > 1 and "x" not in others and all(field.has_one_value for field in guess.fields):
+        paths: dict[str, Any] = {"x": [field.config_path for field in stack.values()]}
+        paths |= {key: field.config_path for key, field in others.items()}
+        reason = f"{guess.reason} {len(stack)} columns are stacked as the input 'x'."
+        stacked = FieldsGuess(guess.fields, reason, options={"fields": paths})
+        stacked.id_paths = guess.id_paths
+        yield stacked
+
+
+# OME-Zarr
+
+
+def guess_ome(container: Container, fields: ArraysByField) -> Iterator[FieldsGuess]:
+    if not isinstance(container, ZarrContainer) or not zarr.finest_level(container, ""):
+        return
+    masks = [f"labels/{name}" for name in container.children("labels")]
+    masks = [mask for mask in masks if zarr.finest_level(container, mask)]
+    paths = dict(zip(("image", "label"), ["/", *masks], strict=False))
+    guessed = [GuessedField(path, size=1, row_axis=None) for path in paths.values()]
+    reason = "It is OME-Zarr: a sample is an image at its finest level. To cut it into boxes, set `patch`."
+    yield FieldsGuess(guessed, reason, options={"fields": paths, "ragged": "pad"})
+
+
+# netCDF-4, and Zarr as xarray writes it
 
 
 def guess_netcdf(container: Container, fields: ArraysByField) -> Iterator[FieldsGuess]:
     """The variables along one dimension of the largest: one named like time or samples, or else its first."""
-    if not isinstance(container, HDF5Container) or not _is_netcdf(container):
+    is_zarr = isinstance(container, ZarrContainer)
+    if not is_zarr and not (isinstance(container, HDF5Container) and _is_netcdf(container)):
         return
     variables = _open_usable(container, _netcdf_data_paths(container, fields))
     if not variables:
         return
 
-    dimensions = {path: container.dimensions(path) for path in variables}
+    dimensions = {path: _dimension_names(container, array) for path, array in variables.items()}
     largest = max(variables, key=lambda path: _size(variables[path]))
-    likely = [name for name in dimensions[largest] if name and _SAMPLE_DIMENSION.search(posixpath.basename(name))]
+    if is_zarr and not any(dimensions[largest]):
+        return
+    likely = [name for name in dimensions[largest] if name and _SAMPLE_DIMENSION.search(name)]
     dimension = likely[0] if likely else dimensions[largest][0]
     doubt = "" if likely else f"that is merely the first dimension of {largest!r}. For another, set row_axis"
 
@@ -143,8 +203,13 @@ def guess_netcdf(container: Container, fields: ArraysByField) -> Iterator[Fields
             row_axis = dimensions[path].index(dimension)
             guessed.append(GuessedField(_netcdf_name(container, path), _size(variable), row_axis, variable))
 
-    reason = f"It is a netCDF-4 file: a sample is one place along the dimension {dimension!r}."
-    yield FieldsGuess(guessed, reason, doubt)
+    kind = "a Zarr store with named axes" if is_zarr else "a netCDF-4 file"
+    yield FieldsGuess(guessed, f"It is {kind}: a sample is one place along the dimension {dimension!r}.", doubt)
+
+
+def _dimension_names(container: Container, array: Array) -> list[str | None]:
+    names = [None if dimension is None else dimension[0] for dimension in dimensions_of(container, array.name)]
+    return names or [None] * len(array.shape)
 
 
 def _is_netcdf(container: Container) -> bool:
@@ -166,10 +231,11 @@ def _netcdf_data_paths(container: Container, fields: ArraysByField) -> list[str]
             paths += [array.name for array in arrays]
     paths = list(dict.fromkeys(paths))
 
-    auxiliary = set()
+    auxiliary = set(Attributes(container, "").text("coordinates").split())
     for path in paths:
         attributes = Attributes(container, path)
-        if attributes.text("CLASS") == "DIMENSION_SCALE":
+        coordinates = [dimension[1] for dimension in dimensions_of(container, path) if dimension]
+        if attributes.text("CLASS") == "DIMENSION_SCALE" or path in coordinates:
             auxiliary.add(path)
         group = posixpath.dirname(path)
         for attribute in ("bounds", "coordinates", "grid_mapping"):
@@ -298,7 +364,16 @@ def split_tables(container: Container, guess: FieldsGuess) -> FieldsGuess:
 
 
 # In the order in which they are tried. PyTables says little about the samples, so `ranking` tries it later.
-FORMAT_GUESSERS = (guess_anndata, guess_loom, guess_matlab, guess_netcdf, guess_pandas, guess_sparse)
+FORMAT_GUESSERS = (
+    guess_rows,
+    guess_anndata,
+    guess_loom,
+    guess_matlab,
+    guess_ome,
+    guess_netcdf,
+    guess_pandas,
+    guess_sparse,
+)
 
 
 # Shared by the formats

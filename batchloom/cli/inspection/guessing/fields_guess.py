@@ -60,6 +60,7 @@ class FieldsGuess:
         reason: One or two sentences for the user.
         doubt: Why the guess may be wrong, and what to set then. It is empty if the guess is sure.
         options: Other options that these fields need.
+        episodes: The source's key of that name, if the files seem to mark them.
     """
 
     def __init__(
@@ -68,11 +69,12 @@ class FieldsGuess:
         self.reason = reason
         self.doubt = doubt
         self.options = options or {}
+        self.episodes: dict[str, Any] | None = None
 
         model_input = max(fields, key=_input_rank)
         others = [field for field in fields if field is not model_input]
         self.id_paths = [field.path for field in others if field.holds_ids]
-        others = [field for field in others if field.path not in self.id_paths]
+        others = [field for field in others if not field.holds_ids]
         self.fields = [model_input, *sorted(others, key=_label_rank)]
 
     @property
