@@ -78,7 +78,7 @@ def nearest(name: str, names: Iterable[str], similarity: float = _LOOSE_SIMILARI
 
 def check_spelling(owner: object, name: str) -> None:
     """Raise `AttributeError` if `name` is new to this dataclass, and nearly that of one of its fields."""
-    if name.startswith("_") or name in vars(owner) or any(name in vars(cls) for cls in type(owner).__mro__):
+    if name.startswith("_") or name in vars(owner) or hasattr(type(owner), name):
         return
     options = getattr(owner, "__dataclass_fields__", {})
     meant = None if name in options else nearest(name, options, _SIMILARITY)

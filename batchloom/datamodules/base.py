@@ -240,8 +240,7 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
         refusals = (DataError, ValueError) if has_other_ranks else ()
         with contextlib.suppress(*refusals), self._before_checkpoint(stage):
             splits = self._splits_to_read(stage)
-            self._open_and_report(splits, trains="train" in _splits_of_stage(stage))
-            self._log_splits(splits)
+            self._log_splits(self._open_loaders(splits, trains="train" in _splits_of_stage(stage)))
 
     def _splits_to_read(self, stage: Any) -> list[str]:
         return list(dict.fromkeys(self._split_to_read(split) for split in _splits_of_stage(stage)))
@@ -263,36 +262,32 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
 
     def _check_ranks_agree(self, stage: Any) -> None:
         """Repeat the checks of `setup`, from a hook that all ranks are sure to come to."""
-        check_ranks_agree(self.trainer, lambda: self._open_and_report(self._splits_to_read(stage), trains=False))
+
+        def reports() -> list[SplitReport]:
+            loaders = self._open_loaders(self._splits_to_read(stage), trains=False)
+            return [SplitReport.of(loader.split, loader._last_source()) for loader in loaders]
+
+        check_ranks_agree(self.trainer, reports)
 
     def _check_after_loading(self, stage: Any) -> None:
         self._check_ranks_agree(stage)
         if is_fitting(self.trainer):
             self._check_same_files()
 
-    def _open_and_report(self, splits: list[str], trains: bool) -> list[SplitReport]:
-        """Open the splits as their files now are, and return what all ranks must agree on."""
+    def _open_loaders(self, splits: list[str], trains: bool) -> list[ModuleLoader]:
+        """Open the splits as their files now are. Making their loaders checks the options against the data."""
         if trains:
             self._refresh_training_files(reopen=self._torn_down)
             self._torn_down = False
         for split in splits:
             self._refresh_evaluation_files(split)
+        return [self._make_loader(split, name) for split in splits for name in self._open_split(split)]
 
-        reports = []
-        for split in splits:
-            for name in self._open_split(split):
-                loader = self._make_loader(split, name)  # this checks the options against the data
-                reports.append(SplitReport.of(split, loader._source()))
-        return reports
-
-    def _log_splits(self, splits: list[str]) -> None:
-        descriptions = []
+    def _log_splits(self, loaders: list[ModuleLoader]) -> None:
+        descriptions = [describe_split(loader.split, loader.name, loader.dataset) for loader in loaders]
         outcomes: dict[str, str] = {}  # of the transforms, each with the first split that has it
-        for split in splits:
-            for name, dataset in self._datasets_of(split).items():
-                descriptions.append(describe_split(split, name, dataset))
-                config = self._make_loader(split, name)._source().config
-                outcomes.setdefault(describe_transformed(dataset, config), split)
+        for loader in loaders:
+            outcomes.setdefault(describe_transformed(loader.dataset, loader._last_source().config), loader.split)
         descriptions += [f"in {split} the model gets {outcome}" for outcome, split in outcomes.items() if outcome]
 
         is_first_rank = self.trainer is None or self.trainer.is_global_zero
@@ -330,10 +325,9 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
             raise ValueError(f"{type(self).__name__} has no `train` data. Set `train`.")
 
         loader = self._make_loader("train")
-        hooks = self._hooks()
-        if hooks is not None and is_fitting(self.trainer):
-            hooks.fit.track_module_loader(loader)
         if is_fitting(self.trainer):
+            if (hooks := self._hooks()) is not None:
+                hooks.fit.track_module_loader(loader)
             self._measure_eval_transform()
             self._remember_training(self._describe_training())
         return loader

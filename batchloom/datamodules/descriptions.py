@@ -32,7 +32,7 @@ def describe_transformed(dataset: Any, config: RunConfig) -> str:
     options = config.options
     functions = [options._sample_transform_for(config.training), options.collate_fn]
     steps = [function for function in functions if function is not None]
-    steps += Chain(options._transform_for(config.training)).steps
+    steps += Chain(options._transform_for(config.training), config.training).active
     built_in = list(takewhile(lambda step: isinstance(step, Transform), steps))
     keys = dict.fromkeys(key for step in built_in for key in step.fields)
 

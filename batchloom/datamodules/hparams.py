@@ -13,6 +13,8 @@ import numpy as np
 
 from batchloom import transforms
 from batchloom.config_values import plain
+from batchloom.datamodules.splits import SPLITS
+from batchloom.datasets.sources import with_arrays_as
 from batchloom.loading.options import plain_option
 from batchloom.storage.urls import has_secrets
 
@@ -41,6 +43,8 @@ def saveable_arguments(module: Any) -> dict[str, Any]:
     for field in dataclasses.fields(module):
         if takes_all_fields or field.name in parameters:
             encode = _encode_dataset if module._holds_dataset(field.name) else _encode
+            if encode is _encode and field.name in SPLITS:
+                encode = _encode_source
             arguments[field.name] = encode(getattr(module, field.name))
 
     if arguments.get("storage_options"):
@@ -81,6 +85,11 @@ def _encode(value: Any) -> Any:
     if class_name in transforms.__all__ and type(value) is getattr(transforms, class_name):
         return _encode_transform(value)
     return _placeholder(getattr(value, "__name__", class_name))
+
+
+def _encode_source(source: Any) -> Any:
+    """As `_encode`, but no checkpoint holds the data of `arrays`, however small."""
+    return _encode(with_arrays_as(lambda array: _placeholder("source of `arrays`"), source))
 
 
 def _encode_transform(transform: Any) -> dict[str, Any]:

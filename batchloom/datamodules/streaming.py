@@ -1,5 +1,6 @@
 """A dataset's samples one at a time, for code that wants an `IterableDataset`."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from batchloom.loading.adapters import adapted, users_dataset
 from batchloom.loading.caching import CacheSlot, decoding_warning
 from batchloom.loading.machine import is_distributed, resolve_ranks
 from batchloom.loading.options import Options, resolve_seed
+from batchloom.loading.stages.seeding import find_instances
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
 from batchloom.sampling.sampler import Sampler
@@ -102,6 +104,7 @@ class StreamingDataset(IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and so the order, of all passes to come. This reaches persistent workers too."""
         check_integer("epoch", epoch, least=0)
+        self._check_split_once()  # accelerate calls this on every rank, so none is left waiting for the others
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
@@ -111,7 +114,19 @@ class StreamingDataset(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         """This worker's share of this rank's samples."""
+        self._check_split_once()
         return self._samples_of_epoch(self._next_epoch())
+
+    def _check_split_once(self) -> None:
+        accelerate = sys.modules.get("accelerate.state")
+        if accelerate is None or resolve_ranks(self.rank, self.world_size)[1] == 1:
+            return
+        prepared = accelerate.GradientState().active_dataloader
+        if prepared is not None and any(one is self for one in find_instances([prepared.dataset], (StreamingDataset,))):
+            raise ValueError(
+                "accelerate splits this StreamingDataset among the processes, and so does the stream itself: most "
+                "samples would never come. Give it rank=0, world_size=1, or use batchloom's Loader, which is faster."
+            )
 
     def _next_epoch(self) -> int:
         if int(self._epoch) != _NOT_SET:

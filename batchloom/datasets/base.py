@@ -18,7 +18,7 @@ import numpy as np
 
 from batchloom import startup
 from batchloom.datasets.collation import Samples, checked_samples, one_sample
-from batchloom.datasets.indexing import IndexingCache, indexing_limit
+from batchloom.datasets.indexing import IndexingCache, indexing_limit, is_concatenated
 from batchloom.datasets.layout_inference import inferred_layout
 from batchloom.datasets.patches import Patches
 from batchloom.errors import listed
@@ -119,6 +119,7 @@ class Dataset(KnownKeywords, _MapStyle[dict[str, Any]], ABC):
     """The grid of patches, if the samples are cut from volumes."""
 
     _indexing_cache: IndexingCache | None = None  # made by the first `dataset[i]`
+    _times_indexed = 0
 
     # What a subclass writes.
 
@@ -229,6 +230,7 @@ class Dataset(KnownKeywords, _MapStyle[dict[str, Any]], ABC):
 
         A slice, a list of indices or a mask gives several: under each key one array, or a list if they differ in shape.
         """
+        self._check_not_concatenated()
         read = self.__getitems__ if _overrides(self, "__getitems__") else self._read_by_index
         if isinstance(index, int | np.integer):
             return read([index])[0]
@@ -333,6 +335,13 @@ class Dataset(KnownKeywords, _MapStyle[dict[str, Any]], ABC):
     def _access_by_index(self) -> AccessPattern:
         """What a cache is told when the samples are asked for in no known order."""
         return AccessPattern(indexing_limit(self._fields()), len(self), self._probe)
+
+    def _check_not_concatenated(self) -> None:
+        """A ConcatDataset only ever asks for `dataset[i]`. Looking for one is slow, so it is done ever less often."""
+        self._times_indexed += 1
+        if self._times_indexed.bit_count() == 1 and self._training_options() and is_concatenated(self):
+            self._times_indexed = 0
+            self._check_needs_no_order()
 
     def _indices_in(self, index: Any) -> np.ndarray:
         if isinstance(index, slice):

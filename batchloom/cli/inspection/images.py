@@ -11,8 +11,8 @@ from PIL import Image
 from batchloom.cli.inspection.array_names import is_target
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.errors import DataError
+from batchloom.formats.images import pillow_formats
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # those that `DecodeImage` takes
 _FAULTS = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
 _LEAST_FILE_BYTES = 64
 _SAMPLES_LOOKED_AT = 4
@@ -27,9 +27,8 @@ def as_image(value: Any) -> Image.Image | None:
         value = value.tobytes()
     if not isinstance(value, bytes):
         return None
-    Image.init()
     try:
-        return Image.open(io.BytesIO(value), formats=[name for name in _FORMATS if name in Image.OPEN])
+        return Image.open(io.BytesIO(value), formats=pillow_formats())
     except _FAULTS:
         return None
 
