@@ -1,5 +1,6 @@
 """How an order asks for samples, and which rows that comes to, learnt from what a few of them request."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,6 +8,8 @@ from typing import Literal
 
 import numpy as np
 
+from batchloom.formats.array import Array
+from batchloom.formats.chunks import KeyedChunks
 from batchloom.formats.table import repeated_among
 from batchloom.ranges import Ints, Ranges, distinct
 from batchloom.reading.field import Field, Request, distinct_fields
@@ -19,6 +22,7 @@ _SAMPLES_PROBED = 16  # to learn which fields there are
 _NEIGHBOURS_PROBED = 1024  # to learn how much of their stretch of the data they touch
 _PROBED_AT_A_TIME = 2**14  # samples, so that their requests take little memory
 _MANY_ARRAYS = 1024
+_MANY_CHUNK_FILES = 2**14
 _MOST_SCANNED = 2**24  # samples, to find exactly the rows of a subset
 
 Pattern = Literal["in order", "blocks", "scattered"]
@@ -79,9 +83,16 @@ class CacheGroup:
     def starts_slowly(self) -> bool:
         """Whether a full job would open most files, or decode most of a copy on disk, before its first batch."""
         arrays = self.main.arrays
-        return len(arrays) > _MANY_ARRAYS or any(
-            isinstance(file, MadeFile) and file.is_partial for file in arrays.files
+        return (
+            len(arrays) > _MANY_ARRAYS
+            or self.has_many_chunk_files
+            or any(isinstance(file, MadeFile) and file.is_partial for file in arrays.files)
         )
+
+    @cached_property
+    def has_many_chunk_files(self) -> bool:
+        """Then spans are small, or the first batch would wait for many files that it does not need."""
+        return self.main.arrays.total(_chunk_files) > _MANY_CHUNK_FILES
 
     @cached_property
     def original_parts(self) -> Ints | None:
@@ -120,6 +131,11 @@ class CacheGroup:
         if self.policy == "lru":
             return self.slots * self.span_bytes
         return 0
+
+
+def _chunk_files(array: Array) -> int:
+    index = array.storage and array.storage.index
+    return math.prod(index.grid) if isinstance(index, KeyedChunks) and index.are_read_whole else 0
 
 
 def find_groups(access: AccessPattern) -> list[CacheGroup]:

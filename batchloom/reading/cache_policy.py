@@ -46,6 +46,7 @@ _SPANS_IN_MEMORY = 1024  # the aim: many enough to load evenly, and few enough t
 _IN_ORDER_BYTES = 64 * MIB  # nothing is read twice, so only decoding ahead needs room:
 _IN_ORDER_SPANS = 32  # this much, or two spans for each of many threads
 _SPANS_IN_A_LANE = 16  # that fit the limit: two, for each of several fields
+_SPANS_IN_A_BLOCK = 32  # with fewer, whole blocks are read soon enough, and with less decoded twice
 _FEW_SPANS = 2**14  # whose table is small under any limit
 _ARRAYS_IN_A_SPAN = 8  # of many small ones. With more, the first batches would read much that they do not need
 _TABLE_SHARE = 16  # a larger table may take one part in so many of the limit
@@ -249,6 +250,8 @@ def _keep(group: CacheGroup, rows: Ranges, access: AccessPattern) -> None:
         bundle_bytes //= access.ranks  # each rank needs only the rows of its own blocks
     if group.distant and access.ranks == 1:  # it needs all rows before long, and each request has its price
         bundle_bytes = max(bundle_bytes, _DISTANT_BUNDLE_BYTES)
+    if group.has_many_chunk_files and access.pattern != "in order":
+        bundle_bytes = 0
     edges = _chunk_edges(group, bundle_bytes, access.limit)
     first_bundles = range_of(edges, firsts)
     counts = range_of(edges, stops - 1) - first_bundles + 1
@@ -318,7 +321,7 @@ def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes:
 def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
     """Set a group's spans. False if it is better read directly."""
     reach = None if access.pattern == "scattered" else reach_of_blocks(group, access)
-    if reach is None or _needs_parts_of_blocks(group, access, reach):
+    if reach is None or _needs_parts_of_blocks(group, access, reach) or _fills_blocks_gradually(group, access, reach):
         _cut_into_spans(group, access, span_bytes=0)
         # A span must be no more than a sample has to decode anyway, and hold something for other samples.
         minimal = group.span_bytes <= sum(field.least_bytes for field in group.fields)
@@ -351,6 +354,16 @@ def _needs_parts_of_blocks(group: CacheGroup, access: AccessPattern, blocks: Ran
     if access.pattern == "blocks" and group.band_rows > 1 and (access.splits_blocks or lanes_bytes > access.limit):
         return True
     return _skips_chunks(group, access)
+
+
+def _fills_blocks_gradually(group: CacheGroup, access: AccessPattern, blocks: Ranges) -> bool:
+    """Whether each block is many files, of which the first batch needs few. Parts of blocks need room to spare."""
+    if not group.has_many_chunk_files or access.pattern != "blocks":
+        return False
+    block_rows = int(blocks.lengths.max())
+    span_rows = int(np.diff(_chunk_edges(group, 0, access.limit)).max())
+    lanes_fit = access.lanes * block_rows * group.row_bytes <= access.limit // 2
+    return lanes_fit and block_rows >= _SPANS_IN_A_BLOCK * span_rows
 
 
 def _fetches_whole_blocks(group: CacheGroup, access: AccessPattern, blocks: Ranges) -> bool:
