@@ -128,7 +128,7 @@ class ChatEncoder:
             if len(own_tags):  # they have the last word, unless they leave out a text or the end
                 tags_start, tags_stop = max(gap_start, own_tags[0, 0]), min(gap_stop, own_tags[-1, 1])
                 start = tags_start if tags_start <= placed[first].start else start
-                stop = tags_stop if self._ends(text[placed[last].stop : tags_stop]) else stop
+                stop = stop if text[tags_stop:stop].strip() else tags_stop
             answers[turn] = (start, stop)
         return text, answers
 

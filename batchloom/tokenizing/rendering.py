@@ -79,7 +79,7 @@ class Template:
 
     def names(self, word: str) -> bool:
         """Whether its source has this word as a string or an attribute."""
-        return any(form in self.source for form in (f"'{word}'", f'"{word}"', f".{word}"))
+        return re.search(rf"""['".]{re.escape(word)}\b""", self.source) is not None
 
     def render(self, chat: Chat, add_prompt: bool = False, marking: bool = False) -> str:
         source = self._marking_source if marking else self.source
