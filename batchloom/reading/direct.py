@@ -50,7 +50,7 @@ def read_runs(requests: Sequence[Request], runs: Ints, outs: Sequence[np.ndarray
     order = starts.argsort(kind="stable")
     ranges = RowRanges(starts, stops, runs * length).select(order)
     targets = [out.reshape(len(out) * length, *out.shape[2:]) for out in outs]
-    read_rows([request.field for request in requests], ranges, targets, store)
+    read_rows([request.field for request in requests], ranges, targets, store, kept=False)
     if request.valid is not None:
         _repeat_last_rows(outs, runs, stops - starts)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchloom.buffers import Unshared
 from batchloom.ranges import Ints, c_strides, edges_of, ints, range_of, spread
 from batchloom.reading.boxes import Read, read
 from batchloom.reading.field import Field
@@ -33,14 +34,19 @@ class RowRanges(NamedTuple):
         return RowRanges(self.starts[firsts], self.stops[np.append(~follows, True)], self.positions[firsts])
 
 
-def read_rows(fields: Sequence[Field], ranges: RowRanges, targets: Sequence[np.ndarray], store: Store) -> None:
-    """Fill each field's target, which is from its `empty`. The fields have one `base_key`, and share the decoding."""
+def read_rows(
+    fields: Sequence[Field], ranges: RowRanges, targets: Sequence[np.ndarray], store: Store, kept: bool = True
+) -> None:
+    """Fill each field's target, which is from its `empty`. The fields have one `base_key`, and share the decoding.
+
+    `kept` says whether a cache may keep the rows.
+    """
     if not len(ranges.starts):
         return
     parts, ranges = _within_parts(fields[0].edges, ranges.merged())
     if fields[0].leading_axes == 2:
         parts, ranges = _within_trajectories(fields[0].steps, parts, ranges)
-    reads = [_read_of(field, parts, ranges, target) for field, target in zip(fields, targets, strict=True)]
+    reads = [_read_of(field, parts, ranges, target, kept) for field, target in zip(fields, targets, strict=True)]
     read(reads, store)
     for each, target in zip(reads, targets, strict=True):
         if each.field.ragged:
@@ -63,7 +69,7 @@ def _within_parts(edges: Ints, ranges: RowRanges) -> tuple[Ints, RowRanges]:
     return parts, RowRanges(starts - edges[parts], stops - edges[parts], positions)
 
 
-def _read_of(field: Field, parts: Ints, ranges: RowRanges, target: np.ndarray) -> Read:
+def _read_of(field: Field, parts: Ints, ranges: RowRanges, target: np.ndarray, kept: bool) -> Read:
     """A box for each range. Rows of many shapes do not go to the target, but end to end into a new array."""
     leading = field.leading_axes
     counts = ranges.stops - ranges.starts
@@ -82,7 +88,7 @@ def _read_of(field: Field, parts: Ints, ranges: RowRanges, target: np.ndarray) -
         forms = field.arrays.form_of[parts].tolist()
         extents[:, leading:] = ints([field.row_shape_of(field.arrays.forms[form]) for form in forms])
         edges = edges_of(extents.prod(axis=1))
-        target = np.empty(edges[-1], field.read_dtype)
+        target = np.empty(edges[-1], field.read_dtype) if kept else np.asarray(Unshared(edges[-1], field.read_dtype))
         starts = edges[:-1] * target.itemsize
         strides = c_strides(extents, target.itemsize)
     else:
