@@ -12,6 +12,7 @@ from batchloom.datamodules.loader import Loader
 from batchloom.datasets.base import Dataset
 from batchloom.errors import check_integer
 from batchloom.sizes import format_bytes, parse_bytes
+from batchloom.transforms.chain import Chain
 
 # The least time that a warning is based on. Over less, starting threads and filling the cache would look like slow
 # loading.
@@ -199,7 +200,8 @@ def _advice(loader: Loader | None, interval: Mapping[str, float], on_gpu: bool) 
     """Say which option to change, from the seconds that each stage of the loader took in `interval`."""
     if loader is None:
         return "Raise the loader's `num_workers`."
-    if loader.sample_transform or loader.collate_fn or not isinstance(loader.dataset, Dataset):
+    has_function_for_samples = loader.sample_transform or loader.collate_fn or Chain(loader.transform).middle
+    if has_function_for_samples or not isinstance(loader.dataset, Dataset):
         return f"Python code runs for each sample: raise `num_workers` from {loader.num_workers}."
 
     stats = loader.stats()

@@ -118,17 +118,6 @@ def write_labelled_arrays():
     write_cells_atlas()
 
 
-def write_signals():
-    modulations = np.eye(24, dtype="i8").repeat(4, axis=0)
-    ratios = np.tile([[-20], [30]], (48, 1))
-    write_h5("radioml.hdf5", X=noise(96, 1024, 2), Y=modulations, Z=ratios)
-
-    with h5py.File("chunk1.hdf5", "w") as file:
-        for number in range(12):
-            trace = file.create_dataset(f"data/trace_{number}", data=noise(6000, 3))
-            trace.attrs["trace_category"] = ["noise", "earthquake_local"][number % 2]
-
-
 def write_episodes():
     science_files.write_aloha(folder("data"), 0.02)
     science_files.write_pusht(folder("data"), 0.05, side=8)
@@ -138,12 +127,6 @@ def write_episodes():
             file[f"data/demo_{number}/actions"] = noise(20, 7)
         file["mask/train"] = ["demo_0", "demo_1"]
         file["mask/valid"] = ["demo_2"]
-
-
-def write_simulations():
-    science_files.write_pdebench(folder("data"), 0.05)
-    fields = {"t0_fields/density": noise(3, 11, 8, 12), "t1_fields/velocity": noise(3, 11, 8, 12, 2)}
-    write_h5(folder("well/train") / "0.hdf5", **fields)
 
 
 def write_medical_images():
@@ -194,10 +177,8 @@ WRITERS = {
     "recipes/dali-pipelines": write_pets,
     "recipes/fine-tuning": write_pairs,
     "recipes/holding-out": write_scans,
-    "recipes/jets": lambda: science_files.write_salt(folder("data"), 0.005),
     "recipes/labelled-arrays": write_labelled_arrays,
     "recipes/many-gpus": write_tables,
-    "recipes/matlab": write_trials,
     "recipes/medical-images": write_medical_images,
     "recipes/molecules": write_ragged_samples,
     "recipes/own-hydra-app": write_tables,
@@ -207,9 +188,6 @@ WRITERS = {
     "recipes/recurrent-models": write_text,
     "recipes/remote-data": write_bucket_contents,
     "recipes/robot-episodes": write_episodes,
-    "recipes/signals": write_signals,
-    "recipes/simulations": write_simulations,
-    "recipes/single-cells": write_cells_atlas,
     "recipes/speech": lambda: speech.write("data/speech"),
     "recipes/sweeps": write_tables,
     "recipes/transforms": write_images,
