@@ -34,6 +34,7 @@ _MAX_DEFAULT_WORKERS = 8
 _DEADLINE_FACTOR = 5
 _WORKER_START_SECONDS = 20
 _ENDLESS_SAMPLES = 2**62
+_RACED_FORMATS = {"HDF5", "NPZ", "NPY", "text", "binary"}
 
 # The per-sample Dataset only reads. These options would be work for batchloom alone, or would make its epoch something
 # other than all the data, shuffled.
@@ -76,7 +77,9 @@ def run(args: argparse.Namespace) -> int:
         survey.kind = "arrays"
         spec.source = list(survey.formats)
         check_option_names(spec.options, ["arrays"])
-    spec.options.setdefault("batch_size", _DEFAULT_BATCH_SIZE)
+    if others := set(survey.formats.values()) - _RACED_FORMATS:
+        raise ValueError(f"The per-sample Dataset in this race reads HDF5, NPZ, NPY and tokens, not {listed(others)}.")
+    spec.options = {"batch_size": _DEFAULT_BATCH_SIZE} | spec.options | {"transform": None}  # images stay encoded
 
     from batchloom.cli.inspection.datamodule import datamodule_from_spec
 

@@ -119,7 +119,11 @@ def _allowed_token_ids(spec: DataSpec, survey: Survey) -> dict[Hashable, range]:
         return {}
     dataset = _open_with_any_seq_len(spec, survey)
     assert isinstance(dataset, LanguageModelDataset)
-    return dataset._allowed_ids()
+    allowed_ids = dataset._allowed_ids()
+    if survey.holds_tables and allowed_ids:  # the dataset reads the column as one run, and the scan row by row
+        column = survey.fields.get(spec.options.get("field") or "input_ids", [])
+        return dict.fromkeys((array.base.key for array in column), next(iter(allowed_ids.values())))
+    return allowed_ids
 
 
 def _open_with_any_seq_len(spec: DataSpec, survey: Survey) -> Dataset:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from batchloom.cli.inspection.array_names import split_in
 from batchloom.cli.inspection.data_spec import DataSpec
+from batchloom.cli.inspection.file_names import files_by_split
 from batchloom.cli.inspection.survey import FileFault, Survey, axis_in, row_shape
 from batchloom.errors import listed
 from batchloom.formats.array import Array, field_error
@@ -49,6 +50,9 @@ def _files_that_lack(name: str, spec: DataSpec, survey: Survey) -> list[str]:
     """The files that should have this field, and do not."""
     arrays = survey.fields[name]
     if survey.joined or _is_linked(arrays, survey):
+        return []
+
+    if split_in(name) and files_by_split(list(survey.formats)):  # test.h5 need not have x_train
         return []
 
     files_with_field = {array.file.path for array in arrays}

@@ -3,15 +3,15 @@
 import os
 import shlex
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from batchloom.cli.inspection.config_text import inline
 from batchloom.cli.inspection.data_spec import DATA_KINDS, DataSpec, open_dataset
 from batchloom.cli.inspection.file_names import files_by_split, short_source, split_folders
-from batchloom.cli.inspection.guessing import ranked_guesses
-from batchloom.cli.inspection.guessing.by_shapes import other_axes
+from batchloom.cli.inspection.guessing import marked_episodes, ranked_guesses
+from batchloom.cli.inspection.guessing.by_shapes import other_axes, paths_for_all_splits, rows_differ_in_shape
 from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess
 from batchloom.cli.inspection.images import decoding_transforms
 from batchloom.cli.inspection.survey import Survey, differ_in_kind
@@ -30,6 +30,7 @@ DEFAULT_MEMORY_LIMIT = GIB  # that of the Loader
 _DEEPFILTERNET_GROUPS = ("speech/", "noise/", "rir/")
 _PACK_SIZES = (2**9, 2**11, 2**13, 2**15, 2**17)  # common context lengths; the first that holds all examples is taken
 _MAX_NAMES_LISTED = 8
+_EPISODES_NOTE = "Its rows are steps of episodes. Windows will stay inside one, and fractions hold out whole ones."
 _MAX_CHOICES = 3
 _LEAST_SHARE_OF_A_CHOICE = 0.1  # of the size of the input; smaller arrays are taken for metadata
 _MAX_CHOICES_TRIED = 6  # each opens a dataset
@@ -92,7 +93,7 @@ class _Suggester:
         self._survey = survey
         self._files = {} if survey.kind == "clicks" else files_by_split(list(survey.formats))
         self._training = survey.without(survey.formats.keys() - self._files.get("train", survey.formats))
-        self.candidates = list(_candidates(spec, self._training))
+        self.candidates = list(_candidates(spec, self._training, survey.fields))
 
     def open(self, candidate: _Candidate, split: str = "train") -> Dataset:
         return open_dataset(self._survey.kind, self._source(candidate, split), self._options(candidate), split)
@@ -170,6 +171,8 @@ class _Suggester:
 
         lines = {dataset.sample_shapes(): ""}
         for other in guesses[:_MAX_CHOICES_TRIED]:
+            if other.fields[0].row_axis is None and self._differ_in_shape(other):
+                other.options = other.options | {"ragged": "pad"}
             candidate = _Candidate(other.as_options(), [], other, other.episodes)
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -187,6 +190,9 @@ class _Suggester:
         choices = list(lines.values())[1 : 1 + _MAX_CHOICES]
         return ["Other likely choices:", *choices] if choices else []
 
+    def _differ_in_shape(self, guess: FieldsGuess) -> bool:
+        return any(rows_differ_in_shape(self._training.fields.get(field.path, []), None) for field in guess.fields)
+
 
 def _absolute_paths(source: str | list[str]) -> list[str]:
     paths = [source] if isinstance(source, str) else source
@@ -196,12 +202,14 @@ def _absolute_paths(source: str | list[str]) -> list[str]:
     ]
 
 
-def _candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
+def _candidates(spec: DataSpec, survey: Survey, all_names: Collection[str]) -> Iterator[_Candidate]:
     """The options to try besides the user's own, the likeliest first."""
     if survey.kind == "arrays" and not spec.names_fields:
         _refuse_chats(survey)
-        yield from _array_candidates(spec, survey)
+        yield from _array_candidates(spec, survey, all_names)
         return
+    if survey.kind == "arrays" and "episodes" not in spec.source_keys and (episodes := marked_episodes(spec, survey)):
+        yield _Candidate({}, [_EPISODES_NOTE], episodes=episodes)
 
     note = ""
     if "train_mask" in survey.fields and "train" + OFFSETS_SUFFIX in survey.fields:
@@ -224,9 +232,11 @@ def _refuse_chats(survey: Survey) -> None:
             )
 
 
-def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
+def _array_candidates(spec: DataSpec, survey: Survey, all_names: Collection[str]) -> Iterator[_Candidate]:
     mixed = [name for name, arrays in survey.fields.items() if differ_in_kind(arrays)]
     for guess in ranked_guesses(spec, survey):
+        paths = paths_for_all_splits([field.path for field in guess.fields], all_names)  # also those of other files
+        guess.fields = [field._replace(path=paths[field.path]) for field in guess.fields]
         notes = [f"{guess.reason} This is unsure: {guess.doubt}." if guess.doubt else guess.reason]
         if guess.id_paths:
             ids = listed(guess.id_paths, _MAX_NAMES_LISTED)
@@ -240,8 +250,7 @@ def _array_candidates(spec: DataSpec, survey: Survey) -> Iterator[_Candidate]:
                 "If these are DeepFilterNet's recordings, use SpeechDataModule with their dataset.cfg instead."
             )
         if guess.episodes and "episodes" not in spec.source_keys:
-            note = "Its rows are steps of episodes. Windows will stay inside one, and fractions hold out whole ones."
-            yield _Candidate(guess.as_options(), [*notes, note], guess, guess.episodes)
+            yield _Candidate(guess.as_options(), [*notes, _EPISODES_NOTE], guess, guess.episodes)
         yield _Candidate(guess.as_options(), notes, guess)
 
 

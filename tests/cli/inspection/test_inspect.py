@@ -59,6 +59,14 @@ def test_config_follows_splits_in_names(run):
     assert run("check", "a.npz").status == 0
 
 
+def test_config_follows_splits_in_the_names_of_files_and_of_their_arrays(run, tmp_path):
+    for split, rows in {"train": 4, "test": 7}.items():
+        write_h5(f"{split}_cats.h5", **{f"{split}_x": np.ones((rows, 2)), f"{split}_y": np.arange(rows)})
+    data = suggested_datamodule(run, tmp_path)
+    assert [len(joined(loader, "y")) for loader in (data.train_dataloader(), data.test_dataloader())] == [4, 7]
+    assert run("check", tmp_path).status == 0
+
+
 def test_config_joins_a_series_of_groups(run):
     write_h5("a.h5", **{f"data/demo_{k}/{name}": np.full((k + 1, 2), k) for k in range(11) for name in ("obs", "act")})
     assert "data/demo_*/obs (11 arrays)  66x2" in run("inspect", "a.h5").out

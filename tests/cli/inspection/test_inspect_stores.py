@@ -62,6 +62,7 @@ def test_episodes_are_suggested(run, marks):
     assert next(iter(batch)) == "obs"
     assert batch["obs"][..., 0].tolist() == [[0, 1, 2], [3, 4, 5]]
     assert len(first_batch(run, "a.h5", "window=3", "episodes=false")["obs"]) == 4
+    assert len(first_batch(run, "a.h5", "window=3", "--fields", "obs")["obs"]) == 2
 
 
 def write_images(form, split, count):

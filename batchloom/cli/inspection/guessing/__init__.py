@@ -56,6 +56,14 @@ def known_guesses(survey: Survey) -> list[FieldsGuess]:
         return [*_guess_from_format(container, usable), *by_shapes.guess_graph(usable)]
 
 
+def marked_episodes(spec: DataSpec, survey: Survey) -> dict[str, Any] | None:
+    """A source's `episodes` for the fields that the user has named, if the first file seems to mark some."""
+    if not survey.fields:
+        return None
+    with open_container(next(iter(survey.formats))) as container:
+        return _episodes_beside(container, GuessedField(next(iter(survey.fields)), 0, spec.row_axis))
+
+
 def _episodes_beside(container: Container, field: GuessedField) -> dict[str, Any] | None:
     if "*" in field.path or field.row_axis != 0:  # groups are episodes already
         return None

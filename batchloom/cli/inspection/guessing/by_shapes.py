@@ -99,7 +99,7 @@ def line_up_at_either_end(arrays: Mapping[str, Array], sizes: Mapping[str, int])
     for length in lengths:
         row_axes = {name: _end_with_length(arrays[name].shape, length) for name in names}
         matching = [name for name in names if row_axes[name] is not None]
-        paths = _paths_for_all_splits(matching, all_names=arrays)
+        paths = paths_for_all_splits(matching, all_names=arrays)
         alternatives.append([GuessedField(paths[name], sizes[name], row_axes[name], arrays[name]) for name in matching])
 
     def likelihood(guessed: list[GuessedField]) -> tuple[bool, int]:
@@ -114,7 +114,7 @@ def rows_differ_in_shape(arrays: list[Array], row_axis: Any) -> bool:
 
 
 def _guess_of_lined_up(fields: ArraysByField, names: list[str], row_axis: Any) -> FieldsGuess:
-    paths = _paths_for_all_splits(names, all_names=fields)
+    paths = paths_for_all_splits(names, all_names=fields)
     guessed = [GuessedField(paths[name], value_count(fields[name]), row_axis, fields[name][0]) for name in names]
 
     if _has_input_and_label(fields, names):
@@ -150,7 +150,7 @@ def _has_long_rows(array: Array) -> bool:
     return len(array.shape) > 1 or array.dtype.hasobject
 
 
-def _paths_for_all_splits(names: list[str], all_names: Collection[str]) -> dict[str, str]:
+def paths_for_all_splits(names: list[str], all_names: Collection[str]) -> dict[str, str]:
     """The path for the config of each name: `x_train` becomes `x_{split}`, if another split has all of these too."""
 
     def has_all_in(split: str) -> bool:
