@@ -73,8 +73,8 @@ class DecodedEntry:
         self.cache = cache
         self.pieces = Pieces(array)
         self.size = array.nbytes + self.pieces.count * _STAMP.itemsize + 2 * _DRAW_BYTES
-        sources = sorted((repr(file), file.ctime_ns) for file in getattr(array, "sources", ()))  # of a virtual array
-        self.path = cache.path_of(array.file, digest(array.location, sources, self.pieces.most_bytes), "rows")
+        self.sources = _digest_of_sources(array)
+        self.path = cache.path_of(array.file, digest(array.location, self.sources, self.pieces.most_bytes), "rows")
         self.known: _Known | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,6 +102,11 @@ class DecodedEntry:
             raise StorageUnavailable(str(error), file=error.file, field=error.field, rows=error.rows) from None
 
 
+def _digest_of_sources(array: Array) -> str:
+    """Of the other files that hold its values, as a virtual array or a Zarr array has."""
+    return digest(sorted((repr(file), file.ctime_ns) for file in getattr(array, "sources", ())))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecodedFile(MadeFile):
     """A decoded copy. Its `path` is the source's, which users know, and it changes when the source does."""
@@ -114,9 +119,8 @@ class DecodedFile(MadeFile):
         return self.entry.known is None or not self.entry.known.is_complete
 
     def handle(self) -> Handle:
-        source = self.entry.array.file
-        if not source.distant:
-            source.check()
+        if not self.entry.array.file.distant:
+            self.check()
         with self.entry.naming_failures():
             return _DecodedHandle(self)
 
@@ -125,7 +129,10 @@ class DecodedFile(MadeFile):
 
     def check(self, descriptor: int | None = None, count: Count = count_nothing) -> None:
         if descriptor is None:
-            self.entry.array.file.check(count=count)
+            array = self.entry.array
+            array.file.check(count=count)
+            if not array.file.distant and _digest_of_sources(array) != self.entry.sources:
+                raise Unreadable(f"the chunks of {array.name!r} were changed. Leave stores alone during a run")
         elif os.stat(descriptor).st_size != self.entry.size:
             raise Unreadable(f"its decoded copy {self.entry_path} was cut short. Start again, which decodes it anew")
 
