@@ -11,6 +11,7 @@ from support.storage import assert_same_batches
 
 from batchloom import ArrayDataModule, ArrayDataset, DataError, Loader
 from batchloom.formats import saved_scans
+from batchloom.testing import check_format
 from batchloom.transforms import DecodeImage
 
 NAMES = ["Zebra/0.jpg", "a 10/10.JPEG", "a 10/2.png", "a 10/deep/1.jpg", "a 9/é#?.webp", "a 9/ü.v2.BMP"]
@@ -36,6 +37,13 @@ def test_a_folder_gives_its_files_with_their_classes(folder):
     assert batch["name"] == NAMES
     assert batch["label"].tolist() == [0, 1, 1, 1, 2, 2]
     np.testing.assert_array_equal(batch["image"], list(map(pixels_of, FILES.values())))
+
+
+def test_a_folder_conforms(tmp_path):
+    names = [f"{name}/{at}.jpg" for name in "abc" for at in range(4)]
+    files = [np.frombuffer(photo(at), np.uint8) for at in range(12)]
+    write_folder(tmp_path, dict(zip(names, files, strict=True)))
+    check_format(tmp_path, {"image": files, "label": np.arange(12) // 4, "name": names})
 
 
 def test_a_flat_folder_has_no_labels_and_its_numbers_are_in_order(tmp_path):

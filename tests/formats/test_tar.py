@@ -14,6 +14,7 @@ from batchloom import ArrayDataset, DataError, Loader
 from batchloom.formats import saved_scans
 from batchloom.formats.tar import index
 from batchloom.storage.braces import expand_braces
+from batchloom.testing import check_format
 from batchloom.transforms import DecodeImage
 
 
@@ -49,6 +50,18 @@ def test_samples_are_those_that_webdataset_reads(tmp_path, layout):
         assert (got["txt"], got["meta.json"]) == (raw["txt"].decode(), raw["meta.json"].decode())
         assert (got["jpg"].tobytes(), got["pyd"].tobytes()) == (raw["jpg"], raw["pyd"])
         assert (npy(got["npy"]), npy(got["ids.npy"])) == (raw["npy"], raw["ids.npy"])
+
+
+@pytest.mark.slow
+def test_a_shard_conforms(tmp_path):
+    arrays = np.arange(12 * 24, dtype="f4").reshape(12, 4, 6)
+    ids = [np.arange(at + 1) for at in range(12)]
+    content = members(range(12))
+    for at in range(12):
+        content |= {f"{at:03}.npy": npy(arrays[at]), f"{at:03}.ids.npy": npy(ids[at]), f"{at:03}.txt": b"a" * at}
+    expected = {"cls": np.arange(12), "npy": arrays, "ids.npy": ids, "txt": ["a" * at for at in range(12)]}
+    files = [np.frombuffer(photo(at), np.uint8) for at in range(12)]
+    check_format(write_tar(tmp_path / "a.tar", content), expected | {"jpg": files})
 
 
 def test_ranks_share_shards_and_resume(tmp_path):
