@@ -1,53 +1,27 @@
-"""Finding the image files in a field, and decoding them. A sample has one, or several along its leading axes.
+"""Finding the image files in a field, and decoding them. A sample has one, or several along its leading axes."""
 
-simplejpeg takes the usual JPEG files, and holds no GIL meanwhile. Pillow gives the same pixels for those. It takes all
-other files, and any that simplejpeg finds fault with, so it alone decides what is damaged.
-"""
-
-import contextlib
-import functools
-import io
 import itertools
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import simplejpeg
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
 
-from batchloom.formats.images import pillow_formats
 from batchloom.kernel.memory import address
 from batchloom.kernel.program import scratch_for
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, edges_of
 from batchloom.sampling.draws import Draws
 from batchloom.sizes import KIB
-from batchloom.transforms.base import Key, Transform, UnfitSample
-from batchloom.transforms.ops import Decode, Frame, ImageBytes, Op, TensorSpec
+from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.image_files import FILE_ENDS, FILE_STARTS, UndecodableImage, decode_into, headers_of
+from batchloom.transforms.image_files import decode_frame as decode_frame
+from batchloom.transforms.ops import Decode, ImageBytes, Op, TensorSpec
 from batchloom.transforms.pixel_cache import PixelCache, key_of
 
-_JPEG_END = b"\xff\xd9"
-_PNG_END = b"IEND\xaeB`\x82"
-_JPEG_START = b"\xff\xd8\xff"
-_FILE_STARTS = (_JPEG_START, b"\x89PNG", b"RIFF", b"BM", b"GIF8", b"II*\0", b"MM\0*")
 _CHANNELS_BY_MODE = {"RGB": 3, "L": 1, "P": 1}
-_PORTABLE_JPEG_SPACES = {"RGB": ("YCbCr", "RGB", "Gray"), "L": ("Gray",), "P": ()}  # for each mode
-_JPEG_SCAN = b"\xff\xda"  # the marker of a header's last segment
-_JPEG_METADATA = b"\xff\xe1"  # the marker of a segment with EXIF or XMP data
-_JPEG_SCAN_HEADER_BYTES = 14  # of that segment, with three colours
-_LONGEST_SHARED_HEADER = 2048  # a longer one has metadata, which differs from file to file
-_PNG_BIT_DEPTH_OFFSET = 24  # of the byte in a PNG's header that gives the bits of each value
-_FLIPPED_AXES = [(), (1,), (0, 1), (0,)]  # by EXIF's orientation, from 1 and again from 5
 _DECODED_AT_A_TIME = 512 * KIB  # which are still in the CPU's cache for the next step
-
-_Header = tuple[int, int, bool]  # an image's height and width, and whether all decoders give the same pixels for it
-
-
-class UndecodableImage(UnfitSample):
-    """A sample's bytes are no image, or a damaged one. Unlike other unfit samples, this is a fault of the data."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +72,8 @@ class DecodeImage(Transform):
 
         frame_counts = spec.shapes[:, :-1].prod(axis=1)
         samples = np.arange(len(spec)).repeat(frame_counts)  # of each file
-        found = itertools.chain.from_iterable(self._headers_of(spec.files, samples.tolist()))
-        headers = np.fromiter(found, np.int64).reshape(-1, 3)
+        found = headers_of(spec.files, samples.tolist(), self.mode, self.apply_exif_orientation)
+        headers = np.fromiter(itertools.chain.from_iterable(found), np.int64).reshape(-1, 3)
         sizes = _common_sizes(headers[:, :2], samples, edges_of(frame_counts))
 
         # A sample that is all padding has no size of its own, and takes that of the first real one.
@@ -113,31 +87,6 @@ class DecodeImage(Transform):
         after = TensorSpec(np.column_stack([leading_axes, channels, sizes]), torch.uint8)
         frames = list(zip(samples.tolist(), spec.files, headers[:, 2].astype(bool).tolist(), strict=True))
         return [Decode(spec, after, self.mode, frames, self.apply_exif_orientation)]
-
-    def _headers_of(self, files: Sequence[ImageBytes], samples: list[int]) -> Iterator[_Header]:
-        """The frames of a camera have the same header. Parsing it gives up the GIL, for which threads then queue."""
-        start = b""
-        header = None
-        for file, sample in zip(files, samples, strict=True):
-            if file is None:
-                yield 0, 0, False
-                continue
-            if not (start and file.startswith(start) and file.endswith(_JPEG_END)):
-                header, start = _header_of_usual_jpeg(file, self.mode, self.apply_exif_orientation)
-            yield header or self._header_from_pillow(file, sample)
-
-    def _header_from_pillow(self, file: bytes, sample: int) -> _Header:
-        with _open_image(file, sample) as image:
-            orientation = _orientation(image) if self.apply_exif_orientation else 1
-            if orientation > 1:
-                return (image.width, image.height, False) if orientation > 4 else (image.height, image.width, False)
-            # Pillow refuses a file that was cut short, but other decoders fill in what is missing.
-            is_png = image.format == "PNG"
-            is_complete = file.endswith(_PNG_END) if is_png else _is_whole_jpeg(file)
-            has_8_bits = not is_png or file[_PNG_BIT_DEPTH_OFFSET] == 8
-            converts_simply = self.mode != "P" and image.mode in ("L", self.mode)
-            portable = is_complete and has_8_bits and converts_simply
-            return image.height, image.width, portable
 
 
 # Finding the files
@@ -210,7 +159,7 @@ def _as_bytes(row: np.ndarray) -> bytes:
 
 
 def _any_looks_encoded(files: list[ImageBytes]) -> bool:
-    return any(file is None or file.startswith(_FILE_STARTS) for file in files)
+    return any(file is None or file.startswith(FILE_STARTS) for file in files)
 
 
 def _without_zero_padding(row: bytes) -> bytes:
@@ -218,7 +167,7 @@ def _without_zero_padding(row: bytes) -> bytes:
     if not row.endswith(b"\0"):
         return row
     stripped = row.rstrip(b"\0")
-    return stripped if stripped.endswith((_JPEG_END, _PNG_END)) else row
+    return stripped if stripped.endswith(FILE_ENDS) else row
 
 
 def _blank_padded_steps(files: list[ImageBytes], spec: TensorSpec, real_steps: np.ndarray) -> None:
@@ -232,43 +181,11 @@ def _blank_padded_steps(files: list[ImageBytes], spec: TensorSpec, real_steps: n
     files_per_step = spec.shapes[:, :-1].prod(axis=1) // is_real.shape[1]
     for index in np.flatnonzero(~is_real.ravel().repeat(files_per_step.repeat(is_real.shape[1]))).tolist():
         file = files[index]
-        if file is not None and not file.startswith(_FILE_STARTS):
+        if file is not None and not file.startswith(FILE_STARTS):
             files[index] = None
 
 
-# Reading headers and pixels
-
-
-def _is_whole_jpeg(file: bytes) -> bool:
-    return file.startswith(_JPEG_START) and file.endswith(_JPEG_END)
-
-
-def _header_of_usual_jpeg(file: bytes, mode: str, orients: bool) -> tuple[_Header | None, bytes]:
-    """None for any other file. It comes with the bytes that it follows from, if those are few."""
-    if not _is_whole_jpeg(file):
-        return None, b""
-    scan = file.find(_JPEG_SCAN, 0, _LONGEST_SHARED_HEADER)
-    start = file[: scan + _JPEG_SCAN_HEADER_BYTES]
-    shared = _shared_jpeg_header(start) if scan > 0 else None
-    if orients and (shared is None or _JPEG_METADATA in start):
-        return None, b""
-    height, width, space = shared or _jpeg_header(file) or (0, 0, "")
-    is_too_large = Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS
-    if is_too_large or space not in _PORTABLE_JPEG_SPACES[mode]:
-        return None, b""
-    return (height, width, True), start if shared else b""
-
-
-def _jpeg_header(start: bytes) -> tuple[int, int, str] | None:
-    """The height, width and colour space, if these bytes hold a whole header."""
-    try:
-        height, width, space, _ = simplejpeg.decode_jpeg_header(start)
-    except (ValueError, KeyError):  # the second for a subsampling that it has no name for
-        return None
-    return (height, width, space) if height > 0 and width > 0 else None
-
-
-_shared_jpeg_header = functools.lru_cache(maxsize=64)(_jpeg_header)
+# Sizes and pixels
 
 
 def _common_sizes(sizes: Ints, samples: Ints, edges: Ints) -> Ints:
@@ -280,31 +197,6 @@ def _common_sizes(sizes: Ints, samples: Ints, edges: Ints) -> Ints:
         found = {(height, width) for height, width in sizes[samples == sample].tolist() if height}
         raise UndecodableImage(f"its frames differ in size, from {min(found)} to {max(found)}", sample)
     return common
-
-
-@contextlib.contextmanager
-def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
-    """Open an image. Pillow's errors, also those inside the `with` block, become `UndecodableImage`."""
-    try:
-        with Image.open(io.BytesIO(file), formats=pillow_formats()) as image:
-            yield image
-    except UnidentifiedImageError:
-        raise UndecodableImage(
-            f"its {len(file)} bytes are not an image in a known format, such as JPEG or PNG", sample
-        ) from None
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-        raise UndecodableImage(str(error).rstrip("."), sample) from error
-
-
-def _orientation(image: Image.Image) -> int:
-    """EXIF's number: 1 is upright, and from 5 on the sides are swapped."""
-    if image.format == "TIFF":  # Pillow always turns those
-        return 1
-    try:
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # PNG's own would decode the file
-    except (SyntaxError, ValueError, struct.error):  # viewers too show an image whose metadata is damaged
-        return 1
-    return int(orientation) if orientation in range(1, 9) else 1
 
 
 class Decoder:
@@ -323,7 +215,6 @@ class Decoder:
         self._offsets = frame_offsets.tolist()
         self._starts = frame_offsets[self._first_frames]
         self._groups = (self._starts // _DECODED_AT_A_TIME).tolist()
-        self._space = "RGB" if op.mode == "RGB" else "GRAY"
         self.addresses = np.empty(len(op.after), np.int64)
 
     def pieces(self, samples: range) -> Iterator[range]:
@@ -349,7 +240,7 @@ class Decoder:
                 if pixels is not None:
                     out[...] = pixels
                     continue
-                self._decode_into(out, self._op.frames[frame])
+                decode_into(out, self._op, self._op.frames[frame])
                 if self._cache is not None and key is not None:
                     self._cache.add(key, out)
             self.addresses[first:stop] = self._starts[first:stop] + (address(scratch) - origin)
@@ -364,47 +255,3 @@ class Decoder:
         sizes = [self._offsets[frame + 1] - self._offsets[frame] for frame in keys]
         found = self._cache.find(list(keys.values()), sizes)
         return {frame: (key, pixels) for (frame, key), pixels in zip(keys.items(), found, strict=True)}
-
-    def _decode_into(self, out: Bytes, frame: Frame) -> None:
-        sample, file, is_portable = frame
-        if is_portable and file and file.startswith(_JPEG_START):
-            try:
-                if simplejpeg.decode_jpeg(file, self._space, buffer=out).size == out.size:
-                    return
-            except ValueError:
-                pass
-        out[...] = decode_frame(self._op, sample, file).reshape(-1)
-
-
-def decode_frame(op: Decode, sample: int, file: ImageBytes) -> np.ndarray:
-    """One of a sample's images from Pillow, as HWC, which may be read-only."""
-    if file is None:
-        channels, height, width = op.after.shape(sample)[-3:]
-        return np.zeros((height, width, channels), np.uint8)
-    with _open_image(file, sample) as image:
-        orientation = _orientation(image) if op.orients else 1
-        pixels = _class_numbers(image) if op.mode == "P" else _pixels_in_mode(image, op.mode)
-    pixels = pixels.reshape(*pixels.shape[:2], -1)
-    if orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    return np.flip(pixels, _FLIPPED_AXES[(orientation - 1) % 4])
-
-
-def _class_numbers(image: Image.Image) -> np.ndarray:
-    if image.mode in ("P", "L"):
-        return np.array(image)
-    if image.mode == "1":
-        return np.array(image.convert("L")) // 255
-    raise ValueError(f"mode='P' is for palette and 8-bit grey images, but this one is {image.mode}")
-
-
-def _pixels_in_mode(image: Image.Image, mode: str) -> np.ndarray:
-    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-        raise ValueError("it holds floats or signed numbers, which have no range to scale from")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
-        high_bytes = np.asarray(image) >> 8
-        image = Image.fromarray(high_bytes.astype(np.uint8))
-    image.info.pop("transparency", None)  # or Pillow warns that it is lost
-    if image.mode != mode:
-        image = image.convert(mode)
-    return np.asarray(image)

@@ -6,12 +6,13 @@ import h5py
 import numpy as np
 import pytest
 import simplejpeg
+import torch
 from support import joined
 from support.images import photo, pixels_of, write_folder, write_tar
 from support.storage import assert_same_batches
 
 from batchloom import ArrayDataModule, ArrayDataset, Loader
-from batchloom.transforms import DecodeImage, RandomFlip, RandomResizedCrop
+from batchloom.transforms import DecodeImage, PerSample, RandomFlip, RandomResizedCrop
 
 FILES = [photo(seed, (64, 48)) for seed in range(8)]
 
@@ -104,3 +105,11 @@ def test_images_beyond_the_limit_are_decoded_each_time(tmp_path, decoded):
         assert_pixels(loader)
     assert_pixels(loader)
     assert len(decoded) == 8 + 5
+
+
+def test_pixels_are_kept_before_a_function_for_each_sample(tmp_path, decoded):
+    dataset = ArrayDataset(*write(tmp_path, "tar"), cache_dir=tmp_path / "cache", cache_decoded=True)
+    loader = Loader(dataset, shuffle=False, transform=[DecodeImage("x"), PerSample(torch.clone, "x", evaluate=True)])
+    for _ in range(2):
+        assert_pixels(loader)
+    assert len(decoded) == len(FILES)

@@ -61,9 +61,13 @@ def kind_of(suffix: str) -> str:
 
 def _walk(file: File) -> ShardIndex:
     file = File.at(file.path)  # which a saved scan notes
-    with Store() as store, store.stream(file) as stream:
-        buffered = io.BufferedReader(stream, _READ_AHEAD_BYTES) if file.distant else stream  # type: ignore[type-var]
-        index = _Indexer(buffered, file.size).run()
+    try:
+        with Store() as store, store.stream(file) as stream:
+            if file.distant:
+                stream = io.BufferedReader(stream, _READ_AHEAD_BYTES)  # type: ignore[type-var]
+            index = _Indexer(stream, file.size).run()
+    except OSError as error:
+        raise Unreadable(error) from error
     file.check()
     return index
 
@@ -98,7 +102,8 @@ class _Indexer:
             self._stream.seek(offset)
             try:
                 with tarfile.TarFile(fileobj=self._stream, encoding="utf-8") as archive:
-                    for member in archive:
+                    for member in iter(archive.next, None):
+                        archive.members.clear()  # type: ignore[attr-defined]  # or it keeps them all
                         if member.size < 0:
                             raise tarfile.ReadError
                         yield member
