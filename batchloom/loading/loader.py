@@ -11,6 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from batchloom.datasets.base import Dataset
@@ -178,7 +179,9 @@ class BaseLoader(Options):
             return source
 
         run = [self.training, rank, world_size, repr(context), os.getpid()]
-        return self._built.get(option_values | {"data": self._data, "statistics": statistics, "run": run}, build)
+        # As arrays, which are compared quickly even with a number for each pixel.
+        numbers = [[index, key, np.array(pair)] for index, fields in statistics.items() for key, pair in fields.items()]
+        return self._built.get(option_values | {"data": self._data, "statistics": numbers, "run": run}, build)
 
     def _last_source(self) -> BatchSource:
         """The source that was built last, without regard to what has been assigned since."""

@@ -11,6 +11,8 @@ import torch
 
 from batchloom.errors import DataError, check_integer, listed
 from batchloom.sampling.draws import Draws
+from batchloom.storage.locations import located
+from batchloom.storage.urls import Url
 from batchloom.transforms.base import Key, Transform, is_channels_last
 from batchloom.transforms.ops import Convert, Op, TensorSpec, affine, dtype_name
 from batchloom.transforms.statistics.given import (
@@ -67,6 +69,7 @@ class Centring(Transform):
     def check(self) -> None:
         self._read_from_files: dict[str, np.ndarray] = {}  # by argument
         self._fitted: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # offset and factor, by key and kind of sample
+        self._data_urls: dict[str, Url] = getattr(self, "_data_urls", {})  # one of each origin. Copies share it
         # A loader's copy shares this dict with the original until `_note_channels`.
         self._channels: dict[Key, ChannelLayout] = getattr(self, "_channels", {})
 
@@ -98,7 +101,9 @@ class Centring(Transform):
         if not isinstance(value, str):
             return np.asarray(value, np.float64)
         if argument not in self._read_from_files:
-            self._read_from_files[argument] = read_numbers(value, getattr(self, name_option), name_option)
+            self._read_from_files[argument] = read_numbers(
+                value, getattr(self, name_option), name_option, self._data_urls
+            )
         return self._read_from_files[argument]
 
     def _laid_over(
@@ -115,7 +120,9 @@ class Centring(Transform):
                 "an axis of length 1 for each that it does not vary along, as in (channels, 1, 1)."
             ) from None
         if fitted is not None and not np.isfinite(fitted).all():
-            raise DataError(f"{given}: its `{argument}` for {key!r} has NaN or infinity: it must hold finite numbers.")
+            raise DataError(
+                f"{located(str(given))}: its `{argument}` for {key!r} has NaN or infinity: it must hold finite numbers."
+            )
         return fitted
 
     def _affine(self, key: Key, spec: TensorSpec, dtype: torch.dtype | None = None) -> list[Op]:
@@ -203,6 +210,8 @@ class Normalize(Centring):
     def _check_std(self, std: Any) -> None:
         least = np.min(std)
         if least < 0 or max(least, self.min_std) == 0:
+            if isinstance(self.std, str):
+                raise ValueError(f"{located(self.std)}: {self} cannot divide by its `std` of {least}. Set `min_std`.")
             raise self.invalid("std", "numbers above 0, or set `min_std`")
 
     def plan(self, key: Key, spec: TensorSpec, draws: Draws) -> list[Op]:

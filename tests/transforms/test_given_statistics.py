@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import joined, write_h5
 
-from batchloom import DataError, Loader, NPZDataModule, NPZDataset
+from batchloom import ArrayDataModule, DataError, Loader, NPZDataModule, NPZDataset
 from batchloom.transforms import CenterCrop, Normalize, Permute, RandomFlip, Reshape, SubtractMean
 
 RNG = np.random.default_rng(0)
@@ -93,6 +93,23 @@ def test_other_names_and_channels_that_are_not_used():
         loaded(normalize)
     with pytest.raises(DataError, match=r"no array 'mean'\. Set `mean_name` to one of 'avg', 'stdev'"):
         loaded(Normalize("x", "stats.h5", 1))
+
+
+@pytest.mark.parametrize("std", ["a.zarr", "a.zarr/stdev"])
+def test_a_zarr_store_holds_its_own_statistics_behind_a_login(served, server, std):
+    group = pytest.importorskip("zarr").open_group(served / "a.zarr", mode="w")
+    for name, values in {"data": X, "mean": np.arange(4.0), "stdev": np.arange(4.0) + 1}.items():
+        group.create_array(name, data=values)
+    server.password = "sesame"
+    data = ArrayDataModule(
+        f"{server.url}/a.zarr",
+        fields={"x": {"path": "data", "select": [3, 0]}},
+        shuffle=False,
+        storage_options={"headers": {"Authorization": "sesame"}},
+        transform=[Permute("x", [1, 2, 0]), Normalize("x", f"{server.url}/a.zarr", f"{server.url}/{std}")],
+    )
+    expected = (X[:, [3, 0]].transpose(0, 2, 3, 1) - [3, 0]) / [4, 1]
+    np.testing.assert_allclose(joined(data.train_dataloader(), "x"), expected, atol=1e-5)
 
 
 def test_a_stack_takes_an_array_for_each_path():

@@ -4,7 +4,9 @@ from typing import Any
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.arrays.sample_field import Gaps
+from batchloom.datasets.provenance import files_of
 from batchloom.datasets.wrappers import without_subsets
+from batchloom.storage.urls import Url, is_url
 from batchloom.transforms import DecodeImage, Normalize, Permute, RandomFlip, Reshape
 from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.statistics.given import Origin
@@ -40,6 +42,9 @@ def set_channels(dataset: Any, transforms: list[Any]) -> None:
                 origin = _origin_of(gaps_of(dataset, key), key, earlier)
                 layouts[key] = layout._replace(origin=origin, moved_axes=_moved_axes(key, earlier))
             transform._note_channels(layouts)
+            if any(isinstance(value, str) and is_url(value) for value in vars(transform).values()):
+                paths = (file.path for file in files_of(dataset))
+                transform._data_urls.update((path.origin, path) for path in paths if isinstance(path, Url))
 
 
 def _origin_of(gaps: Gaps, key: Key, earlier_transforms: list[Any]) -> Origin | None:

@@ -1,7 +1,7 @@
 """Means and deviations that users give: reading them from a file, and laying them over a sample."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations, islice
 from typing import Any, NamedTuple
 
@@ -10,8 +10,11 @@ import numpy as np
 from batchloom.config_values import launch_path, split_as_text
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.errors import DataError, listed
+from batchloom.formats.container import Container
 from batchloom.reading.engine import open_container
-from batchloom.storage.urls import is_url
+from batchloom.storage.locations import located
+from batchloom.storage.settings import using_storage
+from batchloom.storage.urls import Url, is_url
 
 Shape = Sequence[int]
 
@@ -72,6 +75,8 @@ def laid_over(
     rank = numbers.squeeze().ndim
     if not rank:
         return numbers.reshape([1] * len(shape))
+    if rank == len(axes) == 1 and origin and numbers.ndim < len(origin.shape):  # as (1, channels), which has no place
+        numbers = numbers.squeeze()
     allowed = set(axes if rank == 1 or is_told else range(len(shape)))
 
     def lies_right(placed: np.ndarray) -> bool:
@@ -81,12 +86,14 @@ def laid_over(
         return list(filter(lies_right, _placements(array, shape)))
 
     direct = fitting(numbers) or fitting(numbers.squeeze())
-    followed = []
-    for array in [] if origin is None else origin.followed(numbers):
-        if origin and origin.keeps_axes and array.ndim == len(shape):
-            followed += [array] if broadcasts(array.shape, shape) and lies_right(array) else []
-        else:
-            followed += fitting(array.squeeze())
+    stored = [] if origin is None else origin.followed(numbers)
+    if origin and origin.keeps_axes and all(array.ndim == len(shape) for array in stored):
+        stored = [array for array in stored if broadcasts(array.shape, shape)]
+        followed = list(filter(lies_right, stored))
+        if from_file and len(stored) == 1 and not (direct or is_told):  # no other axis can be meant
+            followed = stored
+    else:
+        followed = [placed for array in stored for placed in fitting(array.squeeze())]
 
     if not followed or (direct and not from_file):
         choices = direct
@@ -134,18 +141,29 @@ def absolute(path: str) -> str:
     return path if is_url(path) else str(launch_path(path))
 
 
-def read_numbers(path: str, name: str | list[str], option: str) -> np.ndarray:
-    """The array `name` of a file, or several stacked, as float64. `option` is what sets the name."""
-    with open_container(path) as container:
-        if isinstance(name, str) and container.kind(name) != "array":
-            names = list(islice(container.walk(), _MOST_NAMES))
-            found = [other for other in names if other.lower() in _SPELLINGS.get(name, ())]
-            if len(found) != 1:
-                raise DataError(f"{path}: there is no array {name!r}. Set `{option}` to one of {listed(names)}.")
-            [name] = found
+def read_numbers(path: str, name: str | list[str], option: str, data_urls: Mapping[str, Url]) -> np.ndarray:
+    """The array `name` of a file, or several stacked, as float64.
 
-    with ArrayDataset(split_as_text(path), {"numbers": {"path": name}}, row_axis=None) as dataset:
-        numbers = np.asarray(dataset[0]["numbers"])
+    Args:
+        option: What sets the name, for an error.
+        data_urls: By origin. A file on the same host or in the same bucket gets their `storage_options`.
+    """
+    beside = data_urls.get(Url(path).origin) if is_url(path) else None
+    with using_storage(beside and beside.settings.storage_options):
+        location = located(path)
+        with open_container(location) as container:
+            if isinstance(name, str) and container.kind(name) != "array":
+                name = _other_spelling(container, name, option)
+        with ArrayDataset(split_as_text(path), {"numbers": {"path": name}}, row_axis=None) as dataset:
+            numbers = np.asarray(dataset[0]["numbers"])
     if numbers.dtype.kind not in "iuf" or not numbers.size:
-        raise DataError(f"{path}: field {name!r} is no mean or deviation: it must hold finite numbers.")
+        raise DataError(f"{location}: field {name!r} is no mean or deviation: it must hold finite numbers.")
     return numbers.astype(np.float64)
+
+
+def _other_spelling(container: Container, name: str, option: str) -> str:
+    names = list(islice(container.walk(), _MOST_NAMES))
+    found = [other for other in names if other.lower() in _SPELLINGS.get(name, ())]
+    if len(found) != 1:
+        raise DataError(f"{container.file.path}: there is no array {name!r}. Set `{option}` to one of {listed(names)}.")
+    return found[0]
