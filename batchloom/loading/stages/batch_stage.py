@@ -20,7 +20,7 @@ from batchloom.loading.stages.seeding import (
     bind_to_global_rngs,
     names_random_functions,
     preserved_global_rngs,
-    seed_global_rngs,
+    seed_apart,
     watching_draws,
 )
 from batchloom.loading.stages.workers import WorkerSlot
@@ -196,7 +196,7 @@ class BatchStage:
         if not self._draws:
             return self._transform(postponed.batch, postponed.context)
         with preserved_global_rngs():
-            seed_global_rngs(_seed_of(postponed.context))
+            seed_apart(_seed_of(postponed.context))
             return self._transform(postponed.batch, postponed.context)
 
     def _release_backend_after(self, batches: Batches) -> Batches:

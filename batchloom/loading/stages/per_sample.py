@@ -194,7 +194,7 @@ def _ways(fields: dict[Any, Any], sample: Any) -> dict[Any, str | None]:
     """A field that was padded or listed stays so, unless its samples have become something else."""
     ways: dict[Any, str | None] = {}
     for key, value in (fields_of(sample) or {None: sample}).items():
-        column = fields.get(key)
+        column: Any = fields.get(key)
         is_list = isinstance(column, list) and column and isinstance(column[0], torch.Tensor | list)
         if is_list and getattr(value, "ndim", None) == getattr(column[0], "ndim", None):
             ways[key] = column.ragged if isinstance(column, Mixed) else "list"

@@ -7,7 +7,7 @@ import pickle
 import random
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import CodeType
 from typing import Any
@@ -56,7 +56,7 @@ def seed_global_rngs(seed: int) -> None:
 
 
 def seed_apart(seed: int) -> None:
-    """The same, but so that Python's numbers are not also NumPy's."""
+    """The same, but Python's numbers are not also NumPy's. Saved runs tie `sample_transform` to the other way."""
     seed_global_rngs(seed)
     random.seed(seed + 2**64)
 
@@ -104,13 +104,14 @@ def preserved_global_rngs() -> Iterator[None]:
 class DrawDetector:
     """Seeds the global RNGs, and finds out whether anything draws from them afterwards."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed_rngs: Callable[[int], None] = seed_global_rngs) -> None:
+        self._seed_rngs = seed_rngs
         self._after_seeding: tuple[Any, ...] | None = None
         self._drew_earlier = False  # before the latest seeding
 
     def seed(self, seed: int) -> None:
         self._drew_earlier = self.saw_draws()
-        seed_global_rngs(seed)
+        self._seed_rngs(seed)
         self._after_seeding = global_rng_snapshot()
 
     def saw_draws(self) -> bool:
@@ -124,7 +125,7 @@ class DrawDetector:
 def watching_draws(seed: int, functions: list[Any], may_draw: bool) -> Iterator[DrawDetector]:
     """Seed the global RNGs for some functions of a whole batch. Unless they `may_draw`, refuse them if they do."""
     own_states = None if may_draw else list(map(own_generator_states, functions))
-    detector = DrawDetector()
+    detector = DrawDetector(seed_apart)
     detector.seed(seed)
     yield detector
     if own_states and (detector.saw_draws() or own_states != list(map(own_generator_states, functions))):
