@@ -17,6 +17,7 @@ _HEADER = record_type(["cleared", "source_start", "target_start", "itemsize", "a
 _HEADER_BYTES = _HEADER.itemsize
 _VECTOR_BYTES = 16
 _LONGEST_STEP = 4  # between the values of a line, up to which it is read in vectors: the channels of a pixel
+_STRIP_BYTES = 1024  # of each source line that are transposed at a time, so that the target's lines stay in the cache
 
 
 class Axis(NamedTuple):
@@ -36,7 +37,10 @@ def move(itemsize: int, axes: Sequence[Axis], source_start: Numbers, target_star
     if step and len(axes) == 1:
         axes.insert(0, Axis(1, 0, 0))
     columns = [cleared, source_start, target_start, itemsize, len(axes), *itertools.chain(*axes)]
-    function = _move_lines(itemsize, step) if step else _move_box()
+    if step:
+        function = _move_lines(itemsize, step)
+    else:
+        function = _move_transposed(itemsize) if _is_transposed(itemsize, axes) else _move_box()
     return Stage(function, itemsize, itemsize, table_of(columns), elementwise=False)
 
 
@@ -65,6 +69,14 @@ def _step_of_lines(itemsize: int, axes: Sequence[Axis]) -> int:
     stride = int(strides.flat[0])
     step, rest = divmod(stride, itemsize)
     return step if step <= _LONGEST_STEP and not rest and all_equal(strides, stride) else 0
+
+
+def _is_transposed(itemsize: int, axes: Sequence[Axis]) -> bool:
+    """Whether the last two axes change places, and are long enough for squares of vectors."""
+    if len(axes) < 2 or itemsize >= _VECTOR_BYTES:
+        return False
+    are_long = all(np.min(axis.extent) * itemsize >= _VECTOR_BYTES for axis in axes[-2:])
+    return are_long and all_equal(axes[-2].source_stride, itemsize) and all_equal(axes[-1].target_stride, itemsize)
 
 
 @functools.cache
@@ -123,6 +135,43 @@ def _move_lines(size: int, step: int) -> int:
     return address_of(move_lines, size, step)
 
 
+@functools.cache
+def _move_transposed(size: int) -> int:
+    """For putting many channels last. The last square along each axis may overlap the one before."""
+    lanes = _VECTOR_BYTES // size
+    strip = _STRIP_BYTES // size
+    transpose = _square_transpose(size)
+
+    def move_transposed(source: int, target: int, start: int, count: int, arguments: int) -> None:
+        header = record(arguments, 0, _HEADER)
+        axes = arguments + _HEADER_BYTES
+        clear(target, header.cleared)
+        plane_axes = header.axis_count - 2
+        rows, columns = record(axes, plane_axes, boxes.AXIS), record(axes, plane_axes + 1, boxes.AXIS)
+        height, target_stride = rows.extent, rows.target_stride
+        width, source_stride = columns.extent, columns.source_stride
+        planes = 1
+        for number in range(plane_axes):
+            planes *= record(axes, number, boxes.AXIS).extent
+
+        for plane in range(planes):
+            source_plane, target_plane = _plane_offsets(axes, plane_axes, plane)
+            source_plane += source + header.source_start
+            target_plane += target + header.target_start
+            for top in range(0, height, strip):
+                for left in range(0, width, lanes):
+                    column = smaller(left, width - lanes)
+                    source_line = source_plane + column * source_stride
+                    target_line = target_plane + column * size
+                    for first in range(top, smaller(top + strip, height), lanes):
+                        row = smaller(first, height - lanes)
+                        transpose(
+                            target_line + row * target_stride, target_stride, source_line + row * size, source_stride
+                        )
+
+    return address_of(move_transposed, size)
+
+
 @inlined
 def _plane_offsets(axes: int, count: int, plane: int) -> tuple[int, int]:
     source = target = 0
@@ -153,3 +202,25 @@ def _vector_copy(size: int, step: int) -> Any:
         builder.store(result, builder.inttoptr(target, vector.as_pointer()), align=1)
 
     return instructions(copy_vector)
+
+
+def _square_transpose(size: int) -> Any:
+    """An intrinsic that transposes as many vectors as one has values, by zipping their two halves again and again."""
+    lanes = _VECTOR_BYTES // size
+    half = lanes // 2
+    pointer = ir.VectorType(ir.IntType(8 * size), lanes).as_pointer()
+    picks = ir.VectorType(ir.IntType(32), lanes)
+    zips = [picks([start + lane // 2 + lane % 2 * lanes for lane in range(lanes)]) for start in (0, half)]
+
+    def transpose_square(builder: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> None:
+        def line(start: Any, stride: Any, number: int) -> Any:
+            return builder.inttoptr(builder.add(start, builder.mul(stride, stride.type(number))), pointer)
+
+        vectors = [builder.load(line(source, source_stride, number), align=1) for number in range(lanes)]
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [builder.shuffle_vector(*pair, zipped) for pair in pairs for zipped in zips]
+        for number, vector in enumerate(vectors):
+            builder.store(vector, line(target, target_stride, number), align=1)
+
+    return instructions(transpose_square)
