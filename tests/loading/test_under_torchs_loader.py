@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import joined, numbered_h5, numbered_x, values_of
 from support.cases import slow
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from batchloom import HDF5Dataset, Loader, StreamingDataset
 
@@ -51,3 +51,14 @@ def test_set_epoch_reaches_persistent_workers(dataset):
     for epoch in range(2):
         stream.set_epoch(epoch)
         assert values_of(loader) == values_of(reference)
+
+
+@pytest.mark.usefixtures("start_method")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_shares_are_refused_inside_a_concat_dataset(dataset, tmp_path, workers):
+    shared = HDF5Dataset([{"path": tmp_path / name, "share": 0.5} for name in ("a.h5", "b.h5")])
+    assert [shared[row]["y"] for row in range(5)] == list(range(5))
+    for make_loader in (DataLoader, Loader):
+        with pytest.raises(ValueError, match="would ignore 'share'"):
+            next(iter(make_loader(ConcatDataset([shared, dataset]), batch_size=32, num_workers=workers)))
+    assert len(joined(DataLoader(ConcatDataset([dataset, dataset]), 512), "y")) == 2 * 503
