@@ -18,8 +18,8 @@ from batchloom.reading.stored_rows import StoredRows
 from batchloom.transforms import torch_backend
 from batchloom.transforms.backends import UnsupportedByDALI
 from batchloom.transforms.dali_graph import DALI_DTYPES, SPATIAL_OPS, DALIGraph
-from batchloom.transforms.decoding import decode_frame
 from batchloom.transforms.gpu import on_side_stream
+from batchloom.transforms.image_files import decode_frame
 from batchloom.transforms.ops import Crop, Decode, Flip, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
 

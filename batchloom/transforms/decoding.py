@@ -16,7 +16,6 @@ from batchloom.sampling.draws import Draws
 from batchloom.sizes import KIB
 from batchloom.transforms.base import Key, Transform
 from batchloom.transforms.image_files import FILE_ENDS, FILE_STARTS, UndecodableImage, decode_into, headers_of
-from batchloom.transforms.image_files import decode_frame as decode_frame
 from batchloom.transforms.ops import Decode, ImageBytes, Op, TensorSpec
 from batchloom.transforms.pixel_cache import PixelCache, key_of
 
