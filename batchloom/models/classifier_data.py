@@ -251,7 +251,7 @@ def _may_be_transformed(data: DataModule, field: Key) -> bool:
         return True
 
     for step in [*Chain(data.transform).steps, *Chain(data.eval_transform).steps]:
-        if not hasattr(step, "field"):
+        if getattr(step, "field", None) is None:
             return True
         step_fields = np.atleast_1d(step.field).tolist()
         if field in step_fields:
