@@ -70,7 +70,7 @@ class Condition:
 
         column = _only_column(values)
         is_numeric = column.dtype.kind in "biuf"
-        operands = [_parse_number(operand) for operand in self.operands] if is_numeric else self.operands
+        operands: Sequence[Any] = list(map(_parse_number, self.operands)) if is_numeric else self.operands
         if self.test in _ORDERINGS:
             if not is_numeric:
                 column, operands = _as_dates(column), [_parse_date(operands[0])]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.base import Dataset, LaidOutDataset, StoredSteps
 from batchloom.datasets.wrappers import Subset, TorchDataset
 from batchloom.formats.array import Array
@@ -46,6 +47,12 @@ def files_of(dataset: Any) -> list[File]:
     if lists and all(files == lists[0] for files in lists):
         return list(lists[0])
     return list(dict.fromkeys(itertools.chain(*lists)))
+
+
+def watched_files_of(dataset: Any) -> list[File]:
+    """Its files and its side tables. If one of them changes, it must be opened again."""
+    whole = whole_of(dataset)
+    return files_of(dataset) + (whole._lookup.table_files if isinstance(whole, ArrayDataset) else [])
 
 
 def whole_of(dataset: Any) -> Any:

@@ -59,6 +59,7 @@ class SideTable:
             )
         path = options["path"]
         self.path = located(with_split_name(path, split) if "{split}" in path else path, launch_folder())
+        self.file = File.at(self.path)
         self.key = options["key"]
 
         content = self._content()
@@ -175,10 +176,9 @@ class SideTable:
     # The file.
 
     def _content(self) -> bytes:
-        file = File.at(self.path)
-        if file.size > _MAX_BYTES:
+        if self.file.size > _MAX_BYTES:
             raise self.error(f"a `table` may have {format_bytes(_MAX_BYTES)}. Keep only the columns that you need")
-        with Store() as store, store.stream(file) as stream:
+        with Store() as store, store.stream(self.file) as stream:
             return stream.read()
 
     def _read_parquet(self, content: bytes) -> tuple[list[str], Sequence[Any]]:

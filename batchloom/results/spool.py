@@ -76,7 +76,8 @@ def _padded(key: str, samples: list[np.ndarray]) -> tuple[np.ndarray, Ints]:
     shapes = np.array([sample.shape for sample in samples], np.int64)
     padded = np.zeros((len(samples), *shapes.max(axis=0)), samples[0].dtype)
     for number, sample in enumerate(samples):
-        padded[number, *map(slice, sample.shape)] = sample
+        corner: tuple[Any, ...] = (number, *map(slice, sample.shape))
+        padded[corner] = sample
     return padded, shapes
 
 

@@ -31,6 +31,11 @@ class AttributeField:
         """The value for each of these rows."""
         return self._values[range_of(self._row_edges, rows)]
 
+    def named_codes(self) -> list[tuple[int, Any]]:
+        """The codes that it has, with their categories. A new label in a table may shift them."""
+        names = dict(enumerate(self.categories or ()))
+        return [(code, names.get(code)) for code in np.unique(self._values).tolist()]
+
     def continue_categories(self, known: Sequence[Any]) -> None:
         """Give each of these categories its index in the list as its code. Any others follow them."""
         assert self.categories is not None

@@ -428,6 +428,7 @@ class ArrayDataset(LaidOutDataset):
             parts += [field_options, self._sample_steps.stride]
         if self._timeline.concatenates or self._timeline.has_further_ends:
             parts += self._timeline.episodes.for_digest()
+        parts += [field.named_codes() for field in self._attribute_fields.values() if field.categories is not None]
         self.identity = digest(*parts, self._window.length)
         self._released_digests = released_digests(self, parts, raw_window, raw_stride)
 

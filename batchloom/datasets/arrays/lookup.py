@@ -12,6 +12,7 @@ from batchloom.datasets.arrays.scanning import catalog_of, catalog_of_fields
 from batchloom.datasets.arrays.table_fields import TableFields
 from batchloom.datasets.sources import Source
 from batchloom.errors import MissingField
+from batchloom.storage.files import File
 
 _ROW_NAMES = ("name", "__key__")  # of an image folder and of tar shards
 
@@ -36,6 +37,10 @@ class FieldLookup:
         self._array_keys = self.catalog.array_keys()
         self._is_uneven = any(self.catalog.extra_rows(name).any() for name in self.catalog.fields)
         self._tables.add_to(self.catalog, self._row_names)
+
+    @property
+    def table_files(self) -> list[File]:
+        return [table.file for table in self._tables.tables]
 
     def forget_fields(self) -> None:
         """Free the catalog's memory. Any field is scanned again from now on."""

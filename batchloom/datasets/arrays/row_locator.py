@@ -91,7 +91,7 @@ class RowLocator:
             return parts, steps_in_rows, None
         return parts, rows - self._array_edges[parts], None if self._axes.step is None else steps_in_rows
 
-    def _row_names(self, array: Array) -> Sequence[str] | None:
+    def _row_names(self, array: Array) -> Texts | None:
         return array.base.row_names if self._axes.row == 0 else None
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchloom.datasets.arrays.catalog import Catalog, Column
 from batchloom.datasets.arrays.field_specs import FieldSpec, parse_specs
-from batchloom.datasets.side_table import SideTable, cells_of
+from batchloom.datasets.side_table import Cells, SideTable, cells_of
 from batchloom.datasets.sources import Source
 from batchloom.errors import MissingField, listed
 from batchloom.formats.texts import Texts
@@ -25,6 +25,7 @@ class _Named(NamedTuple):
     file: str
     inside: str
     first_row: int
+    sample: int = 0  # tells samples of one name apart
 
     def __str__(self) -> str:
         return f"{self.file}/{self.inside}" if self.inside else str(self.file)
@@ -41,19 +42,24 @@ class TableFields:
     """The tables of a source. It takes the entries that name their columns out of the source's `fields`."""
 
     def __init__(self, source: Source, split: str) -> None:
-        self._source = source
         self._split = split
         leaves = list(source.leaves())
-        options = {id(leaf.table): leaf.table for leaf in leaves if leaf.table is not None}
-        tables = {number: SideTable(table, split) for number, table in options.items()}
-        self._tables = list(tables.values())
-        self._table_of_leaf = [tables.get(id(leaf.table)) for leaf in leaves]
+        self._leaves: dict[int, list[Source]] = {}  # that have one `table`
+        for leaf in leaves:
+            self._leaves.setdefault(id(leaf.table), []).append(leaf)
+        self._leaves_without = self._leaves.pop(id(None), [])
+
+        # Many sources may each name the same table.
+        options = {repr(leaf.table): leaf.table for leaf, *_ in self._leaves.values()}
+        self._numbers = {text: number for number, text in enumerate(options)}
+        self.tables = [SideTable(table, split) for table in options.values()]
+        self._cells: dict[str, Cells] = {}  # by column
         self._matches: dict[str, _Match] = {}  # by what stands before the `@`
         self._keys: list[str] = []  # all batch keys, in order
         self._specs: dict[str, FieldSpec] = {}
 
         remaining: dict[int, Any] = {}  # leaves that shared their `fields` must go on sharing them
-        for leaf, fields in [(leaf, leaf.fields) for leaf in leaves if self._tables]:
+        for leaf, fields in [(leaf, leaf.fields) for leaf in leaves if self.tables]:
             if id(fields) not in remaining:
                 remaining[id(fields)] = self._take_own(fields)
             leaf.fields = remaining[id(fields)]
@@ -68,8 +74,8 @@ class TableFields:
         try:
             yield
         except MissingField as error:
-            if self._tables and "@" in (error.field or ""):
-                table = self._tables[0]
+            if self.tables and "@" in (error.field or ""):
+                table = self.tables[0]
                 error.args = (f"{error} Nor is it a column of {table.path}, which has {listed(table.columns)}.",)
             raise
 
@@ -80,7 +86,7 @@ class TableFields:
             catalog.fields[key] = self.column(spec, catalog, range(catalog.rows), row_names)
         if self._specs:
             catalog.specs = {key: catalog.specs[key] for key in self._keys}
-        elif self._tables:
+        elif self.tables:
             self._match("", catalog, row_names, may_be_ambiguous=True)
 
     def column(self, spec: FieldSpec, catalog: Catalog, rows: range, row_names: RowNames) -> Column:
@@ -90,23 +96,25 @@ class TableFields:
         if owner not in self._matches:
             self._matches[owner] = self._match(owner, catalog, row_names)
         first_rows, table_rows = self._matches[owner]
-        for leaf, table in zip(self._source.leaves(), self._table_of_leaf, strict=True):
-            if table is None and _meets(catalog.rows_of(leaf), rows):
+        for leaf in self._leaves_without:
+            if _meets(catalog.rows_of(leaf), rows):
                 raise ValueError(f"{leaf}: {path!r} is a column of another source's `table`. Give this source one too.")
+        if name not in self._cells:
+            self._cells[name] = cells_of(self.tables, name)
 
-        is_wanted = (first_rows >= rows.start) & (first_rows < rows.stop)
-        cells = cells_of(self._tables, name)
-        values = cells.at(table_rows[is_wanted])
-        edges = np.append(first_rows[is_wanted], rows.stop) - rows.start
+        wanted = slice(*first_rows.searchsorted([rows.start, rows.stop]))
+        cells = self._cells[name]
+        values = cells.at(table_rows[wanted])
+        edges = np.append(first_rows[wanted], rows.stop) - rows.start
         names = Texts.of([path] * len(values))
         return Column(
-            [self._tables[0].path], np.zeros(len(values), np.int8), names, names, edges, values, cells.categories
+            [self.tables[0].path], np.zeros(len(values), np.int8), names, names, edges, values, cells.categories
         )
 
     def _is_column(self, path: str) -> bool:
         owner, _, name = path.partition("@")
         may_be_row = owner in ("", "/") or "*" in owner.rpartition("/")[2]
-        return bool(name) and may_be_row and any(table.has(name) for table in self._tables)
+        return bool(name) and may_be_row and any(table.has(name) for table in self.tables)
 
     def _take_own(self, fields: Any) -> Any:
         """`fields` without the entries that are columns."""
@@ -131,15 +139,14 @@ class TableFields:
     def _match(self, owner: str, catalog: Catalog, row_names: RowNames, may_be_ambiguous: bool = False) -> _Match:
         first_rows: list[int] = []
         table_rows: list[int] = []
-        for table, offset in zip(self._tables, edges_of([len(table.names) for table in self._tables]), strict=False):
-            leaves = [
-                leaf for leaf, own in zip(self._source.leaves(), self._table_of_leaf, strict=True) if own is table
-            ]
-            levels = _levels_of(catalog, leaves, owner)
-            named, rows = _best_level(table, levels, may_be_ambiguous)
+        offsets = edges_of([len(table.names) for table in self.tables]).tolist()
+        for leaves in self._leaves.values():
+            number = self._numbers[repr(leaves[0].table)]
+            table = self.tables[number]
+            named, rows = _best_level(table, _levels_of(catalog, leaves, owner), may_be_ambiguous)
             if owner == "" and rows.count(None) == len(rows):
                 named, rows = _by_row_names(table, catalog, leaves, row_names) or (named, rows)
-            table_rows += [offset + row for row in _checked(table, named, rows)]
+            table_rows += [offsets[number] + row for row in _checked(table, named, rows)]
             first_rows += [one.first_row for one in named]
         order = np.argsort(first_rows)
         return _Match(ints(first_rows)[order], ints(table_rows)[order])
@@ -187,7 +194,7 @@ def _by_row_names(
         names = row_names(leaf)
         if names is None:
             return None
-        named += [_Named(name, "", row) for name, row in zip(names, catalog.rows_of(leaf), strict=True)]
+        named += [_Named(name, "", row, sample=row) for name, row in zip(names, catalog.rows_of(leaf), strict=True)]
     return named, [table.row_of(one.file) for one in named]
 
 
@@ -202,7 +209,7 @@ def _checked(table: SideTable, named: list[_Named], rows: list[Any]) -> list[int
     owners: dict[int, _Named] = {}
     for one, row in zip(named, rows, strict=True):
         other = owners.setdefault(row, one)
-        if other[:2] != one[:2]:
+        if (other.file, other.inside, other.sample) != (one.file, one.inside, one.sample):
             raise table.error(
                 f"its row {table.names[row]!r} would stand for both {str(other)!r} and {str(one)!r}. "
                 "Write more of their paths there, or give each a source and `table` of its own",

@@ -5,6 +5,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 from batchloom import ArrayDataModule, ArrayDataset, DataError, Loader
 
@@ -150,8 +151,22 @@ def test_columns_serve_where_split_by_and_balance():
         ArrayDataModule(**halves, split_by={"field": "@patient"}, **options).setup("fit")
 
 
-def test_rows_may_stand_for_named_samples():
-    np.savez("images.npz", x=[0, 1, 2], name=["cats/s2.jpg", "s0.JPG", "s1.png"])
+def test_rows_may_stand_for_images():
+    Path("images").mkdir()
+    for name in ("s2.jpg", "s0.JPG", "s1.png"):
+        Image.new("RGB", (4, 4)).save(f"images/{name}")
     Path("labels.csv").write_text(CLEAN)
-    dataset = ArrayDataset({"path": "images.npz", "table": TABLE}, FIELDS)
-    assert next(iter(Loader(dataset, batch_size=3, training=False)))["age"].tolist() == [7.25, 61.5, 40]
+    dataset = ArrayDataset({"path": "images", "table": TABLE}, {"name": "name", "age": "@age"})
+    assert {sample["name"]: sample["age"] for sample in dataset} == {"s2.jpg": 7.25, "s0.JPG": 61.5, "s1.png": 40}
+
+
+def test_a_resume_is_refused_only_if_a_new_label_shifts_the_codes():
+    loader = Loader(read(CLEAN), batch_size=2)
+    next(iter(loader))
+    resumed = Loader(read(CLEAN + "new,unclear,1\n"), batch_size=2)
+    resumed.load_state_dict(loader.state_dict())
+    assert len(list(resumed)) == 2
+    with pytest.raises(ValueError, match="Cannot resume"):
+        shifted = Loader(read(CLEAN + "new,atypical,1\n"), batch_size=2)
+        shifted.load_state_dict(loader.state_dict())
+        list(shifted)
