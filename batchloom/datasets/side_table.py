@@ -13,7 +13,7 @@ import numpy as np
 from batchloom.config_values import launch_folder, with_split_name
 from batchloom.errors import DataError, listed
 from batchloom.sizes import GIB, format_bytes
-from batchloom.storage.files import File
+from batchloom.storage.files import File, Unreadable
 from batchloom.storage.list_files import decode_text
 from batchloom.storage.locations import located
 from batchloom.storage.store import Store
@@ -178,8 +178,11 @@ class SideTable:
     def _content(self) -> bytes:
         if self.file.size > _MAX_BYTES:
             raise self.error(f"a `table` may have {format_bytes(_MAX_BYTES)}. Keep only the columns that you need")
-        with Store() as store, store.stream(self.file) as stream:
-            return stream.read()
+        try:
+            with Store() as store, store.stream(self.file) as stream:
+                return stream.read()
+        except (OSError, Unreadable) as error:
+            raise self.error(f"it cannot be read ({error}). Give `table` the path of one file") from error
 
     def _read_parquet(self, content: bytes) -> tuple[list[str], Sequence[Any]]:
         try:

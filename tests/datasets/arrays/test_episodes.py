@@ -144,6 +144,19 @@ def test_windows_across_the_files_own_flags_are_refused():
     assert len(ArrayDataset("one.h5", ["x"], window=2)) == 7
 
 
+def test_a_released_run_resumes_across_the_flags_as_it_was_trained():
+    write("a.h5", x=np.arange(8), timeouts=np.arange(8) == 3)
+    trained = ArrayDataModule({"path": "a.h5", "episodes": False}, fields=["x"], window=2, batch_size=1)
+    batches = iter(trained.train_dataloader())
+    next(batches)
+    state = trained.state_dict()
+    state.pop("batchloom_split", None)  # which no release has
+
+    resumed = ArrayDataModule("a.h5", fields=["x"], window=2, batch_size=1)
+    resumed.load_state_dict(state)
+    assert values(resumed.train_dataloader()) == values(batches)
+
+
 def write_minari(extra=1):
     arrays = {}
     for number, length in enumerate(LENGTHS):

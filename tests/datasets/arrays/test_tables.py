@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from PIL import Image
+from support.range_server import RangeServer
 
 from batchloom import ArrayDataModule, ArrayDataset, DataError, Loader
 
@@ -52,6 +53,13 @@ def test_a_parquet_table():
 
     parquet.write_table(csv.read_csv(pyarrow.BufferReader(CLEAN.encode())), "labels.parquet")
     assert_as_clean(ArrayDataset({"path": ".", "table": TABLE | {"path": "labels.parquet"}}, FIELDS))
+
+
+def test_a_table_behind_a_url(tmp_path):
+    Path("labels.csv").write_text(CLEAN)
+    with RangeServer(tmp_path) as server:
+        files = [f"{server.url}/s{number}.npz?token=secret" for number in range(3)]
+        assert_as_clean(ArrayDataset({"path": files, "table": TABLE | {"path": f"{server.url}/labels.csv"}}, FIELDS))
 
 
 def test_whole_numbers_stay_so_unless_a_used_one_is_missing():
