@@ -130,12 +130,14 @@ def stretches(sizes: Ints, most: int) -> list[tuple[int, int]]:
 
 
 def run_starts(numbers: Ints) -> Ints:
-    """The index at which each run of equal numbers starts. None of them may be negative.
+    """The index at which each run of equal numbers starts.
 
     >>> run_starts(ints([4, 4, 0, 7, 7])).tolist()
     [0, 2, 3]
     """
-    return np.flatnonzero(np.diff(numbers, prepend=-1))
+    is_first = np.ones(len(numbers), bool)
+    is_first[1:] = numbers[1:] != numbers[:-1]
+    return is_first.nonzero()[0]
 
 
 def grouped(keys: Ints) -> list[Ints]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.kernel.tables import Bytes, DecodeStep, codec_of
+from batchloom.kernel.tables import DecodeStep, Source, codec_of
 from batchloom.ranges import Ints, ceil_div
 from batchloom.storage.files import File
 from batchloom.storage.store import Store
@@ -37,10 +37,13 @@ class ChunkCount(NamedTuple):
 
 
 class FoundChunks(NamedTuple):
-    """Chunk `numbers[i]` is `sizes[i]` bytes at `offsets[i]` of `sources[source_of[i]]`. Size 0 means absent."""
+    """Chunk `chosen[i]` of those asked for is `sizes[i]` bytes at `offsets[i]` of `sources[source_of[i]]`.
 
-    numbers: Ints
-    sources: Sequence[File] | Sequence[Bytes]
+    Size 0 means that it is absent.
+    """
+
+    chosen: Ints
+    sources: Sequence[File] | Sequence[Source]
     source_of: Ints
     offsets: Ints
     sizes: Ints
@@ -61,7 +64,7 @@ class KeyedChunks(ABC):
 
     @abstractmethod
     def find(self, numbers: Ints, store: Store) -> Iterator[FoundChunks]:
-        """Each of these distinct chunks, a few megabytes at a time. Raises `DamagedChunk`. Safe from any thread."""
+        """All of these chunks, a few megabytes at a time. Raises `DamagedChunk`. Safe from any thread."""
 
     @abstractmethod
     def name(self, number: int) -> str:

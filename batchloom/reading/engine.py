@@ -18,6 +18,7 @@ from batchloom.reading.inflated import run_streamed, streamed_entries, streamed_
 from batchloom.reading.keyed import found_plans, keys_of
 from batchloom.reading.loads import Load
 from batchloom.reading.plan import Boxes, Planner, ReadPlan
+from batchloom.storage.files import File
 from batchloom.storage.handle import maps_allowed
 from batchloom.storage.store import Store
 
@@ -29,16 +30,11 @@ def as_bytes(values: np.ndarray) -> Bytes:
 
 def load(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     """Carry out a plan. Safe from any thread."""
-    if not plan.planner.any_keyed:
-        _load_located(plan, targets, store)
-        return
-    is_keyed = plan.entries[:, PlanColumn.SOURCE] < 0
-    for found in found_plans(plan.select(is_keyed), store):
-        _load_located(found, targets, store)
-    _load_located(plan.select(~is_keyed), targets, store)
+    for found in found_plans(plan, store):
+        _load_found(found, targets, store)
 
 
-def _load_located(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
+def _load_found(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> None:
     written = plan.entries[:, PlanColumn.SIZE] > 0
     if not written.all():
         _fill(plan.select(~written), targets)
@@ -46,7 +42,7 @@ def _load_located(plan: ReadPlan, targets: Sequence[Bytes], store: Store) -> Non
     if not len(plan.entries):
         return
     plan = plan.in_file_order()
-    streamed = None if isinstance(plan.sources[0], np.ndarray) else streamed_entries(plan, store)
+    streamed = streamed_entries(plan, store) if isinstance(plan.sources[0], File) else None
     if streamed is not None:
         for part in streamed_parts(plan.select(streamed)):
             run_streamed(_load_of(part, targets, store), part)

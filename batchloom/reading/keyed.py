@@ -6,8 +6,9 @@ import numpy as np
 
 from batchloom.formats.chunks import DamagedChunk, FoundChunks, KeyedChunks
 from batchloom.kernel.tables import PlanColumn
-from batchloom.ranges import distinct, grouped, spread
+from batchloom.ranges import grouped
 from batchloom.reading.plan import ReadPlan
+from batchloom.storage.files import Unreadable
 from batchloom.storage.store import Store
 
 
@@ -18,33 +19,33 @@ def keys_of(plan: ReadPlan, entry: int) -> KeyedChunks:
 
 
 def found_plans(plan: ReadPlan, store: Store) -> Iterator[ReadPlan]:
-    """Ordinary plans that together do the work of one for keyed chunks."""
-    for same_array in grouped(plan.arrays) if len(plan.arrays) else ():
-        chunks = ~plan.entries[same_array, PlanColumn.SOURCE]
-        order = chunks.argsort(kind="stable")
-        part = plan.select(same_array[order])
-        chunks = chunks[order]
+    """Plans that together do the work of this one, and say where all their chunks lie."""
+    if not plan.planner.any_keyed or not len(plan.entries):
+        yield plan
+        return
+    for part in [plan] if len(plan.planner.arrays) == 1 else map(plan.select, grouped(plan.arrays)):
+        if part.entries[0, PlanColumn.SOURCE] >= 0:
+            yield part
+            continue
         keys = keys_of(part, 0)
         number = int(part.arrays[0])
-        array = plan.planner.arrays[number]
         try:
-            with array.naming_errors():
-                for found in keys.find(distinct(chunks), store):
-                    yield _with_places(part, chunks, found)
+            for found in keys.find(~part.entries[:, PlanColumn.SOURCE], store):
+                yield _with_places(part, found)
         except DamagedChunk as damage:
             rows = plan.planner.rows_of_chunk(number, damage.number)
-            raise array.damage(f"{keys.name(damage.number)}: {damage.cause}", rows) from None
+            raise plan.planner.arrays[number].damage(f"{keys.name(damage.number)}: {damage.cause}", rows) from None
+        except (Unreadable, OSError) as error:
+            raise plan.planner.arrays[number].error(error) from error
 
 
-def _with_places(plan: ReadPlan, chunks: np.ndarray, found: FoundChunks) -> ReadPlan:
-    """The entries of the chunks that were found. `chunks` has the number of each entry's, in ascending order."""
-    firsts = chunks.searchsorted(found.numbers)
-    counts = chunks.searchsorted(found.numbers, "right") - firsts
-    chosen = spread(firsts, counts)
-    entries = plan.entries[chosen]
-    sizes = found.sizes.repeat(counts)
-    is_plain = (entries[:, PlanColumn.CODEC] == 0) & (sizes > 0)  # the plan has narrowed those to what is wanted
-    entries[:, PlanColumn.SOURCE] = found.source_of.repeat(counts)
-    entries[:, PlanColumn.OFFSET] += found.offsets.repeat(counts)
-    entries[:, PlanColumn.SIZE] = np.where(is_plain, entries[:, PlanColumn.SIZE], sizes)
-    return ReadPlan(plan.planner, entries, plan.arrays[chosen], found.sources, plan.through_map, chunks[chosen])
+def _with_places(plan: ReadPlan, found: FoundChunks) -> ReadPlan:
+    entries = plan.entries.take(found.chosen, axis=0)
+    chunks = ~entries[:, PlanColumn.SOURCE]
+    sizes = found.sizes
+    if entries[0, PlanColumn.CODEC] == 0:  # the plan has narrowed plain chunks to what is wanted
+        sizes = np.where(sizes > 0, entries[:, PlanColumn.SIZE], 0)
+    entries[:, PlanColumn.SOURCE] = found.source_of
+    entries[:, PlanColumn.OFFSET] += found.offsets
+    entries[:, PlanColumn.SIZE] = sizes
+    return ReadPlan(plan.planner, entries, plan.arrays[found.chosen], found.sources, plan.through_map, chunks)

@@ -14,12 +14,13 @@ from batchloom.kernel.tables import STORED_RANGE, Bytes, LoadError, LoadTotals, 
 from batchloom.ranges import Ints, distinct, run_starts, stretches
 from batchloom.sizes import MIB
 from batchloom.storage.fetching import coalesce_ranges
-from batchloom.storage.files import Unreadable
-from batchloom.storage.handle import Handle, MadeFile
+from batchloom.storage.files import File, Unreadable
+from batchloom.storage.handle import Handle, MadeFile, open_file_limit
 from batchloom.storage.parallel import IN_FLIGHT
 from batchloom.storage.store import Store
 
-_FILES_AT_A_TIME = 4  # each thread keeps so many open, whatever the store's own bound
+# Each thread keeps so many open, whatever the store's own bound.
+_FILES_AT_A_TIME = min(32, max(4, (open_file_limit() or 0) // 256))
 _FETCHED_AT_A_TIME = 16 * MIB  # by one thread, before it decodes them
 
 
@@ -28,7 +29,7 @@ class Load:
     """Entries in file order, whose sources are numbers of `files`. Run it once, on any thread."""
 
     entries: Ints
-    files: Sequence[Any]  # each a `File`, or each bytes in memory
+    files: Sequence[Any]  # each a `File`, or each a `Source` that is ready for the kernel
     targets: Sequence[Bytes]
     store: Store
     locate: Callable[[int], tuple[Array, range]]  # the array and the rows that an entry is for, to name in an error
@@ -55,9 +56,9 @@ class Load:
         return error
 
     def run(self) -> None:
-        if isinstance(self.files[0], np.ndarray):
+        if not isinstance(self.files[0], File):
             totals = self._decode(self.entries, self.files)
-            self.store.count(**totals._replace(bytes_read=0)._asdict())  # whoever read them has counted that
+            self.store.count(**totals._replace(bytes_read=0)._asdict())  # whoever opened them has counted that
             return
         sources = self.entries[:, PlanColumn.SOURCE]
         starts = [0] if sources[0] == sources[-1] else run_starts(sources).tolist()
@@ -137,10 +138,10 @@ class Load:
                 fetched = store.fetcher.fetch(self.files, coalesced)
                 store.count(**self._decode(in_memory, [fetched], first)._asdict())
 
-    def _decode(self, entries: Ints, buffers: Sequence[Bytes], first: int = 0) -> LoadTotals:
+    def _decode(self, entries: Ints, sources: Sequence[Source], first: int = 0) -> LoadTotals:
         """`entries` stand for the load's own from `first` on."""
         try:
             with self.store.decoders:
-                return load_entries(entries, buffers, self.targets)
+                return load_entries(entries, sources, self.targets)
         except LoadError as failure:
             raise self.error(first + failure.entry, failure.cause) from None

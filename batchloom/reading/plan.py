@@ -11,7 +11,7 @@ import numpy as np
 from batchloom.formats.array import Array
 from batchloom.formats.chunks import ChunkIndex, KeyedChunks
 from batchloom.formats.table import ArrayTable, ByForm, chunk_files
-from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, Bytes, PlanColumn, plan_width
+from batchloom.kernel.tables import EXTENTS, SOURCE_STRIDES, TARGET_STRIDES, PlanColumn, Source, plan_width
 from batchloom.ranges import Ints, ceil_div, edges_of, grouped, ints
 from batchloom.sizes import KIB, MIB
 from batchloom.storage.files import File
@@ -57,7 +57,7 @@ class ReadPlan:
     planner: "Planner"
     entries: Ints
     arrays: Ints  # the number of each entry's array
-    sources: Sequence[File] | Sequence[Bytes]
+    sources: Sequence[File] | Sequence[Source]
     through_map: bool = False
     chunks: Ints | None = None  # the number of each entry's chunk, once keyed chunks have been found
 

@@ -138,6 +138,15 @@ def test_large_chunks_are_read_in_parts(tmp_path, compressors):
     assert_reads_as(store, "x", values, memory_limit="20MiB")
 
 
+@pytest.mark.parametrize("compressors", [None, "auto"])
+def test_chunks_that_the_kernel_reads_from_their_files(tmp_path, compressors, engine):
+    values = np.arange(2**18, dtype="i4").reshape(-1, 64) * (np.arange(2**12) >= 2**10)[:, None].astype("i4")
+    assert_reads_as(written(tmp_path, values, chunks=(2**10, 64), compressors=compressors), "x", values)
+    os.truncate(tmp_path / "x/c/2/0", 100)
+    with pytest.raises(DataError, match="chunk 'x/c/2/0'"):
+        read_all(tmp_path)
+
+
 TYPES = {
     "float16": (np.float16, np.inf),
     "float32": (np.float32, np.nan),

@@ -33,7 +33,7 @@ class ZarrArray(Array):
         self._identity = keys.identity(path)
 
         steps = codecs.kernel_steps(layout.codecs, layout.stored) if layout.shape else None
-        self._chunks = ZarrChunks(keys, path, layout, metadata, is_plain=steps == ())
+        self._chunks = ZarrChunks(keys, path, layout, metadata, steps)
         if steps is None:
             codecs.check_installed(layout.codecs)
             self.method = f"numcodecs: {self.compression or 'uncompressed'} chunks"
@@ -80,9 +80,10 @@ class ZarrArray(Array):
         along_axes = [range(side.start // n, (side.stop - 1) // n + 1) for side, n in zip(box, chunk, strict=True)]
         grid = self._chunks.grid
         cells = {int(np.ravel_multi_index(cell, grid)) if cell else 0: cell for cell in itertools.product(*along_axes)}
+        numbers = ints(list(cells))
         try:
-            for found in self._chunks.find(ints(list(cells)), store):
-                for number, source, offset, size in np.column_stack([found.numbers, *found[2:]]).tolist():
+            for found in self._chunks.find(numbers, store):
+                for number, source, offset, size in np.column_stack([numbers[found.chosen], *found[2:]]).tolist():
                     values = np.broadcast_to(self._layout.fill, chunk)
                     if size:
                         values = self._decoded(number, bytes_at(found.sources[source], offset, size, store))

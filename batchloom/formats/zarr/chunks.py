@@ -4,19 +4,21 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from batchloom.formats.chunks import ChunkCount, DamagedChunk, FoundChunks, KeyedChunks, grid_shape
-from batchloom.formats.zarr.codecs import without_crc32c
+from batchloom.formats.zarr.codecs import Steps, without_crc32c
 from batchloom.formats.zarr.keys import DamagedObject, FolderKeys, Keys, Stored
 from batchloom.formats.zarr.metadata import Layout
-from batchloom.kernel.tables import CHECKSUM_BYTES, Bytes
+from batchloom.kernel.tables import CHECKSUM_BYTES, Bytes, Source
 from batchloom.lru import LRUCache
-from batchloom.ranges import Ints, grouped, ints
+from batchloom.ranges import Ints, grouped, ints, run_starts
 from batchloom.sizes import KIB, MIB
 from batchloom.storage.files import File, Unreadable, optional_file
+from batchloom.storage.handle import Handle
 from batchloom.storage.locations import join
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.store import Store
@@ -25,6 +27,8 @@ _MOST_WHOLE_BYTES = 8 * MIB  # a larger chunk is read in ranges, which takes a r
 _MOST_WHOLE_PLAIN_BYTES = 1 * MIB  # rows of a larger uncompressed chunk are worth reading alone
 _BYTES_AT_A_TIME = 16 * MIB
 _MOST_AT_A_TIME = 256  # objects
+_LEAST_OPENED_BYTES = 256 * KIB  # the kernel reads a local chunk of this size itself, while it decodes
+_MOST_OPEN = 16
 _MOST_RECHECKED_AFAR = 256  # objects of an array, at the start of a pass. Each takes a request
 _LEAST_INDEX_ROOM = 32 * MIB
 _INDEX_ENTRY_BYTES = 16
@@ -39,7 +43,7 @@ class _Opened(NamedTuple):
     places: Ints
 
     def places_of(self, inner: Ints) -> Ints:
-        return self.places[inner] if len(self.places) else np.zeros((len(inner), 2), np.int64)
+        return self.places.take(inner, axis=0) if len(self.places) else np.zeros((len(inner), 2), np.int64)
 
     @property
     def nbytes(self) -> int:
@@ -49,11 +53,14 @@ class _Opened(NamedTuple):
 class ZarrChunks(KeyedChunks):
     """The chunks of the array at `path` in a store. They lie in *objects*, which are counted in C order too.
 
+    `steps` are None unless the kernel decodes the chunks.
+
     Attributes:
         metadata: The version of the file that describes the array.
     """
 
-    def __init__(self, keys: Keys, path: str, layout: Layout, metadata: File, is_plain: bool) -> None:
+    def __init__(self, keys: Keys, path: str, layout: Layout, metadata: File, steps: Steps | None) -> None:
+        by_kernel, is_plain = steps is not None, steps == ()
         self.keys = keys
         self.metadata = metadata
         self.grid = grid_shape(layout.shape, layout.chunk)
@@ -66,6 +73,12 @@ class ZarrChunks(KeyedChunks):
         self._inner_grid = grid_shape(self._object_shape, layout.chunk)
         most_bytes = _MOST_WHOLE_PLAIN_BYTES if is_plain else _MOST_WHOLE_BYTES
         self.are_read_whole = sharding is None and layout.chunk_bytes <= most_bytes
+        is_local_folder = isinstance(keys, FolderKeys) and not keys.file.distant
+        self._are_left_open = is_local_folder and by_kernel and layout.chunk_bytes >= _LEAST_OPENED_BYTES
+        self._at_a_time = _MOST_AT_A_TIME
+        if self.are_read_whole:
+            most = _MOST_OPEN if self._are_left_open else _MOST_AT_A_TIME
+            self._at_a_time = min(most, _BYTES_AT_A_TIME // layout.chunk_bytes)
 
     def name(self, number: int) -> str:
         objects, inner = self._objects_of(ints([number]))
@@ -73,24 +86,22 @@ class ZarrChunks(KeyedChunks):
         return f"chunk {key!r}" if self._layout.sharding is None else f"chunk {inner[0]} of the shard {key!r}"
 
     def find(self, numbers: Ints, store: Store) -> Iterator[FoundChunks]:
-        known = _known_to(store)
-        if self.are_read_whole:
-            count = min(_MOST_AT_A_TIME, max(1, _BYTES_AT_A_TIME // self._layout.chunk_bytes))
-            for first in range(0, len(numbers), count):
-                yield self._read_whole(numbers[first : first + count], store)
-            return
-
         objects, inner = self._objects_of(numbers)
-        groups = grouped(objects)
-        for first in range(0, len(groups), _MOST_AT_A_TIME):
-            batch = groups[first : first + _MOST_AT_A_TIME]
-            firsts = ints([same_object[0] for same_object in batch])
-            cache_keys = [(self, number) for number in objects[firsts].tolist()]
-            opened = known.opened.get_many(cache_keys)
-            missing = [index for index, one in enumerate(opened) if one is None]
-            for index, one in zip(missing, self._open(numbers[firsts[missing]], store), strict=True):
-                opened[index] = known.opened.setdefault(cache_keys[index], one)
-            yield from _found_in(opened, [numbers[same] for same in batch], [inner[same] for same in batch])
+        order = objects.argsort(kind="stable")
+        edges = [*run_starts(objects[order]).tolist(), len(order)]  # of the objects, in that order
+        for first in range(0, len(edges) - 1, self._at_a_time):
+            starts = edges[first : first + self._at_a_time + 1]
+            chosen = order[starts[0] : starts[-1]]
+            own_edges = ints(starts) - starts[0]
+            firsts = chosen[own_edges[:-1]]
+            source_of = np.arange(len(firsts)).repeat(own_edges[1:] - own_edges[:-1])
+            if self.are_read_whole:
+                sources = self._whole(numbers[firsts], store)
+                sizes = ints([source.size for source in sources])[source_of]
+                yield FoundChunks(chosen, sources, source_of, np.zeros_like(sizes), sizes)
+            else:
+                opened = self._opened(objects[firsts], numbers[firsts], store)
+                yield from _found_in(opened, chosen, source_of, inner[chosen], own_edges.tolist())
 
     def count(self, store: Store, most: int | None = None) -> ChunkCount:
         """Look at all objects, or at so many that are evenly spread."""
@@ -131,8 +142,15 @@ class ZarrChunks(KeyedChunks):
         """The object of each chunk, and the chunk's number in it."""
         if self._layout.sharding is None:
             return numbers, np.zeros_like(numbers)
-        outer, inner = np.divmod(_cells(numbers, self.grid), ints(self._inner_grid))
-        return _numbers(outer, self._object_grid), _numbers(inner, self._inner_grid)
+        objects = inner = np.zeros_like(numbers)
+        stride = math.prod(self.grid)
+        for length, outer_length, inner_length in zip(self.grid, self._object_grid, self._inner_grid, strict=True):
+            stride //= length
+            if length * inner_length > 1:
+                outer_cell, inner_cell = np.divmod(numbers // stride % length, inner_length)
+                objects = objects * outer_length + outer_cell
+                inner = inner * inner_length + inner_cell
+        return objects, inner
 
     def _keys_of(self, objects: Ints) -> list[str]:
         layout = self._layout
@@ -160,15 +178,26 @@ class ZarrChunks(KeyedChunks):
                 raise DamagedChunk(number, f"it has {one.size} bytes, and a chunk has {exact_size}")
         return stored
 
-    def _read_whole(self, numbers: Ints, store: Store) -> FoundChunks:
-        buffers = [_NO_BYTES if one is None else one.data for one in self._get(numbers, store, last=None)]
-        sizes = ints(list(map(len, buffers)))
-        return FoundChunks(numbers, buffers, np.arange(len(numbers)), np.zeros_like(numbers), sizes)
+    def _whole(self, numbers: Ints, store: Store) -> list[Source]:
+        """The bytes of these chunks, or their open files."""
+        if not self._are_left_open:
+            return [_NO_BYTES if one is None else one.data for one in self._get(numbers, store, last=None)]
+        stored = self._get(numbers, store, last=1)
+        store.count(bytes_read=sum(one.size for one in stored if one is not None))
+        return [_NO_BYTES if one is None else Handle(cast(File, one.source)) for one in stored]
+
+    def _opened(self, objects: Ints, numbers: Ints, store: Store) -> list[Any]:
+        """As `_open`, from the store's memory where it has them. `numbers` has a chunk of each object."""
+        known = _known_to(store).opened
+        keys = [(self, number) for number in objects.tolist()]
+        opened = known.get_many(keys)
+        if missing := [index for index, one in enumerate(opened) if one is None]:
+            for index, one in zip(missing, self._open(numbers[missing], store), strict=True):
+                opened[index] = known.setdefault(keys[index], one)
+        return opened
 
     def _open(self, numbers: Ints, store: Store, watched: bool = True) -> list[_Opened]:
         """The objects that hold these chunks."""
-        if not len(numbers):
-            return []
         sharding = self._layout.sharding
         index_bytes = 0
         if sharding is not None:
@@ -210,8 +239,10 @@ class ZarrChunks(KeyedChunks):
         return np.where(is_absent[:, None], 0, np.column_stack([shard.offset + offsets, sizes]))
 
 
-def bytes_at(source: File | Bytes, offset: int, size: int, store: Store) -> Bytes:
-    return store.read(source, offset, size) if isinstance(source, File) else source[offset : offset + size]
+def bytes_at(source: File | Source, offset: int, size: int, store: Store) -> Bytes:
+    if isinstance(source, np.ndarray):
+        return source[offset : offset + size]
+    return store.read(cast(File, source), offset, size)
 
 
 def _cells(numbers: Ints, grid: tuple[int, ...]) -> Ints:
@@ -222,14 +253,20 @@ def _numbers(cells: Ints, grid: tuple[int, ...]) -> Ints:
     return ints(cells) @ ints([math.prod(grid[axis + 1 :]) for axis in range(len(grid))])
 
 
-def _found_in(opened: list[Any], numbers: list[Ints], inner: list[Ints]) -> Iterator[FoundChunks]:
-    """Those in files, and then those in memory."""
-    for same_kind in grouped(ints([not isinstance(one.source, File) for one in opened])):
-        places = [opened[index].places_of(inner[index]) for index in same_kind]
-        offsets, sizes = np.concatenate(places).T
-        sources = [opened[index].source for index in same_kind]
-        source_of = np.arange(len(sources)).repeat(list(map(len, places)))
-        yield FoundChunks(np.concatenate([numbers[index] for index in same_kind]), sources, source_of, offsets, sizes)
+def _found_in(
+    opened: list[_Opened], chosen: Ints, source_of: Ints, inner: Ints, edges: list[int]
+) -> Iterator[FoundChunks]:
+    """The chunks from `edges[i]` to `edges[i + 1]` are in `opened[i]`. Files and bytes are handed out apart."""
+    places = [one.places_of(inner[start:stop]) for one, (start, stop) in zip(opened, pairwise(edges), strict=True)]
+    offsets, sizes = np.concatenate(places).T
+    are_files = [isinstance(one.source, File) for one in opened]
+    if len(set(are_files)) == 1:
+        yield FoundChunks(chosen, [one.source for one in opened], source_of, offsets, sizes)  # type: ignore[arg-type]
+        return
+    for same_kind in grouped(ints(are_files)):
+        mine = np.isin(source_of, same_kind)
+        sources: list[Any] = [opened[index].source for index in same_kind]
+        yield FoundChunks(chosen[mine], sources, same_kind.searchsorted(source_of[mine]), offsets[mine], sizes[mine])
 
 
 def _stamps_of(files: list[Any]) -> Ints:

@@ -18,6 +18,8 @@ from batchloom.kernel.tables import (
 )
 from batchloom.storage.files import Unreadable
 
+Steps = tuple[DecodeStep, ...]
+
 _STEPS = {
     "blosc": DecodeStep.BLOSC, "zstd": DecodeStep.ZSTD, "zlib": DecodeStep.ZLIB, "gzip": DecodeStep.GZIP,
     "lz4": DecodeStep.SIZED_LZ4, "shuffle": DecodeStep.SHUFFLE, "crc32c": DecodeStep.CRC32C,
@@ -62,7 +64,7 @@ def object_type(codec: Codec) -> Any:
     return None
 
 
-def kernel_steps(codecs: Sequence[Codec], stored: np.dtype) -> tuple[DecodeStep, ...] | None:
+def kernel_steps(codecs: Sequence[Codec], stored: np.dtype) -> Steps | None:
     """None if the kernel cannot undo them all."""
     steps: list[DecodeStep] = []
     for name, options in codecs:
