@@ -215,6 +215,14 @@ def test_opening_takes_no_step_for_each_chunk(tmp_path):
         assert container.array("x").count_chunks(container.store, most=50)[:3] == (10**12, 50, 50)
 
 
+@pytest.mark.parametrize("memory_limit", ["48MiB", "1GiB"])
+def test_the_first_batch_of_many_chunks_reads_few(server, served, memory_limit):
+    zarr.create_array(served / "x", shape=(2**20, 64), chunks=(16, 64), dtype="u1", fill_value=3)
+    with Loader(ArrayDataset(f"{server.url}/x"), batch_size=8, memory_limit=memory_limit, num_threads=0) as loader:
+        assert next(iter(loader))["data"].unique().tolist() == [3]
+    assert server.requests < 100
+
+
 # Bad input
 
 
@@ -300,6 +308,14 @@ def test_a_change_is_noticed_though_the_rows_are_in_memory(tmp_path, layout, row
     zarr.open_array(tmp_path / "x")[rows] = 1
     with pytest.raises(DataError, match="alone during a run"):
         list(loader)
+
+
+def test_a_change_is_noticed_though_the_rows_are_in_a_decoded_copy(tmp_path):
+    loader = Loader(ArrayDataset(written(tmp_path / "store"), cache_dir=tmp_path / "cache", cache_decoded=True))
+    list(loader)
+    zarr.open_array(tmp_path / "store/x")[0] = 1
+    with pytest.raises(DataError, match="alone during a run"):
+        list(Loader(loader.dataset))
 
 
 def test_an_array_that_has_gone_is_not_its_fill_value(tmp_path):
