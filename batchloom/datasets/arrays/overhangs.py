@@ -6,6 +6,7 @@ The shortest arrays number the steps, and the rest of a longer one hangs over th
     observations  0 1 2 3 4 5 6
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -51,25 +52,19 @@ def overhangs_of(catalog: Catalog, drafts: Sequence[FieldDraft], row_edges: Ints
 
     It must be the same in all episodes, and no more than the steps of the longer array reach past those of the shorter.
     """
-    extras = {}
-    for draft in drafts:
-        for name in draft.spec.catalog_names(draft.key):
-            extras[name] = (
-                catalog.extra_rows(name) if row_edges is None else _extra_steps(catalog, draft, name, row_edges)
-            )
+    draft_by_name = {name: draft for draft in drafts for name in draft.spec.catalog_names(draft.key)}
+    extras = {name: _extra_steps(catalog, draft, name, row_edges) for name, draft in draft_by_name.items()}
     if not any(extra.any() for extra in extras.values()):
         return {}
 
-    for draft in drafts:
-        for name in draft.spec.catalog_names(draft.key):
-            for other in drafts:
-                if len(extras[name]) != len(extras[other.key]):  # joined files that are divided otherwise
-                    continue
-                difference = extras[name] - extras[other.key]
-                allowed = 0 if other is draft else max(0, _last_taken(draft, drafts) - _last_needed(other, drafts))
-                faults = np.flatnonzero((difference > allowed) | (difference != difference[0]))
-                if len(faults):
-                    raise _length_error(catalog, name, other.key, int(faults[0]), row_edges, extras)
+    for (name, draft), (other_name, other) in itertools.permutations(draft_by_name.items(), 2):
+        if len(extras[name]) != len(extras[other_name]):  # joined files that are divided otherwise
+            continue
+        difference = extras[name] - extras[other_name]
+        allowed = 0 if other is draft else max(0, _last_taken(draft, drafts) - _last_needed(other, drafts))
+        faults = np.flatnonzero((difference > allowed) | (difference != difference[0]))
+        if len(faults):
+            raise _length_error(catalog, name, other_name, int(faults[0]), row_edges, extras)
 
     edges = {draft.key: catalog.edges(draft.key) if row_edges is None else row_edges for draft in drafts}
     return {key: Overhang(edges[key], int(extras[key][0])) for key in edges if extras[key].any()}
@@ -81,7 +76,9 @@ def trajectory_lengths(catalog: Catalog, draft: FieldDraft, name: str) -> Ints:
     return length_by_array.repeat(np.diff(catalog.edges(name)))
 
 
-def _extra_steps(catalog: Catalog, draft: FieldDraft, name: str, row_edges: Ints) -> Ints:
+def _extra_steps(catalog: Catalog, draft: FieldDraft, name: str, row_edges: Ints | None) -> Ints:
+    if row_edges is None:
+        return catalog.extra_rows(name)
     return trajectory_lengths(catalog, draft, name) - np.diff(row_edges)
 
 

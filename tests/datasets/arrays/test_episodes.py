@@ -217,6 +217,8 @@ def test_lengths_that_the_steps_do_not_explain_are_refused():
     write_minari(extra=2)
     with pytest.raises(DataError, match="'e0/obs': it has 7 rows but 'act' has 5"):
         ArrayDataset("minari.h5", fields)
+    with pytest.raises(DataError, match="'e0/obs': it has 7 rows"):
+        ArrayDataset("minari.h5", {"stacked": {"path": ["*/obs", "*/act"], "steps": [0, 2]}})
     write_minari(extra=-1)
     with pytest.raises(DataError, match="'e0/act': it has 5 rows but 'next' has 4"):
         ArrayDataset("minari.h5", fields)
