@@ -14,6 +14,7 @@ from support.trainers import BatchRecorder, SaveEverywhere, quiet_trainer
 
 from batchloom import DataMonitor, HDF5DataModule, HDF5Dataset, Loader, PredictionWriter
 from batchloom.demos import digits
+from batchloom.transforms import Normalize, PerSample, RandomCrop
 
 pytestmark = pytest.mark.gpu
 GPU = {"accelerator": "cuda", "devices": 1}
@@ -101,6 +102,40 @@ def test_workers_start_after_cuda_has(path, workers):
     on_gpu = list(Loader(HDF5Dataset(path), device="cuda", num_workers=workers, **options))
     assert all(batch["x"].is_cuda for batch in on_gpu)
     assert_same_on_any_device(on_gpu, list(Loader(HDF5Dataset(path), **options)), atol=1e-6)
+
+
+def darkened(image):
+    return (image * torch.rand(())).byte()
+
+
+def assert_trains_as_on_the_cpu(path, steps, last_steps, workers):
+    torch.zeros(1, device=GPU["accelerator"])  # before the workers start
+    options = {"val": 0.25, "batch_size": 4, "transform": steps + last_steps, "eval_transform": steps}
+    on_cpu, on_gpu = BatchRecorder(), BatchRecorder()
+    quiet_trainer(max_epochs=2).fit(on_cpu, HDF5DataModule(path, **options))
+    quiet_trainer(max_epochs=2, **GPU).fit(on_gpu, HDF5DataModule(path, num_workers=workers, **options))
+    assert {batch["x"].device.type for batch in on_gpu.batches + on_gpu.validated} == {GPU["accelerator"]}
+    assert_same_on_any_device(on_gpu.batches, on_cpu.batches, atol=1e-5)
+    assert_same_on_any_device(on_gpu.validated, on_cpu.validated, atol=1e-5)
+    return on_gpu.batches
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_per_sample_runs_between_a_crop_and_normalize(path, workers):
+    steps = [RandomCrop("x", 8, padding=1), PerSample(darkened, "x"), Normalize("x")]
+    assert_trains_as_on_the_cpu(path, steps, [], workers)
+
+
+def test_torchvisions_jitter_and_mixup(path):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    mixup = v2.MixUp(num_classes=len(IMAGES))
+
+    def mix(batch):
+        return dict(zip("xy", mixup(batch["x"], batch["y"]), strict=True))
+
+    steps = [RandomCrop("x", 8), PerSample(v2.ColorJitter(0.4, 0.4), "x"), Normalize("x", 128, 64)]
+    batches = assert_trains_as_on_the_cpu(path, steps, [mix], workers=2)
+    assert all((batch["y"] > 0).sum(dim=1).tolist() == [2] * 4 for batch in batches)
 
 
 def batchloom(*arguments):
