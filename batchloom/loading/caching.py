@@ -135,7 +135,7 @@ def refuse_truncated_files(plan: MemoryPlan) -> None:
     for group in plan.groups:
         for array in group.main.arrays.forms:
             if array.base.truncation:
-                raise array.error(f"{array.base.truncation}, or set `max_damaged` to train on the samples before it")
+                raise array.error(f"{array.base.truncation}, or set `max_damaged` to train on the other samples")
 
 
 def decoding_warning(dataset: Dataset, sampler: Sampler, plan: MemoryPlan) -> str | None:
