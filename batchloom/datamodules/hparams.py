@@ -42,9 +42,9 @@ def saveable_arguments(module: Any) -> dict[str, Any]:
     arguments = {}
     for field in dataclasses.fields(module):
         if takes_all_fields or field.name in parameters:
-            encode = _encode_dataset if module._holds_dataset(field.name) else _encode
-            if encode is _encode and field.name in SPLITS:
-                encode = _encode_source
+            encode = _encode_source if field.name in SPLITS else _encode
+            if module._holds_dataset(field.name):
+                encode = _encode_dataset
             arguments[field.name] = encode(getattr(module, field.name))
 
     if arguments.get("storage_options"):
@@ -87,9 +87,9 @@ def _encode(value: Any) -> Any:
     return _placeholder(getattr(value, "__name__", class_name))
 
 
-def _encode_source(source: Any) -> Any:
+def _encode_source(value: Any) -> Any:
     """As `_encode`, but no checkpoint holds the data of `arrays`, however small."""
-    return _encode(with_arrays_as(lambda array: _placeholder("source of `arrays`"), source))
+    return _encode(with_arrays_as(lambda array: _placeholder("source of `arrays`"), value))
 
 
 def _encode_transform(transform: Any) -> dict[str, Any]:

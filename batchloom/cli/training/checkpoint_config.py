@@ -22,7 +22,7 @@ from batchloom.storage.urls import is_url
 _CONFIG_NAME = "batchloom_from_checkpoint"
 _DATAMODULE_PATH_OPTIONS = (*SPLITS, "config", "data_dir")
 _TRANSFORM_PATH_ARGUMENTS = {"mean", "std"}  # they may name files of statistics
-_SOURCE_KEYS_WITHOUT_PATHS = ("fields", "rows", "groups", "where")
+_SOURCE_KEYS_WITHOUT_PATHS = ("fields", "rows", "groups", "where", "episodes", "arrays")
 
 
 def run_from_checkpoint(command: str, overrides: list[str], task: Callable[[DictConfig, SavedRun], None]) -> int:
@@ -134,5 +134,6 @@ def _anchor_paths(parent: Any, key: Any, folder: str) -> None:
         for index in range(len(value)):
             _anchor_paths(value, index, folder)
     elif OmegaConf.is_dict(value) and "_target_" not in value:
-        for name in value.keys() - _SOURCE_KEYS_WITHOUT_PATHS:
+        is_side_table = key == "table" and "key" in value
+        for name in {"path"} & value.keys() if is_side_table else value.keys() - _SOURCE_KEYS_WITHOUT_PATHS:
             _anchor_paths(value, name, folder)

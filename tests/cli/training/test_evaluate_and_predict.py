@@ -160,3 +160,14 @@ def test_categories_keep_their_codes_without_the_training_file():
     assert quietly(*PREDICT, "datamodule.predict=new.h5") == 0
     model = Regressor.load_from_checkpoint("run/checkpoints/last.ckpt", map_location="cpu")
     np.testing.assert_allclose(predictions(), model(torch.tensor([2, 0])).detach(), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_episodes_and_a_table_are_found_from_another_folder(run, monkeypatch, tmp_path):
+    np.savez("a.npz", x=np.ones((12, 3), "f4"), y=np.arange(12) % 2, ends=[4, 8, 12])
+    (tmp_path / "t.csv").write_text("name,age\na,3\n")
+    source = "datamodule.train={path:a.npz,episodes:{ends:ends},table:{path:t.csv,key:name},where:'@age == 3'}"
+    assert train("datamodule=npz", source, "datamodule.val=0.3", "datamodule.fields=[x,y]", "trainer.max_epochs=1") == 0
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert run("evaluate", "ckpt_path=../run/checkpoints/last.ckpt", "trainer=cpu").status == 0
