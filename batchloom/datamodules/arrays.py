@@ -1,5 +1,6 @@
 """DataModules over named arrays, in any format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -13,8 +14,14 @@ from batchloom.datasets.arrays.field_specs import parse_specs, uses_steps
 from batchloom.datasets.patches import PatchOptions, checked_patch
 from batchloom.datasets.sources import parse_source, with_arrays_as
 from batchloom.errors import DataError, check_choice, listed
+from batchloom.formats.dtypes import element_of
 from batchloom.formats.objects import NamedArrays, portable
 from batchloom.loading.snapshot import ByIdentity, Spec
+
+
+def _keys_of_even_lists(dataset: ArrayDataset) -> list[str]:
+    """Those whose lists may have one length only by chance."""
+    return [key for key, field in dataset._main_fields.items() if hasattr(field.arrays.forms[0], "as_variable")]
 
 
 class _SameArray(ByIdentity):
@@ -129,18 +136,19 @@ class ArrayDataModule(DataModule):
 
     def _build(self, source: Any, split: str) -> ArrayDataset:
         dataset = self._open_dataset(source, split, labels={})
-        if split != "train" and (dataset._labels or dataset.categories):
+        if split != "train" and (dataset._labels or dataset.categories or _keys_of_even_lists(dataset)):
             dataset = self._like_training(dataset, source, split)
         dataset._evaluation_patch = self._evaluation_patch()  # for the fractions that are held out of it
         if self.balance is not None and split == "train":
             dataset._balance(self.balance)
         return dataset
 
-    def _open_dataset(self, source: Any, split: str, labels: dict[str, Any]) -> ArrayDataset:
+    def _open_dataset(self, source: Any, split: str, labels: dict[str, Any], lists: Sequence[str] = ()) -> ArrayDataset:
         # A small split may hold one shape by chance, and its batches must still have the keys of training.
-        ragged_fields = []
+        ragged_fields = list(lists)
         if self.ragged and split != "train":
-            ragged_fields = self._training_fields().get("ragged", [])
+            ragged_fields += self._training_fields().get("ragged", [])
+        shape_options = self._shape_options() | ({"ragged": self.ragged or "pad"} if lists else {})
 
         def build(fields: Any) -> ArrayDataset:
             return self._dataset_class(
@@ -151,7 +159,7 @@ class ArrayDataModule(DataModule):
                 decode=self.decode,
                 align=self.align and not (self._old_defaults and split != "predict"),
                 role=SplitRole(self._unit_field, labels, predicts=split == "predict"),
-                **self._shape_options(),
+                **shape_options,
                 **self._patch_options(split),
             )
 
@@ -165,12 +173,13 @@ class ArrayDataModule(DataModule):
         return dataset
 
     def _like_training(self, dataset: ArrayDataset, source: Any, split: str) -> ArrayDataset:
-        """An evaluation dataset whose coordinates, genes and codes are in the order that they have in training."""
+        """An evaluation dataset whose coordinates, genes, codes and lists are as they are in training."""
         self._follows_training = True
         training_fields = self._training_fields()
         labels = training_fields.get("labels", {})
-        if any(labels.get(name, own) != own for name, own in dataset._labels.items()):
-            dataset = self._open_dataset(source, split, labels)
+        lists = [key for key in _keys_of_even_lists(dataset) if key in training_fields.get("variable", ())]
+        if lists or any(labels.get(name, own) != own for name, own in dataset._labels.items()):
+            dataset = self._open_dataset(source, split, labels, lists)
 
         if training_fields:
             dataset._continue_categories(training_fields["categories"])
@@ -189,7 +198,12 @@ class ArrayDataModule(DataModule):
         train = self._training_dataset()
         if train is None:
             return {}
-        return {"ragged": train._ragged_keys(), "categories": plain(train.categories), "labels": train._labels}
+        return {
+            "ragged": train._ragged_keys(),
+            "variable": [key for key, field in train._main_fields.items() if element_of(field.dtype) is not None],
+            "categories": plain(train.categories),
+            "labels": train._labels,
+        }
 
     def _training_dataset(self) -> ArrayDataset | None:
         """The whole of `train`, before fractions are held out. None if it is not set or cannot be opened."""

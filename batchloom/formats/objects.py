@@ -217,10 +217,10 @@ class NamedArrays(str):
 
     @classmethod
     def of(cls, name: str, arrays: Any) -> Self:
-        if not (_is_group(arrays) and len(arrays.keys())):
-            raise ValueError("`arrays` must map names to arrays, as in {'arrays': {'x': images, 'y': labels}}.")
         named = cls(name)
-        named.arrays = dict(_members(arrays, ""))
+        named.arrays = dict(_members(arrays, "")) if _is_group(arrays) else {}
+        if not named.arrays:
+            raise ValueError("`arrays` must map names to arrays, as in {'arrays': {'x': images, 'y': labels}}.")
         return named
 
 
@@ -271,6 +271,8 @@ class ObjectContainer(Container):
             # h5py would let only one thread read at a time. But a file cannot always be opened twice.
             with contextlib.suppress(DataError, Unreadable), HDF5Container(File.at(value.file.filename)) as container:
                 return container.array(value.name.lstrip("/"))
+        if library == "tifffile":
+            raise Unreadable("tifffile's own objects cannot be sliced. Give `zarr.open(series.aszarr(), mode='r')`")
         if library == "torch":
             raise Unreadable(f"NumPy cannot hold this tensor of {value.dtype}. Make it dense, or use `float()` on it")
         if isinstance(value, np.ndarray) and not np.ma.isMaskedArray(value):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import flip_bits, joined
 
-from batchloom import ArrayDataset, DataError, Loader
+from batchloom import ArrayDataModule, ArrayDataset, DataError, Loader
 from batchloom.reading.engine import open_container, read
 from batchloom.storage.store import Store
 from batchloom.transforms import DecodeImage
@@ -132,6 +132,13 @@ def test_schemas_that_differ(tmp_path, other, message):
     write(tmp_path / "1.parquet", "parquet", other)
     with pytest.raises(DataError, match=rf"1\.parquet: .*{message}"):
         ArrayDataset(tmp_path)
+
+
+def test_a_single_row_to_predict_has_the_keys_of_training(tmp_path):
+    train = write(tmp_path / "train", "parquet", {"x": [[1], [2, 3]]})
+    data = ArrayDataModule(train, predict=write(tmp_path / "new", "parquet", {"x": [[4, 5, 6]]}))
+    [batch] = data.predict_dataloader()
+    assert {key: values.tolist() for key, values in batch.items()} == {"x": [[4, 5, 6]], "x_lengths": [3]}
 
 
 def test_a_page_with_a_wrong_checksum(tmp_path):
