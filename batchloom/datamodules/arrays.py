@@ -148,7 +148,9 @@ class ArrayDataModule(DataModule):
         ragged_fields = list(lists)
         if self.ragged and split != "train":
             ragged_fields += self._training_fields().get("ragged", [])
-        shape_options = self._shape_options() | ({"ragged": self.ragged or "pad"} if lists else {})
+        shape_options = self._shape_options()
+        if lists and not self.ragged:
+            shape_options["ragged"] = "pad"
 
         def build(fields: Any) -> ArrayDataset:
             return self._dataset_class(

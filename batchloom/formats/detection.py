@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from batchloom.errors import DataError
-from batchloom.formats import npy
+from batchloom.formats import b2nd, npy
 from batchloom.formats.array import field_error
 from batchloom.formats.arrow import ipc, parquet
 from batchloom.formats.arrow.container import ArrowContainer, ParquetContainer, saved_files
@@ -14,7 +14,7 @@ from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
 from batchloom.formats.images import IMAGE_SUFFIXES, ImageFolderContainer, holds_images
 from batchloom.formats.lookalikes import GIT_LFS_MAGIC, ZIP_MAGICS, lookalike, text_lookalike  # noqa: F401
 from batchloom.formats.npz import NPZContainer
-from batchloom.formats.objects import BLOSC2_MAGIC, Blosc2Container, NamedArrays, ObjectContainer
+from batchloom.formats.objects import NamedArrays, ObjectContainer
 from batchloom.formats.tar.container import TarContainer, is_tar
 from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.formats.zarr.keys import MARKERS, is_zipped_store
@@ -67,7 +67,7 @@ FORMATS = {
     "Zarr": FileFormat((b"PK\3\4",), ZarrContainer, (".zarr",), is_zipped_store, MARKERS, rank=1),
     "tar": FileFormat((), TarContainer, (".tar",), claims=is_tar, rank=2),
     "image folder": FileFormat((), ImageFolderContainer, claims_folder=holds_images),
-    "Blosc2": FileFormat((BLOSC2_MAGIC,), Blosc2Container, (".b2nd",), rank=1),
+    "Blosc2": FileFormat((b2nd.MAGIC,), b2nd.Blosc2Container, (".b2nd",), rank=1),
     "Parquet": FileFormat((parquet.MAGIC,), ParquetContainer, (".parquet",), rank=3),
     "Arrow": FileFormat((ipc.FILE_MAGIC, ipc.STREAM_MAGIC), ArrowContainer, (".arrow",), ipc.is_ipc, rank=3),
 }

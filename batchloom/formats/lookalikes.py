@@ -19,7 +19,7 @@ _BY_MAGIC = {
     (b"CDF\1", b"CDF\2", b"CDF\5"): "a netCDF-3 file, which is not HDF5. Convert it with `nccopy -k nc4`",
     (b"\x0e\x03\x13\x01",): "an HDF4 file, not HDF5. Convert it with `h4toh5`",
     (b"\x1f\x8b",): "compressed with gzip as a whole. Unpack it with `gunzip`",
-    (b"BZh",): "compressed with bzip2 as a whole. Unpack it with `bunzip2`",
+    (b"BZh9",): "compressed with bzip2 as a whole. Unpack it with `bunzip2`",
     (b"\xfd7zXZ\0",): "compressed with xz as a whole. Unpack it with `unxz`",
     (b"\x28\xb5\x2f\xfd",): "compressed with Zstandard as a whole. Unpack it with `unzstd`",
     (b"7z\xbc\xaf",): "a 7-Zip archive. Unpack it",
@@ -30,11 +30,10 @@ _BY_MAGIC = {
     (b"GIF87a", b"GIF89a"): f"a GIF image. {_NAME_FOLDER}",
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): f"a TIFF file. Open it with `tifffile.imread` or `memmap`, {_AS_ARRAYS}",
     (b"SIMPLE  =",): f"a FITS file. Open it with astropy's `fits.getdata`, {_AS_ARRAYS}",
-    (b"GRIB",): f"a GRIB file. Open it with xarray and cfgrib, {_AS_ARRAYS}",
     (b"root\0",): f"a ROOT file. {_AS_TABLE}",
     (b"SQLite format 3",): f"an SQLite database. {_AS_TABLE}",
     (b"Obj\1",): f"an Avro file. {_AS_TABLE}",
-    (b"FEA1",): f"a Feather file of version 1, which is not Arrow. {_AS_TABLE}",
+    (b"FEA1\0",): f"a Feather file of version 1, which is not Arrow. {_AS_TABLE}",
 }
 
 # Files whose first bytes say too little.
@@ -43,6 +42,7 @@ _BY_SUFFIX = {
     (".bmp", ".webp", ".avif"): f"an image. {_NAME_FOLDER}",
     (".safetensors",): f"a safetensors file. Open it with `safetensors.torch.load_file`, {_AS_ARRAYS}",
     (".nii",): f"a NIfTI volume. Open it with `nibabel.load(path).dataobj`, {_AS_ARRAYS}",
+    (".grib", ".grib2", ".grb", ".grb2"): f"a GRIB file. Open it with xarray and cfgrib, {_AS_ARRAYS}",
     (".dcm",): "a DICOM file. Save its pixels as HDF5 or NPZ",
     (".wav", ".flac", ".mp3", ".ogg"): "a sound file. For speech use `SpeechDataModule`, or else save it as HDF5",
     (".mp4", ".avi", ".mkv", ".mov", ".webm"): "a video, which is not decoded. Save its frames as HDF5 or Zarr",

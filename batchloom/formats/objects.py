@@ -1,14 +1,12 @@
-"""Other libraries' arrays, which are read by slicing them: a source's `arrays`, and Blosc2's files."""
+"""Other libraries' arrays, which are read by slicing them: a source's `arrays`."""
 
 import contextlib
-import importlib.util
 import mmap
+import os
 import sys
 import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import h5py
@@ -16,18 +14,13 @@ import numpy as np
 
 from batchloom.errors import DataError
 from batchloom.formats.array import Array, BorrowedRows, Box
-from batchloom.formats.container import Container, Folder, OneArrayContainer
+from batchloom.formats.container import Container, Folder
 from batchloom.formats.dtypes import assign_by_name, element_of
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.npz import groups_of
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.store import Store
-from batchloom.storage.urls import is_url
 
-BLOSC2_MAGIC = b"\x9e\xa8b2frame"
-
-_ONLY_AN_ARRAY = b"\xde\x00\x01\xa4b2nd"  # a frame's list of metalayers, if it has just that of an array
-_BLOSC2_HEAD_BYTES = 128
 _THREAD_SAFE = ("dask", "h5py", "numpy", "tensorstore", "xarray", "zarr")
 _PROBED_VALUES = 16
 
@@ -61,7 +54,8 @@ def portable(value: Any) -> Any:
         return _Call(_in_hdf5, value.file.filename, value.name)
     if _library_of(value) == "blosc2" and hasattr(value, "to_cframe"):
         blosc2 = sys.modules["blosc2"]
-        return _Call(blosc2.open, value.urlpath, "r") if value.urlpath else _Call(blosc2.from_cframe, value.to_cframe())
+        path = _blosc2_file(value)
+        return _Call(blosc2.open, path, "r") if path else _Call(blosc2.from_cframe, value.to_cframe())
     if isinstance(value, np.ndarray) and (mapped := _mapped_from(value)):
         return _Call(_in_map, *mapped, value.shape, value.dtype, value.strides)
     return value
@@ -75,6 +69,12 @@ def _is_in_plain_file(value: Any) -> bool:
     return bool(value) and value.file.driver == "sec2" and value.file.mode == "r" and value.name is not None
 
 
+def _blosc2_file(value: Any) -> str | None:
+    """Other kinds of file may hold several arrays."""
+    path = str(getattr(value, "urlpath", None))
+    return path if path.endswith(".b2nd") else None
+
+
 def _in_hdf5(path: str, name: str) -> Any:
     return h5py.File(path, "r")[name]
 
@@ -86,7 +86,8 @@ def _mapped_from(values: np.ndarray) -> tuple[str, int] | None:
         whole = whole.base
     if not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)) or whole.mode == "c":
         return None
-    return whole.filename and (str(whole.filename), whole.offset + values.ctypes.data - whole.ctypes.data)  # type: ignore[return-value]
+    offset = whole.offset + values.ctypes.data - whole.ctypes.data
+    return (str(whole.filename), offset) if whole.filename and os.path.exists(whole.filename) else None
 
 
 def _in_map(path: str, offset: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> np.ndarray:
@@ -130,8 +131,8 @@ class ObjectArray(Array):
 
     def __init__(self, name: str, value: Any, path: str | None = None) -> None:
         shape = tuple(map(int, value.shape))
-        *outer, last = [slice(length // 2, length // 2 + min(1, length)) for length in shape] or [None]
-        box = () if last is None else (*outer, slice(last.start, min(shape[-1], last.start + _PROBED_VALUES)))
+        sides = [*[1] * (len(shape) - 1), _PROBED_VALUES]
+        box = tuple(slice(size // 2, min(size, size // 2 + side)) for size, side in zip(shape, sides, strict=False))
         try:
             probed = _sliced(value, box)
         except Exception as error:
@@ -142,17 +143,22 @@ class ObjectArray(Array):
         # A checkpoint knows files by their names, and so notices sources that have changed places.
         checksum = zlib.crc32(repr([shape, probed.tolist()]).encode())
         file: File = Folder(f"<array {checksum:08x}>", size=0, mtime_ns=0, inode=0)
-        with contextlib.suppress(DataError):  # a temporary file may be gone already
+        with contextlib.suppress(DataError):  # the file may be gone already
             file = file if path is None else File.at(path)
         chunks = _chunks_of(value)
         super().__init__(file, name, shape, _type_of(probed), chunks or (1,) * len(shape))
         self.given = Given(value)
+        self._id = id(value)  # kept, so that a copy has the same `key`
         self.encoded = chunks is not None
         self.method = f"sliced: a {type(value).__name__} of {_library_of(value)}"
 
     @property
     def location(self) -> Hashable:
-        return id(self.given.value) if isinstance(self.file, Folder) else self.shape
+        return id(self.given.value) if isinstance(self.file, Folder) else 0
+
+    @property
+    def key(self) -> Hashable:
+        return self.file.path, self._id
 
     def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
         try:
@@ -179,7 +185,7 @@ class MemoryArray(ObjectArray):
 
     def __init__(self, name: str, values: np.ndarray) -> None:
         mapped = _mapped_from(values)
-        super().__init__(name, values, mapped and mapped[0])  # type: ignore[arg-type]
+        super().__init__(name, values, mapped[0] if mapped else None)
 
     @property
     def values(self) -> np.ndarray:
@@ -194,10 +200,6 @@ class MemoryArray(ObjectArray):
     def location(self) -> Hashable:
         place = self._start[1], self.shape  # as that of an array in an NPY file
         return place if self.values.flags.c_contiguous else (*place, self.values.strides)
-
-    @property
-    def key(self) -> Hashable:
-        return super().key, self.stored.str
 
     @property
     def borrowed_rows(self) -> tuple[BorrowedRows, ...]:  # type: ignore[override]
@@ -279,58 +281,4 @@ class ObjectContainer(Container):
             return MemoryArray(path, np.asarray(value))
         if library == "xarray":
             return ObjectArray(path, getattr(value, "variable", value))  # its coordinates would be sliced too
-        return ObjectArray(path, value, getattr(value, "urlpath", None) if library == "blosc2" else None)
-
-
-@dataclass
-class _Opened:
-    array: Any
-
-    def close(self) -> None:
-        """For `Store.library_object`. Blosc2 opens its file for each read."""
-
-
-def _open_blosc2(file: File) -> _Opened:
-    import blosc2
-
-    file.check()
-    return _Opened(blosc2.open(file.path, mode="r", dparams={"nthreads": 1}))
-
-
-class Blosc2Array(Array):
-    """Each thread opens the file for itself, since an open one decodes in one context."""
-
-    method = "threads: blosc2"
-
-    def read_with_library(self, box: Box, store: Store, out: np.ndarray) -> None:
-        try:
-            opened = store.library_object(self.file, threading.get_ident(), partial(_open_blosc2, self.file))
-            values = np.asarray(opened.array[box])
-        except (RuntimeError, ValueError) as error:
-            raise self.damage(error, range(box[0].start, box[0].stop) if box else range(1)) from error
-        finally:
-            self.file.check()  # a change explains a failure, and spoils a success
-        assign_by_name(out, values.reshape(out.shape))
-        store.count(bytes_decoded=values.nbytes)
-
-
-class Blosc2Container(OneArrayContainer):
-    """A `.b2nd` file."""
-
-    format = "Blosc2"
-
-    def _only_array(self) -> Array:
-        if importlib.util.find_spec("blosc2") is None:
-            raise Unreadable("reading Blosc2 needs batchloom's `filters` extra. Run `pip install blosc2`")
-        if is_url(self.file.path):
-            raise Unreadable("Blosc2 files are read only from a disk. Copy it there")
-        # Other metalayers may have blosc2 evaluate an expression, or ask a server.
-        if _ONLY_AN_ARRAY not in self.store.read(self.file, 0, min(_BLOSC2_HEAD_BYTES, self.file.size)).tobytes():
-            raise Unreadable("it is no plain Blosc2 array. Open it with `blosc2.open`, and give that in `arrays`")
-        try:
-            array = _open_blosc2(self.file).array
-        except (RuntimeError, ValueError, OSError) as error:
-            raise Unreadable(f"it is a truncated or damaged Blosc2 file ({error}). Copy it again") from error
-        described = Blosc2Array(self.file, "", array.shape, array.dtype, _chunks_of(array) or ())
-        described.address = 0  # it answers to any name
-        return described
+        return ObjectArray(path, value, _blosc2_file(value) if library == "blosc2" else None)

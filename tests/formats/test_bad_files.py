@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import scipy.io
 from support import numbered_h5, numbered_x, write_h5
+from support.conventions import answer
 from support.memory import allocating_less_than
 
-from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader
+from batchloom import DataError, HDF5DataModule, HDF5Dataset, Loader, open_field
 
 ROWS = np.arange(4000)
 
@@ -54,6 +55,22 @@ def test_a_text_table_is_named_however_it_is_reached(in_tmp_path, tmp_path, sour
     (tmp_path / "rows.csv").write_text("x,y\n1,2\n")
     with pytest.raises(DataError, match=r"rows\.csv:? (it )?is a table as text\. Save it as Parquet"):
         HDF5Dataset(source)
+
+
+def test_a_clash_of_types_names_both_arrays(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["first/x"], file["second/x"] = "None", 1.0
+    with pytest.raises(DataError, match=r"'second/x': it has type float64 but 'first/x' in .*a\.h5 has str"):
+        HDF5Dataset(tmp_path / "a.h5", ["*/x"], row_axis=None)
+
+
+def test_open_field_takes_the_ragged_that_it_advises(tmp_path):
+    for rows in (2, 3):
+        np.savez(tmp_path / f"{rows}.npz", x=np.ones((rows, 4)))
+    with pytest.raises(DataError, match="Set `ragged`"):
+        open_field(tmp_path, "x", row_axis=None)
+    field = open_field(tmp_path, "x", row_axis=None, ragged="list")
+    assert [row.shape for row in answer(field.rows([1, 0]))] == [(3, 4), (2, 4)]
 
 
 def test_matlab_4_file(tmp_path):

@@ -110,7 +110,7 @@ def xarray_variables(path):
 
 def blosc2_arrays(path):
     blosc2 = pytest.importorskip("blosc2")
-    blosc2_file(path)
+    path, _ = blosc2_file(path.with_suffix(".b2nd"))
     return {"arrays": {"x": blosc2.open(str(path), mode="r"), "y": blosc2.asarray(NUMBERS["y"])}}, NUMBERS
 
 

@@ -94,6 +94,13 @@ def test_a_module_is_pickled_without_the_data_of_its_files(tmp_path):
     np.testing.assert_array_equal(joined(copy.test_dataloader(), "y"), X)
 
 
+def test_a_checkpoint_holds_no_data_and_asks_for_it():
+    data = ArrayDataModule({"arrays": {"x": np.full(5, 1234.5)}})
+    assert "1234" not in repr(dict(data.hparams))
+    with pytest.raises(ValueError, match="Pass it again"):
+        ArrayDataModule(**data.hparams)
+
+
 def test_a_config_names_each_array_by_a_target(tmp_path):
     np.save(tmp_path / "x.npy", X)
     x = {"_target_": "numpy.load", "file": str(tmp_path / "x.npy"), "mmap_mode": "r"}

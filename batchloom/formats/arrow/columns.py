@@ -110,6 +110,7 @@ class _LeafArray(UnevenArray):
     def _rows(self, group: int, rows: slice, store: Store) -> Unfolded:
         """Some of a group's rows, which are counted from its first."""
         key = self.file, self.leaf, group
+        column: Any
         known_key, column = getattr(_with_nulls, "group", (None, None))
         if known_key != key:
             _with_nulls.group = None, None
