@@ -116,7 +116,7 @@ def _entry_for(paths: Sequence[str], options: Any) -> "_SavedScan | None":
 
 
 def _are_few(paths: Sequence[str]) -> bool:
-    if len(paths) >= _FEW_FILES or any(map(is_folder, paths)):
+    if len(paths) >= _FEW_FILES or any(parallel_map_if_slow(is_folder, paths)):
         return False
     return sum(File.at(path).size for path in paths) < _FEW_BYTES
 
