@@ -26,7 +26,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from batchloom.lru import LRUCache
 from batchloom.storage import locks
 from batchloom.storage.settings import StorageSettings
 from batchloom.storage.urls import Url, split_query
@@ -88,7 +87,7 @@ class DiskCache:
         self.folder = folder
         self._root = os.path.join(folder, f"batchloom-{FORMAT_VERSION}")
         self._limit = limit
-        self._path_prefixes: LRUCache[str] = LRUCache(_REMEMBERED_FILES)
+        self._path_prefixes: dict[tuple[File, int], str] = {}
         self._warnings_given: set[str] = set()
 
     def __reduce__(self) -> tuple[object, tuple[str, int | None]]:
@@ -115,17 +114,18 @@ class DiskCache:
 
     def path_of(self, file: "File", part: str, kind: str) -> str:
         """The path of an entry for this version of a file. The first call removes the entries of other versions."""
-
-        def path_prefix() -> str:
+        prefix = self._path_prefixes.get((file, file.ctime_ns))
+        if prefix is None:
             source = source_name(file.path)
             version = digest(source, file.size, file.mtime_ns, file.ctime_ns, file.inode, file.version)
             source_folder = os.path.join(self._root, source)
             for entry in _entries_in(source_folder):
                 if version not in os.path.basename(entry.path):
                     self.remove(entry.path)
-            return os.path.join(source_folder, version)
-
-        return f"{self._path_prefixes.get_or_create((file, file.ctime_ns), path_prefix)}-{part}.{kind}"
+            if len(self._path_prefixes) >= _REMEMBERED_FILES:
+                self._path_prefixes.clear()
+            prefix = self._path_prefixes[file, file.ctime_ns] = os.path.join(source_folder, version)
+        return f"{prefix}-{part}.{kind}"
 
     def object_path(self, url: Url, part: str) -> str:
         """The path of an entry that names its own version. There may be millions, so they share 256 folders."""

@@ -9,8 +9,9 @@ from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 from batchloom.errors import DataError
+from batchloom.ranges import ceil_div
 from batchloom.storage.failures import ObjectNotFound, Unreadable
-from batchloom.storage.parallel import parallel_map_if_slow
+from batchloom.storage.parallel import IN_FLIGHT, parallel_map, parallel_map_if_slow
 from batchloom.storage.protocol import FOLDER, UNKNOWN_FILE, Count, Entry, Found, Kind, Range, Stat, count_nothing
 from batchloom.storage.retries import is_transient, retry
 
@@ -24,6 +25,8 @@ class LocalStorage:
     def stat(self, path: str) -> Stat:
         try:
             return stat_from(stat_of(path))
+        except FileNotFoundError as error:
+            raise cannot_open(path, error, ObjectNotFound) from None
         except OSError as error:
             raise cannot_open(path, error) from None
 
@@ -67,7 +70,13 @@ class LocalStorage:
             except OSError as error:
                 raise cannot_open(file.path, error) from None
 
-        parallel_map_if_slow(read, [list(parts) for _, parts in groupby(ranges, lambda part: part.file)])
+        by_file = [list(parts) for _, parts in groupby(ranges, lambda part: part.file)]
+        if len(ranges) > 1 and any(parts[0].file.distant for parts in by_file):
+            step = ceil_div(len(ranges), IN_FLIGHT)
+            shares = [parts[first : first + step] for parts in by_file for first in range(0, len(parts), step)]
+            list(parallel_map(read, shares))
+        else:
+            parallel_map_if_slow(read, by_file)
 
     def read_objects(self, paths: Sequence[str], last: int | None, count: Count) -> list[Found]:
         def read(path: str) -> Found:
@@ -107,11 +116,21 @@ def _listed_stat(entry: os.DirEntry[str]) -> Stat:
 
 
 def _read_end(path: str, last: int | None) -> Found:
-    with open(path, "rb", buffering=0) as stream:
-        stat = stat_from(os.fstat(stream.fileno()))
-        if last is not None and last < stat.size:
-            stream.seek(stat.size - last)
-        return stream.readall(), stat
+    """With four calls of the system, each of which hands over the GIL."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        stat = stat_from(os.fstat(descriptor))
+        size = stat.size if last is None else min(last, stat.size)
+        if size < stat.size:
+            os.lseek(descriptor, stat.size - size, os.SEEK_SET)
+        data = os.read(descriptor, size)
+        while len(data) < size and (more := os.read(descriptor, size - len(data))):
+            data += more
+    finally:
+        os.close(descriptor)
+    if len(data) < size:
+        raise DataError(f"{path}: the file was truncated while it was read. Leave files alone during a run.", file=path)
+    return data, stat
 
 
 def stat_from(status: os.stat_result) -> Stat:
@@ -120,8 +139,7 @@ def stat_from(status: os.stat_result) -> Stat:
     return Stat(status.st_size, *times_and_numbers, "", S_ISDIR(status.st_mode))
 
 
-def cannot_open(path: str, error: OSError) -> DataError:
-    error_type = ObjectNotFound if isinstance(error, FileNotFoundError) else DataError
+def cannot_open(path: str, error: OSError, error_type: type[DataError] = DataError) -> DataError:
     return error_type(f"{path}: cannot be opened: {error.strerror}. Check the path.", file=path)
 
 

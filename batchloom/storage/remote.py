@@ -29,8 +29,13 @@ _LOGGED_THROTTLE_SECONDS = 10
 
 _MAX_CLIENTS = 32  # beyond this, the least recently used is dropped
 # By protocol. They are imported on first use, because their libraries are optional and slow to import.
-_CLIENTS = {"http": "web.WebClient", "s3": "s3.S3Client", "gs": "gcs.GCSClient", "az": "azure.AzureClient"}
-_CLIENTS["hf"] = "hub.HubClient"
+_CLIENTS = {
+    "http": "web.WebClient",
+    "s3": "s3.S3Client",
+    "gs": "gcs.GCSClient",
+    "az": "azure.AzureClient",
+    "hf": "hub.HubClient",
+}
 _VARIABLE_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_", "HF_")  # they fill in what options leave out
 
 
@@ -140,15 +145,13 @@ async def _side_by_side(requests: Sequence[Request[Result]], count: Count) -> li
 async def _with_retries(url: Url, send: Callable[..., Awaitable[Result]], arguments: tuple[Any, ...]) -> Result:
     client = _clients.client_for(url)
     attempt = 0
-    busy_seconds = throttled_seconds = 0.0
+    throttled_seconds = 0.0
     has_renewed = False
     async with client.slots:
+        started = time.monotonic()
         while True:
-            while (wait := client.not_before - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            started = time.monotonic() - busy_seconds
-            login = client.login
             attempt += 1
+            login = client.login
             try:
                 login = login or await client.log_in(url)
                 result = await send(client, url, *arguments)
@@ -160,19 +163,19 @@ async def _with_retries(url: Url, send: Callable[..., Awaitable[Result]], argume
                 client.has_answered = True
                 return result
 
-            # From here on, no traceback shows the library's error and its secrets.
+            # Outside the handler, no traceback shows the library's error and its secrets.
             if refusal and not has_renewed and client.new_login_may_help(refusal):
                 has_renewed = True
                 if client.login is login:  # or another request has renewed it already
                     client.login = None
-            elif not isinstance(failure, TransientFailure):
-                raise failure
-            else:
+            elif isinstance(failure, TransientFailure):
                 if refusal and refusal.retry_after:
                     throttled_seconds += refusal.retry_after
                     _throttle(client, url, refusal.retry_after, throttled_seconds, failure)
+                started = max(started, client.not_before)  # a pause that the store has asked for is no hanging
                 await asyncio.sleep(pause_after(failure, url, attempt, started))
-                busy_seconds = time.monotonic() - started
+            else:
+                raise failure
             counting.get()(retries=1)
 
 
@@ -195,11 +198,11 @@ class _ClientPool:
         self._parents: list[object] = []
 
     def client_for(self, url: Url) -> Client:
-        return self._by_settings.get_or_create((url.origin, url.settings), lambda: self._shared_client(url))
+        return self._by_settings.get_or_create((_store_of(url), url.settings), lambda: self._shared_client(url))
 
     def _shared_client(self, url: Url) -> Client:
         variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLE_PREFIXES)}
-        key = _Key([url.origin, url.settings.storage_options, variables])
+        key = _Key([_store_of(url), url.settings.storage_options, variables])
         return self._clients.get_or_create(key, lambda: _new_client(url))
 
     def reset_after_fork(self) -> None:
@@ -212,6 +215,11 @@ class _ClientPool:
         asyn = sys.modules.get("fsspec.asyn")
         if asyn is not None:
             asyn.reset_lock()
+
+
+def _store_of(url: Url) -> str:
+    """The host or bucket. The name of an S3 access point goes on after a slash."""
+    return url.origin if "://arn:" not in url else "/".join(url.split("/")[:4])
 
 
 class _Key(list[Any]):

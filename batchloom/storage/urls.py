@@ -44,6 +44,8 @@ def is_web(address: str) -> bool:
 
 def split_query(address: str) -> tuple[str, str]:
     """The address without its query, and the query with its `?`."""
+    if "?" not in address:
+        return address, ""
     if "http://" in address or "https://" in address:
         mark = re.search(r"\?", address)
     else:
@@ -56,7 +58,7 @@ def split_query(address: str) -> tuple[str, str]:
 def without_secrets(address: str) -> str:
     """The address without its login and its query."""
     bare, _ = split_query(with_escaped_login(address))
-    if scheme_of(bare) in _SCHEMES_WITHOUT_LOGIN:
+    if "@" not in bare or scheme_of(bare) in _SCHEMES_WITHOUT_LOGIN:
         return bare
     return _LOGIN.sub("", bare)
 

@@ -50,7 +50,7 @@ class AzureClient(BucketClient):
         query = {"restype": "container", "comp": "list", "include": "metadata", "prefix": prefix, "maxresults": most}
         query |= {"delimiter": "" if recursive else "/", "marker": token}
         text = urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
-        page = await self.xml_answer(await self._authorized(self._root, text))
+        page = await self.xml_answer(await self._authorized(self._root, text), "Enumeration")
         return [_entry_of(item) for item in page.findall("Blobs/*")], page.findtext("NextMarker", "")
 
     async def _authorized(self, address: str, query: str) -> Target:

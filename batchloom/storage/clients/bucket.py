@@ -74,11 +74,13 @@ class BucketClient(WebClient):
             await reply.text(errors="replace")
         return reply
 
-    async def xml_answer(self, target: Target) -> ElementTree.Element:
+    async def xml_answer(self, target: Target, tag: str) -> ElementTree.Element:
         """The listing that a target gives, with no namespace in its tags."""
         text = await (await self.answer(target)).text("utf-8")
         with contextlib.suppress(ElementTree.ParseError):
-            return ElementTree.fromstring(text.replace(" xmlns=", " namespace=", 1))
+            listing = ElementTree.fromstring(text.replace(" xmlns=", " namespace=", 1))
+            if listing.tag.startswith(tag):
+                return listing
         raise PermanentFailure("the endpoint does not answer with a listing. Check `storage_options`", NoListing)
 
 

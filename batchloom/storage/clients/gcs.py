@@ -17,7 +17,8 @@ _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 
 class GCSClient(BucketClient):
     async def connect(self, url: Url) -> None:
-        self._gcsfs = await asyncio.to_thread(GCSFileSystem, **url.options | {"skip_instance_cache": True})
+        options = {"version_aware": True} | url.options | {"skip_instance_cache": True}
+        self._gcsfs = await asyncio.to_thread(GCSFileSystem, **options)
         await self.open_session({"client_kwargs": self._gcsfs.session_kwargs})
 
     def key_of(self, url: Url) -> str:

@@ -12,7 +12,8 @@ from batchloom.sizes import KIB
 from batchloom.storage.failures import Refusal
 
 _MOST_BYTES = 16 * KIB
-_MIN_SECRET_LENGTH = 8  # shorter parts of a request are words such as "Bearer" or "media"
+_MIN_SECRET_LENGTH = 8  # shorter parts of a request are words such as "Bearer"
+_NAME_OF_LOGIN = re.compile("auth|token|key|cookie|sig|credential|policy", re.IGNORECASE)
 
 
 async def refusal_in(reply: Any) -> Refusal:
@@ -26,8 +27,10 @@ async def refusal_in(reply: Any) -> Refusal:
 
     # Stores repeat parts of a request, whose login may come from anywhere.
     sent = reply.request_info
-    logins = [value for name, value in sent.headers.items() if re.search("(?i)auth|token|key|cookie", name)]
-    for secret in re.split(r"[\s,&=/]", " ".join([*logins, sent.url.raw_query_string, *sent.url.query.values()])):
+    spelled_query = [part.partition("=")[::2] for part in sent.url.raw_query_string.split("&")]
+    parts = [*sent.headers.items(), *sent.url.query.items(), *spelled_query]
+    logins = " ".join(value for name, value in parts if _NAME_OF_LOGIN.search(name))
+    for secret in re.split(r"[\s,=/]", logins):
         if len(secret) >= _MIN_SECRET_LENGTH:
             message = message.replace(secret, "<hidden>")
     return Refusal(reply.status, code, message, _seconds_to_wait(reply), reply.headers.get("x-amz-bucket-region", ""))

@@ -4,8 +4,9 @@ import os
 import ssl
 import time
 from typing import Any
-from urllib.parse import quote, unquote_plus, urlencode
+from urllib.parse import quote, unquote, unquote_plus, urlencode
 
+from aiohttp import ClientTimeout
 from botocore.awsrequest import AWSRequest
 from botocore.httpsession import get_cert_path
 from s3fs import S3FileSystem
@@ -14,7 +15,7 @@ from yarl import URL
 from batchloom.lru import LRUCache
 from batchloom.storage.clients.bucket import BucketClient, proxy_for
 from batchloom.storage.clients.web import Headers, Reply, Target, bare_etag
-from batchloom.storage.failures import Refusal
+from batchloom.storage.failures import PermanentFailure, Refusal
 from batchloom.storage.protocol import FOLDER, Entry, Stat
 from batchloom.storage.urls import Url, split_query
 
@@ -41,8 +42,9 @@ class S3Client(BucketClient):
 
         known = client.meta.service_model.operation_model("GetObject").input_shape.members
         extras = {name: value for name, value in file_system.s3_additional_kwargs.items() if name in known}
-        bucket, _, _ = file_system.split_path(url.path)
-        model, self._signer = await _unsent_request(client, Bucket=bucket, Key=_ANY_KEY, **extras, **file_system.req_kw)
+        self._bucket, _, _ = file_system.split_path(url.path)
+        extras.update(file_system.req_kw, Bucket=self._bucket, Key=_ANY_KEY)
+        model, self._signer = await _unsent_request(client, **extras)
         self._s3fs = file_system  # it closes the client when it goes
         self._signed_region = client.meta.region_name
         self._root = model.url.partition("?")[0].removesuffix(_ANY_KEY)
@@ -57,10 +59,12 @@ class S3Client(BucketClient):
             bundle = file_system.session.get_config_variable("ca_bundle")
             verify = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
         proxy = proxy_for(root) if config.proxies is None else config.proxies.get(root.scheme)
-        await self.open_session({"ssl": root.scheme != "https" or _tls(verify, config.client_cert), "proxy": proxy})
+        tls = root.scheme != "https" or _tls(verify, config.client_cert)
+        timeout = ClientTimeout(sock_connect=config.connect_timeout, sock_read=config.read_timeout)
+        await self.open_session({"ssl": tls, "proxy": proxy, "client_kwargs": {"timeout": timeout}})
 
     def key_of(self, url: Url) -> str:
-        return self._s3fs.split_path(url.path)[1]
+        return url.path[len(self._bucket) + 1 :]
 
     async def target(self, url: Url) -> Target:
         # A signature does not cover the range, so it serves many requests.
@@ -68,7 +72,8 @@ class S3Client(BucketClient):
         (kept,) = self._signatures.get_many([key])
         if kept is not None:
             return kept
-        address = self._root + quote(self.key_of(url), safe="/~") + split_query(url.address)[1]
+        name, mark, version = (self.key_of(url) + split_query(url.address)[1]).partition("?versionId=")
+        address = self._root + quote(name) + mark + quote(unquote(version), safe="")
         return self._signatures.setdefault(key, await self._signed("GetObject", address, self._amz_headers))
 
     def is_redirect(self, reply: Reply) -> bool:
@@ -86,14 +91,18 @@ class S3Client(BucketClient):
         text = urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
         headers = {name: value for name, value in self._amz_headers.items() if "encryption" not in name}
         bucket = self._root.rstrip("/") if URL(self._root).path != "/" else self._root
-        page = await self.xml_answer(await self._signed("ListObjectsV2", f"{bucket}?{text}", headers))
+        page = await self.xml_answer(await self._signed("ListObjectsV2", f"{bucket}?{text}", headers), "ListBucket")
 
         decode = unquote_plus if page.findtext("EncodingType") == "url" else str
         entries = [(decode(item.findtext("Prefix", "")), FOLDER) for item in page.findall("CommonPrefixes")]
         for item in page.findall("Contents"):
             stat = Stat(int(item.findtext("Size", "-1")), version=bare_etag(item.findtext("ETag", "")))
             entries.append((decode(item.findtext("Key", "")), stat))
-        return entries, page.findtext("NextContinuationToken", "") if page.findtext("IsTruncated") == "true" else ""
+        if page.findtext("IsTruncated") != "true":
+            return entries, ""
+        if not (token := page.findtext("NextContinuationToken", "")) and most > 1:
+            raise PermanentFailure("the store lists only a part of it, since it lacks ListObjectsV2. Name the files")
+        return entries, token
 
     async def _signed(self, operation: str, address: str, headers: Headers) -> Target:
         request = AWSRequest("GET", address, headers)

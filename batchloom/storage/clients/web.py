@@ -6,6 +6,7 @@ fsspec's own calls would accept a whole file in reply to a range, and report a r
 import asyncio
 import base64
 import functools
+import time
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from http import HTTPStatus
@@ -47,7 +48,11 @@ class Target:
     address: URL
     headers: Headers
     version: str = ""  # if a redirect has named the version that it leads to
-    renewing: asyncio.Lock | None = field(default=None, repr=False)  # only the end of a redirect has one
+
+
+@dataclass
+class Redirect(Target):
+    renewing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class WebClient(Client):
@@ -55,7 +60,7 @@ class WebClient(Client):
 
     def __init__(self) -> None:
         super().__init__()
-        self._redirects: LRUCache[Target] = LRUCache(_KEPT_REDIRECTS)
+        self._redirects: LRUCache[Redirect] = LRUCache(_KEPT_REDIRECTS)
         self._session: aiohttp.ClientSession | None = None
 
     # What differs between stores
@@ -175,34 +180,45 @@ class WebClient(Client):
 
         self._file_system = HTTPFileSystem(**options | {"client_kwargs": client_options, "skip_instance_cache": True})
         middlewares = (*client_options.get("middlewares", ()), _counted)
-        self._request_options = self._file_system.kwargs | {"allow_redirects": False, "middlewares": middlewares}
+        self._request_options = self._file_system.kwargs | {"middlewares": middlewares}
+        self._request_options.update(allow_redirects=False, raise_for_status=False)
         self._session = await self._file_system.set_session()
 
     async def _get(self, url: Url, headers: Headers, pinned: str = "") -> tuple[Reply, str]:
         """A reply for an object, and the version that it is of. A redirect is kept until its end refuses."""
-        (kept,) = self._redirects.get_many([url])
-        if kept is None or kept.renewing is None:
-            return await self._get_anew(url, headers, pinned)
+        kept = self._kept_redirect(url)
+        if kept is not None:
+            if found := await self._get_through(kept, url, headers, pinned):
+                return found
+            async with kept.renewing:  # all requests in flight are refused together, and one asks for them all
+                newer = self._kept_redirect(url)
+                if newer is kept:
+                    return await self._get_anew(url, headers, pinned)
+            if newer is not None and (found := await self._get_through(newer, url, headers, pinned)):
+                return found
+        return await self._get_anew(url, headers, pinned)
+
+    def _kept_redirect(self, url: Url) -> Redirect | None:
+        return self._redirects.get_many([url])[0]
+
+    async def _get_through(self, kept: Redirect, url: Url, headers: Headers, pinned: str) -> tuple[Reply, str] | None:
         try:
             reply = await self._send(kept, headers)
         except Exception:
             self._redirects.pop(url)
             raise
         version = kept.version or self.version_in(reply)
-        if reply.status in _SLOW_DOWN or (reply.status < HTTPStatus.MULTIPLE_CHOICES and pinned in ("", version)):
+        is_other_version = pinned and version and version != pinned
+        if reply.status in _SLOW_DOWN or (reply.status < HTTPStatus.MULTIPLE_CHOICES and not is_other_version):
             return reply, version
         reply.release()
-        async with kept.renewing:  # all requests in flight are refused together, and one asks for them all
-            (newer,) = self._redirects.get_many([url])
-            if newer is kept or newer is None:
-                return await self._get_anew(url, headers, pinned)
-        return await self._get(url, headers, pinned)
+        return None
 
     async def _get_anew(self, url: Url, headers: Headers, pinned: str) -> tuple[Reply, str]:
         first = await self.target(url)
         reply, last = await self.follow(self.pin(first, pinned) if pinned else first, headers)
         self._redirects.pop(url)
-        if last.renewing and reply.ok and "Range" in headers:
+        if isinstance(last, Redirect) and reply.ok and "Range" in headers:
             self._redirects.setdefault(url, last)
         return reply, last.version or self.version_in(reply)
 
@@ -220,6 +236,8 @@ class WebClient(Client):
 
     async def _send(self, target: Target, headers: Headers) -> Reply:
         assert self._session is not None
+        while (pause := self.not_before - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
         all_headers = {**target.headers, "Accept-Encoding": "identity", **headers}
         return await self._session.get(target.address, headers=all_headers, **self._request_options)
 
@@ -237,7 +255,7 @@ def _parsed(address: str, is_encoded: bool = False) -> URL:
     return URL(address, encoded=is_encoded or "%" in query)
 
 
-def _redirected(target: Target, reply: Reply) -> Target:
+def _redirected(target: Target, reply: Reply) -> Redirect:
     old = target.address
     location = reply.headers["Location"]
     new = old.join(URL(location, encoded=location.isascii() and " " not in location))
@@ -246,7 +264,7 @@ def _redirected(target: Target, reply: Reply) -> Target:
     if new.origin() != old.origin() and not is_upgrade:
         headers = {name: value for name, value in headers.items() if not name.lower().startswith(_LOGIN_HEADERS)}
     version = target.version or bare_etag(reply.headers.get("X-Linked-ETag", ""))  # as the Hugging Face Hub names it
-    return Target(new, headers, version, asyncio.Lock())
+    return Redirect(new, headers, version)
 
 
 def bare_etag(etag: str) -> str:
