@@ -18,6 +18,7 @@ from zarr import codecs
 
 from batchloom import ArrayDataset, DataError, Loader
 from batchloom.reading.engine import open_container
+from batchloom.storage.locations import located
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning", "ignore::FutureWarning")
 
@@ -350,6 +351,14 @@ def test_a_server_that_lists_nothing_gives_the_batches_of_the_folder(server, ser
     loaders = [Loader(ArrayDataset(source), batch_size=5, seed=1) for source in (store, f"{server.url}/store.zarr")]
     assert len(loaders[1].dataset) == 26
     assert_same_batches(*loaders)
+
+
+def test_a_server_without_ranges_serves_whole_chunks(server, served):
+    zarr.consolidate_metadata(written(served / "store"))
+    server.serves_ranges = False
+    np.testing.assert_array_equal(read_all(f"{server.url}/store"), VALUES)
+    with open_container(located(f"{server.url}/store")) as container:
+        assert container.array("x").count_chunks(container.store).absent == 0
 
 
 @pytest.mark.parametrize("status", [403, 500])

@@ -97,7 +97,7 @@ def test_bad_input_is_refused_at_once_with_the_remedy(server, served):
     refusal(f"{server.url}/*.h5", "does not list it. Name the files")
     server.serves_ranges = False
     refusal(url, "does not serve byte ranges")
-    assert sum("/a.h5" in path and path.count("/") == 1 for path in asked) == 4  # the others look for a Zarr store
+    assert sum("/a.h5" in path and path.count("/") == 1 for path in asked) == 6  # the others look for a Zarr store
 
 
 def test_bad_input_on_s3(bucket, server):

@@ -153,6 +153,19 @@ def test_renewed_keys_are_read_from_their_file(cloud, served, tmp_path, monkeypa
 
 
 @only_s3
+def test_a_listing_that_cannot_go_on_is_refused(cloud, served, monkeypatch):
+    write_objects(served)
+    reply = Handler._reply
+
+    def without_token(handler, status, body=b"", headers=None):
+        reply(handler, status, body.replace(b"NextContinuationToken", b"NextMarker"), headers)
+
+    monkeypatch.setattr(Handler, "_reply", without_token)
+    with pytest.raises(DataError, match="lists only a part"):
+        list_files(root_of(cloud), recursive=True)
+
+
+@only_s3
 def test_a_bucket_in_another_region_is_found(cloud, served):
     write_objects(served)
     moved = 301, "PermanentRedirect", {"x-amz-bucket-region": "ap-south-1"}

@@ -36,6 +36,7 @@ _SESSION_OPTIONS: dict[str, Any] = {
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
 _KEPT_REDIRECTS = 2**14
+_MOST_FOR_ITS_END = 64 * MIB  # of an object that is fetched whole, where the server has no ranges
 _SLOW_DOWN = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _NO_LISTING = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 _LOGIN_HEADERS = ("authorization", "cookie", "proxy-authorization", "x-amz-")
@@ -112,9 +113,12 @@ class WebClient(Client):
         self._redirects.pop(url)  # it may lead to an older version
         reply, version = await self._get(url, {"Range": "bytes=0-0"})
         async with reply:
-            is_page = reply.content_type == "text/html" or reply.content_length == 0
-            if reply.ok and is_page and (url.endswith("/") or reply.url.path.endswith("/")):
+            is_page = reply.content_type == "text/html"
+            if reply.ok and (is_page or _is_whole(reply)) and (url.endswith("/") or reply.url.path.endswith("/")):
                 return FOLDER
+            is_plain = reply.headers.get("Content-Encoding", "identity") == "identity" and not is_page
+            if _is_whole(reply) and is_plain and reply.content_length is not None:  # whole objects need no ranges
+                return Stat(reply.content_length, version=version)
             size = await _size_in(reply, start=0)
             await reply.content.read(2)  # to its end, so that the connection can be used again
             return Stat(size, version=version)
@@ -142,6 +146,11 @@ class WebClient(Client):
             if refusal.is_absence:
                 return None
             raise
+        except PermanentFailure as failure:
+            if last is None or str(failure) != NO_RANGES or (await self.stat(url)).size > _MOST_FOR_ITS_END:
+                raise
+            found = await self.read_object(url, None)
+            return found and (found[0][-last:], found[1])
 
     async def _read_end(self, url: Url, last: int | None) -> Found:
         """None if the server does not know what to make of `last`."""
