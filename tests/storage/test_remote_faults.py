@@ -4,14 +4,13 @@ import socket
 import sys
 import traceback
 
-import fsspec
 import h5py
 import numpy as np
 import pytest
 from support import write_h5
 from support.cases import slow
 from support.range_server import RangeServer
-from support.storage import SECRET, assert_every_row_once, noisy_h5
+from support.storage import SECRET, assert_every_row_once, hide_real_clouds, noisy_h5
 
 from batchloom import DataError, HDF5Dataset, Loader
 from batchloom.cli.main import main
@@ -116,12 +115,16 @@ def test_nobody_listens(short_pauses):
         refusal(f"http://127.0.0.1:{unused.getsockname()[1]}/a.h5?sig={SECRET}", "the store cannot be reached")
 
 
-def test_a_missing_extra_is_named(monkeypatch):
-    for module in ("gcsfs", "s3fs", "batchloom.storage.clients.s3"):
+def test_a_missing_extra_is_named(server, monkeypatch):
+    hide_real_clouds(monkeypatch)
+    for module in ("gcsfs", "gcsfs.core", "s3fs"):
         monkeypatch.setitem(sys.modules, module, None)
-    assert "gs" not in fsspec.registry  # or fsspec would not import it again, and would connect
-    refusal("gs://bucket/a.h5", "gs://bucket/a.h5: .* `gcs` extra. Run `pip install gcsfs`")
-    refusal("s3://bucket/a.h5", "`s3` extra. Run `pip install s3fs`", storage_options={"key": "none"})
+    for client in ("gcs", "s3"):
+        monkeypatch.delitem(sys.modules, f"batchloom.storage.clients.{client}", raising=False)
+    # The options keep a client on the loopback address, should it be imported after all.
+    options = {"gs": {"endpoint_url": server.url, "token": "anon"}, "s3": {"endpoint_url": server.url, "anon": True}}
+    refusal("gs://bucket/a.h5", "gs://bucket/a.h5: .* `gcs` extra. Run `pip install gcsfs`", storage_options=options)
+    refusal("s3://bucket/a.h5", "`s3` extra. Run `pip install s3fs`", storage_options=options)
 
 
 @pytest.mark.parametrize("store", ["http", "s3"])
