@@ -1,7 +1,6 @@
 # nnU-Net's preprocessed cases: CASE.b2nd and CASE_seg.b2nd. The label -1 lies outside the scanned region.
 defaults: [hdf5, _self_]
 
-_target_: batchloom.ArrayDataModule
 train:
   join:
     image: ${oc.select:data_dir,data}/nnUNetPlans_3d_fullres/*[!g].b2nd  # all but *_seg.b2nd
