@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from batchloom.errors import DataError, check_integer, listed
+from batchloom.errors import DataError, check_choice, check_integer, listed
 from batchloom.sampling.draws import Draws
 from batchloom.storage.locations import located
 from batchloom.storage.urls import Url
@@ -66,7 +66,10 @@ class ChannelLayout(NamedTuple):
 class Centring(Transform):
     """The base of the transforms that take numbers for each channel or pixel, which may lie in a file."""
 
+    describes: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
     def check(self) -> None:
+        check_choice(f"{type(self).__name__}'s describes", self.describes, (None, "stored", "sample"))
         self._read_from_files: dict[str, np.ndarray] = {}  # by argument
         self._fitted: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # offset and factor, by key and kind of sample
         self._data_urls: dict[str, Url] = getattr(self, "_data_urls", {})  # one of each origin. Copies share it
@@ -112,12 +115,12 @@ class Centring(Transform):
         """Only the numbers that are used must be finite."""
         given = getattr(self, argument)
         origin = None if given is None else self._layout(key).origin
+        describes = self.describes or ("either" if isinstance(given, str) else "sample")
         try:
-            fitted = laid_over(numbers, shape, axes, origin, isinstance(given, str), is_told)
-        except Ambiguous:
+            fitted = laid_over(numbers, shape, axes, origin, describes, is_told)
+        except Ambiguous as reason:
             raise ValueError(
-                f"{self} cannot tell which axes of {key!r} its `{argument}` of shape {numbers.shape} is for. Give it "
-                "an axis of length 1 for each that it does not vary along, as in (channels, 1, 1)."
+                f"{self} cannot tell how its `{argument}` of shape {numbers.shape} lies over {key!r}: {reason}."
             ) from None
         if fitted is not None and not np.isfinite(fitted).all():
             raise DataError(
@@ -156,6 +159,8 @@ class Normalize(Centring):
         min_std: The least deviation to divide by, so that the noise of a nearly constant channel is not blown up.
         mean_name: The array of the means in their file, or a list of them to stack. An NPY file needs none.
         std_name: The same for the deviations. `stdev` and `stddev` are found too.
+        describes: "stored" if the given numbers are for the arrays in the data's files, or "sample" if they are for
+            what `select` and `Permute` make of those. A file needs it only if it fits both, with other results.
 
     Attributes:
         statistics: For each field, the lists of the means and the standard deviations, once they are measured.
@@ -270,6 +275,8 @@ class Normalize(Centring):
             raise ValueError(f"{self} cannot invert field={field!r}. Give one of {listed(self.fields)}.")
         if self.mean is None and key not in self.statistics:
             raise ValueError(f"{self} has measured nothing yet. Set up its DataModule, or load a checkpoint, first.")
+        if self.describes == "stored" and key not in self._channels:
+            raise ValueError(f"{self} does not know the `select` of {key!r} yet. Make a loader with it first.")
 
         shape = tensor.shape[1:]
         mean, std = (self._numbers_for(key, shape, argument) for argument in ("mean", "std"))
@@ -368,6 +375,7 @@ class SubtractMean(Centring):
         mean: A number, one for each channel on the first axis, or an array of a sample's shape. It may also be the
             path or URL of a file that holds them. They follow `select` as those of `Normalize` do.
         name: The array in that file. An NPY file needs none.
+        describes: "stored" or "sample", as for `Normalize`.
 
     Example:
         >>> import numpy as np

@@ -1,6 +1,7 @@
 """Statistics as projects have them: for all stored channels, under other names, and for each pixel."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -52,7 +53,8 @@ def test_a_file_follows_select(shape, index):
         f"{item.start}:{item.stop}:{item.step}" if isinstance(item, slice) else "..." if item is ... else str(item)
         for item in index
     )
-    normalize = Normalize("x", "mean.npy", "std.npy")
+    fits_both = expected.shape == X.shape
+    normalize = Normalize("x", "mean.npy", "std.npy", describes="stored" if fits_both else None)
     got = loaded(normalize, select=select)
     np.testing.assert_allclose(got, expected, atol=1e-5)
     stored = np.stack([sample[index] for sample in X])
@@ -83,6 +85,29 @@ def test_numbers_in_the_call_are_for_the_sample_if_they_fit_it():
     centred = X - mean[:, None, None]
     np.testing.assert_allclose(loaded(Normalize("x", mean, 1), select="::-1"), X[:, ::-1] - mean[:, None, None], 1e-5)
     np.testing.assert_allclose(loaded(Normalize("x", mean, 1), select=[3, 0]), centred[:, [3, 0]], 1e-5)
+
+
+@pytest.mark.parametrize("kind", [SubtractMean, partial(Normalize, std=1)])
+@pytest.mark.parametrize("shape", [(4,), (1, 4, 1, 1)])
+def test_a_file_that_fits_both_orders_must_say_which_it_has(kind, shape):
+    mean = np.arange(4.0)[:, None, None]
+    np.save("mean.npy", mean.reshape(shape))
+    with pytest.raises(ValueError, match=r"describes='stored'.*describes='sample'"):
+        loaded(kind("x", "mean.npy"), select="::-1")
+    for describes, expected in {"stored": (X - mean)[:, ::-1], "sample": X[:, ::-1] - mean}.items():
+        for given in ("mean.npy", mean):
+            np.testing.assert_allclose(loaded(kind("x", given, describes=describes), select="::-1"), expected, 1e-5)
+
+
+def test_a_checkpoint_from_before_files_followed_select_keeps_its_numbers():
+    mean = np.arange(4.0)[:, None, None]
+    np.save("mean.npy", mean)
+    normalize = Normalize("x", "mean.npy", 1)
+    data = NPZDataModule("d.npz", fields={"x": {"path": "x", "select": "::-1"}}, shuffle=False, transform=normalize)
+    data._old_defaults = True
+    [batch] = data.train_dataloader()
+    np.testing.assert_allclose(batch["x"], X[:, ::-1] - mean, 1e-5)
+    np.testing.assert_allclose(normalize.inverse(batch["x"]), X[:, ::-1], atol=1e-5)
 
 
 def test_other_names_and_channels_that_are_not_used():
@@ -128,7 +153,7 @@ def test_what_could_be_wrong_is_refused():
 
     np.savez("d.npz", x=X[:, :, :4])
     saved((4,))
-    with pytest.raises(ValueError, match="cannot tell which axes"):
+    with pytest.raises(ValueError, match="fits several axes"):
         loaded(Normalize("x", "mean.npy", "std.npy"), select=2)
 
 

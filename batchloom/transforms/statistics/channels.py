@@ -39,7 +39,8 @@ def set_channels(dataset: Any, transforms: list[Any]) -> None:
             layouts = {}
             for key in transform.fields:
                 layout = _channels_of(dataset, key, earlier, transform._old_defaults)
-                origin = _origin_of(gaps_of(dataset, key), key, earlier)
+                is_for_sample = transform.describes == "sample" or (transform._old_defaults and not transform.describes)
+                origin = None if is_for_sample else _origin_of(gaps_of(dataset, key), key, earlier)
                 layouts[key] = layout._replace(origin=origin, moved_axes=_moved_axes(key, earlier))
             transform._note_channels(layouts)
             if any(isinstance(value, str) and is_url(value) for value in vars(transform).values()):

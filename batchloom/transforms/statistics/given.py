@@ -23,7 +23,7 @@ _MOST_NAMES = 1000  # that are looked through
 
 
 class Ambiguous(Exception):
-    """Numbers fit a sample in more than one way."""
+    """Numbers fit a sample in more than one way. The message says how, and what to do."""
 
 
 class Origin(NamedTuple):
@@ -65,12 +65,15 @@ class Origin(NamedTuple):
 
 
 def laid_over(
-    numbers: np.ndarray, shape: Shape, axes: Sequence[int], origin: Origin | None, from_file: bool, is_told: bool
+    numbers: np.ndarray, shape: Shape, axes: Sequence[int], origin: Origin | None, describes: str, is_told: bool
 ) -> np.ndarray | None:
     """The numbers with the axes of a sample of this shape, or None if they do not fit it.
 
-    A file is taken to describe the stored arrays, and other numbers the sample. Where that cannot be, it is the other
-    way around. A vector lies along one of `axes`. So does a larger array, if the user has told those.
+    A vector lies along one of `axes`. So does a larger array, if the user has told those.
+
+    Args:
+        describes: "stored" takes them through `origin`. "sample" does so only if they do not fit as they are. "either"
+            takes the one that fits, and refuses numbers for which both do with other results.
     """
     rank = numbers.squeeze().ndim
     if not rank:
@@ -86,16 +89,18 @@ def laid_over(
         return list(filter(lies_right, _placements(array, shape)))
 
     direct = fitting(numbers) or fitting(numbers.squeeze())
+    if origin and describes == "stored":
+        direct = []
     stored = [] if origin is None else origin.followed(numbers)
     if origin and origin.keeps_axes and all(array.ndim == len(shape) for array in stored):
         stored = [array for array in stored if broadcasts(array.shape, shape)]
         followed = list(filter(lies_right, stored))
-        if from_file and len(stored) == 1 and not (direct or is_told):  # no other axis can be meant
+        if describes != "sample" and len(stored) == 1 and not (direct or is_told):  # no other axis can be meant
             followed = stored
     else:
         followed = [placed for array in stored for placed in fitting(array.squeeze())]
 
-    if not followed or (direct and not from_file):
+    if not followed or (direct and describes == "sample"):
         choices = direct
     elif rank == 1 and numbers.ndim == 1 and followed[0].size == 1:  # `select` took one place of its axis
         rivals = [array for array in followed + direct if array.size > 1][:1]
@@ -103,7 +108,15 @@ def laid_over(
     else:
         choices = followed[:1] if rank == 1 else followed
     if len(choices) > 1:
-        raise Ambiguous
+        raise Ambiguous(
+            "it fits several axes. Give it an axis of length 1 for each that it does not vary along, as in "
+            "(channels, 1, 1)"
+        )
+    if direct and not any(np.array_equal(choices[0], array, equal_nan=True) for array in direct):
+        raise Ambiguous(
+            "it fits both the stored arrays and what `select` or `Permute` makes of them. Set describes='stored' if it "
+            "is in the order of the data's file, or describes='sample' if it is in that of the batch"
+        )
     return choices[0] if choices else None
 
 
