@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from batchloom.datasets.provenance import files_of
+from batchloom.datasets.provenance import watched_files_of
 from batchloom.errors import DataError
 from batchloom.loading.caching import CacheSlot
 from batchloom.loading.open_data import OpenData
@@ -68,12 +68,12 @@ class OpenSplits:
 
     def files_changed(self, split: str) -> bool:
         """Whether any file of the split has changed since it was opened."""
-        files = [file for data in self[split].values() for file in files_of(data.original)]
+        files = [file for data in self[split].values() for file in watched_files_of(data.original)]
         return bool(changed_among(files))
 
     def remember_divided_files(self, dataset: Any) -> None:
         """Note the files of the training dataset, for `check_held_out`. The first version of each is kept."""
-        for file in files_of(dataset):
+        for file in watched_files_of(dataset):
             self._divided_files.setdefault(file.path, file)
 
     def forget_divided_files(self) -> None:
@@ -81,7 +81,7 @@ class OpenSplits:
 
     def check_held_out(self, split: str, dataset: Any) -> None:
         """Raise `DataError` if a file has changed since `dataset`, a fraction of `train`, was held out of it."""
-        files_as_divided = [self._divided_files.get(file.path, file) for file in files_of(dataset)]
+        files_as_divided = [self._divided_files.get(file.path, file) for file in watched_files_of(dataset)]
         changed = changed_among(files_as_divided)
         if changed:
             raise DataError(
