@@ -53,7 +53,13 @@ class ReadersModel(LightningModule):
 
 
 def write_for_readme():
-    write_tables()
+    import xarray
+
+    x = noise(200, 8) / 255
+    table = xarray.Dataset({"x": (("row", "feature"), x), "y": ("row", x.sum(axis=1))})
+    table.to_zarr("table.zarr")
+    table[["x"]].head(row=25).to_zarr("new.zarr")
+    write_pets()
     for shard in range(2):
         write_h5(folder("shards") / f"{shard}.h5", images=noise(20, 4), labels=labels(20))
 
