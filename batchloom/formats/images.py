@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import unicodedata
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain
@@ -9,16 +11,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from batchloom.errors import listed
+from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, Meaning
 from batchloom.formats.composed import InMemoryArray
 from batchloom.formats.container import Container
-from batchloom.formats.members import BYTES, MemberArray, Names, damaged_sample
+from batchloom.formats.members import BYTES, MemberArray, Names, damaged_sample, is_system_folder
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.formats.texts import Texts, narrowed
 from batchloom.kernel.tables import Bytes
-from batchloom.ranges import Ints, ints
+from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.sampling.frozen import naturally_sorted
+from batchloom.storage.failures import ObjectNotFound
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.listing import list_files
 from batchloom.storage.locations import is_folder, join, list_folder
@@ -31,8 +34,9 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
 )
-_CLUTTER = ("__MACOSX", "@eaDir", "__pycache__", "lost+found")  # folders that systems leave among the users' own
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_SPLIT_NAME = re.compile(
+    r"(.*[\W_\d])?(train(?:ing)?|val(?:id|idation)?|dev|eval|test(?:ing)?)((?:[\W_\d]|set|data).*)?"
+)
 
 
 class _Images(NamedTuple):
@@ -40,6 +44,7 @@ class _Images(NamedTuple):
 
     names: Texts
     sizes: np.ndarray  # as they were listed. A file is read whole, whatever its size is by then
+    inodes: np.ndarray  # mixed with the numbers of their devices; 0 where there are none
     loose: int  # how many lie directly in it
     classes: list[str]
     counts: Ints  # of each class
@@ -51,6 +56,7 @@ class _Subfolder(NamedTuple):
     name: str
     images: list[str]
     sizes: Ints
+    inodes: np.ndarray
     folders: list[str]
     lineage: tuple[Hashable, ...]  # the identities of the folders that lead to it, and its own
 
@@ -79,7 +85,7 @@ class ImageFolderContainer(Container):
     def _array(self, path: str) -> Array:
         images = self._images
         if path == "image":
-            return ImageFiles(self.file, path, BYTES, images.names, images.sizes)
+            return ImageFiles(self.file, path, images)
         if path == "name":
             return Names(self.file, path, images.names)
 
@@ -97,10 +103,10 @@ class ImageFolderContainer(Container):
                 "all). Move it into one or out of the way, or leave the label out of `fields`"
             )
         filled = [name for name, count in zip(images.classes, images.counts, strict=True) if count]
-        if _SPLIT_NAMES.issuperset(map(str.lower, filled)):
+        if splits := _splits_among(filled):
             raise Unreadable(
-                f"its subfolders {listed(filled)} are splits, not classes. "
-                f"Name one of them, as in {join(self.file.path, filled[0])}"
+                f"its subfolders {listed(splits)} are splits, not classes. "
+                f"Name one of them, as in {join(self.file.path, splits[0])}"
             )
 
     def _why_no_array(self, path: str) -> str:
@@ -109,15 +115,44 @@ class ImageFolderContainer(Container):
         return super()._why_no_array(path)
 
 
+def _splits_among(names: list[str]) -> list[str]:
+    """`train2017` and `val2017` are splits, as their names differ in that word alone. A `train` may be a class."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name in sorted(names, key=lambda name: "train" not in name.lower()):
+        if match := _SPLIT_NAME.fullmatch(name.lower()):
+            alike.setdefault((match[1], match[3]), []).append(name)
+    return next((splits for splits in alike.values() if len(splits) >= min(2, len(names))), [])
+
+
 class ImageFiles(MemberArray):
     """The bytes of each image."""
 
     method = "threads: a file for each row"
 
+    def __init__(self, file: File, name: str, images: _Images) -> None:
+        super().__init__(file, name, BYTES, images.names, images.sizes)
+        self._inodes = images.inodes
+
+    def path_of(self, row: int) -> str:
+        return join(self.file.path, self.row_names[row])
+
+    def file_codes(self) -> Ints:
+        """A number for each image, which is the same for all links to its file."""
+        if self._inodes.any():
+            return self._inodes.view(np.int64)
+        folder = self.file.path if is_url(self.file.path) else os.path.realpath(self.file.path)
+        return ints([hash(join(folder, name)) for name in self.row_names])
+
     @classmethod
     def fetch(cls, arrays: Sequence[Self], owners: Ints, rows: Ints, store: Store) -> list[Bytes]:
         wanted = [(arrays[owner], row) for owner, row in zip(owners.tolist(), rows.tolist(), strict=True)]
-        found = store.read_objects([join(array.file.path, array.row_names[row]) for array, row in wanted])
+        paths = [array.path_of(row) for array, row in wanted]
+        try:
+            found = store.read_objects(paths)
+        except ObjectNotFound as error:
+            array, row = wanted[paths.index(error.file)]
+            cause = "is a link to a file that is not there. Fetch that file, or remove the link"
+            raise damaged_sample(array, array.row_names, row, cause) from None
         files = []
         for (array, row), contents in zip(wanted, found, strict=True):
             if contents is None:
@@ -134,6 +169,30 @@ def pillow_formats() -> list[str]:
 
     Image.init()
     return [name for name in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF") if name in Image.OPEN]
+
+
+def check_no_shared_image(arrays: Iterable[Array], others: Iterable[Array], both: str) -> None:
+    """Raise `DataError` if two sets of folders reach one file, by a link or since one lies in another."""
+    sides = [{one.file.identity: one for one in side if isinstance(one, ImageFiles)} for side in (arrays, others)]
+    folders = [[one for key, one in side.items() if key not in other] for side, other in (sides, sides[::-1])]
+    if not all(folders):
+        return
+    codes = [np.concatenate([one.file_codes() for one in side]) for side in folders]
+    shared, *rows = np.intersect1d(*codes, return_indices=True)
+    for pair in np.transpose(rows)[shared != 0]:
+        path, other_path = map(_path_among, folders, pair)
+        if os.path.realpath(path) == os.path.realpath(other_path) or _identity(path) == _identity(other_path):
+            raise DataError(
+                f"{path}: this file is in both {both}, as {other_path} too ({np.count_nonzero(shared)} such in all). "
+                "Give each split a folder beside the other's, with no links to the same files.",
+                file=path,
+            )
+
+
+def _path_among(folders: list[ImageFiles], row: int) -> str:
+    edges = edges_of([len(folder.row_names) for folder in folders])
+    (number,) = range_of(edges, ints([row]))
+    return folders[number].path_of(row - edges[number])
 
 
 def image_folders(arrays_by_field: Iterable[Iterable[Array]]) -> set[str]:
@@ -185,10 +244,17 @@ def _images_in(folder: str) -> _Images:
     return _Images(
         names=Texts.of(list(chain(top.images, *(subfolder.images for subfolder in below)))),
         sizes=narrowed(np.concatenate([subfolder.sizes for subfolder in (top, *below)])),
+        inodes=np.concatenate([subfolder.inodes for subfolder in (top, *below)]),
         loose=len(top.images),
-        classes=list(counts),
+        classes=_composed(list(counts)),
         counts=ints(list(counts.values())),
     )
+
+
+def _composed(names: list[str]) -> list[str]:
+    """macOS writes an accent as a character of its own. Such a class is the same as one that was typed elsewhere."""
+    composed = [unicodedata.normalize("NFC", name) for name in names]
+    return composed if len(set(composed)) == len(names) else names
 
 
 def _list(folder: str, place: tuple[str, tuple[Hashable, ...]]) -> _Subfolder:
@@ -203,10 +269,12 @@ def _list(folder: str, place: tuple[str, tuple[Hashable, ...]]) -> _Subfolder:
     numbers = {image: number for number, image in enumerate(listing.names) if _is_image(image)}
     images = sorted(numbers) if name else naturally_sorted(numbers)  # a class is in torchvision's order
     prefix = f"{name}/" if name else ""
+    versions = listing.versions[ints([numbers[image] for image in images])]
     return _Subfolder(
         name,
         images=[prefix + image for image in images],
-        sizes=listing.sizes[ints([numbers[image] for image in images])],
+        sizes=versions["size"].copy(),
+        inodes=np.where(versions["inode"], versions["inode"] ^ (versions["device"] << 40), 0),
         folders=[prefix + child for child in listing.folders if not _is_clutter(child)],
         lineage=(*lineage, identity),
     )
@@ -226,4 +294,4 @@ def _is_image(name: str) -> bool:
 
 
 def _is_clutter(folder_name: str) -> bool:
-    return folder_name.startswith(".") or folder_name in _CLUTTER
+    return folder_name.startswith(".") or is_system_folder(folder_name)

@@ -3,11 +3,12 @@
 They are variable-length values, so a cache holds only their references, and `reading/heap.py` fetches a job's files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import h5py
 import numpy as np
+import xxhash
 
 from batchloom.errors import DamagedRows, DataError
 from batchloom.formats.array import Array, field_error
@@ -22,6 +23,10 @@ from batchloom.storage.store import Store
 BYTES = h5py.vlen_dtype(np.uint8)
 TEXT = h5py.string_dtype()
 MAX_MEMBER_BYTES = 2**32 - 1  # which a reference can hold
+_SYSTEM_FOLDERS = {
+    *("__macosx", ".appledouble", ".trashes", "$recycle.bin", "@eadir", "lost+found"),
+    *(".git", ".ipynb_checkpoints", "__pycache__"),
+}
 
 
 class MemberArray(VariableArray):
@@ -65,6 +70,17 @@ class Names(MemberArray):
     def fetch(cls, arrays: Sequence[Self], owners: Ints, rows: Ints, store: Store) -> list[Bytes]:
         names = (arrays[owner].row_names[row] for owner, row in zip(owners.tolist(), rows.tolist(), strict=True))
         return [np.frombuffer(name.encode("utf-8", "surrogateescape"), np.uint8) for name in names]
+
+
+def is_system_folder(name: str) -> bool:
+    """Whether a system or a tool has left it among the user's own."""
+    return name.lower() in _SYSTEM_FOLDERS
+
+
+def digests_of_names(arrays: Iterable[Array]) -> list[str]:
+    """For a dataset's identity. An image that is renamed or moved to another class shifts the rows of the others."""
+    columns = dict.fromkeys(names for array in arrays if (names := array.base.row_names) is not None)
+    return [xxhash.xxh3_64_hexdigest(names.data) for names in columns]
 
 
 def damaged_sample(array: Array, row_names: Texts, row: int, cause: str) -> DataError:

@@ -1,5 +1,6 @@
 """The arrays of a shard, one for each suffix. Nothing is unpacked or unpickled: members are read where they lie."""
 
+import tarfile
 from collections.abc import Sequence
 from typing import Self
 
@@ -17,16 +18,17 @@ from batchloom.formats.texts import narrowed
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, grouped, ints
 from batchloom.storage.files import File, Unreadable
+from batchloom.storage.locations import suffix_of
 from batchloom.storage.store import Store, peek
 
 _KEY = "__key__"
 _TEXT_KINDS = ("txt", "json")
-_MAGIC = b"ustar"
-_MAGIC_OFFSET = 257
 
 
 def is_tar(path: str) -> bool:
-    return peek(path, _MAGIC_OFFSET, len(_MAGIC)) == _MAGIC
+    """By its first header. The oldest layout has no magic, and a tar without members is all zeros."""
+    header = peek(path, 0, tarfile.BLOCKSIZE)
+    return header[257:262] == b"ustar" or (suffix_of(path) == ".tar" and header[257:265] == bytes(8))
 
 
 class TarContainer(Container):
@@ -108,7 +110,10 @@ class Members(MemberArray):
             raise self._damage(row)
 
     def _damage(self, row: int) -> DataError:
-        lacking = f"has no member {self.name!r}. Leave out the sample with the source's `rows`, or this of `fields`"
+        lacking = (
+            f"has no member {self.name!r}. In `fields`, name only suffixes that all samples have, or a choice such as "
+            "'jpg;png'. Or leave the sample out with the source's `rows`"
+        )
         return damaged_sample(self, self.row_names, row, self.faults.get(row, lacking))
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from batchloom.formats.members import MAX_MEMBER_BYTES
+from batchloom.formats.members import MAX_MEMBER_BYTES, is_system_folder
 from batchloom.formats.npy import NPYHeader, read_header
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.formats.texts import Texts, narrowed
@@ -23,10 +23,10 @@ from batchloom.storage.store import Store
 
 _READ_AHEAD_BYTES = 4 * MIB  # across a network, fetching the members too is faster than a request for each header
 _MOST_SUFFIXES = 256
-_NUMBER = re.compile(rb"\s*[-+]?\d{1,18}\s*")
+_NUMBER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
 _MOST_NUMBER_BYTES = 64
 _USUAL_NPY_HEADER_BYTES = 128
-_METADATA = re.compile(r"(\./)?(__[^/]*__(/|$)|__MACOSX/)")
+_METADATA = re.compile(r"__[^/]*__(/.*)?|(.*/)?((?i:thumbs\.db|desktop\.ini)|(README|LICENSE)\.(md|txt))")
 _TRUNCATED = "the shard is truncated"
 
 _recent: LRUCache["ShardIndex"] = LRUCache(2 * IN_FLIGHT)  # threads open shards ahead of the scan that needs them
@@ -79,6 +79,7 @@ class _Indexer:
         self._keys: list[str] = []
         self._rows: dict[str, int] = {}  # the latest with each key
         self._last_row = 0
+        self._run: list[str] = []  # the suffixes of the latest members, which are neighbours and of that row
         self._members: dict[str, dict[int, tuple[int, int, int] | str]] = {}  # by suffix and row; text is a fault
         self._places: dict[str, tuple[int, int]] = {}  # the offset and size of each file, for hard links to it
         self._headers: dict[NPYHeader, int] = {}
@@ -92,6 +93,8 @@ class _Indexer:
             if len(self._keys) < 2:
                 raise Unreadable(f"{lost} in its first sample. Copy or write it again") from None
             truncation = self._last_row, str(lost)
+        if not self._keys:
+            raise Unreadable("it holds no samples, which are files with a suffix. Remove it, or write it again")
         columns = {suffix: _column_of(members) for suffix, members in self._members.items()}
         return ShardIndex(Texts.of(self._keys), columns, list(self._headers), truncation)
 
@@ -132,7 +135,10 @@ class _Indexer:
             self._places[member.name] = member.offset_data, member.size
         folder, slash, name = member.name.rpartition("/")
         stem, _, suffix = name.partition(".")
-        if member.isdir() or not stem or not suffix or _METADATA.match(member.name):
+        is_clutter = _METADATA.fullmatch(member.name.removeprefix("./")) or any(
+            map(is_system_folder, folder.split("/"))
+        )
+        if member.isdir() or not stem or not suffix or is_clutter:
             return
 
         suffix = suffix.lower()
@@ -142,15 +148,25 @@ class _Indexer:
                 f"its members have over {_MOST_SUFFIXES} suffixes, such as {suffix!r}. A sample's name ends at the "
                 "first dot, so write it again without dots in those"
             )
-        key = folder + slash + stem
-        if key not in self._rows or self._rows[key] in members:
-            self._rows[key] = len(self._keys)
-            self._keys.append(key)
-        self._last_row = self._rows[key]
+        self._go_to_sample(folder + slash + stem, suffix)
         try:
             members[self._last_row] = self._described(member, kind_of(suffix))
         except Unreadable as error:
             members[self._last_row] = f"has an unreadable member {name!r}: {error}"
+
+    def _go_to_sample(self, key: str, suffix: str) -> None:
+        """Members join the latest sample with their key, unless it has one of their suffixes already."""
+        plain_key = key.removeprefix("./")
+        row = self._rows.get(plain_key)
+        if row != self._last_row or suffix in self._run:
+            self._run = []
+        if row is None or row in self._members[suffix]:
+            for members in map(self._members.__getitem__, self._run):  # neighbours stay together, as in WebDataset
+                members[len(self._keys)] = members.pop(self._last_row)
+            row = self._rows[plain_key] = len(self._keys)
+            self._keys.append(key)
+        self._last_row = row
+        self._run.append(suffix)
 
     def _described(self, member: tarfile.TarInfo, kind: str) -> tuple[int, int, int]:
         """Its entry in a `Column`."""
@@ -167,9 +183,9 @@ class _Indexer:
 
         if kind == "cls":
             text = first_bytes(_MOST_NUMBER_BYTES)
-            if not _NUMBER.fullmatch(text):
+            if not (number := _NUMBER.fullmatch(text)):
                 raise Unreadable(f"{text!r} is no whole number. Give text the suffix `txt`")
-            return offset, size, int(text)
+            return offset, size, int(number[1])
         if kind == "npy":
             header = _npy_header(first_bytes(_USUAL_NPY_HEADER_BYTES)) or read_header(first_bytes)
             if (
