@@ -21,7 +21,6 @@ from batchloom.formats.texts import Texts, narrowed
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, edges_of, ints, range_of
 from batchloom.sampling.frozen import naturally_sorted
-from batchloom.storage.failures import ObjectNotFound
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.listing import list_files
 from batchloom.storage.locations import is_folder, join, list_folder
@@ -117,11 +116,13 @@ class ImageFolderContainer(Container):
 
 def _splits_among(names: list[str]) -> list[str]:
     """`train2017` and `val2017` are splits, as their names differ in that word alone. A `train` may be a class."""
-    alike: dict[tuple[str, str], list[str]] = {}
+    alike: dict[tuple[str | None, str | None], list[str]] = {}
     for name in sorted(names, key=lambda name: "train" not in name.lower()):
         if match := _SPLIT_NAME.fullmatch(name.lower()):
             alike.setdefault((match[1], match[3]), []).append(name)
-    return next((splits for splits in alike.values() if len(splits) >= min(2, len(names))), [])
+    if list(alike) == [(None, None)] and len(names) == 1:
+        return names
+    return next((splits for splits in alike.values() if len(splits) > 1), [])
 
 
 class ImageFiles(MemberArray):
@@ -149,7 +150,9 @@ class ImageFiles(MemberArray):
         paths = [array.path_of(row) for array, row in wanted]
         try:
             found = store.read_objects(paths)
-        except ObjectNotFound as error:
+        except DataError as error:
+            if is_url(paths[0]) or error.file not in paths or os.path.exists(error.file):
+                raise
             array, row = wanted[paths.index(error.file)]
             cause = "is a link to a file that is not there. Fetch that file, or remove the link"
             raise damaged_sample(array, array.row_names, row, cause) from None

@@ -30,6 +30,7 @@ from batchloom.storage.urls import Url
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
 _BY_PRODUCT = re.compile(r"_(common_)?metadata|cache-[0-9a-f]{16}.*\.arrow")
+_PACKED = (".gz", ".bz2", ".xz", ".zst")
 _FILES_DESCRIBED = 8  # of a folder without data, which are looked at to say what it holds instead
 
 
@@ -57,6 +58,8 @@ class FileSearch:
 
     def find(self, source: str) -> list[str]:
         """The files of a data file, a folder, a glob or a list file, which is a path or a URL."""
+        if source.startswith("pipe:"):
+            raise DataError("A `pipe:` source is a command, which is never run. Give the URL of the shards itself.")
         path = located(source, self.folder)
         if "{" in source and not os.path.exists(path) and (names := expand_braces(source)) != [source]:
             return _concatenated(parallel_map_if_slow(self.find, names))
@@ -189,11 +192,23 @@ def data_and_namesakes(files: list[str], are_data: list[bool]) -> list[str]:
     if len(data_files) == len(files):
         return files
     data_patterns = set(map(_name_pattern, data_files))
-    return [path for path in files if path in data_files or _name_pattern(path) in data_patterns]
+    shard_names = set(map(_numbers_alike, data_files))
+
+    def is_packed_shard(path: str) -> bool:
+        unpacked, suffix = os.path.splitext(path)
+        return suffix in _PACKED and unpacked not in data_files and _numbers_alike(unpacked) in shard_names
+
+    return [
+        path for path in files if path in data_files or _name_pattern(path) in data_patterns or is_packed_shard(path)
+    ]
+
+
+def _numbers_alike(path: str) -> str:
+    return re.sub(r"\d+", "0", os.path.basename(path).lower())
 
 
 def _name_pattern(path: str) -> str:
     """What the names of one set of shards share: the suffix, or else the name with its numbers made alike."""
-    name = re.sub(r"\d+", "0", os.path.basename(path).lower())
+    name = _numbers_alike(path)
     _, suffix = os.path.splitext(name)
     return suffix or name

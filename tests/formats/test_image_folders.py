@@ -87,6 +87,9 @@ def test_classes_have_the_codes_of_training_in_every_split(tmp_path):
     [
         (["a/1.jpg", "b/1.jpg", "plot.png"], "'plot.png' lies beside the folders of the classes"),
         (["train/a/1.jpg", "Val/a/1.jpg"], "are splits, not classes"),
+        (["seg_test/a/1.jpg", "seg_train/a/1.jpg", "pred/1.jpg"], "'seg_train', 'seg_test' are splits"),
+        (["train2017/1.jpg", "val2017/1.jpg"], "are splits"),
+        (["train/a/1.jpg"], "are splits"),
     ],
 )
 def test_labels_that_would_be_wrong_are_refused(tmp_path, names, message):
@@ -94,6 +97,13 @@ def test_labels_that_would_be_wrong_are_refused(tmp_path, names, message):
     with pytest.raises(DataError, match=message):
         ArrayDataset(tmp_path)
     assert len(ArrayDataset(tmp_path, ["image"])) == len(names)
+
+
+def test_classes_may_be_named_like_splits_and_in_either_form_of_unicode(tmp_path):
+    names = ["bullet_train", "caf\xe9", "test_tube", "train", "valley"]
+    data = ArrayDataModule(classes(tmp_path / "a", *names), classes(tmp_path / "b", "cafe\u0301"))
+    assert joined(list(data.val_dataloader()), "label").tolist() == [1, 1]
+    assert data.categories == {"label": names}
 
 
 def test_a_split_inside_another_is_refused(tmp_path):
@@ -111,11 +121,13 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         ArrayDataset(tmp_path / "photos")
 
 
-@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", photo(0)[:-40], None])
+@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", photo(0)[:-40], None, "broken link"])
 def test_a_bad_file_is_named_or_replaced(tmp_path, content):
     dataset = ArrayDataset(classes(tmp_path, "a", "b", count=4))
     (tmp_path / "b/1.jpg").unlink()
-    if content is not None:
+    if isinstance(content, str):
+        (tmp_path / "b/1.jpg").symlink_to(content)
+    elif content is not None:
         (tmp_path / "b/1.jpg").write_bytes(content)
     with pytest.raises(DataError, match=rf"{tmp_path.name}.*sample 'b/1\.jpg'"):
         list(Loader(dataset, transform=DecodeImage("image")))

@@ -110,7 +110,10 @@ def test_a_missing_shard_and_a_vast_pattern_are_errors(tmp_path):
 
 def test_shards_as_tar_and_cat_make_them(tmp_path):
     clutter = dict.fromkeys(["._a.JPG", "./._a.cls", "__MACOSX/a.jpg", "__meta__/a.json", "LICENSE"], b"\0")
-    first = write_tar(tmp_path / "1", {"a.JPG": b"A", "b.png": b"B", **clutter, "b.CLS": b" 1\r\n", "a.cls": b"0"})
+    clutter |= dict.fromkeys(["./README.md", "v1.0/Thumbs.db", ".ipynb_checkpoints/a-checkpoint.jpg"], b"\0")
+    first = write_tar(
+        tmp_path / "1", {"a.JPG": b"A", "b.png": b"B", **clutter, "b.CLS": b" 1\r\n", "./a.cls": "\ufeff0".encode()}
+    )
     with tarfile.open(first, "a") as archive:
         for name, target in (("c.jpg", "a.JPG"), ("c.cls", "b.CLS")):
             link = tarfile.TarInfo(name)
@@ -120,6 +123,31 @@ def test_shards_as_tar_and_cat_make_them(tmp_path):
     (tmp_path / "both").write_bytes(first.read_bytes() + second.read_bytes())
     got = samples_of(tmp_path / "both", {"x": "jpg;png", "y": "cls"})
     assert [(one["x"].tobytes(), one["y"]) for one in got] == [(b"A", 0), (b"B", 1), (b"A", 1), (b"D", 3), (b"E", 4)]
+
+
+def test_a_sample_takes_no_member_from_a_later_one_of_its_name(tmp_path):
+    content = [("a.jpg", b"A"), ("b.cls", b"1"), ("b.jpg", b"B"), ("a.cls", b"2"), ("a.jpg", b"C")]
+    dataset = ArrayDataset(write_tar(tmp_path / "a.tar", content))
+    assert (dataset[2]["jpg"].tobytes(), dataset[2]["cls"]) == (b"C", 2)
+    with pytest.raises(DataError, match="has no member 'cls'"):
+        dataset[0]
+
+
+def test_no_shard_of_a_folder_is_passed_over(tmp_path):
+    shards(tmp_path, count=2, length=1)
+    write_tar(tmp_path / "shard-001.tar.gz", members([1]), "w:gz")
+    assert len(ArrayDataset(tmp_path)) == 2
+    (tmp_path / "shard-001.tar").unlink()
+    with pytest.raises(DataError, match=r"shard-001\.tar\.gz.*gunzip"):
+        ArrayDataset(tmp_path)
+    write_tar(tmp_path / "shard-001.tar", {})
+    with pytest.raises(DataError, match=r"shard-001\.tar: it holds no samples"):
+        ArrayDataset(tmp_path)
+
+
+def test_a_pipe_is_not_run():
+    with pytest.raises(DataError, match="Give the URL"):
+        ArrayDataset("pipe:cat shard-{0..1}.tar")
 
 
 @pytest.mark.parametrize("shapes", [[(2, 3)] * 5, [(2, 3), (1, 4), (0, 2), (5, 1), (2, 3)]], ids=["alike", "ragged"])
