@@ -68,7 +68,7 @@ def write(
         files = text_files([str(launch_path(source))])
         keys = None if messages_key is None else ExampleKeys(messages=messages_key)
         if not (keys or prompt_key or response_key):
-            keys = usual_keys(files[0], tokenizer, encoding, may_be_documents=False)
+            keys = usual_keys(files, tokenizer, encoding, may_be_documents=False)
         keys = keys or ExampleKeys(prompt_key or "prompt", response_key or "response")
         stamps = _file_stamps(files + _tokenizer_files(tokenizer))
         inputs_digest = digest(stamps, tokenizer, keys.names, eos_token, encoding)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -17,15 +17,18 @@ from batchloom.tokenizing.encoders import (
     common_prefix_length,
     generation_stop_ids,
 )
-from batchloom.tokenizing.layouts import KNOWN_KEYS, SAID_KEYS, Chat, read_chat
+from batchloom.tokenizing.layouts import KNOWN_KEYS, SAID_KEYS, Chat, keys_left_out, read_chat
 from batchloom.tokenizing.records import Record
 from batchloom.tokenizing.rendering import Failure, MarkedChat, Placed, Refusal, Rendering, Template
 
 _ROLES = ("system", "user", "assistant", "tool", "developer", "ipython", "observation")
 _OPEN_TAG = re.compile(r"<[^<>\s]*$")  # as a prompt's <think> shares with an answer's <tool_call>
+# Even a template that only takes turns gets these right. Each is a role, after that of the message before it.
+_USUAL_TURNS = {("", "user"), ("system", "user"), ("user", "assistant"), ("assistant", "user"), ("tool", "assistant")}
 _MOST_GAPS = 10_000  # that are remembered
 
 Range = tuple[int, int]  # start and stop in the rendered text
+_GapKey = tuple[str, str, str]  # which end of an answer, the gap there, and the chat's `settings`
 
 
 class ChatEncoder:
@@ -55,8 +58,8 @@ class ChatEncoder:
         longest_first = sorted(special | self._stop_tokens, key=len, reverse=True)
         self._special_token = re.compile("|".join(map(re.escape, longest_first)))
 
-        self._checked_roles = {"user", "assistant"}
-        self._gap_cuts: dict[tuple[str, str], tuple[int, bool]] = {}
+        self._checked_turns = {template: set(_USUAL_TURNS) for template in self._templates.values()}
+        self._gap_cuts: dict[_GapKey, tuple[int, bool]] = {}
 
     def encode_record(self, record: Record, key: str) -> TokenizedExample | None:
         """The chat under `key`, or None if it has no answer to learn."""
@@ -83,7 +86,9 @@ class ChatEncoder:
         mask = np.zeros(len(token_starts), bool)
         for start, stop in answers.values():
             mask[token_stops.searchsorted(start, "right") : token_starts.searchsorted(stop)] = True
-        return TokenizedExample(np.array(encoded["input_ids"]), mask, self._notes(chat, template, text, answers))
+        notes = self._notes(chat, template, text, answers)
+        notes |= {f"A chat has no place for {other!r}, which is left out" for other in keys_left_out(record, key, text)}
+        return TokenizedExample(np.array(encoded["input_ids"]), mask, notes)
 
     def _answers_in_any_form(self, chat: Chat, template: Template) -> tuple[str, dict[int, Range]]:
         """Most templates take the arguments of a call as an object, but some as JSON text."""
@@ -135,7 +140,7 @@ class ChatEncoder:
     def _answer_start(self, marked: MarkedChat, turn: int, before: Placed | None, first: Placed) -> int:
         gap_start = before.stop if before else 0
         gap = marked.whole.text[gap_start : first.start]
-        key = ("start", gap)
+        key = ("start", gap, marked.chat.settings)
         if key not in self._gap_cuts:
             prompt, header = marked.prompt_for(turn)
             stops = [placed.stop for placed in prompt.placed if before and placed.piece is before.piece]
@@ -148,7 +153,7 @@ class ChatEncoder:
     def _answer_stop(self, marked: MarkedChat, turn: int, last: Placed, gap_stop: int) -> int | None:
         """None if no token ends the answer."""
         gap = marked.whole.text[last.stop : gap_stop]
-        key = ("stop", gap)
+        key = ("stop", gap, marked.chat.settings)
         if key not in self._gap_cuts:
             through = marked.through(turn)
             stops = [placed.stop for placed in through.placed if placed.piece is last.piece]
@@ -158,7 +163,7 @@ class ChatEncoder:
         length, is_ended = self._gap_cuts[key]
         return last.stop + length if is_ended else None
 
-    def _remember(self, key: tuple[str, str], length: int, is_ended: bool = True) -> None:
+    def _remember(self, key: _GapKey, length: int, is_ended: bool = True) -> None:
         if len(self._gap_cuts) >= _MOST_GAPS:
             self._gap_cuts.clear()
         self._gap_cuts[key] = (length, is_ended)
@@ -182,15 +187,13 @@ class ChatEncoder:
                 return others[0].end(), True
         return length, bool(own)
 
-    def _ends(self, text: str) -> bool:
-        return any(token in text for token in self._stop_tokens)
-
     def _check_roles(self, chat: Chat, template: Template, text: str) -> None:
-        """Many templates take any role that they do not know for the user or for the assistant."""
+        """Many templates take a role that they do not expect in its place for the user or for the assistant."""
         for turn, message in enumerate(chat.messages):
-            if message["role"] in self._checked_roles:
+            roles = (chat.messages[turn - 1]["role"] if turn else "", message["role"])
+            if roles in self._checked_turns[template]:
                 continue
-            for other in ("user", "assistant"):
+            for other in sorted({"user", "assistant"} - {message["role"]}):
                 messages = [*chat.messages[:turn], message | {"role": other}, *chat.messages[turn + 1 :]]
                 try:
                     is_same = template.render(replace(chat, messages=messages)) == text
@@ -201,15 +204,15 @@ class ChatEncoder:
                         f"the chat template gives {chat.names[turn]} the role {other!r} in place of "
                         f"{message['role']!r}. Change its role, or choose a tokenizer whose template knows it"
                     )
-            self._checked_roles.add(message["role"])
+            self._checked_turns[template].add(roles)
 
     def _check_no_control_tokens(self, whole: Rendering) -> None:
         """In a text, a token with which the template builds turns would pass for the template's own."""
-        for start, stop, piece in whole.placed:
-            for token in set(self._special_token.findall(whole.text, start, stop)):
-                count_in_texts = sum(whole.text.count(token, other.start, other.stop) for other in whole.placed)
-                if token in self._stop_tokens or whole.text.count(token) > count_in_texts:
-                    raise Refusal(f"{piece.what} holds {token!r}, which would start or end a turn. Remove that token")
+        found = [(token, at.piece) for at in whole.placed for token in self._special_token.findall(whole.text, *at[:2])]
+        for token, count in Counter(token for token, _ in found).items():
+            if token in self._stop_tokens or whole.text.count(token) > count:
+                what = next(piece.what for other, piece in found if other == token)
+                raise Refusal(f"{what} holds {token!r}, which would start or end a turn. Remove that token")
 
     def _notes(self, chat: Chat, template: Template, text: str, answers: dict[int, Range]) -> set[str]:
         """What a user should know of this chat, although it is learnt."""
@@ -222,7 +225,7 @@ class ChatEncoder:
         if any(text.rfind(chat.messages[turn]["content"], 0, stop) < 0 for turn, (_, stop) in answers.items()):
             notes.add("The chat template trims white space from an answer")
         last_answer = text[slice(*max(answers.values()))]
-        if not self._ends(last_answer):
+        if not any(token in last_answer for token in self._stop_tokens):
             token = self._special_token.findall(last_answer)[-1]
             notes.add(f"An answer ends in {token!r}, at which the model's config does not stop generating")
         return notes

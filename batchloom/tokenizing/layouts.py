@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from batchloom.tokenizing.records import Record
@@ -14,11 +15,13 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers 
 SAID_KEYS = ("content", *REASONING_KEYS, "tool_plan", "refusal")  # the texts that a message may have
 KNOWN_KEYS = frozenset({"role", "name", *SAID_KEYS, "tool_calls", "tool_call_id"})
 
-# What a record may have beside its example.
-PAIR_KEYS = ("input", "system", "history", "weight", "label")
-CHAT_KEYS = (*PAIR_KEYS, "output", "prompt", "tools", "functions", "documents", "chat_template_kwargs")
-
 _WHOLE_CHAT_KEYS = ("messages", "conversations", "conversation")
+
+# What a record may have beside its example, and other trainers would heed.
+_TEXT_KEYS = ("system", "system_prompt", "prompt", "input", "output", "response", "completion")
+PAIR_KEYS = ("system", "system_prompt", "input", "history", "tools", "weight", "label", *_WHOLE_CHAT_KEYS)
+CHAT_KEYS = (*_TEXT_KEYS, "history", "weight", "label", "tools", "functions", "documents", "chat_template_kwargs")
+
 _ROLES = {"human": "user", "function": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")  # as other trainers name it
@@ -49,19 +52,26 @@ def keys_in(record: Record) -> ExampleKeys | None:
     """The keys of the usual layout that a record has, if it has one."""
     for response in ("response", "completion"):
         if "prompt" in record.values and response in record.values:
-            is_chat = isinstance(record.values[response], list)
+            is_chat = any(isinstance(record.values[key], list) for key in ("prompt", response))
             return ExampleKeys(messages=response) if is_chat else ExampleKeys("prompt", response)
     for key in _WHOLE_CHAT_KEYS:
         if key in record.values:
             return ExampleKeys(messages=key)
+    if {"role", "content"} <= record.values.keys():
+        raise record.error('it is a lone message. Write each chat as {"messages": [...]}, or name a text with --key')
     return ExampleKeys(messages="instruction") if {"instruction", "output"} <= record.values.keys() else None
+
+
+def is_unwanted(record: Record) -> bool:
+    """Whether it says that none of it is to be learnt. Data for KTO labels a bad `completion` false."""
+    return record.values.get("weight") == 0 or ("completion" in record.values and record.values.get("label") is False)
 
 
 def read_pair(record: Record, prompt_key: str, response_key: str) -> tuple[str, str, list[str]]:
     """The prompt, the response, and the keys that are left out although other trainers would heed them."""
     prompt = record.text(prompt_key, "--prompt-key")
     response = record.text(response_key, "--response-key")
-    others = [key for key in PAIR_KEYS if record.values.get(key) not in (None, "", [])]
+    others = [key for key in PAIR_KEYS if record.values.get(key) not in (None, "", [], 1)]
     if (prompt_key, response_key) != ("instruction", "output"):
         return prompt, response, [key for key in others if key not in (prompt_key, response_key)]
     for key in ("system", "history"):
@@ -79,6 +89,11 @@ class Chat:
     learnt: set[int] = field(default_factory=set)  # the numbers of the answers to learn
     extras: dict[str, Any] = field(default_factory=dict)  # the template's other variables, such as `tools`
 
+    @property
+    def settings(self) -> str:
+        """Those of `extras` that may change a prompt, such as `enable_thinking`."""
+        return repr({name: value for name, value in self.extras.items() if name not in ("tools", "documents")})
+
 
 class _Malformed(Exception):
     """Its text is what is wrong, and the remedy. The caller adds the place."""
@@ -90,22 +105,29 @@ def read_chat(record: Record, key: str) -> Chat:
     name = "it"
     try:
         chat.extras = _extras(record.values)
-        is_wanted = _weight({"weight": record.values.get("weight")}) is not False
+        _weight({"weight": record.values.get("weight")})
         for name, stored in _stored_messages(record, key):
             message, weight = _message(stored)
-            if message["role"] == "assistant" and weight is not False and is_wanted:
+            if message["role"] == "assistant" and weight is not False:
                 chat.learnt.add(len(chat.messages))
             chat.messages.append(message)
             chat.names.append(name)
+        name = "'system'"
+        system = {"role": "system", "content": _content(record.values.get("system"), "system")}
     except _Malformed as error:
         raise record.error(f"{name} {error}") from None
 
-    system = record.values.get("system")
-    if system and chat.messages[:1] != [{"role": "system", "content": system}]:
-        chat.messages.insert(0, {"role": "system", "content": record.text("system", "that key")})
-        chat.names.insert(0, "'system'")
+    if system["content"] and chat.messages[:1] != [system]:
+        chat.messages.insert(0, system)
+        chat.names.insert(0, name)
         chat.learnt = {turn + 1 for turn in chat.learnt}
     return chat
+
+
+def keys_left_out(record: Record, key: str, text: str) -> list[str]:
+    """Those beside the chat under `key` that hold a text which its rendering lacks."""
+    values = {other: _parsed(record.values.get(other)) for other in _TEXT_KEYS if other != key}
+    return [other for other, value in values.items() if isinstance(value, str) and value.strip() not in text]
 
 
 def _alpaca_prompt(record: Record) -> str:
@@ -116,16 +138,34 @@ def _alpaca_prompt(record: Record) -> str:
 def _stored_messages(record: Record, key: str) -> list[tuple[str, Any]]:
     """Each message, after its name."""
     stored = record.value(key, "--messages-key")
-    if key != "instruction" or isinstance(stored, list):
-        stored = _list(stored, key, f"a list of messages. {_LAYOUT}")
-        messages = [(f"message {number} of {key!r}", message) for number, message in enumerate(stored)]
-        prompt = record.values.get("prompt")
-        if key in _WHOLE_CHAT_KEYS or not isinstance(prompt, list) or stored[: len(prompt)] == prompt:
-            return messages
-        # TRL keeps the messages that are only context apart.
-        context = [message | {"weight": 0} for message in _objects(record.values, "prompt")]
-        return [(f"message {number} of 'prompt'", message) for number, message in enumerate(context)] + messages
+    if key == "instruction" and not isinstance(stored, list):
+        return _alpaca_messages(record)
 
+    # TRL keeps the messages that are only context apart. Either side may be a lone text.
+    prompt = None if key in (*_WHOLE_CHAT_KEYS, "prompt") else record.values.get("prompt")
+    context = _message_list(prompt or None, "prompt", role_of_text="user")
+    messages = _message_list(stored, key, role_of_text="assistant" if context else None)
+    named = [(f"message {number} of {key!r}", message) for number, message in enumerate(messages)]
+    is_text = isinstance(prompt, str) and context == [{"role": "user", "content": prompt}]
+    if messages[: len(context)] == context or (is_text and any(_message(m)[0]["role"] == "user" for m in messages)):
+        return named  # it is the whole chat
+    context = [message | {"weight": 0} if isinstance(message, dict) else message for message in context]
+    return [(f"message {number} of 'prompt'", message) for number, message in enumerate(context)] + named
+
+
+def _message_list(stored: Any, key: str, role_of_text: str | None) -> list[Any]:
+    value = _parsed(stored)
+    if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
+        # A `Sequence` of Hugging Face's `datasets` has a list for each key.
+        value = [dict(zip(value, row, strict=True)) for row in zip_longest(*value.values())]
+    items = list(map(_parsed, value)) if isinstance(value, list) else []
+    has_roles = any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items)
+    if role_of_text and isinstance(stored, str) and not has_roles:
+        return [{"role": role_of_text, "content": stored}]
+    return items or _list(value, key, f"a list of messages. {_LAYOUT}")
+
+
+def _alpaca_messages(record: Record) -> list[tuple[str, Any]]:
     if "output" not in record.values:
         raise _Malformed("has an 'instruction' but no 'output'. Add it, or set --prompt-key and --response-key")
     messages = []
@@ -151,7 +191,6 @@ def _extras(values: dict[str, Any]) -> dict[str, Any]:
 
 def _message(stored: Any) -> tuple[Message, bool | None]:
     """A message in Hugging Face's layout, and its weight if it has one."""
-    stored = _parsed(stored)
     if not isinstance(stored, dict) or not isinstance(stored.get("role") or stored.get("from"), str):
         raise _Malformed(f"lacks 'role'. {_LAYOUT}")
     weight = _weight(stored)

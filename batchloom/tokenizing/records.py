@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from batchloom.errors import DataError, listed
@@ -23,7 +23,7 @@ _PARQUET_BUFFER_BYTES = MIB  # without one, pyarrow reads a whole row group's co
 _MAX_RECORD_CHARACTERS = 256 * MIB  # a record of JSON is held in memory whole
 _LONGEST_JSON_WORD = 12  # a record that is cut inside a word, such as -Infinity or an escape, fails where that starts
 _BLANK = re.compile(r"[ \t\n\x1a\ufeff]*")  # files that were joined keep their byte-order marks
-_JSON = json.JSONDecoder()
+_MESSAGE_KEYS = ("role", "content", "from", "value")
 
 
 class Record(NamedTuple):
@@ -78,20 +78,25 @@ def read_records(
     """The records of a file. Of a table, only the columns in `keys` and `optional` are read, or with None all."""
     kind = table_format(path)
     if kind is None:
-        return _JsonRecords(path, read_text(path, encoding, progress)).records()
+        return _JsonRecords(path, read_text(path, encoding, progress), {*(keys or ()), *_MESSAGE_KEYS}).records()
     return _table_records(path, kind, progress, keys, optional)
 
 
-def first_record(path: str, encoding: str) -> Record | None:
-    with contextlib.closing(read_records(path, encoding, lambda _: None, keys=None)) as records:
-        return next(records, None)
+def first_record(paths: Iterable[str], encoding: str) -> Record | None:
+    for path in paths:
+        with contextlib.closing(read_records(path, encoding, lambda _: None, keys=None)) as records:
+            for record in records:
+                return record
+    return None
 
 
 class _JsonRecords:
     """Takes objects from the text one at a time, whether they follow each other or are the items of an array."""
 
-    def __init__(self, path: str, pieces: Iterator[str]) -> None:
+    def __init__(self, path: str, pieces: Iterator[str], unique_keys: Collection[str]) -> None:
         self._path = path
+        self._unique_keys = unique_keys
+        self._decoder = json.JSONDecoder(object_pairs_hook=self._object)
         self._pieces = pieces
         self._text = ""
         self._position = 0
@@ -126,7 +131,7 @@ class _JsonRecords:
     def _record(self, location: str) -> Record:
         while True:
             try:
-                values, end = _JSON.raw_decode(self._text, self._position)
+                values, end = self._decoder.raw_decode(self._text, self._position)
                 break
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos <= _LONGEST_JSON_WORD
@@ -137,12 +142,21 @@ class _JsonRecords:
                     cause = f"{error.msg.removesuffix(' at').removesuffix(' starting')} on line {line}"
                     raise DataError(f"{location}: it is not JSON ({cause}). Repair or remove it.") from None
             except (ValueError, RecursionError) as error:
-                raise DataError(f"{location}: it cannot be read as JSON ({error}). Remove it.") from None
+                raise DataError(f"{location}: it cannot be read as JSON ({error}). Repair or remove it.") from None
 
         if not isinstance(values, dict):
             raise DataError(f'{location}: it is no JSON object. Write each record as {{"key": ...}}.')
         self._move_to(end)
         return Record(location, values)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Where the braces between two messages are missing, only the second would be kept."""
+        values = dict(pairs)
+        if len(values) < len(pairs):
+            for key, value in pairs:
+                if key in self._unique_keys and value != values[key]:
+                    raise ValueError(f"an object has {key!r} twice")
+        return values
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)
@@ -177,14 +191,16 @@ def _table_records(
         with open(path, "rb") as stream:
             for batch in _record_batches(stream, kind, keys, optional):
                 batch.validate(full=True)  # Arrow's readers trust the offsets in a file
+                kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
                 for start in range(0, len(batch), _TABLE_BATCH_ROWS):
                     for values in batch.slice(start, _TABLE_BATCH_ROWS).to_pylist():
-                        yield Record(f"{path}, row {row}", {key: _as_written(value) for key, value in values.items()})
+                        written = {key: _as_written(value, kinds[key]) for key, value in values.items()}
+                        yield Record(f"{path}, row {row}", written)
                         row += 1
                 position = max(reported, stream.tell())
                 progress(position - reported)
                 reported = position
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise DataError(f"{path}: it cannot be read as {kind} from row {row} on ({error}). Restore it.") from None
     progress(os.path.getsize(path) - reported)
 
@@ -210,12 +226,19 @@ def _record_batches(stream: BinaryIO, kind: str, keys: Collection[str] | None, o
     return (batch.select(columns) for batch in batches)
 
 
-def _as_written(value: Any) -> Any:
-    """Arrow gives each object the keys of all others, as nulls, or makes it a list of pairs. Undo both."""
+def _as_written(value: Any, kind: Any) -> Any:
+    """A value of this `pyarrow.DataType`, as it was before it was stored.
+
+    Arrow gives each object the keys of all others, as nulls, or makes it a list of pairs. Where types are mixed,
+    Hugging Face's `datasets` stores JSON text.
+    """
+    if value is not None and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
-        return {key: _as_written(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
-        return {key: _as_written(item) for key, item in value}
+        return {key: _as_written(item, kind[key].type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        return {key: _as_written(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
-        return [_as_written(item) for item in value]
+        return [_as_written(item, kind.value_type) for item in value]
     return value

@@ -118,6 +118,7 @@ class MarkedChat:
         text = template.render(self.chat)
         self.whole = self._render(messages)
         self._check_kept(text)
+        self._check_order_of_results(text)
 
     def through(self, turn: int) -> Rendering:
         """The chat as it is if it ends with this turn."""
@@ -176,6 +177,21 @@ class MarkedChat:
                     raise Refusal(
                         f"the chat template drops the parameter {name!r} of 'tools'. Remove it, {_OTHER_TEMPLATE}"
                     )
+
+    def _check_order_of_results(self, text: str) -> None:
+        """Where a template leaves out the ids, only their order says which call each result is for."""
+        waiting: list[Any] = []
+        for name, message in zip(self.chat.names, self.chat.messages, strict=True):
+            if "tool_calls" in message:
+                waiting = [call.get("id") for call in message["tool_calls"]]
+            call_id = message.get("tool_call_id")
+            if call_id is not None and call_id in waiting:
+                if call_id != waiting[0] and not _has_word(text, call_id):
+                    raise Refusal(
+                        f"the chat template drops the ids of tool calls, and {name} would pass for the result of an "
+                        "earlier call. Put the results in the order of their calls"
+                    )
+                waiting.remove(call_id)
 
     def check_calls(self, turn: int, text: str) -> None:
         """Look in the text of a turn for what can have no mark: the names of arguments, and values that are no text."""

@@ -10,9 +10,10 @@ import glob
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -26,7 +27,7 @@ from batchloom.storage.locations import suffix_of
 from batchloom.tokenizing.chats import ChatEncoder, has_chat_template
 from batchloom.tokenizing.encoders import Encoder, TokenizedExample, make_encoder
 from batchloom.tokenizing.inputs import ProgressCallback, check_encoding, read_text, without_compression_suffix
-from batchloom.tokenizing.layouts import CHAT_KEYS, PAIR_KEYS, ExampleKeys, keys_in, read_pair
+from batchloom.tokenizing.layouts import CHAT_KEYS, PAIR_KEYS, ExampleKeys, is_unwanted, keys_in, read_pair
 from batchloom.tokenizing.records import TABLE_SUFFIXES, Record, first_record, read_records, table_format
 
 _SPOOL_DTYPE = np.dtype("<u4")  # of the ids in a spool
@@ -172,16 +173,19 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def usual_keys(file: str, tokenizer: str, encoding: str, may_be_documents: bool) -> ExampleKeys | None:
-    """The keys of the pairs or chats in a file, if its first record has a usual layout."""
+def usual_keys(files: Sequence[str], tokenizer: str, encoding: str, may_be_documents: bool) -> ExampleKeys | None:
+    """The keys of the pairs or chats in some files, if their first record has a usual layout."""
     check_encoding(encoding)
-    has_records = _record_key(file, None) or not may_be_documents
-    record = first_record(file, encoding) if has_records and os.path.isfile(file) else None
+
+    def has_records(file: str) -> bool:
+        return os.path.isfile(file) and bool(_record_key(file, None) or not may_be_documents)
+
+    record = first_record(takewhile(has_records, files), encoding)
     if record is None or (may_be_documents and "text" in record.values):
         return None
     keys = keys_in(record)
-    if keys is None and "input_ids" in record.values and table_format(file):
-        raise DataError(f"{file}: it holds ids already. Give it to LanguageModelDataModule as it is.")
+    if keys is None and "input_ids" in record.values:
+        raise record.error("it holds ids already. LanguageModelDataModule reads those from Parquet or Arrow")
     if keys == ExampleKeys(messages="instruction") and not has_chat_template(tokenizer):
         return ExampleKeys("instruction", "output")
     return keys
@@ -217,13 +221,14 @@ def write_examples(
         with _progress_bar(files, quiet) as bar:
             for file in files:
                 for record in read_records(file, encoding, bar.update, keys.names, optional_keys):
-                    example = encode_record(record)
-                    if example is None:
-                        skipped.add([file], record)
+                    if is_unwanted(record):
+                        skipped.add([(file, "a 'weight' of 0 or a false 'label'")], record)
+                    elif (example := encode_record(record)) is None:
+                        skipped.add([(file, nothing)], record)
                     else:
                         spool.add(example)
                         noted.add(sorted(example.notes), record)
-        notes = [f"Skipped {count:,} with {nothing}. The first is {first}." for _, count, first in skipped]
+        notes = [f"Skipped {count:,} with {cause}. The first is {first}." for (_, cause), count, first in skipped]
         notes += [f"{note}, in {count:,} of the examples. The first is {first}." for note, count, first in noted]
         if not spool.example_count:
             raise DataError(" ".join([f"{files[0]}: there is no example to write.", *notes]))
@@ -313,15 +318,15 @@ class _Tally:
     """Counts the records under each heading. Iterating gives each heading, its count and its first record's place."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._first_locations: dict[str, str] = {}
+        self._counts: Counter[Any] = Counter()
+        self._first_locations: dict[Any, str] = {}
 
-    def add(self, headings: Iterable[str], record: Record) -> None:
+    def add(self, headings: Iterable[Hashable], record: Record) -> None:
         for heading in headings:
             self._counts[heading] += 1
             self._first_locations.setdefault(heading, record.location)
 
-    def __iter__(self) -> Iterator[tuple[str, int, str]]:
+    def __iter__(self) -> Iterator[tuple[Any, int, str]]:
         return ((heading, count, self._first_locations[heading]) for heading, count in self._counts.items())
 
 

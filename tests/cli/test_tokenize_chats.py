@@ -124,6 +124,14 @@ LEARNT = {
         {"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]},
         "^user:Q^assistant:A$^user:R^assistant:«B$»",
     ),
+    "prompt_as_text": (template(), {"prompt": "Q", "completion": [answer()]}, "^user:Q^assistant:«A$»"),
+    "completion_as_text": (template(), {"prompt": [user()], "completion": "[1]"}, "^user:Q^assistant:«[1]$»"),
+    "prompt_repeated": (template(), {"prompt": "Q", "completion": [user(), answer()]}, "^user:Q^assistant:«A$»"),
+    "a_list_for_each_key": (
+        template(),
+        {"system": [{"type": "text", "text": "S"}], "messages": {"role": ["user", "assistant"], "content": ["Q", "A"]}},
+        "^system:S^user:Q^assistant:«A$»",
+    ),
     "alpaca": (
         template(),
         {"instruction": "R", "input": "I", "output": "B", "system": "S", "history": [["Q", "A"]]},
@@ -173,6 +181,21 @@ REFUSED = {
         [user(), RESULT, answer()],
         "the role 'assistant' in place of 'tool'",
     ),
+    "role_changed_in_its_place": (
+        template(role="{{ 'assistant' if m.role == 'system' and not loop.first else m.role }}"),
+        [user() | {"role": "system"}, user(), user() | {"role": "system"}, answer()],
+        "the role 'assistant' in place of 'system'",
+    ),
+    "roles_taken_in_turn": (
+        template(role="{{ loop.cycle('user', 'assistant') }}"),
+        [user(), user(), answer()],
+        "the role 'assistant' in place of 'user'",
+    ),
+    "results_out_of_order": (
+        template(),
+        [user(), answer(tool_calls=[call({})["tool_calls"][0] | {"id": number} for number in "01"]), RESULT],
+        "would pass for the result of an earlier call",
+    ),
     "unknown_role": (template(), [user(), answer() | {"role": "asistant"}], "unknown role 'asistant'"),
     "half_weight": (template(), [user(), answer(weight=0.5)], "has weight=0.5"),
     "other_weight": (template(), [user(), answer(masked=True)], "has masked=True"),
@@ -210,12 +233,49 @@ def test_parquet_gives_what_json_does():
     assert texts() == expected
 
 
+def test_json_in_a_table_is_not_learnt_as_an_escaped_string():
+    """Hugging Face's `datasets` stores a value so where its type differs between rows."""
+    contents = [json.dumps([{"type": "text", "text": "Q"}]), json.dumps('"A"\n')]
+    columns = [pyarrow.array(["user", "assistant"]), pyarrow.array(contents, pyarrow.json_())]
+    messages = pyarrow.ListArray.from_arrays([0, 2], pyarrow.StructArray.from_arrays(columns, ["role", "content"]))
+    pyarrow.parquet.write_table(pyarrow.table({"messages": messages}), "a.parquet")
+    assert run("a.parquet", template()) == 0
+    assert texts() == ['^user:Q$^assistant:«"A"\n$»']
+
+
+def test_each_chat_has_the_prompt_of_its_own_settings():
+    thinking = template(
+        "{{ '[]' if m.role == 'assistant' }}{{ m.content }}", after=PROMPT.replace(":", ":{{ '[]' if brief }}")
+    )
+    records = [{"messages": [user(), answer()], "chat_template_kwargs": {"brief": brief}} for brief in (False, True)]
+    assert run(write_jsonl("a.jsonl", records), thinking) == 0
+    assert texts() == ["^user:Q$^assistant:«[]A$»", "^user:Q$^assistant:[]«A$»"]
+
+
+def test_messages_that_have_run_together_are_refused(capsys):
+    Path("0.jsonl").touch()
+    Path("a.jsonl").write_text(json.dumps(record_of(TWO_TURNS)).replace("}, {", ", ", 1))
+    assert run("*.jsonl", template()) == 2
+    assert "a.jsonl, line 1: it cannot be read as JSON (an object has 'role' twice)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("unwanted", [{"label": False}, {"weight": 0}], ids=str)
+@pytest.mark.parametrize("form", [str, lambda text: [answer(text)]], ids=["pair", "chat"])
+def test_an_unwanted_record_is_skipped(capsys, form, unwanted):
+    records = [{"prompt": "Q", "completion": form("bad")} | unwanted, {"prompt": "Q", "completion": form("A")}]
+    assert run(write_jsonl("a.jsonl", records), template()) == 0
+    assert texts() == ["QA$" if form is str else "^user:Q$^assistant:«A$»"]
+    assert capsys.readouterr().err.startswith("Skipped 1 with a 'weight' of 0 or a false 'label'")
+
+
 def test_what_is_left_out_is_counted(capsys):
     chats = [[user(), answer(weight=0)], [user(rating=5), answer(""), user(), answer(" A")]]
-    assert run(write_jsonl("a.jsonl", map(record_of, chats)), template("{{ m.content | trim }}")) == 0
+    records = [record_of(chat) | {"prompt": "Q", "input": "I"} for chat in chats]
+    assert run(write_jsonl("a.jsonl", records), template("{{ m.content | trim }}")) == 0
     assert texts() == ["^user:Q$^assistant:$^user:Q$^assistant:«A$»"]
     assert capsys.readouterr().err.splitlines() == [
         "Skipped 1 with no answer to learn. The first is a.jsonl, line 1.",
+        "A chat has no place for 'input', which is left out, in 1 of the examples. The first is a.jsonl, line 2.",
         "An empty answer is not learnt, in 1 of the examples. The first is a.jsonl, line 2.",
         "The chat template does not use 'rating' of a message, in 1 of the examples. The first is a.jsonl, line 2.",
         "The chat template trims white space from an answer, in 1 of the examples. The first is a.jsonl, line 2.",

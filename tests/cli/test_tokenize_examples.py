@@ -105,7 +105,7 @@ def test_the_usual_keys_need_no_flags_and_an_input_is_not_dropped(capsys):
     assert (
         tokenize(alpaca, "--tokenizer", "bytes", "--prompt-key", "instruction", "--response-key", "output") == expected
     )
-    pairs = write_parquet("a.parquet", [{"prompt": "a", "completion": "b", "label": False}])
+    pairs = write_parquet("a.parquet", [{"prompt": "a", "completion": "b", "label": "kind"}])
     assert tokenize(pairs, "--tokenizer", "bytes") == [([97, 98, 256], [0, 1, 1])]
     assert capsys.readouterr().err.startswith("A pair has no place for 'label', which is left out")
 

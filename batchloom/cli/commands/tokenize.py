@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     files = text_files(args.text)
     output = _output_path(args, files)
     if example_keys is None and args.key is None:
-        example_keys = usual_keys(files[0], args.tokenizer, args.encoding, may_be_documents=True)
+        example_keys = usual_keys(files, args.tokenizer, args.encoding, may_be_documents=True)
 
     options = {name: getattr(args, name) for name in ("val", "test", "encoding", "eos_token", "quiet")}
     with atomically(output) as temporary:
