@@ -160,7 +160,7 @@ class LanguageModelDataModule(DataModule):
 
     def _corpus_key(self, source: Any, split: str) -> _CorpusKey:
         storage = [getattr(self, name) for name in STORAGE_OPTIONS]
-        return _CorpusKey(split, repr((source, storage, self.field, self.dtype, self.mask)))
+        return _CorpusKey(split, repr((source, storage, self.field, self.dtype, self.mask, self.examples is None)))
 
     def _open_corpus(self, source: Any, split: str) -> Corpus:
         key = self._corpus_key(source, split)

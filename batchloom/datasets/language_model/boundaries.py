@@ -143,7 +143,7 @@ def _example_edges(shard: TokenShard, eos: int | None, store: Store) -> Ints:
         with tokens.naming_errors():
             return tokens.index.document_edges(tokens.shape[0], store)
     if shard.lengths is not None:
-        return edges_of(engine.read(shard.lengths, shard.lengths.whole, store))
+        return edges_of(shard.lengths)
     if shard.offsets is not None:
         return _read_offsets(shard.offsets, tokens.shape[0], store)
 

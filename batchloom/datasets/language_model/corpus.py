@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class Corpus:
     """
 
     def __init__(
-        self, source: Any, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None
+        self, source: Any, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None, by_row: bool
     ) -> None:
         parsed_source = find_token_files(source, split)
         self.description = str(parsed_source)
@@ -49,7 +50,7 @@ class Corpus:
         leaves = list(parsed_source.leaves())
         files = [file for leaf in leaves for file in leaf.files]
 
-        self.shards, self.vocabulary = open_shards(files, split, field, dtype, mask)
+        self.shards, self.vocabulary = open_shards(files, split, field, dtype, mask, by_row)
         self._check_all_or_none_text()
         self._check_all_or_none_variable()
         self.variable = any(shard.variable for shard in self.shards)
@@ -62,8 +63,27 @@ class Corpus:
         self.source_edges = self.edges[self.source_shards]
 
         self.tokens = Field([shard.tokens for shard in self.shards])
+        self._check_masks_of_tables(must_learn=split == "train")
         self.mask = self._open_masks()
         self.example_indexes: dict[int | None, ExampleIndex] = {}
+
+    def _check_masks_of_tables(self, must_learn: bool) -> None:
+        """Among the files of one source, a table that has lost its mask would have its prompts learnt."""
+        for first, stop in pairwise(self.source_shards if self.mixture.weighted else [0, len(self.shards)]):
+            tables = [shard for shard in self.shards[first:stop] if shard.is_table and shard.tokens.shape[0]]
+            masked = [shard for shard in tables if shard.mask is not None]
+            if not masked:
+                continue
+            if len(masked) < len(tables):
+                raise next(shard for shard in tables if shard.mask is None).tokens.error(
+                    f"it has no mask, but {masked[0].path} has. Store them alike. To learn all of its tokens, give "
+                    "each kind of file a `share`, or set mask=False"
+                )
+            if must_learn and all(np.all(shard.first_labels == shard.lengths) for shard in masked):
+                raise masked[0].tokens.error(
+                    "by its masks no token is learnt, as when a chat template has no {% generation %} tags. Make the masks again, "
+                    "as `batchloom tokenize` does, or set mask=False to learn all"
+                )
 
     def _open_masks(self) -> Field | None:
         """In a file without a mask, beside files that have one, all tokens are learnt."""

@@ -321,7 +321,8 @@ class LanguageModelDataset(LaidOutDataset):
             row, column = invalid
             shard_index, position = self._corpus.locate(int((starts + offsets)[row]) + column)
             problem = self._validator.explain(int(tokens[invalid]))
-            raise self._corpus.shards[shard_index].tokens.error(f"token {position} {problem}")
+            shard = self._corpus.shards[shard_index]
+            raise shard.null_error(tokens[invalid], position) or shard.tokens.error(f"token {position} {problem}")
 
         if self._shift:
             tokens = tokens - self._shift
@@ -338,7 +339,9 @@ class LanguageModelDataset(LaidOutDataset):
             example, position = contents.example_at(*invalid)
             shard, number = examples.index.locate(example)
             problem = self._validator.explain(int(tokens[invalid]))
-            raise shard.tokens.error(f"token {position} of example {number} {problem}")
+            _, start = self._corpus.locate(int(examples.index.starts[example]))
+            error = shard.tokens.error(f"token {position} of example {number} {problem}")
+            raise shard.null_error(tokens[invalid], start) or error
 
         if self._shift:
             tokens = tokens - self._shift

@@ -78,7 +78,9 @@ class TokenOptions:
     def open(self, source: Any, split: str) -> Corpus:
         """Open the files of a source as these options say."""
         mask = False if self.mask is None and old_defaults() else self.mask
-        return Corpus(source, split, field=self.field, dtype=self._raw_dtype(), mask=mask)
+        return Corpus(
+            source, split, field=self.field, dtype=self._raw_dtype(), mask=mask, by_row=self.examples is not None
+        )
 
 
 def _check_count_or_word(name: str, value: object, word: str, optional: bool) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from batchloom.config_values import with_split_name
+from batchloom.datasets.language_model.null_rows import NULL_ID
 from batchloom.datasets.language_model.tables import open_table
 from batchloom.datasets.language_model.vocabulary import (
     EOS_KEY,
@@ -18,7 +19,7 @@ from batchloom.datasets.language_model.vocabulary import (
     read_vocabulary,
     widest_vocabulary,
 )
-from batchloom.errors import DataError, listed
+from batchloom.errors import DamagedRows, DataError, listed
 from batchloom.formats.ahead import map_files
 from batchloom.formats.array import Array, field_error
 from batchloom.formats.arrow.container import ArrowContainer
@@ -27,7 +28,7 @@ from batchloom.formats.dtypes import element_of
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.formats.tokens import TextArray, is_container, open_tokens
 from batchloom.formats.views import FlattenedArray
-from batchloom.ranges import Ints
+from batchloom.ranges import Ints, edges_of, range_of
 from batchloom.reading.decoded import DECODED_COPIES, open_for_reading
 from batchloom.released import old_defaults
 
@@ -45,7 +46,8 @@ class TokenShard:
     mask: Array | None = None  # shaped like `tokens`
     other_splits: Sequence[Array] = ()  # the tokens of the other splits in the same file
     offsets: Array | None = None  # of the examples that `batchloom tokenize` marked
-    lengths: Array | None = None  # of the rows of a table
+    is_table: bool = False
+    lengths: Ints | None = None  # of the rows of a table, if they were read
     first_labels: Ints | None = None  # for each of those, as `TableTokens` has them
     eos: int | None = None  # the id that `batchloom tokenize` ended documents with
 
@@ -68,32 +70,43 @@ class TokenShard:
         """The file's arrays of tokens, which share one vocabulary."""
         return (self.tokens, *self.other_splits)
 
+    def null_error(self, stored_id: int, position: int) -> DataError | None:
+        """The error for an invalid id at this position, if it stands for a table's row with a null."""
+        if stored_id != NULL_ID or self.lengths is None or not self.tokens.base.truncation:
+            return None
+        row = int(range_of(edges_of(self.lengths), position))
+        cause = f"row {row} has a null. Fill or drop it"
+        return field_error(self.path, self.tokens.name, cause, range(row, row + 1), DamagedRows)
+
 
 def open_shards(
-    paths: Sequence[str], split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None
+    paths: Sequence[str], split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None, by_row: bool
 ) -> tuple[list[TokenShard], Vocabulary | None]:
-    """Describe the files, unless that has been saved. The vocabulary is the one that covers them all."""
+    """Describe the files, unless that has been saved. The vocabulary is the one that covers them all.
+
+    `by_row` asks for the lengths of a table's rows.
+    """
 
     def scan() -> tuple[list[TokenShard], Vocabulary | None]:
         shards = []
         widest = None
-        open_file = partial(_open_shard, split=split, field=field, dtype=dtype, mask=mask)
+        open_file = partial(_open_shard, split=split, field=field, dtype=dtype, mask=mask, by_row=by_row)
         for shard, vocabulary in map_files(open_file, paths):
             shards.append(shard)
             widest = widest_vocabulary([widest, vocabulary])
         return shards, widest
 
-    return scanned_once(scan, paths, ["tokens", split, field, dtype, mask], DECODED_COPIES)
+    return scanned_once(scan, paths, ["tokens", split, field, dtype, mask, by_row], DECODED_COPIES)
 
 
 def _open_shard(
-    path: str, *, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None
+    path: str, *, split: str, field: str | None, dtype: np.dtype | None, mask: bool | str | None, by_row: bool
 ) -> tuple[TokenShard, Vocabulary | None]:
     """Describe a file of any supported kind. The options are those of `LanguageModelDataset`."""
     if is_container(path):
         with open_for_reading(path) as container:
             if isinstance(container, ArrowContainer):
-                return _shard_in_table(container, split, field, mask), read_vocabulary(path, {})
+                return _shard_in_table(container, split, field, mask, by_row), read_vocabulary(path, {})
             shard = _shard_in_container(container, split, field, mask)
             attributes = container.attributes("")
             vocabulary = read_vocabulary(path, attributes)
@@ -108,14 +121,18 @@ def _open_shard(
     return TokenShard(tokens, width=tokens.shape[0]), vocabulary
 
 
-def _shard_in_table(container: ArrowContainer, split: str, field: str | None, mask: bool | str | None) -> TokenShard:
+def _shard_in_table(
+    container: ArrowContainer, split: str, field: str | None, mask: bool | str | None, by_row: bool
+) -> TokenShard:
     if isinstance(mask, str):
         mask = with_split_name(mask, split)
-    table = open_table(container, field and with_split_name(field, split), mask)
+    table = open_table(container, field and with_split_name(field, split), mask, by_row)
+    stand_in = (lambda array: array) if table.tokens.truncation else container.stand_in  # a copy would hide that
     return TokenShard(
-        container.stand_in(table.tokens),
+        stand_in(table.tokens),
         width=table.tokens.shape[0],
-        mask=table.mask and container.stand_in(table.mask),
+        mask=table.mask and stand_in(table.mask),
+        is_table=True,
         lengths=table.lengths,
         first_labels=table.first_labels,
     )

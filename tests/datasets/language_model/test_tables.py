@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from support.trainers import BatchRecorder, SaveEverywhere, quiet_trainer
 
 from batchloom import DataError, LanguageModelDataModule, LanguageModelDataset, Loader
 from batchloom.testing import check_dataset
@@ -97,6 +98,31 @@ def test_other_columns_and_no_mask(tmp_path):
     assert weighted.locate(3).row == 3
 
 
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        (("ids", "attention_mask", "labels"), {"field": "ids"}),
+        (("chosen_input_ids", "chosen_attention_mask", "chosen_labels"), {"field": "chosen_input_ids"}),
+        (("input_ids", "attention_mask", "label_ids"), {"mask": "label_ids"}),
+    ],
+)
+def test_columns_of_other_names_keep_their_padding_and_labels(tmp_path, names, options):
+    path = parquet(tmp_path, **dict(zip(names, COLUMNS["padded"].values(), strict=True)))
+    data = LanguageModelDataModule(path, examples="pad", **options, **HF)
+    assert examples_in(data.train_dataloader()) == list(zip(ROWS, LABELS, strict=True))
+
+
+def test_a_folder_may_mix_neither_schemas_nor_splits(tmp_path):
+    parquet(tmp_path, "train-0.parquet", **COLUMNS["labels"])
+    parquet(tmp_path, "train-1.parquet", input_ids=ROWS)
+    with pytest.raises(DataError, match=r"train-1\.parquet: .*no mask, but .*train-0\.parquet has"):
+        LanguageModelDataset(tmp_path)
+    parquet(tmp_path, "test-0.parquet", input_ids=ROWS)
+    with pytest.raises(DataError, match=r"test-0\.parquet: its name says that it is held out"):
+        LanguageModelDataset(tmp_path, mask=False)
+    assert len(LanguageModelDataset([tmp_path / "train*", tmp_path / "test*"], mask=False, examples="pad")) == 270
+
+
 def test_rows_with_nothing_to_learn_are_left_out(tmp_path):
     ids = [[1, 2, 3], [], [4, 5], [6, 7, 8, 9], [3]]
     path = parquet(tmp_path, input_ids=ids, completion_mask=[[0, 0, 1], [], [1, 0], [0, 0, 0, 1], [1]])
@@ -129,7 +155,9 @@ def changed(rows, row, value):
 MISTAKES = {
     "text": ({"text": ["a"]}, "no column 'input_ids'.*batchloom tokenize.*'text'"),
     "floats": ({"input_ids": [[1.0, 2.0]]}, "tokens are integers"),
-    "null": ({"input_ids": changed(ROWS, 50, None)}, "row 50 has a null"),
+    "unknown_mask": ({"input_ids": ROWS, "loss_mask": MASKS}, "Set mask='loss_mask', or False"),
+    "mask_of_numbers": ({"input_ids": ROWS, "completion_mask": [1] * 90}, "not lists of numbers"),
+    "nothing_learnt": ({"input_ids": [[1, 2]], "assistant_masks": [[0, 0]]}, "no token is learnt"),
     "shifted": ({"input_ids": ROWS, "labels": changed(LABELS, 60, [*ROWS[60][1:], -100])}, "row 60 has labels"),
     "unequal": ({"input_ids": [[1, 2], [3]], "completion_mask": [[1], [1, 1]]}, "row 0 is not as long"),
 }
@@ -139,3 +167,61 @@ MISTAKES = {
 def test_a_mistake_is_named_at_opening(tmp_path, columns, cause):
     with pytest.raises(DataError, match=f"a.parquet: .*{cause}"):
         LanguageModelDataset(parquet(tmp_path, **columns))
+
+
+NULLS = {
+    "row": {"input_ids": pyarrow.array(changed(ROWS, 50, None), pyarrow.list_(pyarrow.uint16()))},
+    "id": {"input_ids": changed(ROWS, 50, [1, None, 3])},
+    "label": COLUMNS["padded"] | {"labels": changed(padded(LABELS, 7), 50, None)},
+}
+
+
+@pytest.mark.parametrize("columns", NULLS.values(), ids=NULLS)
+@pytest.mark.parametrize("write", [parquet, arrow])
+def test_a_row_with_a_null_is_damage(tmp_path, write, columns):
+    path = write(tmp_path, **columns)
+    options = {"examples": "pad", "cache_dir": tmp_path / "cache", "cache_decoded": write is parquet, **HF}
+    with pytest.raises(DataError, match=r"row 50 has a null.*max_damaged"):
+        next(iter(LanguageModelDataModule(path, shuffle=False, **options).train_dataloader()))
+
+    data = LanguageModelDataModule(path, max_damaged=1, **options)
+    batches = list(data.train_dataloader())
+    assert sum(batch["replaced"].sum() for batch in batches) == 1
+    expected = zip(ROWS, LABELS if "labels" in columns else ROWS, strict=True)
+    assert set(map(str, examples_in(batches))) == {str(example) for example in expected if example[0] != ROWS[50]}
+    assert data.vocab_size == 190
+
+
+@pytest.mark.parametrize("examples", [None, "pack"])
+def test_the_window_or_pack_with_a_null_is_replaced(tmp_path, caplog, examples):
+    data = LanguageModelDataModule(parquet(tmp_path, **NULLS["label"]), examples=examples, max_damaged=1, **HF)
+    assert all(batch["input_ids"].min() >= 0 for batch in data.train_dataloader())
+    assert "row 50 has a null" in caplog.text
+
+
+class IdRecorder(BatchRecorder):
+    def training_step(self, batch):
+        self.batches.append((batch["input_ids"].tolist(), batch["labels"].tolist()))
+        return self.weight.sum()
+
+    @property
+    def trained(self):
+        return self.batches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"examples": "pad", "bucket": 4}, {"examples": "pack"}, {}], ids=str)
+def test_a_trainer_resumes_in_a_mix_of_tables(tmp_path, options):
+    folder = shards(tmp_path, **COLUMNS["padded"])
+    mix = [{"path": str(folder / "0.parquet"), "share": 0.3}, {"path": str(folder / "1.parquet"), "share": 0.7}]
+
+    def trained(checkpoint=None, **trainer):
+        model = IdRecorder()
+        data = LanguageModelDataModule(mix, val=0.1, batch_size=8, **options, **HF)
+        quiet_trainer(max_epochs=2, **trainer).fit(model, data, ckpt_path=checkpoint)
+        return model.batches
+
+    saver = SaveEverywhere(tmp_path, ["on_train_batch_end"])
+    expected = trained(callbacks=saver)
+    for checkpoint, count in saver.saved[1::5]:
+        assert trained(checkpoint) == expected[count:]
