@@ -158,18 +158,18 @@ def note_unknown_files() -> None:
     note_files(SeenFiles(are_all=False))
 
 
-def is_file(path: str) -> bool:
+def is_file(path: str, count: Count = count_nothing) -> bool:
     if not isinstance(path, Url):
         return os.path.isfile(path)
     try:
-        return not REMOTE.stat(path).is_folder
+        return not REMOTE.stat(path, count).is_folder
     except (ObjectNotFound, AccessDenied):  # a login that may not list is refused access to an absent object
         return False
 
 
-def optional_file(path: str) -> File | None:
+def optional_file(path: str, count: Count = count_nothing) -> File | None:
     """As `File.at`, but None if there is no such file."""
-    if is_file(path):
+    if is_file(path, count):
         return File.at(path)
     note_files(SeenFiles(absent={path}))
     return None

@@ -22,9 +22,9 @@ _DEVICE_COLUMN = 2  # in a line of mountinfo, as `major:minor`
 class LocalStorage:
     """It keeps no file open. A `Store` has handles for the files that are read again and again."""
 
-    def stat(self, path: str) -> Stat:
+    def stat(self, path: str, count: Count = count_nothing) -> Stat:
         try:
-            return stat_from(stat_of(path))
+            return stat_from(stat_of(path, count))
         except FileNotFoundError as error:
             raise cannot_open(path, error, ObjectNotFound) from None
         except OSError as error:

@@ -6,6 +6,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 Count = Callable[..., None]  # adds to the counters behind `stats()`, as in `count(requests=1)`. See `Store.count`
 
 
+def count_nothing(**amounts: float) -> None:
+    """The `Count` for work that belongs to no loader."""
+
+
 class Stat(NamedTuple):
     """One version of a file. A disk gives times and numbers for it, and a store a `version`."""
 
@@ -41,7 +45,7 @@ class Storage(Protocol):
     `files.storage_of` gives the one for a path.
     """
 
-    def stat(self, path: Any) -> Stat:
+    def stat(self, path: Any, count: Count = count_nothing) -> Stat:
         """Raises `ObjectNotFound` if nothing is there."""
 
     def kind_of(self, path: Any) -> Kind:
@@ -58,7 +62,3 @@ class Storage(Protocol):
 
     def read_objects(self, paths: Sequence[Any], last: int | None, count: Count) -> list[Found]:
         """Whole files or their `last` bytes, of whatever version is there."""
-
-
-def count_nothing(**amounts: float) -> None:
-    """The `Count` for work that belongs to no loader."""

@@ -40,10 +40,10 @@ _VARIABLE_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_", "HF_")  
 
 
 class RemoteStorage:
-    def stat(self, path: Url) -> Stat:
+    def stat(self, path: Url, count: Count = count_nothing) -> Stat:
         """The answer is remembered in the `Url`, so that opening a file asks only once."""
         if path.info is None:
-            (path.info,) = _run([(path, lambda client, url: client.stat(url), ())], count_nothing)
+            (path.info,) = _run([(path, lambda client, url: client.stat(url), ())], count)
         return path.info
 
     def kind_of(self, path: Url) -> Kind:

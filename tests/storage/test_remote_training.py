@@ -1,6 +1,7 @@
 """Training from remote stores through Hydra and LightningCLI, and what such runs save."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from batchloom.storage.secrets import redact
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(bool(shutil.which("rclone")), reason="test_real_servers.py does this with rclone")
 def test_two_ranks_train_from_s3_are_killed_and_reach_the_weights_of_a_local_run(bucket, served, tmp_path, monkeypatch):
     login = f"{{key:dummy,secret:{SECRET},endpoint_url:'{bucket.options['endpoint_url']}'"
     login += ",client_kwargs:{region_name:eu-west-1}}"

@@ -152,6 +152,22 @@ def test_renewed_keys_are_read_from_their_file(cloud, served, tmp_path, monkeypa
         assert all(Store().read_objects([join(root, name) for name in NAMES]))
 
 
+@pytest.mark.parametrize("cloud", [slow("gs")], indirect=True)
+def test_a_refused_google_token_is_renewed(cloud, served):
+    from google.auth.credentials import Credentials
+
+    class Dummy(Credentials):
+        def refresh(self, request):
+            self.token = valid
+
+    write_objects(served)
+    cloud.options["token"] = Dummy()
+    root = root_of(cloud)
+    cloud.refusal = lambda request: request.headers["Authorization"] != f"Bearer {valid}" and (401, "authError")
+    for valid in ("first", "second"):  # noqa: B007 - both closures read it
+        assert all(Store().read_objects([join(root, name) for name in NAMES]))
+
+
 @only_s3
 def test_a_listing_that_cannot_go_on_is_refused(cloud, served, monkeypatch):
     write_objects(served)

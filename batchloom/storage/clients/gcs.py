@@ -18,6 +18,9 @@ _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 class GCSClient(BucketClient):
     async def connect(self, url: Url) -> None:
         options = {"version_aware": True} | url.options | {"skip_instance_cache": True}
+        given = options.get("token")
+        if self._session is not None and hasattr(given, "refresh"):
+            given.token = None  # the store has refused it, so google-auth is to get another
         self._gcsfs = await asyncio.to_thread(GCSFileSystem, **options)
         await self.open_session({"client_kwargs": self._gcsfs.session_kwargs})
 
