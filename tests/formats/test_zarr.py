@@ -173,6 +173,18 @@ def test_a_type_and_its_fill_value(tmp_path, zarr_format, name):
     assert_reads_as(tmp_path, "any name", expected)
 
 
+def test_json_is_read_if_it_is_text(tmp_path):
+    """As zarr 2 wrote it, with a null for each element past the edge."""
+    metadata = {"zarr_format": 2, "shape": [3], "chunks": [2], "dtype": "|O", "order": "C", "fill_value": 0}
+    (tmp_path / ".zarray").write_text(json.dumps(metadata | {"filters": [{"id": "json2"}], "compressor": None}))
+    for key, values in {"0": ["a", "é"], "1": ["c", None]}.items():
+        (tmp_path / key).write_bytes(numcodecs.JSON().encode(np.array(values, object)))
+    assert_reads_as(tmp_path, "x", np.array(["a", "é", "c"], object))
+    edit(tmp_path / ".zarray", shape=[4])
+    with pytest.raises(DataError, match="no text"):
+        ArrayDataset(tmp_path)[3]
+
+
 def test_a_fill_value_given_as_bits(tmp_path):
     zarr.create_array(tmp_path / "x", shape=(2,), dtype="f4")
     edit(tmp_path / "x/zarr.json", fill_value="0x3fc00000")

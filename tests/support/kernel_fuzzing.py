@@ -14,6 +14,7 @@ from unittest import mock
 
 import h5py
 import hdf5plugin
+import numcodecs
 import numpy as np
 
 from batchloom.formats.chunks import strides_of
@@ -38,19 +39,34 @@ FILTERS = [
     dict(hdf5plugin.LZ4(nbytes=500)),
     dict(hdf5plugin.Blosc()),
     "deflate",
+    "zarr",
+    "zarr",
     *[dict(hdf5plugin.Bitshuffle(block, name)) for block in (0, 64) for name in ("none", "lz4", "zstd")],
     *[dict(hdf5plugin.Blosc2(name, filters=1)) for name in ("blosclz", "lz4", "zlib", "zstd")],
     *[dict(hdf5plugin.Blosc2("blosclz", level, filters)) for level, filters in [(0, 1), (9, 0), (1, 2)]],
 ]
-CHECKED = {DecodeStep.ZLIB, DecodeStep.DEFLATE}  # by a checksum of the decoded bytes
+ZARR_CODECS = [
+    (DecodeStep.GZIP, numcodecs.GZip()),
+    (DecodeStep.SIZED_LZ4, numcodecs.LZ4()),
+    (DecodeStep.CRC32C, numcodecs.get_codec({"id": "crc32c"})),
+]
+CHECKED = {
+    DecodeStep.ZLIB,
+    DecodeStep.DEFLATE,
+    DecodeStep.GZIP,
+    DecodeStep.CRC32C,
+}  # by a checksum of the decoded bytes
 EXTREMES = [0, 1, -1, 2, 255, 2**16, 2**31, -(2**31), 2**62, 2**63 - 1, -(2**63)]
 
 
 def encoded(rng, values):
-    """The bytes of one chunk, as HDF5 or a ZIP archive stores them, its codec and its parameter."""
+    """The bytes of one chunk, as HDF5, Zarr or a ZIP archive stores them, its codec and its parameter."""
     options = pick(rng, FILTERS)
     if options == "deflate":
         return zlib.compress(values.tobytes(), wbits=-15), int(DecodeStep.DEFLATE), zlib.crc32(values.tobytes())
+    if options == "zarr":
+        step, codec = pick(rng, ZARR_CODECS)
+        return bytes(codec.encode(values.tobytes())), int(step), 0
     if rng.random() < 0.3:  # Blosc2 has another kind of frame for one axis
         values = values.ravel()
     options = {**options, "shuffle": rng.random() < 0.4, "fletcher32": rng.random() < 0.2}

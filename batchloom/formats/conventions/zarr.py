@@ -52,6 +52,7 @@ def coordinate_path(container: ZarrContainer, path: str, dimension: str) -> str 
 
 def data_variables(container: ZarrContainer, names: list[str]) -> list[str]:
     """These top-level arrays without xarray's coordinates and scalars, unless that leaves none."""
+    names = [name for name in names if container.attributes(name).get("encoding-type") != "null"]  # AnnData's None
     dimensions = {name: dimension_names(container, name) for name in names}
     if not any(dimensions.values()):
         return names

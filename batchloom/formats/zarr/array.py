@@ -91,6 +91,8 @@ class ZarrArray(Array):
                     _copy_overlap(out, box, values, [index * n for index, n in zip(cells[number], chunk, strict=True)])
         except DamagedChunk as damage:
             raise self._damage_of(damage.number, damage.cause) from None
+        if self.compression.startswith("json2") and not all(isinstance(value, str) for value in out.flat):
+            raise Unreadable("it holds JSON values that are no text. Store numbers or strings")
 
     @property
     def _stored_shape(self) -> tuple[int, ...]:

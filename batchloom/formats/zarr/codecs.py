@@ -128,8 +128,6 @@ def _is_own(codec: Codec) -> bool:
 def _as_objects(values: np.ndarray, codec: Codec) -> np.ndarray:
     if codec.name == "vlen-bytes":
         return np.fromiter((np.frombuffer(value, np.uint8) for value in values), object, len(values))
-    if codec.name == "json2" and not all(isinstance(value, str) for value in values.flat):
-        raise ValueError("its JSON values are not all text")
     return values
 
 

@@ -15,6 +15,7 @@ from batchloom.storage.files import Unreadable
 Document = dict[str, Any]
 
 _REWRITE = "Write the array again without it"
+_MOST_IN_A_SHARD = 2**22  # chunks, whose index is read and kept whole
 _V3_KEYS = {
     "zarr_format", "node_type", "attributes", "consolidated_metadata", "shape", "data_type", "chunk_grid",
     "chunk_key_encoding", "fill_value", "codecs", "dimension_names", "storage_transformers",
@@ -103,6 +104,8 @@ def _layout_v3(document: Document) -> Layout:
         chunk = tuple(length for _, length in sorted(zip(order, inner, strict=True)))
         if any(outer % length for outer, length in zip(sharding.shape, chunk, strict=True)):
             raise Unreadable(f"its chunks {chunk} do not divide its shards {sharding.shape}. Write it again")
+        if math.prod(sharding.shape) > _MOST_IN_A_SHARD * math.prod(chunk):
+            raise Unreadable(f"its shards have more than the {_MOST_IN_A_SHARD} chunks supported. Write smaller ones")
         order, steps = _after_transposes(order, options["codecs"])
 
     stored, codecs = _codecs_v3(_type_v3(document["data_type"]), steps)
