@@ -41,7 +41,7 @@ class Load:
             return self.locate(chosen[entry])
 
         name = self.chunk_name
-        chunk_name = None if name is None else lambda entry: name(chosen[entry])
+        chunk_name = None if name is None else lambda entry: name(int(chosen[entry]))
         return Load(self.entries[chosen], self.files, self.targets, self.store, locate, self.through_map, chunk_name)
 
     def error(self, entry: int, cause: Exception | str) -> DataError:

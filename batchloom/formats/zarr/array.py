@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -118,7 +119,8 @@ class ZarrArray(Array):
 
 def _copy_overlap(out: np.ndarray, box: Box, values: np.ndarray, corner: list[int]) -> None:
     """`out` has the elements in `box`, and `values` those from `corner` on."""
-    in_out, in_values = [], []
+    in_out: list[Any] = []
+    in_values: list[Any] = []
     for side, first, length in zip(box, corner, values.shape, strict=True):
         start, stop = max(side.start, first), min(side.stop, first + length)
         in_out.append(slice(start - side.start, stop - side.start))

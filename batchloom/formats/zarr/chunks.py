@@ -1,7 +1,6 @@
 """Finding an array's chunks as they are read: each in an object of its own, or many in a shard with an index."""
 
 import math
-import threading
 import weakref
 from collections.abc import Iterator
 from itertools import pairwise
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from batchloom.formats.chunks import ChunkCount, DamagedChunk, FoundChunks, KeyedChunks, grid_shape
+from batchloom.formats.zarr.changes import SeenObjects
 from batchloom.formats.zarr.codecs import Steps, without_crc32c
 from batchloom.formats.zarr.keys import DamagedObject, FolderKeys, Keys, Stored
 from batchloom.formats.zarr.metadata import Layout
@@ -17,7 +17,7 @@ from batchloom.kernel.tables import CHECKSUM_BYTES, Bytes, Source
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, grouped, ints, run_starts
 from batchloom.sizes import KIB, MIB
-from batchloom.storage.files import File, Unreadable, optional_file
+from batchloom.storage.files import File, optional_file
 from batchloom.storage.handle import Handle
 from batchloom.storage.locations import join
 from batchloom.storage.parallel import parallel_map_if_slow
@@ -29,7 +29,6 @@ _BYTES_AT_A_TIME = 16 * MIB
 _MOST_AT_A_TIME = 256  # objects
 _LEAST_OPENED_BYTES = 256 * KIB  # the kernel reads a local chunk of this size itself, while it decodes
 _MOST_OPEN = 16
-_MOST_RECHECKED_AFAR = 256  # objects of an array, at the start of a pass. Each takes a request
 _LEAST_INDEX_ROOM = 32 * MIB
 _INDEX_ENTRY_BYTES = 16
 _ABSENT = -1  # both numbers of an entry, whose bits are all set
@@ -166,7 +165,7 @@ class ZarrChunks(KeyedChunks):
         except DamagedObject as damage:
             raise DamagedChunk(numbers[keys.index(damage.key)], damage.cause) from None
         if watched and isinstance(self.keys, FolderKeys):  # a zip is watched as a whole
-            _known_to(store).seen(self, store).add(objects, _stamps_of([one and one.source for one in stored]))
+            _known_to(store).seen(self, store).add(objects, [one and one.source for one in stored])
         if any(one is None for one in stored):
             self.metadata.check()  # if the whole array has gone, that is no fill value
 
@@ -269,66 +268,18 @@ def _found_in(
         yield FoundChunks(chosen[mine], sources, same_kind.searchsorted(source_of[mine]), offsets[mine], sizes[mine])
 
 
-def _stamps_of(files: list[Any]) -> Ints:
-    """A number for the version of each file, or for its absence."""
-    return ints([0 if file is None else hash((file.size, file.mtime_ns, file.inode, file.version)) for file in files])
-
-
-class _SeenObjects:
-    """The versions of the objects that a store has read of one array. It is watched as a file is, in 16 bytes each."""
-
-    def __init__(self, chunks: ZarrChunks) -> None:
-        self.path = chunks.keys.file.path
-        self.distant = False  # it makes its own requests side by side
-        self._chunks = chunks
-        self._lock = threading.Lock()
-        self._tables: list[Ints] = []  # a row for each read: the object and its stamp
-        self._rows = 0
-        self._merged_rows = 0
-
-    def add(self, objects: Ints, stamps: Ints) -> None:
-        with self._lock:
-            self._tables.append(np.column_stack([objects, stamps]))
-            self._rows += len(objects)
-            if self._rows > 2 * self._merged_rows + _MOST_AT_A_TIME:
-                self._merge()
-
-    def check(self, *arguments: Any, **options: Any) -> None:
-        with self._lock:
-            objects, stamps = self._merge().T
-        is_afar = self._chunks.keys.file.distant
-        step = max(1, len(objects) // _MOST_RECHECKED_AFAR) if is_afar else 1
-        objects, stamps = objects[::step], stamps[::step]
-        for first in range(0, len(objects), _MOST_AT_A_TIME):
-            part = slice(first, first + _MOST_AT_A_TIME)
-            self._refuse(objects[part][_stamps_of(self._chunks.files_now(objects[part])) != stamps[part]])
-
-    def _merge(self) -> Ints:
-        table = np.concatenate([np.zeros((0, 2), np.int64), *self._tables])
-        table = table[table[:, 0].argsort()]
-        repeats = np.flatnonzero(np.diff(table[:, 0]) == 0)
-        self._refuse(table[repeats, 0][table[repeats, 1] != table[repeats + 1, 1]])
-        self._tables = [np.delete(table, repeats, axis=0)]
-        self._rows = self._merged_rows = len(self._tables[0])
-        return self._tables[0]
-
-    def _refuse(self, changed: Ints) -> None:
-        if len(changed):
-            key = self._chunks.key(changed[0])
-            raise Unreadable(f"{key!r} was changed after it was read. Leave stores alone during a run")
-
-
 class _Known:
     """What one `Store` has learnt of the arrays that it reads."""
 
     def __init__(self, store: Store) -> None:
         self.opened: LRUCache[_Opened] = LRUCache(max(_LEAST_INDEX_ROOM, store.scratch), lambda one: one.nbytes)
-        self._seen: dict[ZarrChunks, _SeenObjects] = {}
+        self._seen: dict[ZarrChunks, SeenObjects] = {}
 
-    def seen(self, chunks: ZarrChunks, store: Store) -> _SeenObjects:
+    def seen(self, chunks: ZarrChunks, store: Store) -> SeenObjects:
         if chunks not in self._seen:
             chunks.metadata.check()
-            store.watch(chunks.metadata, self._seen.setdefault(chunks, _SeenObjects(chunks)))  # type: ignore[arg-type]
+            seen = SeenObjects(chunks.keys.file, chunks.files_now, chunks.key)
+            store.watch(chunks.metadata, self._seen.setdefault(chunks, seen))  # type: ignore[arg-type]
         return self._seen[chunks]
 
 

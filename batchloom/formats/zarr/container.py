@@ -43,6 +43,8 @@ class ZarrContainer(Container):
         try:
             self._keys: Keys = FolderKeys(file) if isinstance(file, Folder) else ZipKeys(file, self.store)
             root = self._node("")
+            if root is None and not any(map(self._node, self._keys.names_in(""))):
+                raise Unreadable("it has no zarr.json, .zgroup or .zarray. Copy it again, with its hidden files")
         except BaseException:
             self.close()
             raise
@@ -157,11 +159,11 @@ class ZarrContainer(Container):
         except (Unreadable, OSError) as error:
             raise field_error(self.file.path, path, error) from error
 
-    def _consolidated_names(self, group: str) -> set[str] | None:
+    def _consolidated_names(self, group: str) -> list[str] | None:
         """None if the store has no consolidated metadata."""
         if self._consolidated_paths is None:
             return None
-        return {name for parent, name in map(posixpath.split, self._consolidated_paths) if parent == group and name}
+        return [name for parent, name in map(posixpath.split, self._consolidated_paths) if parent == group and name]
 
     @cached_property
     def _consolidated_paths(self) -> Iterable[str] | None:

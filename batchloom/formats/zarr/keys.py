@@ -153,7 +153,7 @@ def _root_among(names: list[str]) -> str | None:
     folders = [folder for folder, name in map(posixpath.split, names) if name in MARKERS]
     if not folders:
         return None
-    root = "/".join(posixpath.commonprefix([folder.split("/") for folder in folders]))  # type: ignore[type-var]
+    root = "/".join(posixpath.commonprefix([folder.split("/") for folder in folders]))
     return root and f"{root}/"
 
 

@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import h5py
 import numpy as np
@@ -23,7 +23,7 @@ _V3_KEYS = {
 _NUMBER_TYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 _KIND_BY_SIZED_TYPE = {"fixed_length_utf32": "U", "null_terminated_bytes": "S", "raw_bytes": "V"}
 _KIND_BY_TIME_TYPE = {"numpy.datetime64": "M8", "numpy.timedelta64": "m8"}
-_BYTE_ORDERS = {"little": "<", "big": ">"}
+_BYTE_ORDERS: dict[str, Literal["<", ">"]] = {"little": "<", "big": ">"}
 
 
 class Sharding(NamedTuple):
