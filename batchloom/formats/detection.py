@@ -12,7 +12,7 @@ from batchloom.formats.arrow.container import ArrowContainer, ParquetContainer, 
 from batchloom.formats.container import Container, Folder
 from batchloom.formats.hdf5.container import HDF5Container, RemoteHDF5Container
 from batchloom.formats.images import IMAGE_SUFFIXES, ImageFolderContainer, holds_images
-from batchloom.formats.lookalikes import GIT_LFS_MAGIC, ZIP_MAGICS, lookalike, text_lookalike  # noqa: F401
+from batchloom.formats.lookalikes import ZIP_MAGICS, lookalike, text_lookalike
 from batchloom.formats.npz import NPZContainer
 from batchloom.formats.objects import NamedArrays, ObjectContainer
 from batchloom.formats.tar.container import TarContainer, is_tar

@@ -7,7 +7,8 @@ import warnings
 import numpy as np
 
 from batchloom.formats.array import ContiguousArray, field_error
-from batchloom.formats.detection import DATA_SUFFIXES, GIT_LFS_MAGIC, format_of, lookalike
+from batchloom.formats.detection import DATA_SUFFIXES, format_of
+from batchloom.formats.lookalikes import GIT_LFS_MAGIC, lookalike
 from batchloom.formats.token_index import TYPE_CODES, TokenIndex, read_index
 from batchloom.storage.files import File, Unreadable, note_unknown_files, optional_file
 from batchloom.storage.locations import suffix_of, with_suffix

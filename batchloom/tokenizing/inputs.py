@@ -12,7 +12,8 @@ from itertools import chain
 from typing import Any, BinaryIO, cast
 
 from batchloom.errors import DataError
-from batchloom.formats.detection import GIT_LFS_MAGIC, format_of, lookalike
+from batchloom.formats.detection import format_of
+from batchloom.formats.lookalikes import GIT_LFS_MAGIC, lookalike
 from batchloom.sizes import KIB
 
 ProgressCallback = Callable[[int], object]  # called with how many more stored bytes were read

@@ -81,8 +81,8 @@ class Corpus:
                 )
             if must_learn and all(np.all(shard.first_labels == shard.lengths) for shard in masked):
                 raise masked[0].tokens.error(
-                    "by its masks no token is learnt, as when a chat template has no {% generation %} tags. Make the masks again, "
-                    "as `batchloom tokenize` does, or set mask=False to learn all"
+                    "by its masks no token is learnt, as when a chat template has no {% generation %} tags. "
+                    "Make them again, as `batchloom tokenize` does, or set mask=False to learn all"
                 )
 
     def _open_masks(self) -> Field | None:

@@ -139,8 +139,7 @@ def _shard_in_table(
 
 
 def _shard_in_container(container: Container, split: str, field: str | None, mask: bool | str | None) -> TokenShard:
-    has_one_array = container.format == "NPY"
-    if has_one_array and mask:
+    if container.has_one_array and mask:
         raise _no_mask_error(container.file.path)
     mask_name = with_split_name(mask, split) if isinstance(mask, str) else None
 
@@ -165,7 +164,7 @@ def _shard_in_container(container: Container, split: str, field: str | None, mas
         mask_array = _existing_array(container, mask_name, remedy="Set `mask` to False or")
         _check_mask(mask_array, tokens, tokens_name=name)
         shard.mask = _flattened(mask_array)
-    if not has_one_array:
+    if not container.has_one_array:
         shard.other_splits = _other_splits(container, field, own_name=name)
     return shard
 
