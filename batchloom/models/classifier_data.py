@@ -89,7 +89,12 @@ def check_evaluation_splits(data: DataModule, training: FirstBatches) -> None:
 
 
 def _check_evaluation_batch(batch: Any, split: str, training: FirstBatches) -> None:
-    _check_keys_exist(_keys_of(batch), training.input_key, training.label_key)
+    for key in (training.input_key, training.label_key):
+        if key not in _keys_of(batch):
+            raise DataError(
+                f"`train` has {key!r}, but `{split}` has only {listed(_keys_of(batch))}. Give it the same fields, or "
+                "name data without labels as `predict`."
+            )
 
     shape = tuple(np.shape(batch[training.input_key])[1:])
     training_shape = tuple(training.input_shape)
@@ -204,9 +209,10 @@ def find_classes(data: DataModule, key: Key, missing: int | None = None) -> list
     classes: set[Any] = set()
     for split in ("train", "val", "test"):
         for dataset in data._datasets_of(split).values():
-            for labels in _read_labels(data, dataset, key):
-                classes.update(_classes_in(labels, key))
-    classes.discard(missing)
+            own = {one for labels in _read_labels(data, dataset, key) for one in _classes_in(labels, key)} - {missing}
+            if split != "train" and has_category_codes(data, key):
+                _check_named_as_in_training(data, key, split, sorted(own))
+            classes |= own
 
     text_count = sum(isinstance(label, str) for label in classes)
     if 0 < text_count < len(classes):
@@ -214,6 +220,21 @@ def find_classes(data: DataModule, key: Key, missing: int | None = None) -> list
     if len(classes) < 2:
         raise DataError(f"The label {key!r} is always {listed(classes)}. Set model.label_key to a field of classes.")
     return sorted(classes)
+
+
+def _check_named_as_in_training(data: DataModule, key: Key, split: str, codes: list[int]) -> None:
+    """A split may have further classes. But if it has no others, or they are only spelt otherwise, scores mislead."""
+    trained = list(map(str, data.categories[field_of(data, key)]))  # type: ignore[attr-defined]
+    further = list(map(str, names_of_codes(data, key, [code for code in codes if code >= len(trained)])))
+    spellings = {name.strip().casefold() for name in trained}
+    misnamed = (
+        further if len(further) == len(codes) else [one for one in further if one.strip().casefold() in spellings]
+    )
+    if misnamed:
+        raise DataError(
+            f"The label {key!r} has the classes {listed(misnamed)} in `{split}`, but {listed(trained)} in `train`. "
+            "Name them as in `train`. Images need a subfolder for each class in every split."
+        )
 
 
 def _read_labels(data: DataModule, dataset: Any, key: Key) -> Iterator[Any]:

@@ -15,6 +15,7 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from batchloom.formats.images import pillow_formats
+from batchloom.formats.lookalikes import GIT_LFS_MAGIC
 from batchloom.kernel.tables import Bytes
 from batchloom.transforms.base import UnfitSample
 from batchloom.transforms.ops import Decode, Frame, ImageBytes
@@ -54,6 +55,9 @@ def headers_of(files: Sequence[ImageBytes], samples: list[int], mode: str, orien
 
 def _header_from_pillow(file: bytes, sample: int, mode: str, orients: bool) -> _Header:
     with _open_image(file, sample) as image:
+        # Pillow would take zeros for data. They follow a cut in a padded row, or in a download that has not finished.
+        if image.format == "JPEG" and file.endswith(b"\0") and file.find(_JPEG_END, image.fp.tell()) < 0:  # type: ignore[union-attr]
+            raise ValueError("it was cut short, and ends in zeros")
         orientation = _orientation(image) if orients else 1
         if orientation > 1:
             return (image.width, image.height, False) if orientation > 4 else (image.height, image.width, False)
@@ -105,7 +109,10 @@ def _open_image(file: bytes, sample: int) -> Iterator[Image.Image]:
         with Image.open(io.BytesIO(file), formats=pillow_formats()) as image:
             yield image
     except UnidentifiedImageError:
-        raise UndecodableImage(f"its {len(file)} bytes are not JPEG, PNG or another known format", sample) from None
+        cause = f"its {len(file)} bytes are not JPEG, PNG or another known format"
+        if file.startswith(GIT_LFS_MAGIC):
+            cause = "it is a Git LFS pointer, which `git lfs pull` replaces"
+        raise UndecodableImage(cause, sample) from None
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise UndecodableImage(str(error).rstrip("."), sample) from error
 

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from support import joined
 from support.commands import last_checkpoint, last_metrics, train
 from support.images import assert_once_on_ranks_and_resumes, photo, pixels_of, write_folder
@@ -11,8 +12,9 @@ from support.storage import assert_same_batches
 
 from batchloom import ArrayDataModule, ArrayDataset, DataError, Loader
 from batchloom.formats import saved_scans
+from batchloom.models.classifier import Classifier
 from batchloom.testing import check_format
-from batchloom.transforms import DecodeImage
+from batchloom.transforms import DecodeImage, PerSample
 
 NAMES = ["Zebra/0.jpg", "a 10/10.JPEG", "a 10/2.png", "a 10/deep/1.jpg", "a 9/é#?.webp", "a 9/ü.v2.BMP"]
 KINDS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "bmp": "BMP"}
@@ -112,10 +114,14 @@ def test_a_split_inside_another_is_refused(tmp_path):
         data.setup("fit")
 
 
-def test_links_are_followed_but_not_in_circles(tmp_path):
+def test_links_are_followed_but_not_to_nowhere_or_in_circles(tmp_path):
     classes(tmp_path / "photos", "a")
     os.symlink(classes(tmp_path / "others", "b") / "b", tmp_path / "photos/b")
     assert len(ArrayDataset(tmp_path / "photos")) == 4
+    (tmp_path / "others").rename(tmp_path / "away")
+    with pytest.raises(DataError, match="photos/b is a link to a folder that is not there"):
+        ArrayDataset(tmp_path / "photos")
+    (tmp_path / "away").rename(tmp_path / "others")
     os.symlink(tmp_path / "photos", tmp_path / "photos/a/up")
     with pytest.raises(DataError, match="'a/up' is a link"):
         ArrayDataset(tmp_path / "photos")
@@ -139,6 +145,25 @@ def test_a_bad_file_is_named_or_replaced(tmp_path, content):
 def test_the_classifier_takes_no_names_for_labels(in_tmp_path, tmp_path, capsys):
     assert train("datamodule=image_folder", f"datamodule.train={classes(tmp_path, 'a') / 'a'}") != 0
     assert "a subfolder for each class" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["images"], "classes 'images' in `val`"), (["Cat", "dog"], "classes 'Cat' in `val`"), (["."], "as `predict`")],
+)
+def test_the_classifier_refuses_a_split_whose_score_would_mislead(tmp_path, names, message):
+    folders = classes(tmp_path / "a", "cat", "dog"), classes(tmp_path / "b", *names)
+    with pytest.raises(DataError, match=message):
+        Classifier.for_data(ArrayDataModule(*folders, transform=DecodeImage("image")))
+
+
+def test_the_classifier_finds_further_classes_and_those_that_a_function_makes(tmp_path):
+    folders = classes(tmp_path / "a", "cat", "dog"), classes(tmp_path / "b", "cat", "ant")
+    data = ArrayDataModule(*folders, transform=[DecodeImage("image"), PerSample(torch.clone, "image")])
+    assert Classifier.for_data(data).hparams.class_names == ["cat", "dog", "ant"]
+    shift = PerSample(lambda sample: {**sample, "label": sample["label"] + 5}, evaluate=True)
+    data = ArrayDataModule(*folders, transform=[DecodeImage("image"), shift])
+    assert Classifier.for_data(data).hparams.classes == [5, 6, 7]
 
 
 def test_a_classifier_trains_with_one_command(in_tmp_path, tmp_path):

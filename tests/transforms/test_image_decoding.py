@@ -200,6 +200,8 @@ BAD_FILES = {
     "tiff_cut_short": encode(smooth(8, 9), "TIFF")[:-40],
     "webp_cut_short": encode(smooth(8, 9), "WEBP")[:-40],
     "jpeg_cut_short": FILES[0][:-150],
+    "jpeg_cut_short_and_padded": FILES[0][:-150] + bytes(4000),
+    "git_lfs_pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "png_cut_short": FILES[3][:-400],
     "png_damaged": FILES[3][:200] + bytes(50) + FILES[3][250:],
 }
