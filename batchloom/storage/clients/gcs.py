@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import quote
 
 from gcsfs.core import GCSFileSystem
+from google.auth.credentials import Credentials
 from yarl import URL
 
 from batchloom.storage.clients.bucket import BucketClient
@@ -18,8 +19,8 @@ _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 class GCSClient(BucketClient):
     async def connect(self, url: Url) -> None:
         options = {"version_aware": True} | url.options | {"skip_instance_cache": True}
-        given = options.get("token")
-        if self._session is not None and hasattr(given, "refresh"):
+        given = url.options.get("token")
+        if self._session is not None and isinstance(given, Credentials):
             given.token = None  # the store has refused it, so google-auth is to get another
         self._gcsfs = await asyncio.to_thread(GCSFileSystem, **options)
         await self.open_session({"client_kwargs": self._gcsfs.session_kwargs})
