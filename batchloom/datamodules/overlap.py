@@ -1,7 +1,6 @@
 """Refusing splits with sources of their own that share rows, or values of the field of `split_by`."""
 
 import contextlib
-import itertools
 from typing import Any
 
 from batchloom.datasets.arrays import ArrayDataset
@@ -9,7 +8,7 @@ from batchloom.datasets.fractions import is_users_own, values_in_samples
 from batchloom.datasets.provenance import read_the_same, shared_array, whole_of
 from batchloom.datasets.speech.dataset import SpeechDataset
 from batchloom.errors import DataError, MissingField, listed
-from batchloom.formats.images import image_folders
+from batchloom.formats.images import check_no_shared_image
 
 _MOST_VALUES_LISTED = 5
 
@@ -32,19 +31,10 @@ def check_disjoint(split: str, dataset: Any, other_split: str, other: Any, unit_
         )
 
     if isinstance(dataset, ArrayDataset) and isinstance(other, ArrayDataset):
-        _check_image_folders(dataset, other, both)
+        arrays, others = ([form for field in one._fields() for form in field.arrays.forms] for one in (dataset, other))
+        check_no_shared_image(arrays, others, both)
     if unit_field is not None and dataset is not other:
         _check_units(dataset, other, unit_field, both)
-
-
-def _check_image_folders(dataset: ArrayDataset, other: ArrayDataset, both: str) -> None:
-    own, others = (image_folders(field.arrays.forms for field in one._fields()) for one in (dataset, other))
-    for outer, inner in (sorted(pair) for pair in itertools.product(own, others)):
-        if inner != outer and inner.startswith(outer):
-            raise DataError(
-                f"{inner}: it lies in {outer}, so its images are in both {both}. Move it beside that folder.",
-                file=inner,
-            )
 
 
 def _check_units(dataset: Any, other: Any, name: str, both: str) -> None:

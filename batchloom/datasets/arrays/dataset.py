@@ -29,6 +29,7 @@ from batchloom.datasets.patches import Patches, PatchOptions, checked_patch
 from batchloom.datasets.sources import mixture_of, parse_source
 from batchloom.errors import DataError, check_choice, check_integer, listed
 from batchloom.formats.dtypes import describe
+from batchloom.formats.members import digests_of_names
 from batchloom.ranges import Ints, range_of
 from batchloom.reading.direct import read_request
 from batchloom.reading.field import Field, Request
@@ -429,6 +430,7 @@ class ArrayDataset(LaidOutDataset):
         if self._timeline.concatenates or self._timeline.has_further_ends:
             parts += self._timeline.episodes.for_digest()
         parts += [field.named_codes() for field in self._attribute_fields.values() if field.categories is not None]
+        parts += digests_of_names(form for field in self._main_fields.values() for form in field.arrays.forms)
         self.identity = digest(*parts, self._window.length)
         self._released_digests = released_digests(self, parts, raw_window, raw_stride)
 
