@@ -270,7 +270,7 @@ def _list(folder: str, place: tuple[str, tuple[Hashable, ...]]) -> _Subfolder:
 
     listing = list_files(path)
     for number in () if is_url(path) else np.flatnonzero(listing.sizes < 0):
-        if "." not in listing.names[number]:  # a class on a disk that is not mounted would be left out unseen
+        if "." not in listing.names[number]:  # images on a disk that is not mounted would be left out unseen
             raise Unreadable(f"{listing.path(number)} is a link to a folder that is not there. Mend or remove it")
     numbers = {image: number for number, image in enumerate(listing.names) if _is_image(image)}
     images = sorted(numbers) if name else naturally_sorted(numbers)  # a class is in torchvision's order

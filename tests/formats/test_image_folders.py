@@ -118,11 +118,10 @@ def test_links_are_followed_but_not_to_nowhere_or_in_circles(tmp_path):
     classes(tmp_path / "photos", "a")
     os.symlink(classes(tmp_path / "others", "b") / "b", tmp_path / "photos/b")
     assert len(ArrayDataset(tmp_path / "photos")) == 4
-    (tmp_path / "others").rename(tmp_path / "away")
-    with pytest.raises(DataError, match="photos/b is a link to a folder that is not there"):
+    os.symlink(tmp_path / "mount", tmp_path / "photos/a/up")
+    with pytest.raises(DataError, match="a/up is a link to a folder that is not there"):
         ArrayDataset(tmp_path / "photos")
-    (tmp_path / "away").rename(tmp_path / "others")
-    os.symlink(tmp_path / "photos", tmp_path / "photos/a/up")
+    os.symlink(tmp_path / "photos", tmp_path / "mount")
     with pytest.raises(DataError, match="'a/up' is a link"):
         ArrayDataset(tmp_path / "photos")
 
