@@ -23,10 +23,11 @@ _JOB_SAMPLES = 2**17  # of tiny samples, so that the first batch does not wait f
 _NUMBERS_BYTES = 24  # for each sample of a job: its position, its number and its row
 _JOB_SECONDS = 0.1  # so that threads finish an epoch together
 
-# A short epoch is cut finer, so that no thread idles, but not into jobs that cost more to hand over than to make.
+# A short epoch is cut finer, so that no thread idles, but not into jobs that mostly wait for the GIL. The more
+# threads take turns at that, the larger the least job.
 _JOBS_FOR_EACH_THREAD = 3
-_LEAST_JOB_BYTES = 2 * MIB
-_LEAST_JOB_SECONDS = 0.005
+_THREADS_FOR_FULL_JOBS = 16
+_LEAST_JOB_SECONDS_A_THREAD = 0.0025
 
 _SPARE_JOBS = 2  # beyond one a thread, so that a thread finds a job while the oldest is still being built
 _LEAST_COPYING_THREADS = 2
@@ -131,7 +132,10 @@ class JobSizes:
         self._share_of_epoch = ceil_div(sampler.length, sampler.step_size * _JOBS_FOR_EACH_THREAD * max(1, threads))
 
         jobs_in_memory = jobs_ahead + 1  # one is with the caller
-        self._most_bytes = min(_FOLDED_JOB_BYTES if folded else _JOB_BYTES, self.room // jobs_in_memory)
+        full_bytes = _FOLDED_JOB_BYTES if folded else _JOB_BYTES
+        self._most_bytes = min(full_bytes, self.room // jobs_in_memory)
+        self._least_bytes = full_bytes * threads // _THREADS_FOR_FULL_JOBS
+        self._least_seconds = threads * _LEAST_JOB_SECONDS_A_THREAD
         self._most_batches = max(1, _JOB_SAMPLES // self.batch_samples) if joins_batches else 1
         if prefetch is not None:
             self._most_batches = max(1, min(self._most_batches, prefetch // jobs_in_memory))
@@ -167,10 +171,10 @@ class JobSizes:
     def _wanted_batches(self) -> int:
         batch_bytes = self._batch_bytes()
         most = min(self._most_batches, self._most_bytes // batch_bytes)
-        least = _LEAST_JOB_BYTES // batch_bytes
+        least = self._least_bytes // batch_bytes
         if self.cost is not None:
             most = min(most, self.cost.batches_in(_JOB_SECONDS))
-            least = min(least, self.cost.batches_in(_LEAST_JOB_SECONDS))
+            least = min(least, self.cost.batches_in(self._least_seconds))
         return max(1, min(most, max(least, self._share_of_epoch)))
 
     def _trusted_batches(self) -> int:
