@@ -8,6 +8,7 @@ import numpy as np
 
 from batchloom.ranges import Ints, ints
 from batchloom.storage.files import File, Unreadable
+from batchloom.storage.protocol import Count, count_nothing
 
 _MOST_CHECKED_AFAR = 256  # of an array, at the start of a pass. Each takes a request
 _AT_A_TIME = 1024
@@ -18,7 +19,9 @@ class SeenObjects:
 
     distant = False  # it makes its own requests side by side
 
-    def __init__(self, folder: File, files_now: Callable[[Ints], list[File | None]], key: Callable[[int], str]) -> None:
+    def __init__(
+        self, folder: File, files_now: Callable[[Ints, Count], list[File | None]], key: Callable[[int], str]
+    ) -> None:
         self.path = folder.path
         self._is_afar = folder.distant
         self._files_now = files_now
@@ -36,14 +39,14 @@ class SeenObjects:
             if self._new_rows > len(self._tables[0]) + _AT_A_TIME:
                 self._merge()
 
-    def check(self, *arguments: Any, **options: Any) -> None:
+    def check(self, count: Count = count_nothing) -> None:
         with self._lock:
             table = self._merge()
         if self._is_afar:
             table = table[:: max(1, len(table) // _MOST_CHECKED_AFAR)]
         for first in range(0, len(table), _AT_A_TIME):
             objects, stamps = table[first : first + _AT_A_TIME].T
-            self._refuse(objects[_stamps_of(self._files_now(objects)) != stamps])
+            self._refuse(objects[_stamps_of(self._files_now(objects, count)) != stamps])
 
     def _merge(self) -> Ints:
         """Leave one table, with a row for each object."""

@@ -21,6 +21,7 @@ from batchloom.storage.files import File, optional_file
 from batchloom.storage.handle import Handle
 from batchloom.storage.locations import join
 from batchloom.storage.parallel import parallel_map_if_slow
+from batchloom.storage.protocol import Count, count_nothing
 from batchloom.storage.store import Store
 
 _MOST_WHOLE_BYTES = 8 * MIB  # a larger chunk is read in ranges, which takes a request for its size first
@@ -123,10 +124,10 @@ class ZarrChunks(KeyedChunks):
         for objects in self._all_objects() if isinstance(self.keys, FolderKeys) else ():
             yield from filter(None, self.files_now(objects))
 
-    def files_now(self, objects: Ints) -> list[File | None]:
+    def files_now(self, objects: Ints, count: Count = count_nothing) -> list[File | None]:
         """In a folder, the version that each object has now. No cache answers this."""
         paths = [join(self.keys.file.path, key) for key in self._keys_of(objects)]
-        return parallel_map_if_slow(optional_file, paths)
+        return parallel_map_if_slow(lambda path: optional_file(path, count), paths)
 
     def key(self, object_number: int) -> str:
         return self._keys_of(ints([object_number]))[0]
