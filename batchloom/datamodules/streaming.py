@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,13 +30,16 @@ _SAMPLES_PER_READ = 1024
 _NOT_SET = -1
 _MOST_WORKERS = 1024
 
+_SPLITTERS_OF_ACCELERATE = ("DataLoaderDispatcher.", "DataLoaderShard.", "IterableDatasetShard.")
+
 
 class StreamingDataset(IterableDataset):
     """Yields a dataset's samples in the Loader's order, split over ranks and over the workers of torch's DataLoader.
 
     Use it where torch's own DataLoader must read compressed data, of which random rows would cost a chunk each. Each
     epoch has another order: it follows a Trainer's count or `set_epoch`, and else a finished pass moves on by one. It
-    has no saved state. A Loader or DataModule that is given one reads the dataset that it wraps instead.
+    has no saved state. Under accelerate and the Hugging Face Trainer it leaves the ranks to them. A Loader or
+    DataModule that is given one reads the dataset that it wraps instead.
 
     Args:
         dataset: A batchloom dataset, or any map-style torch dataset.
@@ -117,12 +121,23 @@ class StreamingDataset(IterableDataset):
         self._check_split_once()
         return self._samples_of_epoch(self._next_epoch())
 
+    def _ranks(self) -> tuple[int, int]:
+        """accelerate splits a stream among the processes itself, and so must get the whole."""
+        if self.rank is None and self.world_size is None and _is_asked_by_accelerate():
+            return 0, 1
+        return resolve_ranks(self.rank, self.world_size)
+
     def _check_split_once(self) -> None:
+        """`_ranks` is no help against given ranks, or a wrapper that has asked for the length or reads on a thread."""
         accelerate = sys.modules.get("accelerate.state")
-        if accelerate is None or resolve_ranks(self.rank, self.world_size)[1] == 1:
+        prepared = accelerate and accelerate.GradientState().active_dataloader
+        if prepared is None or resolve_ranks(self.rank, self.world_size)[1] == 1:
             return
-        prepared = accelerate.GradientState().active_dataloader
-        if prepared is not None and any(one is self for one in find_instances([prepared.dataset], (StreamingDataset,))):
+        is_shard = type(prepared.dataset).__name__ == "IterableDatasetShard"
+        dataset = prepared.dataset.dataset if is_shard else prepared.dataset
+        if dataset is self and self.rank is None and self.world_size is None:
+            return
+        if any(one is self for one in find_instances([dataset], (StreamingDataset,))):
             raise ValueError(
                 "accelerate splits this StreamingDataset among the processes, and so does the stream itself: most "
                 "samples would never come. Give it rank=0, world_size=1, or use batchloom's Loader, which is faster."
@@ -165,7 +180,7 @@ class StreamingDataset(IterableDataset):
         self._finished_passes[worker::worker_count] = epoch + 1  # also for a later pass with more workers
 
     def _sampler(self) -> Sampler:
-        rank, world_size = resolve_ranks(self.rank, self.world_size)
+        rank, world_size = self._ranks()
         return Sampler(
             self._unsharded.layout,
             training=bool(self.shuffle),
@@ -181,7 +196,7 @@ class StreamingDataset(IterableDataset):
     def __getstate__(self) -> dict[str, Any]:
         attributes: dict[str, Any] = self.__dict__.copy()
         if is_distributed():  # a spawned worker is not part of the process group
-            attributes["rank"], attributes["world_size"] = resolve_ranks(self.rank, self.world_size)
+            attributes["rank"], attributes["world_size"] = self._ranks()
         attributes["_trainer_epoch"] = _epoch_of_trainer()  # nor can it see the Trainer
         return attributes
 
@@ -189,6 +204,14 @@ class StreamingDataset(IterableDataset):
         self.__dict__.update(attributes)
         self._epoch.share_memory_()
         self._finished_passes.share_memory_()
+
+
+def _is_asked_by_accelerate() -> bool:
+    """Whether a loader that it has prepared is calling, here or where this worker was started. It leaves no mark."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not frame.f_code.co_qualname.startswith(_SPLITTERS_OF_ACCELERATE):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _epoch_of_trainer() -> int | None:

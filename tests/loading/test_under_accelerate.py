@@ -41,15 +41,19 @@ def assert_two_epochs_and_a_resume(whole, resumed):
 
 @pytest.mark.slow
 def test_accelerate_resumes_on_another_number_of_processes(tmp_path):
-    whole, resumed, split_twice, split_once = runs_of("accelerate", tmp_path)
+    whole, resumed, *streams, with_ranks, wrapped = runs_of("accelerate", tmp_path)
     assert_two_epochs_and_a_resume(whole, resumed)
-    assert ["rank=0, world_size=1" in error for error in split_twice] == [True, True]
-    assert sorted(np.ravel(split_once)) == ROWS
+    assert ["rank=0, world_size=1" in error for error in with_ranks + wrapped] == [True] * 4
+    for ranks in streams:
+        assert [length for length, _ in ranks] == [4, 4]
+        assert sorted(np.ravel([batches for _, batches in ranks])) == ROWS
 
 
 @pytest.mark.slow
 def test_the_hugging_face_trainer_resumes(tmp_path):
-    assert_two_epochs_and_a_resume(*runs_of("trainer", tmp_path))
+    runs = runs_of("trainer", tmp_path)
+    assert_two_epochs_and_a_resume(*runs[:2])  # with a Loader
+    assert_two_epochs_and_a_resume(*runs[2:])  # with a StreamingDataset
 
 
 @pytest.mark.parametrize("dataset", [SAMPLES, Stream()], ids=["indexed", "stream"])

@@ -3,14 +3,15 @@
 Usage: python accelerate_run.py accelerate|trainer, in a folder with a.npz. The ranks are forked, to import only once.
 """
 
+import itertools
 import json
 import os
 import sys
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
-from torch.utils.data import DataLoader
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader, IterableDataset
 
 from batchloom import Loader, NPZDataset, StreamingDataset
 
@@ -46,15 +47,36 @@ def own_loop(resumes):
     return model.seen
 
 
-def prepared_stream(ranks):
-    loader = Accelerator(cpu=True).prepare(DataLoader(StreamingDataset(NPZDataset("a.npz"), **ranks), 3))
-    try:
-        return [batch["i"].tolist() for batch in loader]
-    except ValueError as error:
-        return str(error)
+class Wrapper(IterableDataset):
+    def __init__(self, stream):
+        self.stream, self.length = stream, len(stream)
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter(self.stream)
 
 
-def under_trainer(checkpoint):
+def prepared_streams(_):
+    """What each way to prepare one gives, or its error."""
+    dataset = NPZDataset("a.npz")
+    ways = [(StreamingDataset(dataset), dispatch, workers) for dispatch in (True, False) for workers in (0, 2)]
+    ways += [(StreamingDataset(dataset, rank=0, world_size=2), True, 0), (Wrapper(StreamingDataset(dataset)), False, 0)]
+    results = []
+    for stream, dispatch, workers in ways:
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
+        loader = accelerator.prepare(DataLoader(stream, 3, num_workers=workers))
+        try:
+            results.append([len(loader), [batch["i"].tolist() for batch in loader]])
+        except ValueError as error:
+            results.append(str(error))
+    return results
+
+
+def under_trainer(run):
+    kind, checkpoint = run
+
     class LoaderTrainer(Trainer):
         def get_train_dataloader(self):
             return Loader(self.train_dataset, batch_size=self.args.train_batch_size, seed=self.args.seed)
@@ -63,9 +85,13 @@ def under_trainer(checkpoint):
             return dataloader.skip_batches(num_batches)
 
     options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "use_cpu": True}
-    arguments = TrainingArguments("run", num_train_epochs=2, save_steps=3, disable_tqdm=True, **options)
+    arguments = TrainingArguments(kind, num_train_epochs=2, save_steps=3, disable_tqdm=True, **options)
     model = Model()
-    LoaderTrainer(model, arguments, train_dataset=NPZDataset("a.npz")).train(resume_from_checkpoint=checkpoint)
+    if kind == "loader":
+        trainer = LoaderTrainer(model, arguments, train_dataset=NPZDataset("a.npz"))
+    else:
+        trainer = Trainer(model, arguments, train_dataset=StreamingDataset(NPZDataset("a.npz")))
+    trainer.train(resume_from_checkpoint=checkpoint and f"{kind}/{checkpoint}")
     return model.seen
 
 
@@ -84,8 +110,10 @@ def on_ranks(world_size, function, argument):
 
 if __name__ == "__main__":
     if sys.argv[1] == "trainer":
-        runs = [on_ranks(2, under_trainer, None), on_ranks(2, under_trainer, "run/checkpoint-3")]
+        runs = [
+            on_ranks(2, under_trainer, run) for run in itertools.product(["loader", "stream"], [None, "checkpoint-3"])
+        ]
     else:
         runs = [on_ranks(2, own_loop, False), on_ranks(3, own_loop, True)]
-        runs += [on_ranks(2, prepared_stream, ranks) for ranks in ({}, {"rank": 0, "world_size": 1})]
+        runs += zip(*on_ranks(2, prepared_streams, None), strict=True)
     print(json.dumps(runs))
