@@ -8,17 +8,18 @@ A batch takes two calls, with the Loader's reading between them::
 """
 
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from types import GenericAlias, MappingProxyType
+from types import FrameType, GenericAlias, MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from batchloom import startup
 from batchloom.datasets.collation import Samples, checked_samples, one_sample
-from batchloom.datasets.indexing import IndexingCache, indexing_limit, is_concatenated
+from batchloom.datasets.indexing import IndexingCache, indexing_limit
 from batchloom.datasets.layout_inference import inferred_layout
 from batchloom.datasets.patches import Patches
 from batchloom.errors import listed
@@ -119,7 +120,6 @@ class Dataset(KnownKeywords, _MapStyle[dict[str, Any]], ABC):
     """The grid of patches, if the samples are cut from volumes."""
 
     _indexing_cache: IndexingCache | None = None  # made by the first `dataset[i]`
-    _times_indexed = 0
 
     # What a subclass writes.
 
@@ -337,11 +337,14 @@ class Dataset(KnownKeywords, _MapStyle[dict[str, Any]], ABC):
         return AccessPattern(indexing_limit(self._fields()), len(self), self._probe)
 
     def _check_not_concatenated(self) -> None:
-        """A ConcatDataset only ever asks for `dataset[i]`. Looking for one is slow, so it is done ever less often."""
-        self._times_indexed += 1
-        if self._times_indexed.bit_count() == 1 and self._training_options() and is_concatenated(self):
-            self._times_indexed = 0
-            self._check_needs_no_order()
+        """A ConcatDataset only ever asks for `dataset[i]`, so nothing but the caller gives it away."""
+        torch_data = sys.modules.get("torch.utils.data")
+        frame: FrameType | None = sys._getframe(2)
+        while torch_data and frame and frame.f_code.co_name == "__getitem__":
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, torch_data.ConcatDataset):
+                self._check_needs_no_order()
+            frame = frame.f_back if caller is self or isinstance(caller, torch_data.Subset) else None
 
     def _indices_in(self, index: Any) -> np.ndarray:
         if isinstance(index, slice):

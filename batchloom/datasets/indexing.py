@@ -1,8 +1,6 @@
 """The cache behind `dataset[i]`, for reading without a Loader."""
 
-import gc
 import os
-import sys
 import threading
 from collections.abc import Iterable, Mapping
 
@@ -58,14 +56,3 @@ class IndexingCache:
     def close(self) -> None:
         if not self.is_inherited:
             self.store.close()
-
-
-def is_concatenated(dataset: object) -> bool:
-    """Whether one of torch's ConcatDatasets holds it. Nothing tells a dataset so, but the collector knows."""
-    torch_data = sys.modules.get("torch.utils.data")
-    if torch_data is None:
-        return False
-    lists = [holder for holder in gc.get_referrers(dataset) if type(holder) is list]
-    holders = gc.get_referrers(*lists) if lists else []
-    attributes = [holder for holder in holders if type(holder) is dict and "cumulative_sizes" in holder]
-    return bool(attributes) or any(issubclass(type(holder), torch_data.ConcatDataset) for holder in holders)

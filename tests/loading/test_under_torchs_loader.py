@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import joined, numbered_h5, numbered_x, values_of
 from support.cases import slow
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from batchloom import HDF5Dataset, Loader, StreamingDataset
 
@@ -57,6 +57,9 @@ def test_set_epoch_reaches_persistent_workers(dataset):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_shares_are_refused_inside_a_concat_dataset(dataset, tmp_path, workers):
     shared = HDF5Dataset([{"path": tmp_path / name, "share": 0.5} for name in ("a.h5", "b.h5")])
+    of_subsets = ConcatDataset([Subset(shared, [0]), dataset])
+    with pytest.raises(ValueError, match="would ignore 'share'"):
+        of_subsets[0]
     assert [shared[row]["y"] for row in range(5)] == list(range(5))
     for make_loader in (DataLoader, Loader):
         with pytest.raises(ValueError, match="would ignore 'share'"):
