@@ -39,6 +39,7 @@ Two cases need more:
 """
 
 import dataclasses
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,6 +55,13 @@ from batchloom.sampling.draws import Draws
 from batchloom.transforms.ops import Op, TensorSpec, dtype_name
 
 Key = str | int  # a batch key, or a position in a batch that is a tuple
+
+_NAME_OF_CLASSES = re.compile(r"(^|[\W_])(mask|label|seg|segmentation)s?($|[\W_])", re.IGNORECASE)
+
+
+def names_classes(key: Key) -> bool:
+    """Whether a field is named as masks of class numbers are."""
+    return bool(_NAME_OF_CLASSES.search(str(key)))
 
 
 def is_channels_last(shape: Sequence[int]) -> bool:

@@ -1,7 +1,6 @@
 """Transforms that move pixels. Crops and resizes work on the last two axes of a sample."""
 
 import math
-import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,11 +10,10 @@ import torch
 from batchloom.errors import check_integer, listed
 from batchloom.ranges import Ints
 from batchloom.sampling.draws import Draws
-from batchloom.transforms.base import Key, Transform
+from batchloom.transforms.base import Key, Transform, names_classes
 from batchloom.transforms.ops import Crop, Flip, Op, Resample, TensorSpec, Transpose
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
-_NAME_OF_CLASSES = re.compile(r"(^|[\W_])(mask|label|seg|segmentation)s?($|[\W_])", re.IGNORECASE)
 _BOX_ATTEMPTS = 10  # random boxes that are tried until one fits the image, as in the Inception recipe
 
 
@@ -155,7 +153,7 @@ class _ResamplingTransform(_SizedTransform):
     def _default_interpolation(self, key: Key, spec: TensorSpec) -> str:
         """A mean of two class numbers is no class."""
         holds_integers = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
-        holds_classes = key in self._class_fields or (holds_integers and _NAME_OF_CLASSES.search(str(key)))
+        holds_classes = key in self._class_fields or (holds_integers and names_classes(key))
         return "nearest" if holds_classes and not self._old_defaults else "bilinear"
 
     def resample(self, key: Key, spec: TensorSpec, sizes: Ints | list[int]) -> Resample:

@@ -12,7 +12,7 @@ from batchloom.config_values import plain
 from batchloom.errors import check_choice, listed
 from batchloom.near_misses import KnownKeywords, check_spelling
 from batchloom.opaque import hide_fields
-from batchloom.transforms.base import Key
+from batchloom.transforms.base import Key, is_channels_last, names_classes
 from batchloom.transforms.batches import batch_as_dict, rebuild_batch
 
 
@@ -25,7 +25,8 @@ class PerSample(KnownKeywords):
     Args:
         function: It takes a sample, as a dict or tuple of tensors without any padding, and returns it.
         field: If set, the function takes and returns only that field's tensor. The fields of a list get the same
-            seed. A transform of albumentations gets the field as its `image`, in HWC order.
+            seed. A transform of albumentations gets the field as its `image`, in HWC order. Of a list, one that is
+            named like a mask is the `mask` of the first other.
         evaluate: Whether it also runs in evaluation.
 
     Example:
@@ -77,19 +78,52 @@ class PerSample(KnownKeywords):
             seed_rngs()
             return self._call(sample)
         fields = batch_as_dict(sample, self)
-        for key in self.fields:
-            if key in fields:
-                seed_rngs()
-                fields[key] = self._call(fields[key])
-            elif not may_lack_fields:
-                raise ValueError(f"{self} needs a value of {key!r} for each sample, but those have {listed(fields)}.")
+        keys = [key for key in self.fields if key in fields]
+        if len(keys) < len(self.fields) and not may_lack_fields:
+            raise ValueError(
+                f"{self} needs a value of {listed(self.fields)} for each sample, but those have {listed(fields)}."
+            )
+        if self._takes_image:
+            return rebuild_batch(fields | self._augmented(fields, keys, seed_rngs), like=sample)
+        for key in keys:
+            seed_rngs()
+            fields[key] = self._call(fields[key])
         return rebuild_batch(fields, like=sample)
 
     def _call(self, value: Any) -> Any:
-        result = _as_image(self.function, value) if self._takes_image else self.function(value)
+        result = self.function(value)
         if result is None:
             raise ValueError(f"{self} returned None. It must return the {'field' if self.fields else 'sample'}.")
         return result
+
+    def _augmented(self, fields: dict[Any, Any], keys: list[Key], seed_rngs: Callable[[], None]) -> dict[Key, Any]:
+        """These fields after albumentations. It neither blends nor recolours what it gets as a `mask`."""
+        images = [key for key in keys if not names_classes(key)] or keys
+        masks = [key for key in keys if key not in images]
+        calls = [{"image": images[0], "mask": mask} for mask in masks]
+        calls += [{"image": key} for key in images[bool(masks) :]]
+
+        made = {}
+        for call in calls:
+            seed_rngs()
+            results = self.function(**{target: self._as_image(key, fields[key]) for target, key in call.items()})
+            made |= {key: _laid_out_like(fields[key], results[target]) for target, key in call.items()}
+        return made
+
+    def _as_image(self, key: Key, pixels: Any) -> np.ndarray:
+        if getattr(pixels, "ndim", None) not in (2, 3):
+            found = tuple(pixels.shape) if isinstance(pixels, torch.Tensor) else type(pixels).__name__
+            raise ValueError(
+                f"{self} takes one image of two or three axes, but {key!r} is {found}. "
+                "For encoded files, put DecodeImage first. For videos and volumes, call it in a function of your own."
+            )
+        array = pixels.numpy()
+        if not _is_planar(array):
+            return np.ascontiguousarray(array)
+        image = np.empty((*array.shape[1:], len(array)), array.dtype)
+        for channel, plane in enumerate(array):  # five times as fast as a transposed copy
+            image[..., channel] = plane
+        return image
 
     def __str__(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
@@ -102,13 +136,14 @@ def albumentations_classes() -> tuple[type, ...]:
     return tuple(filter(None, (getattr(albumentations, name, None) for name in ("BaseCompose", "BasicTransform"))))
 
 
-def _as_image(pipeline: Any, pixels: torch.Tensor) -> torch.Tensor:
-    """Its pipelines take HWC arrays by keyword. They give the same, unless they end by making a CHW tensor."""
-    image = pixels.numpy()
-    # Stacking copies whole planes, which is five times as fast as a transposed copy.
-    result = pipeline(image=np.stack(list(image), -1) if image.ndim == 3 else np.ascontiguousarray(image))["image"]
+def _is_planar(pixels: torch.Tensor | np.ndarray) -> bool:
+    return pixels.ndim == 3 and not is_channels_last(pixels.shape)
+
+
+def _laid_out_like(pixels: torch.Tensor, result: Any) -> torch.Tensor:
+    """albumentations gives HWC arrays, unless its last step makes a tensor."""
     if isinstance(result, torch.Tensor):
         return result
-    if pixels.ndim == 3:
+    if _is_planar(pixels):
         result = np.atleast_3d(result).transpose(2, 0, 1)
     return torch.from_numpy(np.ascontiguousarray(result))

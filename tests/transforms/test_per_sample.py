@@ -177,6 +177,35 @@ def test_tuples_and_bare_tensors():
     assert_close(list(Loader(list(rows), shuffle=False, transform=PerSample(torch.neg))), [-rows])
 
 
+@pytest.mark.parametrize("dims", [(0, 1, 2), (1, 2, 0)], ids=["CHW", "HWC"])
+def test_albumentations_gets_images_the_right_way_round_and_masks_as_masks(dims):
+    albumentations = pytest.importorskip("albumentations")
+    samples = [{"x": image.transpose(dims), "mask": image[0] % 5} for image in IMAGES]
+    pipeline = albumentations.Compose([albumentations.HorizontalFlip(p=1), albumentations.InvertImg(p=1)])
+    batches = list(Loader(samples, shuffle=False, transform=PerSample(pipeline, ["mask", "x"])))
+    np.testing.assert_array_equal(joined(batches, "x"), [255 - image[..., ::-1].transpose(dims) for image in IMAGES])
+    np.testing.assert_array_equal(joined(batches, "mask"), IMAGES[:, 0, :, ::-1] % 5)
+    with pytest.raises(ValueError, match="takes one image of two or three axes"):
+        list(Loader([{"x": IMAGES}], transform=PerSample(pipeline, "x")))
+
+
+def test_work_in_place_does_not_reach_the_dataset():
+    samples = [{"x": torch.zeros(length)} for length in (2, 3)]
+    [batch] = Loader(samples, transform=PerSample(lambda x: x.add_(1).numpy()[::-1], "x"), ragged="pad")
+    assert batch["x"].sum() == 5
+    assert not any(sample["x"].any() for sample in samples)
+
+
+def test_scaling_that_normalize_would_not_measure_is_refused(path):
+    def loader(function, **options):
+        return Loader(HDF5Dataset(path), transform=[PerSample(function, "x", **options), Normalize("x")])
+
+    with pytest.raises(ValueError, match="scales 'x' to fractions"):
+        list(loader(lambda x: x / 255))
+    for fine in (loader(lambda x: x / 255, evaluate=True), loader(noisy)):
+        assert abs(joined(fine, "x").mean()) < 0.1
+
+
 def test_from_a_config(path):
     step = {"_target_": "batchloom.transforms.PerSample", "function": {"_target_": "torch.nn.Flatten"}, "field": "x"}
     data = instantiate({"_target_": "batchloom.HDF5DataModule", "train": str(path), "transform": [step]})

@@ -97,6 +97,8 @@ def _collate_arrays(arrays: Any, *, collate_fn_map: Any) -> Any:
     kinds = {(type(array), getattr(array, "dtype", None), getattr(array, "shape", None)) for array in arrays}
     if len(kinds) == 1 and type(arrays[0]) is np.ndarray and is_numeric(arrays[0]):
         return torch.from_numpy(np.array(arrays))
+    if any(min(getattr(array, "strides", ()), default=0) < 0 for array in arrays):  # torch takes no flipped views
+        arrays = list(map(np.array, arrays))
     with torch.device("cpu"):
         return torch_collate.collate_numpy_array_fn(arrays, collate_fn_map=collate_fn_map)
 

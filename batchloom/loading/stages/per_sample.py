@@ -19,7 +19,7 @@ from batchloom.loading.stages.batch_maker import MadeBatch
 from batchloom.loading.stages.collating import collate
 from batchloom.loading.stages.seeding import bind_to_global_rngs, preserved_global_rngs, seed_apart, watching_draws
 from batchloom.loading.stages.workers import WorkerSlot
-from batchloom.transforms import torch_backend
+from batchloom.transforms import Normalize, PerSample, torch_backend
 from batchloom.transforms.batches import Mixed, batch_as_dict, fields_of, rebuild_batch
 from batchloom.transforms.chain import Chain, StepGroup
 from batchloom.transforms.planning import BatchContext, FieldOps, remove_padding
@@ -43,7 +43,7 @@ class PerSampleStage:
     """
 
     def __init__(self, config: RunConfig, chain: Chain) -> None:
-        self._maker = _Maker(chain.middle_only())
+        self._maker = _Maker(chain.middle_only(), _measured_without(chain))
         self._options = config.options
         self._may_draw = config.may_draw
         self.seconds = 0.0
@@ -107,6 +107,7 @@ class _Maker:
     """Takes batches through the middle of a chain. A worker process has a copy of it."""
 
     chain: Chain
+    measured_without: dict[int, list[Any]]  # by a step's position, the keys that a later Normalize measures without it
     _rngs_bound_in_pid: int | None = field(default=None, init=False)
 
     def inputs(self) -> list[Any]:
@@ -154,11 +155,36 @@ class _Maker:
             samples.append(sample)
 
         made = collate(samples, context.ragged, _ways(fields, samples[0]))
+        for position in group.positions:
+            for key in self.measured_without.get(position, ()):
+                _check_same_units(self.chain.steps[position], key, columns.get(key), (fields_of(made) or {}).get(key))
+            self.measured_without.pop(position, None)  # one batch shows it
         if named is not None:
             return rebuild_batch(fields | made, like=batch)
         if isinstance(made, dict) and isinstance(batch, Mapping):
             made |= {key: fields[key] for key in fields if key not in made and (key not in columns or key in _EXTRAS)}
         return made
+
+
+def _measured_without(chain: Chain) -> dict[int, list[Any]]:
+    measuring = [(at, step) for at, step in enumerate(chain.steps) if isinstance(step, Normalize) and step.mean is None]
+    return {
+        position: [key for at, normalize in measuring if at > position for key in normalize.fields]
+        for position, step in enumerate(chain.steps)
+        if isinstance(step, PerSample) and not step.evaluate
+    }
+
+
+def _check_same_units(step: PerSample, key: Any, before: Any, after: Any) -> None:
+    """Pipelines often end by scaling pixels to fractions."""
+    if not before or after is None or getattr(before[0], "dtype", None) != torch.uint8:
+        return
+    are_floats = all(isinstance(sample, torch.Tensor) and sample.is_floating_point() for sample in after)
+    if are_floats and all((one.abs() <= 1).all() for one in after) and any((one > 127).any() for one in before):
+        raise ValueError(
+            f"{step} scales {key!r} to fractions, but evaluation and the measuring of Normalize pass over it, and so "
+            "see other units. Leave the scaling out, or give it a step of its own, such as Scale."
+        )
 
 
 def _columns(fields: dict[Any, Any], keys: list[Any] | None, count: int, context: BatchContext) -> dict[Any, list[Any]]:
@@ -181,7 +207,8 @@ def _split(column: Any, count: int, ragged: str | None) -> list[Any] | None:
     has_samples_inside = all(isinstance(part, torch.Tensor) and part.shape[:1] == (count,) for part in parts)
     is_listed = isinstance(column, Mixed) or ragged == "list" or not has_samples_inside
     if not isinstance(column, Mapping) and len(column) == count and is_listed:
-        return parts
+        # They may be the very tensors that a dataset keeps, and the function may work in place.
+        return [part.clone() if isinstance(part, torch.Tensor) else part for part in parts]
 
     split_parts: list[Any] = [_split(part, count, ragged) for part in parts]
     if None in split_parts:

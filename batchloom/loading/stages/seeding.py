@@ -26,7 +26,9 @@ _TWISTER_WORDS = 624  # of state, in the Mersenne Twister that both Python and N
 _TwisterState = ctypes.c_uint32 * (_TWISTER_WORDS + 1)  # the words, and a position among them
 
 _SEARCH_DEPTH = 10  # the levels of references that are searched for pipelines
-_RANDOM_NAME = re.compile(r"rand|bernoulli|multinomial|poisson|dropout|(uniform|normal)_$", re.IGNORECASE)
+_RANDOM_NAME = re.compile(
+    r"rand|bernoulli|multinomial|poisson|dropout|distributions$|(uniform|normal)_$", re.IGNORECASE
+)
 _ITEMS_SEARCHED = 64  # of each container; a longer one holds data, not code
 
 _python_rng: random.Random = random.random.__self__  # type: ignore[attr-defined]
