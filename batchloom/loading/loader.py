@@ -180,7 +180,7 @@ class BaseLoader(Options):
 
         run = [self.training, rank, world_size, repr(context), os.getpid()]
         # As arrays, which are compared quickly even with a number for each pixel.
-        numbers = {index: [np.array(pair) for pair in fields.values()] for index, fields in statistics.items()}
+        numbers: Any = {index: list(map(np.array, fields.values())) for index, fields in statistics.items()}
         return self._built.get(option_values | {"data": self._data, "statistics": numbers, "run": run}, build)
 
     def _last_source(self) -> BatchSource:

@@ -103,7 +103,7 @@ class PerSample(KnownKeywords):
         calls = [{"image": images[0], "mask": mask} for mask in masks]
         calls += [{"image": key} for key in images[bool(masks) :]]
 
-        made = {}
+        made: dict[Key, Any] = {}
         for call in calls:
             seed_rngs()
             results = self.function(**{target: self._as_image(key, fields[key]) for target, key in call.items()})
