@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from batchloom.buffers import is_unshared
 from batchloom.formats.dtypes import as_text, native
 from batchloom.reading.stored_rows import StoredRows
 
@@ -157,5 +158,5 @@ def _converted(value: Any) -> Any:
     if isinstance(value, list):
         return [_converted(item) for item in value]
     if isinstance(value, np.ndarray):
-        return value.astype(native(value.dtype))
+        return value.astype(native(value.dtype), copy=not (value.flags.c_contiguous and is_unshared(value)))
     return as_text(value)
