@@ -151,7 +151,7 @@ class ImageFiles(MemberArray):
         try:
             found = store.read_objects(paths)
         except DataError as error:
-            if is_url(paths[0]) or error.file not in paths or os.path.exists(error.file):
+            if is_url(paths[0]) or error.file not in paths or os.path.exists(str(error.file)):
                 raise
             array, row = wanted[paths.index(error.file)]
             cause = "is a link to a file that is not there. Fetch that file, or remove the link"
@@ -181,12 +181,13 @@ def check_no_shared_image(arrays: Iterable[Array], others: Iterable[Array], both
     if not all(folders):
         return
     codes = [np.concatenate([one.file_codes() for one in side]) for side in folders]
-    shared, *rows = np.intersect1d(*codes, return_indices=True)
+    shared, *rows = np.intersect1d(codes[0], codes[1], return_indices=True)
     for pair in np.transpose(rows)[shared != 0]:
         path, other_path = map(_path_among, folders, pair)
         if os.path.realpath(path) == os.path.realpath(other_path) or _identity(path) == _identity(other_path):
+            alias = "" if path == other_path else f", as {other_path} too"
             raise DataError(
-                f"{path}: this file is in both {both}, as {other_path} too ({np.count_nonzero(shared)} such in all). "
+                f"{path}: this file is in both {both}{alias} ({np.count_nonzero(shared)} such in all). "
                 "Give each split a folder beside the other's, with no links to the same files.",
                 file=path,
             )
@@ -196,12 +197,6 @@ def _path_among(folders: list[ImageFiles], row: int) -> str:
     edges = edges_of([len(folder.row_names) for folder in folders])
     (number,) = range_of(edges, ints([row]))
     return folders[number].path_of(row - edges[number])
-
-
-def image_folders(arrays_by_field: Iterable[Iterable[Array]]) -> set[str]:
-    """The folders whose images are among these arrays, without links and with a separator at the end."""
-    paths = {array.file.path for array in chain(*arrays_by_field) if isinstance(array, ImageFiles)}
-    return {f"{path.rstrip('/')}/" if is_url(path) else os.path.join(os.path.realpath(path), "") for path in paths}
 
 
 def holds_images(folder: str) -> bool:
@@ -269,7 +264,7 @@ def _list(folder: str, place: tuple[str, tuple[Hashable, ...]]) -> _Subfolder:
         raise Unreadable(f"{name!r} is a link to a folder that it lies in. Remove the link")
 
     listing = list_files(path)
-    for number in () if is_url(path) else np.flatnonzero(listing.sizes < 0):
+    for number in () if is_url(path) else np.flatnonzero(listing.sizes < 0).tolist():
         if "." not in listing.names[number]:  # images on a disk that is not mounted would be left out unseen
             raise Unreadable(f"{listing.path(number)} is a link to a folder that is not there. Mend or remove it")
     numbers = {image: number for number, image in enumerate(listing.names) if _is_image(image)}

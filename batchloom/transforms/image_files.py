@@ -56,7 +56,8 @@ def headers_of(files: Sequence[ImageBytes], samples: list[int], mode: str, orien
 def _header_from_pillow(file: bytes, sample: int, mode: str, orients: bool) -> _Header:
     with _open_image(file, sample) as image:
         # Pillow would take zeros for data. They follow a cut in a padded row, or in a download that has not finished.
-        if image.format == "JPEG" and file.endswith(b"\0") and file.find(_JPEG_END, image.fp.tell()) < 0:  # type: ignore[union-attr]
+        header_bytes = image.fp.tell() if image.format == "JPEG" else 0  # type: ignore[attr-defined]
+        if header_bytes and file.endswith(b"\0") and file.find(_JPEG_END, header_bytes) < 0:
             raise ValueError("it was cut short, and ends in zeros")
         orientation = _orientation(image) if orients else 1
         if orientation > 1:

@@ -114,6 +114,31 @@ def test_a_split_inside_another_is_refused(tmp_path):
         data.setup("fit")
 
 
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_splits_may_be_links_but_not_to_the_same_image(tmp_path, link):
+    pool = classes(tmp_path, "pool", count=3) / "pool"
+    for at, split in enumerate(["train", "train", "val"]):
+        (tmp_path / split / "a").mkdir(parents=True, exist_ok=True)
+        link(pool / f"{at}.jpg", tmp_path / split / f"a/{at}.jpg")
+    ArrayDataModule(tmp_path / "train", tmp_path / "val").setup("fit")
+    link(pool / "1.jpg", tmp_path / "val/a/other.jpg")
+    with pytest.raises(DataError, match=r"val/a/other\.jpg.*in both.*train/a/1\.jpg"):
+        ArrayDataModule(tmp_path / "train", tmp_path / "val").setup("fit")
+
+
+def test_a_resume_follows_a_moved_folder_but_not_a_moved_image(tmp_path):
+    def loader(name):
+        return Loader(ArrayDataset(tmp_path / name), batch_size=2, training=True, seed=0)
+
+    classes(tmp_path / "old", "a", "b")
+    state = loader("old").state_dict()
+    (tmp_path / "old").rename(tmp_path / "new")
+    loader("new").load_state_dict(state)
+    (tmp_path / "new/a/0.jpg").rename(tmp_path / "new/b/2.jpg")
+    with pytest.raises(ValueError, match="the data has changed"):
+        loader("new").load_state_dict(state)
+
+
 def test_links_are_followed_but_not_to_nowhere_or_in_circles(tmp_path):
     classes(tmp_path / "photos", "a")
     os.symlink(classes(tmp_path / "others", "b") / "b", tmp_path / "photos/b")

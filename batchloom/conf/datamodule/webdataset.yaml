@@ -1,4 +1,4 @@
-# Tar shards, with a field for each suffix. Where samples have no `jpg`, replace `transform` or set it to null.
+# Tar shards, with a field for each suffix. For PNG, set `fields: {jpg: png, cls: cls}`; without images, `transform: null`.
 defaults: [zarr, _self_]
 
 transform:
