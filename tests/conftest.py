@@ -1,9 +1,42 @@
 """Settings and fixtures for all tests. `support` has the builders, servers and scripts that they share."""
 
+# ruff: noqa: E402 - some libraries read the environment when they are imported
+
 import gc
 import logging
 import os
+import socket
 import tempfile
+
+# Long scans are saved in the user's cache folder.
+_cache_home = tempfile.TemporaryDirectory(prefix="batchloom-tests-")
+os.environ["XDG_CACHE_HOME"] = _cache_home.name
+
+# A client that gets no options finds no real login, asks no metadata service, and is refused at a port of ours.
+_closed_port = socket.socket()
+_closed_port.bind(("127.0.0.1", 0))
+_nowhere = f"127.0.0.1:{_closed_port.getsockname()[1]}"
+for _name in list(os.environ):
+    if _name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")):
+        del os.environ[_name]
+os.environ.update(
+    AWS_ENDPOINT_URL=f"http://{_nowhere}",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    BOTO_CONFIG=os.devnull,
+    STORAGE_EMULATOR_HOST=f"http://{_nowhere}",
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST=_nowhere,
+    GCE_METADATA_IP=_nowhere,
+    CLOUDSDK_CONFIG=_cache_home.name,
+    GCSFS_DEFAULT_PROJECT="dummy",  # gcsfs keeps tokens by project
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # that file system has a gRPC endpoint too
+    AZURE_STORAGE_CONNECTION_STRING=f"AccountName=dummy;AccountKey=ZHVtbXk=;BlobEndpoint=http://{_nowhere}/dummy",
+    HF_ENDPOINT=f"http://{_nowhere}",
+    HF_TOKEN_PATH=os.path.join(_cache_home.name, "no-token"),
+    no_proxy="127.0.0.1,localhost",
+)
 
 import pytest
 import torch
@@ -24,9 +57,6 @@ torch.set_num_threads(1)
 os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
 # Or importing albumentations would ask the network for its latest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
-# Long scans are saved in the user's cache folder.
-_cache_home = tempfile.TemporaryDirectory(prefix="batchloom-tests-")
-os.environ["XDG_CACHE_HOME"] = _cache_home.name
 # Which test is the first to compile depends on the cache.
 logging.getLogger("lightning.pytorch.batchloom.kernel").disabled = True
 # The scripts that tests start import this checkout's batchloom, and `support`.
@@ -45,6 +75,10 @@ def pytest_collection_finish():
     # The libraries are imported by now. Every full garbage collection would walk all of their objects.
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    _closed_port.close()
 
 
 @pytest.fixture

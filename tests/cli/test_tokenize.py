@@ -42,10 +42,11 @@ def gpt2(monkeypatch):
     """Fetches the tokenizer's files and then goes offline, so that a fault of the network can only skip a test."""
     import huggingface_hub
 
+    public = {"endpoint": "https://huggingface.co", "token": False}  # conftest.py points the default to the loopback
     try:
-        path = huggingface_hub.hf_hub_download(HUB_NAME, "tokenizer.json")
+        path = huggingface_hub.hf_hub_download(HUB_NAME, "tokenizer.json", **public)
         for name in ("tokenizer_config.json", "config.json"):
-            huggingface_hub.hf_hub_download(HUB_NAME, name)
+            huggingface_hub.hf_hub_download(HUB_NAME, name, **public)
     except Exception as error:
         pytest.skip(f"{HUB_NAME} cannot be fetched: {error}")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

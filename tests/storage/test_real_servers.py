@@ -8,7 +8,7 @@ import ssl
 import subprocess
 
 import pytest
-from support.storage import SECRET, assert_every_row_once, hide_real_clouds, noisy_h5
+from support.storage import SECRET, assert_every_row_once, noisy_h5
 from support.stores import assert_killed_run_resumes, assert_lists_and_reads, write_objects
 
 from batchloom import DataError, HDF5Dataset, Loader
@@ -41,9 +41,8 @@ def rclone(protocol, folder, certificate, *arguments):
 
 
 @pytest.fixture
-def s3_options(served, certificate, monkeypatch):
+def s3_options(served, certificate):
     """The folder `served` is a bucket."""
-    hide_real_clouds(monkeypatch)
     with rclone("s3", served.parent, certificate, f"--auth-key=dummy,{SECRET}") as url:
         yield {"endpoint_url": url, "key": "dummy", "secret": SECRET, "client_kwargs": {"verify": str(certificate)}}
 

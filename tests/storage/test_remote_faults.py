@@ -10,7 +10,7 @@ import pytest
 from support import write_h5
 from support.cases import slow
 from support.range_server import RangeServer
-from support.storage import SECRET, assert_every_row_once, hide_real_clouds, noisy_h5
+from support.storage import SECRET, assert_every_row_once, noisy_h5
 
 from batchloom import DataError, HDF5Dataset, Loader
 from batchloom.cli.main import main
@@ -116,7 +116,6 @@ def test_nobody_listens(short_pauses):
 
 
 def test_a_missing_extra_is_named(server, monkeypatch):
-    hide_real_clouds(monkeypatch)
     for module in ("gcsfs", "gcsfs.core", "s3fs"):
         monkeypatch.setitem(sys.modules, module, None)
     for client in ("gcs", "s3"):

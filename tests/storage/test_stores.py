@@ -10,7 +10,7 @@ import pytest
 from support.cases import slow
 from support.cloud_servers import CloudServer
 from support.range_server import Handler, RangeServer
-from support.storage import SECRET, assert_every_row_once, hide_real_clouds, noisy_h5
+from support.storage import SECRET, assert_every_row_once, noisy_h5
 from support.stores import NAMES, assert_lists_and_reads, write_objects
 
 from batchloom import DataError, HDF5Dataset, Loader, NPZDataset
@@ -30,7 +30,6 @@ only_hub = pytest.mark.parametrize("cloud", ["hf"], indirect=True)
 
 @pytest.fixture
 def cloud(request, served, short_pauses, monkeypatch):
-    hide_real_clouds(monkeypatch)
     pytest.importorskip(LIBRARIES[request.param])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     with CloudServer(served, request.param) as running:

@@ -1,7 +1,6 @@
 """Servers and comparisons for the tests of remote and slow storage. All listen on the loopback address."""
 
 import logging
-import os
 
 import h5py
 import numpy as np
@@ -52,31 +51,18 @@ class Bucket:
         return f"s3://bucket/{prefix}"
 
 
-def hide_real_clouds(patch):
-    """No client gets to look for a real login, config or metadata service."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
-        patch.delenv(name)
-    patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-    patch.setenv("AWS_CONFIG_FILE", os.devnull)
-    patch.setenv("NO_GCE_CHECK", "true")
-    patch.setenv("no_proxy", "*")
-
-
 @pytest.fixture(scope="module")
 def bucket():
     """moto's S3 server."""
     from moto.server import ThreadedMotoServer
 
-    with pytest.MonkeyPatch.context() as patch:
-        hide_real_clouds(patch)
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        moto.start()
-        try:
-            yield Bucket(f"http://127.0.0.1:{moto.get_host_and_port()[1]}")
-        finally:
-            moto.stop()
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    try:
+        yield Bucket(f"http://127.0.0.1:{moto.get_host_and_port()[1]}")
+    finally:
+        moto.stop()
 
 
 def noisy_h5(path, rows=2000, width=256, chunk=20, first=0, **options):
