@@ -81,7 +81,7 @@ def test_dimensions_in_another_order_are_refused(tmp_path):
         ArrayDataset(tmp_path)
 
 
-@pytest.mark.parametrize("container", [2, 3, slow("hdf5")])
+@pytest.mark.parametrize("container", [slow(2), 3, slow("hdf5")])
 def test_anndata(tmp_path, container):
     counts = scipy.sparse.random(5, 4, 0.5, "csr", "f4", random_state=0)
     columns = {
