@@ -1,7 +1,9 @@
 # Each target creates .venv and installs what it needs. For another torch or Python, which later calls then keep:
 #   make train TORCH=torch==2.14.1 PYTHON=python3.13
 LAST_PYTHON := $(shell cat .venv/.python 2>/dev/null || echo python3)
-LAST_TORCH := $(shell cat .venv/.torch 2>/dev/null || echo torch==2.13.0)
+# A torch that was in .venv before stays.
+FIRST_TORCH := $(if $(wildcard .venv/lib/*/site-packages/torch),torch,torch==2.13.0)
+LAST_TORCH := $(shell cat .venv/.torch 2>/dev/null || echo $(FIRST_TORCH))
 PYTHON ?= $(LAST_PYTHON)
 TORCH ?= $(LAST_TORCH)
 BIN := .venv/bin
@@ -50,11 +52,15 @@ ifneq ($(PYTHON) $(TORCH),$(LAST_PYTHON) $(LAST_TORCH))
 .PHONY: .venv/.base
 endif
 
-# Another name for the same Python keeps .venv.
+# Another name for the same Python keeps .venv. One that make did not create is used, but never replaced.
 .venv/.base: pyproject.toml
 	@test -x $(BIN)/python && test '$(PYTHON)' = '$(LAST_PYTHON)' \
 		|| $(BIN)/python $(WHICH_PYTHON) 2>/dev/null | grep -qxF "$$($(PYTHON) $(WHICH_PYTHON))" \
-		|| { echo 'Creating .venv with $(PYTHON)'; $(PYTHON) -c '' && rm -rf .venv && $(PYTHON) -m venv .venv; }
+		|| { test -e .venv/.made || test -z "$$(ls -A .venv 2>/dev/null)" \
+			|| { echo '.venv does not run $(PYTHON), and may be one of your own. Move or remove it.' >&2; exit 1; }; \
+			$(PYTHON) -c 'import ensurepip' >/dev/null && echo 'Creating .venv with $(PYTHON)' \
+			&& rm -rf .venv && $(PYTHON) -m venv .venv && touch .venv/.made; }
+	@$(BIN)/python -c 'import pip' >/dev/null 2>&1 || $(BIN)/python -m ensurepip >/dev/null
 	@rm -f $@ && echo '$(PYTHON)' > .venv/.python && echo '$(LAST_TORCH)' > .venv/.torch
 	@echo 'Installing $(TORCH) into .venv. The first time, this downloads a few GB and takes some minutes.'
 	@$(INSTALL) '$(TORCH)'

@@ -63,3 +63,14 @@ def test_only_another_python_that_exists_replaces_the_environment(make):
     _, calls = make("PYTHON=newer")
     assert "venv new" in calls
     assert "torch==9" in calls
+
+
+def test_an_environment_of_the_users_own_keeps_its_torch_and_is_never_replaced(make, tmp_path):
+    (tmp_path / ".venv/lib/python3.12/site-packages/torch").mkdir(parents=True)
+    (tmp_path / ".venv/bin").mkdir()
+    shutil.copy(tmp_path / "python3", tmp_path / ".venv/bin/python")
+    _, calls = make()
+    assert "--progress-bar=off torch\n" in calls
+    assert "venv" not in calls
+    assert make("PYTHON=newer")[1] == ""
+    assert (tmp_path / ".venv/lib").exists()
