@@ -1,12 +1,18 @@
 """`batchloom bench`, and the per-sample reader that it compares batchloom with."""
 
+import io
+import shutil
+import tarfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.sparse
+from PIL import Image
 from support import numbered_h5, write_h5
 from support.matlab import matlab_file, write_cells
 
-from batchloom import HDF5Dataset, LanguageModelDataset
+from batchloom import ArrayDataset, HDF5Dataset, LanguageModelDataset
 from batchloom.cli.inspection.per_sample import PerSampleDataset
 from batchloom.cli.main import main
 
@@ -27,6 +33,41 @@ def test_the_recipe_reads_the_same_samples(tmp_path):
     for at, sample in enumerate(tokens):
         (window,) = PerSampleDataset(tokens, 1)[at]
         assert window[1:].tolist() == sample["targets"].tolist()
+
+
+def test_the_recipe_reads_stores_tables_folders_and_shards(run):
+    zarr, blosc2, pyarrow = map(pytest.importorskip, ("zarr", "blosc2", "pyarrow"))
+    x = np.arange(24.0).reshape(6, 4)
+    zarr.open_group("a.zarr").create_array("g/x", data=x, chunks=(2, 4))
+    shutil.make_archive("b.zarr", "zip", "a.zarr")
+    blosc2.asarray(x, urlpath="a.b2nd")
+    table = pyarrow.table({"x": x.tolist(), "s": [{"n": row} for row in range(6)]})
+    pytest.importorskip("pyarrow.parquet").write_table(table, "a.parquet", row_group_size=4)
+    pytest.importorskip("pyarrow.feather").write_feather(table, "a.feather")
+    with pyarrow.ipc.new_stream("a.arrow", table.schema) as stream:
+        stream.write_table(table)
+    with tarfile.open("a.tar", "w") as shard:
+        for row, values in enumerate(x):
+            np.save(npy := io.BytesIO(), values)
+            for suffix, data in {"npy": npy.getvalue(), "cls": b"%d" % row, "txt": b"a" * (row + 1)}.items():
+                member = tarfile.TarInfo(f"{row}.{suffix}")
+                member.size = len(data)
+                shard.addfile(member, io.BytesIO(data))
+    Path("pets/cat").mkdir(parents=True)
+    for side in (1, 9):
+        Image.new("L", (side, side)).save(f"pets/cat/{side}.png")
+
+    numbers = {"a.zarr": ["g/x"], "b.zarr.zip": ["g/x"], "a.b2nd": ["data"], "a.tar": ["npy", "cls"]}
+    numbers |= dict.fromkeys(("a.parquet", "a.feather", "a.arrow"), ("x", "s.n"))
+    for name, fields in numbers.items():
+        for dataset in (ArrayDataset(name, fields), ArrayDataset(name, fields, window=2)):
+            recipe = PerSampleDataset(dataset, memory_limit=1)
+            for at, sample in enumerate(dataset):
+                for read, expected in zip(recipe[at], sample.values(), strict=True):
+                    np.testing.assert_array_equal(read, expected)
+    assert PerSampleDataset(ArrayDataset("a.tar", ["txt"]), 1)[2] == [b"aaa"]
+    assert PerSampleDataset(ArrayDataset("pets", ["image"]), 1)[1] == [Path("pets/cat/9.png").read_bytes()]
+    assert run("bench", "pets", "--seconds", 0.01, "--workers", 0).status == 0
 
 
 def test_bench_runs_every_contestant(run):

@@ -34,7 +34,6 @@ _MAX_DEFAULT_WORKERS = 8
 _DEADLINE_FACTOR = 5
 _WORKER_START_SECONDS = 20
 _ENDLESS_SAMPLES = 2**62
-_RACED_FORMATS = {"HDF5", "NPZ", "NPY", "text", "binary"}
 
 # The per-sample Dataset only reads. These options would be work for batchloom alone, or would make its epoch something
 # other than all the data, shuffled.
@@ -73,24 +72,26 @@ def run(args: argparse.Namespace) -> int:
     _check_race_is_fair(spec)
 
     survey = survey_source(spec)
-    if survey.kind == "clicks":  # the per-sample Dataset makes no masks or crosses, so both just read the arrays
+    if survey.kind == "clicks" or (survey.kind == "tokens" and survey.holds_tables):
+        # The per-sample Dataset makes no masks, crosses or packed rows, so both just read the arrays.
         survey.kind = "arrays"
         spec.source = list(survey.formats)
         check_option_names(spec.options, ["arrays"])
-    if others := set(survey.formats.values()) - _RACED_FORMATS:
-        raise ValueError(f"The per-sample Dataset in this race reads HDF5, NPZ, NPY and tokens, not {listed(others)}.")
     spec.options = {"batch_size": _DEFAULT_BATCH_SIZE} | spec.options | {"transform": None}  # images stay encoded
 
     from batchloom.cli.inspection.datamodule import datamodule_from_spec
+    from batchloom.cli.inspection.per_sample import PerSampleDataset
 
     # batchloom goes first, so that a page cache which warms up favours its rival.
     with datamodule_from_spec(spec, survey).train_dataloader() as loader:
         if not args.json:
             dataset = loader.dataset
             print(printable(f"{counted(len(dataset), 'sample')} of {dataset.sample_shapes()}"), flush=True)
+        recipe = PerSampleDataset(loader.dataset, parse_bytes(loader.memory_limit))
+        recipe[0]  # what it cannot read is refused before the race
         loader_rates = _time_batchloom(loader, args.seconds)
         stats = loader.stats()
-    per_sample_rates = _time_per_sample(loader, args.workers, args.seconds)
+    per_sample_rates = _time_per_sample(recipe, loader.global_batch_size or loader.batch_size, args)
 
     rates = per_sample_rates | loader_rates
     baseline = max(per_sample_rates.values())
@@ -135,19 +136,13 @@ def _loader_rate(loader: "Loader", seconds: float, keep_cache: bool) -> float:
     return float(loader.stats()["samples"] - samples_before) / elapsed
 
 
-def _time_per_sample(loader: "Loader", workers: int | None, seconds: float) -> Rates:
-    """Time a per-sample Dataset of the loader's samples, without workers and with them."""
-    from batchloom.cli.inspection.per_sample import PerSampleDataset
-
-    dataset = PerSampleDataset(loader.dataset, parse_bytes(loader.memory_limit))
-    batch_size = loader.global_batch_size or loader.batch_size
-    if workers is None:
-        workers = min(_MAX_DEFAULT_WORKERS, os.cpu_count() or 1)
-
-    rates = {}
-    for count in sorted({0, workers}):
-        rates[f"recipe, {counted(count, 'worker')}"] = _per_sample_rate(dataset, batch_size, count, seconds)
-    return rates
+def _time_per_sample(dataset: "PerSampleDataset", batch_size: int, args: argparse.Namespace) -> Rates:
+    """Time it without workers and with them."""
+    workers = min(_MAX_DEFAULT_WORKERS, os.cpu_count() or 1) if args.workers is None else args.workers
+    return {
+        f"recipe, {counted(count, 'worker')}": _per_sample_rate(dataset, batch_size, count, args.seconds)
+        for count in sorted({0, workers})
+    }
 
 
 def _per_sample_rate(dataset: "PerSampleDataset", batch_size: int, workers: int, seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""The Dataset that people write by hand, for `bench` to race: one h5py or NumPy read for each sample.
+"""The Dataset that people write by hand, for `bench` to race: one read with the format's own library for each sample.
 
 The command's output calls it the recipe.
 """
@@ -7,6 +7,9 @@ import bisect
 import math
 import os
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -15,10 +18,16 @@ import torch
 
 from batchloom.datasets.base import Dataset
 from batchloom.formats.array import Array, Box, ContiguousArray
+from batchloom.formats.arrow.columns import DenseColumn, VariableColumn
+from batchloom.formats.b2nd import Blosc2Array
 from batchloom.formats.composed import InMemoryArray, ReferenceArray
 from batchloom.formats.detection import format_of
+from batchloom.formats.images import ImageFiles
+from batchloom.formats.members import Names
 from batchloom.formats.sparse import SparseMatrix
+from batchloom.formats.tar.container import Members, Numbers, StackedMembers
 from batchloom.formats.views import FlattenedArray, TableColumn
+from batchloom.formats.zarr.array import ZarrArray
 from batchloom.reading.field import Field
 
 _MAX_SAMPLES = 2**20  # a race is short, so it visits only a random part of a larger dataset
@@ -87,7 +96,7 @@ class PerSampleDataset(torch.utils.data.Dataset[Any]):
         """`array[index]`, read from the stored arrays that it is made of."""
         if isinstance(array, TableColumn):
             return self._read(array.outer, index)[array.column]
-        if isinstance(array, InMemoryArray):
+        if isinstance(array, InMemoryArray | Numbers):
             return array.values[index]
         if isinstance(array, ReferenceArray):
             return [self._read(target, ()) for target in np.ravel(array.targets[index])]
@@ -124,8 +133,65 @@ def collate(samples: list[Any]) -> tuple[int, list[Any]]:
     return len(samples), fields
 
 
+class _Rows:
+    """Indexes like an array, where a library gives one row at a time."""
+
+    def __init__(self, read_row: Callable[[int], Any], count: int, nbytes: int = 0) -> None:
+        self._read_row = read_row
+        self._numbers = range(count)
+        self.nbytes = nbytes  # that it holds in memory
+
+    def __getitem__(self, index: NumPyIndex) -> Any:
+        rows, *inner = index or (slice(None),)
+        if isinstance(rows, slice):
+            return [self[row, *inner] for row in self._numbers[rows]]
+        value = self._read_row(rows)
+        return np.asarray(value)[*inner] if inner else value
+
+
+def _read_member(members: Members, row: int) -> Any:
+    """A member of a tar shard, by its offset, as the readers with an index do it."""
+    members.check(np.array([row]))
+    with open(members.file.path, "rb") as shard:
+        shard.seek(int(members.offsets[row]))
+        return members.value(row, np.frombuffer(shard.read(int(members.sizes[row])), np.uint8))
+
+
+def _open_column(array: DenseColumn | VariableColumn) -> _Rows:
+    """Parquet's column is loaded, and Arrow's is mapped."""
+    from pyarrow import feather, ipc, memory_map, parquet
+
+    path = array.file.path
+    name, *members = array.leaf.names
+    if format_of(path) == "Parquet":
+        column = parquet.ParquetFile(path).read([name])[name]
+    elif memory_map(path).read(6) == b"ARROW1":
+        column = feather.read_table(path, [name], memory_map=True)[name]
+    else:
+        column = ipc.open_stream(memory_map(path)).read_all()[name]
+
+    def read_row(row: int) -> Any:
+        value = column[row].as_py()
+        for member in members:
+            value = [item[member] for item in value] if isinstance(value, list) else value[member]
+        return value
+
+    return _Rows(read_row, len(column), column.nbytes)
+
+
+def _open_zarr(array: ZarrArray) -> Any:
+    try:
+        import zarr
+    except ImportError as error:
+        raise ImportError("The per-sample Dataset reads Zarr with its own library. Run `pip install zarr`.") from error
+
+    path = array.file.path
+    store: Any = path if os.path.isdir(path) else zarr.storage.ZipStore(path, mode="r")
+    return zarr.open_array(store, path=str(array.address), mode="r")
+
+
 class _OpenArrayCache:
-    """Keeps HDF5 files and arrays open, and NPZ members loaded. Over a limit, the oldest are dropped.
+    """Keeps files and arrays open, and NPZ members and columns loaded. Over a limit, the oldest are dropped.
 
     It keeps `min_arrays`, one for each field, even if they exceed `memory_limit`.
     """
@@ -144,7 +210,7 @@ class _OpenArrayCache:
         return self.__dict__ | {"_arrays": {}, "_files": {}}
 
     def get(self, array: Array) -> Any:
-        """An h5py dataset or a NumPy array with the values of this stored array."""
+        """Something to index for the values of this stored array."""
         if self._pid != os.getpid():  # h5py's handles do not survive a fork
             self.clear()
         if array not in self._arrays:
@@ -158,11 +224,29 @@ class _OpenArrayCache:
             return True
         if len(self._arrays) <= self._min_arrays:
             return False
-        loaded = (values for values in self._arrays.values() if type(values) is np.ndarray)  # not memory maps
+        loaded = (values for values in self._arrays.values() if type(values) in (np.ndarray, _Rows))  # not memory maps
         return sum(values.nbytes for values in loaded) > self._memory_limit
 
     def _open(self, array: Array) -> Any:
         path = array.file.path
+        if isinstance(array, StackedMembers):
+            array = array.members
+        if isinstance(array, Members):
+            return _Rows(partial(_read_member, array), array.shape[0])
+        if isinstance(array, ImageFiles):
+            path_of = array.path_of
+            return _Rows(lambda row: Path(path_of(row)).read_bytes(), array.shape[0])
+        if isinstance(array, Names):
+            return _Rows(array.row_names.__getitem__, array.shape[0])
+        if isinstance(array, DenseColumn | VariableColumn):
+            return _open_column(array)
+        if isinstance(array, ZarrArray):
+            return _open_zarr(array)
+        if isinstance(array, Blosc2Array):
+            import blosc2
+
+            return blosc2.open(path, mode="r")
+
         file_format = "HDF5" if path in self._files else format_of(path)
         if file_format == "HDF5":
             return self._open_hdf5(array)
@@ -170,7 +254,8 @@ class _OpenArrayCache:
             with np.load(path) as archive:
                 return archive[array.name]
 
-        assert isinstance(array, ContiguousArray)
+        if not isinstance(array, ContiguousArray):
+            raise array.error("the per-sample Dataset in this race cannot read it. Name others with --fields")
         if array.fortran:
             return np.memmap(path, array.stored, mode="r", offset=array.offset, shape=array.shape, order="F")
         return np.memmap(path, array.stored, mode="r", offset=array.offset, shape=array.shape)
