@@ -102,6 +102,7 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
         self._open_splits = OpenSplits()
 
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()  # for `teardown` to close
+        self._checked_sources: dict[tuple[str, str], Derived[BatchSource]] = {}  # of `setup`, each for one loader
         self._fit: Fit | None = None  # of the latest fit
         self._pending_cursor_state: Mapping[str, Any] | None = None  # loaded outside a Trainer, and not yet applied
         self._torn_down = False
@@ -281,7 +282,10 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
             self._torn_down = False
         for split in splits:
             self._refresh_evaluation_files(split)
-        return [self._make_loader(split, name) for split in splits for name in self._open_split(split)]
+        self._checked_sources.clear()
+        loaders = [self._make_loader(split, name) for split in splits for name in self._open_split(split)]
+        self._checked_sources = {(loader.split, loader.name): loader._built for loader in loaders}
+        return loaders
 
     def _log_splits(self, loaders: list[ModuleLoader]) -> None:
         descriptions = [describe_split(loader.split, loader.name, loader.dataset) for loader in loaders]
@@ -303,6 +307,7 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
             loader.close()
         for data in self._open_splits:
             data.close()
+        self._checked_sources.clear()
         self._torn_down = True
         self._show_loaders()
 
@@ -445,10 +450,10 @@ class DataModule(TrainedSplitMixin, OfOnePackage, LightningDataModule):
             self._pending_cursor_state = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loaders": None}
+        return self.__dict__ | {"_loaders": None, "_checked_sources": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _loaders=weakref.WeakSet())
+        self.__dict__.update(state, _loaders=weakref.WeakSet(), _checked_sources={})
 
     def __repr__(self) -> str:
         """The splits as they were given, or what they hold once they are open. This opens no file."""

@@ -22,7 +22,7 @@ _IMAGE_SIZES = [[3000, 4000], [4400, 3100]]
 def describe_split(split: str, name: str, dataset: Any) -> str:
     """A phrase such as "train has 1,000 samples of ...", for logs and `print`."""
     title = f"{split} {name!r}" if name else split
-    count = f"{len(dataset):,} samples" if hasattr(dataset, "__len__") else "a stream"
+    count = f"{len(dataset):,} sample{'s' * (len(dataset) != 1)}" if hasattr(dataset, "__len__") else "a stream"
     shapes = dataset.sample_shapes() if isinstance(dataset, Dataset) else ""
     return f"{title} has {count} of {shapes}" if shapes else f"{title} has {count}"
 

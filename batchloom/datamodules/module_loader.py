@@ -41,6 +41,11 @@ class ModuleLoader(Loader):
         self._module_training_data: OpenData | None = None
         self._old_defaults = module._old_defaults
 
+    def _reset_process_attributes(self) -> None:
+        super()._reset_process_attributes()
+        if self.module is not None:  # like any other, that source is built again if anything has changed since
+            self._built = self.module._checked_sources.pop((self.split, self.name), self._built)
+
     def _training_data(self) -> OpenData | None:
         if self.training:
             return self._data

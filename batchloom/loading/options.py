@@ -93,11 +93,14 @@ class Options(KnownKeywords):
 
     def __post_init__(self) -> None:
         for name in OPTION_NAMES:
-            setattr(self, name, plain_option(getattr(self, name)))
+            value = getattr(self, name)
+            if (built_in := plain_option(value)) is not value:
+                setattr(self, name, built_in)
         self._check_options()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        check_spelling(self, name)
+        if name not in _KNOWN_NAMES:
+            check_spelling(self, name)
         super().__setattr__(name, value)
 
     def _check_options(self) -> None:
@@ -144,6 +147,7 @@ class Options(KnownKeywords):
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
+_KNOWN_NAMES = frozenset(OPTION_NAMES)
 
 
 def _check_timeout(timeout: Any) -> None:
