@@ -17,6 +17,7 @@ from batchloom.cli.search_path import with_search_path
 from batchloom.cli.secret_overrides import hide_secrets
 from batchloom.storage.saved_configs import redact_hydra_files
 
+_EXIT_BAD_FLAG = 2  # argparse's, once it has named the flag
 _FULL_ERROR_VARIABLE = "HYDRA_FULL_ERROR"
 _RUN_TAG_VARIABLE = "BATCHLOOM_RUN_TAG"  # ends the name of a default run folder, so that no two commands share one
 
@@ -53,6 +54,10 @@ def run_hydra_app(config_name: str, overrides: list[str], task: Callable[[Any], 
     ):
         try:
             app()
+        except SystemExit as stop:
+            if stop.code == _EXIT_BAD_FLAG and not configs:
+                raise ValueError("Options are written NAME=VALUE, as in datamodule.batch_size=64.") from None
+            raise
         except Exception:
             if user_full_error != "1":
                 raise

@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv`, by default that of the process, and return the exit status."""
     if argv is None:
         argv = sys.argv[1:]
+        # Only as a program. A caller may go on to use the datasets, which must then be torch's.
+        if _COMMANDS_WITHOUT_TORCH.intersection(argv[:1]) or _asks_for_help(argv):
+            startup.do_without_torch()
     show_traceback = "--traceback" in argv
     arguments = [argument for argument in argv if argument != "--traceback"]
 
@@ -68,8 +71,11 @@ class _OneLineErrorParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         _, _, unknown = message.partition("unrecognized arguments: ")
-        if meant := nearest(unknown.replace("=", " ").partition(" ")[0], self._option_string_actions):
+        flag = unknown.replace("=", " ").partition(" ")[0]
+        if meant := nearest(flag, self._option_string_actions):
             message += f". Did you mean {meant}?"
+        elif flag.startswith("--") and "--kind" in self._option_string_actions:  # a command that takes a source
+            message += f". An option of the DataModule is written {flag[2:].replace('-', '_')}=VALUE"
         ending = "" if message.endswith("?") else f". See `{self.prog} --help`."
         self.exit(_EXIT_USER_ERROR, f"{self.prog}: {printable(message)}{ending}\n")
 
@@ -77,9 +83,6 @@ class _OneLineErrorParser(argparse.ArgumentParser):
 def _run_command(arguments: list[str]) -> int:
     name = _parse_command_name(arguments[0] if arguments else "--help")
     arguments = arguments[1:]
-    asks_for_help = "-h" in arguments or "--help" in arguments
-    if name in _COMMANDS_WITHOUT_TORCH or asks_for_help:
-        startup.do_without_torch()
     command = import_module(f"batchloom.cli.commands.{name}")
 
     if name not in _HYDRA_COMMANDS:
@@ -90,10 +93,14 @@ def _run_command(arguments: list[str]) -> int:
         return command.run(parser.parse_intermixed_args(arguments))
 
     # Hydra's own help needs a config to show, and omits the groups that come through `hydra.searchpath`.
-    if asks_for_help:
+    if _asks_for_help(arguments):
         print(command.help_text(arguments) if hasattr(command, "help_text") else command.__doc__, end="")
         return 0
     return command.run(arguments)
+
+
+def _asks_for_help(arguments: Sequence[str]) -> bool:
+    return "-h" in arguments or "--help" in arguments
 
 
 def _parse_command_name(first_argument: str) -> str:

@@ -81,7 +81,8 @@ def _advice_for_override(key: str, node: Any) -> str | None:
     elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
     siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == group]
     sibling = nearest(name, siblings)
-    meant = elsewhere[0] if elsewhere else sibling and key.removesuffix(name) + sibling
+    longer = [other for other in keys if other.endswith(f"_{name}")]  # `epochs` for `trainer.max_epochs`
+    meant = next(iter([*elsewhere, *([key.removesuffix(name) + sibling] if sibling else longer)]), None)
     return meant and f"Did you mean {meant!r}? To add a new key instead, write +{key}=..."
 
 

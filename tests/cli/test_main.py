@@ -31,6 +31,19 @@ def test_help_inspect_and_check_import_no_torch(tmp_path):
     assert all(f"batchloom.{kind}DataModule" in done.stdout for kind in ("HDF5", "ClickHistory", "LanguageModel"))
 
 
+@pytest.mark.slow
+def test_a_program_that_calls_inspect_still_gets_torchs_datasets():
+    script = """if True:
+        import contextlib, batchloom
+        from batchloom.cli.main import main
+        with contextlib.suppress(SystemExit):
+            main(["inspect", "--help"])
+        import torch
+        assert issubclass(batchloom.ArrayDataset, torch.utils.data.Dataset)
+    """
+    assert run_python("-c", script).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

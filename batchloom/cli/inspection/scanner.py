@@ -15,6 +15,7 @@ from batchloom.cli.inspection.survey import FileFault, axis_in
 from batchloom.cli.text import counted
 from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array, Box
+from batchloom.formats.composed import UnevenArray
 from batchloom.formats.dtypes import element_of
 from batchloom.formats.images import ImageFiles
 from batchloom.ranges import ceil_div
@@ -26,7 +27,7 @@ from batchloom.storage.store import Store
 # An array is read in pieces, each a box of whole chunks.
 _PIECE_BYTES = 8 * MIB
 _OBJECTS_PER_PIECE = 512  # for variable-length values, whose size is unknown until they are read
-_MAX_HALVINGS_PER_PIECE = 256  # if all of a piece is damaged, narrowing it down finds nothing
+_MAX_CUTS_PER_PIECE = 256  # if all of a piece is damaged, narrowing it down finds nothing
 
 _MAX_THREADS = 8
 _QUEUED_PIECES_PER_THREAD = 4  # the pool would otherwise be given all pieces of a huge array at once
@@ -39,6 +40,7 @@ class _BadRows(NamedTuple):
     first: int
     last: int  # included
     read_error: str | None  # None for values that are not finite, broken images, or ids outside the vocabulary
+    is_exact: bool = True  # False if the search gave up, so that some of the rows may be sound
 
 
 class ArrayScanner:
@@ -101,26 +103,26 @@ class ArrayScanner:
         return bad_rows
 
     def _scan_piece(self, array: Array, allowed_ids: range | None, piece: Box) -> list[_BadRows]:
-        """A piece that cannot be read is halved, down to its chunks, so that only the rows at fault are blamed."""
+        """A piece that cannot be read is cut up, down to its chunks, so that only the rows at fault are blamed."""
         axis = axis_in(piece, self._row_axis)
         if axis is None:
             axis = 0
 
         bad_rows = []
         pending = [piece]
-        halvings = 0
+        cuts = 0
         while pending:
             box = pending.pop()
             rows = box[axis] if box else slice(0, 1)  # a scalar counts as one row
             try:
                 values = engine.read(array, box, self._store)
             except DataError as error:
-                halves = _halve(array, box, axis)
-                if halves and halvings < _MAX_HALVINGS_PER_PIECE:
-                    halvings += 1
-                    pending += reversed(halves)  # so that the first half is read next
+                parts = _cut(array, box, axis, error)
+                if parts and cuts < _MAX_CUTS_PER_PIECE:
+                    cuts += 1
+                    pending += reversed(parts)  # so that the first is read next
                 else:
-                    bad_rows.append(_BadRows(rows.start, rows.stop - 1, _cause_of(error, array)))
+                    bad_rows.append(_BadRows(rows.start, rows.stop - 1, _cause_of(error, array), is_exact=not parts))
                 continue
 
             values_by_row = np.moveaxis(np.atleast_1d(values), axis, 0)
@@ -164,19 +166,20 @@ def _piece_shape(array: Array) -> list[int]:
     return shape
 
 
-def _halve(array: Array, box: Box, axis: int) -> list[Box]:
-    """The two halves of the box, cut between chunks along `axis`. It is empty if the box is one chunk long."""
+def _cut(array: Array, box: Box, axis: int, error: DataError) -> list[Box]:
+    """The parts along `axis` of a box that gave this error. There are none if the fault cannot be narrowed down."""
     if not box:
         return []
     rows = box[axis]
-    chunk_rows = array.chunks[axis]
-    chunk_count = ceil_div(rows.stop - rows.start, chunk_rows)
-    if chunk_count < 2:
-        return []
+    if isinstance(array, UnevenArray) and axis == 0 and error.rows:  # those of one chunk, or the one with a null
+        cuts = [error.rows.start, error.rows.stop]
+    else:
+        chunk_rows = array.chunks[axis]
+        cuts = [rows.start + ceil_div(rows.stop - rows.start, chunk_rows) // 2 * chunk_rows]
 
-    middle = rows.start + chunk_count // 2 * chunk_rows
-    halves = [slice(rows.start, middle), slice(middle, rows.stop)]
-    return [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
+    cuts = [cut for cut in cuts if rows.start < cut < rows.stop]
+    sides = itertools.pairwise([rows.start, *cuts, rows.stop] if cuts else [])
+    return [(*box[:axis], slice(*side), *box[axis + 1 :]) for side in sides]
 
 
 def _cause_of(error: DataError, array: Array) -> str:
@@ -230,7 +233,8 @@ def _rows_fault(array: Array, bad_rows: list[_BadRows], problem: str, detail: st
         shown += f" ({listed(named, _MAX_RANGES_SHOWN)})"
 
     row_count = sum(last - first + 1 for first, last in ranges)
-    error = array.error(f"{counted(row_count, 'row')} {problem}: {shown}")
+    bound = "" if all(rows.is_exact for rows in bad_rows) else "up to "
+    error = array.error(f"{bound}{counted(row_count, 'row')} {problem}: {shown}")
     return FileFault(array.file.path, array.name, f"{error}{detail}", ranges)
 
 

@@ -3,6 +3,7 @@
 import os
 import shlex
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -114,6 +115,9 @@ class _Suggester:
         if named and (unnamed := [os.path.basename(path) for path in self._survey.formats if path not in named]):
             notes.append(f"These name no split, and are left out: {listed(unnamed, _MAX_NAMES_LISTED)}.")
 
+        if columns := _partition_columns(self._survey):
+            notes.append(f"These are in the names of folders, not in the files, and are left out: {listed(columns)}.")
+
         arguments |= self._options(candidate)
         _raise_memory_limit(dataset, arguments, notes)
         may_decode = isinstance(dataset, ArrayDataset) and "transform" not in arguments
@@ -192,6 +196,14 @@ class _Suggester:
 
     def _differ_in_shape(self, guess: FieldsGuess) -> bool:
         return any(rows_differ_in_shape(self._training.fields.get(field.path, []), None) for field in guess.fields)
+
+
+def _partition_columns(survey: Survey) -> list[str]:
+    """The columns that a writer of Parquet has turned into folders, such as `label=0/` and `label=1/`."""
+    paths = [path for path, name in survey.formats.items() if name in ("Parquet", "Arrow")]
+    folders = {folder for path in paths for folder in path.split("/")[:-1] if "=" in folder}
+    counts = Counter(folder.partition("=")[0] for folder in folders)
+    return sorted(name for name, count in counts.items() if count > 1 and name not in survey.fields)
 
 
 def _absolute_paths(source: str | list[str]) -> list[str]:

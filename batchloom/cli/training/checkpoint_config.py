@@ -45,7 +45,15 @@ def run_from_checkpoint(command: str, overrides: list[str], task: Callable[[Dict
         task(config, saved)
 
     with stored_config(_CONFIG_NAME, _primary_config(command, saved.config, changes_datamodule)):
-        return run_hydra_app(_CONFIG_NAME, overrides, run_task)
+        return run_hydra_app(_CONFIG_NAME, _adding_options(overrides, saved.config["datamodule"]), run_task)
+
+
+def _adding_options(overrides: list[str], saved_datamodule: dict[str, Any]) -> list[str]:
+    """Let `datamodule.test=FILE` work though the run's config lacks that key, as one from `inspect` does."""
+    target = str(saved_datamodule.get("_target_"))
+    options = inspect.signature(get_object(target)).parameters if target.startswith("batchloom.") else ()
+    absent = tuple(f"datamodule.{name}=" for name in options if name not in saved_datamodule)
+    return [f"++{override}" if override.startswith(absent) else override for override in overrides]
 
 
 def _override_value(key: str, overrides: list[str]) -> str | None:

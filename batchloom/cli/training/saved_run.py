@@ -116,6 +116,9 @@ def read_checkpoint(ckpt_path: str) -> tuple[str, dict[str, Any]]:
         raise ValueError(f"ckpt_path={ckpt_path!r} does not exist. {WHERE_CHECKPOINTS_ARE}")
 
     files = [file for pattern in _METADATA_PATTERNS for file in sorted(path.glob(pattern))] if path.is_dir() else [path]
+    if not files and (path / "checkpoints").is_dir():
+        last = os.path.join(ckpt_path, "checkpoints", "last.ckpt")
+        raise ValueError(f"ckpt_path={ckpt_path!r} is the folder of a run. Name a checkpoint in it, such as {last}.")
     if not files:
         raise ValueError(
             f"ckpt_path={ckpt_path!r} is a folder, but not a whole checkpoint of a sharded strategy: it has neither "

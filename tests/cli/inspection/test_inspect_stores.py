@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import joined, write_h5
-from support.commands import suggested_datamodule
+from support.commands import QUIET, suggested_datamodule, train
 
 ROWS = np.arange(6)
 
@@ -110,7 +110,43 @@ def test_a_tables_numbers_are_stacked(run):
     batch = first_batch(run, "a.parquet")
     assert list(batch) == ["x", "label", "count"]
     np.testing.assert_array_equal(batch["x"], np.column_stack([ROWS / 2, ROWS / 4]))
+    assert "no part of the input: 'count'" in run("inspect", "a.parquet").out
     assert run("check", "a.parquet").status == 0
+
+
+def test_columns_that_a_model_would_not_get_are_named(run):
+    write_table("a.parquet", a=ROWS, b=ROWS + 1, flag=ROWS > 2, price=ROWS / 2, label=ROWS % 2)
+    np.testing.assert_array_equal(first_batch(run, "a.parquet")["x"], np.column_stack([ROWS, ROWS + 1, ROWS > 2]))
+    assert "no part of the input: 'price'" in run("inspect", "a.parquet").out
+
+    for label in range(2):
+        write_table(f"label={label}/0.parquet", a=ROWS, b=ROWS, c=ROWS)
+    report = run("inspect", "label*/*.parquet").out
+    assert "are left out: 'label'" in report
+    assert "No column is named like a label" in report
+
+
+def test_check_blames_only_the_rows_with_a_null(run):
+    write_table("a.parquet", few=[None if row in (3, 4, 900) else row for row in range(1000)], many=[None, 1] * 500)
+    few, many = run("check", "a.parquet", "--fields", "few,many", "--json").json()["faults"]
+    assert few["rows"] == [[3, 4], [900, 900]]
+    assert "up to" in many["message"]
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+def test_a_printed_config_serves_evaluate_and_predict(run):
+    write_table("a.parquet", a=ROWS / 2, b=ROWS / 4, label=ROWS % 2)
+    Path("conf/datamodule").mkdir(parents=True)
+    Path("conf/datamodule/mine.yaml").write_text(run("inspect", "a.parquet", "--yaml").out)
+    assert "NAME=VALUE" in run("train", "--epochs", "1").err
+    assert "'trainer.max_epochs'" in run("train", "epochs=1").err
+    assert train("--config-dir", "conf", "datamodule=mine", "trainer.max_epochs=1") == 0
+
+    assert "run/checkpoints/last.ckpt" in run("evaluate", "ckpt_path=run").err
+    checkpoint = "ckpt_path=run/checkpoints/last.ckpt"
+    for override in ("datamodule.test=a.parquet", "+datamodule.test=a.parquet"):
+        assert run("evaluate", *QUIET, checkpoint, override, "datamodule.batch_size=4").status == 0
+    assert run("predict", *QUIET, checkpoint, "datamodule.predict=a.parquet", "output=out.h5").status == 0
 
 
 def test_token_ids_in_a_table(run):

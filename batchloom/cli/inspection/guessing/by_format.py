@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from batchloom.cli.inspection.array_names import is_about_edges, is_id, is_internal, is_label
 from batchloom.cli.inspection.guessing.by_shapes import guess_from_row_counts, line_up_at_either_end
 from batchloom.cli.inspection.guessing.fields_guess import FieldsGuess, GuessedField
 from batchloom.cli.inspection.survey import ArraysByField, why_no_tensor
-from batchloom.errors import DataError
+from batchloom.errors import DataError, listed
 from batchloom.formats.array import Array
 from batchloom.formats.composed import ReferenceArray
 from batchloom.formats.container import Container
@@ -19,7 +21,7 @@ from batchloom.formats.conventions import netcdf, sparse, zarr
 from batchloom.formats.conventions.labels import dimensions_of
 from batchloom.formats.conventions.metadata import Attributes
 from batchloom.formats.conventions.opening import open_array
-from batchloom.formats.dtypes import is_text
+from batchloom.formats.dtypes import common, is_text
 from batchloom.formats.hdf5.container import HDF5Container
 from batchloom.formats.sparse import SparseMatrix
 from batchloom.formats.zarr.container import ZarrContainer
@@ -141,26 +143,42 @@ def guess_rows(container: Container, fields: ArraysByField) -> Iterator[FieldsGu
     # Hugging Face's `image.bytes` also answers to `image`.
     paths = [short if container.kind(short := name.removesuffix(".bytes")) else name for name in container.children("")]
     columns = _as_fields(_open_usable(container, paths))
-    if columns:
-        guess = FieldsGuess(columns, f"A sample is {sample}.")
-        for kinds in ("biuf", "f"):  # no type holds both int64 and floats
-            numbers = [field for field in columns if field.array and field.array.dtype.kind in kinds]
-            yield from _with_stacked_input(guess, numbers)
-        yield guess
+    if not columns:
+        return
+    guess = FieldsGuess(columns, f"A sample is {sample}.")
+    if all(field.has_one_value for field in guess.fields):
+        if any(is_label(field.path) for field in guess.fields):
+            yield from _with_stacked_input(guess, columns)
+        elif len(guess.fields) > 2:
+            guess.reason += " No column is named like a label. For a model, choose them as in 'fields={x:[a,b],y:c}'."
+    yield guess
 
 
-def _with_stacked_input(guess: FieldsGuess, numbers: list[GuessedField]) -> Iterator[FieldsGuess]:
-    left_out = set(guess.id_paths)
-    stack = {field.path: field for field in numbers if field.path not in left_out and not is_label(field.path)}
+def _with_stacked_input(guess: FieldsGuess, columns: list[GuessedField]) -> Iterator[FieldsGuess]:
+    """The most columns that one type holds are stacked. None holds both int64 and floats."""
+    inputs = [field for field in columns if field.path not in guess.id_paths and not is_label(field.path)]
+    types = {field.path: field.array.dtype for field in inputs if field.array and field.array.dtype.kind in "biuf"}
+    stacks = [[path for path in types if common(types[path], np.dtype(wide)) is not None] for wide in ("f8", "i8")]
+    stack = max(stacks, key=len)
+    if len(stack) < 2:
+        stack = [guess.fields[0].path]
+
+    reason = guess.reason
+    if len(stack) > 1:
+        reason += f" {len(stack)} columns are stacked as the input 'x'."
+    if apart := [field.path for field in inputs if field.path not in stack]:
+        reason += f" These are keys of their own, and no part of the input: {listed(apart)}."
+        reason += " To stack int64 with floats, store it as int32 or float." if types.keys() & apart else ""
+
     others = {key: field for key, field in zip(guess.keys, guess.fields, strict=True) if field.path not in stack}
-    has_label = any(is_label(field.path) for field in others.values())
-    if has_label and len(stack) > 1 and "x" not in others and all(field.has_one_value for field in guess.fields):
-        paths: dict[str, Any] = {"x": [field.config_path for field in stack.values()]}
+    if len(stack) > 1 and "x" not in others:
+        paths: dict[str, Any] = {"x": [field.config_path for field in inputs if field.path in stack]}
         paths |= {key: field.config_path for key, field in others.items()}
-        reason = f"{guess.reason} {len(stack)} columns are stacked as the input 'x'."
         stacked = FieldsGuess(guess.fields, reason, options={"fields": paths})
         stacked.id_paths = guess.id_paths
         yield stacked
+    elif len(stack) == 1:
+        guess.reason = reason
 
 
 # OME-Zarr
