@@ -207,6 +207,8 @@ def _format_by_marker(folder: str) -> str | None:
     for name, known in FORMATS.items():
         if any(is_file(join(folder, marker)) for marker in known.markers):
             return name
+        if known.markers and suffix_of(folder) in known.suffixes and is_folder(folder):
+            return name  # its arrays are no shards to join, though some writers leave out the group's metadata
     return None
 
 

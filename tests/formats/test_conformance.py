@@ -1,5 +1,7 @@
 """Every format passes `check_format`, on files that its own library wrote."""
 
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import h5py
@@ -47,6 +49,23 @@ def npy(path):
     with open(path, "wb") as stream:
         np.save(stream, X)
     return path, {"x": X}
+
+
+def zarr_folder(path, **options):
+    group = pytest.importorskip("zarr").open_group(path, mode="w")
+    group.create_array("x", data=X, chunks=(4, 2, 4), **options)
+    group.create_array("y", data=NUMBERS["y"])
+    group.create_array("name", shape=(23,), chunks=(5,), dtype=str)[:] = TEXTS["name"]
+    return path, NUMBERS | TEXTS
+
+
+def zarr_shards(path):
+    return zarr_folder(path, shards=(8, 4, 8))
+
+
+def zarr_zip(path):
+    folder, expected = zarr_folder(path)
+    return Path(shutil.make_archive(str(path), "zip", folder)), expected
 
 
 def arrow_table():
@@ -120,8 +139,8 @@ def tiff_pages(path):
     return {"arrays": {"x": tifffile.memmap(path, mode="r")}}, {"x": X}
 
 
-QUICK = [hdf5, parquet, numpy_arrays]
-SLOW = [npz, compressed_npz, npy, arrow_stream, arrow_file, blosc2_file]
+QUICK = [hdf5, zarr_shards, parquet, numpy_arrays]
+SLOW = [zarr_folder, zarr_zip, npz, compressed_npz, npy, arrow_stream, arrow_file, blosc2_file]
 SLOW += [numpy_views, torch_tensors, h5py_datasets, xarray_variables, blosc2_arrays, tiff_pages]
 
 

@@ -219,6 +219,17 @@ def test_stores_and_files_make_one_source_that_pickles(tmp_path):
     np.testing.assert_array_equal(found, np.concatenate([VALUES, -VALUES, 2 * VALUES])[:, [4, 1]])
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_arrays_in_a_store_without_a_group_are_its_fields(tmp_path, zarr_format):
+    for name, values in {"x": VALUES, "y": -VALUES}.items():
+        zarr.create_array(tmp_path / "store.zarr" / name, data=values, zarr_format=zarr_format)
+    dataset = ArrayDataset(tmp_path / "store.zarr")
+    assert len(dataset) == 23 and list(dataset[0]) == ["x", "y"]
+    (tmp_path / "bare.zarr/x").mkdir(parents=True)
+    with pytest.raises(DataError, match="with its hidden files"):
+        ArrayDataset(tmp_path / "bare.zarr")
+
+
 def test_opening_takes_no_step_for_each_chunk(tmp_path):
     array = zarr.create_array(tmp_path, shape=(10**6, 10**6, 4), chunks=(1, 1, 4), dtype="u1", fill_value=3)
     array[-1, -1] = 9

@@ -148,7 +148,7 @@ class ChunkedArray(Array):
 
     @property
     def index(self) -> ChunkIndex:
-        assert self.storage.index is not None
+        assert isinstance(self.storage.index, ChunkIndex)
         return self.storage.index
 
     @property

@@ -84,7 +84,7 @@ class _KnownArray:
         storage = getattr(array, "references", array).storage
         assert storage is not None
         self._size = storage.size
-        self._grid = None if storage.index is None else storage.index.sizes.shape
+        self._grid = None if storage.index is None else storage.index.grid
         if self._grid is None:
             return
         self._is_filtered = bool(storage.filters)
