@@ -22,7 +22,7 @@ _SAMPLES_PROBED = 16  # to learn which fields there are
 _NEIGHBOURS_PROBED = 1024  # to learn how much of their stretch of the data they touch
 _PROBED_AT_A_TIME = 2**14  # samples, so that their requests take little memory
 _MANY_ARRAYS = 1024
-_MANY_CHUNK_FILES = 2**14
+_MANY_CHUNKS = 2**14
 _MOST_SCANNED = 2**24  # samples, to find exactly the rows of a subset
 
 Pattern = Literal["in order", "blocks", "scattered"]
@@ -85,14 +85,14 @@ class CacheGroup:
         arrays = self.main.arrays
         return (
             len(arrays) > _MANY_ARRAYS
-            or self.has_many_chunk_files
+            or arrays.total(_keyed_chunks) > _MANY_CHUNKS
             or any(isinstance(file, MadeFile) and file.is_partial for file in arrays.files)
         )
 
     @cached_property
     def has_many_chunk_files(self) -> bool:
         """Then spans are small, or the first batch would wait for many files that it does not need."""
-        return self.main.arrays.total(_chunk_files) > _MANY_CHUNK_FILES
+        return self.main.arrays.total(_chunk_files) > _MANY_CHUNKS
 
     @cached_property
     def original_parts(self) -> Ints | None:
@@ -133,9 +133,14 @@ class CacheGroup:
         return 0
 
 
+def _keyed_chunks(array: Array) -> int:
+    index = array.storage and array.storage.index
+    return math.prod(index.grid) if isinstance(index, KeyedChunks) else 0
+
+
 def _chunk_files(array: Array) -> int:
     index = array.storage and array.storage.index
-    return math.prod(index.grid) if isinstance(index, KeyedChunks) and index.are_read_whole else 0
+    return _keyed_chunks(array) if isinstance(index, KeyedChunks) and index.are_read_whole else 0
 
 
 def find_groups(access: AccessPattern) -> list[CacheGroup]:
