@@ -193,7 +193,7 @@ class EvenLists(DenseColumn):
         if tuple(rows.widths) != self.shape[1:]:
             raise self.error(
                 f"its first rows all have the shape {self.shape[1:]}, but some from row {self._rows_of(chunk)[0]} on "
-                "have not. Write the file with one of those first, to have all read as ragged"
+                "have not. Write the file with rows of two shapes at its start, to have all read as ragged"
             )
         return rows.values
 

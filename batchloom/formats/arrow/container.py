@@ -23,10 +23,12 @@ from batchloom.storage.files import File, Unreadable
 from batchloom.storage.locations import is_file, join, size_of
 from batchloom.storage.store import Store, peek
 
-# The shape of lists depends on this, and so do orders: it may not change.
+# The shape of lists depends on these, and so do orders: they may not change.
 _PROBED_VALUES = 2**20  # of a column whose lists may have one length
+_PROBED_ROWS = 32  # at least, of nested lists: upright and level images have as many values
 
 _MOST_JSON_BYTES = 2**26
+_SPLITS = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 
 
 class _Column(NamedTuple):
@@ -48,17 +50,19 @@ class ArrowContainer(Container):
         try:
             with self._readable():
                 self._groups, schema = self._open(file, self.store)
-                self._columns = {".".join(column.leaf.names): column for column in _columns_of(schema)}
+                found = [(".".join(column.leaf.names), column) for column in _columns_of(schema)]
         except BaseException:
             self.close()
             raise
+        self._columns = dict(found)
+        self._repeated = {name for name, column in found if self._columns[name] is not column}
         self._features = _features_of(schema)
 
         # Hugging Face stores a file as its `bytes` and a `path`, which is mostly null. pandas stores its row numbers.
         files = [name.removesuffix(".bytes") for name in self._columns if name.endswith(".bytes")]
         files = [name for name in files if f"{name}.path" in self._columns]
-        unlisted = {"__index_level_0__", *(f"{name}.path" for name in files)}
-        self._listed = [name for name in self._columns if name not in unlisted]
+        unlisted = {f"{name}.path" for name in files}
+        self._listed = [name for name in self._columns if name not in unlisted and "__index_level_" not in name]
         self._columns = {name: self._columns[f"{name}.bytes"] for name in files} | self._columns
 
     def children(self, group: str) -> list[str]:
@@ -103,6 +107,10 @@ class ArrowContainer(Container):
     def _array(self, path: str) -> Array:
         leaf, widths, element = self._columns[path]
         groups = self._groups
+        if path in self._repeated:
+            raise Unreadable("several columns have this name. Rename them, or leave it out of `fields`")
+        if str(element) == "null" and not groups.edges[-1]:  # as pandas writes a shard without rows
+            return columns.DenseColumn(groups, leaf, (), np.dtype(bool), content_bytes=0)
         dtype = _dtype_of(element)
         fixed = tuple(width for width in widths if width is not None)
         if fixed == widths and not is_text(dtype):
@@ -114,7 +122,7 @@ class ArrowContainer(Container):
                 return columns.DenseColumn(groups, leaf, fixed, dtype, sizes.encoded_bytes)
             if columns.is_bytes(element):
                 return columns.VariableColumn(groups, leaf, dtype, sizes.encoded_bytes)
-            shape = self._even_shape(leaf, sizes)
+            shape = self._even_shape(leaf, sizes, depth=len(widths))
         if shape is not None:
             return columns.EvenLists(groups, leaf, shape, dtype, sizes.encoded_bytes)
         if dtype.kind not in "biuf":
@@ -122,15 +130,19 @@ class ArrowContainer(Container):
         content_bytes = max(sizes.encoded_bytes, int(sizes.values.sum()) * dtype.itemsize)
         return columns.VariableColumn(groups, leaf, dtype, content_bytes)
 
-    def _even_shape(self, leaf: Leaf, sizes: LeafSizes) -> tuple[int, ...] | None:
+    def _even_shape(self, leaf: Leaf, sizes: LeafSizes, depth: int) -> tuple[int, ...] | None:
         """The shape of each row, if the first rows have one, and no group's size denies it."""
         rows = np.diff(self._groups.edges)
-        means = set((sizes.values[rows > 0] / rows[rows > 0]).tolist())
-        if len(means) != 1 or (mean := means.pop()) < 1 or not mean.is_integer():
-            return None
+        for counts in (*self._groups.list_counts(leaf), sizes.values):
+            means = set((counts[rows > 0] / rows[rows > 0]).tolist())
+            if len(means) != 1 or (mean := means.pop()) < 1 or not mean.is_integer():
+                return None
 
+        probed = max(1 + _PROBED_VALUES // int(mean), _PROBED_ROWS if depth > 1 else 0)
+        if mean == 1 and not sizes.are_exact.all():  # an empty list counts as one value
+            probed = int(rows.sum())
         shapes = set()
-        for column in self._groups.first_rows(1 + _PROBED_VALUES // int(mean), leaf, self.store):
+        for column in self._groups.first_rows(probed, leaf, self.store):
             try:
                 shapes |= {tuple(columns.unfolded(column, leaf).widths)} if len(column) else set()
             except columns.NullValue:
@@ -165,9 +177,10 @@ def _columns_of(schema: Any) -> Iterator[_Column]:
     numbers = itertools.count()
 
     def leaves(kind: Any, names: tuple[str, ...], column: int, widths: tuple[int | None, ...]) -> Iterator[_Column]:
-        is_tensor = getattr(kind, "extension_name", "") == "arrow.fixed_shape_tensor"
-        if is_tensor and (kind.permutation or []) == sorted(kind.permutation or []):
-            yield _Column(Leaf(names, column, next(numbers)), (*widths, *kind.shape), kind.value_type)
+        if getattr(kind, "extension_name", "") == "arrow.fixed_shape_tensor":
+            is_transposed = (kind.permutation or []) != sorted(kind.permutation or [])
+            element = kind if is_transposed else kind.value_type  # the first is refused, if it is read
+            yield _Column(Leaf(names, column, next(numbers)), (*widths, *kind.shape), element)
             return
         kind = getattr(kind, "storage_type", kind)
         if types.is_struct(kind) and kind.num_fields:
@@ -207,6 +220,8 @@ def _dtype_of(element: Any) -> np.dtype:
         return np.dtype(f"{'M' if types.is_timestamp(element) else 'm'}8[{element.unit}]")
     if types.is_date(element):
         return np.dtype("M8[D]" if types.is_date32(element) else "M8[ms]")
+    if getattr(element, "permutation", None):
+        raise Unreadable("its tensors are stored transposed. Write them from `numpy.ascontiguousarray`")
     problem = "holds only nulls" if types.is_null(element) else f"has type {element}, which torch cannot hold"
     raise Unreadable(f"it {problem}. Leave it out of `fields`")
 
@@ -238,9 +253,13 @@ def saved_files(folder: str) -> list[str]:
     """The Arrow files of a folder from `save_to_disk`, in order and without the caches beside them. Else none."""
     with contextlib.suppress(TypeError, KeyError):
         return [join(folder, entry["filename"]) for entry in _json_at(join(folder, "state.json"))["_data_files"]]
-    with contextlib.suppress(TypeError, KeyError):
-        splits = listed(_json_at(join(folder, "dataset_dict.json"))["splits"])
-        raise DataError(f"{folder}: it holds the splits {splits}. Name the subfolder of one for each of your splits.")
+    with contextlib.suppress(TypeError, LookupError):
+        splits = _json_at(join(folder, "dataset_dict.json"))["splits"]
+        sources = ", ".join(f"{_SPLITS[name]}={join(folder, name)}" for name in splits if name in _SPLITS)
+        raise DataError(
+            f"{folder}: it holds the splits {listed(splits)}. "
+            f"Give each of your splits a subfolder, as in {sources or f'train={join(folder, splits[0])}'}."
+        )
     return []
 
 

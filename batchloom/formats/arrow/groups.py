@@ -54,6 +54,10 @@ class RowGroups(ABC):
         """The leaf's least value, or None if only decoding would tell."""
         return None
 
+    def list_counts(self, leaf: Leaf) -> list[Ints]:
+        """For each depth of lists but the outermost, how many there are in each group, if the metadata says."""
+        return []
+
     def first_rows(self, count: int, leaf: Leaf, store: Store) -> Iterator[Any]:
         """As `decoded`, for at least so many rows from the start, in pieces."""
         for group in range(int(self.edges[:-1].searchsorted(count))):

@@ -4,6 +4,7 @@ pyarrow says nowhere where they lie, and reads all of a stream to count its rows
 Arrow's Message.fbs and File.fbs define them, and pyarrow gets a short stream with the buffers of one column.
 """
 
+import itertools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom.formats.arrow.columns import is_list
 from batchloom.formats.arrow.groups import Leaf, LeafSizes, RowGroups, Undecodable, decoding
 from batchloom.ranges import Ints, edges_of, ints
 from batchloom.storage.files import File
@@ -99,7 +101,7 @@ class IPCGroups(RowGroups):
     # For each column and then for the end, how many of a batch's buffers come before it, apart from those of views,
     buffers: Ints
     views: Ints  # and how many views.
-    nodes: Ints  # For each leaf, its number among a batch's nodes.
+    nodes: list[list[int]]  # For each leaf, the numbers among a batch's nodes of the lists around it, and its own.
 
     def decoded(self, group: int, leaf: Leaf, store: Store) -> Any:
         import pyarrow
@@ -119,10 +121,16 @@ class IPCGroups(RowGroups):
         return column
 
     def sizes(self, leaf: Leaf, store: Store) -> LeafSizes:
-        with decoding():
-            values = [batch.content.rows(1, width=2)[self.nodes[leaf.number], 0] for batch in self.batches]
+        values = self._lengths_of(self.nodes[leaf.number][-1])
         spans = (self._bytes_of(batch, leaf) for batch in self.batches)
-        return LeafSizes(ints(values), np.ones(len(values), bool), sum(stop - start for start, stop in spans))
+        return LeafSizes(values, np.ones(len(values), bool), sum(stop - start for start, stop in spans))
+
+    def list_counts(self, leaf: Leaf) -> list[Ints]:
+        return list(map(self._lengths_of, self.nodes[leaf.number][1:-1]))
+
+    def _lengths_of(self, node: int) -> Ints:
+        with decoding():
+            return ints([batch.content.rows(1, width=2)[node, 0] for batch in self.batches])
 
     def _bytes_of(self, batch: _Message, leaf: Leaf) -> tuple[int, int]:
         """Where the buffers of a leaf's column lie in the body."""
@@ -157,7 +165,8 @@ def open_ipc(file: File, store: Store) -> tuple[RowGroups, Any]:
     types = [list(_types_in(field.type)) for field in schema]
     buffers = edges_of([sum(map(_buffer_count, column)) for column in types])
     views = edges_of([sum(str(kind).endswith("_view") for kind in column) for column in types])
-    nodes = np.flatnonzero([not kind.num_fields for column in types for kind in column])
+    numbers = itertools.count()
+    nodes = [leaf for field in schema for leaf in _leaf_nodes(field.type, numbers, [])]
     return IPCGroups(file, edges_of(counts), first.header, batches, dictionaries, buffers, views, nodes), schema
 
 
@@ -226,6 +235,15 @@ def _types_in(kind: Any) -> Iterator[Any]:
     yield getattr(kind, "index_type", kind)  # a batch has only the codes of a dictionary
     for number in range(kind.num_fields):
         yield from _types_in(kind.field(number).type)
+
+
+def _leaf_nodes(kind: Any, numbers: Iterator[int], lists: list[int]) -> Iterator[list[int]]:
+    kind = getattr(kind, "storage_type", kind)
+    with_own = [*lists, next(numbers)]
+    if not kind.num_fields:
+        yield with_own
+    for number in range(kind.num_fields):
+        yield from _leaf_nodes(kind.field(number).type, numbers, with_own if is_list(kind) else lists)
 
 
 def _buffer_count(kind: Any) -> int:

@@ -1,7 +1,9 @@
 """The row groups of a Parquet file."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,21 +38,37 @@ def _metadata_of(file: File, store: Store) -> Any:
     return store.library_object(file, "Parquet footer", read).metadata
 
 
+class _Reader:
+    """For one thread. Unlike `ParquetFile`, it takes leaves by number, and its cost does not grow with their count."""
+
+    def __init__(self, file: File, store: Store, buffer_size: int = 0) -> None:
+        import pyarrow.parquet
+
+        metadata = _metadata_of(file, store)
+        self.source = StoreReader(file, store)
+        self.parquet = pyarrow.parquet.ParquetReader()
+        with decoding(self.source):
+            self.parquet.open(self.source, metadata=metadata, buffer_size=buffer_size, page_checksum_verification=True)
+
+    def close(self) -> None:
+        """For `Store.library_object`."""
+
+
 @dataclass(frozen=True, eq=False)
 class ParquetGroups(RowGroups):
     def decoded(self, group: int, leaf: Leaf, store: Store) -> Any:
-        reader = StoreReader(self.file, store)
-        with decoding(reader):
-            parquet, path = self._opened(reader, leaf, store)
-            column = parquet.read_row_group(group, [path], use_threads=False).column(leaf.names[0])
+        reader = store.library_object(self.file, threading.get_ident(), partial(_Reader, self.file, store))
+        reader.source.failure = None
+        with decoding(reader.source):
+            column = reader.parquet.read_row_group(group, [leaf.number], use_threads=False).column(0)
             return column.chunk(0) if column.num_chunks == 1 else _joined(column)
 
     def first_rows(self, count: int, leaf: Leaf, store: Store) -> Iterator[Any]:
-        reader = StoreReader(self.file, store)
-        with decoding(reader):
-            parquet, path = self._opened(reader, leaf, store, _PROBE_BUFFER_BYTES)
-            for batch in parquet.iter_batches(min(count, _PROBED_AT_A_TIME), columns=[path], use_threads=False):
-                yield batch.column(leaf.names[0])
+        reader = _Reader(self.file, store, _PROBE_BUFFER_BYTES)
+        groups = range(int(self.edges[:-1].searchsorted(count)))
+        with decoding(reader.source):
+            for batch in reader.parquet.iter_batches(min(count, _PROBED_AT_A_TIME), groups, [leaf.number], False):
+                yield batch.column(0)
                 count -= len(batch)
                 if count <= 0:
                     return
@@ -71,16 +89,6 @@ class ParquetGroups(RowGroups):
             each = [metadata.row_group(group).column(leaf.number).statistics for group in range(len(self.edges) - 1)]
             are_known = all(statistics is not None and statistics.has_min_max for statistics in each)
             return min((statistics.min for statistics in each), default=None) if are_known else None
-
-    def _opened(self, reader: StoreReader, leaf: Leaf, store: Store, buffer_size: int = 0) -> tuple[Any, str]:
-        """A reader for one thread, and its name for the leaf."""
-        import pyarrow.parquet
-
-        metadata = _metadata_of(self.file, store)
-        parquet = pyarrow.parquet.ParquetFile(
-            reader, metadata=metadata, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
-        )
-        return parquet, metadata.schema.column(leaf.number).path
 
 
 def _has_no_nulls(chunk: Any) -> bool:
