@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple
 
 from batchloom.config_values import launch_folder, plain, with_split_name
 from batchloom.datasets.conditions import parse_where
-from batchloom.errors import check_choice, listed
+from batchloom.errors import DataError, check_choice, listed
 from batchloom.formats.detection import find_files, is_array_file
 from batchloom.formats.objects import NamedArrays
 from batchloom.ranges import Ints, edges_of, ints
@@ -17,6 +19,7 @@ from batchloom.sampling.layout import Layout
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.urls import Url
 
+_TABLE_OF_SPLIT = re.compile(r"(train|val|valid|validation|test)([-_].*)?\.(parquet|arrow)\b")
 _DATA_KEYS = ("path", "join", "arrays")  # a mapping has one of them
 SOURCE_KEYS = (
     "path",
@@ -136,7 +139,7 @@ class _SourceParser:
         node = Source(fields=parent.fields, groups=parent.groups, weight=parent.weight, weight_id=parent.weight_id)
         node.table = parent.table
         if isinstance(value, str) and value:
-            node.files = self._find_files(value)
+            node.files = self._find_files(value, node.table)
         elif isinstance(value, list) and value:
             node.children = self._parse_list(value, node)
         elif isinstance(value, Mapping):
@@ -148,10 +151,13 @@ class _SourceParser:
             )
         return node
 
-    def _find_files(self, path: str) -> list[str]:
+    def _find_files(self, path: str, table: Any) -> list[str]:
         if not isinstance(path, Url):
             path = with_split_name(path, self._split)
-        return find_files(path, self._is_data, self._folder, ranked=True)
+        table_path = str(table.get("path")) if isinstance(table, Mapping) else ""
+        files = find_files(path, self._is_data, self._folder, ranked=True, table=table_path)
+        _check_one_split(files)
+        return files
 
     def _parse_list(self, items: list[Any], parent: Source) -> list[Source]:
         if all(isinstance(item, str) for item in items):
@@ -189,6 +195,19 @@ class _SourceParser:
             raise ValueError(f"join[{key!r}] must be paths. Put other keys beside `join`, and arrays in `fields`.")
         source = self.parse(value, parent=Source())
         return [file for leaf in source.leaves() for file in leaf.files]
+
+
+def _check_one_split(files: list[str]) -> None:
+    """A folder from the Hub has the tables of all its splits side by side."""
+    by_split = {match[1]: file for file in reversed(files) if (match := _TABLE_OF_SPLIT.match(os.path.basename(file)))}
+    if "train" in by_split and len(by_split) > 1:
+        train = by_split.pop("train")
+        other = by_split.popitem()[1]
+        raise DataError(
+            f"{other}: its name says that it is held out, but one source has it with {os.path.basename(train)}. "
+            "Give each split a glob, such as train*. To read both, list two globs.",
+            file=other,
+        )
 
 
 def _check_mapping(mapping: Mapping[str, Any], keys: Collection[str]) -> None:

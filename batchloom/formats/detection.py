@@ -1,10 +1,13 @@
 """The list of formats, and opening a file or folder with the right one. Content decides, since names prove nothing."""
 
-import math
+import os
+import warnings
 from collections.abc import Callable
+from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
-from batchloom.errors import DataError
+from batchloom.errors import DataError, listed
 from batchloom.formats import b2nd, npy
 from batchloom.formats.array import field_error
 from batchloom.formats.arrow import ipc, parquet
@@ -19,10 +22,10 @@ from batchloom.formats.tar.container import TarContainer, is_tar
 from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.formats.zarr.keys import MARKERS, is_zipped_store
 from batchloom.storage.files import File, Unreadable, note_unknown_files
-from batchloom.storage.locations import is_file, is_folder, join, suffix_of
+from batchloom.storage.locations import as_on_disk, is_file, is_folder, join, suffix_of
 from batchloom.storage.metadata_cache import shared_metadata_cache
 from batchloom.storage.parallel import parallel_map_if_slow
-from batchloom.storage.paths import FileSearch, KnownFormats, data_and_namesakes
+from batchloom.storage.paths import FileSearch, KnownFormats, data_and_namesakes, numbers_alike
 from batchloom.storage.store import Store, peek
 from batchloom.storage.urls import Url
 
@@ -42,7 +45,7 @@ class FileFormat(NamedTuple):
         claims: A closer look at a file that has one of the magics. Without magics, at one that no format's match.
         markers: A folder that has a file with one of these names is of this format. It is never listed.
         claims_folder: A look at a folder that holds no other data.
-        rank: Of the data in one folder or glob, only the lowest rank counts. The rest is taken for side files.
+        rank: Of the data in one folder or glob, only the lowest rank counts. The rest must pass for side files.
     """
 
     magics: tuple[bytes, ...]
@@ -122,16 +125,19 @@ def is_array_file(path: str) -> bool:
 
 
 def find_files(
-    source: str, is_data: Callable[[str], bool] = is_array_file, folder: str = "", ranked: bool = False
+    source: str, is_data: Callable[[str], bool] = is_array_file, folder: str = "", ranked: bool = False, table: str = ""
 ) -> list[str]:
-    """The data that a path, URL, folder, glob or list file names, in order. See `FileSearch`, and `FileFormat.rank`."""
+    """The data that a path, URL, folder, glob or list file names, in order. See `FileSearch`, and `FileFormat.rank`.
+
+    `table` is a file that is known to be no shard.
+    """
     formats = KnownFormats(
         names=_format_names(),
         suffixes=DATA_SUFFIXES,
         describe=lookalike,
         describe_text=text_lookalike,
         in_marked=_in_marked,
-        choose=_of_lowest_rank if ranked else lambda files, _: files,
+        choose=partial(_of_lowest_rank, table=table) if ranked else lambda files, _: files,
         claims_folder=lambda path: ranked and _format_that_claims(path) is not None,
         member_suffixes=IMAGE_SUFFIXES if ranked else (),
     )
@@ -142,12 +148,39 @@ def _in_marked(folder: str) -> list[str]:
     return [folder] if _format_by_marker(folder) else saved_files(folder)
 
 
-def _of_lowest_rank(files: list[str], folders: list[str]) -> list[str]:
-    rank_of = {suffix: _rank(path) for suffix, path in {suffix_of(path): path for path in files}.items()}
-    lowest = min(rank_of.values(), default=math.inf)
-    if lowest > 0 and (stores := _stores_among(folders)) and _rank(stores[0]) < lowest:
-        return stores
-    return [path for path in files if rank_of[suffix_of(path)] == lowest]
+def _of_lowest_rank(files: list[str], folders: list[str], table: str) -> list[str]:
+    table_name = os.path.basename(table)
+    paths = [path for path in files if os.path.basename(path) != table_name] + _stores_among(folders)
+    rank_of = {suffix: _rank(path) for suffix, path in {suffix_of(path): path for path in paths}.items()}
+    lowest = min((rank for rank in rank_of.values() if rank is not None), default=None)
+    is_chosen = [rank_of[suffix_of(path)] in (lowest, None) for path in paths]  # opening says what an unknown one is
+    chosen = list(compress(paths, is_chosen))
+    if len(chosen) < len(paths):
+        _check_side_files(chosen, [path for path, is_read in zip(paths, is_chosen, strict=True) if not is_read])
+    if files and (logs := [folder for folder in folders if folder.rstrip("/").endswith("_delta_log")]):
+        raise DataError(
+            f"{logs[0]}: the files of a Delta table may hold rows that were deleted or replaced. "
+            "Give the list that `DeltaTable.file_uris()` returns, or export the table."
+        )
+    return chosen
+
+
+def _check_side_files(chosen: list[str], others: list[str]) -> None:
+    """Refuse those that look like shards too. One with the stem of a chosen file is a copy or a description of it."""
+    stems = set(map(_stem, chosen))
+    others = [path for path in others if _stem(path) not in stems]
+    patterns = set(map(numbers_alike, stems))
+    are_few = len(others) <= len(chosen)
+    shards = [path for path in others if not are_few or numbers_alike(_stem(path)) in patterns]
+    remedy = "Choose one format by a glob, or list a glob for each."
+    if shards:
+        raise DataError(f"{shards[0]}: it lies beside {chosen[0]}, which has another format. {remedy}", file=shards[0])
+    if others:
+        warnings.warn(f"Not read, as {chosen[0]} has another format: {listed(others)}. {remedy}", stacklevel=1)
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(as_on_disk(path).rstrip("/"))[0]
 
 
 def _stores_among(folders: list[str]) -> list[str]:
@@ -159,9 +192,9 @@ def _stores_among(folders: list[str]) -> list[str]:
     return data_and_namesakes(folders, list(map(bool, are_marked)))
 
 
-def _rank(path: str) -> int:
+def _rank(path: str) -> int | None:
     name = _format_by_suffix(path) or format_of(path)
-    return 0 if name is None else FORMATS[name].rank
+    return None if name is None else FORMATS[name].rank
 
 
 def _open(path: str, file: File) -> Container:

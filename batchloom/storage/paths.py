@@ -192,23 +192,23 @@ def data_and_namesakes(files: list[str], are_data: list[bool]) -> list[str]:
     if len(data_files) == len(files):
         return files
     data_patterns = set(map(_name_pattern, data_files))
-    shard_names = set(map(_numbers_alike, data_files))
+    shard_names = set(map(numbers_alike, data_files))
 
     def is_packed_shard(path: str) -> bool:
         unpacked, suffix = os.path.splitext(path)
-        return suffix in _PACKED and unpacked not in data_files and _numbers_alike(unpacked) in shard_names
+        return suffix in _PACKED and unpacked not in data_files and numbers_alike(unpacked) in shard_names
 
     return [
         path for path in files if path in data_files or _name_pattern(path) in data_patterns or is_packed_shard(path)
     ]
 
 
-def _numbers_alike(path: str) -> str:
+def numbers_alike(path: str) -> str:
     return re.sub(r"\d+", "0", os.path.basename(path).lower())
 
 
 def _name_pattern(path: str) -> str:
     """What the names of one set of shards share: the suffix, or else the name with its numbers made alike."""
-    name = _numbers_alike(path)
+    name = numbers_alike(path)
     _, suffix = os.path.splitext(name)
     return suffix or name

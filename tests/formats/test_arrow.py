@@ -158,10 +158,61 @@ def test_lists_end_to_end(tmp_path, kind):
         assert read(lengths, lengths.whole, store).tolist() == [2, 0, 1, 3, 1]
 
 
-def test_a_table_beside_other_data_is_no_shard(tmp_path):
-    np.savez(tmp_path / "a.npz", y=[1, 2])
-    write(tmp_path / "labels.parquet", "parquet", {"y": [3]})
+def test_no_file_of_another_format_is_left_out_unsaid(tmp_path):
+    np.savez(tmp_path / "part-0.npz", y=[1, 2])
+    write(tmp_path / "part-0.parquet", "parquet", {"y": [1, 2]})
     assert as_lists(ArrayDataset(tmp_path), "y") == [1, 2]
+
+    labels = write(tmp_path / "labels.parquet", "parquet", {"name": ["part-0"], "z": [3]})
+    assert as_lists(ArrayDataset({"path": tmp_path, "table": {"path": labels, "key": "name"}}), "y") == [1, 2]
+    with pytest.warns(UserWarning, match=r"Not read.*labels\.parquet"):
+        assert as_lists(ArrayDataset(tmp_path), "y") == [1, 2]
+
+    labels.rename(tmp_path / "part-1.parquet")
+    with pytest.raises(DataError, match=r"part-1\.parquet: it lies beside .*part-0\.npz"):
+        ArrayDataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [("mean.npy", "another format"), ("test-0.parquet", "held out"), ("_delta_log/0.json", "Delta table")],
+)
+def test_folders_that_are_more_than_shards(tmp_path, other, message):
+    for name in ("train-0.parquet", "train-1.parquet", other):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write(tmp_path / name, "parquet", {"y": [1]})
+    with pytest.raises(DataError, match=message):
+        ArrayDataset(tmp_path)
+    assert len(ArrayDataset(tmp_path / "train*")) == 2
+
+
+@each_kind
+def test_columns_that_would_be_misread_are_refused(tmp_path, kind):
+    transposed = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(6).reshape(1, 3, 2).transpose(0, 2, 1))
+    path = write(tmp_path / "a", kind, {"a.b": [2], "a": [{"b": 1}], "tensor": transposed, "y": [3]})
+    for field, message in {"a.b": "several columns", "tensor": "transposed"}.items():
+        with pytest.raises(DataError, match=message):
+            ArrayDataset(path, [field])
+    assert as_lists(ArrayDataset(path, ["y"]), "y") == [3]
+
+
+def test_what_pandas_writes(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"x": [[1, 2], [3, 4]]}, index=pandas.MultiIndex.from_tuples([(1, "a"), (2, "b")]))
+    frame.to_parquet(tmp_path / "1.parquet")
+    frame[:0].to_parquet(tmp_path / "0.parquet")
+    [batch] = Loader(ArrayDataset(tmp_path), shuffle=False)
+    assert {key: values.tolist() for key, values in batch.items()} == {"x": [[1, 2], [3, 4]]}
+
+
+@each_kind
+def test_lists_that_differ_late_but_not_in_their_number_of_values(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("batchloom.formats.arrow.container._PROBED_VALUES", 4)
+    upright = 20 if kind == "parquet" else 49
+    images = [[[1, 2]] * 3] * upright + [[[1, 2, 3]] * 2] * (50 - upright)
+    columns = {"labels": [[1]] * 49 + [[]], "image": images}
+    dataset = ArrayDataset(write(tmp_path / "a", kind, columns, groups=[10] * 5))
+    assert {key: as_lists(dataset, key) for key in columns} == columns
 
 
 def test_class_names_of_all_files_share_their_codes(tmp_path):
@@ -193,5 +244,5 @@ def test_what_datasets_saves(tmp_path):
         np.testing.assert_array_equal(batch["image.bytes"], pictures.transpose(0, 3, 1, 2))
         np.testing.assert_array_equal(batch["grid"], columns["grid"])
         assert batch["label"].tolist() == columns["label"] and dataset.categories == {"label": ["b", "a", "c"]}
-    with pytest.raises(DataError, match="holds the splits 'train'"):
+    with pytest.raises(DataError, match=r"holds the splits 'train'.* train=.*saved/train"):
         ArrayDataset(tmp_path / "saved")

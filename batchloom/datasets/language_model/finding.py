@@ -24,7 +24,6 @@ _TABLE_SUFFIXES = (".parquet", ".arrow")
 _HEAD_BYTES = 8192
 _HEAD_NAMES = 20
 
-_TABLE_OF_SPLIT = re.compile(r"(train|val|valid|validation|test)([-_].*)?\.(parquet|arrow)\b")
 _FOLDER_GLOB = re.compile(r"\S*/\*+")
 
 
@@ -67,21 +66,7 @@ def find_token_files(source: Any, split: str) -> Source:
     parsed = parse_source(completed, split, keys=("path", "weight", "share"), is_data=is_data)
     for leaf in parsed.leaves():
         leaf.files = _without_index_files(leaf.files)
-        _check_one_split(leaf.files)
     return parsed
-
-
-def _check_one_split(files: list[str]) -> None:
-    """A folder from the Hub has the tables of all its splits side by side."""
-    by_split = {match[1]: file for file in reversed(files) if (match := _TABLE_OF_SPLIT.match(os.path.basename(file)))}
-    if "train" in by_split and len(by_split) > 1:
-        train = by_split.pop("train")
-        other = by_split.popitem()[1]
-        raise DataError(
-            f"{other}: its name says that it is held out, but one source has it with {os.path.basename(train)}. "
-            "Give each split a glob, such as train*. To read both, list two globs.",
-            file=other,
-        )
 
 
 def _without_index_files(files: list[str]) -> list[str]:
