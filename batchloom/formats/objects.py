@@ -75,6 +75,26 @@ def _blosc2_file(value: Any) -> str | None:
     return path if path.endswith(".b2nd") else None
 
 
+def _zarr_location(value: Any) -> str | None:
+    """The same for each opening of an array in a folder, in a zip or behind a URL."""
+    if _library_of(value) != "zarr" or _library_of(getattr(value, "store", None)) != "zarr":
+        return None
+    root = getattr(value.store, "root", None) or getattr(value.store, "path", None)
+    return os.path.realpath(os.path.join(root, value.path)) if root else None
+
+
+def _unwrapped(value: Any) -> Any:
+    """The NumPy array inside an object that only wraps one, or else the object."""
+    library = _library_of(value)
+    if library == "torch" and hasattr(value, "numpy"):
+        with contextlib.suppress(TypeError):  # that is reported if it is among the fields
+            return value.numpy(force=True)
+    if library == "pandas" and isinstance(getattr(value, "dtype", None), np.dtype):
+        return value.to_numpy()
+    held = getattr(getattr(value, "variable", value), "_data", None) if library == "xarray" else None
+    return held if isinstance(held, np.ndarray) else value  # xarray has no public way to tell without loading
+
+
 def _in_hdf5(path: str, name: str) -> Any:
     return h5py.File(path, "r")[name]
 
@@ -127,9 +147,18 @@ def _type_of(probed: np.ndarray) -> np.dtype:
 
 
 class ObjectArray(Array):
-    """Anything with `shape`, `dtype` and slicing. A few values show its type, and give it a name where no file does."""
+    """Anything with `shape`, `dtype` and slicing. A few values show its type, and give it a name where no file does.
+
+    Attributes:
+        coordinates: For the axes that have them, xarray's labels. They hint at the rows that two slices share.
+    """
 
     def __init__(self, name: str, value: Any, path: str | None = None) -> None:
+        self.coordinates: dict[int, np.ndarray] = {}
+        if _library_of(value) == "xarray" and hasattr(value, "indexes"):
+            labelled = [axis for axis, dimension in enumerate(value.dims) if dimension in value.indexes]
+            self.coordinates = {axis: value[value.dims[axis]].to_numpy() for axis in labelled}
+            value = value.variable  # its coordinates would be sliced too
         shape = tuple(map(int, value.shape))
         sides = [*[1] * (len(shape) - 1), _PROBED_VALUES]
         box = tuple(slice(size // 2, min(size, size // 2 + side)) for size, side in zip(shape, sides, strict=False))
@@ -154,7 +183,7 @@ class ObjectArray(Array):
 
     @property
     def location(self) -> Hashable:
-        return id(self.given.value) if isinstance(self.file, Folder) else 0
+        return (_zarr_location(self.given.value) or id(self.given.value)) if isinstance(self.file, Folder) else 0
 
     @property
     def key(self) -> Hashable:
@@ -233,10 +262,7 @@ def _is_group(value: Any) -> bool:
 
 def _members(group: Any, prefix: str) -> Iterator[tuple[str, Given]]:
     for name in group.keys():  # noqa: SIM118 - not all groups iterate over their names
-        value = group[name]
-        if _library_of(value) == "torch" and hasattr(value, "numpy"):
-            with contextlib.suppress(TypeError):  # that is reported if it is among the fields
-                value = value.numpy(force=True)
+        value = _unwrapped(group[name])
         if _is_group(value):
             yield from _members(value, f"{prefix}{name}/")
         else:
@@ -279,6 +305,4 @@ class ObjectContainer(Container):
             raise Unreadable(f"NumPy cannot hold this tensor of {value.dtype}. Make it dense, or use `float()` on it")
         if isinstance(value, np.ndarray) and not np.ma.isMaskedArray(value):
             return MemoryArray(path, np.asarray(value))
-        if library == "xarray":
-            return ObjectArray(path, getattr(value, "variable", value))  # its coordinates would be sliced too
         return ObjectArray(path, value, _blosc2_file(value) if library == "blosc2" else None)
