@@ -1,4 +1,4 @@
-"""All that batchloom uses of Lightning beyond its public API, and the one look at the call stack.
+"""All that batchloom uses of Lightning beyond its public API, and the look at the call stack for its Trainer.
 
 `check` looks for each name when a run starts. Nothing here imports Lightning, so it serves both of its packages.
 """

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from batchloom.datasets.arrays.row_locator import NamedLocation
 from batchloom.datasets.base import Dataset, Values, checked_assemble, checked_request, passed_through
 from batchloom.datasets.collation import Samples, collate_samples, ragged_keys
 from batchloom.errors import StorageUnavailable
@@ -345,7 +346,7 @@ def _describe_sample(dataset: Dataset, rows: Ints, sample: int) -> str:
         file, group, row = location = dataset.locate(index)
     except TypeError:  # its samples are not rows of files
         return f"sample {index}"
-    if hasattr(location, "name"):
+    if isinstance(location, NamedLocation):
         return f"{file}, sample {location.name!r} (row {row})"
     if group:
         return f"{file}, group {group!r}, row {row}"

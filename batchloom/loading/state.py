@@ -161,7 +161,10 @@ def _check_data(saved: Mapping[str, Any], source: BatchSource) -> None:
         return
     if saved["samples"] != current["samples"]:
         raise ValueError(f"the data has changed from {saved['samples']} samples to {current['samples']}")
-    raise ValueError("the data has changed in its fields, shapes, files' row counts, held-out rows, `decode` or `mask`")
+    raise ValueError(
+        "the data has changed in its fields, shapes, files' row counts, samples' names, held-out rows, `decode` "
+        "or `mask`"
+    )
 
 
 def _check_order(saved: Mapping[str, Any], cursor: Cursor, source: BatchSource) -> None:
