@@ -22,8 +22,11 @@ _FOREIGN_OPTIONS = {
     "generator": ("seed", "Set `seed` instead"),
     "sampler": ("shuffle", "Ranks get their shares without one. For another order, set `shuffle` or `balance`"),
     "batch_sampler": ("bucket", "For batches of similar lengths, set `bucket`"),
-    "data_dir": ("train", "Give the files as `train`, `val` and `test`"),
-    "path": ("train", "Give the files as `train`, `val` and `test`"),
+    **dict.fromkeys(("data_dir", "path", "root"), ("train", "Give the files as `train`, `val` and `test`")),
+    **dict.fromkeys(("val_split", "val_size", "val_fraction"), ("val", "Set `val` to the fraction, such as 0.1")),
+    **dict.fromkeys(("test_split", "test_size", "test_fraction"), ("test", "Set `test` to the fraction, such as 0.1")),
+    **dict.fromkeys(("columns", "keys", "variables", "features"), ("fields", "Name the arrays in `fields`")),
+    **dict.fromkeys(("train", "val", "test"), ("source", "A dataset has one `source`. The DataModules have splits")),
     "batch_size": ("source", "It is an option of the Loader and the DataModules"),
     "shuffle": ("source", "It is an option of the Loader and the DataModules"),
     "transform": ("source", "It is an option of the Loader and the DataModules"),
@@ -62,7 +65,8 @@ def advice_for(name: str, options: Collection[str]) -> str:
     """What to do about a name that is none of these options, as a sentence or two."""
     if advice := foreign_advice(name, options):
         return advice
-    meant = nearest(name, options)
+    longer = [option for option in options if name in option.split("_")]  # `batch` is `batch_size`, not `patch`
+    meant = min(longer, key=len) if longer else nearest(name, options)
     return f"Did you mean {meant!r}?" if meant else f"The options are: {', '.join(sorted(options)) or 'none'}."
 
 

@@ -33,7 +33,7 @@ class OfOnePackage:
         """The other package takes a DataModule for a loader, unless it is passed as `datamodule=`."""
         run = lightning_internals.current_run()
         self._check_package(None if run is None else run.trainer)
-        raise TypeError(f"A {type(self).__name__} is not iterable. Iterate over its train_dataloader().")
+        raise TypeError(f"{type(self).__name__} is not iterable. Iterate over its train_dataloader().")
         yield  # makes this a generator: Lightning would replace an error from `iter` with its own
 
 

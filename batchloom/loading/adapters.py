@@ -39,9 +39,7 @@ def adapted(dataset: Any) -> Any:
 
     is_collection = hasattr(dataset, "__len__") or hasattr(dataset, "__iter__")
     if not is_collection or isinstance(dataset, str | bytes | dict):
-        raise ValueError(
-            f"{dataset!r:.100} is not a dataset. For files, use HDF5Dataset, NPZDataset or their DataModules."
-        )
+        raise ValueError(f"{dataset!r:.100} is not a dataset. For files, use ArrayDataset or ArrayDataModule.")
     if isinstance(dataset, list | tuple) and dataset and _is_or_names_dataset(dataset[0]):
         raise ValueError(
             "A list of datasets would be taken for a list of samples. Give one dataset a list of sources, which may "

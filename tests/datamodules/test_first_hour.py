@@ -117,3 +117,12 @@ def test_the_line_at_set_up_follows_decoding(tmp_path, line_of):
     assert line_of(HDF5DataModule(path, transform=DecodeImage("x"))).endswith("'x' uint8 (3, ?, ?)")
     cropped = HDF5DataModule(path, transform=[DecodeImage("x", "L"), RandomCrop("x", 8)])
     assert line_of(cropped).endswith("'x' uint8 (1, 8, 8)")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("batch", "'batch_size'"), ("workers", "'num_workers'"), ("val_split", "Set `val`"), ("columns", "`fields`")],
+)
+def test_a_name_from_another_library_gets_ours(name, advice):
+    with pytest.raises(TypeError, match=advice):
+        HDF5DataModule(**{name: 1})
