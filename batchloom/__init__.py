@@ -63,7 +63,8 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"batchloom.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module 'batchloom' has no attribute {name!r}")
+        advice = ". ArrayDataset and ArrayDataModule read all formats" if "Data" in name else ""
+        raise AttributeError(f"module 'batchloom' has no attribute {name!r}{advice}")
     return getattr(import_module(f"batchloom.{_HOMES[name]}"), name)
 
 

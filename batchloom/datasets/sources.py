@@ -215,7 +215,9 @@ def _check_mapping(mapping: Mapping[str, Any], keys: Collection[str]) -> None:
     if unknown and "arrays" in keys and all(hasattr(mapping[key], "shape") for key in unknown):
         raise ValueError(f"A source has the arrays {listed(unknown)} as keys. Give them as {{'arrays': {{...}}}}.")
     if unknown:
-        raise ValueError(f"A source has the unknown key {listed(unknown)}. Its keys can be {listed(keys)}.")
+        may_be_fields = "join" in keys and not is_source_mapping(mapping)
+        advice = " For a file for each field, give {'join': {'x': 'x.npy', 'y': 'y.npy'}}." if may_be_fields else ""
+        raise ValueError(f"A source has the unknown key {listed(unknown)}. Its keys can be {listed(keys)}.{advice}")
 
     if sum(mapping.get(key) is not None for key in _DATA_KEYS) != 1:
         raise ValueError(f"A source needs either `path` or `join` or `arrays`, but has {listed(mapping)}.")

@@ -1,5 +1,6 @@
 """The list of formats, and opening a file or folder with the right one. Content decides, since names prove nothing."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable
@@ -22,10 +23,10 @@ from batchloom.formats.tar.container import TarContainer, is_tar
 from batchloom.formats.zarr.container import ZarrContainer
 from batchloom.formats.zarr.keys import MARKERS, is_zipped_store
 from batchloom.storage.files import File, Unreadable, note_unknown_files
-from batchloom.storage.locations import as_on_disk, is_file, is_folder, join, suffix_of
+from batchloom.storage.locations import as_on_disk, is_file, is_folder, join, list_folder, suffix_of
 from batchloom.storage.metadata_cache import shared_metadata_cache
 from batchloom.storage.parallel import parallel_map_if_slow
-from batchloom.storage.paths import FileSearch, KnownFormats, data_and_namesakes, numbers_alike
+from batchloom.storage.paths import IMAGE_LABELS, FileSearch, KnownFormats, data_and_namesakes, numbers_alike
 from batchloom.storage.store import Store, peek
 from batchloom.storage.urls import Url
 
@@ -162,7 +163,16 @@ def _of_lowest_rank(files: list[str], folders: list[str], table: str) -> list[st
             f"{logs[0]}: the files of a Delta table may hold rows that were deleted or replaced. "
             "Give the list that `DeltaTable.file_uris()` returns, or export the table."
         )
+    is_stray = len(chosen) == 1 and os.path.basename(chosen[0]) != IMAGE_LABELS
+    if is_stray and len(folders) > 1 and _has_images_at_top(folders[0]) and _has_images_at_top(folders[-1]):
+        warnings.warn(f"The images beside {chosen[0]} are not read. To read them instead, move it away.", stacklevel=1)
     return chosen
+
+
+def _has_images_at_top(folder: str) -> bool:
+    with contextlib.suppress(DataError):
+        return any(path.lower().endswith(IMAGE_SUFFIXES) for path in list_folder(folder))
+    return False
 
 
 def _check_side_files(chosen: list[str], others: list[str]) -> None:

@@ -1,5 +1,7 @@
 """Saying what a file is that no format reads, and what to do about it. Each description follows "it is "."""
 
+import os
+
 from batchloom.storage.locations import suffix_of
 from batchloom.storage.store import peek
 
@@ -52,6 +54,8 @@ _BY_SUFFIX = {
     (".xls", ".xlsx", ".ods"): f"a spreadsheet. {_AS_TABLE}",
 }
 
+_FOLDER_METADATA = ("zarr.json", ".zgroup", ".zarray", "state.json", "dataset_info.json", "dataset_dict.json")
+
 # Text, which may also be a list of files.
 _TEXT_BY_SUFFIX = {
     (".csv", ".tsv"): f"a table as text. {_AS_TABLE}",
@@ -69,6 +73,15 @@ def lookalike(path: str) -> str | None:
             return description
     if head.startswith(ZIP_MAGICS) and b"/data.pkl" in head:
         return f"a file of `torch.save`, which is never unpickled. Open it with `torch.load(mmap=True)`, {_AS_ARRAYS}"
+    if os.path.basename(path) in (
+        "zarr.json",
+        ".zgroup",
+        ".zarray",
+        "state.json",
+        "dataset_info.json",
+        "dataset_dict.json",
+    ):
+        return "the metadata of a folder of data. Name that folder"
     named = _by_suffix(path, _BY_SUFFIX)
     if named is None and head.startswith(ZIP_MAGICS):
         return "a ZIP archive with no NPY arrays. Unpack it"

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import zlib
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
@@ -261,7 +262,11 @@ def _is_group(value: Any) -> bool:
 
 
 def _members(group: Any, prefix: str) -> Iterator[tuple[str, Given]]:
-    for name in group.keys():  # noqa: SIM118 - not all groups iterate over their names
+    names = list(group.keys())  # not all groups iterate over their names
+    for text, count in Counter(map(str, names)).most_common(1):
+        if count > 1:
+            raise ValueError(f"`arrays` has {count} arrays that are named {prefix + text!r}. Rename them.")
+    for name in names:
         value = _unwrapped(group[name])
         if _is_group(value):
             yield from _members(value, f"{prefix}{name}/")

@@ -316,7 +316,8 @@ class Field:
             if promoted is None:
                 raise array.error(
                     f"it has type {dtypes.describe(array.dtype)} but {first.name!r} in {first.file.path} has "
-                    f"{dtypes.describe(first.dtype)}, and no type holds both without loss. Store them alike"
+                    f"{dtypes.describe(first.dtype)}, and no type holds both without loss. "
+                    "Store them alike, or give files that are different fields in `join`"
                 )
             shared = promoted
         return shared
@@ -326,7 +327,7 @@ class Field:
         for shape, array in shapes.items():
             paddable = len(shape) == len(self.row_shape) and self._holds_numbers
             if shape != self.row_shape and not (allowed and paddable):
-                remedy = "Set `ragged` to 'pad' or 'list'" if paddable else "Read them as separate sources"
+                remedy = "Set `ragged` to 'pad' or 'list'" if paddable else "Read them apart, or `join` them"
                 raise array.error(
                     f"its rows have the shape {shape}, but those of {first.name!r} in {first.file.path} "
                     f"have {self.row_shape}. {remedy}"

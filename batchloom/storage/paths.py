@@ -30,6 +30,7 @@ from batchloom.storage.urls import Url
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
 _BY_PRODUCT = re.compile(r"_(common_)?metadata|cache-[0-9a-f]{16}.*\.arrow")
+IMAGE_LABELS = "metadata.parquet"  # as Hugging Face's folders of images have it
 _PACKED = (".gz", ".bz2", ".xz", ".zst")
 _FILES_DESCRIBED = 8  # of a folder without data, which are looked at to say what it holds instead
 
@@ -88,10 +89,11 @@ class FileSearch:
         # A million images are neither sorted nor looked into.
         others = (path for path in list_folder(folder) if not path.lower().endswith(self.formats.member_suffixes))
         entries = self._sorted_without_clutter(others)
-        if files := self._data_among(entries):
-            return files
-        if self.formats.claims_folder(folder):
+        files = self._data_among(entries)
+        if all(os.path.basename(path) == IMAGE_LABELS for path in files) and self.formats.claims_folder(folder):
             return [folder]
+        if files:
+            return files
         for path in islice(filter(_may_be_file, entries), _FILES_DESCRIBED):
             if description := self.formats.describe(path) or self.formats.describe_text(path):
                 raise DataError(f"{folder}: the folder holds no data files. {path} is {description}.")

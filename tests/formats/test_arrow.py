@@ -186,6 +186,17 @@ def test_folders_that_are_more_than_shards(tmp_path, other, message):
     assert len(ArrayDataset(tmp_path / "train*")) == 2
 
 
+def test_a_file_beside_folders_of_images(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.png").write_bytes(b"image")
+    table = write(tmp_path / "labels.parquet", "parquet", {"y": [1]})
+    with pytest.warns(UserWarning, match="images beside"):
+        assert as_lists(ArrayDataset(tmp_path), "y") == [1]
+    table.rename(tmp_path / "metadata.parquet")
+    assert as_lists(ArrayDataset(tmp_path), "label") == [0, 1]
+
+
 @each_kind
 def test_columns_that_would_be_misread_are_refused(tmp_path, kind):
     transposed = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(6).reshape(1, 3, 2).transpose(0, 2, 1))
