@@ -41,6 +41,7 @@ _MISSING_TIME = np.iinfo(np.int64).min
 _DATE = re.compile(
     r"(?P<year>\d{4})[-/](?P<month>\d\d?)(?:[-/](?P<day>\d\d?)(?:[T ](?P<hour>\d\d?)(?P<rest>[:Z+-].*)?)?)?", re.ASCII
 )
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d)?")  # as a number, it would be early in 1970
 _CONNECTIVE = re.compile(r"\s(and|or)\s")
 
 
@@ -78,6 +79,9 @@ class Condition:
             return compare(column, operands[0])
 
         is_member = _is_among(column, operands)
+        if not (is_numeric or old_defaults()) and all(map(_is_whole_date, operands)):
+            with contextlib.suppress(UnfitCondition):  # text that is dates may spell them otherwise
+                is_member = np.isin(_as_dates(column), np.array(list(map(_parse_date, operands))))
         return is_member if self.test == "in" else ~is_member
 
     def holds_for_codes(self, codes: np.ndarray, names: Sequence[Any]) -> np.ndarray:
@@ -99,8 +103,11 @@ class Condition:
         """Refuse operands that are none of the categories. With `!=`, a misspelt one would leave nothing out."""
         if self.test in _ORDERINGS or not all(isinstance(name, str | None) for name in names):
             return
-        known = set(names)
+        known = set(names) - {None}
         unknown = [operand for operand in self.operands if operand not in known]
+        if known and unknown and all(map(_is_whole_date, unknown)):
+            texts = np.array(list(known))
+            unknown = [date for date in unknown if not replace(self, test="in", operands=(date,)).holds(texts).any()]
         if unknown:
             raise UnfitCondition(f"it has no category {listed(unknown)}. Its categories: {listed(names)}")
 
@@ -108,7 +115,8 @@ class Condition:
         """The same condition on the counts of a datetime64 type. `is_decoded` says that the file stores others."""
         for text in self.operands if not old_defaults() else ():
             is_year = re.fullmatch(r"[12]\d{3}", text) and np.datetime_data(dtype)[0] not in "YMWD"
-            if is_year or (is_decoded and _is_number(text) and 0 < abs(float(text)) < _LEAST_NANOSECONDS):
+            is_in_stored_units = is_decoded and _is_number(text) and 0 < abs(float(text)) < _LEAST_NANOSECONDS
+            if is_year or is_in_stored_units or _COMPACT_DATE.fullmatch(text):
                 as_stored = ", or set decode=False to compare stored numbers" if is_decoded else ""
                 raise UnfitCondition(f"it holds times. Give a date like 2020-01-31{as_stored}")
         counts = tuple(text if _is_number(text) else _count_of(text, dtype) for text in self.operands)
@@ -180,6 +188,11 @@ def _is_number(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_whole_date(text: str) -> bool:
+    match = _DATE.fullmatch(text)
+    return bool(match and match["day"])
 
 
 def _parse_date(text: Any) -> np.datetime64:

@@ -28,6 +28,7 @@ _INTEGER = re.compile(r"[+-]?\d{1,18}", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.ASCII | re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+([,.]\d+)?", re.ASCII)
+_ADORNED = re.compile(r"[(\u2212+-]?[$€£]?\d+([.,\uff0e]\d+)? ?[)%€-]?")  # as spreadsheets show numbers
 _NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "."}
 _BOOLEANS = {"true": True, "false": False}
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -109,6 +110,10 @@ class SideTable:
 
         numbers = [text for text in given if _DECIMAL.fullmatch(text)]
         if len(numbers) == len(given) and not all(map(str.isdigit, numbers)):  # very long ones are names
+            with_points = [text for text in numbers if "." in text]
+            if self._separator == ";" and with_points and all(map(_THOUSANDS.fullmatch, with_points)):
+                cause = f"its column {column!r} has {with_points[0]!r}, whose point may mark decimals or thousands"
+                raise self.error(f"{cause}. Write thousands without it, or separate the columns by commas", column)
             return {text: float(text) for text in given}
         with_commas = [text for text in given if _WITH_COMMA.fullmatch(text)]
         has_only_commas = len(with_commas) + sum(map(bool, map(_INTEGER.fullmatch, numbers))) == len(given)
@@ -122,8 +127,9 @@ class SideTable:
         """Refuse what would pass for categories, but is hardly meant as such."""
         others = [text for text in texts if text not in numbers]
         are_amounts = len(numbers) > len(others) and any("." in text for text in numbers)
-        have_separators = all(_THOUSANDS.fullmatch(text) or _WITH_COMMA.fullmatch(text) for text in others)
-        if others and (are_amounts or have_separators):
+        forms = (_THOUSANDS, _WITH_COMMA, _ADORNED)
+        are_formatted = all(any(form.fullmatch(text) for form in forms) for text in others)
+        if others and (are_amounts or are_formatted):
             cause = f"its column {column!r} has {max(others, key=len)!r}, which is no plain number"
             raise self.error(f"{cause}. Write numbers like 1234.5, and leave unknown ones empty", column)
 
@@ -206,8 +212,8 @@ class SideTable:
             )
 
         lines = io.StringIO(text).readlines()
-        start, separator = self._find_header(lines)
-        header, *rows = self._rows(lines, start, separator)
+        start, self._separator = self._find_header(lines)
+        header, *rows = self._rows(lines, start, self._separator)
         return header, [[row[place] for row in rows] for place in range(len(header))]
 
     def _find_header(self, lines: list[str]) -> tuple[int, str]:

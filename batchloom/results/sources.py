@@ -1,14 +1,17 @@
-"""Writing where each row or volume of the predictions came from."""
+"""Describing the predictions: where each row or volume came from, and the names of the classes."""
 
+from numbers import Real
 from typing import Any
 
 import h5py
 import numpy as np
+import torch
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.arrays.row_locator import Locations, NamedCodes
 from batchloom.datasets.base import Dataset
 from batchloom.datasets.wrappers import without_subsets
+from batchloom.formats.conventions.predictions import DESCRIPTION
 from batchloom.ranges import Ints, ints
 
 SOURCE_GROUP = "source"
@@ -24,13 +27,28 @@ def write_sources(group: h5py.Group, dataset: Dataset) -> None:
         dtype = np.int64 if texts is None else h5py.string_dtype(length=texts.itemsize)
         chunks = (min(_CHUNK_ROWS, len(numbers)),)
         stored = group.create_dataset(f"{SOURCE_GROUP}/{key}", numbers.shape, dtype, chunks=chunks, compression=1)
+        stored.attrs[DESCRIPTION] = True
         for start in range(0, len(numbers), 16 * _CHUNK_ROWS):
             rows = slice(start, start + 16 * _CHUNK_ROWS)
             stored[rows] = numbers[rows] if texts is None else texts[numbers[rows]].view(dtype)
 
 
+def write_classes(file: h5py.File, model: Any) -> None:
+    """A classifier's name or label for each of its outputs. A user's model may mean anything by these attributes."""
+    for attribute in ("class_names", "classes"):
+        classes = getattr(model, attribute, None)
+        if isinstance(classes, np.ndarray | torch.Tensor):
+            classes = classes.tolist()
+        is_list = isinstance(classes, list | tuple) and all(isinstance(name, str | Real) for name in classes)
+        if is_list and classes and "classes" not in file:
+            values = np.array(classes)
+            if values.dtype.kind not in "biuf":
+                values = np.array(list(map(_encoded, classes)), h5py.string_dtype())
+            file.create_dataset("classes", data=values).attrs[DESCRIPTION] = True
+
+
 def source_attributes(dataset: Dataset, sample: int) -> dict[str, Any]:
-    """The same for one sample, as attributes."""
+    """The location of one sample, as attributes."""
     try:
         location = dataset.locate(int(dataset.index_of(ints([sample]))[0]))
     except TypeError:

@@ -27,6 +27,7 @@ from batchloom.datasets.base import Dataset
 from batchloom.loading.once_logger import log
 from batchloom.ranges import Ints, ints
 from batchloom.results.merging import check_writable, merge_spools
+from batchloom.results.sources import write_classes
 from batchloom.results.spool import Outputs, OutputSpec, Spool, to_arrays
 from batchloom.results.volumes import check_blendable, has_patch_shape
 from batchloom.sizes import MIB
@@ -147,7 +148,7 @@ class PredictionWriter(Callback):
         self._keeps_parts = True  # they are all of the work now
         with on_all_ranks(trainer, _TASK, ValueError), self._naming_the_output():
             if trainer.is_global_zero:
-                self._write_file(self._distinct_ranks, _classes_of(pl_module))
+                self._write_file(self._distinct_ranks, pl_module)
         self._keeps_parts = False
         self._clean_up()
 
@@ -162,7 +163,7 @@ class PredictionWriter(Callback):
             remedy = "Make room on that disk, or choose another"
             raise OSError(f"{self.path} cannot be written: {error.strerror or error}. {remedy}.{kept}") from error
 
-    def _write_file(self, ranks: list[int], classes: np.ndarray | None) -> None:
+    def _write_file(self, ranks: list[int], model: Any) -> None:
         assert self._work_folder is not None
         temporary = self._work_folder / "unfinished"
         try:
@@ -172,8 +173,7 @@ class PredictionWriter(Callback):
                         group = self._group_for_loader(file, dataloader_idx)
                         spools = [Spool.open_finished(self._spool_path(dataloader_idx, rank)) for rank in ranks]
                         merge_spools(group, spools, _batchloom_dataset(loader), stream.check)
-                    if classes is not None and "classes" not in file:
-                        file["classes"] = classes
+                    write_classes(file, model)
                     file.attrs["batchloom_format"] = FORMAT
                 stream.check()
                 os.fsync(stream.fileno())
@@ -330,15 +330,3 @@ def _sample_numbers(loader: Any, batch_idx: int) -> Ints | None:
 
     indices_by_batch = recorded_indices(loader)
     return ints(indices_by_batch[batch_idx]) if indices_by_batch else None
-
-
-def _classes_of(model: Any) -> np.ndarray | None:
-    """A classifier's name or label for each of its outputs."""
-    classes = getattr(model, "class_names", None) or getattr(model, "classes", None)
-    if not isinstance(classes, list | tuple):
-        return None
-    try:
-        (values,) = to_arrays(classes, sample_count=None).values()
-    except ValueError:  # a user's model may mean anything by that name
-        return None
-    return values.astype(h5py.string_dtype()) if values.dtype.kind == "S" else values

@@ -305,6 +305,30 @@ def test_the_file_says_where_each_row_came_from_and_names_the_classes(path):
         assert list(file["classes"].asstr()) == model.classes
 
 
+@pytest.mark.parametrize("names", [np.array(["b", "a"]), torch.tensor([7, 3]), list(np.array([7, 3]))])
+def test_the_file_reads_as_a_source_of_its_predictions_alone(path, names):
+    model = Predicts()
+    model.class_names = names
+    assert len(written(model, HDF5DataModule(predict=path))["classes"]) == 2
+
+
+def test_keys_named_source_and_classes_are_kept(path):
+    model = Predicts(lambda batch: {"source": batch["x"], "classes": batch["y"]})
+    model.classes = ["cat", "dog"]
+    written(model, HDF5DataModule(predict=path))
+    np.testing.assert_equal(HDF5Dataset("out.h5")[3], {"classes": 3, "source": X[3]})
+
+
+def test_a_small_volume_is_padded_after_it_is_decoded(path):
+    with h5py.File("packed.h5", "w") as file:
+        for name in "xy":
+            file.create_dataset(name, data=np.ones((1, 3), "i2")).attrs.update(scale_factor=0.5, add_offset=100.0)
+    fields = {"x": "x", "y": {"path": "y", "pad": -1}}
+    (batch,) = HDF5DataModule(predict="packed.h5", fields=fields, row_axis=None, patch=[2, 4]).predict_dataloader()
+    assert batch["x"].tolist() == [[[100.5, 100.5, 100.5, 0], [0, 0, 0, 0]]]
+    assert batch["y"].tolist() == [[[100.5, 100.5, 100.5, -1], [-1, -1, -1, -1]]]
+
+
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_small_volumes_are_padded_and_come_back_in_their_own_shape(path, compression):
     volumes = [X[:2], X[:9].T, X[:4], X[:1, :1]]

@@ -244,6 +244,11 @@ class ArrayDataset(LaidOutDataset):
             else:
                 assembled[key] = self._attribute_fields[key].at(positions.rows)
 
+        if self._small_volume is not None and self.patches is not None:
+            shapes = self.patches.volume_shapes[range_of(self.patches.edges, samples)]
+            for key, field in self._sample_fields.items():
+                if field.is_cut:
+                    assembled[key] = field.padded_past(shapes, assembled[key])
         if self._window.length and self._window.pad:
             assembled["window_mask"] = positions.in_episode(np.arange(self._window.length))
         if positions.origins is not None:
@@ -252,7 +257,7 @@ class ArrayDataset(LaidOutDataset):
 
     def passes_through(self, name: str) -> bool:
         """Whether a key is rows as they are read: not selected, stacked or padded. See `Dataset.passes_through`."""
-        return name in self._sample_fields and self._sample_fields[name].passes_through
+        return self._small_volume is None and name in self._sample_fields and self._sample_fields[name].passes_through
 
     def _positions(self, samples: Ints, rng: Draws) -> SamplePositions:
         if self.patches is None:

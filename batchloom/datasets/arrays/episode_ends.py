@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,7 @@ _USUAL_NAMES = {
     "id": ("episode_index", "episode_id"),
     "done": ("terminals", "timeouts", "terminations", "truncations", "terminated", "truncated", "dones", "done"),
 }
+_MOST_FILES_CHECKED = 64  # for such arrays, at every start
 
 
 def episode_edges(lookup: FieldLookup, axes: Axes, timeline: Timeline) -> Ints | None:
@@ -152,29 +154,55 @@ def _checked_ends(array: Array, step_count: int, store: Store) -> Ints:
 
 
 def check_none_are_crossed(catalog: Catalog, episodes: Runs) -> None:
-    """Refuse steps across the ends that a file marks in a usual way. Only the longest file is looked at."""
+    """Refuse steps across the ends that a file marks in a usual way. Of many files, only some are looked at."""
     column = catalog.finest()
     lengths = np.diff(column.edges)
     for source in _nodes(catalog.source):
         if source.episodes is not None:
             lengths[catalog.parts_of(source)] = 0
-    part = int(lengths.argmax())
-    if not lengths[part] or column.groups[part]:  # groups are episodes already
-        return
 
-    marks: dict[str, list[str]] = {}
+    unmarked = set()  # a file without such arrays speaks for those that lie beside it and are named like it
+    for parts in np.array_split(np.flatnonzero(lengths), _MOST_FILES_CHECKED):
+        if not len(parts):
+            continue
+        part = int(parts[lengths[parts].argmax()])
+        family = re.sub(r"\d+", "", column.file(part))
+        if column.groups[part] or family in unmarked:  # groups are episodes already
+            continue
+        marks = list(_marks_beside(catalog, part))
+        if not marks:
+            unmarked.add(family)
+        _refuse_crossed(column.file(part), marks, episodes)
+
+
+def _marks_beside(catalog: Catalog, part: int) -> Iterator[tuple[str, str, Ints]]:
+    """The kind, name and likely ends of each usual array in a part's file, or in a file that is joined to it."""
+    column = catalog.finest()
+    first, stop = column.edges[part : part + 2].tolist()
     with open_container(column.file(part)) as container:
         for kind, path in usual_arrays(container, posixpath.dirname(column.names[part].strip("/"))):
-            ends = column.edges[part] + _likely_ends(container, kind, path, int(lengths[part]))
-            if len(episodes.split_at(ends).firsts) > len(episodes.firsts):
-                marks.setdefault(kind, []).append(path)
+            yield kind, path, first + _likely_ends(container, kind, path, stop - first)
+
+    for kind, names in _USUAL_NAMES.items():
+        for key in filter(catalog.array_keys().__contains__, names):
+            joined = catalog.fields.get(key, column)
+            if np.array_equal(joined.edges, column.edges) and joined.file(part) != column.file(part):
+                with open_container(joined.file(part)) as container:
+                    yield kind, key, first + _likely_ends(container, kind, joined.names[part], stop - first)
+
+
+def _refuse_crossed(file: str, found: list[tuple[str, str, Ints]], episodes: Runs) -> None:
+    marks: dict[str, list[str]] = {}
+    for kind, path, ends in found:
+        if len(episodes.split_at(ends).firsts) > len(episodes.firsts):
+            marks.setdefault(kind, []).append(path)
 
     for kind, paths in marks.items():
         named = f"[{', '.join(paths)}]" if kind == "done" else paths[0]
         raise DataError(
-            f"{column.file(part)}: {paths[0]!r} seems to mark where episodes end, and samples would run across them. "
+            f"{file}: {paths[0]!r} seems to mark where episodes end, and samples would run across them. "
             f"Give the source as {{path: ..., episodes: {{{kind}: {named}}}}}. If it has none, say `episodes: false`.",
-            file=str(column.file(part)),
+            file=str(file),
             field=paths[0],
         )
 

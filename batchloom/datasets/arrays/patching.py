@@ -77,31 +77,29 @@ def _padded(array: Array, draft: FieldDraft) -> Array:
         shape[step_axes[axis]] = max(length, shape[step_axes[axis]])
     if tuple(shape) == array.shape:
         return array
-    is_as_stored = array.meaning.packing is None
-    return _PaddedArray(array, tuple(shape), (draft.spec.pad_number or 0) if is_as_stored else 0)
+    return _PaddedArray(array, tuple(shape))
 
 
 class _PaddedArray(ComposedArray):
-    """An array with further elements at the ends of its axes."""
+    """An array with zeros at the ends of its axes."""
 
-    def __init__(self, stored: Array, shape: tuple[int, ...], fill: float) -> None:
+    def __init__(self, stored: Array, shape: tuple[int, ...]) -> None:
         super().__init__(stored.file, stored.name, shape, stored.dtype, stored.chunks)
         self.method = f"padded; {stored.method}"
         self.encoded = stored.encoded
         self.meaning = stored.meaning
         self._stored = stored
-        self._fill = fill
 
     @property
     def key(self) -> Hashable:
-        return self._stored.key, self.shape, self._fill
+        return self._stored.key, self.shape
 
     @property
     def identity(self) -> Hashable:
         return self._stored.identity
 
     def compose(self, box: Box, read: Read, out: np.ndarray) -> None:
-        out[...] = self._fill
+        out[...] = 0
         real = tuple(slice(side.start, min(side.stop, end)) for side, end in zip(box, self._stored.shape, strict=True))
         if all(side.start < side.stop for side in real):
             out[tuple(slice(side.stop - side.start) for side in real)] = read(self._stored, real)

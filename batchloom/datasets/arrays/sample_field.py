@@ -141,6 +141,14 @@ class SampleField:
         mask = is_real[:, 0] if steps.axis is None else is_real
         return {self.key: self._move_step_axis(by_step, steps), self.mask_key: mask}
 
+    def padded_past(self, volume_shapes: Ints, patches: np.ndarray) -> np.ndarray:
+        """Its patches with `pad` outside their volumes. A stored zero may have been decoded to anything."""
+        patches = patches.copy()
+        for axis, lengths in zip(self.cut_axes, volume_shapes.T, strict=True):
+            is_outside = np.arange(patches.shape[1 + axis]) >= lengths[:, None]
+            np.moveaxis(patches, 1 + axis, 1)[is_outside] = self.spec.pad_number or 0
+        return patches
+
     def read_first_steps(self, positions: SamplePositions, store: Store) -> np.ndarray:
         """Read each sample's first step, without a cache. All rows between them are read too, so keep them close."""
         starts = self._wanted_rows(positions).starts

@@ -226,3 +226,14 @@ def test_lengths_that_the_steps_do_not_explain_are_refused():
     write("minari.h5", **{"a/obs": [0, 1, 2], "a/act": [0, 1], "b/obs": [0, 1], "b/act": [0, 1]})
     with pytest.raises(DataError, match=r"'b/obs'.*same number in every episode"):
         ArrayDataset("minari.h5", fields)
+
+
+@pytest.mark.parametrize("source", [["long.npz", "part2.npz"], "part*.npz", {"join": {"x": "x.npy", "dones": "d.npy"}}])
+def test_unmarked_episodes_are_noticed_in_shorter_and_in_joined_files(source):
+    np.savez("long.npz", x=np.arange(20))
+    np.savez("part1.npz", x=np.arange(20), dones=np.arange(20) == 19)
+    np.savez("part2.npz", x=np.arange(6), dones=np.arange(6) == 2)
+    np.save("x.npy", np.arange(6))
+    np.save("d.npy", np.arange(6) == 2)
+    with pytest.raises(DataError, match=r"episodes: \{done: \[dones\]\}"):
+        ArrayDataset(source, None if "join" in source else ["x"], window=2)

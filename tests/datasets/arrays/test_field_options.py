@@ -191,6 +191,8 @@ def test_a_slice_is_clipped_only_where_samples_may_differ(tmp_path):
         ("t >= 2020/1/1 06:00", [3]),
         ("t <= 2020-01-01T01:00+01:00", [0, 1]),
         ("t > 1500-01", [0, 1, 3]),
+        ("t != 2020-01-01T00:00", [0, 2, 3]),
+        ("t in [2019/12/31, 2020-01-02]", [0, 3]),
     ],
 )
 def test_times_are_compared_with_dates_and_a_missing_one_with_none(tmp_path, unit, where, rows):
@@ -199,3 +201,5 @@ def test_times_are_compared_with_dates_and_a_missing_one_with_none(tmp_path, uni
     assert [sample["x"] for sample in HDF5Dataset({"path": tmp_path / "a.npz", "where": where}, ["x"])] == rows
     with pytest.raises(DataError, match="year first"):
         HDF5Dataset({"path": tmp_path / "a.npz", "where": "t < 01/02/2020"}, ["x"])
+    with pytest.raises(DataError, match="date like 2020-01-31"):
+        HDF5Dataset({"path": tmp_path / "a.npz", "where": "t >= 20200101"}, ["x"])

@@ -80,6 +80,9 @@ def test_whole_numbers_stay_so_unless_a_used_one_is_missing():
         (CLEAN.replace("tumor", '"tumor'), "malformed"),
         (CLEAN.replace("61.5", "unknown"), "'unknown', which is no plain number"),
         ('slide_id,label,age\ns0,a,"1,234"\ns1,a,5\ns2,a,6\n', "'1,234', which is no plain number"),
+        ("slide_id;label;age\ns0;a;1.234\ns1;a;5\ns2;a;6\n", "'1.234', whose point may mark"),
+        ("slide_id,label,age\ns0,a,\u22124\ns1,a,5\ns2,a,6\n", "4', which is no plain number"),
+        ("slide_id,label,age\ns0,a,40%\ns1,a,5%\ns2,a,6%\n", "'40%', which is no plain number"),
         (CLEAN.replace("benign", "Tumor"), "both 'Tumor' and 'tumor'"),
         (CLEAN.replace("benign", "bénin").encode("cp1252"), "not UTF-8"),
         (b"PK\3\4\0\0", "neither CSV nor Parquet"),
@@ -89,6 +92,13 @@ def test_a_bad_table_is_refused_by_name(content, message):
     with pytest.raises(DataError, match=message) as error:
         read(content)
     assert "labels.csv" in str(error.value)
+
+
+def test_a_date_equals_its_other_spellings():
+    content = "slide_id,day\ns0,2020/1/2\ns1,2020-01-03 00:00:00\ns2,2020-01-04\n"
+    assert [sample["x"] for sample in read(content, ["x"], where="@day in [2020-01-02, 2020-01-03]")] == [0, 0, 1, 1]
+    with pytest.raises(DataError, match="no category '2020-01-05'"):
+        read(content, ["x"], where="@day != 2020-01-05")
 
 
 def test_a_missing_row_is_refused_even_if_no_column_is_used():
