@@ -26,6 +26,7 @@ _TRANSIENT_CODES = (
     "priorrequestnotcomplete",
 )  # fmt: skip
 _EXPIRED_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "RequestExpired")  # with status 400
+_NEVER_FOR_ABSENCE_CODES = (*_EXPIRED_CODES, "InvalidObjectState", "RequestTimeTooSkewed")
 _NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound", "RepoNotFound", "RevisionNotFound", "NoSuchVersion")
 
 _CHECK_LOGIN = "Check the credentials, in `storage_options` or the environment, and that none has expired"
@@ -70,7 +71,7 @@ class ObjectChanged(StorageUnavailable):
 
 
 class AccessDenied(StorageUnavailable):
-    """The store refuses the login."""
+    """The store refuses the login, as it may also do for an object that is absent."""
 
 
 class NoListing(StorageUnavailable):
@@ -167,7 +168,8 @@ def translate_error(error: Exception, url: Url, retry_connection: bool) -> Excep
     if "NoCredentialsError" in type_names:
         remedy = "Give credentials in `storage_options` or the environment, or for a public bucket `anon: true`"
     if refusal.is_denial or type_names & _NO_LOGIN_TYPES:
-        return permanent(f"access is refused ({detail}). {remedy or _CHECK_LOGIN}", AccessDenied)
+        error_type = StorageUnavailable if refusal.code in _NEVER_FOR_ABSENCE_CODES else AccessDenied
+        return permanent(f"access is refused ({detail}). {remedy or _CHECK_LOGIN}", error_type)
     return permanent(f"it cannot be read ({detail}). {remedy or 'Check the URL and `storage_options`'}")
 
 

@@ -11,7 +11,7 @@ from typing import ClassVar, TypeVar
 
 from batchloom.errors import DataError
 from batchloom.storage.cached import cached_storage
-from batchloom.storage.failures import AccessDenied, ObjectChanged, ObjectNotFound
+from batchloom.storage.failures import ObjectChanged, ObjectNotFound
 from batchloom.storage.failures import Unreadable as Unreadable
 from batchloom.storage.local import LOCAL, stat_from
 from batchloom.storage.parallel import parallel_map, parallel_map_if_slow
@@ -159,12 +159,7 @@ def note_unknown_files() -> None:
 
 
 def is_file(path: str, count: Count = count_nothing) -> bool:
-    if not isinstance(path, Url):
-        return os.path.isfile(path)
-    try:
-        return not REMOTE.stat(path, count).is_folder
-    except (ObjectNotFound, AccessDenied):  # a login that may not list is refused access to an absent object
-        return False
+    return storage_of(path).is_file(path, count)
 
 
 def optional_file(path: str, count: Count = count_nothing) -> File | None:

@@ -30,6 +30,12 @@ class LocalStorage:
         except OSError as error:
             raise cannot_open(path, error) from None
 
+    def is_file(self, path: str, count: Count = count_nothing) -> bool:
+        return os.path.isfile(path)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
     def kind_of(self, path: str) -> Kind:
         try:
             mode = os.stat(path).st_mode
@@ -49,12 +55,19 @@ class LocalStorage:
             change = "truncated" if now.st_size < file.size else "changed or replaced"
         raise Unreadable(f"the file was {change} after it was opened. Leave files alone during a run")
 
+    def children(self, folder: str) -> list[str]:
+        prefix = os.path.join(folder, "")
+        try:
+            return [prefix + name for name in retry(partial(os.listdir, folder), folder)]
+        except OSError as error:
+            raise cannot_open(folder, error) from None
+
     def entries(self, folder: str, recursive: bool) -> Iterator[Entry]:
         pending = [("", [os.path.realpath(folder)])]  # with the real paths of the folders that lead to each
         for prefix, parents in pending:
             path = os.path.join(folder, prefix)
             try:
-                children = retry(partial(_children, path), path)
+                children = retry(partial(_entries_in, path), path)
             except OSError as error:
                 raise cannot_open(path, error) from None
             for name, stat in children:
@@ -102,7 +115,7 @@ class LocalStorage:
 LOCAL = LocalStorage()
 
 
-def _children(folder: str) -> list[Entry]:
+def _entries_in(folder: str) -> list[Entry]:
     with os.scandir(folder) as entries:
         return [(entry.name, _listed_stat(entry)) for entry in entries]
 

@@ -8,12 +8,13 @@ import glob
 import os
 from collections.abc import Callable, Sequence
 
-from batchloom.errors import DataError
 from batchloom.storage.files import is_file as is_file
 from batchloom.storage.files import storage_of
 from batchloom.storage.parallel import parallel_map
 from batchloom.storage.protocol import Kind
-from batchloom.storage.urls import Url, is_url, is_web
+from batchloom.storage.remote import REMOTE
+from batchloom.storage.urls import Url, is_url, path_below_host
+from batchloom.storage.urls import has_wildcard as has_wildcard
 
 
 def located(text: str, folder: str = "") -> str:
@@ -28,9 +29,7 @@ def located(text: str, folder: str = "") -> str:
 
 
 def is_folder(path: str) -> bool:
-    if not isinstance(path, Url):
-        return os.path.isdir(path)
-    return not has_wildcard(path) and storage_of(path).stat(path).is_folder
+    return storage_of(path).is_folder(path)
 
 
 def size_of(path: str) -> int:
@@ -73,13 +72,7 @@ def join(folder: str, name: str) -> str:
 
 def list_folder(folder: str) -> Sequence[str]:
     """The paths or URLs of a folder's entries, in no order."""
-    if isinstance(folder, Url):
-        return _list_remote_folder(folder)
-    prefix = os.path.join(folder, "")
-    try:
-        return [prefix + name for name in os.listdir(folder)]
-    except OSError as error:
-        raise DataError(f"{folder}: cannot be opened: {error.strerror}. Check the folder.") from None
+    return storage_of(folder).children(folder)
 
 
 def glob_local(pattern: str) -> list[str]:
@@ -97,23 +90,9 @@ def glob_local(pattern: str) -> list[str]:
     return [os.path.join(root, match) for match in set(matches)]
 
 
-def has_wildcard(url: Url) -> bool:
-    return glob.has_magic(_path_below_host(url))
-
-
-def _list_remote_folder(folder: Url) -> list[Url]:
-    """The entries of a folder, each with as much `info` as the listing gives."""
-    children = []
-    for name, stat in storage_of(folder).entries(folder, recursive=False):
-        child = folder.child(name)
-        child.info = stat if stat.size >= 0 else None
-        children.append(child)
-    return children
-
-
 def glob_remote(pattern: Url) -> list[Url]:
     """Like `glob.glob` with `recursive=True`, for a pattern that has a wildcard."""
-    parts = _path_below_host(pattern).rstrip("/").split("/")
+    parts = path_below_host(pattern).rstrip("/").split("/")
     while not glob.has_magic(parts[0]):
         del parts[0]
     root = pattern
@@ -135,7 +114,7 @@ class _FolderListings:
     """The listings that one glob needs. Each folder is listed once, and those of one depth in parallel."""
 
     def __init__(self, root: Url) -> None:
-        self._children = {root: _list_remote_folder(root)}
+        self._children = {root: REMOTE.children(root)}
 
     def matching(self, folders: list[Url], pattern: str) -> list[Url]:
         """The entries of these folders whose names match one part of a glob."""
@@ -161,17 +140,12 @@ class _FolderListings:
 
     def _children_of(self, folders: list[Url]) -> list[Url]:
         unlisted = [folder for folder in folders if folder not in self._children]
-        self._children.update(zip(unlisted, parallel_map(_list_remote_folder, unlisted), strict=True))
+        self._children.update(zip(unlisted, parallel_map(REMOTE.children, unlisted), strict=True))
         return [child for folder in folders for child in self._children[folder]]
 
 
-def _path_below_host(url: Url) -> str:
-    # The host of a web URL is left out, since an IPv6 host has brackets. Other protocols may have no host at all.
-    return url.path.partition("/")[2] if is_web(url) else url.path
-
-
 def _only_folders(urls: list[Url]) -> list[Url]:
-    return [url for url in urls if url.is_known_folder]
+    return [url for url in urls if kind_of(url) == "folder"]
 
 
 def _with_name_like(urls: list[Url], pattern: str) -> list[Url]:

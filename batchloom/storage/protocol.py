@@ -48,11 +48,19 @@ class Storage(Protocol):
     def stat(self, path: Any, count: Count = count_nothing) -> Stat:
         """Raises `ObjectNotFound` if nothing is there."""
 
+    def is_file(self, path: Any, count: Count = count_nothing) -> bool: ...
+
+    def is_folder(self, path: Any) -> bool:
+        """A store raises `ObjectNotFound` if nothing is there, since its words say why."""
+
     def kind_of(self, path: Any) -> Kind:
         """What a listed entry is, without a request. A broken link is a file, so that it is reported."""
 
     def check(self, file: Any, count: Count) -> None:
         """Raise `Unreadable` or `ObjectChanged` if the path now leads to another version."""
+
+    def children(self, folder: Any) -> Sequence[Any]:
+        """The paths in a folder, in no order. On a disk this is far quicker than `entries`."""
 
     def entries(self, folder: Any, recursive: bool) -> Iterable[Entry]:
         """List a folder, in no order."""

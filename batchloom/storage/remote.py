@@ -1,6 +1,7 @@
 """The `Storage` behind URLs. Its requests run side by side on fsspec's event loop, and are retried here."""
 
 import asyncio
+import gc
 import importlib
 import os
 import sys
@@ -12,10 +13,10 @@ from typing import Any, TypeVar
 from batchloom.errors import StorageUnavailable
 from batchloom.lru import LRUCache
 from batchloom.storage.clients.base import Client, FsspecClient, counting
-from batchloom.storage.failures import Refusal, require_version, translate_error
+from batchloom.storage.failures import AccessDenied, ObjectNotFound, Refusal, require_version, translate_error
 from batchloom.storage.protocol import FOLDER, Count, Entry, Found, Kind, Range, Stat, count_nothing
 from batchloom.storage.retries import TransientFailure, log, pause_after
-from batchloom.storage.urls import Url, protocol_of
+from batchloom.storage.urls import Url, has_wildcard, protocol_of
 
 Result = TypeVar("Result")
 Request = tuple[Url, Callable[..., Awaitable[Result]], tuple[Any, ...]]  # called with a client, the URL and these
@@ -27,6 +28,7 @@ _FIRST_CONTACT_SECONDS = 5
 _LONGEST_THROTTLE_SECONDS = 600
 _LOGGED_THROTTLE_SECONDS = 10
 
+_OBJECTS_IN_FLIGHT = 100_000  # more than all requests hold at a time
 _MAX_CLIENTS = 32  # beyond this, the least recently used is dropped
 # By protocol. They are imported on first use, because their libraries are optional and slow to import.
 _CLIENTS = {
@@ -46,14 +48,31 @@ class RemoteStorage:
             (path.info,) = _run([(path, lambda client, url: client.stat(url), ())], count)
         return path.info
 
+    def is_file(self, path: Url, count: Count = count_nothing) -> bool:
+        try:
+            return not self.stat(path, count).is_folder
+        except (ObjectNotFound, AccessDenied):  # a login that may not list is refused access to an absent object
+            return False
+
+    def is_folder(self, path: Url) -> bool:
+        return not has_wildcard(path) and self.stat(path).is_folder
+
     def kind_of(self, path: Url) -> Kind:
-        return "folder" if path.is_known_folder else "file"
+        return "folder" if path.info and path.info.is_folder else "file"
 
     def check(self, file: Any, count: Count) -> None:
         async def check(client: Client, url: Url) -> None:
             require_version(Stat(file.size, version=file.version), await client.stat(url))
 
         _run([(file.path, check, ())], count)
+
+    def children(self, folder: Url) -> list[Url]:
+        """Each has as much `info` as the listing gives."""
+        children = []
+        for name, stat in self.entries(folder, recursive=False):
+            children.append(child := folder.child(name))
+            child.info = stat if stat.size >= 0 else None
+        return children
 
     def entries(self, folder: Url, recursive: bool) -> Iterator[Entry]:
         async def page_of(client: Client, url: Url, token: str) -> tuple[list[Entry], str, bool]:
@@ -80,8 +99,8 @@ class RemoteStorage:
                         parent = parent.rpartition("/")[0]
 
     def read_ranges(self, ranges: Sequence[Range], count: Count) -> None:
-        async def read(client: Client, url: Url, part: Range) -> None:
-            await client.read(url, part.start, part.out, Stat(part.file.size, version=part.file.version))
+        def read(client: Client, url: Url, part: Range) -> Awaitable[None]:
+            return client.read(url, part.start, part.out, Stat(part.file.size, version=part.file.version))
 
         _run([(part.file.path, read, (part,)) for part in ranges], count)
 
@@ -132,14 +151,43 @@ async def _side_by_side(requests: Sequence[Request[Result]], count: Count) -> li
     counting.set(count)
     if len(requests) == 1:
         return [await _with_retries(*requests[0])]
-    tasks = [asyncio.create_task(_with_retries(*request)) for request in requests]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)  # so that none writes to a buffer after this
-        raise
+    with _fewer_collections:
+        tasks = [asyncio.create_task(_with_retries(*request)) for request in requests]
+        try:
+            return await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)  # so that none writes to a buffer after this
+            raise
+
+
+class _FewerCollections:
+    """Raises the garbage collector's first threshold while requests are in flight. Used on the event loop.
+
+    A request's objects go with it. But while it waits they would age into the oldest generation, and so set off
+    collections of the whole process, which cost nearly as much as the requests.
+    """
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._usual = 0
+
+    def __enter__(self) -> None:
+        self._users += 1
+        if 0 < (threshold := gc.get_threshold()[0]) < _OBJECTS_IN_FLIGHT:
+            self._usual = threshold
+            gc.set_threshold(_OBJECTS_IN_FLIGHT)
+
+    def __exit__(self, *exception: object) -> None:
+        self._users -= 1
+        if not self._users:
+            self.reset()
+
+    def reset(self) -> None:
+        if self._usual and gc.get_threshold()[0] == _OBJECTS_IN_FLIGHT:
+            gc.set_threshold(self._usual)
+        self._users = self._usual = 0
 
 
 async def _with_retries(url: Url, send: Callable[..., Awaitable[Result]], arguments: tuple[Any, ...]) -> Result:
@@ -238,5 +286,7 @@ def _new_client(url: Url) -> Client:
 
 
 _clients = _ClientPool()
+_fewer_collections = _FewerCollections()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_clients.reset_after_fork)
+    os.register_at_fork(after_in_child=_fewer_collections.reset)

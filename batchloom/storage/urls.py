@@ -1,5 +1,6 @@
 """URLs that are safe to show: as text they have no login and no query."""
 
+import glob
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -153,11 +154,6 @@ class Url(str):
         return f"{scheme}://{host}"
 
     @property
-    def is_known_folder(self) -> bool:
-        """Whether the store has already said that this is a folder. It makes no request."""
-        return self.info is not None and self.info.is_folder
-
-    @property
     def parent(self) -> "Url":
         path = self._parts().path.rstrip("/")
         return self._with_path(path.rpartition("/")[0])
@@ -222,6 +218,15 @@ class Url(str):
     def _with_path(self, path: str) -> "Url":
         parts = self._parts()
         return Url(parts.prefix + path + parts.suffix, self.settings)
+
+
+def has_wildcard(url: Url) -> bool:
+    return glob.has_magic(path_below_host(url))
+
+
+def path_below_host(url: Url) -> str:
+    # The host of a web URL is left out, since an IPv6 host has brackets. Other protocols may have no host at all.
+    return url.path.partition("/")[2] if is_web(url) else url.path
 
 
 def _is_for_a_protocol(option: tuple[str, Any]) -> bool:

@@ -32,7 +32,8 @@ def fail_one_in_seven(server, fault):
 
 def assert_retried(loader, failed, fault):
     assert len(failed) > 1
-    if fault != "reset":  # aiohttp may itself try once more, unseen, when a kept connection is reset
+    # After a reset aiohttp may itself try once more, unseen. After "less", the rest is asked for.
+    if fault not in ("reset", "less"):
         assert loader.stats()["retries"] > 0
 
 

@@ -1,5 +1,6 @@
 """S3, GCS, Azure and the Hugging Face Hub, each as its documentation describes it."""
 
+import gc
 import os
 import time
 import traceback
@@ -15,7 +16,7 @@ from support.stores import NAMES, assert_lists_and_reads, write_objects
 
 from batchloom import DataError, HDF5Dataset, Loader, NPZDataset
 from batchloom.storage.failures import AccessDenied, ObjectChanged
-from batchloom.storage.files import File
+from batchloom.storage.files import File, optional_file
 from batchloom.storage.listing import list_files
 from batchloom.storage.locations import join, located
 from batchloom.storage.settings import using_storage
@@ -221,6 +222,49 @@ def test_whole_objects_are_kept_and_a_change_is_noticed(cloud, served, tmp_path)
     for entry in sorted((tmp_path / "cache").rglob("*.object"))[::2]:
         entry.write_bytes(entry.read_bytes()[:-1] + b"?")
     assert bytes_sent_for(root_of(cloud, cache_dir=tmp_path / "cache")) >= 3
+
+
+@only_s3
+@pytest.mark.parametrize(("status", "code"), [(403, "InvalidObjectState"), (400, "ExpiredToken")])
+def test_an_optional_file_that_is_archived_or_out_of_reach_is_not_absent(cloud, status, code):
+    cloud.refusal = lambda request: (403, "AccessDenied")
+    assert optional_file(join(root_of(cloud), "a.idx")) is None
+    cloud.refusal = lambda request: (status, code)
+    with pytest.raises(DataError, match=code):
+        optional_file(join(root_of(cloud), "a.idx"))
+
+
+def test_a_server_that_always_sends_a_part_of_a_range(server, served):
+    data = np.random.default_rng(0).bytes(5000)
+    (served / "a").write_bytes(data)
+    server.fault = lambda number: "less"
+    url = located(f"{server.url}/a")
+    assert Store().read(File.at(url), 7, 4000).tobytes() == data[7:4007]
+    assert Store().read_objects([url], last=100)[0].data.tobytes() == data[-100:]
+
+
+def test_a_login_page_is_no_object(served):
+    class LoggedOut(Handler):
+        def _answer(self, fault):
+            self._reply(200, b"\n<!DOCTYPE html><form>", {"Content-Type": "text/html; charset=utf-8"})
+
+    with RangeServer(served, handler=LoggedOut) as server, pytest.raises(DataError, match="0: it is a web page"):
+        Store().read_objects([located(f"{server.url}/c/0")])
+
+
+@pytest.mark.parametrize("threshold", [0, 555])
+def test_the_garbage_collector_is_left_as_it_was(server, threshold):
+    usual = gc.get_threshold()
+    gc.set_threshold(threshold)
+    try:
+        server.fault = lambda number: 403 if number > 2 else None
+        urls = [located(f"{server.url}/{name}") for name in "ab"]
+        assert Store().read_objects(urls) == [None, None]
+        with pytest.raises(AccessDenied):
+            Store().read_objects(urls)
+        assert gc.get_threshold() == (threshold, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)
 
 
 class Redirecting(Handler):

@@ -6,6 +6,7 @@ fsspec's own calls would accept a whole file in reply to a range, and report a r
 import asyncio
 import base64
 import functools
+import re
 import time
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
@@ -39,6 +40,8 @@ _KEPT_REDIRECTS = 2**14
 _MOST_FOR_ITS_END = 64 * MIB  # of an object that is fetched whole, where the server has no ranges
 _SLOW_DOWN = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _NO_LISTING = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
+_START_OF_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+_WEB_PAGE = "it is a web page, such as a login or a preview. Use the file's own download link, or log in again"
 _LOGIN_HEADERS = ("authorization", "cookie", "proxy-authorization", "x-amz-")
 
 
@@ -124,16 +127,21 @@ class WebClient(Client):
             return Stat(size, version=version)
 
     async def read(self, url: Url, start: int, out: memoryview, expected: Stat) -> None:
-        reply, version = await self._get(url, {"Range": f"bytes={start}-{start + len(out) - 1}"}, expected.version)
-        async with reply:
-            if reply.status == HTTPStatus.PRECONDITION_FAILED:
-                require_version(expected, None)
-            is_all = _is_whole(reply) and start == 0 and len(out) == reply.content_length
-            require_version(expected, Stat(len(out) if is_all else await _size_in(reply, start), version=version))
-            filled = 0
-            async for data, _ in reply.content.iter_chunks():  # any other way of reading copies the bytes again
-                filled = append_reply(data, out, filled)
-            require_full(out, filled)
+        while len(out):  # a server may send less than it is asked for, if it says so
+            asked = {"Range": f"bytes={start}-{start + len(out) - 1}"}
+            reply, version = await self._get(url, asked, expected.version)
+            async with reply:
+                if reply.status == HTTPStatus.PRECONDITION_FAILED:
+                    require_version(expected, None)
+                is_all = _is_whole(reply) and start == 0 and len(out) == reply.content_length
+                require_version(expected, Stat(len(out) if is_all else await _size_in(reply, start), version=version))
+                filled = 0
+                async for data, _ in reply.content.iter_chunks():  # any other way of reading copies the bytes again
+                    filled = append_reply(data, out, filled)
+            is_as_said = reply.headers.get("Content-Range", "").startswith(f"bytes {start}-{start + filled - 1}/")
+            require_full(out[:filled] if filled and is_as_said else out, filled)
+            start += filled
+            out = out[filled:]
 
     async def read_object(self, url: Url, last: int | None) -> Found:
         try:
@@ -153,7 +161,7 @@ class WebClient(Client):
             return found and (found[0][-last:], found[1])
 
     async def _read_end(self, url: Url, last: int | None) -> Found:
-        """None if the server does not know what to make of `last`."""
+        """None if the server does not know what to make of `last`, or sends only a part."""
         reply, version = await self._get(url, {} if last is None else {"Range": f"bytes=-{last}"})
         async with reply:
             is_all = _is_whole(reply)
@@ -166,7 +174,9 @@ class WebClient(Client):
             data = await reply.read()
             counting.get()(bytes_fetched=len(data))
             if not is_all and len(data) != min(size, last or size):
-                raise TransientFailure("the reply holds other bytes than were asked for")
+                return None
+            if reply.content_type == "text/html" and _START_OF_PAGE.match(data):
+                raise PermanentFailure(_WEB_PAGE)
             is_unpacked = reply.headers.get("Content-Encoding", "identity") != "identity"  # the version is not of these
             return data, Stat(len(data) if is_all else size, version="" if is_unpacked else version)
 
@@ -296,7 +306,7 @@ async def _size_in(reply: Reply, start: int) -> int:
     if reply.headers.get("Content-Encoding", "identity") != "identity":
         raise PermanentFailure("the server compresses it, so ranges mean nothing. Serve it without Content-Encoding")
     if _is_whole(reply) and reply.content_type == "text/html":
-        raise PermanentFailure("it is a web page, such as a login or a preview. Use the file's own download link")
+        raise PermanentFailure(_WEB_PAGE)
     if not size.isdigit():
         raise PermanentFailure(NO_RANGES)
     if not byte_range.startswith(f"bytes {start if start >= 0 else max(0, int(size) + start)}-"):
