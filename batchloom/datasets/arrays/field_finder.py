@@ -16,6 +16,7 @@ from batchloom.formats.array import field_error
 from batchloom.formats.container import Container
 from batchloom.formats.conventions.metadata import values_of
 from batchloom.formats.conventions.opening import open_array, own_fields, variables_among
+from batchloom.formats.conventions.predictions import is_description
 from batchloom.formats.dtypes import as_numeric, as_text, check_deliverable, native
 from batchloom.formats.hdf5.library import H5PY_FAULTS
 from batchloom.progress_bars import with_progress
@@ -43,7 +44,7 @@ def default_paths(container: Container) -> dict[str, str]:
 
     # A broken link is kept, to be reported: it may be an array whose file was left behind.
     names = [name for name in container.children("") if container.kind(name) == "array" or container.dangles(name)]
-    names = variables_among(container, names)
+    names = variables_among(container, (name for name in names if not is_description(container, name)))
     if not names:
         raise DataError(
             f"{container.file.path}: there is no array at its top level. "

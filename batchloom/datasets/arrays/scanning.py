@@ -19,6 +19,7 @@ from batchloom.errors import check_choice, listed
 from batchloom.formats.ahead import prefetch_metadata
 from batchloom.formats.array import Array
 from batchloom.formats.container import Container
+from batchloom.formats.conventions.predictions import is_description
 from batchloom.formats.saved_scans import scanned_once
 from batchloom.progress_bars import with_progress
 from batchloom.ranges import ints
@@ -364,7 +365,7 @@ def _default_joined_path(container: Container, key: str) -> str:
     """Without `fields`, a joined key reads the array of its own name, or else the file's only array."""
     if container.kind(key):
         return key
-    first_two = list(islice(container.walk(), 2))
+    first_two = list(islice((path for path in container.walk() if not is_description(container, path)), 2))
     return first_two[0] if len(first_two) == 1 else key
 
 
