@@ -1,5 +1,6 @@
 """The errors of storage, and turning what stores and their libraries say into those: with the remedy, and no secret."""
 
+import re
 import ssl
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -148,6 +149,8 @@ def translate_error(error: Exception, url: Url, retry_connection: bool) -> Excep
         return permanent(_how_to_install(url, detail))
     if isinstance(error, NotImplementedError):
         return permanent("this store cannot list folders or read ranges. Name the files, or copy them", NoListing)
+    if isinstance(error, TypeError) and (option := re.search(r"unexpected keyword argument ('\w+')", str(error))):
+        return permanent(f"`storage_options` has the unknown option {option[1]}. {_how_to_give_options(url)}")
 
     type_names = {base.__name__ for base in type(error).__mro__}
     if isinstance(error, ssl.SSLError):
@@ -190,6 +193,12 @@ def _http_status(error: BaseException | None) -> int:
                 return status
         error = error.__cause__
     return 0
+
+
+def _how_to_give_options(url: Url) -> str:
+    if protocol_of(url) == "s3":
+        return "Give s3fs's, such as `key`, `secret` and `endpoint_url`, and boto3's under `client_kwargs`"
+    return f"Give those of fsspec's file system for {scheme_of(url)}://, and others under their own protocol"
 
 
 def _how_to_install(url: Url, detail: str) -> str:

@@ -278,6 +278,8 @@ class _Key(list[Any]):
 def _new_client(url: Url) -> Client:
     if protocol_of(url) not in _CLIENTS or url.origin == "hf://buckets":
         return FsspecClient()
+    if url.origin.endswith("://"):  # the libraries would take the first folder for the bucket
+        raise StorageUnavailable(f"{url}: it names no bucket or host. Write one after `://`.", file=str(url))
     module, name = _CLIENTS[protocol_of(url)].split(".")
     try:
         return getattr(importlib.import_module(f"batchloom.storage.clients.{module}"), name)()

@@ -175,18 +175,18 @@ class Url(str):
 
     @property
     def options(self) -> dict[str, Any]:
-        """A copy of the `storage_options` for this URL, which users may give by protocol: `{"s3": {...}}`."""
+        """A copy of the `storage_options` for this URL: those under its protocol, and those under none."""
         options = self.settings.storage_options
-        if not options or not all(map(_is_for_a_protocol, options.items())):
-            return dict(options)
+        by_protocol = dict(filter(_is_for_a_protocol, options.items()))
+        shared = {key: value for key, value in options.items() if key not in by_protocol}
 
         def options_for(link: str) -> dict[str, Any]:
-            spellings = [key for key in options if protocol_of(key) == protocol_of(link)]
-            return dict(options.get(scheme_of(link), options[spellings[0]]) if spellings else {})
+            spellings = [key for key in by_protocol if protocol_of(key) == protocol_of(link)]
+            return dict(by_protocol.get(scheme_of(link), by_protocol[spellings[0]]) if spellings else {})
 
-        if "::" in self and not is_web(self):  # fsspec shares them out among the links of a chain
-            return {scheme_of(link): options_for(link) for link in self.split("::")}
-        return options_for(self)
+        if by_protocol and "::" in self and not is_web(self):  # fsspec shares them out among the links of a chain
+            return shared | {scheme_of(link): options_for(link) for link in self.split("::")}
+        return shared | options_for(self)
 
     def scrub(self, message: str) -> str:
         """A library's message, without any secret that it may have copied from the address or the options."""

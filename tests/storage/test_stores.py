@@ -202,6 +202,22 @@ def test_options_hold_for_every_spelling_of_a_protocol(cloud, served, in_url, in
     assert len(NPZDataset(f"{in_url}://bucket/a.npy", storage_options=options)) == 5
 
 
+@every_store
+def test_options_under_a_protocol_hold_beside_shared_ones(cloud, served):
+    (served / "a").write_bytes(b"bytes")
+    cloud.options = {cloud.root[:2]: cloud.options, "use_listings_cache": False}
+    assert File.at(join(root_of(cloud), "a")).size == 5
+
+
+@only_s3
+def test_an_unknown_option_and_a_missing_bucket_are_named(cloud):
+    with pytest.raises(DataError, match=r"unknown option 'region_name'.* under `client_kwargs`"):
+        NPZDataset("s3://bucket/a.npy", storage_options=cloud.options | {"region_name": "eu-west-1"})
+    with pytest.raises(DataError, match="names no bucket"):
+        NPZDataset("s3:///bucket/a.npy", storage_options=cloud.options)
+    assert cloud.requests == 0
+
+
 @only_s3
 def test_whole_objects_are_kept_and_a_change_is_noticed(cloud, served, tmp_path):
     contents = write_objects(served)
