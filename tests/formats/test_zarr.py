@@ -261,6 +261,7 @@ def test_the_first_batch_of_many_chunks_reads_few(server, served, memory_limit):
         ({"chunk_key_encoding": {"name": "hashed"}}, "encoding 'hashed'"),
         ({"data_type": "int4"}, "type 'int4'"),
         ({"codecs": ["sharding_indexed", "gzip"]}, "encoded as a whole"),
+        ({"codecs": ["numcodecs.bitround", "transpose", "bytes"]}, "transpose first"),
         ({"shape": [23, 5]}, "metadata is damaged"),
         ({"shape": [2**62, 5, 6]}, "claims the shape"),
         ({"fill_value": "many"}, "metadata is damaged"),
@@ -277,6 +278,14 @@ def test_metadata_that_cannot_be_read_is_refused(tmp_path, changes, words):
 def test_an_extension_that_need_not_be_understood_is_passed_over(tmp_path):
     edit(written(tmp_path) / "x/zarr.json", shiny={"must_understand": False})
     np.testing.assert_array_equal(read_all(tmp_path), VALUES)
+
+
+@pytest.mark.parametrize(("used", "said"), [("/", None), (".", "/")])
+def test_keys_with_another_separator_are_not_absent_chunks(tmp_path, used, said):
+    written(tmp_path, zarr_format=2, chunk_key_encoding={"name": "v2", "separator": used})
+    edit(tmp_path / "x/.zarray", dimension_separator=said)
+    with pytest.raises(DataError, match=f"field 'x': .*Set .dimension_separator.: .{used}"):
+        read_all(tmp_path)
 
 
 def test_a_pickle_in_version_2_is_refused(tmp_path):
@@ -332,6 +341,16 @@ def test_a_change_is_noticed_though_the_rows_are_in_memory(tmp_path, layout, row
     zarr.open_array(tmp_path / "x")[rows] = 1
     with pytest.raises(DataError, match="alone during a run"):
         list(loader)
+
+
+@pytest.mark.parametrize("row", [4000, 4001])
+def test_passes_take_turns_to_check_many_chunks(tmp_path, row):
+    array = zarr.create_array(tmp_path, shape=(5000,), chunks=(1,), dtype="u1")
+    loader = Loader(ArrayDataset(tmp_path), batch_size=5000)
+    list(loader)
+    array[row] = 1
+    with pytest.raises(DataError, match="alone during a run"):
+        [list(loader) for _ in range(2)]
 
 
 def test_a_change_is_noticed_though_the_rows_are_in_a_decoded_copy(tmp_path):

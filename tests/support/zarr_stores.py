@@ -22,6 +22,8 @@ def write_anemoi(folder, dates=30, variables=3, cells=50, missing=(7, 8, 20)):
         group.create_array(name, data=rng.uniform(-90, 90, cells))
     group.create_array("mean", data=280.0 + np.arange(variables))
     group.create_array("stdev", data=1.0 + np.arange(variables))
+    group["longitudes"][0] = 0
+    group["longitudes"].attrs["_ARRAY_DIMENSIONS"] = ["cell"]
     names = [f"t_{level}" for level in range(variables)]
     group.attrs.update(variables=names, frequency="6h", missing_dates=[str(times[date]) for date in missing])
 

@@ -12,6 +12,7 @@ from batchloom.formats.array import Array
 from batchloom.formats.zarr.container import ZarrContainer
 
 _DIMENSIONS = "_ARRAY_DIMENSIONS"  # xarray's attribute in version 2
+_SCALAR = "_scalar_"  # the one dimension that netCDF's library gives a scalar
 
 
 def cf_attributes(container: ZarrContainer, path: str) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def cf_attributes(container: ZarrContainer, path: str) -> dict[str, Any]:
     fill = attributes.get("_FillValue")
     document = container.document(path)
     if document.get("zarr_format") == 2:
-        if _DIMENSIONS in attributes and _pyramid_above(container, path) is None:
+        if _DIMENSIONS in attributes and _pyramid_above(container, path) is None and not _is_anemoi(container):
             fill = document.get("fill_value") if fill is None else fill
     elif isinstance(fill, str):
         with contextlib.suppress(ValueError, struct.error):
@@ -59,6 +60,7 @@ def data_variables(container: ZarrContainer, names: list[str]) -> list[str]:
     listings = (container.attributes(name).get("coordinates") for name in ["", *names])
     coordinates = {name for listing in listings if isinstance(listing, str) for name in listing.split()}
     coordinates |= {name for name in names if dimensions[name] == [name]}
+    coordinates |= {name for name in names if dimensions[name] == [_SCALAR]}
     bounds = (container.attributes(name).get("bounds") for name in coordinates.intersection(names))
     coordinates |= {name for name in bounds if isinstance(name, str)}
     return [name for name in names if name not in coordinates and container.document(name).get("shape")] or names
@@ -94,7 +96,14 @@ def _pyramid(container: ZarrContainer, group: str) -> dict[str, Any] | None:
 
 
 def _pyramid_above(container: ZarrContainer, path: str) -> dict[str, Any] | None:
-    return _pyramid(container, posixpath.dirname(path.strip("/")))
+    """Some writers put each level in a group of its own."""
+    group = posixpath.dirname(path.strip("/"))
+    return _pyramid(container, group) or _pyramid(container, posixpath.dirname(group))
+
+
+def _is_anemoi(container: ZarrContainer) -> bool:
+    """It names dimensions as xarray does, but its fill value of 0 is a longitude or a mean like any other."""
+    return "frequency" in container.attributes("") and container.kind("dates") == container.kind("data") == "array"
 
 
 def _as_list(value: object) -> list[Any]:

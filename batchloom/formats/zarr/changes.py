@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.ranges import Ints, ints
+from batchloom.ranges import Ints, ceil_div, ints
 from batchloom.storage.files import File, Unreadable
 from batchloom.storage.protocol import Count, count_nothing
 
-_MOST_CHECKED_AFAR = 256  # of an array, at the start of a pass. Each takes a request
-_AT_A_TIME = 1024
+# Of an array, at the start of a pass. Where there are more, the passes take turns.
+_MOST_CHECKED = 4096
+_MOST_CHECKED_AFAR = 256  # each takes a request
+_LEAST_MERGED = 1024  # rows
 
 
 class SeenObjects:
@@ -23,7 +25,8 @@ class SeenObjects:
         self, folder: File, files_now: Callable[[Ints, Count], list[File | None]], key: Callable[[int], str]
     ) -> None:
         self.path = folder.path
-        self._is_afar = folder.distant
+        self._most_checked = _MOST_CHECKED_AFAR if folder.distant else _MOST_CHECKED
+        self._checks = 0
         self._files_now = files_now
         self._key = key
         self._lock = threading.Lock()
@@ -36,17 +39,16 @@ class SeenObjects:
         with self._lock:
             self._tables.append(table)
             self._new_rows += len(objects)
-            if self._new_rows > len(self._tables[0]) + _AT_A_TIME:
+            if self._new_rows > len(self._tables[0]) + _LEAST_MERGED:
                 self._merge()
 
     def check(self, count: Count = count_nothing) -> None:
         with self._lock:
             table = self._merge()
-        if self._is_afar:
-            table = table[:: max(1, len(table) // _MOST_CHECKED_AFAR)]
-        for first in range(0, len(table), _AT_A_TIME):
-            objects, stamps = table[first : first + _AT_A_TIME].T
-            self._refuse(objects[_stamps_of(self._files_now(objects, count)) != stamps])
+        turns = max(1, ceil_div(len(table), self._most_checked))
+        objects, stamps = table[self._checks % turns :: turns].T
+        self._refuse(objects[_stamps_of(self._files_now(objects, count)) != stamps])
+        self._checks += 1
 
     def _merge(self) -> Ints:
         """Leave one table, with a row for each object."""

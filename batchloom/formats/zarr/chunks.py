@@ -17,7 +17,7 @@ from batchloom.kernel.tables import CHECKSUM_BYTES, Bytes, Source
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, grouped, ints, run_starts
 from batchloom.sizes import KIB, MIB
-from batchloom.storage.files import File, optional_file
+from batchloom.storage.files import File, Unreadable, optional_file
 from batchloom.storage.handle import Handle
 from batchloom.storage.locations import join
 from batchloom.storage.parallel import parallel_map_if_slow
@@ -66,6 +66,7 @@ class ZarrChunks(KeyedChunks):
         self.grid = grid_shape(layout.shape, layout.chunk)
         self._prefix = path and f"{path}/"
         self._layout = layout
+        self._doubts_separator = not layout.key_start and len(layout.shape) > 1  # until a chunk is found
         self._plain_bytes = layout.chunk_bytes if is_plain else None
         sharding = layout.sharding
         self._object_shape = layout.chunk if sharding is None else sharding.shape
@@ -152,9 +153,9 @@ class ZarrChunks(KeyedChunks):
                 inner = inner * inner_length + inner_cell
         return objects, inner
 
-    def _keys_of(self, objects: Ints) -> list[str]:
+    def _keys_of(self, objects: Ints, separator: str | None = None) -> list[str]:
         layout = self._layout
-        template = layout.separator.join([*layout.key_start, *["%d"] * len(self.grid)]) or "0"
+        template = (separator or layout.separator).join([*layout.key_start, *["%d"] * len(self.grid)]) or "0"
         return [self._prefix + template % tuple(cell) for cell in _cells(objects, self._object_grid).tolist()]
 
     def _get(self, numbers: Ints, store: Store, last: int | None, watched: bool = True) -> list[Stored | None]:
@@ -169,6 +170,10 @@ class ZarrChunks(KeyedChunks):
             _known_to(store).seen(self, store).add(objects, [one and one.source for one in stored])
         if any(one is None for one in stored):
             self.metadata.check()  # if the whole array has gone, that is no fill value
+        if any(stored):
+            self._doubts_separator = False
+        elif self._doubts_separator:
+            self._check_separator(objects, store)
 
         exact_size = self._plain_bytes if self._layout.sharding is None else None
         for number, one in zip(numbers.tolist(), stored, strict=True):
@@ -177,6 +182,15 @@ class ZarrChunks(KeyedChunks):
             if one is not None and exact_size not in (None, one.size):
                 raise DamagedChunk(number, f"it has {one.size} bytes, and a chunk has {exact_size}")
         return stored
+
+    def _check_separator(self, objects: Ints, store: Store) -> None:
+        """Older writers nested chunks in folders without saying so. All of them would seem to be absent."""
+        other = "/" if self._layout.separator == "." else "."
+        if any(self.keys.get(self._keys_of(objects, other), store, last=1)):
+            raise Unreadable(
+                f"its chunks' keys are separated by {other!r}, which its metadata does not say. "
+                f'Set "dimension_separator": "{other}" in its .zarray'
+            )
 
     def _whole(self, numbers: Ints, store: Store) -> list[Source]:
         """The bytes of these chunks, or their open files."""

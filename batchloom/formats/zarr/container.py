@@ -100,7 +100,8 @@ class ZarrContainer(Container):
         stored_path = self._stored_path(path)
         node = self._node(stored_path)
         assert node is not None
-        return ZarrArray(self._keys, stored_path, path, layout_of(node.document), node.file)
+        layout = layout_of(node.document, is_by_netcdf=lambda: "_NCProperties" in self.attributes(""))
+        return ZarrArray(self._keys, stored_path, path, layout, node.file)
 
     def _stored_path(self, path: str) -> str:
         return "" if self.has_one_array else path.strip("/")

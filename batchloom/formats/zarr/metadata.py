@@ -3,6 +3,7 @@
 import base64
 import math
 import re
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import h5py
@@ -54,10 +55,10 @@ class Layout(NamedTuple):
         return math.prod(self.chunk) * self.stored.itemsize
 
 
-def layout_of(document: Document) -> Layout:
+def layout_of(document: Document, is_by_netcdf: Callable[[], bool]) -> Layout:
     """Raises `Unreadable` for what is damaged, or not supported."""
     try:
-        return _layout_v3(document) if document["zarr_format"] == 3 else _layout_v2(document)
+        return _layout_v3(document) if document["zarr_format"] == 3 else _layout_v2(document, is_by_netcdf)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise Unreadable(f"its metadata is damaged ({error!r:.200}). Restore or write it again") from error
 
@@ -69,15 +70,29 @@ def check_extensions(document: Document) -> None:
             raise Unreadable(f"it has the extension {key!r:.100}, which is not supported. {_REWRITE}")
 
 
-def _layout_v2(document: Document) -> Layout:
+def _layout_v2(document: Document, is_by_netcdf: Callable[[], bool]) -> Layout:
     shape = _lengths(document["shape"], least=0)
     configs = [*(document.get("filters") or ()), *filter(None, [document.get("compressor")])]
     codecs = tuple(checked_codec(config["id"], config) for config in configs)
     stored = _with_object_type(_type_v2(document["dtype"]), codecs)
+    for name, options in codecs:
+        if name == "shuffle":
+            options["elementsize"] = _shuffled_size(options, stored, is_by_netcdf)
     order = tuple(range(len(shape)))[:: {"C": 1, "F": -1}[document["order"]]]
     fill = _fill_of(document.get("fill_value"), stored)
     separator = _separator(document.get("dimension_separator") or ".")
     return Layout(shape, _chunk_of(document["chunks"], shape), stored, fill, order, codecs, (), separator)
+
+
+def _shuffled_size(options: Document, stored: np.dtype, is_by_netcdf: Callable[[], bool]) -> int:
+    """By a size of 0, netCDF's library means that of the type, and numcodecs means no shuffle."""
+    size = int(options.get("elementsize", 4))
+    if not size and not is_by_netcdf():
+        raise Unreadable(
+            "its shuffle has the elementsize 0, which writers mean differently. If netCDF's library wrote it, name "
+            "the whole store as the source. Otherwise set it to 1 in .zarray"
+        )
+    return size or stored.itemsize
 
 
 def _layout_v3(document: Document) -> Layout:
@@ -167,6 +182,8 @@ def _codecs_v3(stored: np.dtype, steps: list[tuple[str, Document]]) -> tuple[np.
     for name, options in steps:
         if name == "sharding_indexed":
             raise Unreadable("its shards are nested, or encoded as a whole. Write it again with `shards=`")
+        if name == "transpose":
+            raise Unreadable("it is transposed behind another codec. Write it again with the transpose first")
         if name == "bytes":
             byte_order = _BYTE_ORDERS[options.get("endian") or "little"]
             if codecs and byte_order == ">":

@@ -1,5 +1,9 @@
 """Stores that xarray and anndata wrote, against their own readers, and the presets for anemoi and OME-Zarr."""
 
+import os
+import subprocess
+import sys
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -62,6 +66,33 @@ def test_values_are_decoded_as_xarray_does(tmp_path, container):
 def test_a_plain_fill_value_is_no_missing_one(tmp_path):
     zarr.create_array(tmp_path, data=np.float32([0, 1]), zarr_format=2, attributes={"units": [[1], [2, 3]]})
     assert [sample["data"] for sample in ArrayDataset(tmp_path)] == [0, 1]
+
+
+def test_zeros_are_no_gaps_in_anemoi_and_ome_stores(tmp_path):
+    write_anemoi(tmp_path)
+    assert ArrayDataset(tmp_path / "anemoi.zarr", ["longitudes"])[0]["longitudes"] == 0
+    pyramid = {"multiscales": [{"datasets": [{"path": "scale0/image"}]}]}
+    image = zarr.create_group(tmp_path / "image.zarr", zarr_format=2, attributes=pyramid)
+    image.create_array("scale0/image", data=np.float32([[0, 1]]), attributes={"_ARRAY_DIMENSIONS": ["y", "x"]})
+    assert ArrayDataset(tmp_path / "image.zarr")[0]["image"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("mode", ["nczarr", slow("zarr")])
+def test_a_store_that_netcdf_wrote(tmp_path, mode):
+    script = f"""
+import netCDF4
+with netCDF4.Dataset("{tmp_path.as_uri()}/store#mode={mode},file", "w") as store:
+    store.createDimension("time", 10)
+    store.createVariable("x", "f4", ["time"], compression="zlib", shuffle=True, chunksizes=[4])[:] = range(10)
+    store.createVariable("scalar", "f4")[...] = 1
+"""
+    own_plugins = {name: value for name, value in os.environ.items() if name != "HDF5_PLUGIN_PATH"}
+    subprocess.run([sys.executable, "-c", script], env=own_plugins, check=True)
+    [batch] = Loader(ArrayDataset(tmp_path / "store"), shuffle=False)
+    assert list(batch) == ["x"]
+    assert batch["x"].tolist() == list(range(10))
+    with pytest.raises(DataError, match="name the whole store"):
+        ArrayDataset(tmp_path / "store/x")
 
 
 def test_stores_and_netcdf_files_are_aligned_with_each_other(tmp_path):
