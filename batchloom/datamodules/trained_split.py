@@ -188,16 +188,20 @@ class TrainedSplitMixin(SplitsMixin):
             self._statistics.load({})
 
     def _check_same_files(self) -> None:
-        """Refuse to resume where a file has taken another's place, since other rows would then be held out."""
-        if (
-            self._trained is not None
-            and self.strict_resume
-            and self._trained.has_moved_files(self._describe_training())
-        ):
-            raise ValueError(
-                "Cannot resume: the files are listed in another order, so other rows would be held out. List them as "
-                "they were. To go on regardless, set strict_resume=False."
-            )
+        """Refuse to resume where the same options now hold out other rows."""
+        if self._trained is None or not self.strict_resume:
+            return
+        before, now = self._trained, self._describe_training()
+        if before.has_moved_files(now):
+            cause, remedy = "the files are listed in another order", "List them as they were"
+        elif (before.fractions, before.division) == (now.fractions, now.division) and before.samples != now.samples:
+            cause, remedy = "the values of `split_by`, the episodes or the chunks have changed", "Restore them"
+        else:
+            return
+        raise ValueError(
+            f"Cannot resume: {cause}, so other rows would be held out. {remedy}. "
+            "To go on regardless, set strict_resume=False."
+        )
 
 
 def _find_module_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -70,13 +70,15 @@ class TableFields:
 
     @contextlib.contextmanager
     def naming_columns(self) -> Iterator[None]:
-        """An attribute that is not found inside this block was probably meant as a column."""
+        """What is not found inside this block may have been meant as a column."""
         try:
             yield
         except MissingField as error:
             if self.tables and "@" in (error.field or ""):
                 table = self.tables[0]
                 error.args = (f"{error} Nor is it a column of {table.path}, which has {listed(table.columns)}.",)
+            elif self._is_column(f"@{error.field}"):
+                error.args = (f"{error} For the column of the `table`, write '@{error.field}'.",)
             raise
 
     def add_to(self, catalog: Catalog, row_names: RowNames) -> None:

@@ -5,8 +5,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from lightning.pytorch import LightningModule
 from PIL import Image
 from support.range_server import RangeServer
+from support.trainers import quiet_trainer
 
 from batchloom import ArrayDataModule, ArrayDataset, DataError, Loader
 
@@ -92,6 +94,11 @@ def test_a_bad_table_is_refused_by_name(content, message):
     with pytest.raises(DataError, match=message) as error:
         read(content)
     assert "labels.csv" in str(error.value)
+
+
+def test_a_column_without_its_sign_is_pointed_out():
+    with pytest.raises(DataError, match="write '@label'"):
+        read(CLEAN, ["x"], where="label == tumor")
 
 
 def test_a_date_equals_its_other_spellings():
@@ -188,3 +195,25 @@ def test_a_resume_is_refused_only_if_a_new_label_shifts_the_codes():
         shifted = Loader(read(CLEAN + "new,atypical,1\n"), batch_size=2)
         shifted.load_state_dict(loader.state_dict())
         list(shifted)
+
+
+def test_a_resume_is_refused_if_the_table_now_holds_out_other_files():
+    class Idle(LightningModule):
+        def training_step(self, batch):
+            return None
+
+        def configure_optimizers(self):
+            return None
+
+    def fit(cases, epochs, checkpoint=None):
+        Path("labels.csv").write_text("slide_id,case\n" + "".join(f"s{n},{case}\n" for n, case in enumerate(cases)))
+        source = {"path": "s*.npz", "table": TABLE}
+        data = ArrayDataModule(train=source, val=0.3, fields=["x"], split_by={"field": "@case"}, batch_size=2)
+        trainer = quiet_trainer(max_epochs=epochs, limit_val_batches=0)
+        trainer.fit(Idle(), data, ckpt_path=checkpoint)
+        return trainer
+
+    fit("abc", 1).save_checkpoint("first.ckpt")
+    assert fit("abc", 2, "first.ckpt").current_epoch == 2
+    with pytest.raises(ValueError, match="other rows would be held out"):
+        fit("bca", 2, "first.ckpt")
