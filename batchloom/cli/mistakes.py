@@ -75,6 +75,8 @@ def _advice_for_override(key: str, node: Any) -> str | None:
     config: Any = OmegaConf.to_container(node._get_root())
     config.pop("hydra", None)
     keys = [*config, *(f"{top}.{key}" for top, part in config.items() if isinstance(part, dict) for key in part)]
+    splits = [f"datamodule.{split}" for split in ("train", "val", "test", "predict")]
+    keys += [split for split in splits if split != key]  # a config from `inspect` lacks most of them
 
     if group == "datamodule" and (advice := foreign_advice(name, config.get(group) or ())):
         return advice

@@ -24,6 +24,9 @@ from batchloom.transforms.base import Key
 from batchloom.transforms.chain import Chain
 
 # Scales are measured on the first training batches, until either of these is reached.
+_USE_INSPECT = "`batchloom inspect` prints a config for your files."
+_IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")  # JPEG and PNG
+
 _SAMPLES_FOR_SCALE = 2048
 _BYTES_FOR_SCALE = 32 * MIB
 
@@ -58,6 +61,8 @@ def read_first_batches(data: DataModule, input_key: Key | None, label_key: Key |
                 raise DataError(
                     f"The input {input_key!r} is not an array of real numbers. Set model.input_key to one that is."
                 )
+            if _are_image_files(inputs):
+                raise DataError(f"The input {input_key!r} holds image files, which need `DecodeImage`. {_USE_INSPECT}")
             if input_batches and inputs.shape[1:] != input_batches[0].shape[1:]:
                 raise DataError(f"The input {input_key!r} varies in shape. Resize or crop it in datamodule.transform.")
 
@@ -72,6 +77,12 @@ def read_first_batches(data: DataModule, input_key: Key | None, label_key: Key |
     if not input_batches or input_key is None or label_key is None:
         raise DataError("The training split has no samples. Check datamodule.train.")
     return FirstBatches(input_key, label_key, torch.cat(input_batches), label_batches)
+
+
+def _are_image_files(inputs: torch.Tensor) -> bool:
+    if inputs.dtype != torch.uint8 or inputs.ndim != 2:
+        return False
+    return all(bytes(start).startswith(_IMAGE_SIGNATURES) for start in inputs[:, :4].tolist())
 
 
 def is_real_tensor(values: Any) -> bool:
@@ -327,5 +338,6 @@ def _is_one_hot(rows: np.ndarray) -> bool:
 def _not_classes_error(key: Key, problem: str) -> DataError:
     return DataError(
         f"The label {key!r} does not give one class a sample: {problem}. "
-        "For numbers, set model=regressor. Or name the right fields, as in 'datamodule.fields={x:images,y:labels}'."
+        "For numbers, set model=regressor. Or name the right fields, as in 'datamodule.fields={x:images,y:labels}'. "
+        + _USE_INSPECT
     )

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from batchloom.cli.inspection.array_names import is_target
-from batchloom.config_values import split_as_text
+from batchloom.config_values import launch_folder, split_as_text
 from batchloom.datasets.sources import parse_source
 from batchloom.errors import DataError
 from batchloom.formats.array import Array
-from batchloom.formats.detection import DATA_SUFFIXES, FORMATS
+from batchloom.formats.detection import DATA_SUFFIXES, FORMATS, find_files, is_array_file
 from batchloom.storage.locations import suffix_of
 from batchloom.storage.urls import is_url
 
@@ -32,6 +32,15 @@ def split_folders(source: str | list[str]) -> list[str]:
     if any(name in markers or suffix_of(name) in DATA_SUFFIXES for name in os.listdir(source)):
         return []
     return [os.path.join(source, name) for name in found.values()]
+
+
+def files_of_splits(source: str | list[str]) -> list[str]:
+    """The files of a folder or glob, if they are of several splits. A dataset takes such tables only one by one."""
+    try:
+        paths = find_files(source, is_array_file, launch_folder(), ranked=True) if isinstance(source, str) else []
+    except DataError:
+        return []
+    return _as_sources(paths) if files_by_split(paths) else []
 
 
 def files_by_split(paths: Sequence[str]) -> dict[str, list[str]]:
@@ -72,9 +81,13 @@ def _own_words(paths: Sequence[str]) -> dict[str, list[str]]:
     return {path: own[shared:] for path, own in words.items()}
 
 
+def _as_sources(paths: Sequence[str]) -> list[str]:
+    return [path if is_url(path) else split_as_text(path) for path in paths]
+
+
 def short_source(paths: Sequence[str]) -> str | list[str]:
     """A source that names just these files: their folder or a glob if one does, and else the list of them."""
-    texts = [path if is_url(path) else split_as_text(path) for path in paths]
+    texts = _as_sources(paths)
     if len(texts) == 1:
         return texts[0]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchloom.cli.inspection.array_names import series_patterns, split_in
 from batchloom.cli.inspection.data_spec import DataSpec, check_option_names
-from batchloom.cli.inspection.file_names import fields_of_files, split_folders
+from batchloom.cli.inspection.file_names import fields_of_files, files_of_splits, split_folders
 from batchloom.cli.text import counted
 from batchloom.datasets.arrays.field_finder import FieldFinder
 from batchloom.datasets.arrays.field_specs import parse_fields
@@ -171,6 +171,16 @@ def _open_files(spec: DataSpec, faults: list[FileFault]) -> tuple[list[_Surveyed
 
 def _find_paths(spec: DataSpec) -> tuple[list[str], bool]:
     """The paths of the source's files, and whether `--kind` or their names say that they hold tokens."""
+    try:
+        return _find_paths_of_one_source(spec)
+    except DataError:
+        if not (files := files_of_splits(spec.source)):
+            raise
+    spec.source = files
+    return _find_paths_of_one_source(spec)
+
+
+def _find_paths_of_one_source(spec: DataSpec) -> tuple[list[str], bool]:
     if spec.kind == "tokens":
         return _token_paths(spec), True
 

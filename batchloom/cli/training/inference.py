@@ -35,6 +35,7 @@ from batchloom.loading.once_logger import log
 from batchloom.results.writer import PredictionWriter, check_output
 
 _EVALUATION_SPLITS = ("val", "test")
+_SUFFIXES_OF_OTHER_FORMATS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".npy", ".npz", ".parquet", ".pt", ".zarr")
 
 
 def evaluate(config: DictConfig, saved: SavedRun) -> None:
@@ -75,6 +76,8 @@ def predict(config: DictConfig, saved: SavedRun) -> None:
     inputs = [saved.checkpoint_path, *_open_split_files(datamodule, "predict")]
     if any(writer.path.resolve() == writer.path.parent.joinpath(path).resolve() for path in inputs):
         raise ValueError(f"output={config.output!r} is one of the inputs, which are never changed. Choose a new name.")
+    if writer.path.suffix.lower() in _SUFFIXES_OF_OTHER_FORMATS:
+        raise ValueError(f"output={config.output!r} would be an HDF5 file. Give it a name like predictions.h5.")
     check_output(writer.path)
     model = _build_model(config, saved, datamodule)
 

@@ -146,7 +146,23 @@ def test_a_printed_config_serves_evaluate_and_predict(run):
     checkpoint = "ckpt_path=run/checkpoints/last.ckpt"
     for override in ("datamodule.test=a.parquet", "+datamodule.test=a.parquet"):
         assert run("evaluate", *QUIET, checkpoint, override, "datamodule.batch_size=4").status == 0
+    assert "'datamodule.test'?" in run("evaluate", checkpoint, "test=a.parquet").err
+    assert "HDF5" in run("predict", checkpoint, "datamodule.predict=a.parquet", "output=out.csv").err
     assert run("predict", *QUIET, checkpoint, "datamodule.predict=a.parquet", "output=out.h5").status == 0
+
+
+def test_no_model_trains_on_the_bytes_of_image_files(run):
+    write_images("folder", "train", 4)
+    assert "DecodeImage" in run("train", *QUIET, "datamodule=hdf5", "datamodule.train=data/train").err
+
+
+@pytest.mark.parametrize("kind", [[], ["--kind", "tokens"]])
+def test_token_tables_of_two_splits_in_one_folder(run, kind):
+    for split in ("train", "test"):
+        write_table(f"data/{split}-00000.parquet", input_ids=[list(range(1, 4 + row)) for row in ROWS])
+    data = suggested_datamodule(run, "data", *kind)
+    assert [Path(data.train).name, Path(data.test).name] == ["train-00000.parquet", "test-00000.parquet"]
+    assert run("check", "data", *kind).status == 0
 
 
 def test_token_ids_in_a_table(run):
