@@ -9,6 +9,7 @@ import numpy as np
 
 from batchloom.datasets.arrays import ArrayDataset
 from batchloom.datasets.base import Dataset, LaidOutDataset, StoredSteps
+from batchloom.datasets.shared_objects import shared_object
 from batchloom.datasets.wrappers import Subset, TorchDataset
 from batchloom.formats.array import Array
 from batchloom.formats.table import identity_code, repeated_among
@@ -250,7 +251,7 @@ def shared_array(one: Any, other: Any) -> Array | None:
             for own_stretch, stretch in pairs:
                 if _overlap(own_stretch, own.steps, stretch, others.steps):
                     return stretch.array
-    return None
+    return shared_object(*(stored._replace(fields=_largest(stored.fields)) for stored in (own, others)))
 
 
 def read_the_same(one: Any, other: Any) -> bool:
