@@ -310,6 +310,8 @@ def test_the_file_reads_as_a_source_of_its_predictions_alone(path, names):
     model = Predicts()
     model.class_names = names
     assert len(written(model, HDF5DataModule(predict=path))["classes"]) == 2
+    np.testing.assert_equal(HDF5Dataset("out.h5")[3], {"prediction": X[3] * 2})
+    np.testing.assert_equal(HDF5Dataset({"join": {"x": path, "score": "out.h5"}})[3], {"x": X[3], "score": X[3] * 2})
 
 
 def test_keys_named_source_and_classes_are_kept(path):
