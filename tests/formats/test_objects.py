@@ -51,20 +51,57 @@ def test_an_array_in_memory_is_not_copied_into_the_cache():
     assert (joined(loader, "x") == 1).all()
 
 
-@pytest.mark.parametrize("kind", ["numpy", "torch", "memmap", "h5py"])
+@pytest.mark.parametrize("kind", ["numpy", "torch", "memmap", "h5py", "pandas"])
 def test_splits_that_share_rows_are_refused(tmp_path, kind):
     np.save(tmp_path / "x.npy", X)
     write_h5(tmp_path / "x.h5", x=X)
+    frame = pytest.importorskip("pandas").DataFrame(X[:, :2]) if kind == "pandas" else None
 
     def rows(start, stop):
         if kind == "h5py":
             return {"arrays": {"x": h5py.File(tmp_path / "x.h5")["x"]}, "rows": slice(start, stop)}
+        if kind == "pandas":
+            return {"arrays": frame[start:stop]}
         whole = {"numpy": X, "torch": torch.from_numpy(X), "memmap": np.load(tmp_path / "x.npy", mmap_mode="r")}
         return {"arrays": {"x": whole[kind][start:stop]}}
 
     ArrayDataModule(rows(0, 3000), rows(3000, 4000)).setup()
     with pytest.raises(DataError, match="rows that are in both"):
         ArrayDataModule(rows(0, 3000), rows(2999, 4000)).setup()
+
+
+def _check_splits(train, apart, overlapping):
+    for val in apart:
+        ArrayDataModule(train, val).setup()
+    for val in overlapping:
+        with pytest.raises(DataError, match="rows that are in both"):
+            ArrayDataModule(train, val).setup()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lazy", [False, True])
+def test_slices_of_xarray_that_share_rows_are_refused(tmp_path, lazy):
+    xarray = pytest.importorskip("xarray")
+    data = xarray.Dataset({"x": (("time", "place"), X[:20])}, {"time": np.arange(20).astype("M8[D]")})
+    if lazy:
+        data.to_zarr(tmp_path / "a.zarr", consolidated=False)
+        data = xarray.open_zarr(tmp_path / "a.zarr", chunks=None, consolidated=False)
+
+    def part(*times, place=slice(8)):
+        return {"arrays": data.isel(time=slice(*times), place=place)}
+
+    apart = [part(10, 20), part(10, place=slice(8, 16)), part(20) | {"rows": slice(10, 20)}]
+    _check_splits(part(10), apart, [part(9, 20), part(0, 20, 3), part(None, None, -1)])
+
+
+def test_two_openings_of_a_zarr_array_are_one(tmp_path):
+    zarr = pytest.importorskip("zarr")
+    zarr.create_array(tmp_path / "a", data=X[:20])
+    train, apart, overlapping = (
+        {"arrays": {"x": zarr.open(tmp_path / "a", mode="r")}, "rows": rows}
+        for rows in (slice(10), slice(10, 20), slice(9, 20))
+    )
+    _check_splits(train, [apart], [overlapping])
 
 
 def test_a_resume_notices_arrays_that_have_changed_places():
@@ -113,6 +150,8 @@ def test_a_config_names_each_array_by_a_target(tmp_path):
     [
         (X, "An array goes into"),
         ({"x": X}, "Give them as {'arrays'"),
+        ({"x": "x.npy"}, "give {'join'"),
+        ({"arrays": {1: X, "1": X}}, "2 arrays that are named '1'"),
         ({"arrays": [X]}, "must map names to arrays"),
         ({"arrays": {"x": [1, 2]}}, r"arrays\[0\]: field 'x': it is a list"),
         ({"arrays": {"x": torch.ones(2, dtype=torch.bfloat16)}}, "bfloat16"),
