@@ -4,12 +4,11 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from batchloom.storage.urls import has_secrets, is_url, secrets_of, texts_in, without_secrets
+from batchloom.storage.urls import URL_IN_TEXT, has_secrets, is_url, secrets_of, texts_in, without_secrets
 
 MISSING = "???"  # Hydra's mark for a value that must be given
 VARIABLE_PREFIX = "BATCHLOOM_SECRET_"  # of the environment variables that hold a command line's secrets
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://[^\s'\"]+", re.IGNORECASE)
 _INTERPOLATION = re.compile(r"\$\{[\w.:]+\}")  # such as ${oc.env:KEY}, which only says where a secret is
 _KEY_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(?P<dots>\.*)(?P<key>\w[\w.-]*)\s*[,}]")
 
@@ -57,7 +56,7 @@ def redact(value: Any, path: str = "", keys: Collection[str] = ()) -> Any:
 
     names = "|".join(map(re.escape, ("storage_options", *keys)))
     text = re.sub(rf"(\b(?:{names})\b[\w.-]*\s*[=:]).*", rf"\1{MISSING}", value, flags=re.DOTALL)  # as in an override
-    return _URL.sub(_url_without_secrets, text)
+    return URL_IN_TEXT.sub(_url_without_secrets, text)
 
 
 def redact_lines(message: str) -> str:

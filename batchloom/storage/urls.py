@@ -17,7 +17,7 @@ _LIKELY_HOST = re.compile(r"[\w-]+(\.[\w-]+)+(:\d+)?|localhost(:\d+)?|[\w-]+:\d+
 _HOST_AND_PORT = re.compile(r"([\w-]+(\.[\w-]+)+|localhost):\d+[/?#]|[\w-]+:\d+/(?!.*@[^/@]*[.:][^/@]*/)")
 _HOST_AFTER_LOGIN = re.compile(r"@([\w.-]+(?::\d+)?|\[[\w:]+\](?::\d+)?)(?=[/?]|$)")
 _UNSAFE_IN_LOGIN = re.compile(r"""[/?#@\s'"\[\]\\]|\$(?=\{)""")
-_URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]+://[^\s'\"]+")
+URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]+://[^\s'\"]+", re.IGNORECASE)
 _SCHEMES_WITHOUT_LOGIN = ("abfs", "abfss", "az", "wasb", "wasbs", "oci")  # these write `container@account`
 _OTHER_SPELLINGS = {
     "https": "http", "s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "ssh": "sftp", "arrow_hdfs": "hdfs",
@@ -190,7 +190,7 @@ class Url(str):
 
     def scrub(self, message: str) -> str:
         """A library's message, without any secret that it may have copied from the address or the options."""
-        message = _URL_IN_TEXT.sub(lambda match: without_secrets(match[0]), message)
+        message = URL_IN_TEXT.sub(lambda match: without_secrets(match[0]), message)
         for secret in sorted(self._secrets(), key=len, reverse=True):  # the longest first: one may contain another
             if len(secret) >= _MIN_SECRET_LENGTH:
                 message = message.replace(secret, _HIDDEN)

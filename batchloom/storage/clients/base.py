@@ -27,7 +27,7 @@ _VERSION_KEYS = (
 class Client(ABC):
     """Makes requests to one host or bucket, on the event loop. Each method makes one attempt: remote.py retries."""
 
-    in_flight = 128  # at 30 ms each, that is as many requests a second as one core can make
+    in_flight = 128  # each takes a descriptor, and macOS gives a process 256
     lists_recursively = False
 
     def __init__(self) -> None:

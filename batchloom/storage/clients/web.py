@@ -119,7 +119,7 @@ class WebClient(Client):
             is_page = reply.content_type == "text/html"
             if reply.ok and (is_page or _is_whole(reply)) and (url.endswith("/") or reply.url.path.endswith("/")):
                 return FOLDER
-            is_plain = reply.headers.get("Content-Encoding", "identity") == "identity" and not is_page
+            is_plain = not (is_page or _is_compressed(reply))
             if _is_whole(reply) and is_plain and reply.content_length is not None:  # whole objects need no ranges
                 return Stat(reply.content_length, version=version)
             size = await _size_in(reply, start=0)
@@ -177,8 +177,9 @@ class WebClient(Client):
                 return None
             if reply.content_type == "text/html" and _START_OF_PAGE.match(data):
                 raise PermanentFailure(_WEB_PAGE)
-            is_unpacked = reply.headers.get("Content-Encoding", "identity") != "identity"  # the version is not of these
-            return data, Stat(len(data) if is_all else size, version="" if is_unpacked else version)
+            if _is_compressed(reply):
+                version = ""  # it is not that of these bytes
+            return data, Stat(len(data) if is_all else size, version=version)
 
     # Requests
 
@@ -295,6 +296,10 @@ def _is_whole(reply: Reply) -> bool:
     return reply.status == HTTPStatus.OK and "Content-Range" not in reply.headers  # rclone sends ranges with status 200
 
 
+def _is_compressed(reply: Reply) -> bool:
+    return reply.headers.get("Content-Encoding", "identity") != "identity"
+
+
 async def _size_in(reply: Reply, start: int) -> int:
     """The object's size, from the reply to a request for a range from `start` on, which may count from the end."""
     is_empty = _is_whole(reply) and reply.content_length == 0
@@ -303,7 +308,7 @@ async def _size_in(reply: Reply, start: int) -> int:
         return int(size) if size.isdigit() else 0  # the object is empty, or shorter than it was
     if reply.status >= HTTPStatus.MULTIPLE_CHOICES:
         raise await refusal_in(reply)
-    if reply.headers.get("Content-Encoding", "identity") != "identity":
+    if _is_compressed(reply):
         raise PermanentFailure("the server compresses it, so ranges mean nothing. Serve it without Content-Encoding")
     if _is_whole(reply) and reply.content_type == "text/html":
         raise PermanentFailure(_WEB_PAGE)
