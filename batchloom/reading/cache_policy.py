@@ -50,6 +50,8 @@ _SPANS_IN_A_BLOCK = 32  # with fewer, whole blocks are read soon enough, and wit
 _FEW_SPANS = 2**14  # whose table is small under any limit
 _ARRAYS_IN_A_SPAN = 8  # of many small ones. With more, the first batches would read much that they do not need
 _TABLE_SHARE = 16  # a larger table may take one part in so many of the limit
+_MANY_SPARE_SLOTS = 128  # with fewer, threads need them all to decode ahead
+_AMPLE_BATCH_BYTES = 32 * MIB
 
 _BLOCKS_PROBED = 16  # spread over the data, to estimate the tiles that a sample costs
 _MOST_SAMPLES_PROBED = 4096  # of each
@@ -306,6 +308,8 @@ def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes:
     if access.pattern == "in order":
         useful_slots = _IN_ORDER_SPANS + 2 * access.lanes
         room = min(room, max(_IN_ORDER_BYTES, useful_slots * slot_bytes))
+    elif access.pattern == "blocks" and all(group.by_block for group in cached):
+        room -= _lent_to_batches(room - access.lanes * slot_bytes, slot_bytes, access.limit)
     slots = max(0, room // max(1, slot_bytes))
     if not slots and slot_bytes + resident_bytes <= _with_tolerance(access.limit):
         slots = 1
@@ -316,6 +320,13 @@ def _give_slots(groups: list[CacheGroup], access: AccessPattern, resident_bytes:
             group.slots = min(slots, len(group.firsts))
         elif group.may_map:
             group.policy = "mapped"
+
+
+def _lent_to_batches(spare_bytes: int, slot_bytes: int, limit: int) -> int:
+    """Of the slots that no lane needs, since small jobs are mostly Python. With more, blocks would be decoded twice."""
+    if spare_bytes < _MANY_SPARE_SLOTS * slot_bytes:
+        return 0
+    return max(0, min(spare_bytes // 4, _AMPLE_BATCH_BYTES - _eighth(limit)))
 
 
 def _choose_spans(group: CacheGroup, access: AccessPattern) -> bool:
