@@ -12,7 +12,7 @@ from itertools import islice
 
 from batchloom.errors import DataError
 from batchloom.sizes import MIB
-from batchloom.storage.locations import glob_local, size_of
+from batchloom.storage.locations import matches_of, size_of
 from batchloom.storage.store import peek
 from batchloom.storage.urls import Url, is_url, is_web, protocol_of
 
@@ -119,7 +119,7 @@ class ListLine:
             expanded = os.path.expanduser(spelling)
             is_pattern = glob.has_magic(expanded)
             candidates = [os.path.abspath(os.path.join(root, expanded)) for root in roots]
-            existing = [path for path in candidates if os.path.exists(path) or (is_pattern and glob_local(path))]
+            existing = [path for path in candidates if os.path.exists(path) or (is_pattern and matches_of(path))]
             if len({os.path.realpath(path) for path in existing}) > 1:
                 raise DataError(
                     f"{self.where}: {spelling!r} is ambiguous: both {existing[0]} and {existing[1]} exist. "

@@ -1,6 +1,7 @@
 """The `Storage` of disks and network mounts."""
 
 import functools
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -61,6 +62,19 @@ class LocalStorage:
             return [prefix + name for name in retry(partial(os.listdir, folder), folder)]
         except OSError as error:
             raise cannot_open(folder, error) from None
+
+    def glob(self, pattern: str) -> list[str]:
+        # The folders at the start that exist are meant literally, even with brackets in their names.
+        root = pattern
+        rest = ""
+        while not os.path.isdir(root):
+            root, name = os.path.split(root)
+            rest = os.path.join(name, rest) if rest else name
+
+        matches = glob.glob(rest, root_dir=root, recursive=True)
+        if not matches:  # where brackets match nothing as a set of characters, they may be part of the names
+            matches = glob.glob(rest.replace("[", "[[]"), root_dir=root, recursive=True)
+        return [os.path.join(root, match) for match in set(matches)]
 
     def entries(self, folder: str, recursive: bool) -> Iterator[Entry]:
         pending = [("", [os.path.realpath(folder)])]  # with the real paths of the folders that lead to each

@@ -15,18 +15,16 @@ from batchloom.storage.failures import AccessDenied, ObjectNotFound
 from batchloom.storage.list_files import ListLine, read_list_file
 from batchloom.storage.locations import (
     as_on_disk,
-    glob_local,
-    glob_remote,
-    has_wildcard,
     is_folder,
     kind_of,
     list_folder,
     located,
+    matches_of,
     suffix_of,
 )
 from batchloom.storage.parallel import parallel_map_if_slow
 from batchloom.storage.protocol import FOLDER
-from batchloom.storage.urls import Url
+from batchloom.storage.urls import Url, has_wildcard
 
 _MAX_LIST_DEPTH = 8  # lists that nest deeper are taken for a loop
 _BY_PRODUCT = re.compile(r"_(common_)?metadata|cache-[0-9a-f]{16}.*\.arrow")
@@ -100,9 +98,7 @@ class FileSearch:
         raise DataError(f"{folder}: the folder holds no data files. For subfolders, use a glob with `**`.")
 
     def _in_glob(self, pattern: str) -> list[str]:
-        matches = self._sorted_without_clutter(
-            glob_remote(pattern) if isinstance(pattern, Url) else glob_local(pattern)
-        )
+        matches = self._sorted_without_clutter(matches_of(pattern))
         if not matches:
             raise DataError(f"{pattern}: no file matches this pattern. Check the folder and the pattern.")
         files = self._data_among(matches)

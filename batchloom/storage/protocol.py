@@ -62,6 +62,9 @@ class Storage(Protocol):
     def children(self, folder: Any) -> Sequence[Any]:
         """The paths in a folder, in no order. On a disk this is far quicker than `entries`."""
 
+    def glob(self, pattern: Any) -> list[Any]:
+        """The paths that an absolute pattern matches, in no order. `**` matches any depth of folders."""
+
     def entries(self, folder: Any, recursive: bool) -> Iterable[Entry]:
         """List a folder, in no order."""
 

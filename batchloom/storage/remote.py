@@ -16,6 +16,7 @@ from batchloom.storage.clients.base import Client, FsspecClient, counting
 from batchloom.storage.failures import AccessDenied, ObjectNotFound, Refusal, require_version, translate_error
 from batchloom.storage.protocol import FOLDER, Count, Entry, Found, Kind, Range, Stat, count_nothing
 from batchloom.storage.retries import TransientFailure, log, pause_after
+from batchloom.storage.url_globs import glob_urls
 from batchloom.storage.urls import Url, has_wildcard, protocol_of
 
 Result = TypeVar("Result")
@@ -73,6 +74,9 @@ class RemoteStorage:
             children.append(child := folder.child(name))
             child.info = stat if stat.size >= 0 else None
         return children
+
+    def glob(self, pattern: Url) -> list[Url]:
+        return glob_urls(pattern, self.children)
 
     def entries(self, folder: Url, recursive: bool) -> Iterator[Entry]:
         async def page_of(client: Client, url: Url, token: str) -> tuple[list[Entry], str, bool]:

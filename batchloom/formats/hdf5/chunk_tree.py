@@ -14,7 +14,9 @@ import numpy as np
 from batchloom.formats.hdf5.library import has_64_bit_addresses, user_block_of
 from batchloom.formats.hdf5.object_header import LAYOUT_MESSAGE, header_messages
 from batchloom.ranges import Ints
+from batchloom.storage.fetching import read_ranges
 from batchloom.storage.files import File, Unreadable
+from batchloom.storage.protocol import Range
 from batchloom.storage.store import Store
 
 # Takes, for some chunks: their first elements, their masks of skipped filters, their addresses and their stored sizes.
@@ -134,19 +136,12 @@ class _ChunkTree:
         nodes = np.empty((len(addresses), node_bytes), np.uint8)
         reads = list(zip(addresses.tolist(), nodes, strict=True))
 
-        def read_from_disk() -> None:
-            handle = store.handle(file)
-            for address, out in reads:
-                handle.read_into(address, out)
-
         if file.remote:
             # HDF5 reads these nodes too, and with them the key that follows their last entry.
             size_with_key = node_bytes + self._entry_dtype.itemsize
             store.prefetch_metadata(file, [(address, size_with_key) for address, _ in reads])
             for address, out in reads:
                 store.read_into(file, address, out)
-        elif file.distant:
-            store.fetcher.for_each(lambda read: store.read_into(file, *read), reads)
         else:
-            store.with_retries(read_from_disk, file)
+            read_ranges([Range(file, address, out.data) for address, out in reads], store.count)
         return nodes.view(self._node_dtype)[:, 0]
