@@ -123,6 +123,14 @@ def test_a_zip(tmp_path, layout, method):
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_zip_with_backslashes(tmp_path):
+    folder = written(tmp_path / "store") / "x"
+    with zipfile.ZipFile(tmp_path / "x.zip", "w") as archive:
+        for file in filter(os.path.isfile, folder.rglob("*")):
+            archive.write(file, "\\".join(file.relative_to(folder).parts))
+    np.testing.assert_array_equal(read_all(tmp_path / "x.zip"), VALUES)
+
+
 def test_the_last_of_a_repeated_member_counts(tmp_path):
     with zarr.storage.ZipStore(tmp_path / "store.zip", mode="w") as store:
         array = zarr.create_array(store, name="x", data=VALUES, chunks=CHUNKS)

@@ -80,7 +80,7 @@ def missing_dates(container: ZarrContainer, dates: Array) -> np.ndarray:
         raise dates.error(f"it holds {dates.dtype}, and an anemoi store has datetime64. Leave out `is_missing`")
     listing = container.attributes("").get("missing_dates") or []
     try:
-        missing = np.array(listing, "datetime64[s]")
+        missing = np.array(list(map(str.strip, listing)), "datetime64[s]")  # numbers would pass for seconds
     except (TypeError, ValueError) as error:
         raise dates.error(f"the attribute 'missing_dates' is no list of dates ({error}). Correct it") from None
     return np.isin(container.read(dates, dates.whole, container.store), missing)

@@ -143,6 +143,8 @@ def _directory_of(file: File, store: Store) -> tuple[list[zipfile.ZipInfo], int]
     """The members, and where the last of them ends."""
     try:
         with store.stream(file) as stream, zipfile.ZipFile(stream) as archive:
+            for info in archive.infolist():  # some tools on Windows write its own separator
+                info.filename = info.filename.replace("\\", "/")
             return archive.infolist(), archive.start_dir
     except ZIP_FAULTS as error:
         raise Unreadable(f"it is a truncated or damaged ZIP archive ({error}). Copy it again") from error
