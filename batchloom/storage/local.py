@@ -110,8 +110,8 @@ class LocalStorage:
             try:
                 return retry(partial(_read_end, path, last), path, count)
             except OSError as error:
-                if isinstance(error, FileNotFoundError | NotADirectoryError) and not os.path.lexists(path):
-                    return None  # but a broken link stands for data that should be there
+                if isinstance(error, FileNotFoundError | NotADirectoryError) and _is_absent(path):
+                    return None
                 raise cannot_open(path, error) from None
 
         return parallel_map_if_slow(read, paths)
@@ -140,6 +140,13 @@ def _listed_stat(entry: os.DirEntry[str]) -> Stat:
         return FOLDER if entry.is_dir() else stat_from(os.stat(entry) if os.name == "nt" else entry.stat())
     except OSError:  # such as a broken link, which is reported if it is read
         return UNKNOWN_FILE
+
+
+def _is_absent(path: str) -> bool:
+    """Of a path that is not found. A broken link on the way stands for data that should be there."""
+    while path and not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return os.path.exists(path or ".")
 
 
 def _read_end(path: str, last: int | None) -> Found:

@@ -369,6 +369,13 @@ def test_a_change_is_noticed_though_the_rows_are_in_a_decoded_copy(tmp_path):
         list(Loader(loader.dataset))
 
 
+def test_a_broken_link_to_a_folder_of_chunks_is_not_the_fill_value(tmp_path):
+    shutil.rmtree(written(tmp_path) / "x/c/1")
+    (tmp_path / "x/c/1").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(DataError, match="x/c/1/0/0: cannot be opened"):
+        read_all(tmp_path)
+
+
 def test_an_array_that_has_gone_is_not_its_fill_value(tmp_path):
     dataset = ArrayDataset(written(tmp_path))
     shutil.rmtree(tmp_path / "x")
