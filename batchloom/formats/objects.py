@@ -39,7 +39,7 @@ class Given:
         return Given, (portable(self.value),)
 
 
-class _Call:
+class _PickledAsCall:
     """It is unpickled as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -52,13 +52,13 @@ class _Call:
 def portable(value: Any) -> Any:
     """What to pickle for an array that cannot be pickled itself, or only as a copy of its file."""
     if isinstance(value, h5py.Dataset | h5py.Group) and _is_in_plain_file(value):
-        return _Call(_in_hdf5, value.file.filename, value.name)
+        return _PickledAsCall(_in_hdf5, value.file.filename, value.name)
     if _library_of(value) == "blosc2" and hasattr(value, "to_cframe"):
         blosc2 = sys.modules["blosc2"]
         path = _blosc2_file(value)
-        return _Call(blosc2.open, path, "r") if path else _Call(blosc2.from_cframe, value.to_cframe())
+        return _PickledAsCall(blosc2.open, path, "r") if path else _PickledAsCall(blosc2.from_cframe, value.to_cframe())
     if isinstance(value, np.ndarray) and (mapped := _mapped_from(value)):
-        return _Call(_in_map, *mapped, value.shape, value.dtype, value.strides)
+        return _PickledAsCall(_in_map, *mapped, value.shape, value.dtype, value.strides)
     return value
 
 

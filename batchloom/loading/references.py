@@ -98,7 +98,7 @@ def _imported_by(function: FunctionType, names: list[str]) -> list[Any]:
     return [sys.modules[name] for name in full_names if name in sys.modules]
 
 
-class _Names(NamedTuple):
+class _FunctionNames(NamedTuple):
     """The names in a function. They are kept apart, so that `self.x` is not taken for a training loop's global `x`."""
 
     read: list[str]
@@ -107,8 +107,8 @@ class _Names(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> _Names:
-    names = _Names([], [], [])
+def _names_in(code: CodeType) -> _FunctionNames:
+    names = _FunctionNames([], [], [])
     codes = [code]
     for current in codes:  # it grows by the functions and comprehensions inside
         codes += [constant for constant in current.co_consts if isinstance(constant, CodeType)]

@@ -19,7 +19,7 @@ from batchloom.tokenizing.encoders import (
 )
 from batchloom.tokenizing.layouts import KNOWN_KEYS, SAID_KEYS, Chat, keys_left_out, read_chat
 from batchloom.tokenizing.records import Record
-from batchloom.tokenizing.rendering import Failure, MarkedChat, Placed, Refusal, Rendering, Template
+from batchloom.tokenizing.rendering import ChatRefused, Failure, MarkedChat, Placed, Rendering, Template
 
 _ROLES = ("system", "user", "assistant", "tool", "developer", "ipython", "observation")
 _OPEN_TAG = re.compile(r"<[^<>\s]*$")  # as a prompt's <think> shares with an answer's <tool_call>
@@ -75,7 +75,7 @@ class ChatEncoder:
 
         try:
             text, answers = self._answers_in_any_form(chat, template)
-        except Refusal as refusal:
+        except ChatRefused as refusal:
             raise record.error(str(refusal)) from None
         if not answers:
             return None
@@ -97,7 +97,7 @@ class ChatEncoder:
         for arguments_as_text in (False, True) if has_calls else (False,):
             try:
                 return self._answers(MarkedChat(chat, template, arguments_as_text), template)
-            except Refusal as refusal:
+            except ChatRefused as refusal:
                 refusals.append(refusal)
         raise min(refusals, key=lambda refusal: isinstance(refusal, Failure))  # the form that came further
 
@@ -124,7 +124,7 @@ class ChatEncoder:
                 text += self._eos
                 stop = len(text)
             elif stop is None:
-                raise Refusal(
+                raise ChatRefused(
                     f"the chat template puts no token that ends an answer after {chat.names[turn]}, so a model would "
                     "not learn to stop. If the next turn's first token is meant to, name it with --eos-token"
                 )
@@ -200,7 +200,7 @@ class ChatEncoder:
                 except Failure:
                     is_same = False
                 if is_same:
-                    raise Refusal(
+                    raise ChatRefused(
                         f"the chat template gives {chat.names[turn]} the role {other!r} in place of "
                         f"{message['role']!r}. Change its role, or choose a tokenizer whose template knows it"
                     )
@@ -212,7 +212,7 @@ class ChatEncoder:
         for token, count in Counter(token for token, _ in found).items():
             if token in self._stop_tokens or whole.text.count(token) > count:
                 what = next(piece.what for other, piece in found if other == token)
-                raise Refusal(f"{what} holds {token!r}, which would start or end a turn. Remove that token")
+                raise ChatRefused(f"{what} holds {token!r}, which would start or end a turn. Remove that token")
 
     def _notes(self, chat: Chat, template: Template, text: str, answers: dict[int, Range]) -> set[str]:
         """What a user should know of this chat, although it is learnt."""
@@ -260,8 +260,8 @@ def _extents(placed: list[Placed], chat: Chat) -> dict[int, tuple[int, int]]:
     return extents
 
 
-def _not_found(chat: Chat, turn: int) -> Refusal:
-    return Refusal(
+def _not_found(chat: Chat, turn: int) -> ChatRefused:
+    return ChatRefused(
         f"the chat template mixes {chat.names[turn]} with others. Split that message, or change the tokenizer"
     )
 

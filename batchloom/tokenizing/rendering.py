@@ -28,15 +28,15 @@ _KEYWORD = re.compile(r"(</?think>|</?tool_response>|/(?:no_?)?think\b)")
 _OTHER_TEMPLATE = "or choose a tokenizer whose template keeps it"
 
 
-class Refusal(Exception):
+class ChatRefused(Exception):
     """The template does not keep the chat. Its text is the cause and the remedy."""
 
 
-class Failure(Refusal):
+class Failure(ChatRefused):
     """The template raised an error."""
 
 
-class Piece(NamedTuple):
+class ChatText(NamedTuple):
     """One text of a chat, without the white space around it."""
 
     text: str
@@ -50,7 +50,7 @@ class Placed(NamedTuple):
 
     start: int
     stop: int
-    piece: Piece
+    piece: ChatText
 
 
 class Rendering(NamedTuple):
@@ -102,7 +102,7 @@ def _printing_a_mark(tag: re.Match[str]) -> str:
 
 
 class MarkedChat:
-    """A chat under a template. Making it raises `Refusal` if the template drops or changes any of its texts.
+    """A chat under a template. Making it raises `ChatRefused` if the template drops or changes any of its texts.
 
     Attributes:
         whole: The rendering of all messages.
@@ -111,7 +111,7 @@ class MarkedChat:
     def __init__(self, chat: Chat, template: Template, arguments_as_text: bool) -> None:
         self.chat = _with_text_arguments(chat) if arguments_as_text else chat
         self._template = template
-        self._pieces: list[Piece] = []
+        self._pieces: list[ChatText] = []
         messages = [self._marked_message(message, turn) for turn, message in enumerate(self.chat.messages)]
         self._marked = replace(chat, messages=messages, extras=self._marked_extras(chat.extras))
 
@@ -161,12 +161,12 @@ class MarkedChat:
         if lost:
             whats = list(dict.fromkeys(piece.what for piece in lost))
             more = {1: "", 2: f", and {whats[-1]}"}.get(len(whats), f", and more, up to {whats[-1]}")
-            raise Refusal(
+            raise ChatRefused(
                 f"the chat template drops or changes {lost[0].what} ({lost[0].text[:40]!r}){more}. "
                 f"Remove that, {_OTHER_TEMPLATE}"
             )
         if text != self.whole.text:
-            raise Refusal(
+            raise ChatRefused(
                 "the chat template acts on the wording of a message, so its text cannot be checked. Remove it"
             )
         for tool in self.chat.extras.get("tools", ()):
@@ -174,7 +174,7 @@ class MarkedChat:
             names = parameters.get("properties") if isinstance(parameters, dict) else None
             for name in names if isinstance(names, dict) else ():
                 if name not in text:
-                    raise Refusal(
+                    raise ChatRefused(
                         f"the chat template drops the parameter {name!r} of 'tools'. Remove it, {_OTHER_TEMPLATE}"
                     )
 
@@ -187,7 +187,7 @@ class MarkedChat:
             call_id = message.get("tool_call_id")
             if call_id is not None and call_id in waiting:
                 if call_id != waiting[0] and not _has_word(text, call_id):
-                    raise Refusal(
+                    raise ChatRefused(
                         f"the chat template drops the ids of tool calls, and {name} would pass for the result of an "
                         "earlier call. Put the results in the order of their calls"
                     )
@@ -200,7 +200,7 @@ class MarkedChat:
             is_python = isinstance(arguments, dict) and arguments and str(arguments) in text
             if is_python or not all(_has_word(text, word) for word in _words_in(arguments)):
                 what = f"the arguments of a tool call in {self.chat.names[turn]}"
-                raise Refusal(f"the chat template drops or changes {what}. Remove that, {_OTHER_TEMPLATE}")
+                raise ChatRefused(f"the chat template drops or changes {what}. Remove that, {_OTHER_TEMPLATE}")
 
     def _marked_message(self, message: Message, turn: int) -> Message:
         name = self.chat.names[turn]
@@ -254,7 +254,7 @@ class MarkedChat:
             if part.strip():
                 start = len(part) - len(part.lstrip())
                 parts[number] = part[:start] + _MARK.format(len(self._pieces)) + part[start:]
-                self._pieces.append(Piece(part.strip(), what, turn, may_be_quoted))
+                self._pieces.append(ChatText(part.strip(), what, turn, may_be_quoted))
         return "".join(parts)
 
 
@@ -267,7 +267,7 @@ def _with_text_arguments(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def _forms_of(piece: Piece) -> Iterator[str]:
+def _forms_of(piece: ChatText) -> Iterator[str]:
     """How a piece may be written: as it is, or as the inside of a string of JSON or Python."""
     yield piece.text
     if piece.may_be_quoted:

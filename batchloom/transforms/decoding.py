@@ -198,7 +198,7 @@ def _common_sizes(sizes: Ints, samples: Ints, edges: Ints) -> Ints:
     return common
 
 
-class Decoder:
+class PixelDecoder:
     """Provides the pixels of a `Decode`'s samples, as HWC. Threads may work on different samples at once.
 
     Attributes:

@@ -63,7 +63,7 @@ def fold(
         strides: Of each axis of a sample, in bytes. By default, samples are contiguous.
         unpacking: What turns stored values into those that `spec` describes.
     """
-    folder = _Folder(spec, strides, unpacking)
+    folder = _ProgramBuilder(spec, strides, unpacking)
     for op in ops:
         folder.add(op)
     return folder.finish()
@@ -76,7 +76,7 @@ def contiguous_strides(lengths: Sequence[Numbers], itemsize: int) -> list[Number
     return strides[1:]
 
 
-class _Folder:
+class _ProgramBuilder:
     """A program so far, and the work that is not yet in it: a view or a resizing, and then some arithmetic."""
 
     def __init__(self, spec: TensorSpec, strides: Sequence[Numbers] | None, unpacking: Sequence[Stage]) -> None:

@@ -36,7 +36,7 @@ _USED_SHARE = 0.9  # of the limit: an eviction frees the rest, so it never has t
 _open_caches: "weakref.WeakSet[PixelCache]" = weakref.WeakSet()
 
 
-class _View(NamedTuple):
+class _IndexSnapshot(NamedTuple):
     """The file at one time."""
 
     version: tuple[int, int, int]  # its size comes first
@@ -58,7 +58,7 @@ class PixelCache:
         self._table_bytes = self._slots * _ENTRY.size + mmap.PAGESIZE
         self._part = digest(name, self._slots, PIL.__version__, simplejpeg.__version__)
         self._lock = threading.Lock()  # for the position of each descriptor
-        self._view: _View | None = None
+        self._view: _IndexSnapshot | None = None
         self._path = ""
         self._size = 0
         self._takes_more = True
@@ -81,7 +81,7 @@ class PixelCache:
         except OSError as error:
             self._give_up(error)
 
-    def _find(self, view: _View, key: bytes, size: int) -> Bytes | None:
+    def _find(self, view: _IndexSnapshot, key: bytes, size: int) -> Bytes | None:
         for slot in self._slots_of(key):
             found, offset, checksum = _ENTRY.unpack(self._bytes(view, slot * _ENTRY.size, _ENTRY.size).data)
             if not offset:
@@ -98,7 +98,7 @@ class PixelCache:
         first = _seed_of(key) % (self._slots - _MOST_PROBES)
         return range(first, first + _MOST_PROBES)
 
-    def _bytes(self, view: _View, offset: int, size: int) -> Bytes:
+    def _bytes(self, view: _IndexSnapshot, offset: int, size: int) -> Bytes:
         return self._read(offset, size) if view.mapped is None else view.mapped[offset : offset + size]
 
     def _read(self, offset: int, size: int) -> Bytes:
@@ -106,7 +106,7 @@ class PixelCache:
             self._stream.seek(offset)
             return np.frombuffer(self._stream.read(size).ljust(size, b"\0"), np.uint8)
 
-    def _current_view(self) -> _View:
+    def _current_view(self) -> _IndexSnapshot:
         """After any change, all checksums are checked anew. And to touch the map of a file that has shrunk is fatal."""
         with self._lock:
             if not self._path:
@@ -118,7 +118,7 @@ class PixelCache:
             version = status.st_size, status.st_mtime_ns, status.st_ctime_ns
             if self._view is None or self._view.version != version:
                 self._size = status.st_size - self._table_bytes
-                self._view = _View(version, self._map(status.st_size), np.zeros(self._slots, np.uint64))
+                self._view = _IndexSnapshot(version, self._map(status.st_size), np.zeros(self._slots, np.uint64))
             return self._view
 
     def _map(self, size: int) -> Bytes | None:

@@ -13,7 +13,7 @@ from batchloom.reading.stored_rows import StoredRows
 from batchloom.sizes import MIB
 from batchloom.threads import ThreadPool
 from batchloom.transforms import gpu
-from batchloom.transforms.decoding import Decoder
+from batchloom.transforms.decoding import PixelDecoder
 from batchloom.transforms.folding import contiguous_strides, fold
 from batchloom.transforms.ops import Decode, Op, TensorSpec, dtype_name
 from batchloom.transforms.planning import FieldOps, Values
@@ -136,7 +136,7 @@ def _decoding(decode: Decode, ops: Sequence[Op], targets: Ints) -> Work:
     *leading, channels, height, width = decode.after.lengths
     *leading_strides, row, column, channel = contiguous_strides([*leading, height, width, channels], 1)
     program = fold(decode.after, ops, [*leading_strides, channel, row, column])
-    decoder = Decoder(decode)
+    decoder = PixelDecoder(decode)
 
     def work(samples: range) -> None:
         for piece in decoder.pieces(samples):

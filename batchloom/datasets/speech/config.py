@@ -64,6 +64,8 @@ def parse_hertz(location: str, name: str, value: Any) -> int | None:
 
 
 def _read_json(path: str) -> Any:
+    if os.path.isdir(path):
+        raise DataError(f"{path}: it is a directory. `config` is the JSON file that lists the data files.")
     if data_format := format_of(path):
         raise DataError(f"{path}: it is {data_format} data. `config` is the JSON file that lists the data files.")
     if os.path.getsize(path) > _MAX_CONFIG_BYTES:

@@ -31,7 +31,7 @@ _MOST_JSON_BYTES = 2**26
 _SPLITS = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 
 
-class _Column(NamedTuple):
+class _ArrowColumn(NamedTuple):
     leaf: Leaf
     widths: tuple[int | None, ...]  # for each depth of lists, the length that their type fixes
     element: Any  # a `pyarrow.DataType`
@@ -171,16 +171,18 @@ class ParquetContainer(ArrowContainer):
     _open = staticmethod(open_parquet)
 
 
-def _columns_of(schema: Any) -> Iterator[_Column]:
+def _columns_of(schema: Any) -> Iterator[_ArrowColumn]:
     from pyarrow import types
 
     numbers = itertools.count()
 
-    def leaves(kind: Any, names: tuple[str, ...], column: int, widths: tuple[int | None, ...]) -> Iterator[_Column]:
+    def leaves(
+        kind: Any, names: tuple[str, ...], column: int, widths: tuple[int | None, ...]
+    ) -> Iterator[_ArrowColumn]:
         if getattr(kind, "extension_name", "") == "arrow.fixed_shape_tensor":
             is_transposed = (kind.permutation or []) != sorted(kind.permutation or [])
             element = kind if is_transposed else kind.value_type  # the first is refused, if it is read
-            yield _Column(Leaf(names, column, next(numbers)), (*widths, *kind.shape), element)
+            yield _ArrowColumn(Leaf(names, column, next(numbers)), (*widths, *kind.shape), element)
             return
         kind = getattr(kind, "storage_type", kind)
         if types.is_struct(kind) and kind.num_fields:
@@ -193,7 +195,7 @@ def _columns_of(schema: Any) -> Iterator[_Column]:
             if columns.is_bytes(element):
                 widths = (*widths, element.byte_width if types.is_fixed_size_binary(element) else None)
             own_numbers = list(itertools.islice(numbers, _leaf_count(kind)))
-            yield _Column(Leaf(names, column, own_numbers[0]), widths, element)
+            yield _ArrowColumn(Leaf(names, column, own_numbers[0]), widths, element)
 
     for number, field in enumerate(schema):
         yield from leaves(field.type, (field.name,), number, ())

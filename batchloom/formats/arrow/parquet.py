@@ -38,7 +38,7 @@ def _metadata_of(file: File, store: Store) -> Any:
     return store.library_object(file, "Parquet footer", read).metadata
 
 
-class _Reader:
+class _LeafReader:
     """For one thread. Unlike `ParquetFile`, it takes leaves by number, and its cost does not grow with their count."""
 
     def __init__(self, file: File, store: Store, buffer_size: int = 0) -> None:
@@ -57,14 +57,14 @@ class _Reader:
 @dataclass(frozen=True, eq=False)
 class ParquetGroups(RowGroups):
     def decoded(self, group: int, leaf: Leaf, store: Store) -> Any:
-        reader = store.library_object(self.file, threading.get_ident(), partial(_Reader, self.file, store))
+        reader = store.library_object(self.file, threading.get_ident(), partial(_LeafReader, self.file, store))
         reader.source.failure = None
         with decoding(reader.source):
             column = reader.parquet.read_row_group(group, [leaf.number], use_threads=False).column(0)
             return column.chunk(0) if column.num_chunks == 1 else _joined(column)
 
     def first_rows(self, count: int, leaf: Leaf, store: Store) -> Iterator[Any]:
-        reader = _Reader(self.file, store, _PROBE_BUFFER_BYTES)
+        reader = _LeafReader(self.file, store, _PROBE_BUFFER_BYTES)
         groups = range(int(self.edges[:-1].searchsorted(count)))
         with decoding(reader.source):
             for batch in reader.parquet.iter_batches(min(count, _PROBED_AT_A_TIME), groups, [leaf.number], False):

@@ -13,7 +13,7 @@ from batchloom.formats.chunks import ChunkIndex, ChunkStorage, strides_of
 from batchloom.formats.composed import ComposedArray, InMemoryArray, Read
 from batchloom.formats.container import Container
 from batchloom.formats.members import BYTES, TEXT, MemberArray, Names, damaged_sample
-from batchloom.formats.tar.index import Column, ShardIndex, index_of, kind_of
+from batchloom.formats.tar.index import MemberColumn, ShardIndex, index_of, kind_of
 from batchloom.formats.texts import narrowed
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import Ints, grouped, ints
@@ -48,7 +48,7 @@ class TarContainer(Container):
             return "group"
         return "array" if path == _KEY or self._columns_of(path) else None
 
-    def _columns_of(self, path: str) -> list[Column]:
+    def _columns_of(self, path: str) -> list[MemberColumn]:
         return [self._index.columns[suffix] for suffix in path.lower().split(";") if suffix in self._index.columns]
 
     def _array(self, path: str) -> Array:
@@ -78,7 +78,7 @@ def _truncation_faults(index: ShardIndex) -> dict[int, str]:
     return {row: f"is the last that can be found, since {cause}. Copy or write the shard again"}
 
 
-def _for_all_rows(columns: Sequence[Column], index: ShardIndex) -> Column:
+def _for_all_rows(columns: Sequence[MemberColumn], index: ShardIndex) -> MemberColumn:
     """An entry for each sample, from the first of the columns that has one. A damaged sample has the size -1."""
     entries = np.zeros((3, len(index.keys)), np.int64)
     offsets, sizes, numbers = entries
@@ -90,7 +90,7 @@ def _for_all_rows(columns: Sequence[Column], index: ShardIndex) -> Column:
         faults |= column.faults
     truncation = _truncation_faults(index)
     sizes[list(truncation)] = -1
-    return Column(np.arange(len(sizes)), offsets, sizes, numbers, faults | truncation)
+    return MemberColumn(np.arange(len(sizes)), offsets, sizes, numbers, faults | truncation)
 
 
 class Members(MemberArray):
@@ -98,7 +98,7 @@ class Members(MemberArray):
 
     method = "threads: a member for each row"
 
-    def __init__(self, file: File, name: str, stored: np.dtype, column: Column, index: ShardIndex) -> None:
+    def __init__(self, file: File, name: str, stored: np.dtype, column: MemberColumn, index: ShardIndex) -> None:
         super().__init__(file, name, stored, index.keys, column.sizes)
         self.offsets = narrowed(column.offsets)
         self.sizes = narrowed(column.sizes)
@@ -158,7 +158,7 @@ class NPYMembers(Members):
         row_shape: The shape of all of them, if they have one.
     """
 
-    def __init__(self, file: File, name: str, column: Column, index: ShardIndex) -> None:
+    def __init__(self, file: File, name: str, column: MemberColumn, index: ShardIndex) -> None:
         sound = np.flatnonzero(column.sizes >= 0)
         numbers, firsts = np.unique(column.numbers[sound], return_index=True)
         self.headers = {number: index.headers[number] for number in numbers.tolist()}

@@ -32,7 +32,7 @@ _TRUNCATED = "the shard is truncated"
 _recent: LRUCache["ShardIndex"] = LRUCache(2 * IN_FLIGHT)  # threads open shards ahead of the scan that needs them
 
 
-class Column(NamedTuple):
+class MemberColumn(NamedTuple):
     """The sound members with one suffix. Each has an entry in the four arrays."""
 
     rows: np.ndarray
@@ -44,7 +44,7 @@ class Column(NamedTuple):
 
 class ShardIndex(NamedTuple):
     keys: Texts  # of the samples
-    columns: dict[str, Column]  # by suffix, in lower case
+    columns: dict[str, MemberColumn]  # by suffix, in lower case
     headers: list[NPYHeader]
     truncation: tuple[int, str] | None  # the row of the last member that was found, and why the rest is lost
 
@@ -169,7 +169,7 @@ class _Indexer:
         self._run.append(suffix)
 
     def _described(self, member: tarfile.TarInfo, kind: str) -> tuple[int, int, int]:
-        """Its entry in a `Column`."""
+        """Its entry in a `MemberColumn`."""
         place = self._places.get(member.linkname if member.islnk() else member.name)
         if place is None:
             raise Unreadable("it is a link or a sparse file. Write the shard with `tar -h`, and without `--sparse`")
@@ -210,8 +210,8 @@ def _npy_header(start: bytes) -> NPYHeader | None:
         return None
 
 
-def _column_of(members: dict[int, tuple[int, int, int] | str]) -> Column:
+def _column_of(members: dict[int, tuple[int, int, int] | str]) -> MemberColumn:
     faults = {row: member for row, member in members.items() if isinstance(member, str)}
     sound = [(row, *member) for row, member in members.items() if not isinstance(member, str)]
     rows, offsets, sizes, numbers = ints(sound).reshape(-1, 4).T
-    return Column(narrowed(rows), narrowed(offsets), narrowed(sizes), numbers.copy(), faults)
+    return MemberColumn(narrowed(rows), narrowed(offsets), narrowed(sizes), numbers.copy(), faults)

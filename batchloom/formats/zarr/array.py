@@ -13,7 +13,7 @@ from batchloom.formats.dtypes import assign_by_name
 from batchloom.formats.zarr import codecs
 from batchloom.formats.zarr.chunks import ZarrChunks, bytes_at
 from batchloom.formats.zarr.keys import Keys
-from batchloom.formats.zarr.metadata import Layout
+from batchloom.formats.zarr.metadata import ChunkLayout
 from batchloom.kernel.tables import Bytes
 from batchloom.ranges import ints
 from batchloom.sampling.frozen import plain_chunks
@@ -24,7 +24,7 @@ from batchloom.storage.store import Store
 class ZarrArray(Array):
     """The array at `path` in a store. The kernel decodes its chunks, unless they hold objects or have rare codecs."""
 
-    def __init__(self, keys: Keys, path: str, name: str, layout: Layout, metadata: File) -> None:
+    def __init__(self, keys: Keys, path: str, name: str, layout: ChunkLayout, metadata: File) -> None:
         super().__init__(keys.file, name, layout.shape, layout.stored, layout.chunk)
         self.address = path
         self.chunk_shape = layout.chunk

@@ -12,7 +12,7 @@ from batchloom.formats.chunks import ChunkCount, DamagedChunk, FoundChunks, Keye
 from batchloom.formats.zarr.changes import SeenObjects
 from batchloom.formats.zarr.codecs import Steps, without_crc32c
 from batchloom.formats.zarr.keys import DamagedObject, FolderKeys, Keys, Stored
-from batchloom.formats.zarr.metadata import Layout
+from batchloom.formats.zarr.metadata import ChunkLayout
 from batchloom.kernel.tables import CHECKSUM_BYTES, Bytes, Source
 from batchloom.lru import LRUCache
 from batchloom.ranges import Ints, grouped, ints, run_starts
@@ -36,7 +36,7 @@ _ABSENT = -1  # both numbers of an entry, whose bits are all set
 _NO_BYTES = np.zeros(0, np.uint8)
 
 
-class _Opened(NamedTuple):
+class _OpenObject(NamedTuple):
     """An object, with the offset in `source` and the size of each of its chunks. An absent one has none."""
 
     source: File | Bytes
@@ -59,7 +59,7 @@ class ZarrChunks(KeyedChunks):
         metadata: The version of the file that describes the array.
     """
 
-    def __init__(self, keys: Keys, path: str, layout: Layout, metadata: File, steps: Steps | None) -> None:
+    def __init__(self, keys: Keys, path: str, layout: ChunkLayout, metadata: File, steps: Steps | None) -> None:
         by_kernel, is_plain = steps is not None, steps == ()
         self.keys = keys
         self.metadata = metadata
@@ -210,7 +210,7 @@ class ZarrChunks(KeyedChunks):
                 opened[index] = known.setdefault(keys[index], one)
         return opened
 
-    def _open(self, numbers: Ints, store: Store, watched: bool = True) -> list[_Opened]:
+    def _open(self, numbers: Ints, store: Store, watched: bool = True) -> list[_OpenObject]:
         """The objects that hold these chunks."""
         sharding = self._layout.sharding
         index_bytes = 0
@@ -221,12 +221,12 @@ class ZarrChunks(KeyedChunks):
         opened = []
         for number, one in zip(numbers.tolist(), self._get(numbers, store, last, watched), strict=True):
             if one is None:
-                opened.append(_Opened(_NO_BYTES, ints([])))
+                opened.append(_OpenObject(_NO_BYTES, ints([])))
             elif sharding is None:
-                opened.append(_Opened(one.source, ints([[one.offset, one.size]])))
+                opened.append(_OpenObject(one.source, ints([[one.offset, one.size]])))
             else:
                 try:
-                    opened.append(_Opened(one.source, self._places_in(one, index_bytes, store)))
+                    opened.append(_OpenObject(one.source, self._places_in(one, index_bytes, store)))
                 except ValueError as error:
                     raise DamagedChunk(number, f"the shard's index is broken: {error}") from None
         return opened
@@ -268,7 +268,7 @@ def _numbers(cells: Ints, grid: tuple[int, ...]) -> Ints:
 
 
 def _found_in(
-    opened: list[_Opened], chosen: Ints, source_of: Ints, inner: Ints, edges: list[int]
+    opened: list[_OpenObject], chosen: Ints, source_of: Ints, inner: Ints, edges: list[int]
 ) -> Iterator[FoundChunks]:
     """The chunks from `edges[i]` to `edges[i + 1]` are in `opened[i]`. Files and bytes are handed out apart."""
     places = [one.places_of(inner[start:stop]) for one, (start, stop) in zip(opened, pairwise(edges), strict=True)]
@@ -283,11 +283,11 @@ def _found_in(
         yield FoundChunks(chosen[mine], sources, same_kind.searchsorted(source_of[mine]), offsets[mine], sizes[mine])
 
 
-class _Known:
+class _ArraysSeen:
     """What one `Store` has learnt of the arrays that it reads."""
 
     def __init__(self, store: Store) -> None:
-        self.opened: LRUCache[_Opened] = LRUCache(max(_LEAST_INDEX_ROOM, store.scratch), lambda one: one.nbytes)
+        self.opened: LRUCache[_OpenObject] = LRUCache(max(_LEAST_INDEX_ROOM, store.scratch), lambda one: one.nbytes)
         self._seen: dict[ZarrChunks, SeenObjects] = {}
 
     def seen(self, chunks: ZarrChunks, store: Store) -> SeenObjects:
@@ -298,8 +298,8 @@ class _Known:
         return self._seen[chunks]
 
 
-_known: weakref.WeakKeyDictionary[Store, _Known] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Store, _ArraysSeen] = weakref.WeakKeyDictionary()
 
 
-def _known_to(store: Store) -> _Known:
-    return _known.get(store) or _known.setdefault(store, _Known(store))
+def _known_to(store: Store) -> _ArraysSeen:
+    return _known.get(store) or _known.setdefault(store, _ArraysSeen(store))

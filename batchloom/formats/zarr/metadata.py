@@ -37,7 +37,7 @@ class Sharding(NamedTuple):
     index_is_first: bool
 
 
-class Layout(NamedTuple):
+class ChunkLayout(NamedTuple):
     """How an array is cut into chunks, and how those are encoded and named."""
 
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
         return math.prod(self.chunk) * self.stored.itemsize
 
 
-def layout_of(document: Document, is_by_netcdf: Callable[[], bool]) -> Layout:
+def layout_of(document: Document, is_by_netcdf: Callable[[], bool]) -> ChunkLayout:
     """Raises `Unreadable` for what is damaged, or not supported."""
     try:
         return _layout_v3(document) if document["zarr_format"] == 3 else _layout_v2(document, is_by_netcdf)
@@ -70,7 +70,7 @@ def check_extensions(document: Document) -> None:
             raise Unreadable(f"it has the extension {key!r:.100}, which is not supported. {_REWRITE}")
 
 
-def _layout_v2(document: Document, is_by_netcdf: Callable[[], bool]) -> Layout:
+def _layout_v2(document: Document, is_by_netcdf: Callable[[], bool]) -> ChunkLayout:
     shape = _lengths(document["shape"], least=0)
     configs = [*(document.get("filters") or ()), *filter(None, [document.get("compressor")])]
     codecs = tuple(checked_codec(config["id"], config) for config in configs)
@@ -81,7 +81,7 @@ def _layout_v2(document: Document, is_by_netcdf: Callable[[], bool]) -> Layout:
     order = tuple(range(len(shape)))[:: {"C": 1, "F": -1}[document["order"]]]
     fill = _fill_of(document.get("fill_value"), stored)
     separator = _separator(document.get("dimension_separator") or ".")
-    return Layout(shape, _chunk_of(document["chunks"], shape), stored, fill, order, codecs, (), separator)
+    return ChunkLayout(shape, _chunk_of(document["chunks"], shape), stored, fill, order, codecs, (), separator)
 
 
 def _shuffled_size(options: Document, stored: np.dtype, is_by_netcdf: Callable[[], bool]) -> int:
@@ -95,7 +95,7 @@ def _shuffled_size(options: Document, stored: np.dtype, is_by_netcdf: Callable[[
     return size or stored.itemsize
 
 
-def _layout_v3(document: Document) -> Layout:
+def _layout_v3(document: Document) -> ChunkLayout:
     check_extensions(document)
     for transformer in document.get("storage_transformers") or ():
         raise Unreadable(f"its storage transformer {_named(transformer)[0]!r:.100} is not supported. {_REWRITE}")
@@ -125,7 +125,7 @@ def _layout_v3(document: Document) -> Layout:
 
     stored, codecs = _codecs_v3(_type_v3(document["data_type"]), steps)
     fill = _fill_of(document["fill_value"], stored)
-    return Layout(shape, chunk, stored, fill, order, codecs, key_start, separator, sharding)
+    return ChunkLayout(shape, chunk, stored, fill, order, codecs, key_start, separator, sharding)
 
 
 def _named(value: Any) -> tuple[str, Document]:

@@ -43,7 +43,7 @@ class PerSampleStage:
     """
 
     def __init__(self, config: RunConfig, chain: Chain) -> None:
-        self._maker = _Maker(chain.middle_only(), _measured_without(chain))
+        self._maker = _PerSampleMaker(chain.middle_only(), _measured_without(chain))
         self._options = config.options
         self._may_draw = config.may_draw
         self.seconds = 0.0
@@ -54,11 +54,15 @@ class PerSampleStage:
         origins: deque[tuple[BatchContext, int]] = deque()
         read_errors: list[Exception] = []
 
-        def tasks() -> Iterator[list[_Task]]:
+        def tasks() -> Iterator[list[_BatchToTransform]]:
             try:
                 for number, ((batch, context), sample_count) in enumerate(batches):
                     origins.append((context, sample_count))
-                    yield [_Task(batch, _picklable(context) if workers else context, self._may_draw or number > 0)]
+                    yield [
+                        _BatchToTransform(
+                            batch, _picklable(context) if workers else context, self._may_draw or number > 0
+                        )
+                    ]
             except Exception as error:
                 read_errors.append(error)
 
@@ -69,7 +73,7 @@ class PerSampleStage:
                 self._maker, tasks(), workers=workers, window=lambda: window, timeout=self._options.timeout
             )
         else:
-            worker_slot.drop(_Maker)
+            worker_slot.drop(_PerSampleMaker)
             made = self._make_in_caller(tasks())
 
         pid = os.getpid()
@@ -83,7 +87,7 @@ class PerSampleStage:
         if read_errors:
             raise read_errors[0]
 
-    def _make_in_caller(self, tasks: Iterator[list["_Task"]]) -> Generator[MadeBatch, None, None]:
+    def _make_in_caller(self, tasks: Iterator[list["_BatchToTransform"]]) -> Generator[MadeBatch, None, None]:
         for [task] in tasks:
             with preserved_global_rngs(), _on_one_torch_thread():
                 made = self._maker.make(task)
@@ -91,7 +95,7 @@ class PerSampleStage:
 
 
 @dataclass
-class _Task:
+class _BatchToTransform:
     """One batch to transform."""
 
     batch: Any
@@ -103,7 +107,7 @@ class _Task:
 
 
 @dataclass(eq=False)
-class _Maker:
+class _PerSampleMaker:
     """Takes batches through the middle of a chain. A worker process has a copy of it."""
 
     chain: Chain
@@ -114,7 +118,7 @@ class _Maker:
         """All that the batches depend on, besides their tasks."""
         return self.chain.steps
 
-    def make(self, task: _Task) -> MadeBatch:
+    def make(self, task: _BatchToTransform) -> MadeBatch:
         """Its `batch` comes with what the context now knows of padding."""
         if self._rngs_bound_in_pid != os.getpid():
             bind_to_global_rngs(*self.inputs())

@@ -81,7 +81,7 @@ def test_what_cannot_be_read_is_refused_before_the_first_batch(run):
         ([*again, "ckpt_path=last"], "Give the same `trainer.strategy`"),
         (["evaluate", f"ckpt_path={LAST}", "datamodule.test=labelled.npz"], "Give the same `trainer.strategy`"),
         (["predict", f"ckpt_path={LAST}", "datamodule.predict=new.npz", "output=a.h5"], "SingleDeviceStrategy cannot"),
-        ([*again, "ckpt_path=run"], "not a whole checkpoint"),
+        ([*again, "ckpt_path=run"], "is the folder of a run"),
         ([*again, *saving_folders(), "ckpt_path=weights"], "optimizer's state"),
         ([*again, *saving_folders(), "ckpt_path=code"], "not a checkpoint of plain values"),
     ]:
