@@ -1,10 +1,13 @@
 """Reading over HTTP from a server on the loopback address that delays each request by 30 ms.
 
-It prints three tables, or those that are named:
+It prints four tables, or those that are named:
 
     speed    first epochs of a second or more, beside the same files on the local disk
+    zarr     the same for Zarr stores, beside tensorstore
     others   h5py over fsspec and LitData, on single files
     traffic  the requests and bytes of an epoch
+
+The first two need nginx on the PATH.
 """
 
 import argparse
@@ -18,7 +21,8 @@ import tempfile
 import time
 import urllib.request
 import warnings
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,10 +31,13 @@ from typing import Any
 import fsspec
 import h5py
 import numpy as np
+import tensorstore
 import torch
+import zarr
 
 import batchloom
 from batchloom.sizes import MIB
+from benchmarks import nginx
 from benchmarks.measuring import FOLDER, Epoch, one_pass, print_header, print_row
 from benchmarks.workloads import WORKLOADS, Workload, fashion_mnist
 
@@ -91,8 +98,8 @@ def server_totals(url: str) -> dict[str, int]:
         return json.load(reply)
 
 
-def measure_epoch(url: str, epoch: Epoch) -> EpochCost:
-    before = server_totals(url)
+def measure_epoch(url: str, epoch: Epoch, totals: Callable[[str], dict[str, int]] = server_totals) -> EpochCost:
+    before = totals(url)
     cpu_started = time.process_time()
     started = time.perf_counter()
     for _ in epoch():
@@ -100,7 +107,7 @@ def measure_epoch(url: str, epoch: Epoch) -> EpochCost:
     seconds = time.perf_counter() - started
     cpu_seconds = time.process_time() - cpu_started
 
-    after = server_totals(url)
+    after = totals(url)
     return EpochCost(
         seconds=seconds,
         cpu_seconds=cpu_seconds,
@@ -109,9 +116,10 @@ def measure_epoch(url: str, epoch: Epoch) -> EpochCost:
     )
 
 
-def median_epoch(costs: list[EpochCost]) -> EpochCost:
-    by_time = sorted(costs, key=lambda cost: cost.seconds)
-    return by_time[len(by_time) // 2]
+def median_epochs(nginx_url: str, *epochs: Epoch) -> list[EpochCost]:
+    """They take turns."""
+    rounds = [[measure_epoch(nginx_url, epoch, nginx.totals) for epoch in epochs] for _ in range(ROUNDS)]
+    return [sorted(costs, key=lambda cost: cost.seconds)[ROUNDS // 2] for costs in zip(*rounds, strict=True)]
 
 
 def samples_per_second(epoch: Epoch, max_seconds: float = MAX_SECONDS) -> float:
@@ -130,7 +138,7 @@ def copies_of(workload: Workload, copies: int) -> str:
 
 
 def batchloom_epoch(source: str, batch_size: int, cache_dir: str | None = None, **options: Any) -> batchloom.Loader:
-    dataset = batchloom.HDF5Dataset(source, cache_dir=cache_dir)
+    dataset = batchloom.ArrayDataset(source, cache_dir=cache_dir)
     return batchloom.Loader(dataset, batch_size=batch_size, **options)
 
 
@@ -197,14 +205,7 @@ def print_speed(url: str, workloads: list[str]) -> None:
         source = copies_of(workload, case.copies)
         epoch = partial(batchloom_epoch, batch_size=workload.batch_size, shuffle=case.shuffle)
 
-        local_costs = []
-        remote_costs = []
-        for _ in range(ROUNDS):
-            local_costs.append(measure_epoch(url, partial(epoch, f"{FOLDER}/{source}")))
-            remote_costs.append(measure_epoch(url, partial(epoch, f"{url}/{source}")))
-        local = median_epoch(local_costs)
-        remote = median_epoch(remote_costs)
-
+        local, remote = median_epochs(url, partial(epoch, f"{FOLDER}/{source}"), partial(epoch, f"{url}/{source}"))
         print_row(
             f"{workload.name}, {case.copies} files",
             "default" if case.shuffle is True else case.shuffle,
@@ -213,6 +214,45 @@ def print_speed(url: str, workloads: list[str]) -> None:
             f"{remote.requests:,}",
             f"{remote.cpu_seconds / local.cpu_seconds:.2f}",
         )
+
+
+def zarr_copy(workload: Workload, chunk_rows: int, shard_rows: int | None) -> str:
+    """A store of the workload's `x`, relative to `FOLDER`."""
+    path = FOLDER / f"{workload.name}-{chunk_rows}-{shard_rows}.zarr"
+    if not path.exists():
+        with h5py.File(workload.path) as file:
+            x = file["x"][:]
+        shards = None if shard_rows is None else (shard_rows, *x.shape[1:])
+        zarr.create_array(path, data=x, chunks=(chunk_rows, *x.shape[1:]), shards=shards)
+    return path.name
+
+
+def tensorstore_epoch(url: str, batch_size: int) -> Iterator[np.ndarray]:
+    """A global shuffle with eight batches in flight, and a cache that holds all chunks."""
+    context = {"cache_pool": {"total_bytes_limit": 1024 * MIB}, "http_request_concurrency": {"limit": 128}}
+    spec = {"driver": "zarr3", "kvstore": f"{url}/", "context": context, "recheck_cached_data": False}
+    array = tensorstore.open(spec, read=True).result()
+    order = np.random.default_rng(0).permutation(array.shape[0])
+    reads: deque[Any] = deque()
+    for start in range(0, len(order), batch_size):
+        reads.append(array[order[start : start + batch_size]].read())
+        if len(reads) > 8:
+            yield reads.popleft().result()
+    yield from (read.result() for read in reads)
+
+
+def print_zarr(url: str) -> None:
+    print_header(["Workload", "Rows of a chunk, of a shard", "Local epoch (s)", "batchloom", "tensorstore"])
+    for name, *rows in [("image-gzip", 1, None), ("image-gzip", 1, 256), ("field-gzip", 16, None)]:
+        workload = WORKLOADS[name]
+        store = zarr_copy(workload, *rows)
+        local, *remote = median_epochs(
+            url,
+            partial(batchloom_epoch, f"{FOLDER}/{store}", workload.batch_size),
+            partial(batchloom_epoch, f"{url}/{store}", workload.batch_size),
+            partial(tensorstore_epoch, f"{url}/{store}", workload.batch_size),
+        )
+        print_row(name, rows, f"{local.seconds:.2f}", *(f"{local.seconds / cost.seconds:.0%}" for cost in remote))
 
 
 def print_others(url: str, workloads: list[str], with_litdata: bool) -> None:
@@ -276,8 +316,13 @@ def print_traffic(url: str) -> None:
         print_epoch("image-gzip, second run, another seed", images, cache_dir=cache_dir, seed=1)
 
 
+def warm_up(url: str) -> None:
+    """So that no timed epoch pays for importing the Loader or the HTTP client."""
+    next(iter(batchloom_epoch(f"{url}/{WORKLOADS['small-gzip-256'].path.name}", batch_size=1)))
+
+
 def main() -> None:
-    tables = ["speed", "others", "traffic"]
+    tables = ["speed", "zarr", "others", "traffic"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOAD_NAMES, default=WORKLOAD_NAMES)
@@ -286,12 +331,16 @@ def main() -> None:
 
     warnings.filterwarnings("ignore", "The shuffle is poor")
     FOLDER.mkdir(exist_ok=True)
-    with serving(FOLDER) as url:
-        # So that no timed epoch pays for importing the Loader or the HTTP client.
-        next(iter(batchloom_epoch(f"{url}/{WORKLOADS['small-gzip-256'].path.name}", batch_size=1)))
+    if {"speed", "zarr"} & set(arguments.tables):
+        with nginx.serving(FOLDER, DELAY_SECONDS) as url:
+            warm_up(url)
+            if "speed" in arguments.tables:
+                print_speed(url, arguments.workloads)
+            if "zarr" in arguments.tables:
+                print_zarr(url)
 
-        if "speed" in arguments.tables:
-            print_speed(url, arguments.workloads)
+    with serving(FOLDER) as url:
+        warm_up(url)
         if "others" in arguments.tables:
             print_others(url, arguments.workloads, with_litdata=not arguments.without_litdata)
         if "traffic" in arguments.tables:

@@ -54,8 +54,6 @@ _BY_SUFFIX = {
     (".xls", ".xlsx", ".ods"): f"a spreadsheet. {_AS_TABLE}",
 }
 
-_FOLDER_METADATA = ("zarr.json", ".zgroup", ".zarray", "state.json", "dataset_info.json", "dataset_dict.json")
-
 # Text, which may also be a list of files.
 _TEXT_BY_SUFFIX = {
     (".csv", ".tsv"): f"a table as text. {_AS_TABLE}",
