@@ -50,7 +50,7 @@ _SPANS_IN_A_BLOCK = 32  # with fewer, whole blocks are read soon enough, and wit
 _FEW_SPANS = 2**14  # whose table is small under any limit
 _ARRAYS_IN_A_SPAN = 8  # of many small ones. With more, the first batches would read much that they do not need
 _TABLE_SHARE = 16  # a larger table may take one part in so many of the limit
-_MANY_SPARE_SLOTS = 128  # with fewer, threads need them all to decode ahead
+_MANY_SPARE_SLOTS = 16  # with fewer, threads need them all to decode ahead
 _AMPLE_BATCH_BYTES = 32 * MIB
 
 _BLOCKS_PROBED = 16  # spread over the data, to estimate the tiles that a sample costs
