@@ -1,9 +1,7 @@
 """Races batchloom against hand-written readers on one shuffled first epoch, and prints a table of ratios."""
 
 import argparse
-import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 
 from benchmarks.measuring import print_header, print_row, speed
 from benchmarks.readers import limit_speed, recipes, tuned_readers
@@ -35,14 +33,11 @@ def race(workload: Workload) -> RaceSpeeds:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"by default all: {', '.join(WORKLOADS)}")
-    parser.add_argument("--json", type=Path, help="also save the speeds, for benchmarks.chart")
     args = parser.parse_args()
 
     print_header(["Workload", "Samples/s", "Times `recipe`", "Times `tuned`", "Share of `limit`"])
-    results = {}
     for name in args.workloads or WORKLOADS:
         speeds = race(WORKLOADS[name])
-        results[name] = asdict(speeds)
         print_row(
             name,
             f"{speeds.batchloom:,.0f}",
@@ -50,9 +45,6 @@ def main() -> None:
             f"{speeds.batchloom / speeds.tuned:.2f}",
             f"{speeds.batchloom / speeds.limit:.0%}" if speeds.limit else "",
         )
-
-    if args.json:
-        args.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":
