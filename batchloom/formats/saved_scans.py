@@ -59,7 +59,11 @@ _HDF5_VARIABLES = ("HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", 
 
 
 def scanned_once(
-    scan: Callable[[], Result], paths: Sequence[str], options: Any, stand_ins: StandIns = NO_STAND_INS
+    scan: Callable[[], Result],
+    paths: Sequence[str],
+    options: Any,
+    stand_ins: StandIns = NO_STAND_INS,
+    even_if_quick: bool = False,
 ) -> Result:
     """What `scan` gives, from the cache if it has that for these versions of the files.
 
@@ -77,7 +81,7 @@ def scanned_once(
         started_ns = time.time_ns()
         with noting_files() as seen:
             result = scan()
-        is_long = time.perf_counter() - started >= _LONG_SECONDS
+        is_long = even_if_quick or time.perf_counter() - started >= _LONG_SECONDS
         if is_long and seen.are_all and all(_shows_changes(file, started_ns) for file in seen.files.values()):
             entry.save(result, seen, stand_ins)
         return result

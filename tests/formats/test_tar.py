@@ -11,7 +11,6 @@ from support.images import assert_once_on_ranks_and_resumes, npy, photo, pixels_
 from support.storage import assert_same_batches
 
 from batchloom import ArrayDataset, DataError, Loader
-from batchloom.formats import saved_scans
 from batchloom.formats.tar import index
 from batchloom.storage.braces import expand_braces
 from batchloom.testing import check_format
@@ -80,7 +79,6 @@ def test_shards_behind_a_url_give_the_same_batches(served, server):
 
 
 def test_a_shard_is_indexed_once_until_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_scans, "_LONG_SECONDS", 0)
     path = write_tar(tmp_path / "a.tar", members(range(3)) | {"002.bin": bytes(2**20)})
     options = {"cache_dir": tmp_path / "cache"}
     ArrayDataset(path, ["jpg"], **options)

@@ -50,8 +50,9 @@ class ShardIndex(NamedTuple):
 
 
 def index_of(file: File) -> ShardIndex:
-    """A long walk is saved, for other ranks and later runs."""
-    return _recent.get_or_create((file, file.ctime_ns), lambda: scanned_once(partial(_walk, file), [file.path], "tar"))
+    """It is saved for other ranks and later runs, even after a quick walk, since shards come in hundreds."""
+    scan = partial(scanned_once, partial(_walk, file), [file.path], "tar", even_if_quick=True)
+    return _recent.get_or_create((file, file.ctime_ns), scan)
 
 
 def kind_of(suffix: str) -> str:
