@@ -17,8 +17,9 @@ from batchloom.reading.access import CacheGroup
 from batchloom.reading.direct import final_values, read_runs
 from batchloom.reading.field import Field, Request
 from batchloom.reading.heap import Heap
+from batchloom.reading.mapped import MappedRows
 from batchloom.reading.memory_plan import MemoryPlan
-from batchloom.reading.slabs import LRUSlab, MappedRows, ResidentSlab, Slab, SlabLoad, TileSlab
+from batchloom.reading.slabs import LRUSlab, ResidentSlab, Slab, SlabLoad, TileSlab
 from batchloom.reading.stored_rows import StoredRows, unpacking_of
 from batchloom.reading.volumes import VolumeField
 from batchloom.sizes import KIB

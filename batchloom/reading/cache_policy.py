@@ -29,7 +29,7 @@ from batchloom.reading.access import (
     widened_to_chunks,
 )
 from batchloom.reading.field import Field, FieldPart, distinct_fields
-from batchloom.reading.slabs import row_layout, rows_in_memory
+from batchloom.reading.mapped import row_layout, rows_in_memory
 from batchloom.reading.streams import seek_plan
 from batchloom.reading.volumes import VolumeField
 from batchloom.sampling.streams import decoder_room
